@@ -1,0 +1,28 @@
+# Each folder is one library, and each folder under tests/ one test program.
+
+add_compile_options(-Wall -Wextra -Wno-sign-compare -Wno-missing-field-initializers)
+include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})
+
+set(standard_headers
+  <algorithm> <array> <cmath> <functional> <map> <memory> <numeric> <optional> <set> <span>
+  <string> <unordered_map> <variant> <vector> <fmt/format.h>)
+
+# shardwright_library(NAME SOURCES globs... USES libraries...) makes shardwright_NAME.
+function(shardwright_library name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;USES" ${ARGN})
+  file(GLOB sources CONFIGURE_DEPENDS ${ARG_SOURCES})
+  add_library(shardwright_${name} STATIC ${sources})
+  target_link_libraries(shardwright_${name} PUBLIC ${ARG_USES} fmt::fmt Threads::Threads)
+  target_precompile_headers(shardwright_${name} PRIVATE ${standard_headers})
+endfunction()
+
+# shardwright_test(NAME SOURCES globs... USES libraries...) makes NAME_test.
+function(shardwright_test name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;USES" ${ARGN})
+  file(GLOB sources CONFIGURE_DEPENDS ${ARG_SOURCES})
+  add_executable(${name}_test ${sources})
+  target_link_libraries(${name}_test PRIVATE ${ARG_USES} GTest::gmock_main)
+  target_compile_options(${name}_test PRIVATE -O0)
+  target_precompile_headers(${name}_test PRIVATE ${standard_headers} <gmock/gmock.h>)
+  add_test(NAME ${name} COMMAND ${name}_test)
+endfunction()

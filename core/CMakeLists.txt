@@ -1,0 +1,1 @@
+shardwright_library(core SOURCES *.cc ops/*.cc)

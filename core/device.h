@@ -1,0 +1,57 @@
+// What the runtime needs from a back end.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/call.h"
+
+namespace shardwright::internal {
+
+// Device memory, aligned to kBufferAlignment.
+class Buffer {
+ public:
+  virtual ~Buffer() = default;
+  virtual std::byte* data() = 0;
+};
+
+// Where one launch finds its operands. Each pointer is at its view's first element.
+struct Operands {
+  std::vector<std::byte*> inputs;
+  std::vector<std::byte*> outputs;
+  std::vector<int64_t> arguments;
+  std::byte* workspace = nullptr;
+};
+
+// A call that is ready to run.
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+  // Queues the call on its device's compute stream. It allocates nothing.
+  virtual void launch(const Operands& operands) = 0;
+};
+
+// One rank's device and its compute stream, used from one thread at a time. Work runs in the order
+// in which it was queued; on the CPU, at once.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual DeviceKind kind() const = 0;
+  virtual std::unique_ptr<Buffer> allocate(int64_t bytes) = 0;
+
+  // One kernel for each call. All of a rank's calls come at once, so that they compile in parallel
+  // and equal ones only once. The calls outlive the kernels, and so does the device.
+  virtual std::vector<std::shared_ptr<Kernel>> prepare(std::span<const Call* const> calls) = 0;
+
+  // `from` may be reused as soon as this returns.
+  virtual void upload(std::byte* to, std::span<const std::byte> from) = 0;
+  // Waits for the queued work, and for the copy.
+  virtual void download(std::span<std::byte> to, const std::byte* from) = 0;
+  virtual void synchronize() = 0;
+};
+
+}  // namespace shardwright::internal

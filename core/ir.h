@@ -1,0 +1,80 @@
+// The graph as passes see it: a list of nodes, each after the nodes that it reads.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/array.h"
+#include "core/compute.h"
+#include "core/error.h"
+#include "core/types.h"
+
+namespace shardwright::internal {
+
+struct Op;
+struct Marks;
+
+enum class Role : uint8_t { kInit, kForward, kBackward, kOptimizer, kUpdate };
+
+// What a node hands on to the nodes that a pass makes from it.
+struct Origin {
+  std::string name;
+  std::string op;  // The op that the user applied.
+  Location location{"", 0};
+  uint64_t key = 0;  // Of its random numbers.
+  Role role = Role::kForward;
+  int stage = -1;
+  bool recompute = false;
+  // Shared by a forward node, the nodes that it opens into, and the nodes of its gradient.
+  int family = -1;
+};
+
+struct Node {
+  const Op* op = nullptr;
+  Attrs attrs;
+  std::vector<int> inputs;  // Values.
+  std::vector<int> outputs;
+  std::shared_ptr<const Compute> body;  // Null for an op that has none.
+  Origin origin;
+  std::shared_ptr<Marks> marks;  // The user's, shared with their Primitive.
+  int pin = -1;                  // The planner's number for a cut that a mark fixes.
+  int like = -1;                 // A value whose layout this node's first output must take.
+};
+
+struct Value {
+  TensorType type;
+  int node = 0;
+};
+
+struct Ir {
+  uint64_t seed = 0;
+  std::vector<Node> nodes;
+  std::vector<Value> values;
+  // Parameters whose first value is given, not computed.
+  std::map<std::string, std::shared_ptr<const Array>, std::less<>> arrays;
+  // Inputs and parameters, by name.
+  std::map<std::string, int, std::less<>> sources;
+
+  // While a user builds the graph: the prefix of new nodes' names.
+  std::string scope;
+  // While a pass builds it: the origin of new nodes.
+  std::optional<Origin> origin;
+
+  const Node& producer(int value) const { return nodes[values[value].node]; }
+  const TensorType& type(int value) const { return values[value].type; }
+  std::vector<TensorType> types(const std::vector<int>& ids) const;
+
+  // Appends `node` as it is, with new outputs of these types, and returns them.
+  std::vector<int> append(Node node, std::vector<TensorType> types);
+};
+
+// For each value, the nodes that read it, in order and once for each read.
+std::vector<std::vector<int>> readers(const Ir& ir);
+
+// `train.cc:41: MatMul "blocks.3.mlp.down"`, which begins an error.
+std::string describe(const Origin& origin);
+std::string describe(const Ir& ir);
+
+}  // namespace shardwright::internal

@@ -1,0 +1,102 @@
+// The one declaration of an op, from which its shape, sharding rule and kernels derive.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/ir.h"
+#include "core/tensor.h"
+
+namespace shardwright::internal {
+
+class Body;
+struct Rule;
+
+using Tensors = std::vector<Tensor>;
+using Types = std::vector<TensorType>;
+
+// What an op's gradient is written from.
+struct Backward {
+  Tensors inputs;
+  Tensors outputs;
+  Tensors grads;  // One for each output that the user sees.
+  Attrs attrs;
+  // The type in which each input's gradient is summed; it may be wider than the input's own.
+  std::vector<DType> grad_types;
+
+  const Tensor& x() const { return inputs[0]; }
+  const Tensor& y() const { return outputs[0]; }
+  const Tensor& dy() const { return grads[0]; }
+};
+
+enum Trait : uint16_t {
+  kSource = 1 << 0,        // An input or a parameter, named by attribute "name".
+  kFree = 1 << 1,          // A view or a constant: repeated where it is needed, never stored.
+  kMatrix = 1 << 2,        // Takes and gives bfloat16 under mixed precision.
+  kWide = 1 << 3,          // Its result stays float32 under mixed precision.
+  kContraction = 1 << 4,   // In the forward pass, a partial result is reduced at once.
+  kRandom = 1 << 5,        // Depends on its node's key.
+  kTrainingOnly = 1 << 6,  // Passes its first input through when there is no training.
+  kLookup = 1 << 7,        // Reads or writes a table by ids, so its cuts are single blocks.
+};
+
+// An op has a body, or is a composition of other ops, or states its types and rule. One that does
+// the last two stays whole until its expansion is chosen, and its composition is the pure one.
+struct Op {
+  explicit Op(std::string name) : name(std::move(name)) {}
+
+  // The names of its inputs. A last name that ends in "..." stands for one or more.
+  Op& inputs(std::vector<std::string> names);
+  Op& attr(const std::string& attr_name, Attr default_value);
+  Op& traits(int bits);
+  Op& body(std::function<void(Body&)> function);
+  Op& composite(std::function<Tensors(const Tensors&, const Attrs&)> function);
+  Op& stated(std::function<Types(const Types&, const Attrs&)> types,
+             std::function<Rule(const Types&, const Types&)> rule);
+  // One tensor for each input, or an empty one where there is no gradient.
+  Op& gradient(std::function<Tensors(const Backward&)> function);
+  // The last `count` outputs are kept for the gradient and hidden from the user.
+  Op& saves(int count);
+  // The op is linear in these inputs taken together; none means all.
+  Op& linear_in(std::vector<int> group = {});
+  // Output k is written over input `slots[k]`.
+  Op& overwrites(std::vector<int> slots);
+
+  bool is(Trait trait) const { return (trait_bits & trait) != 0; }
+  bool opens() const { return composite_fn && !types_fn; }
+
+  std::string name;
+  std::vector<std::string> input_names;
+  Attrs defaults;
+  int trait_bits = 0;
+  std::function<void(Body&)> body_fn;
+  std::function<Tensors(const Tensors&, const Attrs&)> composite_fn;
+  std::function<Types(const Types&, const Attrs&)> types_fn;
+  std::function<Rule(const Types&, const Types&)> rule_fn;
+  std::function<Tensors(const Backward&)> gradient_fn;
+  int saved = 0;
+  std::vector<std::vector<int>> linear_groups;
+  std::vector<int> overwritten;
+};
+
+// Every op of the library, and one of them by name. An unknown name is a ValueError.
+const std::vector<Op>& builtin_ops();
+const Op& builtin_op(std::string_view name);
+
+// Adds a node to `ir` and returns all its outputs. `node` needs only its op, attributes and inputs.
+// Inputs that the op does not accept are a ValueError or a TypeError.
+Tensors apply(const std::shared_ptr<Ir>& ir, Node node, Location location = Location("", 0));
+
+// Adds a built-in op to the graph of its inputs, and returns its first output.
+Tensor apply(std::string_view op, const Tensors& inputs, Attrs attrs = {});
+
+// The passes' door into a tensor.
+struct TensorAccess {
+  static Tensor make(std::shared_ptr<Ir> ir, int value) { return {std::move(ir), value}; }
+  static const std::shared_ptr<Ir>& ir(const Tensor& tensor);
+  static int value(const Tensor& tensor) { return tensor.value_; }
+};
+
+}  // namespace shardwright::internal

@@ -1,0 +1,24 @@
+// Random numbers as a pure function of a key, a step and an element's place in its whole tensor.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+namespace shardwright::internal {
+
+// Philox4x32-10. The key is (low, high) of `key`; the counter is (low, high) of `element` and then
+// (low, high) of `step`.
+std::array<uint32_t, 4> philox(uint64_t key, uint64_t step, uint64_t element);
+
+// In [0, 1): the top 24 bits of word 0, times 2^-24, so that float32 holds it exactly.
+double random_uniform(uint64_t key, uint64_t step, uint64_t element);
+
+// Box-Muller in float64: sqrt(-2 log((word 0 + 1) 2^-32)) cos(2 pi word 1 2^-32). Generated code
+// must use scalar log and cos here, or the bits would depend on an element's vector lane.
+double random_normal(uint64_t key, uint64_t step, uint64_t element);
+
+// The key of the random stream called `name` in a graph with this seed.
+uint64_t random_key(uint64_t seed, std::string_view name);
+
+}  // namespace shardwright::internal

@@ -1,0 +1,110 @@
+#include "core/types.h"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <bit>
+#include <cmath>
+
+#include "core/error.h"
+
+namespace shardwright {
+
+int64_t size_of(DType dtype) {
+  constexpr std::array<int64_t, 6> kSizes = {1, 4, 8, 2, 4, 8};
+  return kSizes.at(static_cast<size_t>(dtype));
+}
+
+bool is_float(DType dtype) {
+  return dtype == DType::kBFloat16 || dtype == DType::kFloat32 || dtype == DType::kFloat64;
+}
+
+int64_t element_count(const Shape& shape) {
+  int64_t count = 1;
+  for (int64_t size : shape) count *= size;
+  return count;
+}
+
+std::string to_string(DType dtype) {
+  constexpr std::array kNames = {"bool", "int32", "int64", "bfloat16", "float32", "float64"};
+  return kNames.at(static_cast<size_t>(dtype));
+}
+
+std::string to_string(DeviceKind device) { return device == DeviceKind::kCpu ? "cpu" : "cuda"; }
+
+std::string to_string(Precision precision) {
+  constexpr std::array kNames = {"fp32", "bf16-mixed", "fp64"};
+  return kNames.at(static_cast<size_t>(precision));
+}
+
+std::string to_string(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
+
+namespace internal {
+
+std::string describe(const TensorType& type) {
+  return to_string(type.dtype) + to_string(type.shape);
+}
+
+std::string describe(Combiner combiner) {
+  constexpr std::array kNames = {"sum", "max", "min"};
+  return kNames.at(static_cast<size_t>(combiner));
+}
+
+std::string describe(const Attrs& attrs) {
+  const auto text = [](const auto& value) -> std::string {
+    if constexpr (requires { to_string(value); }) {
+      return to_string(value);
+    } else {
+      return fmt::format("{}", value);
+    }
+  };
+  std::vector<std::string> parts;
+  for (const auto& [name, value] : attrs) parts.push_back(name + "=" + std::visit(text, value));
+  return fmt::format("{}", fmt::join(parts, ", "));
+}
+
+Shape dense_strides(const Shape& shape) {
+  Shape strides(shape.size(), 1);
+  for (size_t d = shape.size(); d > 1; --d) strides[d - 2] = strides[d - 1] * shape[d - 1];
+  return strides;
+}
+
+Box whole_box(const Shape& shape) {
+  Box box;
+  for (int64_t size : shape) box.push_back({0, size});
+  return box;
+}
+
+Shape shape_of(const Box& box) {
+  Shape shape;
+  for (const Range& range : box) shape.push_back(range.size());
+  return shape;
+}
+
+uint16_t to_bfloat16(float value) {
+  if (std::isnan(value)) return 0x7fc0;
+  const auto bits = std::bit_cast<uint32_t>(value);
+  return (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+}
+
+float from_bfloat16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
+
+template <typename T>
+const T& attr(const Attrs& attrs, std::string_view name) {
+  const auto found = attrs.find(name);
+  const T* value = found == attrs.end() ? nullptr : std::get_if<T>(&found->second);
+  if (value == nullptr) {
+    throw TypeError(fmt::format("attribute \"{}\" is missing or has the wrong type", name));
+  }
+  return *value;
+}
+
+template const bool& attr(const Attrs&, std::string_view);
+template const int64_t& attr(const Attrs&, std::string_view);
+template const double& attr(const Attrs&, std::string_view);
+template const std::string& attr(const Attrs&, std::string_view);
+template const Shape& attr(const Attrs&, std::string_view);
+template const DType& attr(const Attrs&, std::string_view);
+
+}  // namespace internal
+}  // namespace shardwright

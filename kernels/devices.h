@@ -1,0 +1,22 @@
+// The back ends.
+#pragma once
+
+#include <memory>
+
+#include "core/device.h"
+
+namespace shardwright::internal {
+
+// Compiles generated calls with the host's compiler, and runs on `threads` threads.
+std::unique_ptr<Device> make_cpu_device(int threads);
+
+// Like the CPU device on one thread, but runs generated calls by `evaluate`, so nothing compiles.
+std::unique_ptr<Device> make_reference_device();
+
+// The GPUs that this process can use: 0 with no driver, or in a build without CUDA.
+int cuda_device_count();
+
+// Throws an Error that says why, where there is no such GPU.
+std::unique_ptr<Device> make_cuda_device(int ordinal);
+
+}  // namespace shardwright::internal

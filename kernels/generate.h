@@ -1,0 +1,36 @@
+// From a generated call to source text: schedule, lower, emit. Needs no device.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "core/call.h"
+#include "core/device.h"
+
+namespace shardwright::internal {
+
+// The scratch memory that the call's schedule needs on this kind of device.
+int64_t generated_workspace_bytes(const Call& call, DeviceKind device);
+
+struct CudaLaunch {
+  std::string entry;  // An extern "C" __global__ function.
+  std::array<uint32_t, 3> grid{1, 1, 1};
+  std::array<uint32_t, 3> block{1, 1, 1};
+};
+
+// A translation unit for NVRTC that includes nothing, and its launches in order. Every entry takes
+// a pointer for each input, then each output, then the workspace, then an int64 for each argument.
+// Calls that differ only in their name, buffers and argument values have the same text.
+struct CudaSource {
+  std::string text;
+  std::vector<CudaLaunch> launches;
+};
+
+CudaSource generate_cuda(const Call& call);
+
+// Runs the loop nest that `device` would compile, on host memory: threads, shuffles and barriers
+// included, floats in float64, every access checked.
+void interpret(const Call& call, DeviceKind device, const Operands& operands);
+
+}  // namespace shardwright::internal

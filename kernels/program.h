@@ -1,0 +1,40 @@
+// From one rank's share of a graph to the calls that compute it. Needs no device.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/call.h"
+#include "core/ir.h"
+
+namespace shardwright::internal {
+
+struct Target {
+  DeviceKind device = DeviceKind::kCpu;
+  // False picks attention's pure expansion, which stores the scores.
+  bool fused_attention = true;
+};
+
+struct CallList {
+  std::vector<Call> calls;
+  // What each buffer holds. Buffer i is value i of the graph; later ones are temporaries. A buffer
+  // that no call names needs no memory.
+  std::vector<TensorType> buffers;
+  std::vector<std::string> warnings;
+};
+
+// Chooses each node's expansion, turns views into strides, and fuses the pure nodes.
+//
+// `graph` is localised: its shapes are one rank's, and may be empty. Its nodes are
+//   - "Input", whose value lies dense in its own buffer;
+//   - nodes with a body, whose kArgument terms are numbered in the caller's table;
+//   - "Reshape", "Attention" and "AttentionGrad", which have none;
+//   - "Transfer", with one input and one output, which becomes a kTransfer call with the node's
+//     attributes, in its place among the other transfers, and is never dropped.
+// Each of `outputs` ends up dense in its own buffer. A node that overwrites its inputs is never
+// dropped: it writes into their buffers, which are those of "Input" nodes that nothing else reads,
+// and nothing reads its outputs. Calls keep the order of the nodes as far as fusion allows, since
+// that order decides how long buffers live.
+CallList expand_and_fuse(Ir graph, const std::vector<int>& outputs, const Target& target);
+
+}  // namespace shardwright::internal

@@ -1,0 +1,47 @@
+// Decoder-only language models, written with the public API.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/graph.h"
+
+namespace shardwright::models {
+
+enum class Family : uint8_t {
+  kGpt2,   // Learned positions, LayerNorm, biases, tanh GELU.
+  kLlama,  // Rotary positions, RMSNorm, SwiGLU, no biases.
+};
+
+struct Config {
+  Family family = Family::kGpt2;
+  int64_t layers = 0;
+  int64_t width = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t ffn = 0;
+  int64_t vocab = 0;
+  bool tied_head = true;
+  int64_t seq = 0;
+  int64_t batch = 0;
+  double rope_theta = 500000;
+  double norm_eps = 1e-5;
+};
+
+// Its inputs are "tokens" and "targets", int32 [batch, seq]. A target of -100 is ignored.
+struct LanguageModel {
+  Config config;
+  Graph graph;
+  Tensor logits;
+  Tensor loss;
+};
+
+std::vector<std::string> preset_names();
+
+// Letter case does not matter. An unknown name is a ValueError that lists the known ones.
+Config preset(std::string_view name);
+
+LanguageModel build(const Config& config, uint64_t seed = 0);
+
+}  // namespace shardwright::models

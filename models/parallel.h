@@ -1,0 +1,37 @@
+// Degrees of parallelism, as `--parallel` takes them, and the marks that they stand for.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "models/language_model.h"
+
+namespace shardwright::models {
+
+enum class Recompute : uint8_t {
+  kNone,
+  kSelective,  // Norms and activation functions.
+  kFull,       // Everything but each block's input.
+};
+
+struct Parallel {
+  bool automatic = false;  // The text was "auto", which is batch-parallel.
+  int dp = 1;
+  int tp = 1;
+  int pp = 1;
+  int num_micro_batches = 1;
+  Recompute recompute = Recompute::kNone;
+};
+
+// Reads "auto" or a list such as "dp=2,tp=-1,micro_batch_size=4", and fills in what it leaves
+// open. With `devices` 0, the degrees decide the device count. Bad text is a ValueError.
+Parallel parse_parallel(std::string_view text, int devices, int64_t global_batch);
+
+// "dp=2,tp=2,pp=1,num_micro_batches=1,recompute=none"
+std::string to_string(const Parallel& parallel);
+
+// Writes `shard`, `set_stage` and `recompute` marks, and nothing else. Plan the model with
+// dp * tp * pp devices and `num_micro_batches`.
+void mark(const LanguageModel& model, const Parallel& parallel);
+
+}  // namespace shardwright::models

@@ -1,0 +1,86 @@
+// Planning: from a marked graph to the work of every rank.
+#pragma once
+
+#include <iosfwd>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/optim.h"
+#include "core/tensor.h"
+
+namespace shardwright {
+
+namespace internal {
+struct Planned;
+struct PlanAccess;
+}  // namespace internal
+
+enum class Mode : uint8_t {
+  kSemiAuto,      // Marks are obeyed, and the other primitives follow their neighbours.
+  kAuto,          // The same, and the printed plan says that nothing was searched.
+  kDataParallel,  // `shard` and `set_stage` are ignored; everything is batch-parallel.
+  kStandAlone,    // They are ignored, and the plan is for one device.
+};
+
+enum class PipelineSchedule : uint8_t { kGPipe, kOneFOneB };
+
+constexpr int kMaxDevices = 65536;
+constexpr int kMaxMicroBatches = 4096;
+
+struct PlanOptions {
+  std::optional<optim::Optimizer> optimizer = std::nullopt;  // None for a forward-only plan.
+  double clip_norm = 0;                                      // 0 for no clipping.
+  int devices = 1;
+  int num_micro_batches = 1;
+  Mode mode = Mode::kSemiAuto;
+  PipelineSchedule pipeline_schedule = PipelineSchedule::kOneFOneB;
+  DeviceKind device = DeviceKind::kCpu;
+  Precision precision = Precision::kFp32;
+  bool fused_attention = true;
+};
+
+struct CollectiveInfo {
+  // "all_reduce", "all_gather", "reduce_scatter", "all_to_all" or "send".
+  std::string kind;
+  std::string tensor;
+  std::vector<std::vector<int>> groups;
+};
+
+// A checked plan. It does not change when its graph is marked again.
+class Plan {
+ public:
+  const PlanOptions& options() const;
+  int devices() const;
+  int stages() const;
+
+  // The parts of a tensor that a rank holds, over all micro-batches; none off the tensor's stage.
+  std::vector<Box> boxes(const Tensor& tensor, int rank) const;
+
+  // The collectives of "prologue", "forward", "backward" or "epilogue", in order.
+  std::vector<CollectiveInfo> collectives(std::string_view phase) const;
+
+  // The size of the fullest rank's arena.
+  int64_t peak_bytes() const;
+
+  const std::vector<std::string>& warnings() const;
+
+  // For each node: its stage, cut, local shape, collectives, and why.
+  std::string to_string() const;
+
+ private:
+  friend struct internal::PlanAccess;
+  explicit Plan(std::shared_ptr<const internal::Planned> planned) : planned_(std::move(planned)) {}
+
+  std::shared_ptr<const internal::Planned> planned_;
+};
+
+std::ostream& operator<<(std::ostream& stream, const Plan& plan);
+
+// With an optimizer, plans a training step on `outputs[0]`, a scalar loss. Throws a PlanError that
+// names the node, the user's line, the rule broken and what would work.
+Plan plan(const std::vector<Tensor>& outputs, const PlanOptions& options = {});
+Plan plan(const Tensor& loss, const PlanOptions& options = {});
+
+}  // namespace shardwright

@@ -1,0 +1,58 @@
+// What lies behind a Plan.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/ir.h"
+#include "parallel/plan.h"
+#include "parallel/plan_data.h"
+
+namespace shardwright::internal {
+
+// What the planner decided for one of the user's nodes.
+struct Decision {
+  std::string name;
+  std::string op;
+  int stage = 0;
+  TensorLayout layout;  // Of its first output.
+  bool recompute = false;
+  std::string reason;
+  std::vector<int> transfers;  // Those of the forward pass that it causes.
+};
+
+struct Planned {
+  PlanOptions options;
+  // What workers get. Output i of the plan is the kOutput port named output_name(i).
+  std::shared_ptr<const PlanData> data;
+  // The user's graph and marks as they were. Its `arrays` are the parameters that the plan does
+  // not initialise, and that whoever runs it must load.
+  std::shared_ptr<const Ir> graph;
+  std::weak_ptr<const Ir> live_graph;
+  std::vector<int> outputs;
+  // Every input that must be fed, as the user declared it.
+  std::map<std::string, TensorType, std::less<>> inputs;
+
+  std::vector<Decision> decisions;
+  std::map<int, std::pair<int, TensorLayout>> places;  // The stage and layout of users' values.
+  std::vector<std::string> notes;
+  std::vector<std::string> warnings;
+};
+
+inline std::string output_name(size_t index) { return "$output" + std::to_string(index); }
+
+// Throws a ValueError or a TypeError unless `feeds` has each input in its shape and kind of type.
+void check_feeds(const Planned& planned, const Arrays& feeds);
+
+// Plans a graph whose marks no longer change.
+Plan make_plan(std::shared_ptr<const Ir> graph, std::vector<int> outputs,
+               const PlanOptions& options, std::weak_ptr<const Ir> live_graph = {});
+
+struct PlanAccess {
+  static Plan make(std::shared_ptr<const Planned> planned) { return Plan(std::move(planned)); }
+  static const Planned& get(const Plan& plan) { return *plan.planned_; }
+};
+
+}  // namespace shardwright::internal

@@ -1,0 +1,29 @@
+// Running a plan in this process, with ranks as threads.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/array.h"
+#include "parallel/plan.h"
+
+namespace shardwright {
+
+struct Verification {
+  bool ok = false;  // Whether `error` is within `tolerance`.
+  // The largest difference from one device, as a share of the largest magnitude of its kind:
+  // outputs, gradients, the gradient norm, or weights.
+  double error = 0;
+  double tolerance = 1e-9;
+  std::string worst;  // Where it is, as in `gradient of "w1" at step 1`.
+};
+
+// Plans the same graph in float64 for the CPU, once as `plan` spreads it and once for one device,
+// and compares them over `steps` steps on `feeds`.
+Verification verify(const Plan& plan, const Arrays& feeds, int steps = 1);
+
+// Computes `outputs` on the CPU, with dropout off.
+std::vector<Array> forward(const std::vector<Tensor>& outputs, const Arrays& feeds,
+                           int devices = 1);
+
+}  // namespace shardwright
