@@ -16,7 +16,8 @@ function(shardwright_library name)
   target_precompile_headers(shardwright_${name} PRIVATE ${standard_headers})
 endfunction()
 
-# shardwright_test(NAME SOURCES globs... USES libraries...) makes NAME_test.
+# shardwright_test(NAME SOURCES globs... USES libraries...) makes NAME_test. A data/ folder beside
+# it appears as share/NAME in the build folder, where tests/files.h finds it.
 function(shardwright_test name)
   cmake_parse_arguments(ARG "" "" "SOURCES;USES" ${ARGN})
   file(GLOB sources CONFIGURE_DEPENDS ${ARG_SOURCES})
@@ -25,4 +26,10 @@ function(shardwright_test name)
   target_compile_options(${name}_test PRIVATE -O0)
   target_precompile_headers(${name}_test PRIVATE ${standard_headers} <gmock/gmock.h>)
   add_test(NAME ${name} COMMAND ${name}_test)
+  set_tests_properties(${name} PROPERTIES
+    ENVIRONMENT SHARDWRIGHT_CACHE=${PROJECT_BINARY_DIR}/kernel-cache)
+  if(IS_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/data)
+    file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share)
+    file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/data ${PROJECT_BINARY_DIR}/share/${name} SYMBOLIC)
+  endif()
 endfunction()
