@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -34,6 +35,12 @@ class Kernel {
   virtual void launch(const Operands& operands) = 0;
 };
 
+// A compute stream as its vendor's libraries know it.
+struct NativeStream {
+  int ordinal = 0;
+  void* handle = nullptr;
+};
+
 // One rank's device and its compute stream, used from one thread at a time. Work runs in the order
 // in which it was queued; on the CPU, at once.
 class Device {
@@ -52,6 +59,11 @@ class Device {
   // Waits for the queued work, and for the copy.
   virtual void download(std::span<std::byte> to, const std::byte* from) = 0;
   virtual void synchronize() = 0;
+
+  // For a communicator that queues its own work beside the compute stream. While the device waits
+  // it keeps calling `check`, which throws if that work will never finish.
+  virtual NativeStream native_stream() { return {}; }
+  virtual void watch(const std::function<void()>& /*check*/) {}
 };
 
 }  // namespace shardwright::internal

@@ -1,0 +1,26 @@
+#include "kernels/attention_workspace.h"
+
+namespace shardwright::internal {
+namespace {
+
+// Tile counters, descriptors and alignment.
+constexpr int64_t kBookkeepingBytes = int64_t{1} << 20;
+
+int64_t whole_tiles(int64_t extent, int64_t tile) { return (extent + tile - 1) / tile * tile; }
+
+}  // namespace
+
+int64_t cudnn_attention_workspace_bytes(const Call& call) {
+  if (call.kind == CallKind::kAttention) return kBookkeepingBytes;
+  const Shape& q = call.inputs[0].shape;
+  const Shape& k = call.inputs[1].shape;
+  const int64_t heads = q[0] * q[2];
+  const int64_t width = whole_tiles(q[3], 64);
+  // dq is summed in float32, beside two statistics for each row.
+  int64_t floats = heads * whole_tiles(q[1], 128) * (width + 2);
+  // Grouped heads get a dk and a dv for each query head, which are then reduced.
+  if (q[2] != k[2]) floats += 2 * heads * whole_tiles(k[1], 128) * width;
+  return kBookkeepingBytes + floats * size_of(DType::kFloat32);
+}
+
+}  // namespace shardwright::internal
