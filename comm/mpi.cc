@@ -1,0 +1,238 @@
+// Open MPI, on host memory. MPI progresses only inside its own calls, so a thread of ours makes
+// them while the rank computes. It uses the non-blocking forms, since the others spin and cannot
+// be interrupted.
+#include <fmt/format.h>
+#include <mpi.h>
+
+#include <atomic>
+#include <cstring>
+#include <limits>
+
+#include "comm/collective.h"
+#include "comm/serial_queue.h"
+#include "comm/transports.h"
+#include "core/backoff.h"
+#include "core/error.h"
+
+namespace shardwright::internal {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = Backoff::Clock;
+using Kind = Collective::Kind;
+
+constexpr auto kLongestSleep = 500us;
+constexpr auto kFarewellTimeout = 10s;
+
+void check(int code) {
+  if (code == MPI_SUCCESS) return;
+  std::string text(MPI_MAX_ERROR_STRING, '\0');
+  int length = 0;
+  MPI_Error_string(code, text.data(), &length);
+  throw Error("MPI failed: " + text.substr(0, length));
+}
+
+// MPI gives a user's operation no context. It calls it on the thread that polls.
+thread_local const Collective* running_reduction = nullptr;
+
+// NOLINTNEXTLINE(readability-non-const-parameter): MPI fixes the signature.
+void fold_for_mpi(void* from, void* into, int* count, MPI_Datatype* /*type*/) {
+  fold(running_reduction->dtype, running_reduction->combiner, static_cast<std::byte*>(from),
+       static_cast<std::byte*>(into), *count);
+}
+
+MPI_Datatype mpi_type(DType dtype) {
+  switch (dtype) {
+    case DType::kBool:
+      return MPI_UINT8_T;
+    case DType::kBFloat16:
+      return MPI_UINT16_T;
+    case DType::kInt32:
+      return MPI_INT32_T;
+    case DType::kInt64:
+      return MPI_INT64_T;
+    case DType::kFloat32:
+      return MPI_FLOAT;
+    case DType::kFloat64:
+      break;
+  }
+  return MPI_DOUBLE;
+}
+
+class MpiCommunicator final : public Communicator {
+ public:
+  explicit MpiCommunicator(int64_t chunk_bytes) : chunk_bytes_(chunk_bytes) {
+    int provided = 0;
+    check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided));
+    if (provided < MPI_THREAD_SERIALIZED) throw Error("this MPI library does not allow threads");
+    check(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN));
+    check(MPI_Comm_rank(MPI_COMM_WORLD, &rank_));
+    check(MPI_Comm_size(MPI_COMM_WORLD, &size_));
+    check(MPI_Comm_dup(MPI_COMM_WORLD, &farewell_));
+    check(MPI_Op_create(fold_for_mpi, /*commute=*/1, &fold_));
+  }
+
+  ~MpiCommunicator() override {
+    if (aborted_ || std::uncaught_exceptions() > 0 || !queue_.settled()) {
+      stop();
+      return;
+    }
+    // MPI_Finalize waits without limit for ranks that may never come.
+    queue_.push([this] { barrier(farewell_, Clock::now() + kFarewellTimeout); });
+    queue_.drain();
+    if (queue_.settled()) MPI_Finalize();
+  }
+
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+
+  void connect(const Groups& groups) override {
+    check_groups(groups, rank_, size_);
+    groups_ = groups;
+    wait(queue_.push([this] {
+      // Splitting has no non-blocking form, so first wait for every rank in a way that has.
+      barrier(MPI_COMM_WORLD);
+      for (const std::vector<int>& group : groups_) {
+        check(MPI_Comm_split(MPI_COMM_WORLD, group.front(), rank_, &comms_.emplace_back()));
+      }
+    }));
+  }
+
+  int64_t start(const Collective& collective) override {
+    check_collective(collective, groups_, rank_, size_);
+    return queue_.push([this, collective] { run(collective); });
+  }
+
+  void wait(int64_t ticket) override {
+    queue_.wait(ticket);
+    throw_if_aborted();
+  }
+
+  void abort() override { stop(); }
+
+ private:
+  void stop() {
+    aborted_ = true;
+    queue_.drain();
+  }
+
+  void throw_if_aborted() const {
+    if (aborted_) throw Error(fmt::format("rank {} aborted its communication", rank_));
+  }
+
+  MPI_Request* request() { return &requests_.emplace_back(); }
+
+  // Waits for every request made since the last time.
+  void complete(Clock::time_point deadline = Clock::time_point::max()) {
+    for (const Backoff backoff(kLongestSleep);; backoff.pause()) {
+      int done = 0;
+      check(MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &done,
+                        MPI_STATUSES_IGNORE));
+      if (done != 0) break;
+      throw_if_aborted();
+      if (Clock::now() > deadline) throw Error("the other ranks did not arrive");
+    }
+    requests_.clear();
+  }
+
+  void barrier(MPI_Comm comm, Clock::time_point deadline = Clock::time_point::max()) {
+    check(MPI_Ibarrier(comm, request()));
+    complete(deadline);
+  }
+
+  void run(const Collective& c) {
+    throw_if_aborted();
+    if (c.kind == Kind::kExchange) return exchange(c);
+    running_reduction = &c;
+    const int64_t width = size_of(c.dtype);
+    const int64_t chunk = std::max<int64_t>(chunk_bytes_ / width, 1);
+    for (int64_t at = 0; at < c.count; at += chunk) {
+      const int count = static_cast<int>(std::min(chunk, c.count - at));
+      if (c.kind == Kind::kAllGather) {
+        all_gather(c, at * width, count);
+      } else {
+        reduce(c, at * width, count);
+      }
+      complete();
+    }
+  }
+
+  void reduce(const Collective& c, int64_t offset, int count) {
+    // MPI has no bfloat16, and its maximum drops NaN.
+    const bool built_in =
+        c.combiner == Combiner::kSum && (c.dtype == DType::kFloat32 || c.dtype == DType::kFloat64);
+    MPI_Op op = built_in ? MPI_SUM : fold_;
+    std::byte* to = c.receive + offset;
+    if (c.kind == Kind::kAllReduce) {
+      check(MPI_Iallreduce(c.send == c.receive ? MPI_IN_PLACE : c.send + offset, to, count,
+                           mpi_type(c.dtype), op, comms_[c.group], request()));
+      return;
+    }
+    // A piece of each member's block is not contiguous, as MPI's reduce-scatter would need.
+    const std::vector<int>& group = groups_[c.group];
+    for (int member = 0; member < group.size(); ++member) {
+      std::byte* from = c.send + member * c.count * size_of(c.dtype) + offset;
+      check(MPI_Ireduce(group[member] == rank_ && from == to ? MPI_IN_PLACE : from, to, count,
+                        mpi_type(c.dtype), op, member, comms_[c.group], request()));
+    }
+  }
+
+  void all_gather(const Collective& c, int64_t offset, int count) {
+    const int64_t block_bytes = c.count * size_of(c.dtype);
+    std::memmove(c.receive + position_in(groups_[c.group], rank_) * block_bytes + offset,
+                 c.send + offset, count * size_of(c.dtype));
+    // The members' pieces lie a block apart, and only a type's extent can say so in 64 bits.
+    MPI_Datatype piece = MPI_DATATYPE_NULL;
+    MPI_Datatype spaced = MPI_DATATYPE_NULL;
+    check(MPI_Type_contiguous(count, mpi_type(c.dtype), &piece));
+    check(MPI_Type_create_resized(piece, 0, block_bytes, &spaced));
+    check(MPI_Type_commit(&spaced));
+    check(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, c.receive + offset, 1, spaced,
+                         comms_[c.group], request()));
+    // MPI keeps a type for as long as a request uses it.
+    check(MPI_Type_free(&spaced));
+    check(MPI_Type_free(&piece));
+  }
+
+  // All the pieces are posted at once, so no message waits for another peer's. Sends are
+  // synchronous, so a plan that needs buffering fails at every size and not only at large ones.
+  void exchange(const Collective& c) {
+    const auto post = [&](const std::vector<Message>& messages, auto function) {
+      for (const Message& message : messages) {
+        for (int64_t at = 0; at < message.bytes; at += chunk_bytes_) {
+          const int bytes = static_cast<int>(std::min(chunk_bytes_, message.bytes - at));
+          check(function(message.data + at, bytes, MPI_BYTE, message.peer, /*tag=*/0,
+                         MPI_COMM_WORLD, request()));
+        }
+      }
+    };
+    post(c.receives, MPI_Irecv);
+    post(c.sends, MPI_Issend);
+    complete();
+  }
+
+  int64_t chunk_bytes_;
+  int rank_ = 0;
+  int size_ = 0;
+  Groups groups_;
+  std::vector<MPI_Comm> comms_;
+  MPI_Comm farewell_ = MPI_COMM_NULL;  // Its barrier can match no other.
+  MPI_Op fold_ = MPI_OP_NULL;
+  std::vector<MPI_Request> requests_;
+  std::atomic<bool> aborted_ = false;
+  SerialQueue queue_;  // Last, so that its thread ends before the rest is destroyed.
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> make_mpi_communicator(int64_t chunk_bytes) {
+  if (chunk_bytes < 1 || chunk_bytes > std::numeric_limits<int>::max()) {
+    throw ValueError(fmt::format("an MPI chunk has 1 to 2^31 - 1 bytes, not {}", chunk_bytes));
+  }
+  int initialised = 0;
+  check(MPI_Initialized(&initialised));
+  if (initialised != 0) throw Error("a process can make only one MPI communicator");
+  return std::make_unique<MpiCommunicator>(chunk_bytes);
+}
+
+}  // namespace shardwright::internal
