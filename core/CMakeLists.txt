@@ -1,1 +1,2 @@
-shardwright_library(core SOURCES *.cc ops/*.cc)
+find_library(XXHASH_LIBRARY xxhash REQUIRED)
+shardwright_library(core SOURCES *.cc ops/*.cc passes/*.cc USES ${XXHASH_LIBRARY})

@@ -51,6 +51,12 @@ using Arrays = std::map<std::string, Array, std::less<>>;
 
 namespace internal {
 
+constexpr size_t kMaxDimensions = 12;
+constexpr int64_t kMaxElements = int64_t{1} << 48;
+
+// Throws a ValueError if a size is below `least`, or the shape is past the limits above.
+void check_shape(const Shape& shape, int64_t least);
+
 // Copies `shape` elements of `width` bytes between two strided tensors. Strides count elements.
 void copy_strided(const Shape& shape, int64_t width, const std::byte* from,
                   const Shape& from_strides, std::byte* to, const Shape& to_strides);

@@ -95,6 +95,9 @@ std::vector<uint64_t> free_indices(const Compute& compute);
 // The constant that leaves a value unchanged under `combiner`.
 Term identity_of(Combiner combiner, DType type);
 
+// kAdd, kMax or kMin.
+Code code_of(Combiner combiner);
+
 std::string describe(Code code);
 std::string describe(const Compute& compute);
 

@@ -50,6 +50,8 @@ struct Op {
   // The names of its inputs. A last name that ends in "..." stands for one or more.
   Op& inputs(std::vector<std::string> names);
   Op& attr(const std::string& attr_name, Attr default_value);
+  // Fills in the attributes whose defaults depend on the inputs.
+  Op& completes(std::function<void(const Types&, Attrs&)> function);
   Op& traits(int bits);
   Op& body(std::function<void(Body&)> function);
   Op& composite(std::function<Tensors(const Tensors&, const Attrs&)> function);
@@ -70,6 +72,7 @@ struct Op {
   std::string name;
   std::vector<std::string> input_names;
   Attrs defaults;
+  std::function<void(const Types&, Attrs&)> complete_fn;
   int trait_bits = 0;
   std::function<void(Body&)> body_fn;
   std::function<Tensors(const Tensors&, const Attrs&)> composite_fn;
@@ -91,6 +94,20 @@ Tensors apply(const std::shared_ptr<Ir>& ir, Node node, Location location = Loca
 
 // Adds a built-in op to the graph of its inputs, and returns its first output.
 Tensor apply(std::string_view op, const Tensors& inputs, Attrs attrs = {});
+
+// A composite applied to fresh inputs, which are the first values of a graph of its own.
+struct Opened {
+  std::shared_ptr<Ir> ir;
+  std::vector<int> outputs;
+};
+Opened open_alone(const Op& op, const Types& inputs, const Attrs& attrs);
+
+// The int64 scalar that counts steps from 1. The runtime feeds it.
+constexpr std::string_view kStepInput = "$step";
+Tensor step_of(const std::shared_ptr<Ir>& ir);
+
+Tensors tensors_of(const std::shared_ptr<Ir>& ir, const std::vector<int>& values);
+std::vector<int> values_of(const Tensors& tensors);
 
 // The passes' door into a tensor.
 struct TensorAccess {

@@ -1,0 +1,239 @@
+#include "core/evaluate.h"
+
+#include <fmt/format.h>
+
+#include <bit>
+#include <cmath>
+
+#include "core/element.h"
+#include "core/error.h"
+#include "core/random.h"
+
+namespace shardwright::internal {
+namespace {
+
+// A term's value: `real` if its type is a float, else `integer`.
+struct Scalar {
+  double real = 0;
+  int64_t integer = 0;
+};
+
+Scalar of_real(double value) { return {value, 0}; }
+Scalar of_integer(int64_t value) { return {0, value}; }
+
+double real_result(Code code, double a, double b) {
+  switch (code) {
+    case Code::kNeg: return -a;
+    case Code::kAbs: return std::abs(a);
+    case Code::kExp: return std::exp(a);
+    case Code::kLog: return std::log(a);
+    case Code::kSqrt: return std::sqrt(a);
+    case Code::kTanh: return std::tanh(a);
+    case Code::kErf: return std::erf(a);
+    case Code::kSin: return std::sin(a);
+    case Code::kCos: return std::cos(a);
+    case Code::kAdd: return a + b;
+    case Code::kSub: return a - b;
+    case Code::kMul: return a * b;
+    case Code::kDiv: return a / b;
+    case Code::kPow: return std::pow(a, b);
+    case Code::kMax: return a > b || std::isnan(a) ? a : b;
+    case Code::kMin: return a < b || std::isnan(a) ? a : b;
+    default: throw Error(describe(code) + " does not take floats");
+  }
+}
+
+int64_t integer_result(Code code, int64_t a, int64_t b) {
+  if ((code == Code::kDiv || code == Code::kMod) && (a < 0 || b <= 0)) {
+    throw Error(fmt::format("{}({}, {}) is not defined", describe(code), a, b));
+  }
+  switch (code) {
+    case Code::kNeg: return -a;
+    case Code::kAbs: return std::abs(a);
+    case Code::kNot: return static_cast<int64_t>(a == 0);
+    case Code::kAdd: return a + b;
+    case Code::kSub: return a - b;
+    case Code::kMul: return a * b;
+    case Code::kDiv: return a / b;
+    case Code::kMod: return a % b;
+    case Code::kMax: return std::max(a, b);
+    case Code::kMin: return std::min(a, b);
+    case Code::kAnd: return a & b;
+    case Code::kOr: return a | b;
+    default: throw Error(describe(code) + " does not take integers");
+  }
+}
+
+Scalar arithmetic(Code code, DType type, Scalar a, Scalar b) {
+  if (is_float(type)) return of_real(real_result(code, a.real, b.real));
+  const int64_t result = integer_result(code, a.integer, b.integer);
+  return of_integer(type == DType::kInt32 ? static_cast<int32_t>(result) : result);
+}
+
+template <typename T>
+bool compare(Code code, T a, T b) {
+  if (code == Code::kEqual) return a == b;
+  return code == Code::kLess ? a < b : a <= b;
+}
+
+Scalar convert(Scalar value, DType from, DType to) {
+  const double real = is_float(from) ? value.real : static_cast<double>(value.integer);
+  if (to == DType::kBFloat16) return of_real(from_bfloat16(to_bfloat16(static_cast<float>(real))));
+  if (is_float(to)) return of_real(real);
+  if (to == DType::kBool) return of_integer(static_cast<int64_t>(real != 0));
+  const int64_t integer = is_float(from) ? static_cast<int64_t>(real) : value.integer;
+  return of_integer(to == DType::kInt32 ? static_cast<int32_t>(integer) : integer);
+}
+
+class Evaluator {
+ public:
+  Evaluator(const Call& call, const Operands& operands)
+      : call_(call),
+        body_(call.body),
+        operands_(operands),
+        free_(free_indices(body_)),
+        at_(body_.extents.size()),
+        values_(body_.terms.size()),
+        known_at_(body_.terms.size(), -1),
+        changed_at_(body_.extents.size(), 0) {}
+
+  // Every store is computed before any is written, as an output may be an input.
+  void run() {
+    std::vector<std::vector<std::pair<int64_t, Scalar>>> results(body_.stores.size());
+    for (size_t k = 0; k < results.size(); ++k) {
+      const Store& store = body_.stores[k];
+      uint64_t mask = 0;
+      for (int subscript : store.at) mask |= free_[subscript];
+      for_each(mask, [&] {
+        const int64_t offset = offset_in(call_.outputs[k], store.at);
+        results[k].emplace_back(offset, value_of(store.value));
+      });
+    }
+    for (size_t k = 0; k < results.size(); ++k) {
+      const DType dtype = call_.outputs[k].dtype;
+      for (const auto& [offset, value] : results[k]) {
+        if (is_float(dtype)) {
+          store_element(dtype, operands_.outputs[k], offset, value.real);
+        } else {
+          store_element(dtype, operands_.outputs[k], offset, value.integer);
+        }
+      }
+    }
+  }
+
+ private:
+  void move_index(size_t index, int64_t to) {
+    at_[index] = to;
+    changed_at_[index] = ++clock_;
+  }
+
+  // Visits every value of the indices in `mask`, and leaves them as they were.
+  template <typename Visit>
+  void for_each(uint64_t mask, const Visit& visit) {
+    std::vector<std::pair<size_t, int64_t>> saved;
+    int64_t count = 1;
+    for (size_t i = at_.size(); i-- > 0;) {
+      if ((mask >> i & 1) == 0) continue;
+      saved.emplace_back(i, at_[i]);
+      count *= body_.extents[i];
+      move_index(i, 0);
+    }
+    for (int64_t n = 0; n < count; ++n) {
+      visit();
+      for (const auto& [index, old] : saved) {
+        move_index(index, (at_[index] + 1) % body_.extents[index]);
+        if (at_[index] != 0) break;
+      }
+    }
+    for (const auto& [index, old] : saved) move_index(index, old);
+  }
+
+  bool is_known(int term) const {
+    for (uint64_t mask = free_[term]; mask != 0; mask &= mask - 1) {
+      if (changed_at_[std::countr_zero(mask)] > known_at_[term]) return false;
+    }
+    return known_at_[term] >= 0;
+  }
+
+  // Recurses only as deep as one kernel's expression.
+  Scalar value_of(int term) {
+    if (!is_known(term)) {
+      values_[term] = compute(body_.terms[term]);
+      known_at_[term] = clock_;
+    }
+    return values_[term];
+  }
+
+  int64_t offset_in(const View& view, const std::vector<int>& subscripts) {
+    int64_t offset = 0;
+    for (size_t d = 0; d < subscripts.size(); ++d) {
+      const int64_t subscript = value_of(subscripts[d]).integer;
+      if (subscript < 0 || subscript >= view.shape.at(d)) {
+        throw Error(fmt::format("\"{}\" reaches element {} in dimension {} of shape {}", call_.name,
+                                subscript, d, to_string(view.shape)));
+      }
+      offset += subscript * view.strides[d];
+    }
+    return offset;
+  }
+
+  Scalar load(const Term& term) {
+    const View& view = call_.inputs.at(term.integer);
+    const std::byte* data = operands_.inputs[term.integer];
+    const int64_t offset = offset_in(view, term.args);
+    return is_float(view.dtype) ? of_real(load_element<double>(view.dtype, data, offset))
+                                : of_integer(load_element<int64_t>(view.dtype, data, offset));
+  }
+
+  Scalar reduce(const Term& term) {
+    const Term identity = identity_of(term.combiner, term.type);
+    Scalar total{identity.real, identity.integer};
+    for_each(term.integer, [&] {
+      total = arithmetic(code_of(term.combiner), term.type, total, value_of(term.args[0]));
+    });
+    return total;
+  }
+
+  Scalar compute(const Term& term) {
+    if (term.code == Code::kLoad) return load(term);
+    if (term.code == Code::kReduce) return reduce(term);
+    std::array<Scalar, 3> args;
+    for (size_t a = 0; a < term.args.size(); ++a) args.at(a) = value_of(term.args[a]);
+    const auto& [a, b, c] = args;
+    switch (term.code) {
+      case Code::kConstant: return {term.real, term.integer};
+      case Code::kIndex:
+      case Code::kPosition: return of_integer(at_[term.integer]);
+      case Code::kKey: return of_integer(term.integer);
+      case Code::kArgument: return of_integer(operands_.arguments.at(term.integer));
+      case Code::kCast: return convert(a, body_.terms[term.args[0]].type, term.type);
+      case Code::kLess:
+      case Code::kLessEqual:
+      case Code::kEqual:
+        return of_integer(static_cast<int64_t>(is_float(body_.terms[term.args[0]].type)
+                                                   ? compare(term.code, a.real, b.real)
+                                                   : compare(term.code, a.integer, b.integer)));
+      case Code::kSelect: return a.integer != 0 ? b : c;
+      case Code::kUniform: return of_real(random_uniform(a.integer, b.integer, c.integer));
+      case Code::kNormal: return of_real(random_normal(a.integer, b.integer, c.integer));
+      default: return arithmetic(term.code, term.type, a, b);
+    }
+  }
+
+  const Call& call_;
+  const Compute& body_;
+  const Operands& operands_;
+  std::vector<uint64_t> free_;
+  Shape at_;
+  // A term's value holds until one of its indices moves.
+  std::vector<Scalar> values_;
+  std::vector<int64_t> known_at_;
+  std::vector<int64_t> changed_at_;
+  int64_t clock_ = 0;
+};
+
+}  // namespace
+
+void evaluate(const Call& call, const Operands& operands) { Evaluator(call, operands).run(); }
+
+}  // namespace shardwright::internal

@@ -1,0 +1,199 @@
+#include "core/op.h"
+
+#include <fmt/format.h>
+
+#include "core/body.h"
+#include "core/ops/families.h"
+#include "core/random.h"
+#include "core/rule.h"
+
+namespace shardwright::internal {
+namespace {
+
+void check_call(const Op& op, Node& node) {
+  const std::vector<std::string>& names = op.input_names;
+  const bool variadic = !names.empty() && names.back().ends_with("...");
+  if (variadic ? node.inputs.size() < names.size() : node.inputs.size() != names.size()) {
+    throw TypeError(fmt::format("it takes the inputs ({}), but got {}", fmt::join(names, ", "),
+                                node.inputs.size()));
+  }
+  node.attrs.insert(op.defaults.begin(), op.defaults.end());
+}
+
+Types infer(const Ir& ir, Node& node) {
+  const Op& op = *node.op;
+  check_call(op, node);
+  const Types inputs = ir.types(node.inputs);
+  if (op.complete_fn) op.complete_fn(inputs, node.attrs);
+  if (op.types_fn) return op.types_fn(inputs, node.attrs);
+  if (op.composite_fn) {
+    const Opened opened = open_alone(op, inputs, node.attrs);
+    return opened.ir->types(opened.outputs);
+  }
+  Body body(inputs, node.attrs, node.origin.key);
+  op.body_fn(body);
+  node.body = std::make_shared<const Compute>(body.compute());
+  return body.outputs();
+}
+
+Origin new_origin(const Ir& ir, const Node& node, Location location) {
+  Origin origin{.op = node.op->name, .location = location};
+  if (node.op->is(kSource)) {
+    // By name, so that adding a node to a model leaves its first weights as they were.
+    origin.name = attr<std::string>(node.attrs, "name");
+    origin.key = random_key(ir.seed, origin.name);
+  } else {
+    origin.name = fmt::format("{}{}_{}", ir.scope, node.op->name, ir.nodes.size());
+    origin.key = random_key(ir.seed, fmt::format("${}", ir.nodes.size()));
+  }
+  return origin;
+}
+
+}  // namespace
+
+Op& Op::inputs(std::vector<std::string> names) {
+  input_names = std::move(names);
+  return *this;
+}
+
+Op& Op::attr(const std::string& attr_name, Attr default_value) {
+  defaults[attr_name] = std::move(default_value);
+  return *this;
+}
+
+Op& Op::completes(std::function<void(const Types&, Attrs&)> function) {
+  complete_fn = std::move(function);
+  return *this;
+}
+
+Op& Op::traits(int bits) {
+  trait_bits = bits;
+  return *this;
+}
+
+Op& Op::body(std::function<void(Body&)> function) {
+  body_fn = std::move(function);
+  return *this;
+}
+
+Op& Op::composite(std::function<Tensors(const Tensors&, const Attrs&)> function) {
+  composite_fn = std::move(function);
+  return *this;
+}
+
+Op& Op::stated(std::function<Types(const Types&, const Attrs&)> types,
+               std::function<Rule(const Types&, const Types&)> rule) {
+  types_fn = std::move(types);
+  rule_fn = std::move(rule);
+  return *this;
+}
+
+Op& Op::gradient(std::function<Tensors(const Backward&)> function) {
+  gradient_fn = std::move(function);
+  return *this;
+}
+
+Op& Op::saves(int count) {
+  saved = count;
+  return *this;
+}
+
+Op& Op::linear_in(std::vector<int> group) {
+  linear_groups.push_back(std::move(group));
+  return *this;
+}
+
+Op& Op::overwrites(std::vector<int> slots) {
+  overwritten = std::move(slots);
+  return *this;
+}
+
+const std::vector<Op>& builtin_ops() {
+  static const std::vector<Op> ops = [] {
+    std::vector<Op> all;
+    for (auto* declare : {declare_sources, declare_arithmetic, declare_activations,
+                          declare_reductions, declare_shapes, declare_slices, declare_products,
+                          declare_lookups, declare_layers, declare_attention, declare_updates}) {
+      OpList list{all};
+      declare(list);
+    }
+    return all;
+  }();
+  return ops;
+}
+
+const Op& builtin_op(std::string_view name) {
+  static const auto by_name = [] {
+    std::unordered_map<std::string_view, const Op*> map;
+    for (const Op& op : builtin_ops()) map[op.name] = &op;
+    return map;
+  }();
+  const auto found = by_name.find(name);
+  if (found == by_name.end()) throw ValueError(fmt::format("there is no op \"{}\"", name));
+  return *found->second;
+}
+
+Tensors apply(const std::shared_ptr<Ir>& ir, Node node, Location location) {
+  if (ir->origin) {
+    node.origin = *ir->origin;
+    Types types = infer(*ir, node);
+    return tensors_of(ir, ir->append(std::move(node), std::move(types)));
+  }
+  node.origin = new_origin(*ir, node, location);
+  Types types;
+  try {
+    types = infer(*ir, node);
+    for (const TensorType& type : types) check_shape(type.shape, 1);
+  } catch (const ValueError& error) {
+    throw ValueError(describe(node.origin) + ": " + error.what());
+  } catch (const TypeError& error) {
+    throw TypeError(describe(node.origin) + ": " + error.what());
+  }
+  return tensors_of(ir, ir->append(std::move(node), std::move(types)));
+}
+
+Tensor apply(std::string_view op, const Tensors& inputs, Attrs attrs) {
+  return apply(TensorAccess::ir(inputs.at(0)),
+               {.op = &builtin_op(op), .attrs = std::move(attrs), .inputs = values_of(inputs)})[0];
+}
+
+Opened open_alone(const Op& op, const Types& inputs, const Attrs& attrs) {
+  auto ir = std::make_shared<Ir>();
+  ir->origin = Origin();
+  Tensors tensors;
+  for (const TensorType& type : inputs) {
+    tensors.push_back(TensorAccess::make(ir, ir->append({.op = &builtin_op("Input")}, {type})[0]));
+  }
+  return {ir, values_of(op.composite_fn(tensors, attrs))};
+}
+
+Tensor step_of(const std::shared_ptr<Ir>& ir) {
+  const auto found = ir->sources.find(kStepInput);
+  if (found != ir->sources.end()) return TensorAccess::make(ir, found->second);
+  const std::string name(kStepInput);
+  Node node{.op = &builtin_op("Input"),
+            .attrs = {{"name", name}, {"batch_dim", int64_t{-1}}},
+            .origin = {.name = name, .op = "Input", .stage = 0}};
+  return TensorAccess::make(ir, ir->append(std::move(node), {{DType::kInt64, {}}})[0]);
+}
+
+Tensors tensors_of(const std::shared_ptr<Ir>& ir, const std::vector<int>& values) {
+  Tensors tensors;
+  tensors.reserve(values.size());
+  for (int value : values) tensors.push_back(TensorAccess::make(ir, value));
+  return tensors;
+}
+
+std::vector<int> values_of(const Tensors& tensors) {
+  std::vector<int> values;
+  values.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) values.push_back(TensorAccess::value(tensor));
+  return values;
+}
+
+const std::shared_ptr<Ir>& TensorAccess::ir(const Tensor& tensor) {
+  if (!tensor) throw ValueError("this tensor is empty: it was not made by a graph");
+  return tensor.ir_;
+}
+
+}  // namespace shardwright::internal

@@ -1,0 +1,178 @@
+// Attention and rotary positions, on [batch, seq, heads, size].
+#include <fmt/format.h>
+
+#include <cmath>
+#include <limits>
+
+#include "core/ops/families.h"
+#include "core/rule.h"
+
+namespace shardwright::internal {
+namespace {
+
+Types attention_types(const Types& inputs, const Attrs& attrs) {
+  const Shape& q = inputs[0].shape;
+  const Shape& k = inputs[1].shape;
+  require_float("q", inputs[0].dtype);
+  if (inputs[1].dtype != inputs[0].dtype || inputs[2].dtype != inputs[0].dtype) {
+    throw TypeError("q, k and v must have one type");
+  }
+  if (q.size() != 4 || k.size() != 4 || inputs[2].shape != k || q[0] != k[0] || q[3] != k[3] ||
+      (q[2] > 0 && (k[2] == 0 || q[2] % k[2] != 0))) {
+    throw ValueError(fmt::format(
+        "q, k and v have shapes {}, {} and {}. q must be [batch, seq, heads, size], and k and v "
+        "[batch, keys, kv_heads, size], where kv_heads divides heads.",
+        to_string(q), to_string(k), to_string(inputs[2].shape)));
+  }
+  if (attr<bool>(attrs, "causal") && q[1] != k[1]) {
+    throw ValueError(
+        fmt::format("causal attention needs as many keys as queries, not {} and {}", k[1], q[1]));
+  }
+  return {inputs[0], {widen(inputs[0].dtype), {q[0], q[2], q[1]}}};
+}
+
+// A query head is (key head, group). Cutting the group leaves the gradients of k and v partial.
+Rule attention_rule(const Types& inputs, const Types& /*outputs*/) {
+  const Shape& q = inputs[0].shape;
+  const Shape& k = inputs[1].shape;
+  Rule rule;
+  const int batch = rule.add(q[0]);
+  const int key_head = rule.add(k[2]);
+  std::vector<int> head = {key_head};
+  if (q[2] != k[2]) head.push_back(rule.add(q[2] / k[2]));
+  const int seq = rule.add(q[1], false);
+  const int size = rule.add(q[3], false);
+  const Rule::Dims queries = {{batch}, {seq}, head, {size}};
+  const Rule::Dims keys = {{batch}, {rule.add(k[1], false)}, {key_head}, {size}};
+  rule.inputs = {queries, keys, keys};
+  rule.outputs = {queries, {{batch}, head, {seq}}};
+  return rule;
+}
+
+Rule attention_grad_rule(const Types& inputs, const Types& outputs) {
+  Rule rule = attention_rule(inputs, outputs);
+  const std::vector<Rule::Dims> forward_inputs = rule.inputs;
+  rule.inputs.insert(rule.inputs.end(), {rule.outputs[0], rule.outputs[1], rule.outputs[0]});
+  rule.outputs = forward_inputs;
+  return rule;
+}
+
+// The pure expansion's view of its operands. Letters: batch, key head, group, seq, keys (t), size.
+struct Unfused {
+  Unfused(const Tensor& q, const Tensor& k, const Attrs& attrs)
+      : shape(q.shape()),
+        key_heads(k.shape()[2]),
+        group(key_heads == 0 ? 0 : shape[2] / key_heads),
+        scale(attr<double>(attrs, "scale")),
+        narrow(q.dtype()),
+        wide(widen(narrow)),
+        scores(einsum("bskgd,btkd->bkgst", grouped(q), k, wide) * scale) {
+    if (!attr<bool>(attrs, "causal")) return;
+    const Tensor position = iota(q, shape[1], DType::kInt32);
+    scores = ops::where(position <= position.reshape({shape[1], 1}), scores,
+                        -std::numeric_limits<double>::infinity());
+  }
+
+  Tensor grouped(const Tensor& x) const {
+    return x.reshape({shape[0], shape[1], key_heads, group, shape[3]});
+  }
+  Shape row_shape() const { return {shape[0], key_heads, group, shape[1], 1}; }
+
+  Shape shape;
+  int64_t key_heads;
+  int64_t group;
+  double scale;
+  DType narrow;
+  DType wide;
+  Tensor scores;
+};
+
+Tensors pure_attention(const Tensors& x, const Attrs& attrs) {
+  const Unfused u(x[0], x[1], attrs);
+  const Tensor top = u.scores.max({-1}, true);
+  const Tensor weights = ops::exp(u.scores - top);
+  const Tensor total = weights.sum({-1}, true);
+  const Tensor mixed = einsum("bkgst,btkd->bskgd", converted(weights / total, u.narrow), x[2], u.narrow);
+  return {mixed.reshape(u.shape),
+          (top + ops::log(total)).reshape({u.shape[0], u.shape[2], u.shape[1]})};
+}
+
+Tensors pure_attention_grad(const Tensors& x, const Attrs& attrs) {
+  const Unfused u(x[0], x[1], attrs);
+  const Tensor dy = u.grouped(x[5]);
+  const Tensor weights = ops::exp(u.scores - x[4].reshape(u.row_shape()));
+  const Tensor by_weight = einsum("bskgd,btkd->bkgst", dy, x[2], u.wide);
+  const Tensor by_score =
+      converted(weights * (by_weight - (weights * by_weight).sum({-1}, true)) * u.scale, u.narrow);
+  return {einsum("bkgst,btkd->bskgd", by_score, x[1], u.narrow).reshape(u.shape),
+          einsum("bkgst,bskgd->btkd", by_score, u.grouped(x[0]), u.narrow),
+          einsum("bkgst,bskgd->btkd", converted(weights, u.narrow), dy, u.narrow)};
+}
+
+// On [batch, seq, heads, 2, size / 2], where the other element of a pair is one subscript away.
+void turn_body(Body& body) {
+  const Exprs at = body.indices(body.shape(0));
+  Exprs other = at;
+  other[3] = body.integer(1) - at[3];
+  const Exprs angle = {at[1], at[4]};
+  const Expr straight = body.load(0, at);
+  const Expr cos = body.load(1, angle);
+  const Expr sign = (cast(at[3], cos.type()) * 2 + -1) * body.get<double>("direction");
+  const Expr sin = body.load(2, angle) * sign;
+  body.store(at, straight * cos + body.load(0, other) * sin, body.dtype(0));
+}
+
+Tensor turn(const Tensor& x, const Tensor& cos, const Tensor& sin, double direction) {
+  require_float("x", x.dtype());
+  require_float("cos", cos.dtype());
+  const Shape shape = x.shape();
+  if (shape.size() != 4 || shape[3] % 2 != 0 || cos.shape() != Shape{shape[1], shape[3] / 2} ||
+      sin.shape() != cos.shape()) {
+    throw ValueError(fmt::format(
+        "x, cos and sin have shapes {}, {} and {}. x must be [batch, seq, heads, size] with an even "
+        "size, and the tables [seq, size / 2].",
+        to_string(shape), to_string(cos.shape()), to_string(sin.shape())));
+  }
+  const Tensor pairs = x.reshape({shape[0], shape[1], shape[2], 2, shape[3] / 2});
+  return apply("Turn", {pairs, cos, sin}, {{"direction", direction}}).reshape(shape);
+}
+
+}  // namespace
+
+void declare_attention(OpList& op) {
+  // Its second output is each row's log-sum-exp.
+  op("Attention")
+      .inputs({"q", "k", "v"})
+      .traits(kMatrix)
+      .completes([](const Types& inputs, Attrs& attrs) {
+        if (attr<double>(attrs, "scale") != 0 || inputs[0].shape.empty()) return;
+        attrs["scale"] = 1 / std::sqrt(static_cast<double>(inputs[0].shape.back()));
+      })
+      .stated(attention_types, attention_rule)
+      .composite(pure_attention)
+      .saves(1)
+      .gradient([](const Backward& b) {
+        Tensors inputs = b.inputs;
+        inputs.insert(inputs.end(), {b.outputs[0], b.outputs[1], b.dy()});
+        return apply(TensorAccess::ir(b.x()), {.op = &builtin_op("AttentionGrad"),
+                                               .attrs = b.attrs,
+                                               .inputs = values_of(inputs)});
+      });
+
+  op("AttentionGrad")
+      .inputs({"q", "k", "v", "y", "lse", "dy"})
+      .stated([](const Types& x, const Attrs&) { return Types{x[0], x[1], x[2]}; },
+              attention_grad_rule)
+      .composite(pure_attention_grad);
+
+  op("Turn").inputs({"x", "cos", "sin"}).body(turn_body);
+
+  op("Rotary")
+      .inputs({"x", "cos", "sin"})
+      .composite([](const Tensors& x, const Attrs&) { return Tensors{turn(x[0], x[1], x[2], 1)}; })
+      .gradient([](const Backward& b) {
+        return Tensors{turn(b.dy(), b.inputs[1], b.inputs[2], -1), Tensor(), Tensor()};
+      });
+}
+
+}  // namespace shardwright::internal

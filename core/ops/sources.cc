@@ -1,0 +1,94 @@
+// Ops that read no tensor: inputs, parameters, constants and random numbers.
+#include <fmt/format.h>
+
+#include "core/graph.h"
+#include "core/ops/families.h"
+#include "core/rule.h"
+
+namespace shardwright::internal {
+namespace {
+
+// A random number for the element `at`, by its row-major place in the whole tensor.
+Expr random_element(Body& body, Code code, Expr step, const Exprs& at, const Shape& shape) {
+  const Shape strides = dense_strides(shape);
+  Expr element = body.integer(0);
+  for (size_t d = 0; d < at.size(); ++d) {
+    element = element + body.position(at[d]) * body.integer(strides[d]);
+  }
+  return body.add({.code = code, .type = DType::kFloat64, .args = {body.key().id, step.id, element.id}});
+}
+
+void first_value(Body& body) {
+  using Kind = init::Initializer::Kind;
+  const auto& shape = body.get<Shape>("shape");
+  const auto dtype = body.get<DType>("dtype");
+  if (dtype != DType::kFloat32 && dtype != DType::kFloat64) {
+    throw TypeError(fmt::format(
+        "a parameter is float32 or float64, not {}. Mixed precision is an option of the plan.",
+        to_string(dtype)));
+  }
+  check_shape(shape, 1);
+  const Exprs at = body.indices(shape);
+  const auto kind = static_cast<Kind>(body.get<int64_t>("init"));
+  Expr value = body.constant(body.get<double>("offset"), DType::kFloat64);
+  if (kind != Kind::kConstant) {
+    const Code code = kind == Kind::kNormal ? Code::kNormal : Code::kUniform;
+    value = value + random_element(body, code, body.integer(0), at, shape) * body.get<double>("scale");
+  }
+  body.store(at, value, dtype);
+}
+
+Rule all_cuttable(const Types& /*inputs*/, const Types& outputs) {
+  Rule rule;
+  rule.outputs.emplace_back();
+  for (int64_t size : outputs[0].shape) rule.outputs[0].push_back({rule.add(size)});
+  return rule;
+}
+
+}  // namespace
+
+void declare_sources(OpList& op) {
+  op("Input").traits(kSource).stated(
+      [](const Types&, const Attrs& attrs) {
+        return Types{{attr<DType>(attrs, "dtype"), attr<Shape>(attrs, "shape")}};
+      },
+      all_cuttable);
+
+  // A tensor that lasts from step to step: a weight, or the optimizer's state for one. The body is
+  // its first value.
+  for (const char* name : {"Parameter", "State"}) {
+    op(name)
+        .traits(kSource)
+        .attr("dtype", DType::kFloat32)
+        .attr("init", int64_t{0})
+        .attr("offset", 0.0)
+        .body(first_value);
+  }
+
+  // What either of those is in the task that computes first values.
+  op("FirstValue").body(first_value);
+
+  op("Full").traits(kFree).body([](Body& body) {
+    const auto dtype = body.get<DType>("dtype");
+    const auto* integer = std::get_if<int64_t>(&body.attrs().at("value"));
+    const Exprs at = body.indices(body.get<Shape>("shape"));
+    if (integer != nullptr && !is_float(dtype)) return body.store(at, body.integer(*integer, dtype), dtype);
+    const double value = integer != nullptr ? static_cast<double>(*integer) : body.get<double>("value");
+    body.store(at, body.constant(value, dtype), dtype);
+  });
+
+  op("Iota").traits(kFree).body([](Body& body) {
+    const Expr i = body.index(body.get<int64_t>("count"));
+    body.store({i}, body.position(i), body.get<DType>("dtype"));
+  });
+
+  // Uniform in [0, 1).
+  op("Random").inputs({"step"}).traits(kRandom).body([](Body& body) {
+    const auto& shape = body.get<Shape>("shape");
+    const Exprs at = body.indices(shape);
+    body.store(at, random_element(body, Code::kUniform, body.load(0, {}), at, shape),
+               DType::kFloat32);
+  });
+}
+
+}  // namespace shardwright::internal
