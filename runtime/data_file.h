@@ -4,27 +4,12 @@
 #include <cstdint>
 #include <filesystem>
 #include <span>
-#include <string>
-#include <string_view>
 #include <vector>
 
+#include "runtime/data_formats.h"
 #include "runtime/files.h"
 
 namespace shardwright::internal {
-
-// The files that hold the tokens of `paths`. A Megatron pair may be named by either file, by both,
-// or by their common prefix.
-std::vector<std::filesystem::path> token_files(const std::vector<std::string>& paths);
-
-// Where a binary file keeps its tokens.
-struct TokenEncoding {
-  int64_t offset = 0;
-  int64_t count = 0;
-  int64_t width = 2;  // 1, 2, 4 or 8 bytes.
-  bool is_signed = false;
-  bool big_endian = false;
-  int64_t column_height = 1;  // The number of rows, for a matrix that is stored by columns.
-};
 
 class TokenFile {
  public:

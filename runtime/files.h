@@ -1,12 +1,32 @@
 // Files that are read in place, and files that must survive a crash.
 #pragma once
 
+#include <bit>
 #include <cstdint>
+#include <cstring>
 #include <filesystem>
 #include <memory>
+#include <span>
 #include <string_view>
 
 namespace shardwright::internal {
+
+// Throws the ValueError `"<path>" <problem>`.
+[[noreturn]] void refuse_file(const std::filesystem::path& path, std::string_view problem);
+
+// Owns a file descriptor, unless it is negative.
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor();
+
+  int number() const { return number_; }
+
+ private:
+  int number_;
+};
 
 // A whole file, mapped read-only. Copies share the mapping.
 class MappedFile {
@@ -16,21 +36,32 @@ class MappedFile {
 
   std::string_view bytes() const { return {data_.get(), size_}; }
 
-  // Takes the pages read so far out of this process's memory. They come back when next read.
-  void release() const;
+  // Takes the pages around `part` of `bytes()` out of this process's resident memory, which would
+  // otherwise grow to the size of the file. They come back when next read.
+  void release(std::string_view part) const;
 
  private:
   std::shared_ptr<char> data_;
   size_t size_ = 0;
 };
 
+// The little-endian number at `offset`, which the caller has checked.
+template <typename Number>
+Number number_at(std::string_view bytes, int64_t offset) {
+  static_assert(std::endian::native == std::endian::little);
+  Number number;
+  std::memcpy(&number, bytes.data() + offset, sizeof number);
+  return number;
+}
+
+inline std::string_view as_text(std::span<const std::byte> bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
 // A new or emptied file. Each failure is an Error that names it.
 class OutputFile {
  public:
   explicit OutputFile(std::filesystem::path path);
-  OutputFile(const OutputFile&) = delete;
-  OutputFile& operator=(const OutputFile&) = delete;
-  ~OutputFile();
 
   void write(int64_t offset, std::string_view bytes);
   // Returns once the contents are on the disk.
@@ -38,7 +69,7 @@ class OutputFile {
 
  private:
   std::filesystem::path path_;
-  int descriptor_;
+  Descriptor file_;
 };
 
 // Returns once the names in a folder are on the disk.

@@ -1,0 +1,214 @@
+#include "runtime/data_formats.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <set>
+
+#include "runtime/files.h"
+
+namespace shardwright::internal {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace std::string_view_literals;
+
+constexpr std::string_view kNpyMagic = "\x93NUMPY";
+constexpr std::string_view kMegatronMagic = "MMIDIDX\0\0"sv;
+
+bool is_there(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(path, ignored);
+}
+
+std::string lower_extension(const fs::path& path) {
+  std::string extension = path.extension();
+  for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return extension;
+}
+
+// `prefix` with a dot and `extension` in any letter case, if there is such a file.
+std::optional<fs::path> find_file(const fs::path& prefix, std::string_view extension) {
+  for (unsigned capitals = 0; capitals < 1U << extension.size(); ++capitals) {
+    std::string name = prefix.string() + ".";
+    for (size_t i = 0; i < extension.size(); ++i) {
+      name += static_cast<char>((capitals >> i) & 1 ? std::toupper(extension[i]) : extension[i]);
+    }
+    if (is_there(name)) return name;
+  }
+  return std::nullopt;
+}
+
+fs::path prefix_of(fs::path path) { return path.replace_extension(); }
+
+void check_size(const fs::path& path, std::string_view bytes, const TokenEncoding& encoding,
+                std::string_view source) {
+  const int64_t room = std::ssize(bytes) - encoding.offset;
+  if (room % encoding.width != 0 || room / encoding.width != encoding.count) {
+    refuse_file(
+        path,
+        fmt::format(
+            "has {} bytes of tokens, but {} says {} tokens of {} bytes: it is truncated or damaged",
+            room, source, encoding.count, encoding.width));
+  }
+}
+
+// The text after `'key':` in a .npy header, which is a Python dictionary.
+std::string_view npy_field(const fs::path& path, std::string_view header, std::string_view key) {
+  const size_t colon = header.find(':', header.find(key));
+  const size_t value = header.find_first_not_of(": ", colon);
+  if (value == std::string_view::npos)
+    refuse_file(path, fmt::format("has no '{}' in its header", key));
+  return header.substr(value);
+}
+
+// Sets the count and the column height.
+void read_npy_shape(const fs::path& path, std::string_view header, TokenEncoding& encoding) {
+  std::string_view text = npy_field(path, header, "shape");
+  text = text.substr(0, text.find(')'));
+  std::vector<int64_t> shape;
+  encoding.count = 1;
+  for (size_t at = 0; (at = text.find_first_not_of("(, ", at)) != std::string_view::npos;) {
+    const auto [end, error] =
+        std::from_chars(&text[at], text.data() + text.size(), shape.emplace_back());
+    if (error != std::errc() || shape.back() < 0 ||
+        __builtin_mul_overflow(encoding.count, shape.back(), &encoding.count)) {
+      refuse_file(path, "has a damaged shape in its header");
+    }
+    at = end - text.data();
+  }
+  if (shape.size() != 1 && shape.size() != 2) {
+    refuse_file(path,
+                fmt::format("has {} dimensions, and an array of tokens has 1 or 2", shape.size()));
+  }
+  if (shape.size() == 2 && npy_field(path, header, "fortran_order").starts_with("True")) {
+    encoding.column_height = shape[0];
+  }
+}
+
+TokenEncoding npy_encoding(const fs::path& path, std::string_view bytes) {
+  if (!bytes.starts_with(kNpyMagic))
+    refuse_file(path, "is not a NumPy array file, as numpy.save writes");
+  if (bytes.size() < 12) refuse_file(path, "ends within its header");
+  const int version = static_cast<unsigned char>(bytes[6]);
+  if (version < 1 || version > 3)
+    refuse_file(path, fmt::format("has the unknown .npy version {}", version));
+  const int64_t start = version == 1 ? 10 : 12;
+  const int64_t length =
+      version == 1 ? number_at<uint16_t>(bytes, 8) : number_at<uint32_t>(bytes, 8);
+  if (start + length > std::ssize(bytes)) refuse_file(path, "ends within its header");
+  const std::string_view header = bytes.substr(start, length);
+
+  std::string_view type = npy_field(path, header, "descr").substr(1);
+  type = type.substr(0, type.find_first_of("'\""));
+  if (type.size() != 3 || (type[1] != 'i' && type[1] != 'u') ||
+      "1248"sv.find(type[2]) == std::string_view::npos) {
+    refuse_file(path,
+                fmt::format("has elements of type '{:.16}', and tokens must be integers", type));
+  }
+  TokenEncoding encoding = {.offset = start + length,
+                            .width = type[2] - '0',
+                            .is_signed = type[1] == 'i',
+                            .big_endian = type[0] == '>'};
+  read_npy_shape(path, header, encoding);
+  check_size(path, bytes, encoding, "its header");
+  return encoding;
+}
+
+// The index is the magic, a version, a type, two counts, and then each sequence's int32 length,
+// each sequence's int64 offset, and the documents.
+TokenEncoding megatron_encoding(const fs::path& path, std::string_view bytes,
+                                const fs::path& index_path) {
+  constexpr int64_t kHeaderBytes = 34;
+  const MappedFile file(index_path);
+  const std::string_view index = file.bytes();
+  if (index.size() < kHeaderBytes || !index.starts_with(kMegatronMagic)) {
+    refuse_file(index_path, "is not a Megatron index");
+  }
+  if (const auto version = number_at<uint64_t>(index, 9); version != 1) {
+    refuse_file(index_path, fmt::format("has the unknown index version {}", version));
+  }
+  // By type code: uint8, int8, int16, int32, int64, two floats, uint16.
+  constexpr std::array<int64_t, 9> kWidths = {0, 1, 1, 2, 4, 8, 0, 0, 2};
+  const auto code = number_at<uint8_t>(index, 17);
+  if (code >= kWidths.size() || kWidths[code] == 0) {
+    refuse_file(index_path, fmt::format("has type code {}, and tokens must be integers", code));
+  }
+  const auto sequences = number_at<int64_t>(index, 18);
+  if (sequences < 0 || sequences > (std::ssize(index) - kHeaderBytes) / 12)
+    refuse_file(index_path, "is truncated");
+
+  TokenEncoding encoding = {.width = kWidths[code], .is_signed = code != 1 && code != 8};
+  for (int64_t i = 0; i < sequences; ++i) {
+    if (number_at<int64_t>(index, kHeaderBytes + 4 * sequences + 8 * i) !=
+        encoding.count * encoding.width) {
+      refuse_file(index_path,
+                  fmt::format("is damaged: sequence {} does not follow the one before", i));
+    }
+    encoding.count += number_at<int32_t>(index, kHeaderBytes + 4 * i);
+  }
+  check_size(path, bytes, encoding, fmt::format("\"{}\"", index_path.string()));
+  return encoding;
+}
+
+// The header is 256 int32: a magic number, its version, the token count, and zeros.
+std::optional<TokenEncoding> llmc_encoding(const fs::path& path, std::string_view bytes) {
+  constexpr int64_t kHeaderBytes = 1024;
+  constexpr int32_t kGpt2Magic = 20240520;
+  constexpr int32_t kLlamaMagic = 20240801;
+  const int32_t magic = bytes.size() < 4 ? 0 : number_at<int32_t>(bytes, 0);
+  if (magic != kGpt2Magic && magic != kLlamaMagic) return std::nullopt;
+  if (bytes.size() < kHeaderBytes) refuse_file(path, "ends within its llm.c header");
+  if (const auto version = number_at<int32_t>(bytes, 4); version != (magic == kGpt2Magic ? 1 : 7)) {
+    refuse_file(path, fmt::format("has the unknown llm.c version {}", version));
+  }
+  const TokenEncoding encoding = {.offset = kHeaderBytes,
+                                  .count = number_at<int32_t>(bytes, 8),
+                                  .width = magic == kGpt2Magic ? 2 : 4};
+  check_size(path, bytes, encoding, "its llm.c header");
+  return encoding;
+}
+
+TokenEncoding bin_encoding(const fs::path& path, std::string_view bytes) {
+  if (const auto index = find_file(prefix_of(path), "idx"))
+    return megatron_encoding(path, bytes, *index);
+  if (const auto encoding = llmc_encoding(path, bytes)) return *encoding;
+  if (bytes.size() % 2 != 0) {
+    refuse_file(
+        path,
+        "has an odd number of bytes, but a .bin file with no header or index holds 16-bit tokens");
+  }
+  return {.count = std::ssize(bytes) / 2, .width = 2};
+}
+
+}  // namespace
+
+std::vector<fs::path> token_files(const std::vector<std::string>& paths) {
+  const std::set<fs::path> named(paths.begin(), paths.end());
+  std::vector<fs::path> files;
+  for (const fs::path path : paths) {
+    if (!is_there(path)) {
+      const bool is_prefix = find_file(path, "idx").has_value();
+      files.push_back(is_prefix ? find_file(path, "bin").value_or(path) : path);
+    } else if (lower_extension(path) == ".idx") {
+      const auto tokens = find_file(prefix_of(path), "bin");
+      if (!tokens) refuse_file(path, "is an index with no .bin file beside it");
+      if (!named.contains(*tokens)) files.push_back(*tokens);
+    } else {
+      files.push_back(path);
+    }
+  }
+  return files;
+}
+
+std::optional<TokenEncoding> binary_encoding(const fs::path& path, std::string_view bytes) {
+  const std::string extension = lower_extension(path);
+  if (extension == ".npy" || bytes.starts_with(kNpyMagic)) return npy_encoding(path, bytes);
+  if (extension == ".bin") return bin_encoding(path, bytes);
+  return std::nullopt;
+}
+
+}  // namespace shardwright::internal

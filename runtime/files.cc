@@ -1,0 +1,94 @@
+#include "runtime/files.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "core/error.h"
+
+namespace shardwright::internal {
+namespace {
+
+template <typename Failure>
+[[noreturn]] void fail(std::string_view action, const std::filesystem::path& path) {
+  const std::string cause = std::generic_category().message(errno);
+  throw Failure(fmt::format("cannot {} \"{}\": {}", action, path.string(), cause));
+}
+
+}  // namespace
+
+void refuse_file(const std::filesystem::path& path, std::string_view problem) {
+  throw ValueError(fmt::format("\"{}\" {}", path.string(), problem));
+}
+
+Descriptor::~Descriptor() {
+  if (number_ >= 0) close(number_);
+}
+
+MappedFile::MappedFile(const std::filesystem::path& path) {
+  // Without O_NONBLOCK, opening a named pipe waits for a writer.
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  struct stat status = {};
+  if (file.number() < 0 || fstat(file.number(), &status) != 0) fail<ValueError>("read", path);
+  if (S_ISDIR(status.st_mode)) refuse_file(path, "is a directory, not a file");
+  if (!S_ISREG(status.st_mode)) refuse_file(path, "is a pipe or a device, not a file");
+  size_ = status.st_size;
+  if (size_ == 0) return;
+  void* data = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.number(), 0);
+  if (data == MAP_FAILED) fail<ValueError>("map", path);
+  data_.reset(static_cast<char*>(data), [size = size_](char* start) { munmap(start, size); });
+}
+
+void MappedFile::release(std::string_view part) const {
+  // A page fault maps its neighbours too, up to a huge page's worth.
+  constexpr size_t kReach = 2 << 20;
+  const size_t offset = part.data() - data_.get();
+  const size_t begin = offset / kReach * kReach;
+  const size_t end = std::min(size_, (offset + part.size()) / kReach * kReach + kReach);
+  madvise(data_.get() + begin, end - begin, MADV_DONTNEED);
+}
+
+OutputFile::OutputFile(std::filesystem::path path)
+    : path_(std::move(path)),
+      file_(open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
+  if (file_.number() < 0) fail<Error>("create", path_);
+}
+
+void OutputFile::write(int64_t offset, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = pwrite(file_.number(), bytes.data(), bytes.size(), offset);
+    if (written < 0 && errno == EINTR) continue;
+    if (written < 0) fail<Error>("write", path_);
+    bytes.remove_prefix(written);
+    offset += written;
+  }
+}
+
+void OutputFile::sync() {
+  if (fsync(file_.number()) != 0) fail<Error>("write", path_);
+}
+
+void sync_folder(const std::filesystem::path& folder) {
+  const Descriptor file(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  // Some network file systems cannot sync a folder, and answer EINVAL.
+  if (file.number() < 0 || (fsync(file.number()) != 0 && errno != EINVAL))
+    fail<Error>("sync", folder);
+}
+
+void write_atomically(const std::filesystem::path& path, std::string_view bytes) {
+  const std::filesystem::path draft = path.string() + ".tmp";
+  OutputFile file(draft);
+  file.write(0, bytes);
+  file.sync();
+  if (rename(draft.c_str(), path.c_str()) != 0) fail<Error>("create", path);
+  sync_folder(std::filesystem::absolute(path).parent_path());
+}
+
+}  // namespace shardwright::internal
