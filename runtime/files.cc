@@ -28,13 +28,13 @@ void refuse_file(const std::filesystem::path& path, std::string_view problem) {
   throw ValueError(fmt::format("\"{}\" {}", path.string(), problem));
 }
 
-Descriptor::~Descriptor() {
+FileHandle::~FileHandle() {
   if (number_ >= 0) close(number_);
 }
 
 MappedFile::MappedFile(const std::filesystem::path& path) {
   // Without O_NONBLOCK, opening a named pipe waits for a writer.
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  const FileHandle file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status = {};
   if (file.number() < 0 || fstat(file.number(), &status) != 0) fail<ValueError>("read", path);
   if (S_ISDIR(status.st_mode)) refuse_file(path, "is a directory, not a file");
@@ -76,7 +76,7 @@ void OutputFile::sync() {
 }
 
 void sync_folder(const std::filesystem::path& folder) {
-  const Descriptor file(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  const FileHandle file(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   // Some network file systems cannot sync a folder, and answer EINVAL.
   if (file.number() < 0 || (fsync(file.number()) != 0 && errno != EINVAL))
     fail<Error>("sync", folder);

@@ -15,12 +15,12 @@ namespace shardwright::internal {
 [[noreturn]] void refuse_file(const std::filesystem::path& path, std::string_view problem);
 
 // Owns a file descriptor, unless it is negative.
-class Descriptor {
+class FileHandle {
  public:
-  explicit Descriptor(int number) : number_(number) {}
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor();
+  explicit FileHandle(int number) : number_(number) {}
+  FileHandle(const FileHandle&) = delete;
+  FileHandle& operator=(const FileHandle&) = delete;
+  ~FileHandle();
 
   int number() const { return number_; }
 
@@ -69,7 +69,7 @@ class OutputFile {
 
  private:
   std::filesystem::path path_;
-  Descriptor file_;
+  FileHandle file_;
 };
 
 // Returns once the names in a folder are on the disk.
