@@ -1,0 +1,15 @@
+# The OpenMP build of OpenBLAS: it starts no threads of its own until asked, and, unlike the serial
+# build, may be called from several threads at once.
+find_path(OPENBLAS_INCLUDE_DIR openblas_config.h PATH_SUFFIXES openblas-openmp openblas REQUIRED)
+find_library(OPENBLAS_LIBRARY openblas PATH_SUFFIXES openblas-openmp REQUIRED)
+find_library(XXHASH_LIBRARY xxhash REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cc */*.cc)
+list(FILTER sources EXCLUDE REGEX "/cuda/[^/]*$")
+shardwright_library(kernels SOURCES ${sources}
+  USES shardwright_core ${OPENBLAS_LIBRARY} ${XXHASH_LIBRARY} ${CMAKE_DL_LIBS})
+target_include_directories(shardwright_kernels SYSTEM PRIVATE ${OPENBLAS_INCLUDE_DIR})
+
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cuda/CMakeLists.txt)
+  add_subdirectory(cuda)
+endif()

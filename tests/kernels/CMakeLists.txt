@@ -1,0 +1,1 @@
+shardwright_test(kernels SOURCES *.cc USES shardwright_kernels)
