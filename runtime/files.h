@@ -8,6 +8,7 @@
 #include <memory>
 #include <span>
 #include <string_view>
+#include <utility>
 
 namespace shardwright::internal {
 
@@ -17,9 +18,12 @@ namespace shardwright::internal {
 // Owns a file descriptor, unless it is negative.
 class FileHandle {
  public:
-  explicit FileHandle(int number) : number_(number) {}
-  FileHandle(const FileHandle&) = delete;
-  FileHandle& operator=(const FileHandle&) = delete;
+  explicit FileHandle(int number = -1) : number_(number) {}
+  FileHandle(FileHandle&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  FileHandle& operator=(FileHandle&& other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
   ~FileHandle();
 
   int number() const { return number_; }
