@@ -1,0 +1,155 @@
+// Attention a block of queries at a time. A block's scores stay in the cache and are never stored,
+// and under a causal mask a block meets only the keys up to its last query.
+#include <limits>
+
+#include "kernels/cpu/blas.h"
+#include "kernels/cpu/library.h"
+#include "kernels/cpu/softmax_rows.h"
+
+namespace shardwright::internal {
+namespace {
+
+constexpr int64_t kBlock = 32;
+// Rows of scores are padded to whole vectors.
+constexpr int64_t kLanes = 16;
+
+int64_t padded(int64_t size) { return (size + kLanes - 1) / kLanes * kLanes; }
+
+enum Input : uint8_t { kQuery, kKey, kValue, kResult, kLogSumExp, kResultGradient };
+
+template <typename T>
+class Attention : public Kernel {
+ public:
+  Attention(const Call& call, CpuContext& context)
+      : call_(call),
+        context_(context),
+        scale_(static_cast<T>(attr<double>(call.attrs, "scale"))),
+        causal_(attr<bool>(call.attrs, "causal")),
+        queries_(call.inputs[kQuery].shape[1]),
+        heads_(call.inputs[kQuery].shape[2]),
+        width_(call.inputs[kQuery].shape[3]),
+        keys_(call.inputs[kKey].shape[1]),
+        key_heads_(call.inputs[kKey].shape[2]) {
+    const size_t bytes = 2 * kBlock * padded(keys_) * sizeof(T);
+    for (std::vector<std::byte>& scratch : context.scratch) {
+      scratch.resize(std::max(scratch.size(), bytes));
+    }
+  }
+
+  // A task of the gradient has all the heads that add to one key head's.
+  void launch(const Operands& operands) override {
+    const bool gradient = call_.kind == CallKind::kAttentionGrad;
+    const int64_t per_sample = gradient ? key_heads_ : heads_;
+    const int64_t heads_a_task = heads_ / per_sample;
+    context_.pool.run(call_.inputs[kQuery].shape[0] * per_sample, [&](int64_t task, int thread) {
+      T* scratch = reinterpret_cast<T*>(context_.scratch[thread].data());
+      for (int64_t i = 0; i < heads_a_task; ++i) {
+        const Head head{operands, task / per_sample, task % per_sample * heads_a_task + i, scratch};
+        gradient ? backward(head, /*first=*/i == 0) : forward(head);
+      }
+    });
+  }
+
+ private:
+  struct Head {
+    const Operands& operands;
+    int64_t sample;
+    int64_t number;
+    T* scratch;
+  };
+
+  // Some queries, and the keys that the last of them sees.
+  struct Block {
+    int64_t begin;
+    int64_t rows;
+    int64_t keys;
+  };
+
+  // The [position, width] matrix of this head, or of the key head that it uses.
+  Matrix<T> matrix(const Head& head, std::byte* data, const View& view) const {
+    const int64_t number = head.number / (heads_ / view.shape[2]);
+    return {reinterpret_cast<T*>(data) + head.sample * view.strides[0] + number * view.strides[2],
+            view.strides[1]};
+  }
+  Matrix<T> input(const Head& head, int slot) const {
+    return matrix(head, head.operands.inputs[slot], call_.inputs[slot]);
+  }
+  Matrix<T> output(const Head& head, int slot) const {
+    return matrix(head, head.operands.outputs[slot], call_.outputs[slot]);
+  }
+  T* log_sum_exp(const Head& head, std::byte* data) const {
+    return reinterpret_cast<T*>(data) + (head.sample * heads_ + head.number) * queries_;
+  }
+
+  Block block_at(int64_t begin) const {
+    const int64_t rows = std::min(kBlock, queries_ - begin);
+    return {begin, rows, causal_ ? begin + rows : keys_};
+  }
+
+  // Minus infinity where a key is masked, and in the padding.
+  Matrix<T> scores_of(const Head& head, const Block& block) const {
+    const Matrix<T> scores{head.scratch, padded(block.keys)};
+    multiply<T>({block.rows, block.keys, width_}, input(head, kQuery).from(block.begin),
+                input(head, kKey).transposed(), scores, false, scale_);
+    for (int64_t i = 0; i < block.rows; ++i) {
+      std::fill(scores.row(i) + (causal_ ? block.begin + i + 1 : keys_), scores.row(i + 1),
+                -std::numeric_limits<T>::infinity());
+    }
+    return scores;
+  }
+
+  void forward(const Head& head) const {
+    T* sums = log_sum_exp(head, head.operands.outputs[1]);
+    for (int64_t begin = 0; begin < queries_; begin += kBlock) {
+      const Block block = block_at(begin);
+      const Matrix<T> weights = scores_of(head, block);
+      for (int64_t i = 0; i < block.rows; ++i) {
+        sums[begin + i] = softmax_row({weights.row(i), weights.row(i + 1)});
+      }
+      multiply<T>({block.rows, width_, block.keys}, weights, input(head, kValue),
+                  output(head, 0).from(begin), false);
+    }
+  }
+
+  // The last block meets every key, so it goes first and starts the keys' and values' gradients.
+  void backward(const Head& head, bool first) const {
+    const T* sums = log_sum_exp(head, head.operands.inputs[kLogSumExp]);
+    for (int64_t begin = (queries_ - 1) / kBlock * kBlock; begin >= 0; begin -= kBlock) {
+      const Block block = block_at(begin);
+      const Matrix<T> weights = scores_of(head, block);
+      const Matrix<T> slopes{weights.row(block.rows), weights.row_stride};
+      const Matrix<T> incoming = input(head, kResultGradient).from(begin);
+      multiply<T>({block.rows, block.keys, width_}, incoming, input(head, kValue).transposed(),
+                  slopes, false);
+      for (int64_t i = 0; i < block.rows; ++i) {
+        std::fill(slopes.row(i) + block.keys, slopes.row(i + 1), T{0});
+        softmax_row_gradient({weights.row(i), weights.row(i + 1)}, sums[begin + i], slopes.row(i));
+      }
+      const ProductSize by_key{block.keys, width_, block.rows};
+      multiply<T>({block.rows, width_, block.keys}, slopes, input(head, kKey),
+                  output(head, kQuery).from(begin), false, scale_);
+      multiply<T>(by_key, slopes.transposed(), input(head, kQuery).from(begin), output(head, kKey),
+                  !first, scale_);
+      multiply<T>(by_key, weights.transposed(), incoming, output(head, kValue), !first);
+      first = false;
+    }
+  }
+
+  const Call& call_;
+  CpuContext& context_;
+  T scale_;
+  bool causal_;
+  int64_t queries_;
+  int64_t heads_;
+  int64_t width_;
+  int64_t keys_;
+  int64_t key_heads_;
+};
+
+}  // namespace
+
+std::shared_ptr<Kernel> make_cpu_attention(const Call& call, CpuContext& context) {
+  return make_float_kernel<Attention>(call, context);
+}
+
+}  // namespace shardwright::internal

@@ -1,0 +1,69 @@
+#include "kernels/cpu/blas.h"
+
+#include <cblas.h>
+#include <fmt/format.h>
+
+#include <limits>
+#include <mutex>
+#include <type_traits>
+
+#include "core/error.h"
+
+namespace shardwright::internal {
+namespace {
+
+// OpenBLAS's OpenMP build asks each calling thread how many threads it may use.
+void keep_blas_on_this_thread() {
+  thread_local bool done = false;
+  if (done) return;
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  openblas_set_num_threads(1);
+  done = true;
+}
+
+blasint narrow(int64_t size) {
+  if (size > std::numeric_limits<blasint>::max()) {
+    throw Error(fmt::format("a matrix dimension of {} is more than BLAS can index", size));
+  }
+  return static_cast<blasint>(size);
+}
+
+struct Layout {
+  CBLAS_TRANSPOSE transpose;
+  blasint leading;
+};
+
+template <typename T>
+Layout layout_of(const Matrix<T>& matrix, int64_t columns) {
+  if (matrix.column_stride == 1 && matrix.row_stride >= columns) {
+    return {CblasNoTrans, narrow(matrix.row_stride)};
+  }
+  return {CblasTrans, narrow(matrix.column_stride)};
+}
+
+template <typename T>
+constexpr auto gemm_for() {
+  if constexpr (std::is_same_v<T, float>) {
+    return cblas_sgemm;
+  } else {
+    return cblas_dgemm;
+  }
+}
+
+}  // namespace
+
+template <typename T>
+void multiply(ProductSize size, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool accumulate, T scale) {
+  keep_blas_on_this_thread();
+  const Layout left = layout_of(a, size.k);
+  const Layout right = layout_of(b, size.n);
+  gemm_for<T>()(CblasRowMajor, left.transpose, right.transpose, narrow(size.m), narrow(size.n),
+                narrow(size.k), scale, a.data, left.leading, b.data, right.leading,
+                accumulate ? 1 : 0, c.data, narrow(c.row_stride));
+}
+
+template void multiply(ProductSize, Matrix<float>, Matrix<float>, Matrix<float>, bool, float);
+template void multiply(ProductSize, Matrix<double>, Matrix<double>, Matrix<double>, bool, double);
+
+}  // namespace shardwright::internal

@@ -1,0 +1,52 @@
+// The CPU's kernels for the calls that are not generated. Each divides its work in a way that
+// depends only on the call and the number of threads, so results repeat bit for bit.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "core/device.h"
+#include "kernels/cpu/thread_pool.h"
+
+namespace shardwright::internal {
+
+// What the kernels of one device share.
+struct CpuContext {
+  explicit CpuContext(int threads) : pool(threads), scratch(pool.threads()) {}
+
+  // How many threads are worth waking for this many simple operations.
+  int64_t threads_for(int64_t operations) const {
+    constexpr int64_t kOperationsForAThread = 1 << 16;
+    return std::clamp<int64_t>(operations / kOperationsForAThread, 1, pool.threads());
+  }
+
+  ThreadPool pool;
+  // For each thread. Making a kernel grows it to what that kernel's launches need.
+  std::vector<std::vector<std::byte>> scratch;
+};
+
+// Part number `part` of `size` things in `parts` nearly equal parts.
+inline Range part_of(int64_t size, int64_t parts, int64_t part) {
+  return {size * part / parts, size * (part + 1) / parts};
+}
+
+inline bool accumulates(const Call& call) {
+  return call.attrs.contains("accumulate") && attr<bool>(call.attrs, "accumulate");
+}
+
+// `Typed<float>` or `Typed<double>`, as the call's first output is.
+template <template <typename> typename Typed>
+std::shared_ptr<Kernel> make_float_kernel(const Call& call, CpuContext& context) {
+  if (call.outputs[0].dtype == DType::kFloat64)
+    return std::make_shared<Typed<double>>(call, context);
+  return std::make_shared<Typed<float>>(call, context);
+}
+
+std::shared_ptr<Kernel> make_cpu_copy(const Call& call, CpuContext& context);
+std::shared_ptr<Kernel> make_cpu_matmul(const Call& call, CpuContext& context);
+// For kAttention and kAttentionGrad.
+std::shared_ptr<Kernel> make_cpu_attention(const Call& call, CpuContext& context);
+std::shared_ptr<Kernel> make_cpu_scatter_add(const Call& call, CpuContext& context);
+
+}  // namespace shardwright::internal

@@ -1,0 +1,73 @@
+#include <algorithm>
+
+#include "kernels/fuse/expansion.h"
+#include "kernels/fuse/nest.h"
+#include "kernels/fuse/views.h"
+
+namespace shardwright::internal::fuse {
+namespace {
+
+// `to` = `from`, element by element.
+Call conversion(const View& from, const View& to) {
+  Call call{.inputs = {from}, .outputs = {to}};
+  std::vector<Term>& terms = call.body.terms;
+  std::vector<int> indices;
+  for (int dim = 0; dim < to.shape.size(); ++dim) {
+    terms.push_back({.code = Code::kIndex, .integer = dim});
+    indices.push_back(dim);
+  }
+  const auto last = [&] { return static_cast<int>(terms.size()) - 1; };
+  terms.push_back({Code::kLoad, from.dtype, indices});
+  if (from.dtype != to.dtype) terms.push_back({Code::kCast, to.dtype, {last()}});
+  call.body.extents = to.shape;
+  call.body.stores = {{indices, last()}};
+  return call;
+}
+
+}  // namespace
+
+void Emitter::emit(Call call) {
+  if (call.kind == CallKind::kGenerated) call = coalesce_in_memory_order(call);
+  call.name = origin_.name;
+  steps_.list.push_back({std::move(call), origin_.role});
+}
+
+void Emitter::warn(const std::string& text) {
+  std::vector<std::string>& warnings = steps_.warnings;
+  if (std::find(warnings.begin(), warnings.end(), text) == warnings.end()) warnings.push_back(text);
+}
+
+View Emitter::temporary(DType dtype, const Shape& shape) {
+  graph_->values.push_back({{dtype, shape}});
+  return dense_view(static_cast<int>(graph_->values.size()) - 1, {dtype, shape});
+}
+
+void Emitter::copy(const View& from, const View& to) {
+  if (element_count(to.shape) > 0) emit(conversion(from, to));
+}
+
+View Emitter::dense_copy(const View& from, DType dtype) {
+  View to = temporary(dtype, from.shape);
+  copy(from, to);
+  return to;
+}
+
+View Emitter::dense(const View& from, DType dtype, const Shape& shape) {
+  const View source = from.dtype == dtype && is_contiguous(from) ? from : dense_copy(from, dtype);
+  return {source.buffer, dtype, source.offset, shape, dense_strides(shape)};
+}
+
+void Emitter::fill_with_zeros(const View& view) {
+  // A load from an empty tensor reads as zero.
+  View nothing = view;
+  std::fill(nothing.shape.begin(), nothing.shape.end(), 0);
+  copy(nothing, view);
+}
+
+Steps Emitter::finish() {
+  for (const Value& value : graph_->values) steps_.buffers.push_back(value.type);
+  steps_.kept.resize(steps_.buffers.size());
+  return std::move(steps_);
+}
+
+}  // namespace shardwright::internal::fuse

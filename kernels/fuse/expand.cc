@@ -1,0 +1,193 @@
+// Walks the graph: a view becomes strides, and any other node the steps of its best expansion.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+
+#include "core/op.h"
+#include "kernels/fuse/expansion.h"
+#include "kernels/fuse/views.h"
+
+namespace shardwright::internal::fuse {
+namespace {
+
+bool is_empty(const View& view) { return element_count(view.shape) == 0; }
+
+// Where the elements of a node's output already lie, if all it does is to load them.
+std::optional<View> as_view(const Call& node) {
+  const Compute& body = node.body;
+  const Term& value = body.terms[body.stores[0].value];
+  if (value.code != Code::kLoad) return std::nullopt;
+  std::optional<View> source = Accesses(node).load(value);
+  if (!source) return std::nullopt;
+  const Shape strides = std::exchange(source->strides, {});
+  source->shape = node.outputs[0].shape;
+  for (size_t dim = 0; dim < source->shape.size(); ++dim) {
+    const int index = plain_index(body, body.stores[0].at[dim]);
+    if (index < 0 && source->shape[dim] != 1) return std::nullopt;
+    source->strides.push_back(index < 0 ? 1 : strides[index]);
+  }
+  return source;
+}
+
+class Expander {
+ public:
+  Expander(Ir graph, const std::vector<int>& outputs, const Target& target)
+      : graph_(std::make_shared<Ir>(std::move(graph))),
+        outputs_(outputs.begin(), outputs.end()),
+        kept_(outputs),
+        emitter_(graph_, target) {}
+
+  Steps run() {
+    const size_t count = graph_->nodes.size();
+    for (size_t number = 0; number < count; ++number) {
+      const Node node = graph_->nodes[number];  // A composition adds nodes.
+      emitter_.begin(node.origin);
+      expand_node(node);
+      for (int value : node.outputs) {
+        if (outputs_.contains(value)) settle(value);
+      }
+    }
+    Steps steps = emitter_.finish();
+    for (int buffer : kept_) steps.kept[buffer] = true;
+    for (Step& step : steps.list) {
+      rename(step.call.inputs);
+      rename(step.call.outputs);
+    }
+    return steps;
+  }
+
+ private:
+  View own_view(int value) const { return dense_view(value, graph_->type(value)); }
+
+  View view_of(int value) const {
+    const auto found = views_.find(value);
+    return found == views_.end() ? own_view(value) : found->second;
+  }
+
+  Call call_of(const Node& node, CallKind kind) const {
+    Call call{.kind = kind};
+    for (int value : node.inputs) call.inputs.push_back(view_of(value));
+    for (int value : node.outputs) call.outputs.push_back(own_view(value));
+    return call;
+  }
+
+  void expand_node(const Node& node) {
+    const std::string& op = node.op->name;
+    const auto empty = [&](int value) { return element_count(graph_->type(value).shape) == 0; };
+    if (op == "Input") {
+      inputs_.insert(node.outputs[0]);
+    } else if (op == "Transfer") {
+      expand_transfer(node);
+    } else if (std::all_of(node.outputs.begin(), node.outputs.end(), empty)) {
+      return;
+    } else if (node.body) {
+      expand_body(node);
+    } else if (op == "Reshape") {
+      expand_reshape(node);
+    } else if (op == "Attention" || op == "AttentionGrad") {
+      Call call =
+          call_of(node, op == "Attention" ? CallKind::kAttention : CallKind::kAttentionGrad);
+      call.attrs = node.attrs;
+      if (!expand_attention(std::move(call), emitter_)) expand_composition(node);
+    } else {
+      expand_composition(node);
+    }
+  }
+
+  void expand_transfer(const Node& node) {
+    Call call = call_of(node, CallKind::kTransfer);
+    call.attrs = node.attrs;
+    View& sent = call.inputs[0];
+    if (!is_empty(sent)) sent = emitter_.dense(sent, sent.dtype, sent.shape);
+    emitter_.emit(std::move(call));
+  }
+
+  void expand_reshape(const Node& node) {
+    const View from = view_of(node.inputs[0]);
+    const Shape shape = graph_->type(node.outputs[0]).shape;
+    const std::optional<View> strided = reshaped(from, shape);
+    views_[node.outputs[0]] = strided ? *strided : emitter_.dense(from, from.dtype, shape);
+  }
+
+  void expand_body(const Node& node) {
+    Call call = call_of(node, CallKind::kGenerated);
+    call.body = *node.body;
+    // Only the nodes of a composition still have positions, and their tensors are whole.
+    for (Term& term : call.body.terms) {
+      if (term.code == Code::kPosition) term.code = Code::kIndex;
+    }
+    const std::vector<int>& overwritten = node.op->overwritten;
+    for (size_t k = 0; k < overwritten.size(); ++k) {
+      call.outputs[k] = call.inputs[overwritten[k]];
+      kept_.push_back(call.outputs[k].buffer);
+    }
+    if (overwritten.empty() && call.outputs.size() == 1 &&
+        std::none_of(call.inputs.begin(), call.inputs.end(), is_empty)) {
+      if (const std::optional<View> view = as_view(call)) {
+        views_[node.outputs[0]] = *view;
+        return;
+      }
+      if (expand_contraction(call, emitter_)) return;
+      if (node.op->is(kLookup) && expand_lookup(call, emitter_)) return;
+    }
+    emitter_.emit(std::move(call));
+  }
+
+  void expand_composition(const Node& node) {
+    if (!node.op->composite_fn) {
+      throw Error(fmt::format("{}: {} has no expansion", describe(node.origin), node.op->name));
+    }
+    Tensors inputs;
+    for (int value : node.inputs) inputs.push_back(TensorAccess::make(graph_, value));
+    const size_t first = graph_->nodes.size();
+    graph_->origin = node.origin;
+    const Tensors results = node.op->composite_fn(inputs, node.attrs);
+    const std::vector<Node> parts(graph_->nodes.begin() + static_cast<int64_t>(first),
+                                  graph_->nodes.end());
+    for (const Node& part : parts) expand_node(part);
+    for (size_t k = 0; k < node.outputs.size(); ++k) {
+      const View result = view_of(TensorAccess::value(results[k]));
+      const DType dtype = graph_->type(node.outputs[k]).dtype;
+      if (is_empty(result)) continue;
+      views_[node.outputs[k]] = result.dtype == dtype ? result : emitter_.dense_copy(result, dtype);
+    }
+  }
+
+  // Makes an output that is a view lie in its own buffer. If it is all of another step's result,
+  // that step can write it there.
+  void settle(int value) {
+    const View view = view_of(value);
+    if (view.buffer == value) return;
+    const bool whole =
+        is_contiguous(view) && graph_->type(view.buffer).bytes() == graph_->type(value).bytes();
+    const bool movable = !inputs_.contains(view.buffer) && !outputs_.contains(view.buffer);
+    if (whole && movable && renamed_.emplace(view.buffer, value).second) return;
+    emitter_.copy(view, own_view(value));
+  }
+
+  void rename(std::vector<View>& views) const {
+    for (View& view : views) {
+      const auto found = renamed_.find(view.buffer);
+      if (found != renamed_.end()) view.buffer = found->second;
+    }
+  }
+
+  std::shared_ptr<Ir> graph_;
+  std::unordered_set<int> inputs_;
+  std::unordered_set<int> outputs_;
+  std::vector<int> kept_;
+  std::unordered_map<int, View> views_;  // Of the values that lie in another's buffer.
+  std::unordered_map<int, int> renamed_;
+  Emitter emitter_;
+};
+
+}  // namespace
+
+Steps expand(Ir graph, const std::vector<int>& outputs, const Target& target) {
+  return Expander(std::move(graph), outputs, target).run();
+}
+
+}  // namespace shardwright::internal::fuse

@@ -1,0 +1,201 @@
+// Puts a pointwise step's expression in the place of the loads that read its result.
+#include <algorithm>
+#include <map>
+
+#include "kernels/fuse/builder.h"
+#include "kernels/fuse/nest.h"
+#include "kernels/fuse/steps.h"
+#include "kernels/fuse/views.h"
+
+namespace shardwright::internal::fuse {
+namespace {
+
+// Operations an element: as many as hide behind a read from memory, and as many as do not matter.
+constexpr int kCheap = 24;
+constexpr int kTrivial = 2;
+constexpr size_t kMostInlinedTerms = 128;
+
+struct Cost {
+  int operations = 0;
+  bool slow = false;       // One of them takes many cycles.
+  bool repeatable = true;  // It draws no random number, and looks nothing up.
+};
+
+Cost cost_of(const Compute& body) {
+  Cost cost;
+  for (const Term& term : body.terms) {
+    switch (term.code) {
+      case Code::kConstant:
+      case Code::kIndex:
+      case Code::kArgument:
+        continue;
+      case Code::kLoad:
+        for (int subscript : term.args) cost.repeatable &= plain_index(body, subscript) >= 0;
+        continue;
+      case Code::kUniform:
+      case Code::kNormal:
+        cost.repeatable = false;
+        break;
+      case Code::kExp:
+      case Code::kLog:
+      case Code::kSqrt:
+      case Code::kTanh:
+      case Code::kErf:
+      case Code::kSin:
+      case Code::kCos:
+      case Code::kDiv:
+      case Code::kMod:
+      case Code::kPow:
+        cost.slow = true;
+        break;
+      default:
+        break;
+    }
+    ++cost.operations;
+  }
+  return cost;
+}
+
+// The indices at which `producer` writes the element at `address`, if none carries into the next.
+std::optional<std::vector<Address>> locate(const Address& address, const Call& producer) {
+  const Shape& extents = producer.body.extents;
+  const Shape strides = dense_strides(extents);
+  std::vector<Address> indices(extents.size());
+  Shape largest(extents.size());
+  for (size_t i = 0; i < extents.size(); ++i) {
+    largest[i] = indices[i].offset = address.offset / strides[i] % extents[i];
+  }
+  for (const Axis& axis : address.axes) {
+    size_t i = 0;
+    while (strides[i] > axis.stride) ++i;
+    const int64_t factor = axis.stride / strides[i];
+    largest[i] += factor * (axis.extent - 1);
+    if (axis.stride % strides[i] != 0 || largest[i] >= extents[i]) return std::nullopt;
+    indices[i].axes.push_back({axis.term, axis.extent, factor});
+  }
+  return indices;
+}
+
+// Cuts the reader's nest wherever one of the load's indices runs over several of the producer's.
+void refine(Cuts& cuts, const Call& reader, const Term& load, const Call& producer) {
+  const View& view = reader.inputs[load.integer];
+  const Shape inner = dense_strides(reader.body.extents);
+  const int64_t size = element_count(reader.body.extents);
+  Cuts finer = cuts;
+  for (size_t dim = 0; dim < load.args.size(); ++dim) {
+    const int index = plain_index(reader.body, load.args[dim]);
+    if (index < 0) continue;
+    for (int64_t stride : dense_strides(producer.body.extents)) {
+      const int64_t run = stride / view.strides[dim];
+      if (stride % view.strides[dim] == 0 && view.shape[dim] % run == 0) {
+        finer.insert(size / inner[index] / run);
+      }
+    }
+  }
+  if (extents_of(finer)) cuts = std::move(finer);
+}
+
+// `producers` are by the buffer that they write.
+Call inline_producers(const Call& reader, const std::map<int, const Call*>& producers) {
+  Cuts cuts = cuts_of(reader.body.extents);
+  for (const Term& term : reader.body.terms) {
+    if (term.code != Code::kLoad) continue;
+    const auto found = producers.find(reader.inputs[term.integer].buffer);
+    if (found != producers.end()) refine(cuts, reader, term, *found->second);
+  }
+  CallBuilder builder(extents_of(cuts).value_or(reader.body.extents));
+  std::string name = reader.name;
+  const auto supply = [&](const View& view, const Address& address) -> std::optional<int> {
+    const auto found = producers.find(view.buffer);
+    if (found == producers.end()) return std::nullopt;
+    const Call& producer = *found->second;
+    const auto indices = locate(address, producer);
+    if (!indices) return std::nullopt;
+    add_name(name, producer.name);
+    return builder.import(producer, *indices).terms[producer.body.stores[0].value];
+  };
+  builder.append(reader, builder.spanning(reader.body.extents), supply);
+  return coalesce(builder.finish(name));
+}
+
+// One load of a pointwise step's result.
+struct Use {
+  int producer;
+  int reader;
+  const Term& load;
+  bool broadcast;  // The reader would compute each element more than once.
+};
+
+void inline_where(Steps& steps, const std::function<bool(const Use&)>& wanted) {
+  std::vector<int> inlinable(steps.buffers.size(), -1);
+  for (int reader = 0; reader < steps.list.size(); ++reader) {
+    if (!steps.list[reader].generated()) continue;
+    Call& call = steps.list[reader].call;
+    std::map<int, const Call*> producers;
+    for (const Term& term : call.body.terms) {
+      if (term.code != Code::kLoad) continue;
+      const View& view = call.inputs[term.integer];
+      const int producer = inlinable[view.buffer];
+      const bool broadcast = element_count(view.shape) < element_count(call.body.extents);
+      if (producer >= 0 && wanted({producer, reader, term, broadcast})) {
+        producers[view.buffer] = &steps.list[producer].call;
+      }
+    }
+    if (!producers.empty()) call = inline_producers(call, producers);
+    if (call.outputs.size() == 1 && is_contiguous(call.outputs[0]) && nest_of(call).pointwise()) {
+      inlinable[call.outputs[0].buffer] = reader;
+    }
+  }
+}
+
+// For each buffer: it is written to memory whatever fusion does.
+std::vector<bool> stored_anyway(const Steps& steps) {
+  std::vector<bool> stored = steps.kept;
+  for (const Step& step : steps.list) {
+    if (step.generated()) continue;
+    for (const View& view : step.call.inputs) stored[view.buffer] = true;
+  }
+  return stored;
+}
+
+int64_t bytes_of(const View& view) { return element_count(view.shape) * size_of(view.dtype); }
+
+}  // namespace
+
+void repeat_cheap_steps(Steps& steps) {
+  const std::vector<bool> stored = stored_anyway(steps);
+  const std::vector<int> writer = writers(steps);
+  inline_where(steps, [&](const Use& use) {
+    const Call& producer = steps.list[use.producer].call;
+    const Cost cost = cost_of(producer.body);
+    if (!cost.repeatable || cost.operations > kCheap || (use.broadcast && cost.slow)) return false;
+    if (producer.inputs.empty()) return true;
+    if (stored[producer.outputs[0].buffer] || (use.broadcast && cost.operations > kTrivial)) {
+      return false;
+    }
+    // The readers then keep the producer's inputs alive in place of its result.
+    if (producer.inputs.size() == 1 && writer[producer.inputs[0].buffer] < 0) return true;
+    int64_t read = 0;
+    for (const View& view : producer.inputs) read += bytes_of(view);
+    return 2 * read <= 3 * bytes_of(producer.outputs[0]);
+  });
+}
+
+void inline_unaligned_steps(Steps& steps) {
+  const std::vector<int> reads = read_counts(steps);
+  const std::vector<int> era = eras(steps);
+  inline_where(steps, [&](const Use& use) {
+    const Call& producer = steps.list[use.producer].call;
+    const Call& reader = steps.list[use.reader].call;
+    const View& result = producer.outputs[0];
+    if (use.broadcast || steps.kept[result.buffer] || reads[result.buffer] != 1 ||
+        era[use.producer] != era[use.reader] || producer.body.terms.size() > kMostInlinedTerms) {
+      return false;
+    }
+    const std::optional<View> access = Accesses(reader).load(use.load);
+    return !access || walk_of(*access) != walk_of(result) ||
+           !common_nest(nest_of(producer), nest_of(reader));
+  });
+}
+
+}  // namespace shardwright::internal::fuse

@@ -1,0 +1,116 @@
+// A lookup is declared as a sum over `where(id == position, value, 0)`. Summed over the positions
+// it is one load; summed over the ids, a scatter-add.
+#include <bit>
+
+#include "kernels/fuse/builder.h"
+#include "kernels/fuse/expansion.h"
+#include "kernels/fuse/views.h"
+
+namespace shardwright::internal::fuse {
+namespace {
+
+struct Lookup {
+  uint64_t summed = 0;
+  // Terms.
+  int id = 0;
+  int position = 0;
+  int value = 0;
+  // The table's index, and the launch argument that is added to it, if any.
+  int index = 0;
+  std::vector<int> arguments;
+};
+
+std::optional<Lookup> match(const Compute& body) {
+  const Term& sum = uncast(body, body.stores[0].value);
+  if (sum.code != Code::kReduce || sum.combiner != Combiner::kSum) return std::nullopt;
+  const Term& select = uncast(body, sum.args[0]);
+  if (select.code != Code::kSelect) return std::nullopt;
+  const Term& equal = body.terms[select.args[0]];
+  if (equal.code != Code::kEqual) return std::nullopt;
+
+  Lookup lookup{static_cast<uint64_t>(sum.integer), equal.args[0], equal.args[1], select.args[1]};
+  if (uncast(body, lookup.id).code != Code::kLoad) std::swap(lookup.id, lookup.position);
+  const Term& position = body.terms[lookup.position];
+  std::vector<int> parts{lookup.position};
+  if (position.code == Code::kAdd) parts = position.args;
+  const uint64_t indices = plain_indices(body, parts);
+  for (int part : parts) {
+    const Term& term = body.terms[part];
+    if (term.code == Code::kArgument) lookup.arguments.push_back(static_cast<int>(term.integer));
+  }
+  if (!std::has_single_bit(indices) || lookup.arguments.size() + 1 != parts.size()) {
+    return std::nullopt;
+  }
+  lookup.index = std::countr_zero(indices);
+  return lookup;
+}
+
+// Takes the one term of the sum that can match. If the id is outside the table, it does not match
+// the nearest position either, so the body's own condition gives the zero.
+void expand_gather(const Call& node, const Lookup& lookup, Emitter& emitter) {
+  CallBuilder builder(node.body.extents);
+  std::vector<Address> indices = builder.indices();
+  indices[lookup.index] = {};
+  const std::vector<int> at_start = builder.import(node, indices).terms;
+
+  const int64_t height = node.body.extents[lookup.index];
+  const int first = at_start[lookup.position];
+  const int last = builder.arithmetic(Code::kAdd, first, builder.integer(height - 1));
+  const int nearest = builder.arithmetic(
+      Code::kMin, builder.arithmetic(Code::kMax, at_start[lookup.id], first), last);
+  indices[lookup.index].axes = {{builder.arithmetic(Code::kSub, nearest, first), height, 1}};
+  builder.append(node, indices);
+  emitter.emit(builder.finish({}));
+}
+
+bool expand_scatter_add(const Call& node, const Lookup& lookup, Emitter& emitter) {
+  const Compute& body = node.body;
+  const Term& id = uncast(body, lookup.id);
+  const Term& value = uncast(body, lookup.value);
+  const Accesses accesses(node);
+  if (id.code != Code::kLoad || value.code != Code::kLoad || !is_float(value.type)) return false;
+  const std::optional<View> ids = accesses.load(id);
+  const std::optional<View> rows = accesses.load(value);
+  const std::optional<View> table = accesses.store(0);
+  const uint64_t ids_vary = free_indices(body)[lookup.id];
+  if (!ids || !rows || !table || (ids_vary & ~lookup.summed) != 0) return false;
+
+  const std::vector<int> summed = set_bits(lookup.summed);
+  const std::vector<int> across = by_stride(
+      *table, set_bits(plain_indices(body, body.stores[0].at) & ~(uint64_t{1} << lookup.index)));
+  const auto before_across = [&](std::vector<int> leading) {
+    leading.insert(leading.end(), across.begin(), across.end());
+    return leading;
+  };
+  const int64_t count = element_count(pick(*ids, summed).shape);
+  const int64_t width = element_count(pick(*table, across).shape);
+  const View wanted = pick(*table, before_across({lookup.index}));
+  const DType sum_type = uncast(body, body.stores[0].value).type;
+  const bool widens = rows->dtype == DType::kBFloat16 && sum_type == DType::kFloat32;
+  const bool in_place = wanted.dtype == sum_type && is_contiguous(wanted);
+  const View written = in_place ? wanted : emitter.temporary(sum_type, wanted.shape);
+
+  Call call{.kind = CallKind::kScatterAdd, .attrs = {{"accumulate", false}}};
+  call.arguments = lookup.arguments;
+  call.inputs = {emitter.dense(pick(*ids, summed), ids->dtype, {count}),
+                 emitter.dense(pick(*rows, before_across(summed)), widens ? rows->dtype : sum_type,
+                               {count, width})};
+  call.outputs = {emitter.dense(written, sum_type, {wanted.shape[0], width})};
+  emitter.emit(std::move(call));
+  if (!in_place) emitter.copy(written, wanted);
+  return true;
+}
+
+}  // namespace
+
+bool expand_lookup(const Call& node, Emitter& emitter) {
+  const std::optional<Lookup> lookup = match(node.body);
+  if (!lookup) return false;
+  if (lookup->summed == uint64_t{1} << lookup->index) {
+    expand_gather(node, *lookup, emitter);
+    return true;
+  }
+  return (lookup->summed >> lookup->index & 1) == 0 && expand_scatter_add(node, *lookup, emitter);
+}
+
+}  // namespace shardwright::internal::fuse

@@ -1,0 +1,51 @@
+#include "kernels/fuse/steps.h"
+
+#include <algorithm>
+
+namespace shardwright::internal::fuse {
+
+std::vector<int> writers(const Steps& steps) {
+  std::vector<int> result(steps.buffers.size(), -1);
+  for (int step = 0; step < steps.list.size(); ++step) {
+    for (const View& view : steps.list[step].call.outputs) result[view.buffer] = step;
+  }
+  return result;
+}
+
+std::vector<int> read_counts(const Steps& steps) {
+  std::vector<int> counts(steps.buffers.size());
+  for (const Step& step : steps.list) {
+    for (const View& view : step.call.inputs) ++counts[view.buffer];
+  }
+  return counts;
+}
+
+std::vector<int> eras(const Steps& steps) {
+  std::vector<int> result;
+  int era = 0;
+  for (const Step& step : steps.list) result.push_back(step.generated() ? era : era++);
+  return result;
+}
+
+void add_name(std::string& names, const std::string& name) {
+  constexpr size_t kLongEnough = 100;
+  if (names.size() >= kLongEnough || names.find(name) != std::string::npos) return;
+  names += names.empty() ? name : ", " + name;
+}
+
+void drop_unused(Steps& steps) {
+  std::vector<bool> needed = steps.kept;
+  std::vector<Step> live;
+  for (auto step = steps.list.rbegin(); step != steps.list.rend(); ++step) {
+    const Call& call = step->call;
+    const bool writes_needed = std::any_of(call.outputs.begin(), call.outputs.end(),
+                                           [&](const View& view) { return needed[view.buffer]; });
+    if (!writes_needed && call.kind != CallKind::kTransfer) continue;
+    for (const View& view : call.inputs) needed[view.buffer] = true;
+    live.push_back(std::move(*step));
+  }
+  std::reverse(live.begin(), live.end());
+  steps.list = std::move(live);
+}
+
+}  // namespace shardwright::internal::fuse

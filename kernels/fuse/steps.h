@@ -1,0 +1,58 @@
+// A call list while it is being fused, and the passes that make it, in their order.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels/program.h"
+
+namespace shardwright::internal::fuse {
+
+// A generated call here is coalesced, and its kArgument terms are still numbered in the caller's
+// table.
+struct Step {
+  Call call;
+  Role role = Role::kForward;
+
+  bool generated() const { return call.kind == CallKind::kGenerated; }
+};
+
+// Each buffer is written whole, by one step at most.
+struct Steps {
+  std::vector<Step> list;
+  std::vector<TensorType> buffers;
+  std::vector<bool> kept;  // For each buffer: the caller reads it afterwards.
+  std::vector<std::string> warnings;
+};
+
+// For each buffer, the step that writes it, or -1.
+std::vector<int> writers(const Steps& steps);
+
+// For each buffer, how many inputs of steps name it.
+std::vector<int> read_counts(const Steps& steps);
+
+// For each step, how many before it are not generated: a measure of distance in time.
+std::vector<int> eras(const Steps& steps);
+
+// Adds to the name of a fused call, while that is short.
+void add_name(std::string& names, const std::string& name);
+
+// Drops the steps that nothing needs.
+void drop_unused(Steps& steps);
+
+// One step or a few for each node, and none for a view.
+Steps expand(Ir graph, const std::vector<int>& outputs, const Target& target);
+
+// Moves the addition of a bias or to an accumulator into the library call before it.
+void fold_epilogues(Steps& steps);
+
+// Repeats cheap steps inside their readers, where that is less to store and read.
+void repeat_cheap_steps(Steps& steps);
+
+// Moves a step into its only reader, where they cannot share a loop nest.
+void inline_unaligned_steps(Steps& steps);
+
+// Makes one call of the steps that can share a loop nest.
+void group_steps(Steps& steps);
+
+}  // namespace shardwright::internal::fuse
