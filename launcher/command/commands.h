@@ -1,0 +1,51 @@
+// The subcommands of `shardwright`. Each returns its exit status, or throws.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/optim.h"
+#include "parallel/plan.h"
+
+namespace shardwright::internal {
+
+constexpr int kExitDone = 0;
+constexpr int kExitFailed = 1;
+constexpr int kExitBadInput = 2;
+constexpr int kExitStopped = 75;  // Early, with a checkpoint. EX_TEMPFAIL, so schedulers retry.
+
+// What `train`, `plan` and `verify` are told.
+struct JobFlags {
+  std::string model;
+  std::vector<std::string> data;
+  int devices = 0;  // 0: as many as the degrees need.
+  std::string parallel = "auto";
+  int64_t steps = 0;         // 0: the subcommand's default.
+  int64_t global_batch = 0;  // 0: the preset's.
+  int64_t seq = 0;           // 0: the preset's.
+  std::optional<DeviceKind> device;
+  std::optional<Precision> precision;
+  bool fused_attention = true;
+  PipelineSchedule pipeline_schedule = PipelineSchedule::kOneFOneB;
+  uint64_t seed = 0;
+  double lr = 1e-3;
+  lr::Schedule::Decay decay = lr::Schedule::Decay::kNone;
+  int64_t warmup_steps = 0;
+  double weight_decay = 0.1;
+  double clip_norm = 1;
+  int64_t memory = 0;  // Bytes a device; 0 if not given.
+};
+
+constexpr int64_t kDefaultTrainSteps = 100;
+constexpr int64_t kDefaultVerifySteps = 2;
+
+// With no `out`, the run gets a new folder under runs/.
+int train_command(const JobFlags& flags, std::filesystem::path out, int port);
+int plan_command(const JobFlags& flags, bool json);
+int verify_command(JobFlags flags, bool json);
+int status_command(const std::filesystem::path& out, bool json);
+
+}  // namespace shardwright::internal

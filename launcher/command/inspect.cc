@@ -1,0 +1,134 @@
+// `plan` and `verify`, which start no worker.
+#include <fmt/format.h>
+
+#include <chrono>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <random>
+
+#include "core/error.h"
+#include "launcher/command/model_job.h"
+#include "launcher/command/units.h"
+#include "runtime/verify.h"
+
+namespace shardwright::internal {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// The table of a larger job has one rank of each stage.
+constexpr int kMaxListedRanks = 16;
+
+void print_costs(const Plan& plan, const std::vector<RankCost>& costs) {
+  constexpr std::string_view kRow = "{:>6} {:>6} {:>12} {:>14} {:>12}\n";
+  const int stage_ranks = data_of(plan).stage_ranks;
+  const int stride = plan.devices() > kMaxListedRanks ? stage_ranks : 1;
+  std::cout << fmt::format(kRow, "rank", "stage", "arena", "matrix a step", "sent a step");
+  for (int rank = 0; rank < plan.devices(); rank += stride) {
+    std::cout << fmt::format(kRow, rank, rank / stage_ranks, show_bytes(costs[rank].arena_bytes),
+                             show_flops(costs[rank].matrix_flops),
+                             show_bytes(costs[rank].bytes_sent));
+  }
+}
+
+Json ranks_as_json(const Plan& plan, const std::vector<RankCost>& costs) {
+  Json ranks = Json::array();
+  for (int rank = 0; rank < plan.devices(); ++rank) {
+    ranks.push_back({{"rank", rank},
+                     {"stage", rank / data_of(plan).stage_ranks},
+                     {"arena_bytes", costs[rank].arena_bytes},
+                     {"matrix_flops", costs[rank].matrix_flops},
+                     {"bytes_sent", costs[rank].bytes_sent}});
+  }
+  return ranks;
+}
+
+// The first batch of the data, or random tokens if there is none.
+Arrays sample_feeds(const DataOptions& options) {
+  const Shape shape = {options.batch, options.seq};
+  std::optional<TokenData> data;
+  if (!options.paths.empty()) data.emplace(options).validate();
+  std::mt19937_64 random(options.seed);
+  Arrays feeds;
+  for (const std::string name : {"tokens", "targets"}) {
+    Array& feed = feeds[name];
+    feed = data ? data->reader(1)(name, whole_box(shape)) : Array(DType::kInt32, shape);
+    for (int64_t i = 0; !data && i < feed.size(); ++i) {
+      feed.set(i, static_cast<double>(random() % options.vocab));
+    }
+  }
+  return feeds;
+}
+
+// `verify` holds the ranks of the job and a one-device copy of it, all in this process.
+void require_room_to_verify(const Plan& plan, ModelJob job) {
+  std::vector<RankCost> costs = costs_of(plan);
+  job.parallel = {};
+  job.options.devices = job.options.num_micro_batches = 1;
+  costs.push_back(costs_of(plan_job(job))[0]);
+  if (const Fit fit = judge_fit(costs, DeviceKind::kCpu, 0); !fit.fits) {
+    throw ValueError(fmt::format(
+        "this job is too large to verify here: {}. Try a smaller --global-batch, --seq or model.",
+        fit.reason));
+  }
+}
+
+}  // namespace
+
+int plan_command(const JobFlags& flags, bool json) {
+  const ModelJob job = resolve(flags, kDefaultTrainSteps);
+  const auto start = std::chrono::steady_clock::now();
+  const Plan plan = plan_job(job);
+  const std::chrono::duration<double> planning = std::chrono::steady_clock::now() - start;
+  const std::vector<RankCost> costs = costs_of(plan);
+  const Fit fit = judge_fit(costs, job.options.device, flags.memory);
+
+  if (json) {
+    const Json answer = {{"fits", fit.fits},
+                         {"fit_reason", fit.reason},
+                         {"step_seconds", nullptr},
+                         {"peak_bytes", plan.peak_bytes()},
+                         {"planning_seconds", planning.count()},
+                         {"parallel", models::to_string(job.parallel)},
+                         {"devices", plan.devices()},
+                         {"device", to_string(job.options.device)},
+                         {"precision", to_string(job.options.precision)},
+                         {"warnings", plan.warnings()},
+                         {"ranks", ranks_as_json(plan, costs)}};
+    std::cout << answer.dump(2) << '\n';
+    return kExitDone;
+  }
+  std::cout << plan << '\n' << describe(flags.model, job) << '\n';
+  print_costs(plan, costs);
+  std::cout << fmt::format("It {}: {}.\nPlanned in {:.2f} s.\n", fit.fits ? "fits" : "does not fit",
+                           fit.reason, planning.count());
+  return kExitDone;
+}
+
+int verify_command(JobFlags flags, bool json) {
+  flags.device = DeviceKind::kCpu;
+  flags.precision = Precision::kFp64;
+  const ModelJob job = resolve(flags, kDefaultVerifySteps);
+  const Plan plan = plan_job(job);
+  require_room_to_verify(plan, job);
+  const Verification result = verify(plan, sample_feeds(job.data), static_cast<int>(job.steps));
+
+  if (json) {
+    const Json answer = {{"ok", result.ok},
+                         {"error", result.error},
+                         {"tolerance", result.tolerance},
+                         {"worst", result.worst},
+                         {"steps", job.steps},
+                         {"parallel", models::to_string(job.parallel)}};
+    std::cout << answer.dump(2) << '\n';
+  } else {
+    std::cout << fmt::format(
+        "{}\n{} one device over {} step(s): the largest relative difference is {:.2g}{}, and the "
+        "tolerance {:g}.\n",
+        describe(flags.model, job), result.ok ? "It matches" : "It DIFFERS from", job.steps,
+        result.error, result.worst.empty() ? "" : " (" + result.worst + ")", result.tolerance);
+  }
+  return result.ok ? kExitDone : kExitFailed;
+}
+
+}  // namespace shardwright::internal

@@ -1,0 +1,50 @@
+// From flags to a plan.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "launcher/command/commands.h"
+#include "models/parallel.h"
+#include "parallel/plan_data.h"
+#include "runtime/checkpoint.h"
+#include "runtime/data.h"
+
+namespace shardwright::internal {
+
+// A job with every default filled in.
+struct ModelJob {
+  models::Config config;
+  models::Parallel parallel;
+  PlanOptions options;
+  DataOptions data;
+  int64_t steps = 0;
+};
+
+// Flags that make no job are a ValueError. It is quick: it reads no data, and plans nothing.
+ModelJob resolve(const JobFlags& flags, int64_t default_steps);
+
+// Builds the model, marks it and plans it.
+Plan plan_job(const ModelJob& job);
+
+// What a checkpoint records of the job, before its first step.
+RunState initial_state(const ModelJob& job, uint64_t data_hash);
+
+// "gpt2-mini on 4 cpu devices in fp32, 8 x 256 tokens a step: dp=2,tp=2,pp=1,..."
+std::string describe(const std::string& model, const ModelJob& job);
+
+const PlanData& data_of(const Plan& plan);
+
+// For each rank.
+std::vector<RankCost> costs_of(const Plan& plan);
+
+struct Fit {
+  bool fits = false;
+  std::string reason;  // What is needed, and what there is.
+};
+
+// Whether each rank's arena, and a reserve for its process and libraries, fit in `memory` bytes.
+// If that is 0, CPU ranks must together fit this host, and each GPU rank 80 GB.
+Fit judge_fit(const std::vector<RankCost>& costs, DeviceKind device, int64_t memory);
+
+}  // namespace shardwright::internal

@@ -1,0 +1,30 @@
+// The progress line: step, loss, tokens a second and time left.
+#pragma once
+
+#include <chrono>
+#include <string>
+
+#include "launcher/command/run_status.h"
+
+namespace shardwright::internal {
+
+// A terminal's line is redrawn in place. Anything else gets a new line every few seconds.
+class Progress {
+ public:
+  explicit Progress(int64_t steps);
+  // Leaves the newest step on a finished line.
+  ~Progress();
+
+  void show(const Metrics& metrics);
+
+ private:
+  void print();
+
+  int64_t steps_;
+  bool terminal_;
+  double mean_step_ms_ = 0;  // Of recent steps.
+  std::string unprinted_;
+  std::chrono::steady_clock::time_point next_print_;
+};
+
+}  // namespace shardwright::internal
