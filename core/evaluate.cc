@@ -12,12 +12,6 @@
 namespace shardwright::internal {
 namespace {
 
-// A term's value: `real` if its type is a float, else `integer`.
-struct Scalar {
-  double real = 0;
-  int64_t integer = 0;
-};
-
 Scalar of_real(double value) { return {value, 0}; }
 Scalar of_integer(int64_t value) { return {0, value}; }
 
@@ -199,24 +193,13 @@ class Evaluator {
     if (term.code == Code::kReduce) return reduce(term);
     std::array<Scalar, 3> args;
     for (size_t a = 0; a < term.args.size(); ++a) args.at(a) = value_of(term.args[a]);
-    const auto& [a, b, c] = args;
     switch (term.code) {
       case Code::kConstant: return {term.real, term.integer};
       case Code::kIndex:
       case Code::kPosition: return of_integer(at_[term.integer]);
       case Code::kKey: return of_integer(term.integer);
       case Code::kArgument: return of_integer(operands_.arguments.at(term.integer));
-      case Code::kCast: return convert(a, body_.terms[term.args[0]].type, term.type);
-      case Code::kLess:
-      case Code::kLessEqual:
-      case Code::kEqual:
-        return of_integer(static_cast<int64_t>(is_float(body_.terms[term.args[0]].type)
-                                                   ? compare(term.code, a.real, b.real)
-                                                   : compare(term.code, a.integer, b.integer)));
-      case Code::kSelect: return a.integer != 0 ? b : c;
-      case Code::kUniform: return of_real(random_uniform(a.integer, b.integer, c.integer));
-      case Code::kNormal: return of_real(random_normal(a.integer, b.integer, c.integer));
-      default: return arithmetic(term.code, term.type, a, b);
+      default: return evaluate_operation(term, body_.terms[term.args[0]].type, args);
     }
   }
 
@@ -233,6 +216,24 @@ class Evaluator {
 };
 
 }  // namespace
+
+Scalar evaluate_operation(const Term& term, DType argument_type,
+                          const std::array<Scalar, 3>& args) {
+  const auto& [a, b, c] = args;
+  switch (term.code) {
+    case Code::kCast: return convert(a, argument_type, term.type);
+    case Code::kLess:
+    case Code::kLessEqual:
+    case Code::kEqual:
+      return of_integer(static_cast<int64_t>(is_float(argument_type)
+                                                 ? compare(term.code, a.real, b.real)
+                                                 : compare(term.code, a.integer, b.integer)));
+    case Code::kSelect: return a.integer != 0 ? b : c;
+    case Code::kUniform: return of_real(random_uniform(a.integer, b.integer, c.integer));
+    case Code::kNormal: return of_real(random_normal(a.integer, b.integer, c.integer));
+    default: return arithmetic(term.code, term.type, a, b);
+  }
+}
 
 void evaluate(const Call& call, const Operands& operands) { Evaluator(call, operands).run(); }
 

@@ -1,0 +1,42 @@
+// The passes over a graph for one device, in the order in which the planner runs them.
+#pragma once
+
+#include <vector>
+
+#include "core/optim.h"
+#include "core/passes/rewriter.h"
+
+namespace shardwright::internal {
+
+// Keeps what `roots` depend on. When `training`, every parameter and every update stays too;
+// otherwise, ops that act only in training are taken out.
+Rewritten simplify(const Ir& ir, const std::vector<int>& roots, bool training);
+
+// Sets the types of a forward graph. Whatever the precision, an op that is neither a view nor a
+// matrix product computes on bfloat16 inputs in float32, and rounds once.
+Rewritten apply_precision(const Ir& ir, Precision precision);
+
+struct Gradient {
+  int parameter = 0;
+  int value = 0;  // On the parameter's stage, in its layout.
+};
+
+// Adds the backward pass of a scalar `loss`. Each of its nodes has its forward node's stage and
+// family, and the gradients that enter and leave a family are `like` the values they belong to.
+// A trainable parameter that the loss does not depend on has no gradient.
+std::vector<Gradient> differentiate(const std::shared_ptr<Ir>& ir, int loss);
+
+struct StepScalars {
+  int grad_norm = 0;  // Before clipping.
+  int learning_rate = 0;
+};
+
+// Adds clipping to `clip_norm`, unless that is 0, the optimizer's state, and the updates. Settings
+// out of range are a ValueError.
+StepScalars add_optimizer(const std::shared_ptr<Ir>& ir, const std::vector<Gradient>& gradients,
+                          const optim::Optimizer& optimizer, double clip_norm);
+
+// Replaces each composite by its parts, which take over its origin.
+Rewritten open_composites(const Ir& ir);
+
+}  // namespace shardwright::internal

@@ -1,0 +1,86 @@
+#include <algorithm>
+
+#include "core/ops/families.h"
+#include "core/passes/passes.h"
+
+namespace shardwright::internal {
+namespace {
+
+constexpr DType kNarrow = DType::kBFloat16;
+
+bool any_has(const Tensors& tensors, bool (*test)(DType)) {
+  return std::any_of(tensors.begin(), tensors.end(),
+                     [test](const Tensor& tensor) { return test(tensor.dtype()); });
+}
+
+Tensors in_float64(Rewriter& rewriter, const Ir& ir, Node node) {
+  Tensors inputs = rewriter.begin(node);
+  const auto dtype = node.attrs.find("dtype");
+  if (dtype != node.attrs.end()) {
+    if (is_float(std::get<DType>(dtype->second))) dtype->second = DType::kFloat64;
+  } else if (is_float(ir.type(node.outputs[0]).dtype) && !any_has(inputs, is_float)) {
+    // An op such as a division, which would make float32 of integers.
+    for (Tensor& input : inputs) input = input.astype(DType::kFloat64);
+  }
+  return rewriter.reapply(std::move(node), inputs);
+}
+
+class Narrowing {
+ public:
+  Narrowing(Rewriter& rewriter, const Ir& ir, bool mixed) : rewriter_(rewriter), ir_(ir), mixed_(mixed) {}
+
+  Tensors rewrite(const Node& node) {
+    Tensors inputs = rewriter_.begin(node);
+    const bool has_narrow = any_has(inputs, [](DType dtype) { return dtype == kNarrow; });
+    if (mixed_ && node.op->is(kMatrix)) {
+      for (Tensor& input : inputs) input = narrowed(input);
+      return rewriter_.reapply(node, inputs);
+    }
+    if (!has_narrow && !(mixed_ && node.op->is(kLookup))) return rewriter_.copy(node, inputs);
+    if (node.op->is(kFree) || node.op->is(kMatrix) || node.op->name == "Cast") {
+      return rewriter_.reapply(node, inputs);
+    }
+
+    for (Tensor& input : inputs) input = converted(input, widen(input.dtype()));
+    Tensors outputs = rewriter_.reapply(node, inputs);
+    for (size_t k = 0; k + node.op->saved < outputs.size(); ++k) {
+      const bool asked = ir_.type(node.outputs[k]).dtype == kNarrow;
+      if (outputs[k].dtype() == DType::kFloat32 && (asked || (mixed_ && !node.op->is(kWide)))) {
+        outputs[k] = outputs[k].astype(kNarrow);
+      }
+    }
+    return outputs;
+  }
+
+ private:
+  // One bfloat16 copy of a value on each stage that multiplies by it.
+  Tensor narrowed(const Tensor& x) {
+    if (x.dtype() != DType::kFloat32) return x;
+    Ir& ir = *rewriter_.ir();
+    Tensor& copy = copies_[{TensorAccess::value(x), ir.origin->stage}];
+    if (!copy) {
+      copy = x.astype(kNarrow);
+      ir.nodes.back().origin.recompute = ir.producer(TensorAccess::value(x)).origin.recompute;
+    }
+    return copy;
+  }
+
+  Rewriter& rewriter_;
+  const Ir& ir_;
+  bool mixed_;
+  std::map<std::pair<int, int>, Tensor> copies_;
+};
+
+}  // namespace
+
+Rewritten apply_precision(const Ir& ir, Precision precision) {
+  Rewriter rewriter(ir);
+  Narrowing narrowing(rewriter, ir, precision == Precision::kBf16Mixed);
+  for (const Node& node : ir.nodes) {
+    rewriter.replace(node, precision == Precision::kFp64 ? in_float64(rewriter, ir, node)
+                                                         : narrowing.rewrite(node));
+  }
+  return rewriter.finish();
+}
+
+}  // namespace shardwright::internal

@@ -1,0 +1,1 @@
+shardwright_library(models SOURCES *.cc USES shardwright_core)
