@@ -1,0 +1,23 @@
+// The host's C compiler.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+namespace shardwright::internal {
+
+class HostCompiler {
+ public:
+  // Runs $SHARDWRIGHT_CC, or else `cc`, to learn its version and this CPU's features. Throws an
+  // Error if it cannot be run.
+  HostCompiler();
+
+  // A shared library of this C source, in the disk cache. Safe to call from several threads.
+  std::filesystem::path compile(const std::string& source) const;
+
+ private:
+  std::string program_;
+  std::string identity_;
+};
+
+}  // namespace shardwright::internal

@@ -1,0 +1,169 @@
+// The templates on a GPU. Adjacent threads take adjacent runs of up to 16 bytes.
+#include <algorithm>
+#include <numeric>
+
+#include "kernels/schedule/templates.h"
+
+namespace shardwright::internal::codegen {
+namespace {
+
+constexpr int64_t kBlockThreads = 256;
+constexpr int64_t kMostRowThreads = 512;  // Leaves each thread 128 registers.
+constexpr int64_t kMostLanes = 8;
+constexpr int64_t kMostPartials = 1024;
+constexpr int64_t kLeastRowsInPartial = 16;
+constexpr int64_t kThreadsToFillDevice = 1 << 17;
+
+int64_t whole_warps(int64_t threads) { return divide_up(threads, kWarpSize) * kWarpSize; }
+
+// If a reduction is sum(exp(x - max(x))), that maximum.
+std::optional<int> shifting_maximum(const Survey& survey, int sum) {
+  const std::vector<Term>& terms = survey.body().terms;
+  const Term& power = terms[terms[sum].args[0]];
+  if (terms[sum].combiner != Combiner::kSum || power.code != Code::kExp) return std::nullopt;
+  const Term& difference = terms[power.args[0]];
+  if (difference.code != Code::kSub) return std::nullopt;
+  const Term& maximum = terms[difference.args[1]];
+  if (maximum.code != Code::kReduce || maximum.combiner != Combiner::kMax ||
+      maximum.integer != terms[sum].integer || maximum.args[0] != difference.args[0]) {
+    return std::nullopt;
+  }
+  return difference.args[1];
+}
+
+class CudaTemplates {
+ public:
+  CudaTemplates(const Survey& survey, const Pattern& pattern)
+      : survey_(survey),
+        pattern_(pattern),
+        columns_(survey.body().count(pattern.columns)),
+        schedule_(survey.body().extents),
+        rows_(schedule_.fuse(survey.ordered(pattern.rows))) {}
+
+  Schedule run() {
+    if (pattern_.kind == Template::kGeneric) {
+      const Schedule::Relation grid = spread(rows_, kBlockThreads);
+      schedule_.reorder({grid.outer, grid.inner});
+      return schedule_;
+    }
+    pack_columns();
+    if (pattern_.kind == Template::kPointwise) {
+      const Schedule::Relation grid = spread(packs_, kBlockThreads);
+      schedule_.reorder({grid.outer, grid.inner, lane_});
+    } else if (pattern_.kind == Template::kRow || pattern_.kind == Template::kRowAndColumn) {
+      row();
+    } else if (pattern_.kind == Template::kSplitRow) {
+      split_row();
+    } else {
+      column();
+    }
+    return schedule_;
+  }
+
+ private:
+  // Makes the columns two loops: over packs, and over the lanes of a pack, which has no tail.
+  void pack_columns() {
+    std::vector<int> loops;
+    const std::vector<std::vector<int>> runs = survey_.runs(pattern_.columns);
+    for (const std::vector<int>& run : runs) loops.push_back(schedule_.fuse(run));
+    int64_t lanes = 1;
+    if (loops.empty()) {
+      loops.push_back(schedule_.fuse({}));
+    } else if (const std::optional<int64_t> bytes = survey_.narrowest_element(runs.back().back())) {
+      lanes =
+          std::gcd(std::min(kWidestAccess / *bytes, kMostLanes), schedule_.extent(loops.back()));
+    }
+    const Schedule::Relation parts = schedule_.split(loops.back(), lanes);
+    loops.back() = parts.outer;
+    packs_ = schedule_.fuse(loops);
+    lane_ = parts.inner;
+    schedule_.vectorize(lane_);
+  }
+
+  void row() {
+    const bool splits = pattern_.kind == Template::kRowAndColumn;
+    // Column sums take registers too, so their threads hold fewer elements.
+    const int64_t per_thread = splits ? 8 : columns_ <= 1024 ? 32 : 16;
+    const int64_t threads = std::min(whole_warps(divide_up(columns_, per_thread)), kMostRowThreads);
+    const Schedule::Relation rows =
+        splits ? share_rows(kMostPartials) : spread(rows_, threads == kWarpSize ? 4 : 1);
+    const Schedule::Relation columns = stride(packs_, threads);
+    schedule_.reorder({rows.outer, rows.inner, columns.outer, columns.inner, lane_});
+    if (columns_ <= kResidentRow) {
+      schedule_.unroll(columns.outer);
+      cache_between_passes(schedule_, survey_, pattern_, columns.outer, true);
+      return;
+    }
+    for (const int sum : survey_.reductions()) {
+      const std::optional<int> maximum = shifting_maximum(survey_, sum);
+      if (maximum) schedule_.run_with_maximum(sum, *maximum);
+    }
+  }
+
+  void split_row() {
+    const int64_t steps = divide_up(schedule_.extent(packs_), kBlockThreads * kMostPartials);
+    const Schedule::Relation parts =
+        schedule_.split(packs_, kBlockThreads * std::max<int64_t>(steps, 4));
+    const Schedule::Relation columns = stride(parts.inner, kBlockThreads);
+    schedule_.parallel(rows_);
+    schedule_.parallel(parts.outer);
+    schedule_.rfactor(parts.outer);
+    schedule_.reorder({rows_, parts.outer, columns.outer, columns.inner, lane_});
+  }
+
+  void column() {
+    const int64_t packs = schedule_.extent(packs_);
+    const Schedule::Relation grid = spread(packs_, kBlockThreads / 2);
+    if (pattern_.kind == Template::kSplitColumn) {
+      const Schedule::Relation rows =
+          share_rows(std::min(divide_up(kThreadsToFillDevice, packs), kMostPartials));
+      schedule_.reorder({rows.outer, grid.outer, grid.inner, rows.inner, lane_});
+      return;
+    }
+    schedule_.reorder({grid.outer, grid.inner, rows_, lane_});
+    for (const int term : survey_.reductions()) schedule_.cache(term, rows_);
+  }
+
+  // One thread for each step of a loop, in blocks of up to `threads`.
+  Schedule::Relation spread(int loop, int64_t threads) {
+    const Schedule::Relation grid =
+        schedule_.split(loop, std::min(threads, schedule_.extent(loop)));
+    schedule_.parallel(grid.outer);
+    schedule_.bind(grid.inner, LoopKind::kThread);
+    return grid;
+  }
+
+  // `threads` threads that step through a loop together, and fold what they find.
+  Schedule::Relation stride(int loop, int64_t threads) {
+    const Schedule::Relation parts = schedule_.split(loop, threads);
+    schedule_.bind(parts.inner, LoopKind::kThread);
+    schedule_.rfactor(parts.inner);
+    return parts;
+  }
+
+  // Up to `blocks` blocks, each of which steps through some rows and writes partial results.
+  Schedule::Relation share_rows(int64_t blocks) {
+    const int64_t rows = schedule_.extent(rows_);
+    const int64_t group = std::max(divide_up(rows, blocks), kLeastRowsInPartial);
+    const Schedule::Relation parts = schedule_.split(rows_, std::min(group, rows));
+    schedule_.parallel(parts.outer);
+    schedule_.rfactor(parts.outer);
+    return parts;
+  }
+
+  const Survey& survey_;
+  const Pattern& pattern_;
+  int64_t columns_;
+  Schedule schedule_;
+  int rows_;
+  int packs_ = -1;
+  int lane_ = -1;
+};
+
+}  // namespace
+
+Schedule schedule_for_cuda(const Survey& survey, const Pattern& pattern) {
+  return CudaTemplates(survey, pattern).run();
+}
+
+}  // namespace shardwright::internal::codegen

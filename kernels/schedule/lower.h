@@ -1,0 +1,25 @@
+// From a scheduled body to a loop nest.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels/schedule/nest.h"
+
+namespace shardwright::internal::codegen {
+
+// What one launch computes, and how.
+struct Phase {
+  std::string pattern;
+  FlatBody body;
+  Schedule schedule;
+  // With a factored block loop, the last stores write partial results. The value of each is a
+  // reduction, folded over one block only; block k writes at the store's offset plus k times the
+  // number of results.
+  int partial_stores = 0;
+};
+
+// Throws a ValueError if the schedule does not fit the body.
+Nest lower(const Phase& phase, std::vector<Memory> memories, DeviceKind device);
+
+}  // namespace shardwright::internal::codegen

@@ -1,0 +1,142 @@
+#include "kernels/schedule/templates.h"
+
+#include <algorithm>
+#include <set>
+
+namespace shardwright::internal::codegen {
+namespace {
+
+// The sizes at which the choice of a template changes.
+struct Limits {
+  int64_t narrow;        // A side below this cannot fill a vector or a warp.
+  int64_t few_rows;      // Fewer rows than this leave the device idle...
+  int64_t long_row;      // ...which matters from this length.
+  int64_t short_column;  // A column up to this is not worth a second phase...
+  int64_t many_columns;  // ...nor are this many columns, which fill the device by themselves.
+};
+
+constexpr Limits kCpuLimits{8, 8, 1 << 16, 64, 1 << 16};
+constexpr Limits kCudaLimits{16, 32, 1 << 15, 32, 1 << 17};
+
+// For a body whose reductions all fold the same indices.
+Pattern choose_direction(const Survey& survey, Bits folded, DeviceKind device, bool may_split) {
+  const Limits& limits = device == DeviceKind::kCpu ? kCpuLimits : kCudaLimits;
+  const Bits kept = survey.domain() & ~folded;
+  const int64_t length = survey.body().count(folded);
+  const int64_t results = survey.body().count(kept);
+  const bool is_innermost = has(folded, survey.ordered(survey.domain()).back());
+  const bool is_row =
+      kept == 0 || (length >= limits.narrow && (is_innermost || results < limits.narrow));
+  if (is_row) {
+    const bool splits = may_split && results < limits.few_rows && length >= limits.long_row;
+    return {splits ? Template::kSplitRow : Template::kRow, kept, folded};
+  }
+  if (length <= limits.short_column || results >= limits.many_columns) {
+    return {Template::kColumn, folded, kept};
+  }
+  if (may_split) return {Template::kSplitColumn, folded, kept};
+  // Block partials are few and cached, so a GPU does better with a warp for each column.
+  return device == DeviceKind::kCpu ? Pattern{Template::kColumn, folded, kept}
+                                    : Pattern{Template::kRow, kept, folded};
+}
+
+std::optional<Pattern> find_matrix(const Survey& survey, DeviceKind device, bool may_split) {
+  const Bits domain = survey.domain();
+  std::set<Bits> folds;
+  for (const int term : survey.reductions()) folds.insert(survey.folded(term));
+  if (folds.empty()) return Pattern{Template::kPointwise, 0, domain};
+  if (folds.size() == 1) return choose_direction(survey, *folds.begin(), device, may_split);
+
+  const Bits side = *folds.begin();
+  const Bits columns = has(side, survey.ordered(domain).back()) ? side : domain & ~side;
+  const Bits rows = domain & ~columns;
+  for (const int term : survey.reductions()) {
+    const Bits folded = survey.folded(term);
+    if (folded != rows && folded != columns && folded != domain) return std::nullopt;
+    // A result for each column stays in registers.
+    const bool spans = (survey.free(term) & columns) != 0;
+    if (spans && survey.body().count(columns) > kResidentRow) return std::nullopt;
+  }
+  return Pattern{Template::kRowAndColumn, rows, columns};
+}
+
+// Threads get the stored indices that nothing folds. Those that some reduction does not vary with
+// would repeat it, so they stay serial.
+Pattern generic_pattern(const Survey& survey) {
+  Bits spread = survey.stored(0);
+  for (const int term : survey.reductions()) {
+    if ((survey.folded(term) & survey.stored(0)) != 0) spread &= survey.free(term);
+  }
+  return {Template::kGeneric, spread, survey.domain() & ~spread};
+}
+
+}  // namespace
+
+std::optional<Pattern> find_pattern(const Survey& survey, DeviceKind device, bool may_split) {
+  std::set<Bits> stored;
+  for (int k = 0; k < survey.body().stores.size(); ++k) stored.insert(survey.stored(k));
+  const std::optional<Pattern> matrix = find_matrix(survey, device, may_split);
+  if (matrix && std::all_of(stored.begin(), stored.end(), [&](Bits indices) {
+        if (indices == survey.domain()) return true;
+        if (matrix->kind == Template::kPointwise) return false;
+        return indices == 0 || indices == matrix->rows || indices == matrix->columns;
+      })) {
+    return matrix;
+  }
+  if (stored.size() > 1) return std::nullopt;
+  return generic_pattern(survey);
+}
+
+std::string describe(const Survey& survey, const Pattern& pattern) {
+  switch (pattern.kind) {
+    case Template::kPointwise:
+      return "pointwise";
+    case Template::kRow:
+      return survey.body().count(pattern.columns) > kResidentRow ? "streaming row" : "resident row";
+    case Template::kSplitRow:
+      return "split row";
+    case Template::kColumn:
+      return "column";
+    case Template::kSplitColumn:
+      return "split column";
+    case Template::kRowAndColumn:
+      return "row and column";
+    case Template::kGeneric:
+      break;
+  }
+  return "generic";
+}
+
+void cache_between_passes(Schedule& schedule, const Survey& survey, const Pattern& pattern,
+                          int loop, bool cache_loads) {
+  const std::vector<Term>& terms = survey.body().terms;
+  const auto folds_row = [&](int t) {
+    return terms[t].code == Code::kReduce && survey.folded(t) == pattern.columns;
+  };
+  // Pass n computes the reductions that wait for n others. The stores come last.
+  std::vector<int> passes_before(terms.size());
+  for (int t = 0; t < terms.size(); ++t) {
+    for (const int arg : terms[t].args) {
+      passes_before[t] = std::max(passes_before[t], passes_before[arg] + (folds_row(arg) ? 1 : 0));
+    }
+  }
+  const int store_pass = static_cast<int>(terms.size());
+  std::vector<int> first_use(terms.size(), store_pass);
+  std::vector<int> last_use(terms.size(), 0);
+  for (const Store& store : survey.body().stores) last_use[store.value] = store_pass;
+  for (int t = store_pass - 1; t >= 0; --t) {
+    const Term& term = terms[t];
+    const bool is_cached = first_use[t] < last_use[t] && is_float(term.type) &&
+                           (survey.free(t) & pattern.columns) != 0 && term.code != Code::kReduce &&
+                           (cache_loads || term.code != Code::kLoad);
+    if (is_cached) schedule.cache(t, loop);
+    const int first = folds_row(t) ? passes_before[t] : first_use[t];
+    const int last = folds_row(t) || is_cached ? first : last_use[t];
+    for (const int arg : term.args) {
+      first_use[arg] = std::min(first_use[arg], first);
+      last_use[arg] = std::max(last_use[arg], last);
+    }
+  }
+}
+
+}  // namespace shardwright::internal::codegen

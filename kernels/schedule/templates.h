@@ -1,0 +1,46 @@
+// The schedule templates, and the choice between them.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "kernels/schedule/schedule.h"
+#include "kernels/schedule/survey.h"
+
+namespace shardwright::internal::codegen {
+
+enum class Template : uint8_t {
+  kPointwise,     // No reductions. All the indices are columns.
+  kRow,           // Reductions fold the columns of each row.
+  kSplitRow,      // The same, with rows so few and long that blocks share each of them.
+  kColumn,        // Reductions fold the rows of each column.
+  kSplitColumn,   // The same, with blocks sharing the rows.
+  kRowAndColumn,  // Both kinds, and reductions of everything, with blocks sharing the rows.
+  kGeneric,       // Any body whose stores have the same indices. `rows` are spread over threads.
+};
+
+// A body seen as a matrix. Each store and each reduction has all the indices of a side, or none.
+struct Pattern {
+  Template kind = Template::kGeneric;
+  Bits rows = 0;
+  Bits columns = 0;
+};
+
+// The longest row whose values are kept between passes. Longer ones are read again.
+constexpr int64_t kResidentRow = 16384;
+
+// Nothing if the body's stores must first be separated. Without `may_split`, one phase finishes it.
+std::optional<Pattern> find_pattern(const Survey& survey, DeviceKind device, bool may_split);
+
+// "pointwise", "resident row".
+std::string describe(const Survey& survey, const Pattern& pattern);
+
+Schedule schedule_for_cpu(const Survey& survey, const Pattern& pattern);
+Schedule schedule_for_cuda(const Survey& survey, const Pattern& pattern);
+
+// Caches, from `loop` inward, each value that one pass over a row computes and a later one uses.
+// A load is worth it only where the cache is registers.
+void cache_between_passes(Schedule& schedule, const Survey& survey, const Pattern& pattern,
+                          int loop, bool cache_loads);
+
+}  // namespace shardwright::internal::codegen
