@@ -1,0 +1,132 @@
+#include <cmath>
+
+#include "parallel/plan_proto.h"
+#include "parallel/types_proto.h"
+#include "runtime/files.h"
+#include "tests/files.h"
+#include "tests/formats/refusal.h"
+
+namespace shardwright::internal {
+namespace {
+
+using namespace std::string_literals;
+
+Compute every_code() {
+  using enum Code;
+  Compute body = {.extents = {3, int64_t{1} << 40}, .stores = {{{1, 2}, 3}}};
+  for (Code code :
+       {kConstant, kIndex, kPosition, kKey,    kArgument, kLoad,   kCast,  kNeg,  kAbs,
+        kExp,      kLog,   kSqrt,     kTanh,   kErf,      kSin,    kCos,   kNot,  kAdd,
+        kSub,      kMul,   kDiv,      kMod,    kPow,      kMax,    kMin,   kLess, kLessEqual,
+        kEqual,    kAnd,   kOr,       kSelect, kUniform,  kNormal, kReduce}) {
+    body.terms.push_back({code, DType::kFloat64, {4, 5}, INT64_MIN, 0.1, Combiner::kMin});
+  }
+  for (DType dtype :
+       {DType::kBool, DType::kInt32, DType::kInt64, DType::kBFloat16, DType::kFloat32}) {
+    body.terms.push_back({.type = dtype, .real = -0.0});
+  }
+  return body;
+}
+
+Program every_call() {
+  Program program = {.signature = {6, 7},
+                     .workspaces = {-1, 8},
+                     .order = {{9, 10}},
+                     .buffers = {{256, 512, 2, true}},
+                     .port_buffers = {11},
+                     .arena_bytes = int64_t{1} << 35};
+  program.calls = {{.name = "caf\xe9",
+                    .attrs = {{"a", true},
+                              {"b", int64_t{-2}},
+                              {"c", 0.5},
+                              {"d", "text"s},
+                              {"e", Shape{1, 2}},
+                              {"f", DType::kInt32},
+                              {"g", Shape{}}},
+                    .inputs = {{12, DType::kBFloat16, 13, {14, 15}, {16, 1}}},
+                    .outputs = {{17, DType::kBool, 18, {19}, {0}}},
+                    .body = every_code(),
+                    .arguments = {20},
+                    .workspace_bytes = 21}};
+  for (CallKind kind : {CallKind::kCopy, CallKind::kMatMul, CallKind::kAttention,
+                        CallKind::kAttentionGrad, CallKind::kScatterAdd, CallKind::kTransfer}) {
+    program.calls.push_back({.kind = kind});
+  }
+  using Kind = Instruction::Kind;
+  for (Phase phase : {Phase::kInit, Phase::kPrologue, Phase::kForward, Phase::kBackward,
+                      Phase::kEpilogue, Phase::kUpdate}) {
+    program.tasks.push_back({phase, {{Kind::kLaunch, 22}, {Kind::kStart, 23}, {Kind::kWait, 24}}});
+  }
+  return program;
+}
+
+// What data/plan-v1.bin holds: every field and every enum value, with no meaning.
+PlanData sample_plan() {
+  const Factor factor = {25, {{26, 27}, {28, 0}}};
+  const TensorLayout layout = {{{factor, {29, {}}}, {}}, {{30, 31}}, Combiner::kMax};
+  PlanData plan = {.device = DeviceKind::kCuda,
+                   .stage_ranks = 32,
+                   .micro_batches = 33,
+                   .arguments = {{-34, factor}}};
+  for (TransferKind kind :
+       {TransferKind::kSlice, TransferKind::kAllReduce, TransferKind::kReduceScatter,
+        TransferKind::kAllGather, TransferKind::kAllToAll, TransferKind::kSend}) {
+    plan.transfers.push_back(
+        {kind, "move", Phase::kBackward, DType::kInt64, layout, {}, 35, 36, {{37, 38}}});
+  }
+  Stage stage = {.uneven = {factor}, .programs = {every_call(), {}}};
+  for (PortKind kind : {PortKind::kFeed, PortKind::kParameter, PortKind::kState,
+                        PortKind::kGradient, PortKind::kOutput}) {
+    stage.ports.push_back({kind, "port", DType::kFloat64, layout});
+  }
+  plan.stages = {stage, {}};
+  return plan;
+}
+
+auto parsing(const std::string& bytes) {
+  return [=] { parse_plan(bytes); };
+}
+
+TEST(PlanFormat, Version1StillLoads) {
+  EXPECT_TRUE(parse_plan(file_contents(test_data("formats/plan-v1.bin"))) == sample_plan());
+}
+
+TEST(PlanFormat, DISABLED_WriteStoredFile) {
+  write_atomically(test_data(fmt::format("formats/plan-v{}.bin", kPlanFormatVersion)),
+                   serialize_plan(sample_plan()));
+}
+
+TEST(PlanFormat, KeepsEveryField) {
+  const PlanData plan = parse_plan(serialize_plan(sample_plan()));
+  EXPECT_TRUE(plan == sample_plan());
+  EXPECT_TRUE(std::signbit(plan.stages[0].programs[0].calls[0].body.terms.back().real));
+  EXPECT_TRUE(parse_plan(serialize_plan({})) == PlanData{});
+}
+
+TEST(PlanFormat, EveryTruncationAndFlippedByteIsRefused) {
+  const std::string sound = serialize_plan(sample_plan());
+  for (size_t at = 0; at < sound.size(); ++at) {
+    std::string damaged = sound;
+    damaged[at] ^= 4;
+    ASSERT_THROW(parse_plan(damaged), PlanError) << at;
+    ASSERT_THROW(parse_plan(sound.substr(0, at)), PlanError) << at;
+  }
+  EXPECT_THAT(parsing(sound.substr(0, 100)), refuses<PlanError>("truncated"));
+}
+
+TEST(PlanFormat, ForeignAndNewerDataIsRefused) {
+  EXPECT_THAT(parsing("hello"), refuses<PlanError>("not a Shardwright plan"));
+  EXPECT_THAT(parsing("\x0a\x10shardwright-plan\x10\x02"),
+              refuses<PlanError>("version 2", "up to 1"));
+}
+
+TEST(PlanFormat, AnUnknownEnumValueIsRefused) {
+  // Version 1, a plan whose device is number 9, and the tag of the hash.
+  const std::string bytes = "\x0a\x10shardwright-plan\x10\x01\x1a\x02\x08\x09\x21";
+  const uint64_t hash = stored_hash(bytes);
+  EXPECT_THAT(parsing(bytes + std::string(as_text(std::as_bytes(std::span(&hash, 1))))),
+              refuses<PlanError>("9 is not a known device"));
+}
+
+}  // namespace
+}  // namespace shardwright::internal
