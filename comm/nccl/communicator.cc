@@ -1,0 +1,161 @@
+// NCCL's collectives, on a stream of their own that events order with the compute stream.
+#include <cstring>
+#include <deque>
+
+#include "comm/collective.h"
+#include "comm/nccl/module.h"
+#include "comm/nccl/session.h"
+#include "core/cuda/handles.h"
+
+namespace shardwright::internal {
+namespace {
+
+using Kind = Collective::Kind;
+
+// Above compute, so that a collective gets its blocks while a long kernel runs.
+constexpr int kStreamPriority = -1;
+
+ncclDataType_t nccl_type(DType dtype) {
+  switch (dtype) {
+    case DType::kBool:
+      return ncclUint8;
+    case DType::kInt32:
+      return ncclInt32;
+    case DType::kInt64:
+      return ncclInt64;
+    case DType::kBFloat16:
+      return ncclBfloat16;
+    case DType::kFloat32:
+      return ncclFloat32;
+    case DType::kFloat64:
+      break;
+  }
+  return ncclFloat64;
+}
+
+ncclRedOp_t nccl_op(const Collective& c) {
+  if (c.combiner == Combiner::kMin) return ncclMin;
+  // A sum of bools is "or".
+  return c.combiner == Combiner::kMax || c.dtype == DType::kBool ? ncclMax : ncclSum;
+}
+
+void enqueue(const Collective& c, ncclComm_t comm, cudaStream_t stream) {
+  const ncclDataType_t type = nccl_type(c.dtype);
+  switch (c.kind) {
+    case Kind::kAllReduce:
+      return check(ncclAllReduce(c.send, c.receive, c.count, type, nccl_op(c), comm, stream));
+    case Kind::kAllGather:
+      return check(ncclAllGather(c.send, c.receive, c.count, type, comm, stream));
+    case Kind::kReduceScatter:
+      return check(ncclReduceScatter(c.send, c.receive, c.count, type, nccl_op(c), comm, stream));
+    case Kind::kExchange:
+      break;
+  }
+  for (const Message& m : c.sends) {
+    check(ncclSend(m.data, m.bytes, ncclUint8, m.peer, comm, stream));
+  }
+  for (const Message& m : c.receives) {
+    check(ncclRecv(m.data, m.bytes, ncclUint8, m.peer, comm, stream));
+  }
+}
+
+class NcclCommunicator final : public Communicator {
+ public:
+  // The device's GPU must be the current one.
+  NcclCommunicator(const ncclUniqueId& id, int rank, int size, Device& device)
+      : rank_(rank),
+        size_(size),
+        device_(device),
+        ordinal_(device.native_stream().ordinal),
+        compute_(static_cast<cudaStream_t>(device.native_stream().handle)),
+        session_(id, rank, size, ordinal_) {
+    device_.watch([this] { session_.poll(); });
+  }
+
+  ~NcclCommunicator() override {
+    device_.watch({});
+    if (cudaStreamQuery(stream_.get()) != cudaSuccess) session_.abort("the rank left early");
+  }
+
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+
+  void connect(const Groups& groups) override {
+    check_groups(groups, rank_, size_);
+    groups_ = groups;
+    session_.run(NcclSession::kWorld, [](ncclComm_t /*comm*/) {});
+    // Each communicator costs device memory. If one rank's group is the job, every rank's is.
+    for (const std::vector<int>& group : groups) {
+      comms_.push_back(group.size() == size_ ? NcclSession::kWorld : session_.split(group.front()));
+    }
+  }
+
+  int64_t start(const Collective& c) override {
+    check_collective(c, groups_, rank_, size_);
+    use_gpu(ordinal_);
+    check(cudaEventRecord(ready_.get(), compute_), "mark the compute stream");
+    check(cudaStreamWaitEvent(stream_.get(), ready_.get(), 0), "wait for the compute stream");
+    session_.run(c.kind == Kind::kExchange ? NcclSession::kWorld : comms_[c.group],
+                 [&](ncclComm_t comm) { enqueue(c, comm, stream_.get()); });
+    if (spare_.empty()) spare_.push_back(make_event());
+    pending_.push_back(std::move(spare_.back()));
+    spare_.pop_back();
+    check(cudaEventRecord(pending_.back().get(), stream_.get()), "mark a collective");
+    return awaited_ + std::ssize(pending_);
+  }
+
+  void wait(int64_t ticket) override {
+    check_ticket(ticket, awaited_ + std::ssize(pending_));
+    session_.poll();
+    if (ticket <= awaited_) return;
+    // The stream keeps the event's present state, so the event may be recorded again at once.
+    check(cudaStreamWaitEvent(compute_, pending_[ticket - awaited_ - 1].get(), 0),
+          "wait for a collective");
+    for (; awaited_ < ticket; ++awaited_) {
+      spare_.push_back(std::move(pending_.front()));
+      pending_.pop_front();
+    }
+  }
+
+  void abort() override { session_.abort(fmt::format("rank {} aborted its communication", rank_)); }
+
+ private:
+  int rank_;
+  int size_;
+  Device& device_;
+  int ordinal_;
+  cudaStream_t compute_;
+  Stream stream_ = make_stream(kStreamPriority);
+  Event ready_ = make_event();
+  int64_t awaited_ = 0;
+  std::deque<Event> pending_;  // The ends of the collectives after ticket `awaited_`.
+  std::vector<Event> spare_;
+  Groups groups_;
+  std::vector<int> comms_;  // For each group, its number in the session.
+  NcclSession session_;
+};
+
+std::string make_id() {
+  ncclUniqueId id;
+  check(ncclGetUniqueId(&id));
+  return {id.internal, sizeof(id.internal)};
+}
+
+std::unique_ptr<Communicator> make_communicator(const std::string& id, int rank, int size,
+                                                Device& device) {
+  ncclUniqueId unique;
+  if (id.size() != sizeof(unique.internal)) {
+    throw ValueError(
+        fmt::format("an NCCL id has {} bytes, not {}", sizeof(unique.internal), id.size()));
+  }
+  if (device.kind() != DeviceKind::kCuda) throw ValueError("NCCL needs a CUDA device");
+  std::memcpy(unique.internal, id.data(), id.size());
+  use_gpu(device.native_stream().ordinal);
+  return std::make_unique<NcclCommunicator>(unique, rank, size, device);
+}
+
+}  // namespace
+
+const NcclModule shardwright_nccl_module = {make_id, make_communicator};
+
+}  // namespace shardwright::internal

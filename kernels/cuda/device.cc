@@ -1,0 +1,125 @@
+// The CUDA device: copies to and from the host, and who runs each call.
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/module.h"
+#include "kernels/cuda/source.h"
+
+namespace shardwright::internal {
+namespace {
+
+// Holds a step's feeds, so that uploading them waits for nothing.
+constexpr size_t kStagingBytes = size_t{16} << 20;
+
+// A library call without what its set-up does not depend on, so that the layers share one.
+Call signature_of(Call call) {
+  call.name.clear();
+  for (std::vector<View>* views : {&call.inputs, &call.outputs}) {
+    for (View& view : *views) {
+      view.buffer = 0;
+      view.offset %= kBufferAlignment;
+    }
+  }
+  return call;
+}
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(int ordinal) : gpu_(ordinal) {
+    void* memory = nullptr;
+    check(cudaMallocHost(&memory, kStagingBytes), "pin host memory");
+    staging_.reset(static_cast<std::byte*>(memory));
+  }
+
+  DeviceKind kind() const override { return DeviceKind::kCuda; }
+  std::unique_ptr<Buffer> allocate(int64_t bytes) override { return gpu_.allocate(bytes); }
+
+  std::vector<std::shared_ptr<Kernel>> prepare(std::span<const Call* const> calls) override {
+    std::vector<const Call*> to_compile;
+    std::copy_if(calls.begin(), calls.end(), std::back_inserter(to_compile),
+                 [](const Call* call) { return has_cuda_source(*call); });
+    const std::vector<std::shared_ptr<Kernel>> compiled = prepare_compiled(gpu_, to_compile);
+    auto next = compiled.begin();
+    std::vector<std::shared_ptr<Kernel>> kernels;
+    for (const Call* call : calls) {
+      kernels.push_back(has_cuda_source(*call) ? *next++ : library_kernel(*call));
+    }
+    return kernels;
+  }
+
+  void upload(std::byte* to, std::span<const std::byte> from) override {
+    for (size_t at = 0; at < from.size(); at += kStagingBytes) {
+      const std::span<std::byte> piece = stage(from.size() - at);
+      std::memcpy(piece.data(), from.data() + at, piece.size());
+      check(cudaMemcpyAsync(to + at, piece.data(), piece.size(), cudaMemcpyHostToDevice,
+                            gpu_.stream()),
+            "copy to its GPU");
+    }
+  }
+
+  // Through pinned memory too, because a copy to any other blocks where no abort can reach it.
+  void download(std::span<std::byte> to, const std::byte* from) override {
+    if (to.empty()) synchronize();
+    for (size_t at = 0; at < to.size(); at += kStagingBytes) {
+      const std::span<std::byte> piece = stage(to.size() - at);
+      check(cudaMemcpyAsync(piece.data(), from + at, piece.size(), cudaMemcpyDeviceToHost,
+                            gpu_.stream()),
+            "copy from its GPU");
+      synchronize();
+      std::memcpy(to.data() + at, piece.data(), piece.size());
+    }
+  }
+
+  void synchronize() override {
+    gpu_.synchronize();
+    staged_ = 0;
+  }
+
+  NativeStream native_stream() override { return {gpu_.ordinal(), gpu_.stream()}; }
+  void watch(const std::function<void()>& check) override { gpu_.watch(check); }
+
+ private:
+  // Pinned memory that no queued copy uses, for as much of `bytes` as can ever fit.
+  std::span<std::byte> stage(size_t bytes) {
+    bytes = std::min(bytes, kStagingBytes);
+    if (staged_ + bytes > kStagingBytes) synchronize();
+    staged_ += bytes;
+    return {staging_.get() + staged_ - bytes, bytes};
+  }
+
+  std::shared_ptr<Kernel> library_kernel(const Call& call) {
+    Call signature = signature_of(call);
+    for (const auto& [known, kernel] : library_kernels_) {
+      if (known == signature) return kernel;
+    }
+    try {
+      library_kernels_.emplace_back(std::move(signature), library_for(call.kind).prepare(call));
+    } catch (const Error& error) {
+      throw Error(fmt::format("cannot prepare {}: {}", describe(call), error.what()));
+    }
+    return library_kernels_.back().second;
+  }
+
+  Library& library_for(CallKind kind) {
+    if (kind == CallKind::kTransfer) throw Error("a transfer is not a device's to run");
+    std::unique_ptr<Library>& library = kind == CallKind::kMatMul ? cublas_ : cudnn_;
+    if (!library) library = kind == CallKind::kMatMul ? open_cublas(gpu_) : open_cudnn(gpu_);
+    return *library;
+  }
+
+  Gpu gpu_;
+  Owned<std::byte*, cudaFreeHost> staging_;
+  size_t staged_ = 0;
+  std::unique_ptr<Library> cublas_;
+  std::unique_ptr<Library> cudnn_;
+  std::vector<std::pair<Call, std::shared_ptr<Kernel>>> library_kernels_;
+};
+
+std::unique_ptr<Device> make_device(int ordinal) { return std::make_unique<CudaDevice>(ordinal); }
+
+}  // namespace
+
+const CudaModule shardwright_cuda_module = {make_device};
+
+}  // namespace shardwright::internal

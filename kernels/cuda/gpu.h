@@ -1,0 +1,40 @@
+// What the kernels of one GPU share.
+#pragma once
+
+#include <functional>
+
+#include "core/cuda/handles.h"
+#include "core/device.h"
+
+namespace shardwright::internal {
+
+class Gpu {
+ public:
+  explicit Gpu(int ordinal);
+
+  int ordinal() const { return ordinal_; }
+  // 90 for sm_90.
+  int architecture() const;
+
+  // The compute stream. Makes this GPU the calling thread's current one.
+  cudaStream_t stream() const;
+
+  std::unique_ptr<Buffer> allocate(int64_t bytes) const;
+
+  // Memory outside the plan's arena, for the length of one call. Reserving may move it.
+  void reserve_scratch(int64_t bytes);
+  std::byte* scratch() const { return scratch_->data(); }
+
+  // Waits for the compute stream. See Device::watch.
+  void synchronize() const;
+  void watch(const std::function<void()>& check) { watch_ = check; }
+
+ private:
+  int ordinal_;
+  Stream stream_;
+  std::unique_ptr<Buffer> scratch_;
+  int64_t scratch_bytes_ = 0;
+  std::function<void()> watch_;
+};
+
+}  // namespace shardwright::internal

@@ -1,0 +1,28 @@
+// The three ways in which a GPU runs a call.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "kernels/cuda/gpu.h"
+
+namespace shardwright::internal {
+
+// Through NVRTC, for calls that `has_cuda_source`.
+std::vector<std::shared_ptr<Kernel>> prepare_compiled(Gpu& gpu, std::span<const Call* const> calls);
+
+// A library's handle on one GPU. It outlives its kernels.
+class Library {
+ public:
+  virtual ~Library() = default;
+  virtual std::shared_ptr<Kernel> prepare(const Call& call) = 0;
+};
+
+// For kMatMul.
+std::unique_ptr<Library> open_cublas(Gpu& gpu);
+
+// For kAttention and kAttentionGrad.
+std::unique_ptr<Library> open_cudnn(Gpu& gpu);
+
+}  // namespace shardwright::internal
