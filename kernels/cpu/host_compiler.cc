@@ -46,10 +46,11 @@ std::string read_all(int file) {
   }
 }
 
-// Runs the compiler with kFlags and `arguments`, and returns all that it prints.
-std::string run_compiler(const std::string& program, std::vector<std::string> arguments) {
-  arguments.insert(arguments.begin(), kFlags.begin(), kFlags.end());
-  arguments.insert(arguments.begin(), program);
+// Returns all that the compiler prints.
+std::string run_compiler(const std::vector<std::string>& command,
+                         std::vector<std::string> arguments) {
+  const std::string& program = command.front();
+  arguments.insert(arguments.begin(), command.begin(), command.end());
   std::vector<char*> words;
   for (std::string& argument : arguments) words.push_back(argument.data());
   words.push_back(nullptr);
@@ -88,10 +89,13 @@ std::string run_compiler(const std::string& program, std::vector<std::string> ar
 
 HostCompiler::HostCompiler() {
   const char* named = std::getenv("SHARDWRIGHT_CC");
-  program_ = named != nullptr && *named != '\0' ? named : "cc";
+  command_.emplace_back(named != nullptr && *named != '\0' ? named : "cc");
+  command_.insert(command_.end(), kFlags.begin(), kFlags.end());
   // The predefined macros hold the version, and each instruction set that -march=native enables.
-  identity_ = fmt::format("{}\n{}", fmt::join(kFlags, " "),
-                          run_compiler(program_, {"-dM", "-E", "-x", "c", "/dev/null"}));
+  const std::string macros = run_compiler(command_, {"-dM", "-E", "-x", "c", "/dev/null"});
+  // GCC would move a math call under the select that uses it, and then not vectorise the loop.
+  if (macros.find("__clang__") == std::string::npos) command_.emplace_back("-fno-tree-sink");
+  identity_ = fmt::format("{}\n{}", fmt::join(command_, " "), macros);
 }
 
 std::filesystem::path HostCompiler::compile(const std::string& source) const {
@@ -101,7 +105,7 @@ std::filesystem::path HostCompiler::compile(const std::string& source) const {
       throw Error(fmt::format("Cannot write {} in the kernel cache: {}.", file,
                               std::generic_category().message(errno)));
     }
-    run_compiler(program_, {"-shared", "-o", library.string(), file, "-lm"});
+    run_compiler(command_, {"-shared", "-o", library.string(), file, "-lm"});
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <string>
+#include <vector>
 
 namespace shardwright::internal {
 
@@ -16,7 +17,7 @@ class HostCompiler {
   std::filesystem::path compile(const std::string& source) const;
 
  private:
-  std::string program_;
+  std::vector<std::string> command_;
   std::string identity_;
 };
 

@@ -7,6 +7,7 @@
 #include <map>
 #include <set>
 
+#include "core/body.h"
 #include "core/error.h"
 
 namespace shardwright::internal::codegen {
@@ -155,6 +156,10 @@ class BodyPrinter {
 
   std::string cast(const Term& term) const {
     std::string value = name(term.args[0]);
+    // GCC vectorises this select, but not the conversion that it equals.
+    if (nest_.terms[term.args[0]].type == DType::kBool) {
+      value = fmt::format("({0} ? ({1})1 : ({1})0)", value, c_type(widen(term.type)));
+    }
     if (nest_.terms[term.args[0]].type == DType::kBFloat16) value = "from_bfloat16(" + value + ")";
     if (term.type == DType::kBFloat16) return "to_bfloat16((float)" + value + ")";
     return term.type == DType::kBool ? value + " != 0" : "(" + c_type(term.type) + ")" + value;

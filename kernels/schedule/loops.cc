@@ -70,8 +70,7 @@ void Loops::run(int loop, const OpenLoops& outer,
     writer_.end_to(depth);
   };
   const auto repeat = [&](int steps) {
-    const bool is_vector = axis(loop).kind == LoopKind::kVector;
-    step(pool_.constant(steps) == 1 ? pool_.integer(0) : writer_.begin_loop(steps, is_vector));
+    step(writer_.begin_loop(steps, axis(loop).kind == LoopKind::kVector));
   };
 
   const int64_t extent = axis(loop).extent;

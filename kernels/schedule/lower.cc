@@ -263,9 +263,7 @@ class Lowering {
             "a cached reduction cannot be factored within a block");
     const Kept array = make_array(term, spanned | lanes);
     const size_t depth = writer_.depth();
-    const int64_t size = loops_.steps(array.loops);
-    const int element =
-        size == 1 ? pool_.integer(0) : writer_.begin_loop(pool_.integer(size), true);
+    const int element = writer_.begin_loop(pool_.integer(loops_.steps(array.loops)), true);
     writer_.write(array.memory, element,
                   pool_.add(identity_of(reduction.combiner, reduction.type)));
     writer_.end_to(depth);

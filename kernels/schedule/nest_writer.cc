@@ -64,6 +64,7 @@ int NestWriter::shuffle(int value, int64_t distance) {
 void NestWriter::barrier() { scopes_.back().statements.push_back({Kind::kBarrier}); }
 
 int NestWriter::begin_loop(int steps, bool is_vector) {
+  if (pool_.constant(steps) == 1) return pool_.integer(0);
   define(steps);
   // A range of one value would make the variable a constant.
   const int64_t last = std::max<int64_t>(pool_.ranges()[steps].high - 1, 1);

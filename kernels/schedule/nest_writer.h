@@ -27,7 +27,7 @@ class NestWriter {
   int shuffle(int value, int64_t distance);
   void barrier();
 
-  // Opens a loop of `steps` steps, and returns its variable.
+  // Opens a loop of `steps` steps, and returns its variable. One step needs no loop.
   int begin_loop(int steps, bool is_vector = false);
   void begin_if(int condition);
   // Closes the scopes that were opened since `depth()` had this value.

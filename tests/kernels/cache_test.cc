@@ -1,0 +1,139 @@
+#include "kernels/cache.h"
+
+#include <gmock/gmock.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <thread>
+
+#include "core/error.h"
+#include "tests/kernels/generated_cases.h"
+#include "tests/kernels/generated_harness.h"
+#include "tests/kernels/scoped_variable.h"
+
+namespace shardwright::internal::codegen {
+namespace {
+
+namespace fs = std::filesystem;
+using ::testing::HasSubstr;
+using ::testing::SizeIs;
+using ::testing::ThrowsMessage;
+
+std::string first_line(const fs::path& path) {
+  std::string line;
+  std::getline(std::ifstream(path) >> std::ws, line);
+  return line;
+}
+
+class Cache : public ::testing::Test {
+ protected:
+  Cache() { fs::create_directories(root_); }
+  ~Cache() override { fs::remove_all(root_); }
+
+  // The entry for `key`, which holds the key. Each time that it is produced, the log grows.
+  fs::path entry(const std::string& key) const {
+    return cached_file(key, ".txt", [&](const fs::path& temporary) {
+      std::ofstream(root_ / "log", std::ios::app) << '.';
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+      std::ofstream(temporary) << key;
+    });
+  }
+
+  size_t productions() const { return first_line(root_ / "log").size(); }
+
+  std::vector<fs::path> libraries() const {
+    std::vector<fs::path> paths;
+    for (const fs::directory_entry& file : fs::recursive_directory_iterator(root_)) {
+      if (file.path().extension() == ".so") paths.push_back(file.path());
+    }
+    return paths;
+  }
+
+  // The name would go wrong in a shell.
+  fs::path root_ = fs::path(::testing::TempDir()) / fmt::format("kernel cache;'$x' {}", getpid());
+  ScopedVariable folder_{"SHARDWRIGHT_CACHE", root_ / "cache"};
+};
+
+TEST_F(Cache, TheEnvironmentNamesTheFolder) {
+  ScopedVariable home("HOME", "/home/a");
+  ScopedVariable caches("XDG_CACHE_HOME", "/var/caches");
+  EXPECT_EQ(cache_folder(), root_ / "cache");
+  folder_.set("");
+  EXPECT_EQ(cache_folder(), "/var/caches/shardwright");
+  caches.set(std::nullopt);
+  EXPECT_EQ(cache_folder(), "/home/a/.cache/shardwright");
+  home.set(std::nullopt);
+  EXPECT_THAT(cache_folder, ThrowsMessage<Error>(HasSubstr("SHARDWRIGHT_CACHE")));
+}
+
+TEST_F(Cache, ProducesEachKeyOnce) {
+  for (const char* key : {"a", "b", "a", "b"}) EXPECT_EQ(first_line(entry(key)), key);
+  EXPECT_EQ(productions(), 2);
+}
+
+TEST_F(Cache, NamesAndChecksumsAreStable) {
+  // XXH3-128 of "abc".
+  const std::string hash = "06b05ab6733a618578af5f94892f3950";
+  EXPECT_EQ(entry("abc"), root_ / "cache/kernels-v1" / (hash + ".txt"));
+  EXPECT_EQ(first_line(entry("abc").string() + ".sum"), hash);
+}
+
+TEST_F(Cache, OneOfManyThreadsProduces) {
+  std::vector<std::jthread> threads;
+  for (int k = 0; k < 8; ++k) threads.emplace_back([&] { EXPECT_EQ(first_line(entry("a")), "a"); });
+  threads.clear();
+  EXPECT_EQ(productions(), 1);
+}
+
+TEST_F(Cache, OneOfManyProcessesProduces) {
+  std::vector<pid_t> children;
+  for (int k = 0; k < 8; ++k) {
+    children.push_back(fork());
+    if (children.back() == 0) _exit(first_line(entry("a")) == "a" ? 0 : 1);
+  }
+  for (const pid_t child : children) {
+    int status = -1;
+    waitpid(child, &status, 0);
+    EXPECT_EQ(status, 0);
+  }
+  EXPECT_EQ(productions(), 1);
+}
+
+TEST_F(Cache, ADamagedEntryIsProducedAgain) {
+  fs::resize_file(entry("whole"), 2);
+  std::ofstream(entry("whole")) << "whale";
+  fs::remove(entry("whole"));
+  EXPECT_EQ(first_line(entry("whole")), "whole");
+  EXPECT_EQ(productions(), 4);
+}
+
+TEST_F(Cache, AFailedProducerLeavesNoEntry) {
+  const auto fail = [](const fs::path& temporary) {
+    std::ofstream(temporary) << "half";
+    throw Error("failed");
+  };
+  EXPECT_THROW(cached_file("a", ".so", fail), Error);
+  EXPECT_THAT(libraries(), SizeIs(0));
+}
+
+TEST_F(Cache, AFolderThatCannotBeMadeIsNamed) {
+  std::ofstream(root_ / "cache") << "a file";
+  EXPECT_THAT([&] { entry("a"); }, ThrowsMessage<Error>(HasSubstr((root_ / "cache").string())));
+}
+
+TEST_F(Cache, EqualKernelsCompileOnceAndATruncatedLibraryAgain) {
+  const std::vector<Call> calls(20, bias_gelu({3, 5}));
+  compile({calls[0]});
+  ASSERT_THAT(libraries(), SizeIs(1));
+  const fs::file_time_type written = fs::last_write_time(libraries()[0]);
+  compile(calls);
+  ASSERT_THAT(libraries(), SizeIs(1));
+  EXPECT_TRUE(fs::last_write_time(libraries()[0]) == written);
+
+  fs::resize_file(libraries()[0], 1000);
+  expect_correct(calls[0], *compile(calls)[0], Buffers(calls[0]), 1e-6);
+}
+
+}  // namespace
+}  // namespace shardwright::internal::codegen
