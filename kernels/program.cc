@@ -6,16 +6,6 @@
 namespace shardwright::internal {
 namespace {
 
-// A body that only moves runs of elements needs no compiler.
-bool is_plain_copy(const Call& call) {
-  const Compute& body = call.body;
-  if (body.stores.size() != 1) return false;
-  const Term& value = body.terms[body.stores[0].value];
-  if (value.code != Code::kLoad || value.args != body.stores[0].at) return false;
-  return value.args.empty() ||
-         (call.inputs[0].strides.back() == 1 && call.outputs[0].strides.back() == 1);
-}
-
 // Numbers the arguments by first use, so that equal layers have equal bodies.
 void number_arguments(Call& call) {
   for (Term& term : call.body.terms) {
@@ -26,7 +16,7 @@ void number_arguments(Call& call) {
 }
 
 void finish_generated(Call& call, DeviceKind device) {
-  if (is_plain_copy(call)) {
+  if (fuse::is_plain_copy(call)) {
     call.kind = CallKind::kCopy;
     call.body = {};
   } else {
@@ -39,10 +29,12 @@ void finish_generated(Call& call, DeviceKind device) {
 
 CallList expand_and_fuse(Ir graph, const std::vector<int>& outputs, const Target& target) {
   fuse::Steps steps = fuse::expand(std::move(graph), outputs, target);
-  for (const auto pass : {fuse::fold_epilogues, fuse::repeat_cheap_steps,
-                          fuse::inline_unaligned_steps, fuse::group_steps}) {
-    fuse::drop_unused(steps);
+  fuse::drop_unused(steps);
+  for (const auto pass :
+       {fuse::fold_epilogues, fuse::stack_in_place, fuse::repeat_cheap_steps, fuse::skip_copies,
+        fuse::inline_unaligned_steps, fuse::group_steps, fuse::fold_lone_additions}) {
     pass(steps);
+    fuse::drop_unused(steps);
   }
   CallList list{{}, std::move(steps.buffers), std::move(steps.warnings)};
   for (fuse::Step& step : steps.list) {

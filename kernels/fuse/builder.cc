@@ -126,6 +126,15 @@ int CallBuilder::zero(DType type) {
   return add({Code::kCast, type, {add({Code::kConstant, DType::kFloat32})}});
 }
 
+// A float that is widened and then narrowed again is what it was.
+int CallBuilder::cast(const Term& term) {
+  const Term& wide = call_.body.terms[term.args[0]];
+  const bool round_trip = wide.code == Code::kCast && is_float(term.type) && is_float(wide.type) &&
+                          size_of(wide.type) > size_of(term.type) &&
+                          call_.body.terms[wide.args[0]].type == term.type;
+  return round_trip ? wide.args[0] : add(term);
+}
+
 int CallBuilder::reduction(Term term, const Shape& extents, const std::vector<Address>& indices) {
   const int rank = static_cast<int>(call_.body.extents.size());
   int64_t bits = 0;
@@ -170,7 +179,7 @@ CallBuilder::Imported CallBuilder::import(const Call& source, const std::vector<
     }
     for (int& arg : term.args) arg = result.terms[arg];
     if (term.code == Code::kReduce) return reduction(term, source.body.extents, indices);
-    return add(term);
+    return term.code == Code::kCast ? cast(term) : add(term);
   };
 
   for (const Term& term : source.body.terms) result.terms.push_back(translate(term));

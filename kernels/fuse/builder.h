@@ -61,6 +61,7 @@ class CallBuilder {
   int value_of(const Address& address);
   int load(const View& view, const Address& address);
   int zero(DType type);
+  int cast(const Term& term);
   int reduction(Term term, const Shape& extents, const std::vector<Address>& indices);
 
   Call call_;

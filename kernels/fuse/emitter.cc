@@ -5,26 +5,6 @@
 #include "kernels/fuse/views.h"
 
 namespace shardwright::internal::fuse {
-namespace {
-
-// `to` = `from`, element by element.
-Call conversion(const View& from, const View& to) {
-  Call call{.inputs = {from}, .outputs = {to}};
-  std::vector<Term>& terms = call.body.terms;
-  std::vector<int> indices;
-  for (int dim = 0; dim < to.shape.size(); ++dim) {
-    terms.push_back({.code = Code::kIndex, .integer = dim});
-    indices.push_back(dim);
-  }
-  const auto last = [&] { return static_cast<int>(terms.size()) - 1; };
-  terms.push_back({Code::kLoad, from.dtype, indices});
-  if (from.dtype != to.dtype) terms.push_back({Code::kCast, to.dtype, {last()}});
-  call.body.extents = to.shape;
-  call.body.stores = {{indices, last()}};
-  return call;
-}
-
-}  // namespace
 
 void Emitter::emit(Call call) {
   if (call.kind == CallKind::kGenerated) call = coalesce_in_memory_order(call);

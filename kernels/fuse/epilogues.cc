@@ -1,23 +1,24 @@
 // A library call can add to what its output holds, or start from a bias, for next to nothing.
 #include <array>
 
+#include "kernels/fuse/nest.h"
 #include "kernels/fuse/steps.h"
 #include "kernels/fuse/views.h"
 
 namespace shardwright::internal::fuse {
 namespace {
 
-// The two addends, as the step walks them, if all it does is to add two tensors of its own type.
+// The two addends, as the step walks them, if all it does is to add two tensors in its own type or,
+// for bfloat16, in float32.
 std::optional<std::array<View, 2>> addends(const Step& step) {
   const Call& call = step.call;
   if (!step.generated() || call.outputs.size() != 1 || !is_contiguous(call.outputs[0])) {
     return std::nullopt;
   }
-  const DType dtype = call.outputs[0].dtype;
+  const bool narrow = call.outputs[0].dtype == DType::kBFloat16;
   const auto term_at = [&](int number) -> const Term& {
     const Term& term = call.body.terms[number];
-    const bool widening = dtype == DType::kBFloat16 && term.code == Code::kCast;
-    return widening ? call.body.terms[term.args[0]] : term;
+    return narrow && term.code == Code::kCast ? call.body.terms[term.args[0]] : term;
   };
   const Term& sum = term_at(call.body.stores[0].value);
   if (sum.code != Code::kAdd) return std::nullopt;
@@ -25,51 +26,122 @@ std::optional<std::array<View, 2>> addends(const Step& step) {
   std::array<View, 2> result;
   for (int side : {0, 1}) {
     const Term& load = term_at(sum.args[side]);
-    if (load.code != Code::kLoad || load.type != dtype) return std::nullopt;
-    const std::optional<View> view = accesses.load(load);
+    const std::optional<View> view = load.code == Code::kLoad ? accesses.load(load) : std::nullopt;
     if (!view) return std::nullopt;
     result[side] = coalesced(*view);
   }
   return result;
 }
 
+// Step `add` writes `sum` = the whole result of library call `writer` + `other`.
+struct Addition {
+  int add;
+  int writer;
+  View sum;
+  View other;
+};
+
+// A step that is folded away is left empty.
 class Folder {
  public:
+  using Fold = bool (Folder::*)(const Addition&);
+
   explicit Folder(Steps& steps)
       : steps_(steps), writers_(writers(steps)), reads_(read_counts(steps)) {}
 
-  // Folds step `add` into the writer of `result`, if it can, and leaves one of the two empty.
-  bool fold(int add, const View& result, const View& other) {
-    const int writer = writers_[result.buffer];
-    if (writer < 0 || writer == add || !is_only_use_of_all(result)) return false;
-    Call& call = steps_.list[writer].call;
-    const int sum = steps_.list[add].call.outputs[0].buffer;
-    const bool product = call.kind == CallKind::kMatMul;
-    if (!product && call.kind != CallKind::kScatterAdd) return false;
+  void run(std::initializer_list<Fold> folds) {
+    for (int add = 0; add < steps_.list.size(); ++add) {
+      for (const Fold fold : folds) {
+        for (const Addition& addition : additions(add)) {
+          if ((this->*fold)(addition)) break;
+        }
+      }
+    }
+  }
 
-    const int64_t width = call.outputs[0].shape.back();
-    const bool is_bias = other.strides == Shape{0, 1} && other.shape[1] == width;
-    int place = writer;
-    if (other.buffer == sum) {
-      call.attrs["accumulate"] = true;
-    } else if (product && is_bias && call.inputs.size() == 2) {
-      call.inputs.push_back(pick(other, {1}));
-      place = add;  // The bias may not exist any earlier.
-    } else {
+  bool into_accumulator(const Addition& addition) {
+    if (addition.other.buffer != addition.sum.buffer) return false;
+    absorb(addition).attrs["accumulate"] = true;
+    return true;
+  }
+
+  bool as_bias(const Addition& addition) {
+    if (!is_bias(addition) || addition.other.dtype != addition.sum.dtype) return false;
+    absorb(addition).inputs.push_back(pick(addition.other, {1}));
+    // The bias may not exist any earlier.
+    std::swap(steps_.list[addition.add], steps_.list[addition.writer]);
+    writers_[addition.sum.buffer] = addition.add;
+    return true;
+  }
+
+  // Rounds a float32 bias for a bfloat16 product, as PyTorch's mixed precision does.
+  bool as_rounded_bias(const Addition& addition) {
+    if (!is_bias(addition) || writers_[addition.other.buffer] > addition.writer) return false;
+    const View wide = pick(addition.other, {1});
+    const TensorType type{addition.sum.dtype, wide.shape};
+    const View rounded = dense_view(static_cast<int>(steps_.buffers.size()), type);
+    steps_.buffers.push_back(type);
+    steps_.kept.push_back(false);
+    const View bias{rounded.buffer, rounded.dtype, 0, addition.other.shape, {0, 1}};
+    as_bias({addition.add, addition.writer, addition.sum, bias});
+    Call& rounding = steps_.list[addition.writer].call = coalesce(conversion(wide, rounded));
+    rounding.name = steps_.list[addition.add].call.name;
+    return true;
+  }
+
+  // An earlier step writes the other addend where the sum belongs.
+  bool onto_earlier_result(const Addition& addition) {
+    const View& other = addition.other;
+    const int earlier = writers_[other.buffer];
+    if (earlier < 0 || earlier >= addition.writer || other.dtype != addition.sum.dtype ||
+        steps_.list[earlier].call.kind == CallKind::kTransfer || !is_only_use_of_all(other)) {
       return false;
     }
-    call.outputs[0].buffer = sum;
-    add_name(call.name, steps_.list[add].call.name);
-    steps_.list[add] = {};
-    if (place != writer) std::swap(steps_.list[place], steps_.list[writer]);
-    writers_[sum] = place;
+    for (View& output : steps_.list[earlier].call.outputs) {
+      if (output.buffer == other.buffer) output.buffer = addition.sum.buffer;
+    }
+    absorb(addition).attrs["accumulate"] = true;
+    ++reads_[addition.sum.buffer];  // By the library call, so no later fold moves it.
     return true;
   }
 
  private:
+  std::vector<Addition> additions(int add) const {
+    std::vector<Addition> found;
+    const auto sides = addends(steps_.list[add]);
+    for (int side = 0; sides && side < 2; ++side) {
+      const View& result = (*sides)[side];
+      const View& sum = steps_.list[add].call.outputs[0];
+      const int writer = writers_[result.buffer];
+      if (writer < 0 || result.dtype != sum.dtype || !is_only_use_of_all(result)) continue;
+      const CallKind kind = steps_.list[writer].call.kind;
+      if (kind == CallKind::kMatMul || kind == CallKind::kScatterAdd) {
+        found.push_back({add, writer, sum, (*sides)[1 - side]});
+      }
+    }
+    return found;
+  }
+
   bool is_only_use_of_all(const View& view) const {
     return !steps_.kept[view.buffer] && reads_[view.buffer] == 1 && is_contiguous(view) &&
            element_count(view.shape) == element_count(steps_.buffers[view.buffer].shape);
+  }
+
+  bool is_bias(const Addition& addition) const {
+    const Call& call = steps_.list[addition.writer].call;
+    return call.kind == CallKind::kMatMul && call.inputs.size() == 2 &&
+           addition.other.strides == Shape{0, 1} &&
+           addition.other.shape[1] == call.outputs[0].shape.back();
+  }
+
+  // Makes the library call the writer of the sum, and returns it.
+  Call& absorb(const Addition& addition) {
+    Call& call = steps_.list[addition.writer].call;
+    call.outputs[0].buffer = addition.sum.buffer;
+    add_name(call.name, steps_.list[addition.add].call.name);
+    steps_.list[addition.add] = {};
+    writers_[addition.sum.buffer] = addition.writer;
+    return call;
   }
 
   Steps& steps_;
@@ -80,13 +152,11 @@ class Folder {
 }  // namespace
 
 void fold_epilogues(Steps& steps) {
-  Folder folder(steps);
-  for (int step = 0; step < steps.list.size(); ++step) {
-    const auto sides = addends(steps.list[step]);
-    if (sides && !folder.fold(step, (*sides)[0], (*sides)[1])) {
-      folder.fold(step, (*sides)[1], (*sides)[0]);
-    }
-  }
+  Folder(steps).run({&Folder::into_accumulator, &Folder::as_bias});
+}
+
+void fold_lone_additions(Steps& steps) {
+  Folder(steps).run({&Folder::as_bias, &Folder::as_rounded_bias, &Folder::onto_earlier_result});
 }
 
 }  // namespace shardwright::internal::fuse

@@ -27,10 +27,16 @@ std::vector<int> eras(const Steps& steps) {
   return result;
 }
 
-void add_name(std::string& names, const std::string& name) {
+void add_name(std::string& names, const std::string& more) {
   constexpr size_t kLongEnough = 100;
-  if (names.size() >= kLongEnough || names.find(name) != std::string::npos) return;
-  names += names.empty() ? name : ", " + name;
+  const std::string comma = ", ";
+  for (size_t begin = 0; begin < more.size() && names.size() < kLongEnough;) {
+    const std::string name = more.substr(begin, more.find(comma, begin) - begin);
+    if ((comma + names + comma).find(comma + name + comma) == std::string::npos) {
+      names += names.empty() ? name : comma + name;
+    }
+    begin += name.size() + comma.size();
+  }
 }
 
 void drop_unused(Steps& steps) {

@@ -34,8 +34,14 @@ std::vector<int> read_counts(const Steps& steps);
 // For each step, how many before it are not generated: a measure of distance in time.
 std::vector<int> eras(const Steps& steps);
 
-// Adds to the name of a fused call, while that is short.
-void add_name(std::string& names, const std::string& name);
+// Adds to the list of names of a fused call, while that is short.
+void add_name(std::string& names, const std::string& more);
+
+// The generated call that sets `to` to `from`, which has its shape but may have another type.
+Call conversion(const View& from, const View& to);
+
+// Whether a call is generated, and only moves runs of elements.
+bool is_plain_copy(const Call& call);
 
 // Drops the steps that nothing needs.
 void drop_unused(Steps& steps);
@@ -46,13 +52,23 @@ Steps expand(Ir graph, const std::vector<int>& outputs, const Target& target);
 // Moves the addition of a bias or to an accumulator into the library call before it.
 void fold_epilogues(Steps& steps);
 
+// Has attention write its three gradients into the one tensor that they are then stacked in.
+void stack_in_place(Steps& steps);
+
 // Repeats cheap steps inside their readers, where that is less to store and read.
 void repeat_cheap_steps(Steps& steps);
+
+// Reads the original in place of a copy, such as is left of a cast there and back.
+void skip_copies(Steps& steps);
 
 // Moves a step into its only reader, where they cannot share a loop nest.
 void inline_unaligned_steps(Steps& steps);
 
 // Makes one call of the steps that can share a loop nest.
 void group_steps(Steps& steps);
+
+// Like `fold_epilogues`, for other additions that have found no kernel to share. After it, a buffer
+// may have two writers.
+void fold_lone_additions(Steps& steps);
 
 }  // namespace shardwright::internal::fuse

@@ -1,0 +1,237 @@
+// The CPU's library calls against plain loops, on operands large enough for several threads.
+#include <gmock/gmock.h>
+
+#include <thread>
+
+#include "kernels/devices.h"
+#include "tests/kernels/fusion_harness.h"
+
+namespace shardwright::internal {
+namespace {
+
+constexpr DType kF32 = DType::kFloat32;
+constexpr DType kF64 = DType::kFloat64;
+
+// Random buffers, each with gaps between its view's rows.
+struct Buffers {
+  View add(DType dtype, const Shape& shape, int64_t gap = 3) {
+    Shape whole = shape;
+    whole.back() += gap;
+    const int buffer = static_cast<int>(contents.size());
+    contents[buffer] = random_array({dtype, whole}, buffer);
+    return {buffer, dtype, gap, shape, dense_strides(whole)};
+  }
+
+  Contents after(const Call& call, int threads, std::vector<int64_t> arguments = {}) const {
+    Contents result = contents;
+    std::vector<std::byte> workspace;
+    Operands operands = operands_in(result, call, workspace);
+    operands.arguments = std::move(arguments);
+    const Call* pointer = &call;
+    make_cpu_device(threads)->prepare({&pointer, 1})[0]->launch(operands);
+    return result;
+  }
+
+  Contents contents;
+};
+
+View transposed(View view) {
+  std::swap(view.shape[1], view.shape[2]);
+  std::swap(view.strides[1], view.strides[2]);
+  return view;
+}
+
+// Gaps and inputs are compared too, so a stray write shows.
+void expect_same_buffers(const Contents& actual, const Contents& expected, double tolerance) {
+  for (const auto& [buffer, array] : expected)
+    expect_close({actual.at(buffer)}, {array}, tolerance);
+}
+
+TEST(CpuLibrary, MatMulInEveryForm) {
+  for (int form = 0; form < 16; ++form) {
+    SCOPED_TRACE(form);
+    const int64_t batch = 1 + form % 3 / 2;
+    const DType dtype = form % 3 == 1 ? kF64 : kF32;
+    const int64_t m = form % 5 == 0 ? 9 : 131;
+    Buffers buffers;
+    const auto operand = [&](int64_t rows, int64_t columns, bool by_columns) {
+      return by_columns ? transposed(buffers.add(dtype, {batch, columns, rows}))
+                        : buffers.add(dtype, {batch, rows, columns});
+    };
+    Call call{.kind = CallKind::kMatMul, .attrs = {{"accumulate", (form & 8) != 0}}};
+    call.inputs = {operand(m, 17, (form & 1) != 0), operand(17, 19, (form & 2) != 0)};
+    if ((form & 4) != 0) call.inputs.push_back(buffers.add(dtype, {19}));
+    call.outputs = {operand(m, 19, false)};
+    Contents expected = buffers.contents;
+    multiply_by_loops(call, expected);
+    expect_same_buffers(buffers.after(call, 2), expected, dtype == kF64 ? 1e-13 : 1e-5);
+  }
+}
+
+Call large_product(Buffers& buffers) {
+  Call call{.kind = CallKind::kMatMul, .attrs = {{"accumulate", true}}};
+  call.inputs = {buffers.add(kF32, {2, 150, 200}), transposed(buffers.add(kF32, {2, 171, 200})),
+                 buffers.add(kF32, {171})};
+  call.outputs = {buffers.add(kF32, {2, 150, 171})};
+  return call;
+}
+
+TEST(CpuLibrary, MatMulTilesCoverTheResultOnAnyNumberOfThreads) {
+  Buffers buffers;
+  const Call call = large_product(buffers);
+  const Contents alone = buffers.after(call, 1);
+  for (int threads : {2, 3, 8}) expect_same_buffers(buffers.after(call, threads), alone, 1e-5);
+}
+
+TEST(CpuLibrary, RanksThatMultiplyAtOnceGetTheSameBits) {
+  Buffers buffers;
+  const Call call = large_product(buffers);
+  const Contents expected = buffers.after(call, 2);
+  std::vector<std::jthread> ranks;
+  for (int rank = 0; rank < 6; ++rank) {
+    ranks.emplace_back([&] {
+      for (int i = 0; i < 20; ++i) EXPECT_TRUE(buffers.after(call, 2) == expected);
+    });
+  }
+}
+
+// softmax(scale q k) v and its gradient for one query at a time, by the textbook's formulas.
+struct AttentionByLoops {
+  double& at(const View& view, int64_t position, int64_t i) {
+    const int64_t own_head = head / (grad.inputs[0].shape[2] / view.shape[2]);
+    return values[view.buffer][view.offset + sample * view.strides[0] + position * view.strides[1] +
+                               own_head * view.strides[2] + i];
+  }
+  double dot(const View& a, int64_t s, const View& b, int64_t t) {
+    double sum = 0;
+    for (int64_t i = 0; i < a.shape[3]; ++i) sum += at(a, s, i) * at(b, t, i);
+    return sum;
+  }
+  void add(const View& to, int64_t s, double times, const View& from, int64_t t) {
+    for (int64_t i = 0; i < to.shape[3]; ++i) at(to, s, i) += times * at(from, t, i);
+  }
+
+  void run_query(int64_t s) {
+    const std::vector<View>& in = grad.inputs;
+    const double scale = attr<double>(grad.attrs, "scale");
+    std::vector<double> weights(attr<bool>(grad.attrs, "causal") ? s + 1 : in[1].shape[1]);
+    for (int t = 0; t < weights.size(); ++t) weights[t] = std::exp(scale * dot(in[0], s, in[1], t));
+    const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+    values[in[4].buffer][(sample * in[4].shape[1] + head) * in[4].shape[2] + s] = std::log(total);
+    for (int t = 0; t < weights.size(); ++t) add(in[3], s, weights[t] / total, in[2], t);
+    const double mean = dot(in[5], s, in[3], s);
+    for (int t = 0; t < weights.size(); ++t) {
+      const double slope = scale * weights[t] / total * (dot(in[5], s, in[2], t) - mean);
+      add(grad.outputs[0], s, slope, in[1], t);
+      add(grad.outputs[1], t, slope, in[0], s);
+      add(grad.outputs[2], t, weights[t] / total, in[5], s);
+    }
+  }
+
+  Contents run(Contents contents) {
+    for (const auto& [buffer, array] : contents) values[buffer] = array.values();
+    for (const View& view : {grad.inputs[3], grad.outputs[0], grad.outputs[1], grad.outputs[2]}) {
+      values[view.buffer].assign(values[view.buffer].size(), 0);
+    }
+    const Shape& shape = grad.inputs[0].shape;
+    for (sample = 0; sample < shape[0]; ++sample) {
+      for (head = 0; head < shape[2]; ++head) {
+        for (int64_t s = 0; s < shape[1]; ++s) run_query(s);
+      }
+    }
+    for (auto& [buffer, array] : contents) array = {array.dtype(), array.shape(), values[buffer]};
+    return contents;
+  }
+
+  const Call& grad;
+  std::map<int, std::vector<double>> values;
+  int64_t sample = 0;
+  int64_t head = 0;
+};
+
+void check_attention(DType dtype, bool causal, int64_t queries, int64_t keys, double scale) {
+  const Shape q{2, queries, 4, 5};
+  const Shape k{2, keys, 2, 5};
+  Buffers buffers;
+  Call grad{.kind = CallKind::kAttentionGrad, .attrs = {{"causal", causal}, {"scale", scale}}};
+  grad.inputs = {buffers.add(dtype, q),
+                 buffers.add(dtype, k),
+                 buffers.add(dtype, k, 1),
+                 buffers.add(dtype, q, 0),
+                 buffers.add(dtype, {2, 4, queries}, 0),
+                 buffers.add(dtype, q, 2)};
+  grad.outputs = {buffers.add(dtype, q, 0), buffers.add(dtype, k, 0), buffers.add(dtype, k, 0)};
+  const Call forward{CallKind::kAttention,
+                     "",
+                     grad.attrs,
+                     {grad.inputs[0], grad.inputs[1], grad.inputs[2]},
+                     {grad.inputs[3], grad.inputs[4]}};
+  const Contents expected = AttentionByLoops{grad}.run(buffers.contents);
+  buffers.contents = buffers.after(forward, 3);
+  const Contents actual = buffers.after(grad, 3);
+  expect_same_buffers(actual, expected, (dtype == kF64 ? 1e-13 : 1e-5) * std::max(scale, 1.0));
+  EXPECT_TRUE(actual == buffers.after(grad, 2));
+}
+
+TEST(CpuLibrary, CausalAttentionOverSeveralBlocks) {
+  check_attention(kF32, true, 75, 75, 0.7);
+  check_attention(kF64, true, 65, 65, 0.7);
+  check_attention(kF32, true, 1, 1, 0.7);
+}
+
+TEST(CpuLibrary, FullAttentionWithMoreOrFewerKeysThanQueries) {
+  check_attention(kF32, false, 70, 7, 0.7);
+  check_attention(kF64, false, 3, 50, 0.7);
+}
+
+TEST(CpuLibrary, AttentionSurvivesScoresThatExpCannotHold) {
+  check_attention(kF32, true, 20, 20, 60);
+}
+
+TEST(CpuLibrary, AttentionHandsOnANan) {
+  Buffers buffers;
+  const Shape shape{1, 20, 1, 4};
+  Call call{.kind = CallKind::kAttention, .attrs = {{"causal", true}, {"scale", 1.0}}};
+  for (int i = 0; i < 3; ++i) call.inputs.push_back(buffers.add(kF32, shape, 0));
+  call.outputs = {buffers.add(kF32, shape, 0), buffers.add(kF32, {1, 1, 20}, 0)};
+  buffers.contents[1].set(int64_t{10} * 4, std::nan(""));
+  const Array result = buffers.after(call, 1).at(3);
+  for (int64_t s = 0; s < 20; ++s) EXPECT_EQ(std::isnan(result.get(s * 4)), s >= 10) << s;
+}
+
+TEST(CpuLibrary, ScatterAddSumsInOrderAndSkipsOtherRanksIds) {
+  constexpr int64_t kCount = 300;
+  constexpr int64_t kWidth = 500;
+  for (const bool accumulate : {false, true}) {
+    Buffers buffers;
+    Call call{.kind = CallKind::kScatterAdd, .attrs = {{"accumulate", accumulate}}};
+    call.inputs = {buffers.add(accumulate ? DType::kInt32 : DType::kInt64, {kCount}, 0),
+                   buffers.add(accumulate ? DType::kBFloat16 : kF32, {kCount, kWidth}, 0)};
+    call.outputs = {buffers.add(kF32, {5, kWidth}, 0)};
+    Array expected = accumulate ? buffers.contents[2] : Array(kF32, {5, kWidth});
+    for (int64_t i = 0; i < kCount; ++i) {
+      const int64_t row = static_cast<int64_t>(buffers.contents[0].get(i)) - 2;
+      for (int64_t j = 0; row >= 0 && row < 5 && j < kWidth; ++j) {
+        const int64_t at = row * kWidth + j;
+        expected.set(at, expected.get(at) + buffers.contents[1].get(i * kWidth + j));
+      }
+    }
+    EXPECT_TRUE(buffers.after(call, 3, {2}).at(2) == expected);
+  }
+}
+
+TEST(CpuLibrary, CopyFollowsBothViewsStrides) {
+  for (const bool by_columns : {false, true}) {
+    Buffers buffers;
+    const View source = buffers.add(DType::kInt32, {3, 230, 230});
+    const View from = by_columns ? transposed(source) : source;
+    const View to = buffers.add(DType::kInt32, from.shape, 1);
+    Array expected = buffers.contents[1];
+    copy_strided(to.shape, 4, &buffers.contents[0].bytes()[4 * from.offset], from.strides,
+                 &expected.bytes()[4 * to.offset], to.strides);
+    EXPECT_TRUE(buffers.after({CallKind::kCopy, "", {}, {from}, {to}}, 2).at(1) == expected);
+  }
+}
+
+}  // namespace
+}  // namespace shardwright::internal
