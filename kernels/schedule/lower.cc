@@ -164,6 +164,8 @@ class Lowering {
       for (int& arg : term.args) arg = values[arg];
       if (const auto found = place.kept.find(t); found != place.kept.end()) {
         const Kept& kept = found->second;
+        // A block's partials may span more loops than their value varies with.
+        if (!within(kept.loops, place.open)) continue;
         values[t] = kept.value >= 0 ? kept.value
                                     : writer_.load(kept.memory, loops_.offset(kept.loops, place));
       } else {

@@ -18,6 +18,9 @@ struct Limits {
 constexpr Limits kCpuLimits{8, 8, 1 << 16, 64, 1 << 16};
 constexpr Limits kCudaLimits{16, 32, 1 << 15, 32, 1 << 17};
 
+// What one row's caches may take: a GPU core's registers, and a small part of a thread's stack.
+constexpr int64_t kMostCachedBytes = 256 << 10;
+
 // For a body whose reductions all fold the same indices.
 Pattern choose_direction(const Survey& survey, Bits folded, DeviceKind device, bool may_split) {
   const Limits& limits = device == DeviceKind::kCpu ? kCpuLimits : kCudaLimits;
@@ -124,12 +127,17 @@ void cache_between_passes(Schedule& schedule, const Survey& survey, const Patter
   std::vector<int> first_use(terms.size(), store_pass);
   std::vector<int> last_use(terms.size(), 0);
   for (const Store& store : survey.body().stores) last_use[store.value] = store_pass;
+  int64_t room = kMostCachedBytes;
   for (int t = store_pass - 1; t >= 0; --t) {
     const Term& term = terms[t];
+    const int64_t bytes = survey.body().count(pattern.columns) * size_of(term.type);
     const bool is_cached = first_use[t] < last_use[t] && is_float(term.type) &&
                            (survey.free(t) & pattern.columns) != 0 && term.code != Code::kReduce &&
-                           (cache_loads || term.code != Code::kLoad);
-    if (is_cached) schedule.cache(t, loop);
+                           (cache_loads || term.code != Code::kLoad) && bytes <= room;
+    if (is_cached) {
+      schedule.cache(t, loop);
+      room -= bytes;
+    }
     const int first = folds_row(t) ? passes_before[t] : first_use[t];
     const int last = folds_row(t) || is_cached ? first : last_use[t];
     for (const int arg : term.args) {

@@ -1,4 +1,5 @@
 // Seeded random bodies and views. Every value is a small integer, so results must be exact.
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 #include <random>
@@ -18,12 +19,15 @@ class RandomCall {
 
   Call make() {
     int64_t elements = 1;
-    for (int count = below(5); count > 0; --count) {
+    // Now and then one index is long enough to be streamed, split or cut into pieces.
+    if (below(16) == 0) extents_.push_back(elements = pick<int64_t>({4100, 16400, 65537}));
+    for (int count = below(16) == 0 ? 0 : 2 + below(3); count > 0; --count) {
       const int64_t extent = pick<int64_t>({0, 1, 2, 2, 3, 5, 8, 8, 16, 17, 24, 40, 70, 129, 1200});
       if (elements * extent > kMostElements) continue;
       elements *= std::max<int64_t>(extent, 1);
       extents_.push_back(extent);
     }
+    std::shuffle(extents_.begin(), extents_.end(), random_);
     // Most bodies keep to two groups of indices, as the templates expect. The rest are free.
     side_ = below(4) == 0 ? 0 : bit(below(extents_.size() + 1)) - 1;
     std::vector<TensorType> inputs;
@@ -67,7 +71,7 @@ class RandomCall {
   void write(Body& body) {
     indices_ = body.indices(extents_);
     for (int input = 0; input < body.input_count(); ++input) values_.push_back(load(body, input));
-    for (int count = below(12); count > 0; --count) {
+    for (int count = 2 + below(12); count > 0; --count) {
       const Value value = operation(body);
       if (value.bound < kLargestExact) values_.push_back(value);
     }
@@ -77,7 +81,8 @@ class RandomCall {
       Value value = count == 1 ? values_.back() : pick(values_);
       if ((value.free & empty) != 0) value = reduce(value, empty, Combiner::kSum);
       const Bits stored = value.free | (below(4) == 0 ? some() & ~empty : 0);
-      body.store(indices_in(stored), value.expr, any_type());
+      const DType type = any_type();
+      body.store(indices_in(stored), cast(value.expr, type), type);
     }
   }
 
@@ -121,10 +126,10 @@ class RandomCall {
   }
 
   Value operation(Body& body) {
-    const Value a = below(2) == 0 ? values_.back() : pick(values_);
+    const Value a = below(4) != 0 ? values_.back() : pick(values_);
     const Value b = pick(values_);
     const Bits free = a.free | b.free;
-    switch (below(10)) {
+    switch (below(11)) {
       case 0:
         return load(body, below(body.input_count()));
       case 1:
@@ -139,6 +144,7 @@ class RandomCall {
         return choice(body, a, b);
       case 5:
       case 6:
+      case 7:
         return reduce(a, some(), static_cast<Combiner>(below(3)));
       default:
         return {binary(pick<Code>({Code::kAdd, Code::kSub, Code::kMax, Code::kMin}), number(a),
@@ -188,7 +194,7 @@ class RandomCall {
 TEST(RandomComputes, MatchTheReferenceExactly) {
   static int next_seed = 0;
   std::vector<Call> calls;
-  for (int k = 0; k < 150; ++k) {
+  for (int k = 0; k < 120; ++k) {
     calls.push_back(RandomCall(next_seed).make());
     calls.back().name = fmt::format("seed {}", next_seed++);
   }

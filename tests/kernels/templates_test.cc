@@ -1,4 +1,5 @@
 // Each template, on both back ends, against the reference evaluator.
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 #include "kernels/generate.h"
