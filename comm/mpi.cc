@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <cstring>
+#include <ctime>
 #include <limits>
 
 #include "comm/collective.h"
@@ -22,6 +23,7 @@ using Clock = Backoff::Clock;
 using Kind = Collective::Kind;
 
 constexpr auto kLongestSleep = 500us;
+constexpr auto kBusyPoll = 20us;  // A poll that works for this long has moved some bytes.
 constexpr auto kFarewellTimeout = 10s;
 
 void check(int code) {
@@ -30,6 +32,12 @@ void check(int code) {
   int length = 0;
   MPI_Error_string(code, text.data(), &length);
   throw Error("MPI failed: " + text.substr(0, length));
+}
+
+std::chrono::nanoseconds thread_time() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
 }
 
 // MPI gives a user's operation no context. It calls it on the thread that polls.
@@ -124,11 +132,14 @@ class MpiCommunicator final : public Communicator {
 
   // Waits for every request made since the last time.
   void complete(Clock::time_point deadline = Clock::time_point::max()) {
-    for (const Backoff backoff(kLongestSleep);; backoff.pause()) {
+    for (Backoff backoff(kLongestSleep);; backoff.pause()) {
+      const auto before = thread_time();
       int done = 0;
       check(MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &done,
                         MPI_STATUSES_IGNORE));
       if (done != 0) break;
+      // A long message moves one fragment at a time, and each needs a poll at both ends.
+      if (thread_time() - before > kBusyPoll) backoff = Backoff(kLongestSleep);
       throw_if_aborted();
       if (Clock::now() > deadline) throw Error("the other ranks did not arrive");
     }

@@ -6,6 +6,7 @@
 #include <array>
 #include <numeric>
 
+#include "kernels/cpu/library.h"
 #include "kernels/cuda/kernels.h"
 
 namespace shardwright::internal {
@@ -71,7 +72,7 @@ class MatMul final : public Kernel {
         handle_(handle),
         is_double_(call.outputs[0].dtype == DType::kFloat64),
         has_bias_(call.inputs.size() == 3),
-        accumulates_(call.attrs.contains("accumulate") && attr<bool>(call.attrs, "accumulate")),
+        accumulates_(accumulates(call)),
         a_(layout_of(call.inputs[0])),
         b_(layout_of(call.inputs[1])),
         c_(layout_of(call.outputs[0])) {

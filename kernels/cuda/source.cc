@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "core/error.h"
+#include "kernels/cpu/library.h"
 
 namespace shardwright::internal {
 namespace {
@@ -17,7 +18,7 @@ constexpr int64_t kThreads = 256;
 // and one thread adds each run of them in order. A key is that pair, in 32 bits each.
 constexpr const char* kScatterAddKernels = R"(
 typedef unsigned long long Key;
-#define OPERANDS const Id* ids, const Row* rows, Sum* table, Key* keys, long long first_row
+#define OPERANDS const Id* ids, const Row* rows, Sum* table, Key* keys ARGUMENT
 
 __device__ float widen(unsigned short bfloat16) { return __uint_as_float((unsigned)bfloat16 << 16); }
 __device__ float widen(float value) { return value; }
@@ -118,15 +119,18 @@ CudaSource scatter_add_source(const Call& call) {
         fmt::format("{}: a scatter-add on CUDA takes under 2^31 ids and table rows, not {} and {}",
                     call.name, count, height));
   }
-  const bool accumulate = call.attrs.contains("accumulate") && attr<bool>(call.attrs, "accumulate");
+  const bool accumulate = accumulates(call);
   CudaSource source;
   source.text = fmt::format(
       "typedef {} Id;\ntypedef {} Sum;\ntypedef {} Row;\nconstexpr bool kAccumulate = {};\n"
-      "constexpr long long kCount = {}, kHeight = {}, kWidth = {}, kTile = {}, kKeys = {};\n{}",
+      "constexpr long long kCount = {}, kHeight = {}, kWidth = {}, kTile = {}, kKeys = {};\n"
+      "#define ARGUMENT{}\n{}",
       call.inputs[0].dtype == DType::kInt32 ? "int" : "long long",
       call.outputs[0].dtype == DType::kFloat32 ? "float" : "double",
       call.inputs[1].dtype == DType::kBFloat16 ? "unsigned short" : "Sum", accumulate, count,
-      height, width, kTile, padded_keys(call), kScatterAddKernels);
+      height, width, kTile, padded_keys(call),
+      call.arguments.empty() ? "\nconstexpr long long first_row = 0;" : " , long long first_row",
+      kScatterAddKernels);
   if (!accumulate) {
     const int64_t blocks = std::min<int64_t>(blocks_for(height * width, 16 * kThreads), 1 << 16);
     source.launches.push_back(launch_of("clear_table", blocks, kThreads));
