@@ -144,6 +144,14 @@ struct PlanData {
   bool operator==(const PlanData&) const = default;
 };
 
+// The signature of the program that a rank of this stage runs.
+std::vector<int64_t> signature_of(const Stage& stage, int64_t rank, int micro_batches);
+
+const Transfer& transfer_of(const PlanData& plan, const Call& call);
+
+// Where a buffer lies in the arena during one micro-batch.
+int64_t offset_of(const Allocation& buffer, int micro_batch);
+
 // What the plan says that one rank will do in each step.
 struct RankCost {
   int64_t arena_bytes = 0;

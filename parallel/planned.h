@@ -20,7 +20,6 @@ struct Decision {
   TensorLayout layout;  // Of its first output.
   bool recompute = false;
   std::string reason;
-  std::vector<int> transfers;  // Those of the forward pass that it causes.
 };
 
 struct Planned {

@@ -1,0 +1,278 @@
+#include "parallel/assign.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "core/op.h"
+#include "parallel/factors.h"
+
+namespace shardwright::internal {
+namespace {
+
+enum class Across : uint8_t { kTime, kRanks };
+
+bool is_forward(const Node& node) { return node.origin.role == Role::kForward; }
+
+int64_t batch_dim(const Node& node) {
+  return node.op->name == "Input" ? attr<int64_t>(node.attrs, "batch_dim") : -1;
+}
+
+// Whether the node is a table look-up that compares ids with this index.
+bool is_table_row(const Node& node, int index) {
+  return node.op->is(kLookup) &&
+         std::any_of(node.body->terms.begin(), node.body->terms.end(), [index](const Term& term) {
+           return term.code == Code::kPosition && term.integer == index;
+         });
+}
+
+// An index is cut at most once in time and once across ranks, and a cut is never taken back, so
+// the sweeps end.
+class Propagation {
+ public:
+  explicit Propagation(const Ir& ir) : ir_(ir), readers_(readers(ir)), made_(ir.values.size()), fixed_(ir.nodes.size()) {
+    nodes_.reserve(ir.nodes.size());
+    for (int n = 0; n < std::ssize(ir.nodes); ++n) {
+      const Node& node = ir.nodes[n];
+      Rule rule = rule_of(ir, node);
+      Cut cut = whole_cut(rule);
+      nodes_.push_back({std::move(rule), std::move(cut)});
+      publish(n);
+      (is_forward(node) ? forward_ : others_).push_back(n);
+      if (!is_forward(node)) continue;
+      for (size_t slot = 0; slot < node.inputs.size(); ++slot) {
+        family_reads_.try_emplace({node.origin.family, node.inputs[slot]}, n, slot);
+      }
+    }
+  }
+
+  void cut_time(int micro_batches) {
+    across_ = Across::kTime;
+    for (int n : forward_) cut_batch(n, {micro_batches, 0});
+    spread(forward_);
+    hoist();
+    spread_to_others();
+  }
+
+  void cut_ranks(const std::vector<Cut>& pins, int ranks) {
+    across_ = Across::kRanks;
+    for (int n : forward_) {
+      if (ir_.nodes[n].pin < 0) continue;
+      Cut& cut = nodes_[n].cut;
+      for (size_t i = 0; i < cut.size(); ++i) cut[i] = overlay(cut[i], pins[ir_.nodes[n].pin][i]);
+      nodes_[n].reason = Reason::kMarked;
+      fixed_[n] = true;
+      publish(n);
+    }
+    if (ranks == 1) return;
+    const std::vector<bool> reached = reached_by_marks();
+    for (int n : forward_) {
+      if (!reached[n] && cut_batch(n, {ranks, 1})) nodes_[n].reason = Reason::kBatchParallel;
+    }
+    spread(forward_);
+    spread_to_others();
+  }
+
+  Assignment finish() { return std::move(nodes_); }
+
+ private:
+  void publish(int n) {
+    const std::vector<int>& outputs = ir_.nodes[n].outputs;
+    for (size_t k = 0; k < outputs.size(); ++k) made_[outputs[k]] = output_layout(nodes_[n].rule, nodes_[n].cut, k);
+  }
+
+  TensorLayout read_layout(int n, size_t slot) const { return input_layout(nodes_[n].rule, nodes_[n].cut, slot); }
+
+  // A node of the backward pass sees a forward value as its own forward node did.
+  TensorLayout seen_layout(const Node& node, int value) const {
+    const auto read = is_forward(node) ? family_reads_.end() : family_reads_.find({node.origin.family, value});
+    return read == family_reads_.end() ? made_[value] : read_layout(read->second.first, read->second.second);
+  }
+
+  bool cut_batch(int n, Axis axis) {
+    const int64_t dim = batch_dim(ir_.nodes[n]);
+    if (dim < 0 || !refine(n, static_cast<int>(dim), {{nodes_[n].rule.indices[dim].extent, {axis}}})) return false;
+    publish(n);
+    return true;
+  }
+
+  bool refine(int n, int index, const DimLayout& offered) {
+    Cut& cut = nodes_[n].cut;
+    const AxisList axes = cut_axes(offered);
+    if (axes.empty() || !nodes_[n].rule.indices[index].cuttable) return false;
+    DimLayout result;
+    if (across_ == Across::kTime) {
+      if (has_time(axes_of(cut))) return false;
+      result = offered;
+    } else {
+      const AxisList devices = without_time(axes);
+      if (devices.empty() || !without_time(cut_axes(cut[index])).empty() || !independent(axes_of(cut), devices)) {
+        return false;
+      }
+      result = overlay(cut[index], offered);
+    }
+    if (result.size() > 1 && is_table_row(ir_.nodes[n], index)) return false;
+    cut[index] = std::move(result);
+    return true;
+  }
+
+  // Takes what it can of `layout` for the operand whose dimensions are `dims`.
+  bool offer(int n, const Rule::Dims& dims, const TensorLayout& layout, Reason reason) {
+    bool changed = false;
+    for (size_t d = 0; d < dims.size(); ++d) {
+      if (layout.dims[d].size() == 1 && layout.dims[d][0].axes.empty()) continue;
+      Shape extents;
+      for (int index : dims[d]) extents.push_back(nodes_[n].rule.indices[index].extent);
+      const std::vector<DimLayout> pieces = split_dim(layout.dims[d], extents);
+      for (size_t i = 0; i < pieces.size(); ++i) changed |= refine(n, dims[d][i], pieces[i]);
+    }
+    if (!changed) return false;
+    if (across_ == Across::kRanks) nodes_[n].reason = reason;
+    publish(n);
+    return true;
+  }
+
+  // Larger inputs choose first, as they cost most to move.
+  bool follow_inputs(int n) {
+    const Node& node = ir_.nodes[n];
+    std::vector<size_t> slots(node.inputs.size());
+    std::iota(slots.begin(), slots.end(), 0);
+    std::stable_sort(slots.begin(), slots.end(), [&](size_t a, size_t b) {
+      return ir_.type(node.inputs[a]).bytes() > ir_.type(node.inputs[b]).bytes();
+    });
+    bool changed = false;
+    for (size_t slot : slots) {
+      changed |= offer(n, nodes_[n].rule.inputs[slot], seen_layout(node, node.inputs[slot]), Reason::kFollowsInputs);
+    }
+    return changed;
+  }
+
+  // The cuts that every user wants: any other would need a gather. An input or a parameter instead
+  // lies as its first marked user wants it, or else its first.
+  std::optional<TensorLayout> wanted_by_users(const Node& node, int value) const {
+    std::vector<int> users = readers_[value];
+    std::erase_if(users, [&](int user) { return ir_.nodes[user].origin.role != node.origin.role; });
+    if (node.op->is(kSource) && !users.empty()) {
+      const auto marked = std::find_if(users.begin(), users.end(), [&](int user) { return ir_.nodes[user].pin >= 0; });
+      users = {marked == users.end() ? users[0] : *marked};
+    }
+    std::optional<TensorLayout> common;
+    for (int user : users) {
+      const std::vector<int>& inputs = ir_.nodes[user].inputs;
+      const TensorLayout wanted = read_layout(user, std::find(inputs.begin(), inputs.end(), value) - inputs.begin());
+      if (!common) common = wanted;
+      for (size_t d = 0; d < wanted.dims.size(); ++d) {
+        if (common->dims[d] != wanted.dims[d]) common->dims[d] = {{ir_.type(value).shape[d], {}}};
+      }
+    }
+    return common;
+  }
+
+  bool follow_users(int n) {
+    const Node& node = ir_.nodes[n];
+    if (across_ == Across::kTime && node.op->is(kSource)) return false;
+    bool changed = false;
+    for (size_t k = 0; k < node.outputs.size(); ++k) {
+      if (const auto wanted = wanted_by_users(node, node.outputs[k])) {
+        changed |= offer(n, nodes_[n].rule.outputs[k], *wanted, Reason::kFollowsUsers);
+      }
+    }
+    return changed;
+  }
+
+  void spread(const std::vector<int>& nodes) {
+    for (bool changed = true; changed;) {
+      changed = false;
+      for (int n : nodes) changed |= !fixed_[n] && follow_inputs(n);
+      for (auto n = nodes.rbegin(); n != nodes.rend(); ++n) changed |= !fixed_[*n] && follow_users(*n);
+    }
+  }
+
+  // The backward pass and the optimizer, once the forward pass is settled.
+  void spread_to_others() {
+    for (int n : others_) {
+      const Node& node = ir_.nodes[n];
+      if (node.like < 0) continue;
+      const TensorLayout layout = seen_layout(node, node.like);
+      for (size_t d = 0; d < layout.dims.size(); ++d) nodes_[n].cut[nodes_[n].rule.outputs[0][d][0]] = layout.dims[d];
+      fixed_[n] = true;
+      publish(n);
+    }
+    spread(others_);
+  }
+
+  bool needs_whole_batch(int n) const {
+    const Node& node = ir_.nodes[n];
+    for (size_t slot = 0; slot < node.inputs.size(); ++slot) {
+      const TensorLayout& given = made_[node.inputs[slot]];
+      if (has_time(cut_axes(given)) && !same_time(given, read_layout(n, slot))) return true;
+    }
+    return has_time(made_[node.outputs[0]].partial);
+  }
+
+  // What needs the whole batch but no parameter, such as a count of targets, is taken out of the
+  // loop with everything before it, so that the loop can use it.
+  void hoist() {
+    std::vector<bool> from_parameter(ir_.nodes.size());
+    std::vector<bool> hoisted(ir_.nodes.size());
+    for (int n : forward_) {
+      from_parameter[n] = ir_.nodes[n].op->name == "Parameter";
+      for (int input : ir_.nodes[n].inputs) {
+        if (from_parameter[ir_.values[input].node]) from_parameter[n] = true;
+      }
+      hoisted[n] = !from_parameter[n] && needs_whole_batch(n);
+    }
+    for (auto n = forward_.rbegin(); n != forward_.rend(); ++n) {
+      if (!hoisted[*n] || ir_.nodes[*n].op->is(kSource)) continue;
+      for (int input : ir_.nodes[*n].inputs) hoisted[ir_.values[input].node] = true;
+      nodes_[*n].cut = whole_cut(nodes_[*n].rule);
+      publish(*n);
+    }
+  }
+
+  // Whether a path of tensors, scalars aside, joins each node to a marked one.
+  std::vector<bool> reached_by_marks() const {
+    std::vector<bool> reached(ir_.nodes.size());
+    std::vector<int> pending;
+    const auto reach = [&](int n) {
+      if (!reached[n] && is_forward(ir_.nodes[n])) pending.push_back(n);
+      reached[n] = true;
+    };
+    for (int n : forward_) {
+      if (ir_.nodes[n].pin >= 0) reach(n);
+    }
+    while (!pending.empty()) {
+      const Node& node = ir_.nodes[pending.back()];
+      pending.pop_back();
+      for (int input : node.inputs) {
+        if (!ir_.type(input).shape.empty()) reach(ir_.values[input].node);
+      }
+      for (int output : node.outputs) {
+        if (!ir_.type(output).shape.empty()) std::for_each(readers_[output].begin(), readers_[output].end(), reach);
+      }
+    }
+    return reached;
+  }
+
+  const Ir& ir_;
+  std::vector<std::vector<int>> readers_;
+  Assignment nodes_;
+  std::vector<TensorLayout> made_;  // For each value, the layout that its node gives it.
+  std::vector<bool> fixed_;
+  std::vector<int> forward_;
+  std::vector<int> others_;
+  // By family and value, the first forward node that reads it, and in which slot.
+  std::map<std::pair<int, int>, std::pair<int, size_t>> family_reads_;
+  Across across_ = Across::kTime;
+};
+
+}  // namespace
+
+Assignment assign_cuts(const Ir& ir, const std::vector<Cut>& pins, int stage_ranks, int micro_batches) {
+  Propagation propagation(ir);
+  if (micro_batches > 1) propagation.cut_time(micro_batches);
+  propagation.cut_ranks(pins, stage_ranks);
+  return propagation.finish();
+}
+
+}  // namespace shardwright::internal

@@ -1,0 +1,25 @@
+// Propagation: from the marks and the batch dimensions to a cut for every node.
+#pragma once
+
+#include <vector>
+
+#include "parallel/cut.h"
+
+namespace shardwright::internal {
+
+enum class Reason : uint8_t { kNothingCuts, kMarked, kBatchParallel, kFollowsInputs, kFollowsUsers };
+
+struct Assigned {
+  Rule rule;
+  Cut cut;
+  Reason reason = Reason::kNothingCuts;
+};
+
+// For each node.
+using Assignment = std::vector<Assigned>;
+
+// Cuts time first, from the inputs' batch dimensions, and then across ranks within it. Any
+// assignment computes the same thing; this one tries to move the least data. `ir` has no composite.
+Assignment assign_cuts(const Ir& ir, const std::vector<Cut>& pins, int stage_ranks, int micro_batches);
+
+}  // namespace shardwright::internal

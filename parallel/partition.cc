@@ -1,0 +1,198 @@
+#include "parallel/partition.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/op.h"
+#include "parallel/factors.h"
+#include "parallel/spread_builder.h"
+
+namespace shardwright::internal {
+namespace {
+
+// The partial sums that pass through a node instead of being reduced before it.
+struct Flow {
+  std::vector<int> slots;  // The inputs in which the node is linear.
+  AxisList devices;        // Over which its result will be partial.
+  AxisList time;
+};
+
+class Partitioner {
+ public:
+  Partitioner(const Ir& ir, const Assignment& assignment, int micro_batches)
+      : ir_(ir), assignment_(assignment), readers_(readers(ir)), builder_(micro_batches), made_(ir.values.size(), -1) {}
+
+  Spread run(const std::vector<SpreadPort>& results) {
+    for (int n = 0; n < std::ssize(ir_.nodes); ++n) {
+      const Node& node = ir_.nodes[n];
+      if (is_made_on_demand(node)) continue;
+      if (node.op->is(kSource)) {
+        add_lasting(n);
+      } else if (node.op->name == "Identity" && made_[node.inputs[0]] < 0) {
+        const auto same = same_as_.find(node.inputs[0]);
+        same_as_[node.outputs[0]] = same == same_as_.end() ? node.inputs[0] : same->second;
+      } else {
+        add_node(n);
+      }
+    }
+    for (const SpreadPort& result : results) {
+      TensorLayout layout = {.dims = layout_of(result.value).dims};
+      for (DimLayout& dim : layout.dims) dim = device_part(dim);
+      builder_.add_port(result.kind, result.name, fetch(result.value, layout, ir_.producer(result.value).origin));
+    }
+    return builder_.finish();
+  }
+
+ private:
+  // Inputs and constants cost nothing to have in any layout, on any stage.
+  static bool is_made_on_demand(const Node& node) {
+    return node.op->name == "Input" || (node.op->is(kFree) && node.inputs.empty());
+  }
+
+  TensorLayout layout_of(int value) const {
+    const int n = ir_.values[value].node;
+    return output_layout(assignment_[n].rule, assignment_[n].cut, value - ir_.nodes[n].outputs[0]);
+  }
+
+  int fetch(int value, const TensorLayout& layout, const Origin& reader) {
+    if (const auto same = same_as_.find(value); same != same_as_.end()) value = same->second;
+    if (made_[value] >= 0) return builder_.convert(made_[value], layout, reader);
+    std::vector<int>& copies = on_demand_[value];
+    for (int copy : copies) {
+      if (builder_[copy].layout == layout && builder_[copy].stage == reader.stage) return copy;
+    }
+    Node producer = ir_.producer(value);
+    producer.origin.stage = reader.stage;
+    const DType dtype = ir_.type(value).dtype;
+    copies.push_back(producer.op->is(kSource)
+                         ? builder_.feed(producer.origin.name, dtype, layout, reader.stage)
+                         : builder_.add(std::move(producer), layout.dims, {dtype}, {layout}, true)[0]);
+    return copies.back();
+  }
+
+  // A parameter, or the optimizer's state.
+  void add_lasting(int n) {
+    Node node = ir_.nodes[n];
+    const int value = node.outputs[0];
+    const PortKind kind = node.op->name == "Parameter" ? PortKind::kParameter : PortKind::kState;
+    const std::string name = attr<std::string>(node.attrs, "name");
+    node.op = &builtin_op("FirstValue");
+    node.origin.role = Role::kInit;
+    made_[value] = builder_.add(std::move(node), assignment_[n].cut, {ir_.type(value).dtype}, {layout_of(value)})[0];
+    builder_.add_port(kind, name, made_[value]);
+  }
+
+  // The axes over which input `slot` is a partial sum that may pass into node `n`. It passes only
+  // where that saves a reduction or makes it no larger.
+  AxisList passing(int n, int slot) const {
+    const Node& node = ir_.nodes[n];
+    const int input = node.inputs[slot];
+    if (made_[input] < 0 || readers_[input].size() > 1) return {};
+    const TensorLayout& layout = builder_[made_[input]].layout;
+    const bool passes = !layout.partial.empty() && layout.combiner == Combiner::kSum &&
+                        layout.dims == input_layout(assignment_[n].rule, assignment_[n].cut, slot).dims &&
+                        independent(without_time(layout.partial), axes_of(assignment_[n].cut)) &&
+                        ir_.type(node.outputs[0]).bytes() <= ir_.type(input).bytes();
+    return passes ? layout.partial : AxisList();
+  }
+
+  // A sum over micro-batches passes if the node can then run in the loop with no reduction there.
+  bool time_passes(int n, const Flow& flow) const {
+    const Node& node = ir_.nodes[n];
+    if (has_time(axes_of(assignment_[n].cut))) return false;
+    for (int slot = 0; slot < std::ssize(node.inputs); ++slot) {
+      const int made = made_[node.inputs[slot]];
+      if (std::find(flow.slots.begin(), flow.slots.end(), slot) == flow.slots.end()) {
+        if (made >= 0 && builder_[made].ready.phase != Phase::kPrologue) return false;
+        continue;
+      }
+      const AxisList axes = passing(n, slot);
+      if (!has_time(axes) || builder_[made].stage != node.origin.stage || !subtract(flow.devices, without_time(axes))) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  Flow choose_flow(int n) const {
+    const Node& node = ir_.nodes[n];
+    if (node.pin >= 0 || node.attrs.contains("complete")) return {};
+    for (std::vector<int> slots : node.op->linear_groups) {
+      if (slots.empty()) {
+        slots.resize(node.inputs.size());
+        std::iota(slots.begin(), slots.end(), 0);
+      }
+      Flow flow{slots, {}, {}};
+      for (int slot : slots) {
+        const AxisList axes = without_time(passing(n, slot));
+        if (block_count(axes) > block_count(flow.devices)) flow.devices = axes;
+      }
+      if (time_passes(n, flow)) flow.time = {passing(n, slots[0]).back()};
+      if (!flow.devices.empty() || !flow.time.empty()) return flow;
+    }
+    return {};
+  }
+
+  int fetch_input(int n, int slot, const Flow& flow) {
+    const Node& node = ir_.nodes[n];
+    TensorLayout layout = input_layout(assignment_[n].rule, assignment_[n].cut, slot);
+    if (std::find(flow.slots.begin(), flow.slots.end(), slot) == flow.slots.end()) {
+      return fetch(node.inputs[slot], layout, node.origin);
+    }
+    // An addend that is not partial over some of the axes is added on one rank along them.
+    const AxisList own = without_time(passing(n, slot));
+    const std::optional<AxisList> missing = subtract(flow.devices, own);
+    layout.partial = as_set(joined(missing ? own : AxisList(), flow.time));
+    const int value = fetch(node.inputs[slot], layout, node.origin);
+    const AxisList replicated = missing.value_or(flow.devices);
+    return replicated.empty() ? value : builder_.add_once(value, replicated, node.origin);
+  }
+
+  void add_node(int n) {
+    Node node = ir_.nodes[n];
+    const Flow flow = choose_flow(n);
+    for (int slot = 0; slot < std::ssize(node.inputs); ++slot) node.inputs[slot] = fetch_input(n, slot, flow);
+    const std::vector<int> outputs = node.outputs;
+    if (node.op->name == "Identity") {
+      made_[outputs[0]] = node.inputs[0];
+      return;
+    }
+
+    std::vector<DType> dtypes;
+    std::vector<TensorLayout> layouts;
+    for (int output : outputs) {
+      dtypes.push_back(ir_.type(output).dtype);
+      TensorLayout& layout = layouts.emplace_back(layout_of(output));
+      layout.partial = as_set(joined(joined(layout.partial, flow.devices), flow.time));
+    }
+    const std::vector<int> made = builder_.add(std::move(node), assignment_[n].cut, dtypes, layouts, is_free(ir_, ir_.nodes[n]));
+    for (size_t k = 0; k < made.size(); ++k) made_[outputs[k]] = made[k];
+    if (ir_.nodes[n].op->is(kContraction)) reduce_at_once(ir_.nodes[n], layouts[0]);
+  }
+
+  // A cut contraction ends in an all-reduce, unless an out_strategy says how it ends.
+  void reduce_at_once(const Node& node, const TensorLayout& layout) {
+    const std::vector<int>& users = readers_[node.outputs[0]];
+    if (has_time(layout.partial) ||
+        std::any_of(users.begin(), users.end(), [&](int user) { return ir_.nodes[user].attrs.contains("out"); })) {
+      return;
+    }
+    made_[node.outputs[0]] = fetch(node.outputs[0], {.dims = layout.dims}, node.origin);
+  }
+
+  const Ir& ir_;
+  const Assignment& assignment_;
+  std::vector<std::vector<int>> readers_;
+  SpreadBuilder builder_;
+  std::vector<int> made_;  // For each value, the spread one; -1 if it is made on demand.
+  std::map<int, std::vector<int>> on_demand_;  // The copies made of such a value so far.
+  std::map<int, int> same_as_;                 // For an Identity of one, that value.
+};
+
+}  // namespace
+
+Spread partition(const Ir& ir, const Assignment& assignment, const std::vector<SpreadPort>& results, int micro_batches) {
+  return Partitioner(ir, assignment, micro_batches).run(results);
+}
+
+}  // namespace shardwright::internal

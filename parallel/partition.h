@@ -1,0 +1,57 @@
+// From a graph for one device and its cuts to the graph that every rank of a stage runs.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "parallel/assign.h"
+#include "parallel/plan_data.h"
+
+namespace shardwright::internal {
+
+// When something happens in a step. The prologue and the epilogue pass values between stages in
+// both directions, and so have several rounds.
+struct Moment {
+  Phase phase = Phase::kPrologue;
+  int round = 0;
+
+  auto operator<=>(const Moment&) const = default;
+};
+
+struct SpreadValue {
+  DType dtype = DType::kFloat32;
+  TensorLayout layout;
+  int stage = 0;
+  Moment ready;
+  int node = -1;     // None for a feed.
+  int storage = -1;  // The value whose memory it is written over, if any.
+};
+
+struct SpreadNode {
+  Node node;  // Its inputs and outputs are spread values.
+  Cut cut;
+  Moment moment;
+  bool free = false;
+  int transfer = -1;  // Between stages, the node is on the sender's.
+};
+
+struct SpreadPort {
+  PortKind kind = PortKind::kOutput;
+  std::string name;
+  int value = 0;
+};
+
+struct Spread {
+  std::vector<SpreadValue> values;
+  std::vector<SpreadNode> nodes;
+  std::vector<Transfer> transfers;
+  std::vector<SpreadPort> ports;
+  // The launch arguments that its nodes' bodies already use.
+  std::vector<Argument> arguments;
+};
+
+// Puts a transfer wherever a value is needed in another layout or on another stage; nothing else
+// makes collectives. `results` name the values of `ir` that are read after a step.
+Spread partition(const Ir& ir, const Assignment& assignment, const std::vector<SpreadPort>& results, int micro_batches);
+
+}  // namespace shardwright::internal

@@ -1,0 +1,189 @@
+#include "parallel/spread_builder.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "core/op.h"
+#include "parallel/factors.h"
+
+namespace shardwright::internal {
+namespace {
+
+bool is_cut_in_time(const TensorLayout& layout) { return has_time(cut_axes(layout)); }
+bool varies_in_time(const TensorLayout& layout) { return is_cut_in_time(layout) || has_time(layout.partial); }
+
+Phase phase_of(Role role) {
+  if (role == Role::kForward) return Phase::kForward;
+  if (role == Role::kBackward) return Phase::kBackward;
+  return role == Role::kOptimizer ? Phase::kEpilogue : Phase::kUpdate;
+}
+
+TensorLayout with_partial(TensorLayout layout, AxisList partial) {
+  layout.partial = as_set(std::move(partial));
+  if (layout.partial.empty()) layout.combiner = Combiner::kSum;
+  return layout;
+}
+
+// One of the planner's own ops, on operands of the given types.
+Node make_node(std::string_view op, Attrs attrs, std::vector<int> inputs, const Types& types, Origin origin) {
+  const auto scratch = std::make_shared<Ir>();
+  scratch->origin = std::move(origin);
+  Node node{.op = &builtin_op(op), .attrs = std::move(attrs)};
+  for (const TensorType& type : types) node.inputs.push_back(scratch->append({.op = &builtin_op("Input")}, {type})[0]);
+  internal::apply(scratch, std::move(node));
+  Node made = std::move(scratch->nodes.back());
+  made.inputs = std::move(inputs);
+  return made;
+}
+
+}  // namespace
+
+Moment SpreadBuilder::moment_of(const Node& node, bool in_loop) const {
+  const Role role = node.origin.role;
+  if (role == Role::kInit) return {Phase::kInit};
+  const bool by_role = !looped_ || in_loop || role > Role::kBackward;
+  Moment moment{by_role ? phase_of(role) : Phase::kPrologue};
+  for (int input : node.inputs) {
+    if (in_loop && (*this)[input].ready.phase > Phase::kBackward) refuse_loop(node, input);
+    moment = std::max(moment, (*this)[input].ready);
+  }
+  return moment;
+}
+
+void SpreadBuilder::refuse_loop(const Node& node, int late_value) const {
+  // The first node after the loop on the way to this one is the one that needs the whole batch.
+  const Node* culprit = &node;
+  for (int value = late_value; value >= 0;) {
+    const SpreadNode& producer = spread_.nodes[(*this)[value].node];
+    if (producer.moment.phase <= Phase::kBackward) {
+      if (culprit->origin.role != Role::kForward) culprit = &producer.node;
+      break;
+    }
+    if (producer.transfer < 0) culprit = &producer.node;
+    const std::vector<int>& inputs = producer.node.inputs;
+    const auto late = std::find_if(inputs.begin(), inputs.end(),
+                                   [&](int input) { return (*this)[input].ready.phase > Phase::kBackward; });
+    value = late == inputs.end() ? -1 : *late;
+  }
+  throw PlanError(fmt::format(
+      "{}: it needs a value of the whole batch, but {}{} needs the result while there are "
+      "micro-batches still to run. Plan with num_micro_batches=1, or keep samples apart until a "
+      "final sum or mean.",
+      describe(culprit->origin), node.origin.role == Role::kForward ? "" : "the gradient of ",
+      describe(Origin{.name = node.origin.name, .op = node.origin.op})));
+}
+
+int SpreadBuilder::append(SpreadNode node, SpreadValue output) {
+  output.node = static_cast<int>(spread_.nodes.size());
+  node.node.outputs = {static_cast<int>(spread_.values.size())};
+  spread_.values.push_back(std::move(output));
+  spread_.nodes.push_back(std::move(node));
+  return spread_.nodes.back().node.outputs[0];
+}
+
+std::vector<int> SpreadBuilder::add(Node node, Cut cut, const std::vector<DType>& dtypes,
+                                    const std::vector<TensorLayout>& layouts, bool free) {
+  const Moment moment = moment_of(node, varies_in_time(layouts[0]));
+  // A constant is made where it is read, and so is never the reason to wait.
+  const Moment ready = node.inputs.empty() ? Moment() : moment;
+  node.outputs.clear();
+  for (size_t k = 0; k < layouts.size(); ++k) {
+    node.outputs.push_back(static_cast<int>(spread_.values.size()));
+    spread_.values.push_back({dtypes[k], layouts[k], node.origin.stage, ready, static_cast<int>(spread_.nodes.size())});
+  }
+  spread_.nodes.push_back({std::move(node), std::move(cut), moment, free});
+  return spread_.nodes.back().node.outputs;
+}
+
+int SpreadBuilder::feed(const std::string& name, DType dtype, const TensorLayout& layout, int stage) {
+  const auto value = static_cast<int>(spread_.values.size());
+  spread_.values.push_back({dtype, layout, stage});
+  add_port(PortKind::kFeed, name, value);
+  return value;
+}
+
+void SpreadBuilder::add_port(PortKind kind, std::string name, int value) {
+  spread_.ports.push_back({kind, std::move(name), value});
+}
+
+int SpreadBuilder::accumulate(int value) {
+  const SpreadValue from = (*this)[value];
+  const TensorLayout layout = with_partial(from.layout, without_time(from.layout.partial));
+  for (int made : converted_[value]) {
+    if ((*this)[made].layout == layout) return made;
+  }
+  const Origin origin = spread_.nodes[from.node].node.origin;
+  // Sums over micro-batches are not rounded to bfloat16 on the way.
+  const Shape shape = global_shape(layout);
+  const TensorType total{from.dtype == DType::kBFloat16 ? DType::kFloat32 : from.dtype, shape};
+  const Attrs attrs = {{"combiner", static_cast<int64_t>(from.layout.combiner)}, {"shape", shape}, {"dtype", total.dtype}};
+  const int start = append({make_node("Neutral", attrs, {}, {}, origin), layout.dims}, {total.dtype, layout, from.stage});
+  const Moment after{Phase::kEpilogue};
+  int sum = append({make_node("Accumulate", attrs, {start, value}, {total, {from.dtype, shape}}, origin), layout.dims, from.ready},
+                         {total.dtype, layout, from.stage, after, -1, start});
+  if (total.dtype != from.dtype) {
+    sum = append({make_node("Cast", {{"dtype", from.dtype}}, {sum}, {total}, origin), layout.dims, after},
+                 {from.dtype, layout, from.stage, after});
+  }
+  converted_[value].push_back(sum);
+  return sum;
+}
+
+int SpreadBuilder::move(int value, const Move& move, int stage, const Origin& reader) {
+  for (int made : converted_[value]) {
+    if ((*this)[made].layout == move.to && (*this)[made].stage == stage) return made;
+  }
+  const SpreadValue from = (*this)[value];
+  Node node{.op = &builtin_op("Transfer"),
+            .attrs = {{"transfer", std::ssize(spread_.transfers)}},
+            .inputs = {value},
+            .origin = reader};
+  node.origin.stage = from.stage;
+  const bool enters_loop = is_cut_in_time(move.to) && !is_cut_in_time(from.layout);
+  const bool leaves_loop = is_cut_in_time(from.layout) && !is_cut_in_time(move.to);
+  // Without a loop, a parameter is resharded where it is read, and does not wait in memory.
+  const bool with_reader = enters_loop || (!looped_ && stage == from.stage && from.ready == Moment());
+  const Moment moment = with_reader ? moment_of(node, enters_loop) : from.ready;
+  Moment ready = leaves_loop ? Moment{Phase::kEpilogue} : moment;
+  if (stage != from.stage && (moment.phase == Phase::kPrologue || moment.phase == Phase::kEpilogue)) ++ready.round;
+
+  const auto transfer = static_cast<int>(spread_.transfers.size());
+  spread_.transfers.push_back({move.kind, reader.name, moment.phase, from.dtype, from.layout, move.to, from.stage, stage, move.group});
+  const int result = append({std::move(node), {}, moment, false, transfer}, {from.dtype, move.to, stage, ready});
+  converted_[value].push_back(result);
+  return result;
+}
+
+int SpreadBuilder::reshard_in_stage(int value, const TensorLayout& layout, const Origin& reader) {
+  if ((*this)[value].layout == layout) return value;
+  for (const Move& step : reshard((*this)[value].layout, layout)) value = move(value, step, (*this)[value].stage, reader);
+  return value;
+}
+
+int SpreadBuilder::convert(int value, const TensorLayout& layout, const Origin& reader) {
+  const auto now = [&]() -> const TensorLayout& { return (*this)[value].layout; };
+  if (has_time(now().partial) && !has_time(layout.partial)) value = accumulate(value);
+  if (is_cut_in_time(now()) && !same_time(now(), layout)) {
+    TensorLayout whole_batch = {.dims = layout.dims};
+    for (DimLayout& dim : whole_batch.dims) dim = device_part(dim);
+    value = reshard_in_stage(value, whole_batch, reader);
+  }
+  if ((*this)[value].stage != reader.stage) {
+    if (now().partial != layout.partial) value = reshard_in_stage(value, {.dims = now().dims}, reader);
+    // What every micro-batch reads a part of is sent once.
+    const TensorLayout sent = same_time(now(), layout) ? layout : now();
+    value = move(value, {TransferKind::kSend, sent, exchange_group(now(), sent)}, reader.stage, reader);
+  }
+  return reshard_in_stage(value, layout, reader);
+}
+
+int SpreadBuilder::add_once(int value, const AxisList& axes, const Origin& reader) {
+  const SpreadValue from = (*this)[value];
+  const Attrs attrs = {{"digit", std::ssize(spread_.arguments)}};
+  spread_.arguments.push_back({0, {block_count(axes), axes}});
+  return add(make_node("Once", attrs, {value}, {{from.dtype, global_shape(from.layout)}}, reader), from.layout.dims,
+             {from.dtype}, {with_partial(from.layout, joined(from.layout.partial, axes))})[0];
+}
+
+}  // namespace shardwright::internal

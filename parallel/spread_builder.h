@@ -1,0 +1,49 @@
+// Appends to a spread graph, and brings its values into the layouts that their readers want.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "parallel/partition.h"
+#include "parallel/reshard.h"
+
+namespace shardwright::internal {
+
+class SpreadBuilder {
+ public:
+  explicit SpreadBuilder(int micro_batches) : looped_(micro_batches > 1) {}
+
+  const SpreadValue& operator[](int value) const { return spread_.values[value]; }
+
+  // Adds a node on its origin's stage, as early as its inputs allow, and returns its outputs.
+  // Throws a PlanError if it is in the loop over micro-batches but an input is ready only after it.
+  std::vector<int> add(Node node, Cut cut, const std::vector<DType>& dtypes,
+                       const std::vector<TensorLayout>& layouts, bool free = false);
+
+  // An input in one layout, which each rank reads for itself.
+  int feed(const std::string& name, DType dtype, const TensorLayout& layout, int stage);
+  void add_port(PortKind kind, std::string name, int value);
+
+  // `value` in `layout` on the stage of `reader`. `layout` is partial only over axes that `value`
+  // is partial over, and then has the same cuts. Each conversion is made once.
+  int convert(int value, const TensorLayout& layout, const Origin& reader);
+
+  // `value`, which is replicated along `axes`, as a partial sum over them.
+  int add_once(int value, const AxisList& axes, const Origin& reader);
+
+  Spread finish() { return std::move(spread_); }
+
+ private:
+  Moment moment_of(const Node& node, bool in_loop) const;
+  int append(SpreadNode node, SpreadValue output);
+  int accumulate(int value);
+  int move(int value, const Move& move, int stage, const Origin& reader);
+  int reshard_in_stage(int value, const TensorLayout& layout, const Origin& reader);
+  [[noreturn]] void refuse_loop(const Node& node, int late_value) const;
+
+  bool looped_;
+  Spread spread_;
+  std::map<int, std::vector<int>> converted_;  // For each value, those made from it by one step.
+};
+
+}  // namespace shardwright::internal

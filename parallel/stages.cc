@@ -1,0 +1,100 @@
+#include "parallel/stages.h"
+
+#include <fmt/format.h>
+
+#include <map>
+#include <set>
+
+#include "core/marks.h"
+
+namespace shardwright::internal {
+namespace {
+
+int marked_stage(const Node& node) { return node.marks ? node.marks->stage : -1; }
+
+// For each node, the marked node that decides its stage: itself, an ancestor, or none (-1).
+std::vector<int> find_anchors(const Ir& ir) {
+  std::vector<int> anchors(ir.nodes.size(), -1);
+  const auto stage = [&](int anchor) { return anchor < 0 ? -1 : marked_stage(ir.nodes[anchor]); };
+  for (int n = 0; n < std::ssize(ir.nodes); ++n) {
+    const Node& node = ir.nodes[n];
+    for (int input : node.inputs) {
+      const int anchor = anchors[ir.values[input].node];
+      if (stage(anchor) > stage(anchors[n])) anchors[n] = anchor;
+    }
+    if (marked_stage(node) < 0) continue;
+    if (marked_stage(node) < stage(anchors[n])) {
+      throw PlanError(fmt::format(
+          "{0}: it is on stage {1}, but depends on {2} on stage {3}. A value cannot go back to an "
+          "earlier stage; use set_stage({3}) or later here.",
+          describe(node.origin), marked_stage(node), describe(ir.nodes[anchors[n]].origin), stage(anchors[n])));
+    }
+    anchors[n] = n;
+  }
+  return anchors;
+}
+
+std::vector<std::set<int>> stages_of_nodes(const Ir& ir) {
+  const std::vector<int> anchors = find_anchors(ir);
+  std::vector<std::set<int>> stages(ir.nodes.size());
+  for (int n = static_cast<int>(ir.nodes.size()); n-- > 0;) {
+    std::set<int>& own = stages[n];
+    if (anchors[n] >= 0) own = {marked_stage(ir.nodes[anchors[n]])};
+    if (own.empty()) own = {0};
+    if (ir.nodes[n].op->is(kSource)) own = {*own.begin()};
+    for (int input : ir.nodes[n].inputs) stages[ir.values[input].node].insert(own.begin(), own.end());
+  }
+  return stages;
+}
+
+}  // namespace
+
+int count_stages(const Ir& ir, int devices) {
+  std::map<int, const Node*> used;
+  for (const Node& node : ir.nodes) {
+    if (marked_stage(node) >= 0) used.emplace(marked_stage(node), &node);
+  }
+  int count = 0;
+  for (const auto& [stage, node] : used) {
+    if (stage != count) {
+      throw PlanError(fmt::format(
+          "{}: it is on stage {}, but no primitive that the outputs depend on is marked for stage "
+          "{}. Stages count from 0 and none may be empty; mark one with set_stage({}).",
+          describe(node->origin), stage, count, count));
+    }
+    ++count;
+  }
+  if (count > 0 && devices % count != 0) {
+    throw PlanError(fmt::format(
+        "{}: its stage makes {} stages, which cannot have equal shares of {} device(s). Plan for a "
+        "multiple of {} devices.",
+        describe(used.rbegin()->second->origin), count, devices, count));
+  }
+  return std::max(count, 1);
+}
+
+Rewritten assign_stages(const Ir& ir) {
+  const std::vector<std::set<int>> stages = stages_of_nodes(ir);
+  Rewriter rewriter(ir);
+  std::map<std::pair<int, int>, Tensor> copies;  // By value and stage, all but the first.
+  for (size_t n = 0; n < ir.nodes.size(); ++n) {
+    const Node& node = ir.nodes[n];
+    for (int stage : stages[n]) {
+      Tensors inputs = rewriter.begin(node);
+      rewriter.ir()->origin->stage = stage;
+      for (size_t i = 0; i < inputs.size(); ++i) {
+        const auto copy = copies.find({node.inputs[i], stage});
+        if (copy != copies.end()) inputs[i] = copy->second;
+      }
+      const Tensors results = rewriter.copy(node, inputs);
+      if (stage == *stages[n].begin()) {
+        rewriter.replace(node, results);
+        continue;
+      }
+      for (size_t k = 0; k < results.size(); ++k) copies[{node.outputs[k], stage}] = results[k];
+    }
+  }
+  return rewriter.finish();
+}
+
+}  // namespace shardwright::internal

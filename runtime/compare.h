@@ -1,0 +1,12 @@
+// Comparing a plan with one device.
+#pragma once
+
+#include "runtime/local_job.h"
+#include "runtime/verify.h"
+
+namespace shardwright::internal {
+
+// As `verify`, on devices of the caller's choice.
+Verification compare_with_one_device(const Plan& plan, const Arrays& feeds, int steps, const DeviceFactory& make_device);
+
+}  // namespace shardwright::internal

@@ -1,0 +1,148 @@
+#include "runtime/rank_program.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+
+#include "parallel/check.h"
+#include "parallel/route.h"
+
+namespace shardwright::internal {
+namespace {
+
+Collective::Kind collective_kind(TransferKind kind) {
+  if (kind == TransferKind::kAllReduce) return Collective::Kind::kAllReduce;
+  if (kind == TransferKind::kAllGather) return Collective::Kind::kAllGather;
+  return kind == TransferKind::kReduceScatter ? Collective::Kind::kReduceScatter : Collective::Kind::kExchange;
+}
+
+std::byte* first_element(std::byte* buffer, const View& view) { return buffer + view.offset * size_of(view.dtype); }
+
+}  // namespace
+
+RankProgram::RankProgram(const PlanData& plan, Device& device, Communicator& communicator)
+    : plan_(plan),
+      program_(plan.program_of(communicator.rank())),
+      stage_(communicator.rank() / plan.stage_ranks),
+      rank_(communicator.rank() % plan.stage_ranks) {
+  check_ports();
+  connect(communicator);
+  arena_ = device.allocate(std::max(program_.arena_bytes, kBufferAlignment));
+  compile(device);
+  for (const Entry& entry : program_.order) {
+    const Task& task = program_.tasks[entry.task];
+    std::vector<Step>& steps = task.phase == Phase::kInit ? init_ : task.phase == Phase::kUpdate ? update_ : gradients_;
+    for (const Instruction& instruction : task.instructions) {
+      const Run run = {instruction.call, entry.micro_batch};
+      const Call& call = program_.calls[instruction.call];
+      if (instruction.kind == Instruction::Kind::kLaunch) {
+        steps.emplace_back(Launch{kernels_.at(&call).get(), operands_of(run), matrix_flops(call)});
+      } else if (instruction.kind == Instruction::Kind::kStart) {
+        steps.emplace_back(Start{&(exchanges_[run] = exchange_of(run))});
+      } else {
+        steps.emplace_back(Wait{&exchanges_.at(run)});
+      }
+    }
+  }
+}
+
+RankProgram::~RankProgram() = default;
+
+void RankProgram::check_ports() const {
+  const std::vector<Port>& ports = plan_.stages[stage_].ports;
+  for (size_t p = 0; p < ports.size(); ++p) {
+    for (int t = 0; t < (has_time(cut_axes(ports[p].layout)) ? plan_.micro_batches : 1); ++t) {
+      const TensorType type{ports[p].dtype, local_shape(ports[p].layout, {rank_, t})};
+      if (type.bytes() > program_.buffers[program_.port_buffers[p]].bytes) {
+        refuse_plan(fmt::format("the buffer of \"{}\" is too small", ports[p].name));
+      }
+    }
+  }
+}
+
+// Every stage is divided in each way that any stage needs, since all ranks connect together.
+void RankProgram::connect(Communicator& communicator) {
+  std::vector<std::vector<int>> members;
+  for (const Transfer& transfer : plan_.transfers) {
+    if (!is_named(transfer.kind) || std::find(groups_.begin(), groups_.end(), transfer.group) != groups_.end()) continue;
+    groups_.push_back(transfer.group);
+    members.push_back(group_of(rank_, transfer.group));
+    for (int& member : members.back()) member += stage_ * plan_.stage_ranks;
+  }
+  communicator.connect(members);
+}
+
+void RankProgram::compile(Device& device) {
+  std::vector<const Call*> calls;
+  for (const Call& call : program_.calls) {
+    if (call.kind != CallKind::kTransfer) calls.push_back(&call);
+  }
+  for (const Entry& entry : program_.order) {
+    for (const Instruction& instruction : program_.tasks[entry.task].instructions) {
+      if (instruction.kind != Instruction::Kind::kStart) continue;
+      const Call& call = program_.calls[instruction.call];
+      std::unique_ptr<Route>& route = routes_[{instruction.call, entry.micro_batch}];
+      if (route) continue;
+      route = std::make_unique<Route>(route_of(transfer_of(plan_, call), plan_.stage_ranks, stage_, {rank_, entry.micro_batch}));
+      if (route->staging_bytes > call.workspace_bytes) refuse_plan(fmt::format("\"{}\" has too little staging memory", call.name));
+      for (const Call& copy : route->before) calls.push_back(&copy);
+      for (const Call& copy : route->after) calls.push_back(&copy);
+    }
+  }
+  std::vector<std::shared_ptr<Kernel>> kernels = device.prepare(calls);
+  for (size_t i = 0; i < calls.size(); ++i) kernels_[calls[i]] = std::move(kernels[i]);
+}
+
+std::byte* RankProgram::address(int buffer, int micro_batch) const {
+  return arena_->data() + offset_of(program_.buffers[buffer], micro_batch);
+}
+
+Operands RankProgram::operands_of(Run run) const {
+  const auto [id, t] = run;
+  const Call& call = program_.calls[id];
+  Operands operands;
+  for (const View& view : call.inputs) operands.inputs.push_back(first_element(address(view.buffer, t), view));
+  for (const View& view : call.outputs) operands.outputs.push_back(first_element(address(view.buffer, t), view));
+  for (int number : call.arguments) {
+    const Argument& argument = plan_.arguments[number];
+    operands.arguments.push_back(argument.constant + block_of(argument.block, {rank_, t}).begin);
+  }
+  if (program_.workspaces[id] >= 0) operands.workspace = address(program_.workspaces[id], t);
+  return operands;
+}
+
+Exchange RankProgram::exchange_of(Run run) const {
+  const Transfer& transfer = transfer_of(plan_, program_.calls[run.first]);
+  const Route& route = *routes_.at(run);
+  const Operands ends = operands_of(run);
+  const std::array<std::byte*, 3> areas = {ends.inputs.empty() ? nullptr : ends.inputs[0],
+                                           ends.outputs.empty() ? nullptr : ends.outputs[0], ends.workspace};
+  const auto launches_of = [&](const std::vector<Call>& copies) {
+    std::vector<Launch> launches;
+    for (const Call& copy : copies) {
+      const View& from = copy.inputs[0];
+      const View& to = copy.outputs[0];
+      launches.push_back({kernels_.at(&copy).get(),
+                          {.inputs = {first_element(areas.at(from.buffer), from)}, .outputs = {first_element(areas.at(to.buffer), to)}}});
+    }
+    return launches;
+  };
+  const auto data_of = [&](const Stretch& stretch) { return areas.at(stretch.area) + stretch.offset; };
+
+  Exchange exchange{.before = launches_of(route.before), .members = block_count(transfer.group), .after = launches_of(route.after)};
+  if (route.sends.empty() && route.receives.empty()) return exchange;
+  Collective collective{.kind = collective_kind(transfer.kind), .dtype = transfer.dtype, .combiner = transfer.from.combiner, .count = route.count};
+  if (is_named(transfer.kind)) {
+    collective.group = static_cast<int>(std::find(groups_.begin(), groups_.end(), transfer.group) - groups_.begin());
+    collective.send = data_of(route.sends[0]);
+    collective.receive = data_of(route.receives[0]);
+  } else {
+    for (const Stretch& send : route.sends) collective.sends.push_back({send.peer, data_of(send), send.bytes});
+    for (const Stretch& receive : route.receives) collective.receives.push_back({receive.peer, data_of(receive), receive.bytes});
+  }
+  exchange.collective = std::move(collective);
+  return exchange;
+}
+
+}  // namespace shardwright::internal

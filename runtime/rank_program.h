@@ -1,0 +1,81 @@
+// A plan specialised for one rank: its arena, its compiled kernels, and a flat list of steps with
+// every address filled in, so that running a step decides and allocates nothing.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "comm/communicator.h"
+#include "core/device.h"
+#include "parallel/plan_data.h"
+
+namespace shardwright::internal {
+
+struct Route;
+
+struct Launch {
+  Kernel* kernel = nullptr;
+  Operands operands;
+  int64_t matrix_flops = 0;
+};
+
+// One run of a transfer.
+struct Exchange {
+  std::vector<Launch> before;
+  std::optional<Collective> collective;  // None where this rank has nothing to send or receive.
+  int64_t members = 1;
+  int64_t ticket = 0;
+  std::vector<Launch> after;
+};
+
+struct Start {
+  Exchange* exchange = nullptr;
+};
+
+struct Wait {
+  Exchange* exchange = nullptr;
+};
+
+using Step = std::variant<Launch, Start, Wait>;
+
+class RankProgram {
+ public:
+  // Connects the communicator. The arguments outlive the program.
+  RankProgram(const PlanData& plan, Device& device, Communicator& communicator);
+  ~RankProgram();
+
+  const std::vector<Step>& init() const { return init_; }
+  // All of a step but its update.
+  const std::vector<Step>& gradients() const { return gradients_; }
+  const std::vector<Step>& update() const { return update_; }
+
+  std::byte* port_address(size_t port, int micro_batch) const { return address(program_.port_buffers[port], micro_batch); }
+
+ private:
+  using Run = std::pair<int, int>;  // A call and a micro-batch.
+
+  void connect(Communicator& communicator);
+  void compile(Device& device);
+  void check_ports() const;
+  std::byte* address(int buffer, int micro_batch) const;
+  Operands operands_of(Run run) const;
+  Exchange exchange_of(Run run) const;
+
+  const PlanData& plan_;
+  const Program& program_;
+  int stage_;
+  int rank_;  // Within the stage.
+  std::vector<AxisList> groups_;
+  std::unique_ptr<Buffer> arena_;
+  std::map<Run, std::unique_ptr<Route>> routes_;
+  std::map<const Call*, std::shared_ptr<Kernel>> kernels_;
+  std::map<Run, Exchange> exchanges_;
+  std::vector<Step> init_;
+  std::vector<Step> gradients_;
+  std::vector<Step> update_;
+};
+
+}  // namespace shardwright::internal

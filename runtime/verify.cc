@@ -1,0 +1,102 @@
+#include "runtime/verify.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <limits>
+
+#include "parallel/planned.h"
+#include "runtime/compare.h"
+
+namespace shardwright {
+namespace internal {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+double difference(double a, double b) {
+  if (a == b || (std::isnan(a) && std::isnan(b))) return 0;
+  return std::isfinite(a) && std::isfinite(b) ? std::abs(a - b) : kInfinity;
+}
+
+// Differences count against the largest magnitude in all of `expected`, since one small tensor may
+// be nothing but rounding noise.
+void compare(const Arrays& expected, const Arrays& actual, const std::function<std::string(const std::string&)>& place, Verification& result) {
+  double scale = std::numeric_limits<double>::min();
+  for (const auto& [name, array] : expected) {
+    for (double value : array.values()) {
+      if (std::isfinite(value)) scale = std::max(scale, std::abs(value));
+    }
+  }
+  for (const auto& [name, array] : expected) {
+    const std::vector<double> wanted = array.values();
+    const std::vector<double> got = actual.at(name).values();
+    double largest = 0;
+    for (size_t i = 0; i < wanted.size(); ++i) largest = std::max(largest, difference(wanted[i], got[i]));
+    if (largest / scale > result.error || result.worst.empty()) {
+      result.error = largest / scale;
+      result.worst = place(name);
+    }
+  }
+}
+
+// The same graph with no recomputation, so that the reference shares as little as it can.
+std::shared_ptr<const Ir> plain(const Ir& graph) {
+  auto copy = std::make_shared<Ir>(graph);
+  for (Node& node : copy->nodes) node.origin.recompute = false;
+  return copy;
+}
+
+}  // namespace
+
+Verification compare_with_one_device(const Plan& plan, const Arrays& feeds, int steps, const DeviceFactory& make_device) {
+  if (steps < 1) throw ValueError(fmt::format("verify needs at least 1 step, not {}", steps));
+  const Planned& planned = PlanAccess::get(plan);
+  check_feeds(planned, feeds);
+  PlanOptions options = planned.options;
+  options.device = DeviceKind::kCpu;
+  options.precision = Precision::kFp64;
+  LocalJob spread(make_plan(planned.graph, planned.outputs, options), make_device);
+  options.mode = Mode::kStandAlone;
+  options.num_micro_batches = 1;
+  LocalJob single(make_plan(plain(*planned.graph), planned.outputs, options), make_device);
+
+  Verification result;
+  for (int step = 1; step <= steps; ++step) {
+    spread.run(feeds);
+    single.run(feeds);
+    const auto check = [&](const Arrays& expected, const Arrays& actual, std::string_view what) {
+      compare(expected, actual, [&](const std::string& name) {
+        return name.starts_with('$') ? fmt::format("{} at step {}", name.substr(1), step)
+                                     : fmt::format("{} \"{}\" at step {}", what, name, step);
+      }, result);
+    };
+    Arrays outputs = single.read(PortKind::kOutput);
+    const Arrays spread_outputs = spread.read(PortKind::kOutput);
+    for (std::string_view name : {kGradNormOutput, kLearningRateOutput}) {
+      Arrays alone;
+      alone.insert(outputs.extract(std::string(name)));
+      check(alone, spread_outputs, "");
+    }
+    check(outputs, spread_outputs, "");
+    check(single.read(PortKind::kGradient), spread.read(PortKind::kGradient), "gradient of");
+    check(single.read(PortKind::kParameter), spread.read(PortKind::kParameter), "weights of");
+  }
+  result.ok = result.error <= result.tolerance;
+  return result;
+}
+
+}  // namespace internal
+
+Verification verify(const Plan& plan, const Arrays& feeds, int steps) { return internal::compare_with_one_device(plan, feeds, steps, {}); }
+
+std::vector<Array> forward(const std::vector<Tensor>& outputs, const Arrays& feeds, int devices) {
+  internal::LocalJob job(plan(outputs, {.devices = devices}));
+  job.run(feeds);
+  Arrays named = job.read(internal::PortKind::kOutput);
+  std::vector<Array> results;
+  for (size_t i = 0; i < outputs.size(); ++i) results.push_back(std::move(named.at(internal::output_name(i))));
+  return results;
+}
+
+}  // namespace shardwright
