@@ -1,5 +1,6 @@
 // Reading boxes of a checkpoint's tensors.
 
+#include "parallel/region.h"
 #include "parallel/types_proto.h"
 #include "runtime/boxes.h"
 #include "runtime/checkpoint.h"
@@ -11,24 +12,10 @@ namespace {
 
 using StoredPiece = proto::Manifest::Piece;
 
-// Empty along some dimension if they do not meet.
-Box overlap(Box a, const Box& b) {
-  for (size_t d = 0; d < a.size(); ++d) {
-    a[d].begin = std::max(a[d].begin, b[d].begin);
-    a[d].end = std::max(a[d].begin, std::min(a[d].end, b[d].end));
-  }
-  return a;
-}
-
-// The bytes from the first element of `part` to the end of its last, in a dense copy of `whole`.
-Range stretch_of(const Box& part, const Box& whole, int64_t width) {
-  const Shape strides = dense_strides(shape_of(whole));
-  Range bytes = {0, width};
-  for (size_t d = 0; d < part.size(); ++d) {
-    bytes.begin += (part[d].begin - whole[d].begin) * strides[d] * width;
-    bytes.end += (part[d].end - 1 - whole[d].begin) * strides[d] * width;
-  }
-  return bytes;
+Region box_region(const Box& box) {
+  Region region;
+  for (const Range& range : box) region.push_back({range});
+  return region;
 }
 
 }  // namespace
@@ -51,18 +38,19 @@ struct Checkpoint::State {
     return files.try_emplace(index, file, path).first->second;
   }
 
-  // Calls `use` with the bytes of the piece that hold `part`, once they have matched their hashes.
-  void with_bytes(const StoredPiece& piece, DType dtype, const Box& part,
+  // Calls `use` with the first element of a view of the piece, once the chunks that the view spans
+  // have matched their hashes.
+  void with_bytes(const StoredPiece& piece, const View& view,
                   const std::function<void(const std::byte*)>& use) {
     const SafetensorsFile& file = open(piece.file());
-    const Box box = box_of(piece);
     const auto entry = file.entries().find(piece.key());
-    if (entry == file.entries().end() || entry->second.type != TensorType{dtype, shape_of(box)}) {
+    if (entry == file.entries().end() ||
+        entry->second.type != TensorType{view.dtype, shape_of(box_of(piece))}) {
       refuse_file(path_of(piece.file()),
                   fmt::format("does not hold \"{}\" as the manifest says", piece.key()));
     }
     const std::string_view bytes = entry->second.bytes;
-    const Range stretch = stretch_of(part, box, size_of(dtype));
+    const Range stretch = {view.offset * size_of(view.dtype), reach(view)};
     const int64_t chunk_bytes = manifest.chunk_bytes();
     for (int64_t chunk = stretch.begin / chunk_bytes; chunk <= (stretch.end - 1) / chunk_bytes;
          ++chunk) {
@@ -116,17 +104,19 @@ Array Checkpoint::read(const std::string& name, const Box& box) {
     refuse_file(state_->folder, fmt::format("holds \"{}\" as {}, which has no part {}", name,
                                             describe(type), slice_text(box)));
   }
-  const int64_t width = size_of(type.dtype);
   Array array(type.dtype, shape_of(box));
+  const int64_t width = size_of(type.dtype);
+  const Region wanted = box_region(box);
   for (const StoredPiece& piece : state_->tensors.at(name)->pieces()) {
-    const Box stored = box_of(piece);
-    const Box part = overlap(stored, box);
-    if (element_count(shape_of(part)) == 0) continue;
-    state_->with_bytes(piece, type.dtype, part, [&](const std::byte* from) {
-      copy_strided(shape_of(part), width, from, dense_strides(shape_of(stored)),
-                   array.bytes().data() + stretch_of(part, box, width).begin,
-                   dense_strides(array.shape()));
-    });
+    const Region stored = box_region(box_of(piece));
+    for (const Call& copy : copies_of(intersect(stored, wanted), {stored}, {wanted}, type.dtype)) {
+      const View& from = copy.inputs[0];
+      const View& to = copy.outputs[0];
+      state_->with_bytes(piece, from, [&](const std::byte* first) {
+        copy_strided(from.shape, width, first, from.strides, &array.bytes()[to.offset * width],
+                     to.strides);
+      });
+    }
   }
   return array;
 }
@@ -138,7 +128,8 @@ Reader Checkpoint::reader() {
 void Checkpoint::verify() {
   for (const auto& tensor : state_->manifest.tensors()) {
     for (const StoredPiece& piece : tensor.pieces()) {
-      state_->with_bytes(piece, type_of(tensor).dtype, box_of(piece), nullptr);
+      state_->with_bytes(piece, dense_view(0, {type_of(tensor).dtype, shape_of(box_of(piece))}),
+                         nullptr);
     }
   }
 }
