@@ -1,5 +1,7 @@
 # Each folder is one library, and each folder under tests/ one test program.
 
+include(GoogleTest)
+
 add_compile_options(-Wall -Wextra -Wno-sign-compare -Wno-missing-field-initializers)
 include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})
 
@@ -25,9 +27,10 @@ function(shardwright_test name)
   target_link_libraries(${name}_test PRIVATE ${ARG_USES} GTest::gmock_main)
   target_compile_options(${name}_test PRIVATE -O0)
   target_precompile_headers(${name}_test PRIVATE ${standard_headers} <gmock/gmock.h>)
-  add_test(NAME ${name} COMMAND ${name}_test)
-  set_tests_properties(${name} PROPERTIES
-    ENVIRONMENT SHARDWRIGHT_CACHE=${PROJECT_BINARY_DIR}/kernel-cache)
+  # Each case is a test of its own, so that ctest names those that it skips.
+  gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+    TEST_FILTER -*DISABLED_*
+    PROPERTIES ENVIRONMENT SHARDWRIGHT_CACHE=${PROJECT_BINARY_DIR}/kernel-cache)
   if(IS_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/data)
     file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share)
     file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/data ${PROJECT_BINARY_DIR}/share/${name} SYMBOLIC)

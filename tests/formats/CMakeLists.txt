@@ -1,0 +1,1 @@
+shardwright_test(formats SOURCES *.cc USES shardwright_runtime)

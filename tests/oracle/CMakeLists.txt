@@ -1,0 +1,1 @@
+shardwright_test(oracle SOURCES *.cc USES shardwright_runtime shardwright_models)
