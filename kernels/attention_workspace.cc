@@ -16,10 +16,10 @@ int64_t cudnn_attention_workspace_bytes(const Call& call) {
   const Shape& k = call.inputs[1].shape;
   const int64_t heads = q[0] * q[2];
   const int64_t width = whole_tiles(q[3], 64);
-  // dq is summed in float32, beside two statistics for each row.
-  int64_t floats = heads * whole_tiles(q[1], 128) * (width + 2);
-  // Grouped heads get a dk and a dv for each query head, which are then reduced.
-  if (q[2] != k[2]) floats += 2 * heads * whole_tiles(k[1], 128) * width;
+  // dq is summed in float32, beside two statistics for each row. Ampere's engines keep two sums.
+  int64_t floats = heads * whole_tiles(q[1], 128) * (2 * width + 2);
+  // Grouped heads get a bfloat16 dk and dv for each query head, which are then reduced.
+  if (q[2] != k[2]) floats += heads * whole_tiles(k[1], 128) * width;
   return kBookkeepingBytes + floats * size_of(DType::kFloat32);
 }
 

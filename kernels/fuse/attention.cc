@@ -30,7 +30,8 @@ bool fit_strides(View& view, int64_t alignment) {
 }
 
 bool cudnn_applies(const View& query, Emitter& emitter) {
-  if (query.dtype != DType::kBFloat16) return false;
+  // cuDNN has no gradient for a single position.
+  if (query.dtype != DType::kBFloat16 || query.shape[1] == 1) return false;
   const int64_t width = query.shape.back();
   if (width % kCudnnAlignment == 0 && width <= kCudnnLargestHead) return true;
   emitter.warn(fmt::format(
