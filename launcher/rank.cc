@@ -93,10 +93,6 @@ void Rank::start(int threads, const std::string& nccl_id) {
     communicator_ =
         cuda ? make_nccl_communicator(nccl_id, rank_, ranks, *device_) : make_mpi_communicator();
   }
-  if (communicator_->size() != ranks) {
-    throw PlanError(
-        fmt::format("the plan is for {} ranks, but the job has {}", ranks, communicator_->size()));
-  }
   executor_.emplace(plan_, *device_, *communicator_);
   note(cuda ? fmt::format("ready, on GPU {}", rank_)
             : fmt::format("ready, on {} thread(s)", threads));

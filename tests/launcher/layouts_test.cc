@@ -1,0 +1,141 @@
+// How a job is spread over worker processes never changes what it computes.
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <tuple>
+
+#include "runtime/checkpoint.h"
+#include "tests/launcher/command.h"
+
+namespace shardwright::internal {
+namespace {
+
+constexpr int kSteps = 10;
+constexpr double kTolerance = 1e-9;
+
+std::unique_ptr<Training> train(const std::string& model, const std::string& parallel,
+                                int steps = kSteps) {
+  auto run = std::make_unique<Training>(Variables{{"--model", model},
+                                                  {"--parallel", parallel},
+                                                  {"--precision", "fp64"},
+                                                  {"--steps", std::to_string(steps)}});
+  run->finish();
+  return run;
+}
+
+const Training& one_device(const std::string& model) {
+  static std::map<std::string, std::unique_ptr<Training>> runs;
+  if (!runs[model]) runs[model] = train(model, "dp=1");
+  return *runs[model];
+}
+
+int64_t largest(const Json& workers, const std::string& key) {
+  int64_t most = 0;
+  for (const Json& worker : workers) most = std::max(most, worker.at(key).get<int64_t>());
+  return most;
+}
+
+// Parameters are compared with the largest parameter, and each moment with the largest of its kind.
+void expect_same_checkpoint(const Training& run, const Training& reference) {
+  Checkpoint got(checkpoint_folder(run.out(), kSteps));
+  Checkpoint want(checkpoint_folder(reference.out(), kSteps));
+  EXPECT_EQ(got.state(), want.state());
+  ASSERT_EQ(got.tensors(), want.tensors());
+  std::map<std::string, double> magnitudes;
+  std::map<std::string, double> errors;
+  for (const auto& [name, type] : want.tensors()) {
+    const std::string kind = name.substr(std::min(name.find(':'), name.size()));
+    const Array a = got.read(name, whole_box(type.shape));
+    const Array b = want.read(name, whole_box(type.shape));
+    ASSERT_EQ(type.dtype, DType::kFloat64);
+    const auto* x = reinterpret_cast<const double*>(a.bytes().data());
+    const auto* y = reinterpret_cast<const double*>(b.bytes().data());
+    double& magnitude = magnitudes[kind];
+    double& error = errors[kind];
+    for (const double* end = y + b.size(); y != end; ++x, ++y) {
+      if (fabs(*y) > magnitude) magnitude = fabs(*y);
+      if (fabs(*x - *y) > error) error = fabs(*x - *y);
+    }
+  }
+  EXPECT_EQ(magnitudes.size(), 3);
+  for (const auto& [kind, error] : errors) EXPECT_LT(error, kTolerance * magnitudes[kind]) << kind;
+}
+
+void expect_work_as_planned(const Json& workers) {
+  for (const Json& worker : workers) {
+    const Json& planned = worker.at("planned");
+    EXPECT_GT(worker.at("bytes_sent"), 0) << worker;
+    EXPECT_EQ(worker.at("bytes_sent"), planned.at("bytes_sent")) << worker;
+    EXPECT_EQ(worker.at("matrix_flops"), planned.at("matrix_flops")) << worker;
+  }
+}
+
+using Case = std::tuple<const char*, const char*, bool>;
+class Spread : public testing::TestWithParam<Case> {};
+
+TEST_P(Spread, MatchesOneDevice) {
+  const auto [model, degrees, lean] = GetParam();
+  const auto run = train(model, std::string(degrees) + (lean ? ",num_micro_batches=2,recompute=full"
+                                                             : ",num_micro_batches=1"));
+  const std::vector<Json> got = run->metrics();
+  const std::vector<Json> want = one_device(model).metrics();
+  ASSERT_EQ(got.size(), kSteps);
+  for (int step = 0; step < kSteps; ++step) {
+    for (const char* key : {"loss", "grad_norm"}) {
+      EXPECT_NEAR(got[step].at(key), want[step].at(key), kTolerance) << key << " at " << step + 1;
+    }
+  }
+  EXPECT_GT(want[0].at("grad_norm"), 1) << "clipping must take part";
+  expect_same_checkpoint(*run, one_device(model));
+  expect_work_as_planned(run->status().at("workers"));
+}
+
+std::string case_name(const testing::TestParamInfo<Case>& info) {
+  const auto [model, degrees, lean] = info.param;
+  std::string name = std::string(model) + "_" + degrees + (lean ? "_micro_recompute" : "");
+  std::erase(name, '=');
+  std::replace_if(
+      name.begin(), name.end(), [](char c) { return c == '-' || c == ','; }, '_');
+  return name;
+}
+
+INSTANTIATE_TEST_SUITE_P(Workers, Spread,
+                         testing::Combine(testing::Values("gpt2-mini", "llama-mini"),
+                                          testing::Values("dp=3", "tp=4", "tp=2,pp=3",
+                                                          "dp=2,tp=2,pp=2"),
+                                          testing::Bool()),
+                         case_name);
+
+TEST(DividedWork, MemoryAndFlopsFallWithTheDegree) {
+  const Json whole = one_device("gpt2-mini").status().at("workers");
+  for (const std::string axis : {"tp", "pp"}) {
+    Json before = whole;
+    for (const int degree : {2, 4}) {
+      const std::string parallel = axis + "=" + std::to_string(degree);
+      SCOPED_TRACE(parallel);
+      const Json workers = train("gpt2-mini", parallel, 1)->status().at("workers");
+      ASSERT_EQ(workers.size(), degree);
+      // The head, a fiftieth of the work, lies on one stage.
+      EXPECT_LE(largest(workers, "matrix_flops"), 1.1 * largest(whole, "matrix_flops") / degree);
+      EXPECT_LT(largest(workers, "peak_resident_bytes"), largest(before, "peak_resident_bytes"));
+      before = workers;
+    }
+  }
+}
+
+TEST(DividedWork, DataParallelRanksSendEachGradientOnce) {
+  constexpr int64_t kWidth = 256;
+  constexpr int64_t kBlock = 12 * kWidth * kWidth + 13 * kWidth;
+  constexpr int64_t kParameters = (256 + 8) * kWidth + 4 * kBlock + 2 * kWidth;
+  constexpr int64_t kScalars = 4;  // The loss, and the count of tokens, are summed too.
+  const Json workers =
+      train("gpt2-mini", "dp=3,num_micro_batches=2,recompute=full", 1)->status().at("workers");
+  ASSERT_EQ(workers.size(), 3);
+  for (const Json& worker : workers) {
+    EXPECT_GE(worker.at("bytes_sent"), 8 * kParameters);
+    EXPECT_LE(worker.at("bytes_sent"), 8 * (kParameters + kScalars));
+  }
+}
+
+}  // namespace
+}  // namespace shardwright::internal
