@@ -30,7 +30,7 @@ class Attention : public Kernel {
         width_(call.inputs[kQuery].shape[3]),
         keys_(call.inputs[kKey].shape[1]),
         key_heads_(call.inputs[kKey].shape[2]) {
-    const size_t bytes = 2 * kBlock * padded(keys_) * sizeof(T);
+    const size_t bytes = 2 * (kBlock + width_) * pitch() * sizeof(T);
     for (std::vector<std::byte>& scratch : context.scratch) {
       scratch.resize(std::max(scratch.size(), bytes));
     }
@@ -45,6 +45,8 @@ class Attention : public Kernel {
       T* scratch = reinterpret_cast<T*>(context_.scratch[thread].data());
       for (int64_t i = 0; i < heads_a_task; ++i) {
         const Head head{operands, task / per_sample, task % per_sample * heads_a_task + i, scratch};
+        if (i == 0) transpose(head, kKey);
+        if (i == 0 && gradient) transpose(head, kValue);
         gradient ? backward(head, /*first=*/i == 0) : forward(head);
       }
     });
@@ -81,6 +83,22 @@ class Attention : public Kernel {
     return reinterpret_cast<T*>(data) + (head.sample * heads_ + head.number) * queries_;
   }
 
+  // Of rows in scratch memory. The extra vector keeps them out of each other's cache sets.
+  int64_t pitch() const { return padded(keys_) + kLanes; }
+
+  // Scratch memory holds two blocks, and then the keys and the values as [width, position], which
+  // BLAS would otherwise repack for every block.
+  Matrix<T> transposed(const Head& head, Input slot) const {
+    return {head.scratch + (2 * kBlock + (slot - kKey) * width_) * pitch(), pitch()};
+  }
+  void transpose(const Head& head, Input slot) const {
+    const Matrix<T> from = input(head, slot);
+    const Matrix<T> to = transposed(head, slot);
+    for (int64_t t = 0; t < keys_; ++t) {
+      for (int64_t i = 0; i < width_; ++i) to.row(i)[t] = from.row(t)[i];
+    }
+  }
+
   Block block_at(int64_t begin) const {
     const int64_t rows = std::min(kBlock, queries_ - begin);
     return {begin, rows, causal_ ? begin + rows : keys_};
@@ -90,7 +108,7 @@ class Attention : public Kernel {
   Matrix<T> scores_of(const Head& head, const Block& block) const {
     const Matrix<T> scores{head.scratch, padded(block.keys)};
     multiply<T>({block.rows, block.keys, width_}, input(head, kQuery).from(block.begin),
-                input(head, kKey).transposed(), scores, false, scale_);
+                transposed(head, kKey), scores, false, scale_);
     for (int64_t i = 0; i < block.rows; ++i) {
       std::fill(scores.row(i) + (causal_ ? block.begin + i + 1 : keys_), scores.row(i + 1),
                 -std::numeric_limits<T>::infinity());
@@ -119,8 +137,8 @@ class Attention : public Kernel {
       const Matrix<T> weights = scores_of(head, block);
       const Matrix<T> slopes{weights.row(block.rows), weights.row_stride};
       const Matrix<T> incoming = input(head, kResultGradient).from(begin);
-      multiply<T>({block.rows, block.keys, width_}, incoming, input(head, kValue).transposed(),
-                  slopes, false);
+      multiply<T>({block.rows, block.keys, width_}, incoming, transposed(head, kValue), slopes,
+                  false);
       for (int64_t i = 0; i < block.rows; ++i) {
         std::fill(slopes.row(i) + block.keys, slopes.row(i + 1), T{0});
         softmax_row_gradient({weights.row(i), weights.row(i + 1)}, sums[begin + i], slopes.row(i));

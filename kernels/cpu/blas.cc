@@ -3,14 +3,39 @@
 #include <cblas.h>
 #include <fmt/format.h>
 
+#include <cstdlib>
 #include <limits>
 #include <mutex>
+#include <string_view>
 #include <type_traits>
 
 #include "core/error.h"
 
+// Only a build of OpenBLAS that holds kernels for several processors has these.
+extern "C" [[gnu::weak]] void gotoblas_dynamic_quit();
+extern "C" [[gnu::weak]] void gotoblas_dynamic_init();
+
 namespace shardwright::internal {
 namespace {
+
+#ifdef __x86_64__
+// OpenBLAS picks its kernels by the processor's model, and takes one that is newer than itself for
+// a model of twenty years ago, which makes a step four times as slow. It is then made to pick
+// again, before any thread starts.
+[[gnu::constructor]] void pick_kernels_by_instruction_set() {
+  constexpr const char* kChoice = "OPENBLAS_CORETYPE";
+  const std::string_view picked = openblas_get_corename();
+  __builtin_cpu_init();
+  if ((picked != "Prescott" && picked != "Barcelona") || !__builtin_cpu_supports("avx2") ||
+      std::getenv(kChoice) != nullptr || gotoblas_dynamic_init == nullptr) {
+    return;
+  }
+  setenv(kChoice, __builtin_cpu_supports("avx512vl") ? "SkylakeX" : "Haswell", 0);
+  gotoblas_dynamic_quit();
+  gotoblas_dynamic_init();
+  unsetenv(kChoice);
+}
+#endif
 
 // OpenBLAS's OpenMP build asks each calling thread how many threads it may use.
 void keep_blas_on_this_thread() {
