@@ -112,8 +112,8 @@ void check_shape(const Shape& shape, int64_t least) {
   double count = 1;
   for (int64_t size : shape) {
     if (size < least) {
-      throw ValueError(fmt::format("every size in the shape {} must be at least {}",
-                                   to_string(shape), least));
+      throw ValueError(
+          fmt::format("every size in the shape {} must be at least {}", to_string(shape), least));
     }
     count *= static_cast<double>(std::max<int64_t>(size, 1));
   }

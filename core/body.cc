@@ -27,7 +27,8 @@ DType as_float(DType dtype) { return is_float(dtype) ? dtype : DType::kFloat32; 
 Shape broadcast_shape(const std::vector<Shape>& shapes) {
   Shape result;
   for (const Shape& shape : shapes) {
-    if (shape.size() > result.size()) result.insert(result.begin(), shape.size() - result.size(), 1);
+    if (shape.size() > result.size())
+      result.insert(result.begin(), shape.size() - result.size(), 1);
     for (size_t d = 0; d < shape.size(); ++d) {
       int64_t& size = result[result.size() - shape.size() + d];
       if (size == 1) size = shape[d];

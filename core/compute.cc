@@ -73,11 +73,12 @@ Code code_of(Combiner combiner) {
 }
 
 std::string describe(Code code) {
-  constexpr std::array kNames = {
-      "constant", "index", "position", "key",     "argument", "load",  "cast", "neg",  "abs",
-      "exp",      "log",   "sqrt",     "tanh",    "erf",      "sin",   "cos",  "not",  "add",
-      "sub",      "mul",   "div",      "mod",     "pow",      "max",   "min",  "less", "less_equal",
-      "equal",    "and",   "or",       "select",  "uniform",  "normal", "reduce"};
+  constexpr std::array kNames = {"constant", "index",   "position",   "key",   "argument", "load",
+                                 "cast",     "neg",     "abs",        "exp",   "log",      "sqrt",
+                                 "tanh",     "erf",     "sin",        "cos",   "not",      "add",
+                                 "sub",      "mul",     "div",        "mod",   "pow",      "max",
+                                 "min",      "less",    "less_equal", "equal", "and",      "or",
+                                 "select",   "uniform", "normal",     "reduce"};
   static_assert(kNames.size() == static_cast<size_t>(Code::kReduce) + 1);
   return kNames.at(static_cast<size_t>(code));
 }

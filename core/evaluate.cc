@@ -17,23 +17,40 @@ Scalar of_integer(int64_t value) { return {0, value}; }
 
 double real_result(Code code, double a, double b) {
   switch (code) {
-    case Code::kNeg: return -a;
-    case Code::kAbs: return std::abs(a);
-    case Code::kExp: return std::exp(a);
-    case Code::kLog: return std::log(a);
-    case Code::kSqrt: return std::sqrt(a);
-    case Code::kTanh: return std::tanh(a);
-    case Code::kErf: return std::erf(a);
-    case Code::kSin: return std::sin(a);
-    case Code::kCos: return std::cos(a);
-    case Code::kAdd: return a + b;
-    case Code::kSub: return a - b;
-    case Code::kMul: return a * b;
-    case Code::kDiv: return a / b;
-    case Code::kPow: return std::pow(a, b);
-    case Code::kMax: return a > b || std::isnan(a) ? a : b;
-    case Code::kMin: return a < b || std::isnan(a) ? a : b;
-    default: throw Error(describe(code) + " does not take floats");
+    case Code::kNeg:
+      return -a;
+    case Code::kAbs:
+      return std::abs(a);
+    case Code::kExp:
+      return std::exp(a);
+    case Code::kLog:
+      return std::log(a);
+    case Code::kSqrt:
+      return std::sqrt(a);
+    case Code::kTanh:
+      return std::tanh(a);
+    case Code::kErf:
+      return std::erf(a);
+    case Code::kSin:
+      return std::sin(a);
+    case Code::kCos:
+      return std::cos(a);
+    case Code::kAdd:
+      return a + b;
+    case Code::kSub:
+      return a - b;
+    case Code::kMul:
+      return a * b;
+    case Code::kDiv:
+      return a / b;
+    case Code::kPow:
+      return std::pow(a, b);
+    case Code::kMax:
+      return a > b || std::isnan(a) ? a : b;
+    case Code::kMin:
+      return a < b || std::isnan(a) ? a : b;
+    default:
+      throw Error(describe(code) + " does not take floats");
   }
 }
 
@@ -42,19 +59,32 @@ int64_t integer_result(Code code, int64_t a, int64_t b) {
     throw Error(fmt::format("{}({}, {}) is not defined", describe(code), a, b));
   }
   switch (code) {
-    case Code::kNeg: return -a;
-    case Code::kAbs: return std::abs(a);
-    case Code::kNot: return static_cast<int64_t>(a == 0);
-    case Code::kAdd: return a + b;
-    case Code::kSub: return a - b;
-    case Code::kMul: return a * b;
-    case Code::kDiv: return a / b;
-    case Code::kMod: return a % b;
-    case Code::kMax: return std::max(a, b);
-    case Code::kMin: return std::min(a, b);
-    case Code::kAnd: return a & b;
-    case Code::kOr: return a | b;
-    default: throw Error(describe(code) + " does not take integers");
+    case Code::kNeg:
+      return -a;
+    case Code::kAbs:
+      return std::abs(a);
+    case Code::kNot:
+      return static_cast<int64_t>(a == 0);
+    case Code::kAdd:
+      return a + b;
+    case Code::kSub:
+      return a - b;
+    case Code::kMul:
+      return a * b;
+    case Code::kDiv:
+      return a / b;
+    case Code::kMod:
+      return a % b;
+    case Code::kMax:
+      return std::max(a, b);
+    case Code::kMin:
+      return std::min(a, b);
+    case Code::kAnd:
+      return a & b;
+    case Code::kOr:
+      return a | b;
+    default:
+      throw Error(describe(code) + " does not take integers");
   }
 }
 
@@ -194,12 +224,17 @@ class Evaluator {
     std::array<Scalar, 3> args;
     for (size_t a = 0; a < term.args.size(); ++a) args.at(a) = value_of(term.args[a]);
     switch (term.code) {
-      case Code::kConstant: return {term.real, term.integer};
+      case Code::kConstant:
+        return {term.real, term.integer};
       case Code::kIndex:
-      case Code::kPosition: return of_integer(at_[term.integer]);
-      case Code::kKey: return of_integer(term.integer);
-      case Code::kArgument: return of_integer(operands_.arguments.at(term.integer));
-      default: return evaluate_operation(term, body_.terms[term.args[0]].type, args);
+      case Code::kPosition:
+        return of_integer(at_[term.integer]);
+      case Code::kKey:
+        return of_integer(term.integer);
+      case Code::kArgument:
+        return of_integer(operands_.arguments.at(term.integer));
+      default:
+        return evaluate_operation(term, body_.terms[term.args[0]].type, args);
     }
   }
 
@@ -221,17 +256,22 @@ Scalar evaluate_operation(const Term& term, DType argument_type,
                           const std::array<Scalar, 3>& args) {
   const auto& [a, b, c] = args;
   switch (term.code) {
-    case Code::kCast: return convert(a, argument_type, term.type);
+    case Code::kCast:
+      return convert(a, argument_type, term.type);
     case Code::kLess:
     case Code::kLessEqual:
     case Code::kEqual:
       return of_integer(static_cast<int64_t>(is_float(argument_type)
                                                  ? compare(term.code, a.real, b.real)
                                                  : compare(term.code, a.integer, b.integer)));
-    case Code::kSelect: return a.integer != 0 ? b : c;
-    case Code::kUniform: return of_real(random_uniform(a.integer, b.integer, c.integer));
-    case Code::kNormal: return of_real(random_normal(a.integer, b.integer, c.integer));
-    default: return arithmetic(term.code, term.type, a, b);
+    case Code::kSelect:
+      return a.integer != 0 ? b : c;
+    case Code::kUniform:
+      return of_real(random_uniform(a.integer, b.integer, c.integer));
+    case Code::kNormal:
+      return of_real(random_normal(a.integer, b.integer, c.integer));
+    default:
+      return arithmetic(term.code, term.type, a, b);
   }
 }
 

@@ -55,9 +55,9 @@ Tensor Graph::parameter(const std::string& name, const Shape& shape, const init:
 }
 
 Tensor Graph::parameter(const std::string& name, Array value, bool trainable, Location at) const {
-  Tensor tensor =
-      add_source("Parameter", name,
-                 {{"shape", value.shape()}, {"dtype", value.dtype()}, {"trainable", trainable}}, at);
+  Tensor tensor = add_source(
+      "Parameter", name,
+      {{"shape", value.shape()}, {"dtype", value.dtype()}, {"trainable", trainable}}, at);
   ir_->arrays[name] = std::make_shared<const Array>(std::move(value));
   return tensor;
 }

@@ -47,7 +47,8 @@ std::string describe(const Ir& ir) {
   std::string text;
   for (const Node& node : ir.nodes) {
     std::vector<std::string> outputs;
-    for (int id : node.outputs) outputs.push_back(fmt::format("%{}: {}", id, describe(ir.type(id))));
+    for (int id : node.outputs)
+      outputs.push_back(fmt::format("%{}: {}", id, describe(ir.type(id))));
     text += fmt::format("{} = {}({}{})\n", fmt::join(outputs, ", "), node.op->name,
                         node.inputs.empty() ? "" : "%", fmt::join(node.inputs, ", %"));
   }

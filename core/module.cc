@@ -16,10 +16,10 @@ void* module_symbol(const std::string& name, const char* symbol) {
   void* module = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* address = module != nullptr ? dlsym(module, symbol) : nullptr;
   if (address == nullptr) {
-    throw Error(fmt::format(
-        "cannot load the {} back end: {}. Libraries that it needs are looked for in "
-        "LD_LIBRARY_PATH, then where they were when it was built.",
-        name, dlerror()));
+    throw Error(
+        fmt::format("cannot load the {} back end: {}. Libraries that it needs are looked for in "
+                    "LD_LIBRARY_PATH, then where they were when it was built.",
+                    name, dlerror()));
   }
   return address;
 }

@@ -3,7 +3,8 @@
 namespace shardwright::lr {
 namespace {
 
-Schedule make(Schedule::Decay decay, double peak, int64_t steps, int64_t warmup_steps, double floor) {
+Schedule make(Schedule::Decay decay, double peak, int64_t steps, int64_t warmup_steps,
+              double floor) {
   Schedule schedule(peak);
   schedule.decay = decay;
   schedule.steps = steps;

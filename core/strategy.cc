@@ -21,8 +21,9 @@ std::string tuple_of(const std::vector<std::string>& items) {
 
 Sharding::Sharding(std::vector<int64_t> counts) : counts_(std::move(counts)) {
   if (std::any_of(counts_.begin(), counts_.end(), [](int64_t count) { return count < 1; })) {
-    throw ValueError(fmt::format(
-        "the counts {} must each be at least 1; a count of 1 leaves a dimension whole", to_string()));
+    throw ValueError(
+        fmt::format("the counts {} must each be at least 1; a count of 1 leaves a dimension whole",
+                    to_string()));
   }
 }
 
@@ -47,8 +48,8 @@ std::string to_string(const Strategy& strategy) {
 
 Layout::Layout(Shape device_matrix, std::vector<std::string> names)
     : device_matrix_(std::move(device_matrix)), names_(std::move(names)) {
-  const std::string what = fmt::format("the layout {} named {}", to_string(device_matrix_),
-                                       tuple_of(names_));
+  const std::string what =
+      fmt::format("the layout {} named {}", to_string(device_matrix_), tuple_of(names_));
   if (names_.empty() || names_.size() != device_matrix_.size()) {
     throw ValueError(what + " needs at least one axis, and one name for each");
   }

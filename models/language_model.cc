@@ -17,10 +17,17 @@ constexpr double kStddev = 0.02;
 constexpr int64_t kMaxLayers = 4096;
 
 void check(const Config& c) {
-  for (const auto& [name, size] : std::initializer_list<std::pair<const char*, int64_t>>{
-           {"layers", c.layers}, {"width", c.width}, {"heads", c.heads}, {"kv_heads", c.kv_heads},
-           {"ffn", c.ffn}, {"vocab", c.vocab}, {"seq", c.seq}, {"batch", c.batch}}) {
-    if (size < 1) throw ValueError(fmt::format("the model's {} must be at least 1, not {}", name, size));
+  for (const auto& [name, size] :
+       std::initializer_list<std::pair<const char*, int64_t>>{{"layers", c.layers},
+                                                              {"width", c.width},
+                                                              {"heads", c.heads},
+                                                              {"kv_heads", c.kv_heads},
+                                                              {"ffn", c.ffn},
+                                                              {"vocab", c.vocab},
+                                                              {"seq", c.seq},
+                                                              {"batch", c.batch}}) {
+    if (size < 1)
+      throw ValueError(fmt::format("the model's {} must be at least 1, not {}", name, size));
   }
   if (c.layers > kMaxLayers) {
     throw ValueError(fmt::format("{} layers are past the limit of {}", c.layers, kMaxLayers));
@@ -44,12 +51,14 @@ class Builder {
     const Tensor table = top.parameter("embed.weight", {c_.vocab, c_.width}, init::normal(kStddev));
     Tensor x = named("embed", ops::embedding(tokens, table));
     if (gpt2_) {
-      x = named("positions", x + top.parameter("positions.weight", {c_.seq, c_.width}, init::normal(kStddev)));
+      x = named("positions",
+                x + top.parameter("positions.weight", {c_.seq, c_.width}, init::normal(kStddev)));
     } else {
       make_angles();
     }
     for (int64_t layer = 0; layer < c_.layers; ++layer) {
-      x = top.within(fmt::format("blocks.{}", layer), [&](const Layers& layers) { return block(layers, x); });
+      x = top.within(fmt::format("blocks.{}", layer),
+                     [&](const Layers& layers) { return block(layers, x); });
     }
     x = norm(top, "norm", x);
     const Tensor head =
@@ -61,7 +70,9 @@ class Builder {
   int64_t head_size() const { return c_.width / c_.heads; }
 
   // The layers that write to the residual stream start smaller, as there are 2 * layers of them.
-  double residual_stddev() const { return kStddev / std::sqrt(2.0 * static_cast<double>(c_.layers)); }
+  double residual_stddev() const {
+    return kStddev / std::sqrt(2.0 * static_cast<double>(c_.layers));
+  }
 
   // In float64, since float32 cannot tell neighbouring angles apart at long positions.
   void make_angles() {
@@ -83,11 +94,14 @@ class Builder {
       return attention(inner, normed);
     }));
     normed = norm(layers, "norm2", x);
-    return named("output", x + layers.within("mlp", [&](const Layers& inner) { return mlp(inner, normed); }));
+    return named("output",
+                 x + layers.within("mlp", [&](const Layers& inner) { return mlp(inner, normed); }));
   }
 
   Tensor attention(const Layers& layers, const Tensor& x) const {
-    const auto heads = [&](const Tensor& flat) { return flat.reshape({c_.batch, c_.seq, -1, head_size()}); };
+    const auto heads = [&](const Tensor& flat) {
+      return flat.reshape({c_.batch, c_.seq, -1, head_size()});
+    };
     std::vector<Tensor> qkv;
     if (gpt2_) {
       // The three are a dimension of their own, so that each can be cut by heads.
@@ -97,8 +111,10 @@ class Builder {
       }
     } else {
       const int64_t kv_width = c_.kv_heads * head_size();
-      qkv.push_back(ops::rotary(heads(layers.linear("q", x, c_.width, false, kStddev)), cos_, sin_));
-      qkv.push_back(ops::rotary(heads(layers.linear("k", x, kv_width, false, kStddev)), cos_, sin_));
+      qkv.push_back(
+          ops::rotary(heads(layers.linear("q", x, c_.width, false, kStddev)), cos_, sin_));
+      qkv.push_back(
+          ops::rotary(heads(layers.linear("k", x, kv_width, false, kStddev)), cos_, sin_));
       qkv.push_back(heads(layers.linear("v", x, kv_width, false, kStddev)));
     }
     const Tensor mixed = named("mix", ops::attention(qkv[0], qkv[1], qkv[2], true));

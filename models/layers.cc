@@ -4,12 +4,15 @@
 
 namespace shardwright::models::internal {
 
-Tensor Layers::parameter(const std::string& name, const Shape& shape, const init::Initializer& init) const {
+Tensor Layers::parameter(const std::string& name, const Shape& shape,
+                         const init::Initializer& init) const {
   return graph_.parameter(prefix_ + name, shape, init);
 }
 
-Tensor Layers::linear(const std::string& name, const Tensor& x, int64_t outputs, bool bias, double stddev) const {
-  const Tensor weight = parameter(name + ".weight", {x.shape().back(), outputs}, init::normal(stddev));
+Tensor Layers::linear(const std::string& name, const Tensor& x, int64_t outputs, bool bias,
+                      double stddev) const {
+  const Tensor weight =
+      parameter(name + ".weight", {x.shape().back(), outputs}, init::normal(stddev));
   const Tensor y = named(name, ops::matmul(x, weight));
   return bias ? named(name + "_bias", y + parameter(name + ".bias", {outputs}, init::zeros())) : y;
 }
@@ -21,7 +24,8 @@ Tensor Layers::layer_norm(const std::string& name, const Tensor& x, double eps) 
 }
 
 Tensor Layers::rms_norm(const std::string& name, const Tensor& x, double eps) const {
-  return named(name, ops::rms_norm(x, parameter(name + ".weight", {x.shape().back()}, init::ones()), eps));
+  return named(
+      name, ops::rms_norm(x, parameter(name + ".weight", {x.shape().back()}, init::ones()), eps));
 }
 
 Tensor named(const std::string& name, const Tensor& x) {

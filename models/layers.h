@@ -10,7 +10,8 @@ namespace shardwright::models::internal {
 
 class Layers {
  public:
-  explicit Layers(Graph graph, std::string prefix = "") : graph_(std::move(graph)), prefix_(std::move(prefix)) {}
+  explicit Layers(Graph graph, std::string prefix = "")
+      : graph_(std::move(graph)), prefix_(std::move(prefix)) {}
 
   // Calls `build` with the layers inside `name`, and returns its result.
   template <typename Build>
@@ -19,10 +20,12 @@ class Layers {
     return build(Layers(graph_, prefix_ + name + "."));
   }
 
-  Tensor parameter(const std::string& name, const Shape& shape, const init::Initializer& init) const;
+  Tensor parameter(const std::string& name, const Shape& shape,
+                   const init::Initializer& init) const;
 
   // The weight is [inputs, outputs].
-  Tensor linear(const std::string& name, const Tensor& x, int64_t outputs, bool bias, double stddev) const;
+  Tensor linear(const std::string& name, const Tensor& x, int64_t outputs, bool bias,
+                double stddev) const;
   Tensor layer_norm(const std::string& name, const Tensor& x, double eps) const;
   Tensor rms_norm(const std::string& name, const Tensor& x, double eps) const;
 

@@ -19,8 +19,10 @@ void mark_cuts(const LanguageModel& model, int64_t dp, int64_t tp) {
   const int64_t group = config.heads / config.kv_heads;
   const int64_t kv = group == 1 || tp < config.kv_heads ? tp : std::gcd(tp, config.kv_heads);
   if (tp > config.heads) {
-    throw ValueError(fmt::format("tp={} is more than the model's {} attention heads, which would leave "
-                                 "devices idle. Use at most tp={}.", tp, config.heads, config.heads));
+    throw ValueError(
+        fmt::format("tp={} is more than the model's {} attention heads, which would leave "
+                    "devices idle. Use at most tp={}.",
+                    tp, config.heads, config.heads));
   }
   const Layout heads({dp, kv, tp / kv}, {"dp", "kv", "group"});
   const Sharding keys = heads({"dp", "None", "kv", "None"});
@@ -39,8 +41,10 @@ void mark_cuts(const LanguageModel& model, int64_t dp, int64_t tp) {
 void mark_stages(const LanguageModel& model, int pp) {
   const int64_t layers = model.config.layers;
   if (pp > layers) {
-    throw ValueError(fmt::format("pp={} is more than the model's {} layers, and a stage needs at least "
-                                 "one. Use at most pp={}.", pp, layers, layers));
+    throw ValueError(
+        fmt::format("pp={} is more than the model's {} layers, and a stage needs at least "
+                    "one. Use at most pp={}.",
+                    pp, layers, layers));
   }
   model.graph.primitives("embed").at(0).set_stage(0);
   // The last stage also has the head, so it is the earlier ones that take a spare layer.

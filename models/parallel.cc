@@ -14,7 +14,8 @@ namespace {
 
 constexpr int kMaxDegree = 65536;
 constexpr std::array<std::string_view, 3> kRecomputeNames = {"none", "selective", "full"};
-constexpr std::array<std::string_view, 6> kKeys = {"dp", "tp", "pp", "num_micro_batches", "micro_batch_size", "recompute"};
+constexpr std::array<std::string_view, 6> kKeys = {
+    "dp", "tp", "pp", "num_micro_batches", "micro_batch_size", "recompute"};
 
 class Settings {
  public:
@@ -52,7 +53,8 @@ class Settings {
     const std::string& name = values_.at("recompute");
     const auto* found = std::find(kRecomputeNames.begin(), kRecomputeNames.end(), name);
     if (found == kRecomputeNames.end()) {
-      fail(fmt::format("recompute is one of {}, not \"{}\"", fmt::join(kRecomputeNames, ", "), name));
+      fail(fmt::format("recompute is one of {}, not \"{}\"", fmt::join(kRecomputeNames, ", "),
+                       name));
     }
     return static_cast<Recompute>(found - kRecomputeNames.begin());
   }
@@ -97,19 +99,24 @@ void fill_degrees(const Settings& settings, int devices, Parallel& parallel) {
   if (open != nullptr) {
     if (devices == 0) settings.fail("a degree of -1 needs a device count to be taken from");
     if (devices % product != 0) {
-      settings.fail(fmt::format("the other degrees multiply to {}, which does not divide the {} devices", product, devices));
+      settings.fail(
+          fmt::format("the other degrees multiply to {}, which does not divide the {} devices",
+                      product, devices));
     }
     *open = static_cast<int>(devices / product);
   } else if (devices != 0 && devices != product) {
-    settings.fail(fmt::format("the degrees multiply to {}, but there are {} devices. dp * tp * pp must "
-                              "equal the device count; one of them may be -1", product, devices));
+    settings.fail(
+        fmt::format("the degrees multiply to {}, but there are {} devices. dp * tp * pp must "
+                    "equal the device count; one of them may be -1",
+                    product, devices));
   }
 }
 
 int micro_batches(const Settings& settings, const Parallel& parallel, int64_t global_batch) {
   const int64_t each = (global_batch + parallel.dp - 1) / parallel.dp;
   if (settings.has("micro_batch_size")) {
-    if (settings.has("num_micro_batches")) settings.fail("give num_micro_batches or micro_batch_size, not both");
+    if (settings.has("num_micro_batches"))
+      settings.fail("give num_micro_batches or micro_batch_size, not both");
     const int size = settings.number("micro_batch_size");
     return static_cast<int>(std::min<int64_t>((each + size - 1) / size, kMaxDegree));
   }
@@ -121,7 +128,8 @@ int micro_batches(const Settings& settings, const Parallel& parallel, int64_t gl
   }
   const int count = settings.number("num_micro_batches");
   if (count > global_batch) {
-    settings.fail(fmt::format("{} micro-batches are more than the {} sequences of a step", count, global_batch));
+    settings.fail(fmt::format("{} micro-batches are more than the {} sequences of a step", count,
+                              global_batch));
   }
   return count;
 }
@@ -139,8 +147,8 @@ Parallel parse_parallel(std::string_view text, int devices, int64_t global_batch
 }
 
 std::string to_string(const Parallel& parallel) {
-  return fmt::format("dp={},tp={},pp={},num_micro_batches={},recompute={}", parallel.dp, parallel.tp,
-                     parallel.pp, parallel.num_micro_batches,
+  return fmt::format("dp={},tp={},pp={},num_micro_batches={},recompute={}", parallel.dp,
+                     parallel.tp, parallel.pp, parallel.num_micro_batches,
                      kRecomputeNames.at(static_cast<size_t>(parallel.recompute)));
 }
 

@@ -36,7 +36,8 @@ Config preset(std::string_view name) {
   for (const Preset& each : kPresets) {
     if (strcasecmp(each.name, std::string(name).c_str()) == 0) return each.config;
   }
-  throw ValueError(fmt::format("unknown model \"{}\"; the presets are {}", name, fmt::join(preset_names(), ", ")));
+  throw ValueError(fmt::format("unknown model \"{}\"; the presets are {}", name,
+                               fmt::join(preset_names(), ", ")));
 }
 
 }  // namespace shardwright::models

@@ -30,7 +30,8 @@ bool is_table_row(const Node& node, int index) {
 // the sweeps end.
 class Propagation {
  public:
-  explicit Propagation(const Ir& ir) : ir_(ir), readers_(readers(ir)), made_(ir.values.size()), fixed_(ir.nodes.size()) {
+  explicit Propagation(const Ir& ir)
+      : ir_(ir), readers_(readers(ir)), made_(ir.values.size()), fixed_(ir.nodes.size()) {
     nodes_.reserve(ir.nodes.size());
     for (int n = 0; n < std::ssize(ir.nodes); ++n) {
       const Node& node = ir.nodes[n];
@@ -78,20 +79,27 @@ class Propagation {
  private:
   void publish(int n) {
     const std::vector<int>& outputs = ir_.nodes[n].outputs;
-    for (size_t k = 0; k < outputs.size(); ++k) made_[outputs[k]] = output_layout(nodes_[n].rule, nodes_[n].cut, k);
+    for (size_t k = 0; k < outputs.size(); ++k)
+      made_[outputs[k]] = output_layout(nodes_[n].rule, nodes_[n].cut, k);
   }
 
-  TensorLayout read_layout(int n, size_t slot) const { return input_layout(nodes_[n].rule, nodes_[n].cut, slot); }
+  TensorLayout read_layout(int n, size_t slot) const {
+    return input_layout(nodes_[n].rule, nodes_[n].cut, slot);
+  }
 
   // A node of the backward pass sees a forward value as its own forward node did.
   TensorLayout seen_layout(const Node& node, int value) const {
-    const auto read = is_forward(node) ? family_reads_.end() : family_reads_.find({node.origin.family, value});
-    return read == family_reads_.end() ? made_[value] : read_layout(read->second.first, read->second.second);
+    const auto read =
+        is_forward(node) ? family_reads_.end() : family_reads_.find({node.origin.family, value});
+    return read == family_reads_.end() ? made_[value]
+                                       : read_layout(read->second.first, read->second.second);
   }
 
   bool cut_batch(int n, Axis axis) {
     const int64_t dim = batch_dim(ir_.nodes[n]);
-    if (dim < 0 || !refine(n, static_cast<int>(dim), {{nodes_[n].rule.indices[dim].extent, {axis}}})) return false;
+    if (dim < 0 ||
+        !refine(n, static_cast<int>(dim), {{nodes_[n].rule.indices[dim].extent, {axis}}}))
+      return false;
     publish(n);
     return true;
   }
@@ -106,7 +114,8 @@ class Propagation {
       result = offered;
     } else {
       const AxisList devices = without_time(axes);
-      if (devices.empty() || !without_time(cut_axes(cut[index])).empty() || !independent(axes_of(cut), devices)) {
+      if (devices.empty() || !without_time(cut_axes(cut[index])).empty() ||
+          !independent(axes_of(cut), devices)) {
         return false;
       }
       result = overlay(cut[index], offered);
@@ -142,7 +151,8 @@ class Propagation {
     });
     bool changed = false;
     for (size_t slot : slots) {
-      changed |= offer(n, nodes_[n].rule.inputs[slot], seen_layout(node, node.inputs[slot]), Reason::kFollowsInputs);
+      changed |= offer(n, nodes_[n].rule.inputs[slot], seen_layout(node, node.inputs[slot]),
+                       Reason::kFollowsInputs);
     }
     return changed;
   }
@@ -153,13 +163,15 @@ class Propagation {
     std::vector<int> users = readers_[value];
     std::erase_if(users, [&](int user) { return ir_.nodes[user].origin.role != node.origin.role; });
     if (node.op->is(kSource) && !users.empty()) {
-      const auto marked = std::find_if(users.begin(), users.end(), [&](int user) { return ir_.nodes[user].pin >= 0; });
+      const auto marked = std::find_if(users.begin(), users.end(),
+                                       [&](int user) { return ir_.nodes[user].pin >= 0; });
       users = {marked == users.end() ? users[0] : *marked};
     }
     std::optional<TensorLayout> common;
     for (int user : users) {
       const std::vector<int>& inputs = ir_.nodes[user].inputs;
-      const TensorLayout wanted = read_layout(user, std::find(inputs.begin(), inputs.end(), value) - inputs.begin());
+      const TensorLayout wanted =
+          read_layout(user, std::find(inputs.begin(), inputs.end(), value) - inputs.begin());
       if (!common) common = wanted;
       for (size_t d = 0; d < wanted.dims.size(); ++d) {
         if (common->dims[d] != wanted.dims[d]) common->dims[d] = {{ir_.type(value).shape[d], {}}};
@@ -184,7 +196,8 @@ class Propagation {
     for (bool changed = true; changed;) {
       changed = false;
       for (int n : nodes) changed |= !fixed_[n] && follow_inputs(n);
-      for (auto n = nodes.rbegin(); n != nodes.rend(); ++n) changed |= !fixed_[*n] && follow_users(*n);
+      for (auto n = nodes.rbegin(); n != nodes.rend(); ++n)
+        changed |= !fixed_[*n] && follow_users(*n);
     }
   }
 
@@ -194,7 +207,8 @@ class Propagation {
       const Node& node = ir_.nodes[n];
       if (node.like < 0) continue;
       const TensorLayout layout = seen_layout(node, node.like);
-      for (size_t d = 0; d < layout.dims.size(); ++d) nodes_[n].cut[nodes_[n].rule.outputs[0][d][0]] = layout.dims[d];
+      for (size_t d = 0; d < layout.dims.size(); ++d)
+        nodes_[n].cut[nodes_[n].rule.outputs[0][d][0]] = layout.dims[d];
       fixed_[n] = true;
       publish(n);
     }
@@ -248,7 +262,8 @@ class Propagation {
         if (!ir_.type(input).shape.empty()) reach(ir_.values[input].node);
       }
       for (int output : node.outputs) {
-        if (!ir_.type(output).shape.empty()) std::for_each(readers_[output].begin(), readers_[output].end(), reach);
+        if (!ir_.type(output).shape.empty())
+          std::for_each(readers_[output].begin(), readers_[output].end(), reach);
       }
     }
     return reached;
@@ -268,7 +283,8 @@ class Propagation {
 
 }  // namespace
 
-Assignment assign_cuts(const Ir& ir, const std::vector<Cut>& pins, int stage_ranks, int micro_batches) {
+Assignment assign_cuts(const Ir& ir, const std::vector<Cut>& pins, int stage_ranks,
+                       int micro_batches) {
   Propagation propagation(ir);
   if (micro_batches > 1) propagation.cut_time(micro_batches);
   propagation.cut_ranks(pins, stage_ranks);

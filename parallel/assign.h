@@ -7,7 +7,13 @@
 
 namespace shardwright::internal {
 
-enum class Reason : uint8_t { kNothingCuts, kMarked, kBatchParallel, kFollowsInputs, kFollowsUsers };
+enum class Reason : uint8_t {
+  kNothingCuts,
+  kMarked,
+  kBatchParallel,
+  kFollowsInputs,
+  kFollowsUsers
+};
 
 struct Assigned {
   Rule rule;
@@ -20,6 +26,7 @@ using Assignment = std::vector<Assigned>;
 
 // Cuts time first, from the inputs' batch dimensions, and then across ranks within it. Any
 // assignment computes the same thing; this one tries to move the least data. `ir` has no composite.
-Assignment assign_cuts(const Ir& ir, const std::vector<Cut>& pins, int stage_ranks, int micro_batches);
+Assignment assign_cuts(const Ir& ir, const std::vector<Cut>& pins, int stage_ranks,
+                       int micro_batches);
 
 }  // namespace shardwright::internal

@@ -4,7 +4,9 @@
 
 namespace shardwright::internal {
 
-void refuse_plan(const std::string& why) { throw PlanError("the plan does not pass its check: " + why); }
+void refuse_plan(const std::string& why) {
+  throw PlanError("the plan does not pass its check: " + why);
+}
 
 void check_plan(const PlanData& plan) {
   check_form(plan);

@@ -27,8 +27,9 @@ void check_axes(const PlanData& plan, const AxisList& axes) {
   AxisList seen;
   for (Axis axis : axes) {
     const bool fits = axis.is_time() ? axis.size == plan.micro_batches
-                                     : axis.size >= 1 && axis.size <= plan.stage_ranks && axis.stride >= 1 &&
-                                           axis.stride <= plan.stage_ranks && plan.stage_ranks % (axis.size * axis.stride) == 0;
+                                     : axis.size >= 1 && axis.size <= plan.stage_ranks &&
+                                           axis.stride >= 1 && axis.stride <= plan.stage_ranks &&
+                                           plan.stage_ranks % (axis.size * axis.stride) == 0;
     require(fits && independent(seen, {axis}), "an axis does not fit the ranks of a stage");
     seen.push_back(axis);
   }
@@ -52,14 +53,16 @@ void check_layout(const PlanData& plan, const TensorLayout& layout) {
 }
 
 void check_view(const Program& program, const View& view, std::string_view name) {
-  require(within(view.buffer, program.buffers) && view.offset >= 0 && view.shape.size() == view.strides.size(),
+  require(within(view.buffer, program.buffers) && view.offset >= 0 &&
+              view.shape.size() == view.strides.size(),
           "a view is malformed", name);
   auto last = static_cast<double>(view.offset);
   for (size_t d = 0; d < view.shape.size(); ++d) {
     require(view.shape[d] >= 0 && view.strides[d] >= 0, "a view is malformed", name);
     last += static_cast<double>(view.shape[d]) * static_cast<double>(view.strides[d]);
   }
-  require(last < static_cast<double>(kMaxArenaBytes) && reach(view) <= program.buffers[view.buffer].bytes,
+  require(last < static_cast<double>(kMaxArenaBytes) &&
+              reach(view) <= program.buffers[view.buffer].bytes,
           "a view reaches past its buffer", name);
 }
 
@@ -73,10 +76,12 @@ size_t arity_of(const Call& call, const Term& term) {
 void check_body(const Call& call) {
   const Compute& body = call.body;
   bool sound = body.extents.size() <= kMaxIndices && body.stores.size() == call.outputs.size() &&
-               std::all_of(body.extents.begin(), body.extents.end(), [](int64_t extent) { return extent >= 0; });
+               std::all_of(body.extents.begin(), body.extents.end(),
+                           [](int64_t extent) { return extent >= 0; });
   for (int t = 0; sound && t < std::ssize(body.terms); ++t) {
     const Term& term = body.terms[t];
-    sound = std::all_of(term.args.begin(), term.args.end(), [t](int arg) { return arg >= 0 && arg < t; }) &&
+    sound = std::all_of(term.args.begin(), term.args.end(),
+                        [t](int arg) { return arg >= 0 && arg < t; }) &&
             term.code != Code::kPosition && term.code != Code::kKey &&
             (term.code != Code::kIndex || within(term.integer, body.extents)) &&
             (term.code != Code::kArgument || within(term.integer, call.arguments)) &&
@@ -87,7 +92,8 @@ void check_body(const Call& call) {
   for (size_t k = 0; sound && k < body.stores.size(); ++k) {
     const Store& store = body.stores[k];
     sound = within(store.value, body.terms) && store.at.size() == call.outputs[k].shape.size() &&
-            std::all_of(store.at.begin(), store.at.end(), [&](int term) { return within(term, body.terms); });
+            std::all_of(store.at.begin(), store.at.end(),
+                        [&](int term) { return within(term, body.terms); });
   }
   require(sound, "its expression is malformed", call.name);
 }
@@ -99,10 +105,13 @@ bool has_attr(const Call& call, std::string_view name) {
 }
 
 // The number of dimensions of each input and then each output.
-bool has_operands(const Call& call, const std::vector<size_t>& inputs, const std::vector<size_t>& outputs) {
+bool has_operands(const Call& call, const std::vector<size_t>& inputs,
+                  const std::vector<size_t>& outputs) {
   const auto has_ndim = [](const View& view, size_t ndim) { return view.shape.size() == ndim; };
-  return std::equal(call.inputs.begin(), call.inputs.end(), inputs.begin(), inputs.end(), has_ndim) &&
-         std::equal(call.outputs.begin(), call.outputs.end(), outputs.begin(), outputs.end(), has_ndim);
+  return std::equal(call.inputs.begin(), call.inputs.end(), inputs.begin(), inputs.end(),
+                    has_ndim) &&
+         std::equal(call.outputs.begin(), call.outputs.end(), outputs.begin(), outputs.end(),
+                    has_ndim);
 }
 
 bool fits_its_kind(const PlanData& plan, const Call& call) {
@@ -111,7 +120,8 @@ bool fits_its_kind(const PlanData& plan, const Call& call) {
     case CallKind::kGenerated:
       return true;
     case CallKind::kCopy:
-      return call.inputs.size() == 1 && call.outputs.size() == 1 && call.inputs[0].shape == call.outputs[0].shape;
+      return call.inputs.size() == 1 && call.outputs.size() == 1 &&
+             call.inputs[0].shape == call.outputs[0].shape;
     case CallKind::kMatMul:
       return has_operands(call, {3, 3}, {3}) || has_operands(call, {3, 3, 1}, {3});
     case CallKind::kAttention:
@@ -123,43 +133,53 @@ bool fits_its_kind(const PlanData& plan, const Call& call) {
     case CallKind::kTransfer:
       break;
   }
-  return has_attr<int64_t>(call, "transfer") && within(attr<int64_t>(call.attrs, "transfer"), plan.transfers);
+  return has_attr<int64_t>(call, "transfer") &&
+         within(attr<int64_t>(call.attrs, "transfer"), plan.transfers);
 }
 
 void check_call(const PlanData& plan, const Program& program, size_t c) {
   const Call& call = program.calls[c];
   for (const View& view : call.inputs) check_view(program, view, call.name);
   for (const View& view : call.outputs) check_view(program, view, call.name);
-  for (int argument : call.arguments) require(within(argument, plan.arguments), "a launch argument does not exist", call.name);
+  for (int argument : call.arguments)
+    require(within(argument, plan.arguments), "a launch argument does not exist", call.name);
   require(fits_its_kind(plan, call), "its operands do not fit its kind", call.name);
   if (call.kind == CallKind::kGenerated) check_body(call);
   const int workspace = program.workspaces[c];
   require(workspace == -1 ? call.workspace_bytes == 0
-                          : within(workspace, program.buffers) && call.workspace_bytes <= program.buffers[workspace].bytes,
+                          : within(workspace, program.buffers) &&
+                                call.workspace_bytes <= program.buffers[workspace].bytes,
           "its workspace is too small", call.name);
 }
 
 void check_program(const PlanData& plan, const Stage& stage, const Program& program) {
-  require(program.arena_bytes >= 0 && program.arena_bytes <= kMaxArenaBytes, "the arena's size is out of range");
+  require(program.arena_bytes >= 0 && program.arena_bytes <= kMaxArenaBytes,
+          "the arena's size is out of range");
   for (const Allocation& buffer : program.buffers) {
-    require(buffer.offset >= 0 && buffer.offset <= program.arena_bytes && buffer.bytes >= 0 && buffer.slots >= 1 &&
+    require(buffer.offset >= 0 && buffer.offset <= program.arena_bytes && buffer.bytes >= 0 &&
+                buffer.slots >= 1 &&
                 buffer.bytes <= (program.arena_bytes - buffer.offset) / buffer.slots &&
-                (buffer.offset | buffer.bytes) % kBufferAlignment == 0 && (buffer.per_micro_batch || buffer.slots == 1),
+                (buffer.offset | buffer.bytes) % kBufferAlignment == 0 &&
+                (buffer.per_micro_batch || buffer.slots == 1),
             "a buffer is misaligned, or outside the arena");
   }
-  require(program.workspaces.size() == program.calls.size() && program.port_buffers.size() == stage.ports.size(),
+  require(program.workspaces.size() == program.calls.size() &&
+              program.port_buffers.size() == stage.ports.size(),
           "a program's lists differ in length");
-  for (int buffer : program.port_buffers) require(within(buffer, program.buffers), "a port has no buffer");
+  for (int buffer : program.port_buffers)
+    require(within(buffer, program.buffers), "a port has no buffer");
   for (size_t c = 0; c < program.calls.size(); ++c) check_call(plan, program, c);
   for (const Task& task : program.tasks) {
     for (const Instruction& instruction : task.instructions) {
       require(within(instruction.call, program.calls) &&
-                  (program.calls[instruction.call].kind == CallKind::kTransfer) != (instruction.kind == Instruction::Kind::kLaunch),
+                  (program.calls[instruction.call].kind == CallKind::kTransfer) !=
+                      (instruction.kind == Instruction::Kind::kLaunch),
               "an instruction does not fit its call");
     }
   }
   for (const Entry& entry : program.order) {
-    require(within(entry.task, program.tasks) && entry.micro_batch >= 0 && entry.micro_batch < plan.micro_batches,
+    require(within(entry.task, program.tasks) && entry.micro_batch >= 0 &&
+                entry.micro_batch < plan.micro_batches,
             "the order names a task or a micro-batch that does not exist");
   }
 }
@@ -167,7 +187,8 @@ void check_program(const PlanData& plan, const Stage& stage, const Program& prog
 }  // namespace
 
 void check_form(const PlanData& plan) {
-  require(!plan.stages.empty() && plan.stage_ranks >= 1 && plan.stage_ranks * std::ssize(plan.stages) <= kMaxDevices &&
+  require(!plan.stages.empty() && plan.stage_ranks >= 1 &&
+              plan.stage_ranks * std::ssize(plan.stages) <= kMaxDevices &&
               plan.micro_batches >= 1 && plan.micro_batches <= kMaxMicroBatches,
           "its numbers of ranks and micro-batches are out of range");
   for (const Argument& argument : plan.arguments) check_factor(plan, argument.block);
@@ -178,7 +199,8 @@ void check_form(const PlanData& plan) {
     require(within(transfer.from_stage, plan.stages) && within(transfer.to_stage, plan.stages) &&
                 (transfer.from_stage == transfer.to_stage || transfer.kind == TransferKind::kSend),
             "its stages do not fit it", transfer.name);
-    require(global_shape(transfer.from) == global_shape(transfer.to), "its two layouts differ in shape", transfer.name);
+    require(global_shape(transfer.from) == global_shape(transfer.to),
+            "its two layouts differ in shape", transfer.name);
   }
   for (const Stage& stage : plan.stages) {
     for (const Port& port : stage.ports) check_layout(plan, port.layout);

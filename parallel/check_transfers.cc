@@ -15,35 +15,42 @@ using Started = std::pair<int64_t, int>;
 
 std::string describe_started(const PlanData& plan, Started started) {
   const Transfer& transfer = plan.transfers[started.first];
-  return fmt::format("the {} for \"{}\" in micro-batch {}", describe(transfer.kind), transfer.name, started.second);
+  return fmt::format("the {} for \"{}\" in micro-batch {}", describe(transfer.kind), transfer.name,
+                     started.second);
 }
 
 // The kind and the group must be those that the two layouts call for.
 void check_meaning(const Transfer& transfer) {
   bool sound = false;
   if (transfer.from_stage != transfer.to_stage) {
-    sound = transfer.from.partial == transfer.to.partial && transfer.group == exchange_group(transfer.from, transfer.to);
+    sound = transfer.from.partial == transfer.to.partial &&
+            transfer.group == exchange_group(transfer.from, transfer.to);
   } else {
     const std::vector<Move> moves = reshard(transfer.from, transfer.to);
     sound = moves.size() == 1 && moves[0].kind == transfer.kind && moves[0].group == transfer.group;
   }
   if (!sound) {
-    refuse_plan(fmt::format("the {} for \"{}\" does not lead from {} to {}", describe(transfer.kind), transfer.name,
-                            describe(transfer.from), describe(transfer.to)));
+    refuse_plan(fmt::format("the {} for \"{}\" does not lead from {} to {}",
+                            describe(transfer.kind), transfer.name, describe(transfer.from),
+                            describe(transfer.to)));
   }
 }
 
-void check_operands(const Transfer& transfer, const std::vector<View>& views, bool expected, const TensorLayout& layout, int rank, Holder holder) {
+void check_operands(const Transfer& transfer, const std::vector<View>& views, bool expected,
+                    const TensorLayout& layout, int rank, Holder holder) {
   const TensorType wanted{transfer.dtype, local_shape(layout, holder)};
   const int64_t count = element_count(wanted.shape);
   if (views.size() == static_cast<size_t>(expected) &&
-      (!expected || (views[0].dtype == wanted.dtype && element_count(views[0].shape) == count &&
-                     (count == 0 || reach(views[0]) == (views[0].offset + count) * size_of(wanted.dtype))))) {
+      (!expected ||
+       (views[0].dtype == wanted.dtype && element_count(views[0].shape) == count &&
+        (count == 0 || reach(views[0]) == (views[0].offset + count) * size_of(wanted.dtype))))) {
     return;
   }
-  refuse_plan(fmt::format("ranks disagree on the {} for \"{}\": rank {} has {} where the others expect {}", describe(transfer.kind),
-                          transfer.name, rank, views.empty() ? "nothing" : describe({views[0].dtype, views[0].shape}),
-                          expected ? describe(wanted) : "nothing"));
+  refuse_plan(
+      fmt::format("ranks disagree on the {} for \"{}\": rank {} has {} where the others expect {}",
+                  describe(transfer.kind), transfer.name, rank,
+                  views.empty() ? "nothing" : describe({views[0].dtype, views[0].shape}),
+                  expected ? describe(wanted) : "nothing"));
 }
 
 // The transfers that a rank starts, in order, once its operands and waits are known to be right.
@@ -58,21 +65,26 @@ std::vector<Started> checked_starts(const PlanData& plan, int rank) {
       const Call& call = program.calls[instruction.call];
       const Started started = {attr<int64_t>(call.attrs, "transfer"), entry.micro_batch};
       const bool waits = instruction.kind == Instruction::Kind::kWait;
-      if (waits ? running.erase({instruction.call, entry.micro_batch}) == 0 : !running.emplace(instruction.call, entry.micro_batch).second) {
-        refuse_plan(fmt::format("rank {}'s starts and waits for {} do not pair up", rank, describe_started(plan, started)));
+      if (waits ? running.erase({instruction.call, entry.micro_batch}) == 0
+                : !running.emplace(instruction.call, entry.micro_batch).second) {
+        refuse_plan(fmt::format("rank {}'s starts and waits for {} do not pair up", rank,
+                                describe_started(plan, started)));
       }
       if (waits) continue;
       const Transfer& transfer = transfer_of(plan, call);
       if (stage != transfer.from_stage && stage != transfer.to_stage) {
-        refuse_plan(fmt::format("rank {} has no part in {}", rank, describe_started(plan, started)));
+        refuse_plan(
+            fmt::format("rank {} has no part in {}", rank, describe_started(plan, started)));
       }
       const Holder holder{rank % plan.stage_ranks, entry.micro_batch};
-      check_operands(transfer, call.inputs, stage == transfer.from_stage, transfer.from, rank, holder);
+      check_operands(transfer, call.inputs, stage == transfer.from_stage, transfer.from, rank,
+                     holder);
       check_operands(transfer, call.outputs, stage == transfer.to_stage, transfer.to, rank, holder);
       starts.push_back(started);
     }
   }
-  if (!running.empty()) refuse_plan(fmt::format("rank {} starts a transfer that it never waits for", rank));
+  if (!running.empty())
+    refuse_plan(fmt::format("rank {} starts a transfer that it never waits for", rank));
   return starts;
 }
 
@@ -83,7 +95,8 @@ std::vector<Started> starts_of_stage(const PlanData& plan, int stage) {
   std::set<const Program*> seen = {&plan.program_of(first)};
   for (int rank = first + 1; rank < first + plan.stage_ranks; ++rank) {
     if (seen.insert(&plan.program_of(rank)).second && checked_starts(plan, rank) != starts) {
-      refuse_plan(fmt::format("ranks {} and {} disagree on the order of their transfers", first, rank));
+      refuse_plan(
+          fmt::format("ranks {} and {} disagree on the order of their transfers", first, rank));
     }
   }
   return starts;
@@ -115,9 +128,13 @@ void check_transfers(const PlanData& plan) {
   }
   std::vector<std::string> stuck;
   for (int s = 0; s < stages; ++s) {
-    if (!queues[s].empty()) stuck.push_back(fmt::format("stage {} waits at {}", s, describe_started(plan, queues[s].back())));
+    if (!queues[s].empty())
+      stuck.push_back(
+          fmt::format("stage {} waits at {}", s, describe_started(plan, queues[s].back())));
   }
-  if (!stuck.empty()) refuse_plan(fmt::format("ranks disagree on the order of transfers, and would deadlock: {}", fmt::join(stuck, "; ")));
+  if (!stuck.empty())
+    refuse_plan(fmt::format("ranks disagree on the order of transfers, and would deadlock: {}",
+                            fmt::join(stuck, "; ")));
 }
 
 }  // namespace shardwright::internal

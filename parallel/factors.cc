@@ -188,8 +188,9 @@ DimLayout device_part(DimLayout dim) {
 }
 
 bool same_time(const TensorLayout& a, const TensorLayout& b) {
-  return std::equal(a.dims.begin(), a.dims.end(), b.dims.begin(),
-                    [](const DimLayout& x, const DimLayout& y) { return time_part(x) == time_part(y); });
+  return std::equal(
+      a.dims.begin(), a.dims.end(), b.dims.begin(),
+      [](const DimLayout& x, const DimLayout& y) { return time_part(x) == time_part(y); });
 }
 
 DimLayout overlay(const DimLayout& in_time, const DimLayout& cut) {

@@ -16,8 +16,9 @@ void check_ids(const Ir& graph, const Node& node, const std::string& name, const
   for (int64_t i = 0; i < ids.size(); ++i) {
     const auto id = static_cast<int64_t>(ids.get(i));
     if ((id >= 0 && id < count) || id == ignored) continue;
-    throw ValueError(fmt::format("{}: element {} of the feed \"{}\" is {}, but must be from 0 to {}",
-                                 describe(node.origin), i, name, id, count - 1));
+    throw ValueError(
+        fmt::format("{}: element {} of the feed \"{}\" is {}, but must be from 0 to {}",
+                    describe(node.origin), i, name, id, count - 1));
   }
 }
 
@@ -28,17 +29,22 @@ void check_feeds(const Planned& planned, const Arrays& feeds) {
   for (const auto& [name, type] : planned.inputs) {
     const std::string what = describe(graph.producer(graph.sources.at(name)).origin);
     const auto feed = feeds.find(name);
-    if (feed == feeds.end()) throw ValueError(fmt::format("{}: it needs a feed of {}", what, describe(type)));
+    if (feed == feeds.end())
+      throw ValueError(fmt::format("{}: it needs a feed of {}", what, describe(type)));
     const Array& given = feed->second;
     if (given.shape() != type.shape) {
-      throw ValueError(fmt::format("{}: its feed has shape {}, but must have {}", what, to_string(given.shape()), to_string(type.shape)));
+      throw ValueError(fmt::format("{}: its feed has shape {}, but must have {}", what,
+                                   to_string(given.shape()), to_string(type.shape)));
     }
     if (is_float(given.dtype()) && !is_float(type.dtype)) {
-      throw TypeError(fmt::format("{}: its feed is {}, but must be {}", what, to_string(given.dtype()), to_string(type.dtype)));
+      throw TypeError(fmt::format("{}: its feed is {}, but must be {}", what,
+                                  to_string(given.dtype()), to_string(type.dtype)));
     }
   }
   for (const Node& node : graph.nodes) {
-    if ((node.op->name != "Gather" && node.op->name != "CrossEntropy") || !planned.places.contains(node.outputs[0])) continue;
+    if ((node.op->name != "Gather" && node.op->name != "CrossEntropy") ||
+        !planned.places.contains(node.outputs[0]))
+      continue;
     const Node& ids = graph.producer(node.inputs[1]);
     if (ids.op->name == "Input") check_ids(graph, node, ids.origin.name, feeds.at(ids.origin.name));
   }

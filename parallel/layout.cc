@@ -19,7 +19,8 @@ int64_t block_start(int64_t block, int64_t size, int64_t count) {
 std::string describe_axes(const AxisList& axes) {
   std::string text;
   for (Axis axis : axes) {
-    text += axis.is_time() ? fmt::format("/t{}", axis.size) : fmt::format("/{}@{}", axis.size, axis.stride);
+    text += axis.is_time() ? fmt::format("/t{}", axis.size)
+                           : fmt::format("/{}@{}", axis.size, axis.stride);
   }
   return text;
 }
@@ -154,12 +155,14 @@ std::string describe(const TensorLayout& layout) {
   std::vector<std::string> dims;
   for (const DimLayout& dim : layout.dims) {
     std::vector<std::string> factors;
-    for (const Factor& factor : dim) factors.push_back(std::to_string(factor.size) + describe_axes(factor.axes));
+    for (const Factor& factor : dim)
+      factors.push_back(std::to_string(factor.size) + describe_axes(factor.axes));
     dims.push_back(fmt::format("{}", fmt::join(factors, " x ")));
   }
   std::string text = fmt::format("[{}]", fmt::join(dims, ", "));
   if (layout.partial.empty()) return text;
-  return fmt::format("{} partial {} {}", text, describe(layout.combiner), describe_axes(layout.partial).substr(1));
+  return fmt::format("{} partial {} {}", text, describe(layout.combiner),
+                     describe_axes(layout.partial).substr(1));
 }
 
 }  // namespace shardwright::internal

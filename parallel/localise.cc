@@ -9,10 +9,12 @@ namespace {
 
 class BodyLocaliser {
  public:
-  BodyLocaliser(const Cut& cut, Holder holder, ArgumentTable& table) : cut_(cut), holder_(holder), table_(table) {}
+  BodyLocaliser(const Cut& cut, Holder holder, ArgumentTable& table)
+      : cut_(cut), holder_(holder), table_(table) {}
 
   Compute run(const Compute& body) {
-    for (size_t i = 0; i < body.extents.size(); ++i) result_.extents.push_back(local_extent(cut_[i], holder_));
+    for (size_t i = 0; i < body.extents.size(); ++i)
+      result_.extents.push_back(local_extent(cut_[i], holder_));
     std::vector<int> ids;
     std::map<int64_t, int> index_terms;
     for (Term term : body.terms) {
@@ -22,7 +24,8 @@ class BodyLocaliser {
       } else if (term.code == Code::kKey) {
         ids.push_back(argument({term.integer, {}}));
       } else {
-        if (term.code == Code::kIndex) index_terms[term.integer] = static_cast<int>(result_.terms.size());
+        if (term.code == Code::kIndex)
+          index_terms[term.integer] = static_cast<int>(result_.terms.size());
         ids.push_back(add(std::move(term)));
       }
     }
@@ -42,7 +45,9 @@ class BodyLocaliser {
 
   int binary(Code code, int a, int b) { return add({.code = code, .args = {a, b}}); }
   int constant(int64_t value) { return add({.integer = value}); }
-  int argument(const Argument& value) { return add({.code = Code::kArgument, .integer = table_.number_of(value)}); }
+  int argument(const Argument& value) {
+    return add({.code = Code::kArgument, .integer = table_.number_of(value)});
+  }
 
   // Splits a shard's index into one digit for each factor, and moves each to its block.
   int position(int index, const DimLayout& dim) {
@@ -54,7 +59,9 @@ class BodyLocaliser {
       int digit = inner == 1 ? index : binary(Code::kDiv, index, constant(inner));
       if (total >= 0) digit = binary(Code::kMod, digit, constant(extent));
       if (!factor.axes.empty()) digit = binary(Code::kAdd, digit, argument({0, factor}));
-      total = total < 0 ? digit : binary(Code::kAdd, binary(Code::kMul, total, constant(factor.size)), digit);
+      total = total < 0
+                  ? digit
+                  : binary(Code::kAdd, binary(Code::kMul, total, constant(factor.size)), digit);
     }
     return total;
   }
@@ -111,7 +118,8 @@ class TaskLocaliser {
     Types types;
     for (int output : node.outputs) types.push_back(type_of(output));
     if (node.body) {
-      node.body = std::make_shared<const Compute>(BodyLocaliser(spread_node.cut, holder_, table_).run(*node.body));
+      node.body = std::make_shared<const Compute>(
+          BodyLocaliser(spread_node.cut, holder_, table_).run(*node.body));
     }
     if (node.attrs.contains("shape")) node.attrs["shape"] = types[0].shape;
     const std::vector<int> made = task_.graph.append(std::move(node), std::move(types));
@@ -136,7 +144,8 @@ int ArgumentTable::number_of(const Argument& argument) {
   return entry->second;
 }
 
-LocalTask localise(const Spread& spread, const TaskGraph& tasks, const std::vector<int>& nodes, Holder holder, ArgumentTable& table) {
+LocalTask localise(const Spread& spread, const TaskGraph& tasks, const std::vector<int>& nodes,
+                   Holder holder, ArgumentTable& table) {
   return TaskLocaliser(spread, tasks, holder, table).run(nodes);
 }
 

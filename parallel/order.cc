@@ -29,7 +29,8 @@ std::vector<Run> runs_of_stage(int micro_batches, int ahead) {
 std::vector<std::vector<Run>> timed_runs(int stages, int micro_batches, PipelineSchedule schedule) {
   std::vector<std::vector<Run>> runs;
   for (int s = 0; s < stages; ++s) {
-    const int ahead = schedule == PipelineSchedule::kGPipe ? micro_batches : std::min(stages - s, micro_batches);
+    const int ahead =
+        schedule == PipelineSchedule::kGPipe ? micro_batches : std::min(stages - s, micro_batches);
     runs.push_back(runs_of_stage(micro_batches, ahead));
   }
   std::map<std::tuple<int, Phase, int>, int64_t> ends;
@@ -55,7 +56,8 @@ std::vector<std::vector<Run>> timed_runs(int stages, int micro_batches, Pipeline
 
 class Orderer {
  public:
-  explicit Orderer(const TaskGraph& tasks) : tasks_(tasks), slots_(tasks.stages.size()), open_(tasks.stages.size()) {}
+  explicit Orderer(const TaskGraph& tasks)
+      : tasks_(tasks), slots_(tasks.stages.size()), open_(tasks.stages.size()) {}
 
   // Every stage's task of one moment outside the loop, and then its links.
   void add_round(Moment moment) {
@@ -92,7 +94,8 @@ class Orderer {
   void wait_for(int stage, const Test& test) {
     std::erase_if(open_[stage], [&](const Slot& started) {
       if (!test(started)) return false;
-      slots_[stage].push_back({Slot::Kind::kWait, started.moment, started.link, started.micro_batch});
+      slots_[stage].push_back(
+          {Slot::Kind::kWait, started.moment, started.link, started.micro_batch});
       return true;
     });
   }
@@ -104,9 +107,11 @@ class Orderer {
   // A receiver waits just before the task that reads; a sender after its next task.
   void compute(int stage, Moment moment, int micro_batch) {
     wait_for(stage, [&](const Slot& started) {
-      return tasks_.links[started.link].to == stage && started.moment == moment && started.micro_batch == micro_batch;
+      return tasks_.links[started.link].to == stage && started.moment == moment &&
+             started.micro_batch == micro_batch;
     });
-    if (tasks_.stages[stage].contains(moment)) slots_[stage].push_back({Slot::Kind::kCompute, moment, -1, micro_batch});
+    if (tasks_.stages[stage].contains(moment))
+      slots_[stage].push_back({Slot::Kind::kCompute, moment, -1, micro_batch});
     wait_for(stage, [&](const Slot& started) { return tasks_.links[started.link].from == stage; });
   }
 
@@ -128,7 +133,8 @@ class Orderer {
 
 }  // namespace
 
-std::vector<std::vector<Slot>> order_tasks(const TaskGraph& tasks, int micro_batches, PipelineSchedule schedule) {
+std::vector<std::vector<Slot>> order_tasks(const TaskGraph& tasks, int micro_batches,
+                                           PipelineSchedule schedule) {
   std::set<Moment> moments = {{Phase::kForward}};
   for (const auto& stage : tasks.stages) {
     for (const auto& [moment, nodes] : stage) moments.insert(moment);

@@ -20,7 +20,11 @@ struct Flow {
 class Partitioner {
  public:
   Partitioner(const Ir& ir, const Assignment& assignment, int micro_batches)
-      : ir_(ir), assignment_(assignment), readers_(readers(ir)), builder_(micro_batches), made_(ir.values.size(), -1) {}
+      : ir_(ir),
+        assignment_(assignment),
+        readers_(readers(ir)),
+        builder_(micro_batches),
+        made_(ir.values.size(), -1) {}
 
   Spread run(const std::vector<SpreadPort>& results) {
     for (int n = 0; n < std::ssize(ir_.nodes); ++n) {
@@ -38,7 +42,8 @@ class Partitioner {
     for (const SpreadPort& result : results) {
       TensorLayout layout = {.dims = layout_of(result.value).dims};
       for (DimLayout& dim : layout.dims) dim = device_part(dim);
-      builder_.add_port(result.kind, result.name, fetch(result.value, layout, ir_.producer(result.value).origin));
+      builder_.add_port(result.kind, result.name,
+                        fetch(result.value, layout, ir_.producer(result.value).origin));
     }
     return builder_.finish();
   }
@@ -64,9 +69,10 @@ class Partitioner {
     Node producer = ir_.producer(value);
     producer.origin.stage = reader.stage;
     const DType dtype = ir_.type(value).dtype;
-    copies.push_back(producer.op->is(kSource)
-                         ? builder_.feed(producer.origin.name, dtype, layout, reader.stage)
-                         : builder_.add(std::move(producer), layout.dims, {dtype}, {layout}, true)[0]);
+    copies.push_back(
+        producer.op->is(kSource)
+            ? builder_.feed(producer.origin.name, dtype, layout, reader.stage)
+            : builder_.add(std::move(producer), layout.dims, {dtype}, {layout}, true)[0]);
     return copies.back();
   }
 
@@ -78,7 +84,8 @@ class Partitioner {
     const std::string name = attr<std::string>(node.attrs, "name");
     node.op = &builtin_op("FirstValue");
     node.origin.role = Role::kInit;
-    made_[value] = builder_.add(std::move(node), assignment_[n].cut, {ir_.type(value).dtype}, {layout_of(value)})[0];
+    made_[value] = builder_.add(std::move(node), assignment_[n].cut, {ir_.type(value).dtype},
+                                {layout_of(value)})[0];
     builder_.add_port(kind, name, made_[value]);
   }
 
@@ -89,10 +96,11 @@ class Partitioner {
     const int input = node.inputs[slot];
     if (made_[input] < 0 || readers_[input].size() > 1) return {};
     const TensorLayout& layout = builder_[made_[input]].layout;
-    const bool passes = !layout.partial.empty() && layout.combiner == Combiner::kSum &&
-                        layout.dims == input_layout(assignment_[n].rule, assignment_[n].cut, slot).dims &&
-                        independent(without_time(layout.partial), axes_of(assignment_[n].cut)) &&
-                        ir_.type(node.outputs[0]).bytes() <= ir_.type(input).bytes();
+    const bool passes =
+        !layout.partial.empty() && layout.combiner == Combiner::kSum &&
+        layout.dims == input_layout(assignment_[n].rule, assignment_[n].cut, slot).dims &&
+        independent(without_time(layout.partial), axes_of(assignment_[n].cut)) &&
+        ir_.type(node.outputs[0]).bytes() <= ir_.type(input).bytes();
     return passes ? layout.partial : AxisList();
   }
 
@@ -107,7 +115,8 @@ class Partitioner {
         continue;
       }
       const AxisList axes = passing(n, slot);
-      if (!has_time(axes) || builder_[made].stage != node.origin.stage || !subtract(flow.devices, without_time(axes))) {
+      if (!has_time(axes) || builder_[made].stage != node.origin.stage ||
+          !subtract(flow.devices, without_time(axes))) {
         return false;
       }
     }
@@ -151,7 +160,8 @@ class Partitioner {
   void add_node(int n) {
     Node node = ir_.nodes[n];
     const Flow flow = choose_flow(n);
-    for (int slot = 0; slot < std::ssize(node.inputs); ++slot) node.inputs[slot] = fetch_input(n, slot, flow);
+    for (int slot = 0; slot < std::ssize(node.inputs); ++slot)
+      node.inputs[slot] = fetch_input(n, slot, flow);
     const std::vector<int> outputs = node.outputs;
     if (node.op->name == "Identity") {
       made_[outputs[0]] = node.inputs[0];
@@ -165,7 +175,8 @@ class Partitioner {
       TensorLayout& layout = layouts.emplace_back(layout_of(output));
       layout.partial = as_set(joined(joined(layout.partial, flow.devices), flow.time));
     }
-    const std::vector<int> made = builder_.add(std::move(node), assignment_[n].cut, dtypes, layouts, is_free(ir_, ir_.nodes[n]));
+    const std::vector<int> made = builder_.add(std::move(node), assignment_[n].cut, dtypes, layouts,
+                                               is_free(ir_, ir_.nodes[n]));
     for (size_t k = 0; k < made.size(); ++k) made_[outputs[k]] = made[k];
     if (ir_.nodes[n].op->is(kContraction)) reduce_at_once(ir_.nodes[n], layouts[0]);
   }
@@ -173,8 +184,9 @@ class Partitioner {
   // A cut contraction ends in an all-reduce, unless an out_strategy says how it ends.
   void reduce_at_once(const Node& node, const TensorLayout& layout) {
     const std::vector<int>& users = readers_[node.outputs[0]];
-    if (has_time(layout.partial) ||
-        std::any_of(users.begin(), users.end(), [&](int user) { return ir_.nodes[user].attrs.contains("out"); })) {
+    if (has_time(layout.partial) || std::any_of(users.begin(), users.end(), [&](int user) {
+          return ir_.nodes[user].attrs.contains("out");
+        })) {
       return;
     }
     made_[node.outputs[0]] = fetch(node.outputs[0], {.dims = layout.dims}, node.origin);
@@ -191,7 +203,8 @@ class Partitioner {
 
 }  // namespace
 
-Spread partition(const Ir& ir, const Assignment& assignment, const std::vector<SpreadPort>& results, int micro_batches) {
+Spread partition(const Ir& ir, const Assignment& assignment, const std::vector<SpreadPort>& results,
+                 int micro_batches) {
   return Partitioner(ir, assignment, micro_batches).run(results);
 }
 

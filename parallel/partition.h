@@ -52,6 +52,7 @@ struct Spread {
 
 // Puts a transfer wherever a value is needed in another layout or on another stage; nothing else
 // makes collectives. `results` name the values of `ir` that are read after a step.
-Spread partition(const Ir& ir, const Assignment& assignment, const std::vector<SpreadPort>& results, int micro_batches);
+Spread partition(const Ir& ir, const Assignment& assignment, const std::vector<SpreadPort>& results,
+                 int micro_batches);
 
 }  // namespace shardwright::internal

@@ -15,7 +15,8 @@ Pinned pin_marks(const Ir& ir, int stage_ranks) {
     return static_cast<int>(result.pins.size()) - 1;
   };
   const auto pinned_identity = [&](const Tensor& x, const TensorLayout& layout, Attrs attrs) {
-    Node identity{.op = &builtin_op("Identity"), .attrs = std::move(attrs), .pin = pin(layout.dims)};
+    Node identity{
+        .op = &builtin_op("Identity"), .attrs = std::move(attrs), .pin = pin(layout.dims)};
     return rewriter.reapply(std::move(identity), {x})[0];
   };
 
@@ -29,20 +30,25 @@ Pinned pin_marks(const Ir& ir, int stage_ranks) {
     const Cut cut = cut_of_strategy(ir, node, rule, marks.in_strategy, stage_ranks);
     const int64_t used = block_count(axes_of(cut));
     if (used < stage_ranks && !node.op->is(kSource)) {
-      result.warnings.push_back(fmt::format("{}: the strategy {} uses {} of {} devices, so its work is done {} times",
-          describe(node.origin), to_string(marks.in_strategy), used, stage_ranks, stage_ranks / used));
+      result.warnings.push_back(
+          fmt::format("{}: the strategy {} uses {} of {} devices, so its work is done {} times",
+                      describe(node.origin), to_string(marks.in_strategy), used, stage_ranks,
+                      stage_ranks / used));
     }
 
     Tensors inputs = rewriter.begin(node);
     if (node.op->opens()) {
-      for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = pinned_identity(inputs[i], input_layout(rule, cut, i), {});
+      for (size_t i = 0; i < inputs.size(); ++i)
+        inputs[i] = pinned_identity(inputs[i], input_layout(rule, cut, i), {});
     } else {
       node.pin = pin(cut);
     }
     Tensors outputs = rewriter.copy(node, inputs);
     if (!marks.out_strategy.empty()) {
-      const auto layouts = layouts_of_out_strategy(node, rule, cut, marks.out_strategy, stage_ranks);
-      for (size_t k = 0; k < layouts.size(); ++k) outputs[k] = pinned_identity(outputs[k], layouts[k], {{"out", true}});
+      const auto layouts =
+          layouts_of_out_strategy(node, rule, cut, marks.out_strategy, stage_ranks);
+      for (size_t k = 0; k < layouts.size(); ++k)
+        outputs[k] = pinned_identity(outputs[k], layouts[k], {{"out", true}});
     }
     rewriter.replace(node, outputs);
   }

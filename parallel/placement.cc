@@ -27,7 +27,8 @@ struct Span {
 // runs. Whatever outlives a turn of the loop over micro-batches is given the whole loop.
 class Placer {
  public:
-  Placer(const PlanData& plan, const Stage& stage, Program& program) : plan_(plan), stage_(stage), program_(program) {}
+  Placer(const PlanData& plan, const Stage& stage, Program& program)
+      : plan_(plan), stage_(stage), program_(program) {}
 
   void run() {
     measure();
@@ -44,7 +45,8 @@ class Placer {
   void for_each_instruction(const Visit& visit) {
     int64_t at = 0;
     for (int task = 0; task < std::ssize(program_.tasks); ++task) {
-      for (const Instruction& instruction : program_.tasks[task].instructions) visit(instruction, task, at++);
+      for (const Instruction& instruction : program_.tasks[task].instructions)
+        visit(instruction, task, at++);
     }
   }
 
@@ -72,7 +74,8 @@ class Placer {
     std::vector<std::pair<const Call*, int64_t>> reductions;
     for_each_instruction([&](const Instruction& instruction, int /*task*/, int64_t at) {
       const Call& call = program_.calls[instruction.call];
-      const bool reduces = call.kind == CallKind::kTransfer && transfer_of(plan_, call).kind == TransferKind::kAllReduce;
+      const bool reduces = call.kind == CallKind::kTransfer &&
+                           transfer_of(plan_, call).kind == TransferKind::kAllReduce;
       if (reduces && instruction.kind == Instruction::Kind::kWait) return;
       for (const View& view : call.inputs) last[view.buffer] = at;
       if (!reduces) return;
@@ -87,7 +90,9 @@ class Placer {
       const View& input = call->inputs[0];
       Allocation& from = program_.buffers[input.buffer];
       Allocation& to = program_.buffers[call->outputs[0].buffer];
-      if (last[input.buffer] != at || readers[input.buffer] > 1 || input.offset != 0 || from.per_micro_batch != to.per_micro_batch) continue;
+      if (last[input.buffer] != at || readers[input.buffer] > 1 || input.offset != 0 ||
+          from.per_micro_batch != to.per_micro_batch)
+        continue;
       renamed[input.buffer] = call->outputs[0].buffer;
       to.bytes = std::max(to.bytes, std::exchange(from.bytes, 0));
     }
@@ -106,7 +111,8 @@ class Placer {
     std::vector<Span> spans(plan_.micro_batches);
     for (int64_t e = 0; e < std::ssize(program_.order); ++e) {
       const Entry& entry = program_.order[e];
-      if (std::binary_search(tasks.begin(), tasks.end(), entry.task)) spans[entry.micro_batch].include(e);
+      if (std::binary_search(tasks.begin(), tasks.end(), entry.task))
+        spans[entry.micro_batch].include(e);
     }
     int slots = 1;
     bool interleaved = false;
@@ -160,7 +166,8 @@ class Placer {
         waiting.push_back(b);
       }
     }
-    std::stable_sort(waiting.begin(), waiting.end(), [&](int a, int b) { return size(a) > size(b); });
+    std::stable_sort(waiting.begin(), waiting.end(),
+                     [&](int a, int b) { return size(a) > size(b); });
 
     struct Block {
       Range bytes;
@@ -172,10 +179,14 @@ class Placer {
       Range bytes{floor, floor + size(b)};
       for (const Block& block : placed) {
         if (block.bytes.begin >= bytes.end) break;
-        if (block.life.overlaps(lives_[b]) && block.bytes.end > bytes.begin) bytes = {block.bytes.end, block.bytes.end + size(b)};
+        if (block.life.overlaps(lives_[b]) && block.bytes.end > bytes.begin)
+          bytes = {block.bytes.end, block.bytes.end + size(b)};
       }
-      const auto before = [](int64_t offset, const Block& block) { return offset < block.bytes.begin; };
-      placed.insert(std::upper_bound(placed.begin(), placed.end(), bytes.begin, before), {bytes, lives_[b]});
+      const auto before = [](int64_t offset, const Block& block) {
+        return offset < block.bytes.begin;
+      };
+      placed.insert(std::upper_bound(placed.begin(), placed.end(), bytes.begin, before),
+                    {bytes, lives_[b]});
       program_.buffers[b].offset = bytes.begin;
       program_.arena_bytes = std::max(program_.arena_bytes, bytes.end);
     }
@@ -191,6 +202,8 @@ class Placer {
 
 }  // namespace
 
-void place_buffers(const PlanData& plan, const Stage& stage, Program& program) { Placer(plan, stage, program).run(); }
+void place_buffers(const PlanData& plan, const Stage& stage, Program& program) {
+  Placer(plan, stage, program).run();
+}
 
 }  // namespace shardwright::internal

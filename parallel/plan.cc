@@ -19,7 +19,8 @@ using internal::TensorAccess;
 std::vector<std::vector<int>> groups_of(const internal::Transfer& transfer, int stage_ranks) {
   std::vector<std::vector<int>> groups;
   for (int rank = 0; rank < stage_ranks; ++rank) {
-    if (!std::all_of(transfer.group.begin(), transfer.group.end(), [rank](internal::Axis axis) { return rank / axis.stride % axis.size == 0; })) {
+    if (!std::all_of(transfer.group.begin(), transfer.group.end(),
+                     [rank](internal::Axis axis) { return rank / axis.stride % axis.size == 0; })) {
       continue;
     }
     std::vector<int>& group = groups.emplace_back();
@@ -40,7 +41,8 @@ const std::vector<std::string>& Plan::warnings() const { return planned_->warnin
 
 std::vector<Box> Plan::boxes(const Tensor& tensor, int rank) const {
   if (rank < 0 || rank >= devices()) {
-    throw ValueError(fmt::format("the plan has ranks 0 to {}, and no rank {}", devices() - 1, rank));
+    throw ValueError(
+        fmt::format("the plan has ranks 0 to {}, and no rank {}", devices() - 1, rank));
   }
   const auto place = planned_->places.find(TensorAccess::value(tensor));
   if (TensorAccess::ir(tensor) != planned_->live_graph.lock() || place == planned_->places.end()) {
@@ -51,19 +53,23 @@ std::vector<Box> Plan::boxes(const Tensor& tensor, int rank) const {
   if (rank / data.stage_ranks != stage) return {};
   std::vector<Box> boxes;
   for (int t = 0; t < (has_time(cut_axes(layout)) ? data.micro_batches : 1); ++t) {
-    for (internal::ShardBox& box : shard_boxes(layout, {rank % data.stage_ranks, t})) boxes.push_back(std::move(box.global));
+    for (internal::ShardBox& box : shard_boxes(layout, {rank % data.stage_ranks, t}))
+      boxes.push_back(std::move(box.global));
   }
   return boxes;
 }
 
 std::vector<CollectiveInfo> Plan::collectives(std::string_view phase) const {
   if (!std::set<std::string_view>{"prologue", "forward", "backward", "epilogue"}.contains(phase)) {
-    throw ValueError(fmt::format("the phases are prologue, forward, backward and epilogue, not \"{}\"", phase));
+    throw ValueError(
+        fmt::format("the phases are prologue, forward, backward and epilogue, not \"{}\"", phase));
   }
   std::vector<CollectiveInfo> found;
   for (const internal::Transfer& transfer : planned_->data->transfers) {
-    if (describe(transfer.phase) != phase || transfer.kind == internal::TransferKind::kSlice) continue;
-    found.push_back({describe(transfer.kind), transfer.name, groups_of(transfer, planned_->data->stage_ranks)});
+    if (describe(transfer.phase) != phase || transfer.kind == internal::TransferKind::kSlice)
+      continue;
+    found.push_back(
+        {describe(transfer.kind), transfer.name, groups_of(transfer, planned_->data->stage_ranks)});
   }
   return found;
 }
@@ -71,22 +77,29 @@ std::vector<CollectiveInfo> Plan::collectives(std::string_view phase) const {
 int64_t Plan::peak_bytes() const {
   int64_t peak = 0;
   for (const internal::Stage& stage : planned_->data->stages) {
-    for (const internal::Program& program : stage.programs) peak = std::max(peak, program.arena_bytes);
+    for (const internal::Program& program : stage.programs)
+      peak = std::max(peak, program.arena_bytes);
   }
   return peak;
 }
 
-std::ostream& operator<<(std::ostream& stream, const Plan& plan) { return stream << plan.to_string(); }
+std::ostream& operator<<(std::ostream& stream, const Plan& plan) {
+  return stream << plan.to_string();
+}
 
 Plan plan(const std::vector<Tensor>& outputs, const PlanOptions& options) {
   if (outputs.empty()) throw ValueError("a plan needs at least one output");
   const std::shared_ptr<internal::Ir>& graph = TensorAccess::ir(outputs[0]);
   for (const Tensor& output : outputs) {
-    if (TensorAccess::ir(output) != graph) throw ValueError("a plan's outputs must belong to one graph");
+    if (TensorAccess::ir(output) != graph)
+      throw ValueError("a plan's outputs must belong to one graph");
   }
-  return internal::make_plan(internal::snapshot(*graph), internal::values_of(outputs), options, graph);
+  return internal::make_plan(internal::snapshot(*graph), internal::values_of(outputs), options,
+                             graph);
 }
 
-Plan plan(const Tensor& loss, const PlanOptions& options) { return plan(std::vector<Tensor>{loss}, options); }
+Plan plan(const Tensor& loss, const PlanOptions& options) {
+  return plan(std::vector<Tensor>{loss}, options);
+}
 
 }  // namespace shardwright

@@ -12,15 +12,18 @@ namespace {
 
 std::string describe_program(const Program& program) {
   constexpr std::array kVerbs = {"", "start ", "wait "};
-  std::string text = fmt::format("  program {}, arena {} bytes\n", to_string(program.signature), program.arena_bytes);
+  std::string text = fmt::format("  program {}, arena {} bytes\n", to_string(program.signature),
+                                 program.arena_bytes);
   for (size_t t = 0; t < program.tasks.size(); ++t) {
     text += fmt::format("    task {}, {}\n", t, describe(program.tasks[t].phase));
     for (const Instruction& instruction : program.tasks[t].instructions) {
-      text += fmt::format("      {}{}\n", kVerbs.at(static_cast<size_t>(instruction.kind)), describe(program.calls[instruction.call]));
+      text += fmt::format("      {}{}\n", kVerbs.at(static_cast<size_t>(instruction.kind)),
+                          describe(program.calls[instruction.call]));
     }
   }
   text += "    order (task.micro-batch):";
-  for (const Entry& entry : program.order) text += fmt::format(" {}.{}", entry.task, entry.micro_batch);
+  for (const Entry& entry : program.order)
+    text += fmt::format(" {}.{}", entry.task, entry.micro_batch);
   return text + "\n";
 }
 
@@ -29,7 +32,8 @@ std::string describe_program(const Program& program) {
 std::vector<int64_t> signature_of(const Stage& stage, int64_t rank, int micro_batches) {
   std::vector<int64_t> signature;
   for (const Factor& factor : stage.uneven) {
-    for (int t = 0; t < (has_time(factor.axes) ? micro_batches : 1); ++t) signature.push_back(block_of(factor, {rank, t}).size());
+    for (int t = 0; t < (has_time(factor.axes) ? micro_batches : 1); ++t)
+      signature.push_back(block_of(factor, {rank, t}).size());
   }
   return signature;
 }
@@ -64,7 +68,8 @@ RankCost cost_of(const PlanData& plan, int rank) {
         cost.bytes_sent += element_count(call.inputs[0].shape) * size_of(transfer.dtype);
         continue;
       }
-      const Route route = route_of(transfer, plan.stage_ranks, rank / plan.stage_ranks, {rank % plan.stage_ranks, entry.micro_batch});
+      const Route route = route_of(transfer, plan.stage_ranks, rank / plan.stage_ranks,
+                                   {rank % plan.stage_ranks, entry.micro_batch});
       for (const Stretch& send : route.sends) cost.bytes_sent += send.bytes;
     }
   }
@@ -77,17 +82,21 @@ std::string describe(Phase phase) {
 }
 
 std::string describe(TransferKind kind) {
-  constexpr std::array kNames = {"slice", "all_reduce", "reduce_scatter", "all_gather", "all_to_all", "send"};
+  constexpr std::array kNames = {"slice",      "all_reduce", "reduce_scatter",
+                                 "all_gather", "all_to_all", "send"};
   return kNames.at(static_cast<size_t>(kind));
 }
 
 std::string describe(const PlanData& plan) {
-  std::string text = fmt::format("{} stage(s) of {} {} rank(s), {} micro-batch(es)\n", plan.stages.size(), plan.stage_ranks,
-                                 to_string(plan.device), plan.micro_batches);
+  std::string text =
+      fmt::format("{} stage(s) of {} {} rank(s), {} micro-batch(es)\n", plan.stages.size(),
+                  plan.stage_ranks, to_string(plan.device), plan.micro_batches);
   for (size_t i = 0; i < plan.transfers.size(); ++i) {
     const Transfer& transfer = plan.transfers[i];
-    text += fmt::format("transfer {}: {} {} \"{}\", stage {} {} -> stage {} {}\n", i, describe(transfer.phase), describe(transfer.kind),
-                        transfer.name, transfer.from_stage, describe(transfer.from), transfer.to_stage, describe(transfer.to));
+    text += fmt::format("transfer {}: {} {} \"{}\", stage {} {} -> stage {} {}\n", i,
+                        describe(transfer.phase), describe(transfer.kind), transfer.name,
+                        transfer.from_stage, describe(transfer.from), transfer.to_stage,
+                        describe(transfer.to));
   }
   for (size_t s = 0; s < plan.stages.size(); ++s) {
     text += fmt::format("stage {}\n", s);

@@ -28,17 +28,20 @@ std::string table_of(const std::vector<Row>& rows) {
 }
 
 std::string summary_of(const Transfer& transfer) {
-  const std::string what = transfer.from_stage != transfer.to_stage
-                               ? fmt::format("send {}>{}", transfer.from_stage, transfer.to_stage)
-                               : fmt::format("{} x{}", describe(transfer.kind), block_count(transfer.group));
-  return transfer.phase == Phase::kForward ? what : fmt::format("{} ({})", what, describe(transfer.phase));
+  const std::string what =
+      transfer.from_stage != transfer.to_stage
+          ? fmt::format("send {}>{}", transfer.from_stage, transfer.to_stage)
+          : fmt::format("{} x{}", describe(transfer.kind), block_count(transfer.group));
+  return transfer.phase == Phase::kForward ? what
+                                           : fmt::format("{} ({})", what, describe(transfer.phase));
 }
 
 // For each node's name, the transfers that it or its gradient needs.
 std::map<std::string, Row> collectives_by_name(const internal::PlanData& data) {
   std::map<std::string, Row> by_name;
   for (const Transfer& transfer : data.transfers) {
-    if (transfer.kind != internal::TransferKind::kSlice) by_name[transfer.name].push_back(summary_of(transfer));
+    if (transfer.kind != internal::TransferKind::kSlice)
+      by_name[transfer.name].push_back(summary_of(transfer));
   }
   return by_name;
 }
@@ -48,12 +51,17 @@ std::map<std::string, Row> collectives_by_name(const internal::PlanData& data) {
 std::string Plan::to_string() const {
   const internal::PlanData& data = *planned_->data;
   const PlanOptions& options = planned_->options;
-  std::string text = fmt::format("Plan for {} {} device(s) in {}: {} stage(s) of {}, {} micro-batch(es)", devices(),
-      shardwright::to_string(data.device), shardwright::to_string(options.precision), stages(), data.stage_ranks, data.micro_batches);
-  if (data.micro_batches > 1) text += options.pipeline_schedule == PipelineSchedule::kGPipe ? ", gpipe" : ", 1f1b";
-  text += fmt::format(". The fullest rank's arena is {:.1f} MiB.\n", static_cast<double>(peak_bytes()) / (1 << 20));
+  std::string text = fmt::format(
+      "Plan for {} {} device(s) in {}: {} stage(s) of {}, {} micro-batch(es)", devices(),
+      shardwright::to_string(data.device), shardwright::to_string(options.precision), stages(),
+      data.stage_ranks, data.micro_batches);
+  if (data.micro_batches > 1)
+    text += options.pipeline_schedule == PipelineSchedule::kGPipe ? ", gpipe" : ", 1f1b";
+  text += fmt::format(". The fullest rank's arena is {:.1f} MiB.\n",
+                      static_cast<double>(peak_bytes()) / (1 << 20));
   for (const std::string& note : planned_->notes) text += fmt::format("note: {}\n", note);
-  for (const std::string& warning : planned_->warnings) text += fmt::format("warning: {}\n", warning);
+  for (const std::string& warning : planned_->warnings)
+    text += fmt::format("warning: {}\n", warning);
   text += "In a cut, /k@s is k ways between ranks s apart, and /tk is k micro-batches.\n\n";
 
   std::map<std::string, Row> collectives = collectives_by_name(data);
@@ -63,9 +71,11 @@ std::string Plan::to_string() const {
   };
   std::vector<Row> rows = {{"node", "op", "stage", "cut", "local shape", "why", "collectives"}};
   for (const Decision& node : planned_->decisions) {
-    rows.push_back({node.name, node.op, std::to_string(node.stage), describe(internal::TensorLayout{.dims = node.layout.dims}),
+    rows.push_back({node.name, node.op, std::to_string(node.stage),
+                    describe(internal::TensorLayout{.dims = node.layout.dims}),
                     shardwright::to_string(local_shape(node.layout, {})),
-                    node.reason + (node.recompute ? ", recomputed" : ""), take_collectives(node.name)});
+                    node.reason + (node.recompute ? ", recomputed" : ""),
+                    take_collectives(node.name)});
   }
   while (!collectives.empty()) {
     const std::string name = collectives.begin()->first;

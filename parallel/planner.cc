@@ -17,25 +17,33 @@ namespace {
 
 void check_request(const Ir& graph, const std::vector<int>& outputs, const PlanOptions& options) {
   if (options.devices < 1 || options.devices > kMaxDevices) {
-    throw ValueError(fmt::format("devices must be from 1 to {}, not {}", kMaxDevices, options.devices));
+    throw ValueError(
+        fmt::format("devices must be from 1 to {}, not {}", kMaxDevices, options.devices));
   }
   if (options.num_micro_batches < 1 || options.num_micro_batches > kMaxMicroBatches) {
-    throw ValueError(fmt::format("num_micro_batches must be from 1 to {}, not {}", kMaxMicroBatches, options.num_micro_batches));
+    throw ValueError(fmt::format("num_micro_batches must be from 1 to {}, not {}", kMaxMicroBatches,
+                                 options.num_micro_batches));
   }
   const TensorType& loss = graph.type(outputs[0]);
   if (options.optimizer && (!loss.shape.empty() || !is_float(loss.dtype))) {
-    throw PlanError(fmt::format("{}: a loss must be one float, but this is {}. Reduce it, as with mean().",
-                                describe(graph.producer(outputs[0]).origin), describe(loss)));
+    throw PlanError(
+        fmt::format("{}: a loss must be one float, but this is {}. Reduce it, as with mean().",
+                    describe(graph.producer(outputs[0]).origin), describe(loss)));
   }
 }
 
 std::string explain(Reason reason) {
   switch (reason) {
-    case Reason::kMarked: return "marked";
-    case Reason::kBatchParallel: return "batch-parallel";
-    case Reason::kFollowsInputs: return "follows its inputs";
-    case Reason::kFollowsUsers: return "follows its users";
-    case Reason::kNothingCuts: break;
+    case Reason::kMarked:
+      return "marked";
+    case Reason::kBatchParallel:
+      return "batch-parallel";
+    case Reason::kFollowsInputs:
+      return "follows its inputs";
+    case Reason::kFollowsUsers:
+      return "follows its users";
+    case Reason::kNothingCuts:
+      break;
   }
   return "nothing cuts it";
 }
@@ -43,7 +51,10 @@ std::string explain(Reason reason) {
 class Planner {
  public:
   explicit Planner(Planned& planned)
-      : planned_(planned), options_(planned.options), training_(options_.optimizer.has_value()), user_values_(planned.graph->values.size()) {
+      : planned_(planned),
+        options_(planned.options),
+        training_(options_.optimizer.has_value()),
+        user_values_(planned.graph->values.size()) {
     std::iota(user_values_.begin(), user_values_.end(), 0);
   }
 
@@ -55,21 +66,24 @@ class Planner {
     data.stage_ranks = options_.devices / stages;
     advance(assign_stages(*ir_));
     Pinned pinned = pin_marks(*ir_, data.stage_ranks);
-    planned_.warnings.insert(planned_.warnings.end(), pinned.warnings.begin(), pinned.warnings.end());
+    planned_.warnings.insert(planned_.warnings.end(), pinned.warnings.begin(),
+                             pinned.warnings.end());
     advance(std::move(pinned.graph));
     advance(apply_precision(*ir_, options_.precision));
     add_results();
     advance(open_composites(*ir_));
     advance(simplify(*ir_, result_values(), training_));
 
-    const Assignment assignment = assign_cuts(*ir_, pinned.pins, data.stage_ranks, data.micro_batches);
+    const Assignment assignment =
+        assign_cuts(*ir_, pinned.pins, data.stage_ranks, data.micro_batches);
     record_decisions(assignment);
     Recomputed recomputed = add_recomputation(*ir_, assignment);
     advance(std::move(recomputed.graph));
     const Spread spread = partition(*ir_, recomputed.assignment, results_, data.micro_batches);
     const TaskGraph tasks = group_tasks(spread, stages);
     const auto order = order_tasks(tasks, data.micro_batches, options_.pipeline_schedule);
-    for (std::string& warning : build_programs(spread, tasks, order, {options_.device, options_.fused_attention}, data)) {
+    for (std::string& warning :
+         build_programs(spread, tasks, order, {options_.device, options_.fused_attention}, data)) {
       planned_.warnings.push_back(std::move(warning));
     }
     check_plan(data);
@@ -86,7 +100,8 @@ class Planner {
 
   void apply_mode() {
     if (options_.mode == Mode::kAuto) {
-      planned_.notes.emplace_back("auto does not search yet: what no mark decides is batch-parallel");
+      planned_.notes.emplace_back(
+          "auto does not search yet: what no mark decides is batch-parallel");
     }
     if (options_.mode != Mode::kDataParallel && options_.mode != Mode::kStandAlone) return;
     bool ignored = false;
@@ -94,7 +109,8 @@ class Planner {
       ignored |= node.marks && (node.marks->stage >= 0 || !node.marks->in_strategy.empty());
       node.marks = nullptr;
     }
-    if (ignored) planned_.warnings.emplace_back("this mode ignores the graph's shard and set_stage marks");
+    if (ignored)
+      planned_.warnings.emplace_back("this mode ignores the graph's shard and set_stage marks");
   }
 
   void add_results() {
@@ -105,16 +121,20 @@ class Planner {
     const int loss = results_[0].value;
     const std::vector<Gradient> gradients = differentiate(ir_, loss);
     if (gradients.empty()) {
-      throw PlanError(describe(ir_->producer(loss).origin) +
-                      ": the loss depends on no trainable parameter, so there is nothing to train. Plan "
-                      "with no optimizer to compute it.");
+      throw PlanError(
+          describe(ir_->producer(loss).origin) +
+          ": the loss depends on no trainable parameter, so there is nothing to train. Plan "
+          "with no optimizer to compute it.");
     }
-    const StepScalars scalars = add_optimizer(ir_, gradients, *options_.optimizer, options_.clip_norm);
+    const StepScalars scalars =
+        add_optimizer(ir_, gradients, *options_.optimizer, options_.clip_norm);
     results_.push_back({PortKind::kOutput, std::string(kLossOutput), loss});
     results_.push_back({PortKind::kOutput, std::string(kGradNormOutput), scalars.grad_norm});
-    results_.push_back({PortKind::kOutput, std::string(kLearningRateOutput), scalars.learning_rate});
+    results_.push_back(
+        {PortKind::kOutput, std::string(kLearningRateOutput), scalars.learning_rate});
     for (const Gradient& gradient : gradients) {
-      results_.push_back({PortKind::kGradient, ir_->producer(gradient.parameter).origin.name, gradient.value});
+      results_.push_back(
+          {PortKind::kGradient, ir_->producer(gradient.parameter).origin.name, gradient.value});
     }
   }
 
@@ -132,12 +152,14 @@ class Planner {
         if (value < 0) continue;
         const int n = ir_->values[value].node;
         const int stage = ir_->nodes[n].origin.stage;
-        const TensorLayout layout = output_layout(assignment[n].rule, assignment[n].cut, value - ir_->nodes[n].outputs[0]);
+        const TensorLayout layout =
+            output_layout(assignment[n].rule, assignment[n].cut, value - ir_->nodes[n].outputs[0]);
         planned_.places[output] = {stage, layout};
         // Numbers would only crowd the printed plan.
         if (output != node.outputs[0] || (node.op->name == "Full" && layout.dims.empty())) continue;
         const bool marked = obeys && node.marks && !node.marks->in_strategy.empty();
-        planned_.decisions.push_back({node.origin.name, node.op->name, stage, layout, node.origin.recompute,
+        planned_.decisions.push_back({node.origin.name, node.op->name, stage, layout,
+                                      node.origin.recompute,
                                       explain(marked ? Reason::kMarked : assignment[n].reason)});
       }
     }
@@ -160,7 +182,8 @@ class Planner {
 
 }  // namespace
 
-Plan make_plan(std::shared_ptr<const Ir> graph, std::vector<int> outputs, const PlanOptions& options, std::weak_ptr<const Ir> live_graph) {
+Plan make_plan(std::shared_ptr<const Ir> graph, std::vector<int> outputs,
+               const PlanOptions& options, std::weak_ptr<const Ir> live_graph) {
   check_request(*graph, outputs, options);
   auto planned = std::make_shared<Planned>();
   planned->options = options;

@@ -22,20 +22,25 @@ struct Context {
   std::map<std::string, int64_t> staging;  // Layers repeat their transfers.
 
   int64_t staging_bytes(const Transfer& transfer, int stage) {
-    const std::string key = describe(transfer.kind) + to_string(transfer.dtype) + describe(transfer.from) +
-                            describe(transfer.to) + (stage == transfer.from_stage ? "<" : "") +
+    const std::string key = describe(transfer.kind) + to_string(transfer.dtype) +
+                            describe(transfer.from) + describe(transfer.to) +
+                            (stage == transfer.from_stage ? "<" : "") +
                             (stage == transfer.to_stage ? ">" : "");
     const auto [entry, is_new] = staging.try_emplace(key);
-    if (is_new) entry->second = most_staging_bytes(transfer, plan.stage_ranks, stage, plan.micro_batches);
+    if (is_new)
+      entry->second = most_staging_bytes(transfer, plan.stage_ranks, stage, plan.micro_batches);
     return entry->second;
   }
 };
 
-bool in_loop(Moment moment) { return moment.phase == Phase::kForward || moment.phase == Phase::kBackward; }
+bool in_loop(Moment moment) {
+  return moment.phase == Phase::kForward || moment.phase == Phase::kBackward;
+}
 
 class ProgramBuilder {
  public:
-  ProgramBuilder(Context& context, int stage, int rank) : context_(context), spread_(context.spread), stage_(stage), rank_(rank) {}
+  ProgramBuilder(Context& context, int stage, int rank)
+      : context_(context), spread_(context.spread), stage_(stage), rank_(rank) {}
 
   Program build(const std::vector<Slot>& slots) {
     const Stage& stage = context_.plan.stages[stage_];
@@ -46,12 +51,15 @@ class ProgramBuilder {
     std::vector<int> stand_in(micro_batches);
     for (int t = 0; t < micro_batches; ++t) {
       Shape sizes;
-      for (const Factor& factor : stage.uneven) sizes.push_back(block_of(factor, {rank_, t}).size());
+      for (const Factor& factor : stage.uneven)
+        sizes.push_back(block_of(factor, {rank_, t}).size());
       stand_in[t] = first_alike.try_emplace(sizes, t).first->second;
     }
-    for (const Slot& slot : slots) program_.order.push_back({task_of(slot, stand_in[slot.micro_batch]), slot.micro_batch});
+    for (const Slot& slot : slots)
+      program_.order.push_back({task_of(slot, stand_in[slot.micro_batch]), slot.micro_batch});
     for (const SpreadPort& port : spread_.ports) {
-      if (spread_.values[port.value].stage == stage_) program_.port_buffers.push_back(buffer_of(port.value));
+      if (spread_.values[port.value].stage == stage_)
+        program_.port_buffers.push_back(buffer_of(port.value));
     }
     place_buffers(context_.plan, stage, program_);
     return std::move(program_);
@@ -60,7 +68,8 @@ class ProgramBuilder {
  private:
   int new_buffer(int64_t bytes, bool per_micro_batch) {
     const int64_t padded = (bytes + kBufferAlignment - 1) / kBufferAlignment * kBufferAlignment;
-    program_.buffers.push_back({.bytes = padded, .per_micro_batch = per_micro_batch && context_.plan.micro_batches > 1});
+    program_.buffers.push_back(
+        {.bytes = padded, .per_micro_batch = per_micro_batch && context_.plan.micro_batches > 1});
     return static_cast<int>(program_.buffers.size()) - 1;
   }
 
@@ -75,31 +84,37 @@ class ProgramBuilder {
     for (int t = 0; t < (cut_in_time ? context_.plan.micro_batches : 1); ++t) {
       most = std::max(most, element_count(local_shape(value.layout, {rank_, t})));
     }
-    return entry->second = new_buffer(most * size_of(value.dtype), cut_in_time || has_time(value.layout.partial));
+    return entry->second = new_buffer(most * size_of(value.dtype),
+                                      cut_in_time || has_time(value.layout.partial));
   }
 
   int add_call(Call call, Moment moment) {
     if (call.kind == CallKind::kTransfer) {
       call.workspace_bytes = context_.staging_bytes(transfer_of(context_.plan, call), stage_);
     }
-    program_.workspaces.push_back(call.workspace_bytes > 0 ? new_buffer(call.workspace_bytes, in_loop(moment)) : -1);
+    program_.workspaces.push_back(
+        call.workspace_bytes > 0 ? new_buffer(call.workspace_bytes, in_loop(moment)) : -1);
     program_.calls.push_back(std::move(call));
     return static_cast<int>(program_.calls.size()) - 1;
   }
 
   int task_of(const Slot& slot, int micro_batch) {
-    const auto [entry, is_new] = tasks_.try_emplace({slot.kind, slot.moment, slot.link, micro_batch}, program_.tasks.size());
+    const auto [entry, is_new] =
+        tasks_.try_emplace({slot.kind, slot.moment, slot.link, micro_batch}, program_.tasks.size());
     if (!is_new) return entry->second;
     Task task{slot.moment.phase, {}};
     if (slot.kind == Slot::Kind::kCompute) {
       task.instructions = instructions_of(compute_calls(slot.moment, micro_batch));
     } else if (slot.kind == Slot::Kind::kStart) {
       for (int n : context_.tasks.links[slot.link].nodes) {
-        task.instructions.push_back({Instruction::Kind::kStart, add_call(link_call(spread_.nodes[n], micro_batch), slot.moment)});
+        task.instructions.push_back(
+            {Instruction::Kind::kStart,
+             add_call(link_call(spread_.nodes[n], micro_batch), slot.moment)});
       }
     } else {
       task = program_.tasks[tasks_.at({Slot::Kind::kStart, slot.moment, slot.link, micro_batch})];
-      for (Instruction& instruction : task.instructions) instruction.kind = Instruction::Kind::kWait;
+      for (Instruction& instruction : task.instructions)
+        instruction.kind = Instruction::Kind::kWait;
     }
     program_.tasks.push_back(std::move(task));
     return entry->second;
@@ -112,12 +127,15 @@ class ProgramBuilder {
     const int value = sends ? node.node.inputs[0] : node.node.outputs[0];
     Call call{.kind = CallKind::kTransfer, .name = transfer.name, .attrs = node.node.attrs};
     (sends ? call.inputs : call.outputs)
-        .push_back(dense_view(buffer_of(value), {transfer.dtype, local_shape(spread_.values[value].layout, {rank_, micro_batch})}));
+        .push_back(dense_view(
+            buffer_of(value),
+            {transfer.dtype, local_shape(spread_.values[value].layout, {rank_, micro_batch})}));
     return call;
   }
 
   std::vector<int> compute_calls(Moment moment, int micro_batch) {
-    LocalTask local = localise(spread_, context_.tasks, context_.tasks.stages[stage_].at(moment), {rank_, micro_batch}, context_.arguments);
+    LocalTask local = localise(spread_, context_.tasks, context_.tasks.stages[stage_].at(moment),
+                               {rank_, micro_batch}, context_.arguments);
     CallList list = expand_and_fuse(std::move(local.graph), local.outputs, context_.target);
     context_.warnings.insert(list.warnings.begin(), list.warnings.end());
     std::vector<int> buffers(list.buffers.size(), -1);
@@ -143,10 +161,12 @@ class ProgramBuilder {
     for (int id : calls) {
       const Call& call = program_.calls[id];
       for (const View& input : call.inputs) {
-        if (const auto found = running.extract(input.buffer)) instructions.push_back({Instruction::Kind::kWait, found.mapped()});
+        if (const auto found = running.extract(input.buffer))
+          instructions.push_back({Instruction::Kind::kWait, found.mapped()});
       }
       const bool is_transfer = call.kind == CallKind::kTransfer;
-      instructions.push_back({is_transfer ? Instruction::Kind::kStart : Instruction::Kind::kLaunch, id});
+      instructions.push_back(
+          {is_transfer ? Instruction::Kind::kStart : Instruction::Kind::kLaunch, id});
       if (is_transfer) running[call.outputs[0].buffer] = id;
     }
     for (const auto& [buffer, id] : running) instructions.push_back({Instruction::Kind::kWait, id});
@@ -165,7 +185,8 @@ class ProgramBuilder {
 void note_uneven(const std::vector<DimLayout>& dims, Stage& stage) {
   for (const DimLayout& dim : dims) {
     for (const Factor& factor : dim) {
-      if (!is_even(factor) && std::find(stage.uneven.begin(), stage.uneven.end(), factor) == stage.uneven.end()) {
+      if (!is_even(factor) &&
+          std::find(stage.uneven.begin(), stage.uneven.end(), factor) == stage.uneven.end()) {
         stage.uneven.push_back(factor);
       }
     }
@@ -175,11 +196,14 @@ void note_uneven(const std::vector<DimLayout>& dims, Stage& stage) {
 }  // namespace
 
 std::vector<std::string> build_programs(const Spread& spread, const TaskGraph& tasks,
-                                        const std::vector<std::vector<Slot>>& order, const Target& target, PlanData& plan) {
+                                        const std::vector<std::vector<Slot>>& order,
+                                        const Target& target, PlanData& plan) {
   plan.transfers = spread.transfers;
   plan.stages.resize(order.size());
-  for (const SpreadValue& value : spread.values) note_uneven(value.layout.dims, plan.stages[value.stage]);
-  for (const SpreadNode& node : spread.nodes) note_uneven(node.cut, plan.stages[node.node.origin.stage]);
+  for (const SpreadValue& value : spread.values)
+    note_uneven(value.layout.dims, plan.stages[value.stage]);
+  for (const SpreadNode& node : spread.nodes)
+    note_uneven(node.cut, plan.stages[node.node.origin.stage]);
   for (const SpreadPort& port : spread.ports) {
     const SpreadValue& value = spread.values[port.value];
     plan.stages[value.stage].ports.push_back({port.kind, port.name, value.dtype, value.layout});
@@ -189,7 +213,8 @@ std::vector<std::string> build_programs(const Spread& spread, const TaskGraph& t
   for (int s = 0; s < std::ssize(plan.stages); ++s) {
     std::set<Shape> signatures;
     for (int rank = 0; rank < plan.stage_ranks; ++rank) {
-      if (!signatures.insert(signature_of(plan.stages[s], rank, plan.micro_batches)).second) continue;
+      if (!signatures.insert(signature_of(plan.stages[s], rank, plan.micro_batches)).second)
+        continue;
       Program program = ProgramBuilder(context, s, rank).build(order[s]);
       plan.stages[s].programs.push_back(std::move(program));
     }

@@ -8,21 +8,27 @@ namespace {
 class Recomputer {
  public:
   Recomputer(const Ir& ir, const Assignment& assignment)
-      : ir_(ir), assignment_(assignment), rewriter_(ir), flagged_(ir.nodes.size()), again_(ir.values.size()) {}
+      : ir_(ir),
+        assignment_(assignment),
+        rewriter_(ir),
+        flagged_(ir.nodes.size()),
+        again_(ir.values.size()) {}
 
   Recomputed run() {
     for (int n = 0; n < std::ssize(ir_.nodes); ++n) {
       const Node& node = ir_.nodes[n];
       if (node.origin.role == Role::kForward) {
         // Keeping a view of a flagged value would keep the value.
-        const bool is_view = is_free(ir_, node) && !node.inputs.empty() && is_recomputed(node, node.inputs[0]);
+        const bool is_view =
+            is_free(ir_, node) && !node.inputs.empty() && is_recomputed(node, node.inputs[0]);
         flagged_[n] = !node.op->is(kSource) && (node.origin.recompute || is_view);
       }
       const bool backward = node.origin.role == Role::kBackward;
       if (backward) {
         for (int ancestor : missing_copies(node)) add_copy(ancestor);
       }
-      rewriter_.replace(node, rewriter_.copy(node, backward ? recomputed_inputs(node) : rewriter_.begin(node)));
+      rewriter_.replace(
+          node, rewriter_.copy(node, backward ? recomputed_inputs(node) : rewriter_.begin(node)));
       result_.push_back(assignment_[n]);
     }
     return {rewriter_.finish(), std::move(result_)};
@@ -30,7 +36,8 @@ class Recomputer {
 
  private:
   bool is_recomputed(const Node& reader, int value) const {
-    return flagged_[ir_.values[value].node] && ir_.producer(value).origin.stage == reader.origin.stage;
+    return flagged_[ir_.values[value].node] &&
+           ir_.producer(value).origin.stage == reader.origin.stage;
   }
 
   // The flagged nodes that `node` needs and that have no copy yet, in their order.
@@ -41,7 +48,8 @@ class Recomputer {
       const Node& reader = *pending.back();
       pending.pop_back();
       for (int input : reader.inputs) {
-        if (is_recomputed(reader, input) && !again_[input] && missing.insert(ir_.values[input].node).second) {
+        if (is_recomputed(reader, input) && !again_[input] &&
+            missing.insert(ir_.values[input].node).second) {
           pending.push_back(&ir_.producer(input));
         }
       }

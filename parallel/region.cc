@@ -30,14 +30,16 @@ class Cursor {
   int64_t passed_ = 0;
 };
 
-std::vector<Runs> runs_of(const std::vector<Range>& part, const std::vector<Range>& from, const std::vector<Range>& to) {
+std::vector<Runs> runs_of(const std::vector<Range>& part, const std::vector<Range>& from,
+                          const std::vector<Range>& to) {
   Cursor source(from);
   Cursor target(to);
   std::vector<Runs> single;
   for (const Range& range : part) {
     const Runs next{range.size(), source.place_of(range.begin), target.place_of(range.begin)};
     Runs* last = single.empty() ? nullptr : &single.back();
-    if (last != nullptr && last->from + last->length == next.from && last->to + last->length == next.to) {
+    if (last != nullptr && last->from + last->length == next.from &&
+        last->to + last->length == next.to) {
       last->length += next.length;
     } else {
       single.push_back(next);
@@ -51,7 +53,8 @@ std::vector<Runs> runs_of(const std::vector<Range>& part, const std::vector<Rang
         last.from_step = next.from - last.from;
         last.to_step = next.to - last.to;
       }
-      if (next.from == last.from + last.repeats * last.from_step && next.to == last.to + last.repeats * last.to_step) {
+      if (next.from == last.from + last.repeats * last.from_step &&
+          next.to == last.to + last.repeats * last.to_step) {
         ++last.repeats;
         continue;
       }
@@ -74,7 +77,8 @@ void add_dimension(Call& copy, int64_t extent, int64_t from_stride, int64_t to_s
   if (extent == 1) return;
   View& from = copy.inputs[0];
   View& to = copy.outputs[0];
-  if (!from.shape.empty() && from.strides.back() == extent * from_stride && to.strides.back() == extent * to_stride) {
+  if (!from.shape.empty() && from.strides.back() == extent * from_stride &&
+      to.strides.back() == extent * to_stride) {
     from.shape.back() *= extent;
     from.strides.back() = from_stride;
     to.strides.back() = to_stride;
@@ -124,7 +128,8 @@ std::vector<Call> copies_of(const Region& part, const Placed& from, const Placed
       for (Call copy : copies) {
         copy.inputs[0].offset += runs.from * from_strides[d];
         copy.outputs[0].offset += runs.to * to_strides[d];
-        add_dimension(copy, runs.repeats, runs.from_step * from_strides[d], runs.to_step * to_strides[d]);
+        add_dimension(copy, runs.repeats, runs.from_step * from_strides[d],
+                      runs.to_step * to_strides[d]);
         add_dimension(copy, runs.length, from_strides[d], to_strides[d]);
         longer.push_back(std::move(copy));
       }

@@ -11,7 +11,7 @@ class Resharder {
 
   std::vector<Move> run() {
     slice();
-    if (!now_.partial.empty()) {
+    if (now_.partial != to_.partial) {
       reduce();
       slice();
     }
@@ -42,14 +42,17 @@ class Resharder {
   // Cuts by the axes along which the tensor is replicated.
   void slice() {
     const AxisList used = joined(cut_axes(now_), now_.partial);
-    const auto [layout, added] = refined([&](const AxisList& axes) { return independent(used, axes); });
+    const auto [layout, added] =
+        refined([&](const AxisList& axes) { return independent(used, axes); });
     if (!added.empty()) add(TransferKind::kSlice, layout, {});
   }
 
   void reduce() {
     const AxisList group = now_.partial;
-    const auto [layout, added] = refined([&](const AxisList& axes) { return subtract(group, axes).has_value(); });
-    if (as_set(added) == group) return add(TransferKind::kReduceScatter, {.dims = layout.dims}, group);
+    const auto [layout, added] =
+        refined([&](const AxisList& axes) { return subtract(group, axes).has_value(); });
+    if (as_set(added) == group)
+      return add(TransferKind::kReduceScatter, {.dims = layout.dims}, group);
     add(TransferKind::kAllReduce, {.dims = now_.dims}, group);
   }
 
@@ -67,7 +70,8 @@ class Resharder {
       }
     }
     if (nested && gained.empty() && !lost.empty()) return add(TransferKind::kAllGather, to_, lost);
-    if (nested && !lost.empty() && as_set(lost) == as_set(gained)) return add(TransferKind::kAllToAll, to_, lost);
+    if (nested && !lost.empty() && as_set(lost) == as_set(gained))
+      return add(TransferKind::kAllToAll, to_, lost);
     const AxisList group = exchange_group(now_, to_);
     add(group.empty() ? TransferKind::kSlice : TransferKind::kSend, to_, group);
   }
@@ -79,7 +83,9 @@ class Resharder {
 
 }  // namespace
 
-std::vector<Move> reshard(const TensorLayout& from, const TensorLayout& to) { return Resharder(from, to).run(); }
+std::vector<Move> reshard(const TensorLayout& from, const TensorLayout& to) {
+  return Resharder(from, to).run();
+}
 
 AxisList exchange_group(const TensorLayout& from, const TensorLayout& to) {
   AxisList group;

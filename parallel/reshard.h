@@ -13,8 +13,9 @@ struct Move {
   AxisList group;
 };
 
-// Slices, resolves partials, and then exchanges or gathers, which keeps the data smallest. Neither
-// layout is partial, unless `from` alone is, across ranks. If both are cut in time, it is alike.
+// Slices, resolves partials, and then exchanges or gathers, which keeps the data smallest. `to` is
+// partial as `from` is, or not at all, and neither is in time. If both are cut in time, it is
+// alike.
 std::vector<Move> reshard(const TensorLayout& from, const TensorLayout& to);
 
 // The axes on which the ranks that hold a rank's part of `to` may differ from it.

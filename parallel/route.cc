@@ -8,7 +8,9 @@
 namespace shardwright::internal {
 namespace {
 
-void append(std::vector<Call>& calls, const std::vector<Call>& more) { calls.insert(calls.end(), more.begin(), more.end()); }
+void append(std::vector<Call>& calls, const std::vector<Call>& more) {
+  calls.insert(calls.end(), more.begin(), more.end());
+}
 
 class Router {
  public:
@@ -40,7 +42,9 @@ class Router {
   }
 
  private:
-  Region shard_of(const TensorLayout& layout, int member) const { return region_of(layout, {member, holder_.micro_batch}); }
+  Region shard_of(const TensorLayout& layout, int member) const {
+    return region_of(layout, {member, holder_.micro_batch});
+  }
 
   // Also sets the count, which is that of the largest.
   std::vector<Region> members_shards(const TensorLayout& layout) {
@@ -59,7 +63,8 @@ class Router {
     const int64_t first = run_within(parts[0], whole);
     bool direct = first >= 0;
     for (int64_t i = 0; direct && i < std::ssize(parts); ++i) {
-      direct = size_of_region(parts[i]) == count && run_within(parts[i], whole) == first + i * count;
+      direct =
+          size_of_region(parts[i]) == count && run_within(parts[i], whole) == first + i * count;
     }
     if (direct) return {area, first * width_, bytes};
 
@@ -91,14 +96,17 @@ class Router {
   void exchange(int stage) {
     for (int member : members_) {
       if (transfer_.from_stage == transfer_.to_stage && member == holder_.rank) {
-        append(route_.before, copies_of(intersect(source_, result_), {source_, kSourceArea}, {result_, kResultArea}, transfer_.dtype));
+        append(route_.before, copies_of(intersect(source_, result_), {source_, kSourceArea},
+                                        {result_, kResultArea}, transfer_.dtype));
         continue;
       }
       if (stage == transfer_.from_stage) {
-        add_message(intersect(source_, shard_of(transfer_.to, member)), kSourceArea, transfer_.to_stage * stage_ranks_ + member);
+        add_message(intersect(source_, shard_of(transfer_.to, member)), kSourceArea,
+                    transfer_.to_stage * stage_ranks_ + member);
       }
       if (stage == transfer_.to_stage) {
-        add_message(intersect(shard_of(transfer_.from, member), result_), kResultArea, transfer_.from_stage * stage_ranks_ + member);
+        add_message(intersect(shard_of(transfer_.from, member), result_), kResultArea,
+                    transfer_.from_stage * stage_ranks_ + member);
       }
     }
   }
@@ -115,30 +123,35 @@ class Router {
 
 bool is_even(const TensorLayout& layout) {
   return std::all_of(layout.dims.begin(), layout.dims.end(), [](const DimLayout& dim) {
-    return std::all_of(dim.begin(), dim.end(), [](const Factor& factor) { return internal::is_even(factor); });
+    return std::all_of(dim.begin(), dim.end(),
+                       [](const Factor& factor) { return internal::is_even(factor); });
   });
 }
 
 }  // namespace
 
 bool is_named(TransferKind kind) {
-  return kind == TransferKind::kAllReduce || kind == TransferKind::kAllGather || kind == TransferKind::kReduceScatter;
+  return kind == TransferKind::kAllReduce || kind == TransferKind::kAllGather ||
+         kind == TransferKind::kReduceScatter;
 }
 
 Route route_of(const Transfer& transfer, int stage_ranks, int stage, Holder holder) {
   return Router(transfer, stage_ranks, holder).run(stage);
 }
 
-int64_t most_staging_bytes(const Transfer& transfer, int stage_ranks, int stage, int micro_batches) {
+int64_t most_staging_bytes(const Transfer& transfer, int stage_ranks, int stage,
+                           int micro_batches) {
   // These move whole shards, or nothing between ranks.
   if (transfer.kind == TransferKind::kSlice || transfer.from.dims == transfer.to.dims) return 0;
   if (transfer.kind != TransferKind::kSend && is_even(transfer.from) && is_even(transfer.to)) {
     return route_of(transfer, stage_ranks, stage, {}).staging_bytes;
   }
-  const int times = has_time(joined(cut_axes(transfer.from), cut_axes(transfer.to))) ? micro_batches : 1;
+  const int times =
+      has_time(joined(cut_axes(transfer.from), cut_axes(transfer.to))) ? micro_batches : 1;
   int64_t most = 0;
   for (int rank = 0; rank < stage_ranks; ++rank) {
-    for (int t = 0; t < times; ++t) most = std::max(most, route_of(transfer, stage_ranks, stage, {rank, t}).staging_bytes);
+    for (int t = 0; t < times; ++t)
+      most = std::max(most, route_of(transfer, stage_ranks, stage, {rank, t}).staging_bytes);
   }
   return most;
 }

@@ -11,7 +11,9 @@ namespace shardwright::internal {
 namespace {
 
 bool is_cut_in_time(const TensorLayout& layout) { return has_time(cut_axes(layout)); }
-bool varies_in_time(const TensorLayout& layout) { return is_cut_in_time(layout) || has_time(layout.partial); }
+bool varies_in_time(const TensorLayout& layout) {
+  return is_cut_in_time(layout) || has_time(layout.partial);
+}
 
 Phase phase_of(Role role) {
   if (role == Role::kForward) return Phase::kForward;
@@ -26,11 +28,13 @@ TensorLayout with_partial(TensorLayout layout, AxisList partial) {
 }
 
 // One of the planner's own ops, on operands of the given types.
-Node make_node(std::string_view op, Attrs attrs, std::vector<int> inputs, const Types& types, Origin origin) {
+Node make_node(std::string_view op, Attrs attrs, std::vector<int> inputs, const Types& types,
+               Origin origin) {
   const auto scratch = std::make_shared<Ir>();
   scratch->origin = std::move(origin);
   Node node{.op = &builtin_op(op), .attrs = std::move(attrs)};
-  for (const TensorType& type : types) node.inputs.push_back(scratch->append({.op = &builtin_op("Input")}, {type})[0]);
+  for (const TensorType& type : types)
+    node.inputs.push_back(scratch->append({.op = &builtin_op("Input")}, {type})[0]);
   internal::apply(scratch, std::move(node));
   Node made = std::move(scratch->nodes.back());
   made.inputs = std::move(inputs);
@@ -62,8 +66,9 @@ void SpreadBuilder::refuse_loop(const Node& node, int late_value) const {
     }
     if (producer.transfer < 0) culprit = &producer.node;
     const std::vector<int>& inputs = producer.node.inputs;
-    const auto late = std::find_if(inputs.begin(), inputs.end(),
-                                   [&](int input) { return (*this)[input].ready.phase > Phase::kBackward; });
+    const auto late = std::find_if(inputs.begin(), inputs.end(), [&](int input) {
+      return (*this)[input].ready.phase > Phase::kBackward;
+    });
     value = late == inputs.end() ? -1 : *late;
   }
   throw PlanError(fmt::format(
@@ -90,13 +95,15 @@ std::vector<int> SpreadBuilder::add(Node node, Cut cut, const std::vector<DType>
   node.outputs.clear();
   for (size_t k = 0; k < layouts.size(); ++k) {
     node.outputs.push_back(static_cast<int>(spread_.values.size()));
-    spread_.values.push_back({dtypes[k], layouts[k], node.origin.stage, ready, static_cast<int>(spread_.nodes.size())});
+    spread_.values.push_back(
+        {dtypes[k], layouts[k], node.origin.stage, ready, static_cast<int>(spread_.nodes.size())});
   }
   spread_.nodes.push_back({std::move(node), std::move(cut), moment, free});
   return spread_.nodes.back().node.outputs;
 }
 
-int SpreadBuilder::feed(const std::string& name, DType dtype, const TensorLayout& layout, int stage) {
+int SpreadBuilder::feed(const std::string& name, DType dtype, const TensorLayout& layout,
+                        int stage) {
   const auto value = static_cast<int>(spread_.values.size());
   spread_.values.push_back({dtype, layout, stage});
   add_port(PortKind::kFeed, name, value);
@@ -117,14 +124,20 @@ int SpreadBuilder::accumulate(int value) {
   // Sums over micro-batches are not rounded to bfloat16 on the way.
   const Shape shape = global_shape(layout);
   const TensorType total{from.dtype == DType::kBFloat16 ? DType::kFloat32 : from.dtype, shape};
-  const Attrs attrs = {{"combiner", static_cast<int64_t>(from.layout.combiner)}, {"shape", shape}, {"dtype", total.dtype}};
-  const int start = append({make_node("Neutral", attrs, {}, {}, origin), layout.dims}, {total.dtype, layout, from.stage});
+  const Attrs attrs = {{"combiner", static_cast<int64_t>(from.layout.combiner)},
+                       {"shape", shape},
+                       {"dtype", total.dtype}};
+  const int start = append({make_node("Neutral", attrs, {}, {}, origin), layout.dims},
+                           {total.dtype, layout, from.stage});
   const Moment after{Phase::kEpilogue};
-  int sum = append({make_node("Accumulate", attrs, {start, value}, {total, {from.dtype, shape}}, origin), layout.dims, from.ready},
-                         {total.dtype, layout, from.stage, after, -1, start});
+  int sum =
+      append({make_node("Accumulate", attrs, {start, value}, {total, {from.dtype, shape}}, origin),
+              layout.dims, from.ready},
+             {total.dtype, layout, from.stage, after, -1, start});
   if (total.dtype != from.dtype) {
-    sum = append({make_node("Cast", {{"dtype", from.dtype}}, {sum}, {total}, origin), layout.dims, after},
-                 {from.dtype, layout, from.stage, after});
+    sum = append(
+        {make_node("Cast", {{"dtype", from.dtype}}, {sum}, {total}, origin), layout.dims, after},
+        {from.dtype, layout, from.stage, after});
   }
   converted_[value].push_back(sum);
   return sum;
@@ -143,21 +156,26 @@ int SpreadBuilder::move(int value, const Move& move, int stage, const Origin& re
   const bool enters_loop = is_cut_in_time(move.to) && !is_cut_in_time(from.layout);
   const bool leaves_loop = is_cut_in_time(from.layout) && !is_cut_in_time(move.to);
   // Without a loop, a parameter is resharded where it is read, and does not wait in memory.
-  const bool with_reader = enters_loop || (!looped_ && stage == from.stage && from.ready == Moment());
+  const bool with_reader =
+      enters_loop || (!looped_ && stage == from.stage && from.ready == Moment());
   const Moment moment = with_reader ? moment_of(node, enters_loop) : from.ready;
   Moment ready = leaves_loop ? Moment{Phase::kEpilogue} : moment;
-  if (stage != from.stage && (moment.phase == Phase::kPrologue || moment.phase == Phase::kEpilogue)) ++ready.round;
+  if (stage != from.stage && (moment.phase == Phase::kPrologue || moment.phase == Phase::kEpilogue))
+    ++ready.round;
 
   const auto transfer = static_cast<int>(spread_.transfers.size());
-  spread_.transfers.push_back({move.kind, reader.name, moment.phase, from.dtype, from.layout, move.to, from.stage, stage, move.group});
-  const int result = append({std::move(node), {}, moment, false, transfer}, {from.dtype, move.to, stage, ready});
+  spread_.transfers.push_back({move.kind, reader.name, moment.phase, from.dtype, from.layout,
+                               move.to, from.stage, stage, move.group});
+  const int result =
+      append({std::move(node), {}, moment, false, transfer}, {from.dtype, move.to, stage, ready});
   converted_[value].push_back(result);
   return result;
 }
 
 int SpreadBuilder::reshard_in_stage(int value, const TensorLayout& layout, const Origin& reader) {
   if ((*this)[value].layout == layout) return value;
-  for (const Move& step : reshard((*this)[value].layout, layout)) value = move(value, step, (*this)[value].stage, reader);
+  for (const Move& step : reshard((*this)[value].layout, layout))
+    value = move(value, step, (*this)[value].stage, reader);
   return value;
 }
 
@@ -170,10 +188,12 @@ int SpreadBuilder::convert(int value, const TensorLayout& layout, const Origin& 
     value = reshard_in_stage(value, whole_batch, reader);
   }
   if ((*this)[value].stage != reader.stage) {
-    if (now().partial != layout.partial) value = reshard_in_stage(value, {.dims = now().dims}, reader);
+    if (now().partial != layout.partial)
+      value = reshard_in_stage(value, {.dims = now().dims}, reader);
     // What every micro-batch reads a part of is sent once.
     const TensorLayout sent = same_time(now(), layout) ? layout : now();
-    value = move(value, {TransferKind::kSend, sent, exchange_group(now(), sent)}, reader.stage, reader);
+    value =
+        move(value, {TransferKind::kSend, sent, exchange_group(now(), sent)}, reader.stage, reader);
   }
   return reshard_in_stage(value, layout, reader);
 }
@@ -182,8 +202,9 @@ int SpreadBuilder::add_once(int value, const AxisList& axes, const Origin& reade
   const SpreadValue from = (*this)[value];
   const Attrs attrs = {{"digit", std::ssize(spread_.arguments)}};
   spread_.arguments.push_back({0, {block_count(axes), axes}});
-  return add(make_node("Once", attrs, {value}, {{from.dtype, global_shape(from.layout)}}, reader), from.layout.dims,
-             {from.dtype}, {with_partial(from.layout, joined(from.layout.partial, axes))})[0];
+  return add(make_node("Once", attrs, {value}, {{from.dtype, global_shape(from.layout)}}, reader),
+             from.layout.dims, {from.dtype},
+             {with_partial(from.layout, joined(from.layout.partial, axes))})[0];
 }
 
 }  // namespace shardwright::internal

@@ -27,7 +27,8 @@ std::vector<int> find_anchors(const Ir& ir) {
       throw PlanError(fmt::format(
           "{0}: it is on stage {1}, but depends on {2} on stage {3}. A value cannot go back to an "
           "earlier stage; use set_stage({3}) or later here.",
-          describe(node.origin), marked_stage(node), describe(ir.nodes[anchors[n]].origin), stage(anchors[n])));
+          describe(node.origin), marked_stage(node), describe(ir.nodes[anchors[n]].origin),
+          stage(anchors[n])));
     }
     anchors[n] = n;
   }
@@ -42,7 +43,8 @@ std::vector<std::set<int>> stages_of_nodes(const Ir& ir) {
     if (anchors[n] >= 0) own = {marked_stage(ir.nodes[anchors[n]])};
     if (own.empty()) own = {0};
     if (ir.nodes[n].op->is(kSource)) own = {*own.begin()};
-    for (int input : ir.nodes[n].inputs) stages[ir.values[input].node].insert(own.begin(), own.end());
+    for (int input : ir.nodes[n].inputs)
+      stages[ir.values[input].node].insert(own.begin(), own.end());
   }
   return stages;
 }

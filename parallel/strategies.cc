@@ -18,7 +18,8 @@ class Reading {
       : node_(node), strategy_(strategy), ranks_(ranks), what_(what) {}
 
   [[noreturn]] void fail(const std::string& why) const {
-    throw PlanError(fmt::format("{}: the {} {} {}", describe(node_.origin), what_, to_string(strategy_), why));
+    throw PlanError(
+        fmt::format("{}: the {} {} {}", describe(node_.origin), what_, to_string(strategy_), why));
   }
 
   // `operands` are the tensors that the strategy's entries stand for.
@@ -26,9 +27,11 @@ class Reading {
     Strategy whole;
     for (const Rule::Dims* dims : operands) whole.emplace_back(Shape(dims->size(), 1));
     const std::string form = fmt::format(
-        "It needs a tuple for each tensor {} and an entry for each dimension, as in {}.", noun, to_string(whole));
+        "It needs a tuple for each tensor {} and an entry for each dimension, as in {}.", noun,
+        to_string(whole));
     if (strategy_.size() != operands.size()) {
-      fail(fmt::format("has {} tuple(s) for {} {}(s). {}", strategy_.size(), operands.size(), noun, form));
+      fail(fmt::format("has {} tuple(s) for {} {}(s). {}", strategy_.size(), operands.size(), noun,
+                       form));
     }
     for (size_t i = 0; i < operands.size(); ++i) {
       if (strategy_[i].ndim() == operands[i]->size()) continue;
@@ -43,8 +46,9 @@ class Reading {
     if (open != sizes.end()) *open = 1;
     const double needed = std::accumulate(sizes.begin(), sizes.end(), 1.0, std::multiplies<>());
     if (needed > ranks_ || ranks_ % static_cast<int64_t>(needed) != 0) {
-      fail(fmt::format("needs {} devices, but its stage has {}. The product of its cuts must divide {}.",
-                       needed, ranks_, ranks_));
+      fail(fmt::format(
+          "needs {} devices, but its stage has {}. The product of its cuts must divide {}.", needed,
+          ranks_, ranks_));
     }
     if (open != sizes.end()) *open = ranks_ / static_cast<int64_t>(needed);
     AxisList axes;
@@ -84,17 +88,22 @@ struct Place {
 class InStrategy {
  public:
   InStrategy(const Ir& ir, const Node& node, const Rule& rule, const Strategy& strategy, int ranks)
-      : reading_(node, strategy, ranks, "strategy"), rule_(rule), strategy_(strategy), owners_(rule.indices.size()) {
+      : reading_(node, strategy, ranks, "strategy"),
+        rule_(rule),
+        strategy_(strategy),
+        owners_(rule.indices.size()) {
     std::vector<const Rule::Dims*> operands;
     // A number among the inputs needs no tuple.
     const bool skip_numbers = strategy.size() != node.inputs.size();
     for (size_t i = 0; i < node.inputs.size(); ++i) {
-      const bool is_number = rule.inputs[i].empty() && ir.producer(node.inputs[i]).op->name == "Full";
+      const bool is_number =
+          rule.inputs[i].empty() && ir.producer(node.inputs[i]).op->name == "Full";
       if (!skip_numbers || !is_number) operands.push_back(&rule.inputs[i]);
     }
     if (node.inputs.empty()) operands.push_back(rule.outputs.data());
     reading_.check_form(operands, "input");
-    named_ = std::any_of(strategy.begin(), strategy.end(), [](const Sharding& s) { return s.is_named(); });
+    named_ = std::any_of(strategy.begin(), strategy.end(),
+                         [](const Sharding& s) { return s.is_named(); });
     for (size_t i = 0; i < operands.size(); ++i) add_places(i, *operands[i]);
   }
 
@@ -112,8 +121,10 @@ class InStrategy {
       if (!owners_[index]) continue;
       const Place& owner = *owners_[index];
       if (!independent(used, owner.axes)) {
-        reading_.fail(fmt::format("cuts dimension {} of input {} by an axis that also cuts another index "
-                                  "of the op. Give each index axes of its own.", owner.dim, owner.operand));
+        reading_.fail(
+            fmt::format("cuts dimension {} of input {} by an axis that also cuts another index "
+                        "of the op. Give each index axes of its own.",
+                        owner.dim, owner.operand));
       }
       used = joined(used, owner.axes);
       cut[index] = canonical({{rule_.indices[index].extent, owner.axes}});
@@ -127,9 +138,11 @@ class InStrategy {
     if (named_ && !sharding.is_named() && !dims.empty()) {
       reading_.fail("mixes counts and named axes. Write every tuple in one of the two ways.");
     }
-    const auto axes = sharding.is_named() ? reading_.named_axes(sharding) : std::vector<AxisList>(dims.size());
+    const auto axes =
+        sharding.is_named() ? reading_.named_axes(sharding) : std::vector<AxisList>(dims.size());
     for (size_t d = 0; d < dims.size(); ++d) {
-      places_.push_back({operand, d, &dims[d], named_ ? block_count(axes[d]) : sharding.counts()[d], axes[d]});
+      places_.push_back(
+          {operand, d, &dims[d], named_ ? block_count(axes[d]) : sharding.counts()[d], axes[d]});
     }
   }
 
@@ -141,28 +154,36 @@ class InStrategy {
       std::optional<Place>& owner = owners_[index];
       Place part = left;
       if (i + 1 < indices.size()) {
-        part.count = owner ? std::gcd(owner->count, left.count) : std::gcd(info.cuttable ? info.extent : 1, left.count);
+        part.count = owner ? std::gcd(owner->count, left.count)
+                           : std::gcd(info.cuttable ? info.extent : 1, left.count);
         left.count /= part.count;
-        if (const auto parts = take_prefix(left.axes, part.count)) std::tie(part.axes, left.axes) = *parts;
+        if (const auto parts = take_prefix(left.axes, part.count))
+          std::tie(part.axes, left.axes) = *parts;
       }
       if (part.count > 1 && !info.cuttable) {
-        reading_.fail(fmt::format("cuts dimension {} of input {} {} ways, but the op must see that "
-                                  "dimension whole. Leave it uncut.", part.dim, part.operand, part.count));
+        reading_.fail(
+            fmt::format("cuts dimension {} of input {} {} ways, but the op must see that "
+                        "dimension whole. Leave it uncut.",
+                        part.dim, part.operand, part.count));
       }
-      if (owner && (owner->count != part.count || owner->axes != part.axes)) disagree(index, *owner, part);
+      if (owner && (owner->count != part.count || owner->axes != part.axes))
+        disagree(index, *owner, part);
       if (!owner) owner = part;
     }
   }
 
   [[noreturn]] void disagree(int index, const Place& first, const Place& second) const {
     const Rule::Dims& output = rule_.outputs[0];
-    const bool contracted = std::none_of(output.begin(), output.end(), [index](const std::vector<int>& dim) {
-      return std::find(dim.begin(), dim.end(), index) != dim.end();
-    });
+    const bool contracted =
+        std::none_of(output.begin(), output.end(), [index](const std::vector<int>& dim) {
+          return std::find(dim.begin(), dim.end(), index) != dim.end();
+        });
     const char* const which = contracted ? "the contracted dimension" : "a shared dimension";
     if (named_ || second.indices->size() > 1) {
-      reading_.fail(fmt::format("cuts {} differently in input {} (dimension {}) and input {} (dimension "
-                                "{}). They must agree.", which, first.operand, first.dim, second.operand, second.dim));
+      reading_.fail(
+          fmt::format("cuts {} differently in input {} (dimension {}) and input {} (dimension "
+                      "{}). They must agree.",
+                      which, first.operand, first.dim, second.operand, second.dim));
     }
     Strategy mended = strategy_;
     for (const Place& place : places_) {
@@ -171,8 +192,9 @@ class InStrategy {
       counts[place.dim] = first.count;
       mended[place.operand] = Sharding(counts);
     }
-    reading_.fail(fmt::format("cuts {} {} ways in input {} and {} ways in input {}. They must agree, as in {}.",
-                              which, first.count, first.operand, second.count, second.operand, to_string(mended)));
+    reading_.fail(fmt::format(
+        "cuts {} {} ways in input {} and {} ways in input {}. They must agree, as in {}.", which,
+        first.count, first.operand, second.count, second.operand, to_string(mended)));
   }
 
   // The device matrix lists the indices in order of first appearance.
@@ -199,7 +221,8 @@ class InStrategy {
 };
 
 // Axes for `counts` that stay as close to `made` as they can.
-std::optional<std::vector<AxisList>> axes_near(const TensorLayout& made, const Shape& counts, int ranks) {
+std::optional<std::vector<AxisList>> axes_near(const TensorLayout& made, const Shape& counts,
+                                               int ranks) {
   std::vector<AxisList> dims;
   AxisList spare = made.partial;
   for (size_t d = 0; d < counts.size(); ++d) {
@@ -209,7 +232,8 @@ std::optional<std::vector<AxisList>> axes_near(const TensorLayout& made, const S
     dims.push_back(parts->first);
     spare = joined(spare, parts->second);
   }
-  spare = joined(spare, subtract({{ranks, 1}}, joined(cut_axes(made), made.partial)).value_or(AxisList()));
+  spare = joined(spare,
+                 subtract({{ranks, 1}}, joined(cut_axes(made), made.partial)).value_or(AxisList()));
   for (size_t d = 0; d < counts.size(); ++d) {
     const auto parts = take_prefix(spare, counts[d] / block_count(dims[d]));
     if (!parts) return std::nullopt;
@@ -221,15 +245,18 @@ std::optional<std::vector<AxisList>> axes_near(const TensorLayout& made, const S
 
 }  // namespace
 
-Cut cut_of_strategy(const Ir& ir, const Node& node, const Rule& rule, const Strategy& strategy, int ranks) {
+Cut cut_of_strategy(const Ir& ir, const Node& node, const Rule& rule, const Strategy& strategy,
+                    int ranks) {
   return InStrategy(ir, node, rule, strategy, ranks).resolve();
 }
 
-std::vector<TensorLayout> layouts_of_out_strategy(const Node& node, const Rule& rule, const Cut& cut,
-                                                  const Strategy& strategy, int ranks) {
+std::vector<TensorLayout> layouts_of_out_strategy(const Node& node, const Rule& rule,
+                                                  const Cut& cut, const Strategy& strategy,
+                                                  int ranks) {
   const Reading reading(node, strategy, ranks, "out_strategy");
   std::vector<const Rule::Dims*> outputs;
-  for (size_t k = 0; k + node.op->saved < rule.outputs.size(); ++k) outputs.push_back(&rule.outputs[k]);
+  for (size_t k = 0; k + node.op->saved < rule.outputs.size(); ++k)
+    outputs.push_back(&rule.outputs[k]);
   reading.check_form(outputs, "output");
 
   std::vector<TensorLayout> layouts;
@@ -244,7 +271,8 @@ std::vector<TensorLayout> layouts_of_out_strategy(const Node& node, const Rule& 
     }
     TensorLayout& layout = layouts.emplace_back();
     const Shape shape = global_shape(made);
-    for (size_t d = 0; d < shape.size(); ++d) layout.dims.push_back(canonical({{shape[d], dims[d]}}));
+    for (size_t d = 0; d < shape.size(); ++d)
+      layout.dims.push_back(canonical({{shape[d], dims[d]}}));
   }
   return layouts;
 }

@@ -6,23 +6,28 @@ namespace shardwright::internal {
 namespace {
 
 bool crosses_stages(const Spread& spread, const SpreadNode& node) {
-  return node.transfer >= 0 && spread.transfers[node.transfer].from_stage != spread.transfers[node.transfer].to_stage;
+  return node.transfer >= 0 &&
+         spread.transfers[node.transfer].from_stage != spread.transfers[node.transfer].to_stage;
 }
 
 void add_to_link(const Spread& spread, int n, std::vector<Link>& links) {
   const SpreadNode& node = spread.nodes[n];
   const Transfer& transfer = spread.transfers[node.transfer];
   auto link = std::find_if(links.begin(), links.end(), [&](const Link& each) {
-    return each.moment == node.moment && each.from == transfer.from_stage && each.to == transfer.to_stage;
+    return each.moment == node.moment && each.from == transfer.from_stage &&
+           each.to == transfer.to_stage;
   });
-  if (link == links.end()) link = links.insert(link, {node.moment, transfer.from_stage, transfer.to_stage, {}});
+  if (link == links.end())
+    link = links.insert(link, {node.moment, transfer.from_stage, transfer.to_stage, {}});
   link->nodes.push_back(n);
 }
 
 }  // namespace
 
 TaskGraph group_tasks(const Spread& spread, int stages) {
-  TaskGraph graph{std::vector<std::map<Moment, std::vector<int>>>(stages), {}, std::vector<bool>(spread.values.size())};
+  TaskGraph graph{std::vector<std::map<Moment, std::vector<int>>>(stages),
+                  {},
+                  std::vector<bool>(spread.values.size())};
   for (const SpreadPort& port : spread.ports) graph.stored[port.value] = true;
   for (int n = 0; n < std::ssize(spread.nodes); ++n) {
     if (!crosses_stages(spread, spread.nodes[n])) continue;
@@ -44,7 +49,8 @@ TaskGraph group_tasks(const Spread& spread, int stages) {
         value = spread.nodes[spread.values[value].node].node.inputs[0];
       }
       const int producer = spread.values[value].node;
-      if (producer >= 0 && !is_remade(value) && spread.nodes[producer].moment != node.moment) graph.stored[value] = true;
+      if (producer >= 0 && !is_remade(value) && spread.nodes[producer].moment != node.moment)
+        graph.stored[value] = true;
     }
   }
   return graph;

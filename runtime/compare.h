@@ -7,6 +7,7 @@
 namespace shardwright::internal {
 
 // As `verify`, on devices of the caller's choice.
-Verification compare_with_one_device(const Plan& plan, const Arrays& feeds, int steps, const DeviceFactory& make_device);
+Verification compare_with_one_device(const Plan& plan, const Arrays& feeds, int steps,
+                                     const DeviceFactory& make_device);
 
 }  // namespace shardwright::internal

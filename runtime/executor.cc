@@ -17,7 +17,9 @@ class Timer {
   explicit Timer(double& milliseconds) : milliseconds_(milliseconds) {}
   Timer(const Timer&) = delete;
   Timer& operator=(const Timer&) = delete;
-  ~Timer() { milliseconds_ += std::chrono::duration<double, std::milli>(Clock::now() - began_).count(); }
+  ~Timer() {
+    milliseconds_ += std::chrono::duration<double, std::milli>(Clock::now() - began_).count();
+  }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -93,9 +95,11 @@ struct Executor::State {
   RankProgram program;
 };
 
-Executor::Executor(std::shared_ptr<const PlanData> plan, Device& device, Communicator& communicator) {
+Executor::Executor(std::shared_ptr<const PlanData> plan, Device& device,
+                   Communicator& communicator) {
   if (plan->ranks() != communicator.size()) {
-    throw PlanError(fmt::format("the plan is for {} ranks, but the job has {}", plan->ranks(), communicator.size()));
+    throw PlanError(fmt::format("the plan is for {} ranks, but the job has {}", plan->ranks(),
+                                communicator.size()));
   }
   state_ = std::make_unique<State>(std::move(plan), device, communicator);
   StepStats unused;
@@ -108,7 +112,8 @@ Executor::~Executor() = default;
 StepStats Executor::run(int64_t step, const Reader& feeds, bool update) {
   StepStats stats;
   const Reader with_step = [&](const std::string& name, const Box& box) {
-    return name == kStepInput ? Array(DType::kInt64, {}, {static_cast<double>(step)}) : feeds(name, box);
+    return name == kStepInput ? Array(DType::kInt64, {}, {static_cast<double>(step)})
+                              : feeds(name, box);
   };
   {
     const Timer timer(stats.data_wait_ms);
@@ -130,7 +135,9 @@ void Executor::read(PortKind kind, const std::function<void(Piece)>& take, std::
   const Holder holder{state_->rank, 0};
   for (size_t p = 0; p < state_->stage.ports.size(); ++p) {
     const Port& port = state_->stage.ports[p];
-    if (port.kind != kind || (!name.empty() && port.name != name) || !is_first_replica(port.layout, holder.rank)) continue;
+    if (port.kind != kind || (!name.empty() && port.name != name) ||
+        !is_first_replica(port.layout, holder.rank))
+      continue;
     const std::vector<ShardBox> boxes = shard_boxes(port.layout, holder);
     if (boxes.empty()) continue;
     Array shard(port.dtype, local_shape(port.layout, holder));
@@ -139,34 +146,39 @@ void Executor::read(PortKind kind, const std::function<void(Piece)>& take, std::
       take({port.name, global_shape(port.layout), boxes[0].global, std::move(shard)});
       continue;
     }
-    for (const ShardBox& box : boxes) take({port.name, global_shape(port.layout), box.global, shard.slice(box.local)});
+    for (const ShardBox& box : boxes)
+      take({port.name, global_shape(port.layout), box.global, shard.slice(box.local)});
   }
 }
 
 std::vector<Piece> Executor::read(PortKind kind, std::string_view name) {
   std::vector<Piece> pieces;
-  read(kind, [&](Piece piece) { pieces.push_back(std::move(piece)); }, name);
+  read(
+      kind, [&](Piece piece) { pieces.push_back(std::move(piece)); }, name);
   return pieces;
 }
 
 void Executor::write(std::string_view name, const Reader& reader) {
   for (size_t p = 0; p < state_->stage.ports.size(); ++p) {
     const Port& port = state_->stage.ports[p];
-    if (port.name == name && (port.kind == PortKind::kParameter || port.kind == PortKind::kState)) state_->write_port(p, reader);
+    if (port.name == name && (port.kind == PortKind::kParameter || port.kind == PortKind::kState))
+      state_->write_port(p, reader);
   }
 }
 
 Reader read_from(const Arrays& arrays) {
   return [&arrays](const std::string& name, const Box& box) {
     const auto found = arrays.find(name);
-    if (found == arrays.end()) throw ValueError(fmt::format("there is no array named \"{}\"", name));
+    if (found == arrays.end())
+      throw ValueError(fmt::format("there is no array named \"{}\"", name));
     return found->second.slice(box);
   };
 }
 
 void assemble(const std::vector<Piece>& pieces, Arrays& arrays) {
   for (const Piece& piece : pieces) {
-    arrays.try_emplace(piece.name, piece.data.dtype(), piece.shape).first->second.assign(piece.box, piece.data);
+    arrays.try_emplace(piece.name, piece.data.dtype(), piece.shape)
+        .first->second.assign(piece.box, piece.data);
   }
 }
 

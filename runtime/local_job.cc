@@ -18,14 +18,18 @@ struct LocalJob::Rank {
 
 LocalJob::LocalJob(Plan plan, const DeviceFactory& make_device) : plan_(std::move(plan)) {
   const Planned& planned = PlanAccess::get(plan_);
-  const int threads = std::max(1, static_cast<int>(std::thread::hardware_concurrency()) / plan_.devices());
+  const int threads =
+      std::max(1, static_cast<int>(std::thread::hardware_concurrency()) / plan_.devices());
   for (auto& communicator : make_local_communicators(plan_.devices(), true)) {
-    ranks_.push_back({make_device ? make_device() : make_cpu_device(threads), std::move(communicator)});
+    ranks_.push_back(
+        {make_device ? make_device() : make_cpu_device(threads), std::move(communicator)});
   }
   on_every_rank([&](Rank& rank) {
     rank.executor = std::make_unique<Executor>(planned.data, *rank.device, *rank.communicator);
     for (const auto& entry : planned.graph->arrays) {
-      rank.executor->write(entry.first, [&](const std::string&, const Box& box) { return entry.second->slice(box); });
+      rank.executor->write(entry.first, [&](const std::string&, const Box& box) {
+        return entry.second->slice(box);
+      });
     }
   });
 }
@@ -54,7 +58,8 @@ void LocalJob::on_every_rank(const std::function<void(Rank&)>& work) {
 
 std::vector<StepStats> LocalJob::run(const Arrays& feeds, bool update) {
   check_feeds(PlanAccess::get(plan_), feeds);
-  on_every_rank([&](Rank& rank) { rank.stats = rank.executor->run(steps_ + 1, read_from(feeds), update); });
+  on_every_rank(
+      [&](Rank& rank) { rank.stats = rank.executor->run(steps_ + 1, read_from(feeds), update); });
   if (update) ++steps_;
   std::vector<StepStats> stats;
   for (const Rank& rank : ranks_) stats.push_back(rank.stats);

@@ -14,10 +14,13 @@ namespace {
 Collective::Kind collective_kind(TransferKind kind) {
   if (kind == TransferKind::kAllReduce) return Collective::Kind::kAllReduce;
   if (kind == TransferKind::kAllGather) return Collective::Kind::kAllGather;
-  return kind == TransferKind::kReduceScatter ? Collective::Kind::kReduceScatter : Collective::Kind::kExchange;
+  return kind == TransferKind::kReduceScatter ? Collective::Kind::kReduceScatter
+                                              : Collective::Kind::kExchange;
 }
 
-std::byte* first_element(std::byte* buffer, const View& view) { return buffer + view.offset * size_of(view.dtype); }
+std::byte* first_element(std::byte* buffer, const View& view) {
+  return buffer + view.offset * size_of(view.dtype);
+}
 
 }  // namespace
 
@@ -32,7 +35,9 @@ RankProgram::RankProgram(const PlanData& plan, Device& device, Communicator& com
   compile(device);
   for (const Entry& entry : program_.order) {
     const Task& task = program_.tasks[entry.task];
-    std::vector<Step>& steps = task.phase == Phase::kInit ? init_ : task.phase == Phase::kUpdate ? update_ : gradients_;
+    std::vector<Step>& steps = task.phase == Phase::kInit     ? init_
+                               : task.phase == Phase::kUpdate ? update_
+                                                              : gradients_;
     for (const Instruction& instruction : task.instructions) {
       const Run run = {instruction.call, entry.micro_batch};
       const Call& call = program_.calls[instruction.call];
@@ -65,7 +70,9 @@ void RankProgram::check_ports() const {
 void RankProgram::connect(Communicator& communicator) {
   std::vector<std::vector<int>> members;
   for (const Transfer& transfer : plan_.transfers) {
-    if (!is_named(transfer.kind) || std::find(groups_.begin(), groups_.end(), transfer.group) != groups_.end()) continue;
+    if (!is_named(transfer.kind) ||
+        std::find(groups_.begin(), groups_.end(), transfer.group) != groups_.end())
+      continue;
     groups_.push_back(transfer.group);
     members.push_back(group_of(rank_, transfer.group));
     for (int& member : members.back()) member += stage_ * plan_.stage_ranks;
@@ -84,8 +91,10 @@ void RankProgram::compile(Device& device) {
       const Call& call = program_.calls[instruction.call];
       std::unique_ptr<Route>& route = routes_[{instruction.call, entry.micro_batch}];
       if (route) continue;
-      route = std::make_unique<Route>(route_of(transfer_of(plan_, call), plan_.stage_ranks, stage_, {rank_, entry.micro_batch}));
-      if (route->staging_bytes > call.workspace_bytes) refuse_plan(fmt::format("\"{}\" has too little staging memory", call.name));
+      route = std::make_unique<Route>(route_of(transfer_of(plan_, call), plan_.stage_ranks, stage_,
+                                               {rank_, entry.micro_batch}));
+      if (route->staging_bytes > call.workspace_bytes)
+        refuse_plan(fmt::format("\"{}\" has too little staging memory", call.name));
       for (const Call& copy : route->before) calls.push_back(&copy);
       for (const Call& copy : route->after) calls.push_back(&copy);
     }
@@ -102,8 +111,10 @@ Operands RankProgram::operands_of(Run run) const {
   const auto [id, t] = run;
   const Call& call = program_.calls[id];
   Operands operands;
-  for (const View& view : call.inputs) operands.inputs.push_back(first_element(address(view.buffer, t), view));
-  for (const View& view : call.outputs) operands.outputs.push_back(first_element(address(view.buffer, t), view));
+  for (const View& view : call.inputs)
+    operands.inputs.push_back(first_element(address(view.buffer, t), view));
+  for (const View& view : call.outputs)
+    operands.outputs.push_back(first_element(address(view.buffer, t), view));
   for (int number : call.arguments) {
     const Argument& argument = plan_.arguments[number];
     operands.arguments.push_back(argument.constant + block_of(argument.block, {rank_, t}).begin);
@@ -117,29 +128,41 @@ Exchange RankProgram::exchange_of(Run run) const {
   const Route& route = *routes_.at(run);
   const Operands ends = operands_of(run);
   const std::array<std::byte*, 3> areas = {ends.inputs.empty() ? nullptr : ends.inputs[0],
-                                           ends.outputs.empty() ? nullptr : ends.outputs[0], ends.workspace};
+                                           ends.outputs.empty() ? nullptr : ends.outputs[0],
+                                           ends.workspace};
   const auto launches_of = [&](const std::vector<Call>& copies) {
     std::vector<Launch> launches;
     for (const Call& copy : copies) {
       const View& from = copy.inputs[0];
       const View& to = copy.outputs[0];
       launches.push_back({kernels_.at(&copy).get(),
-                          {.inputs = {first_element(areas.at(from.buffer), from)}, .outputs = {first_element(areas.at(to.buffer), to)}}});
+                          {.inputs = {first_element(areas.at(from.buffer), from)},
+                           .outputs = {first_element(areas.at(to.buffer), to)}}});
     }
     return launches;
   };
-  const auto data_of = [&](const Stretch& stretch) { return areas.at(stretch.area) + stretch.offset; };
+  const auto data_of = [&](const Stretch& stretch) {
+    return areas.at(stretch.area) + stretch.offset;
+  };
 
-  Exchange exchange{.before = launches_of(route.before), .members = block_count(transfer.group), .after = launches_of(route.after)};
+  Exchange exchange{.before = launches_of(route.before),
+                    .members = block_count(transfer.group),
+                    .after = launches_of(route.after)};
   if (route.sends.empty() && route.receives.empty()) return exchange;
-  Collective collective{.kind = collective_kind(transfer.kind), .dtype = transfer.dtype, .combiner = transfer.from.combiner, .count = route.count};
+  Collective collective{.kind = collective_kind(transfer.kind),
+                        .dtype = transfer.dtype,
+                        .combiner = transfer.from.combiner,
+                        .count = route.count};
   if (is_named(transfer.kind)) {
-    collective.group = static_cast<int>(std::find(groups_.begin(), groups_.end(), transfer.group) - groups_.begin());
+    collective.group = static_cast<int>(std::find(groups_.begin(), groups_.end(), transfer.group) -
+                                        groups_.begin());
     collective.send = data_of(route.sends[0]);
     collective.receive = data_of(route.receives[0]);
   } else {
-    for (const Stretch& send : route.sends) collective.sends.push_back({send.peer, data_of(send), send.bytes});
-    for (const Stretch& receive : route.receives) collective.receives.push_back({receive.peer, data_of(receive), receive.bytes});
+    for (const Stretch& send : route.sends)
+      collective.sends.push_back({send.peer, data_of(send), send.bytes});
+    for (const Stretch& receive : route.receives)
+      collective.receives.push_back({receive.peer, data_of(receive), receive.bytes});
   }
   exchange.collective = std::move(collective);
   return exchange;

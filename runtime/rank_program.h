@@ -52,7 +52,9 @@ class RankProgram {
   const std::vector<Step>& gradients() const { return gradients_; }
   const std::vector<Step>& update() const { return update_; }
 
-  std::byte* port_address(size_t port, int micro_batch) const { return address(program_.port_buffers[port], micro_batch); }
+  std::byte* port_address(size_t port, int micro_batch) const {
+    return address(program_.port_buffers[port], micro_batch);
+  }
 
  private:
   using Run = std::pair<int, int>;  // A call and a micro-batch.

@@ -21,7 +21,8 @@ double difference(double a, double b) {
 
 // Differences count against the largest magnitude in all of `expected`, since one small tensor may
 // be nothing but rounding noise.
-void compare(const Arrays& expected, const Arrays& actual, const std::function<std::string(const std::string&)>& place, Verification& result) {
+void compare(const Arrays& expected, const Arrays& actual,
+             const std::function<std::string(const std::string&)>& place, Verification& result) {
   double scale = std::numeric_limits<double>::min();
   for (const auto& [name, array] : expected) {
     for (double value : array.values()) {
@@ -32,7 +33,8 @@ void compare(const Arrays& expected, const Arrays& actual, const std::function<s
     const std::vector<double> wanted = array.values();
     const std::vector<double> got = actual.at(name).values();
     double largest = 0;
-    for (size_t i = 0; i < wanted.size(); ++i) largest = std::max(largest, difference(wanted[i], got[i]));
+    for (size_t i = 0; i < wanted.size(); ++i)
+      largest = std::max(largest, difference(wanted[i], got[i]));
     if (largest / scale > result.error || result.worst.empty()) {
       result.error = largest / scale;
       result.worst = place(name);
@@ -49,7 +51,8 @@ std::shared_ptr<const Ir> plain(const Ir& graph) {
 
 }  // namespace
 
-Verification compare_with_one_device(const Plan& plan, const Arrays& feeds, int steps, const DeviceFactory& make_device) {
+Verification compare_with_one_device(const Plan& plan, const Arrays& feeds, int steps,
+                                     const DeviceFactory& make_device) {
   if (steps < 1) throw ValueError(fmt::format("verify needs at least 1 step, not {}", steps));
   const Planned& planned = PlanAccess::get(plan);
   check_feeds(planned, feeds);
@@ -66,10 +69,13 @@ Verification compare_with_one_device(const Plan& plan, const Arrays& feeds, int 
     spread.run(feeds);
     single.run(feeds);
     const auto check = [&](const Arrays& expected, const Arrays& actual, std::string_view what) {
-      compare(expected, actual, [&](const std::string& name) {
-        return name.starts_with('$') ? fmt::format("{} at step {}", name.substr(1), step)
-                                     : fmt::format("{} \"{}\" at step {}", what, name, step);
-      }, result);
+      compare(
+          expected, actual,
+          [&](const std::string& name) {
+            return name.starts_with('$') ? fmt::format("{} at step {}", name.substr(1), step)
+                                         : fmt::format("{} \"{}\" at step {}", what, name, step);
+          },
+          result);
     };
     Arrays outputs = single.read(PortKind::kOutput);
     const Arrays spread_outputs = spread.read(PortKind::kOutput);
@@ -88,14 +94,17 @@ Verification compare_with_one_device(const Plan& plan, const Arrays& feeds, int 
 
 }  // namespace internal
 
-Verification verify(const Plan& plan, const Arrays& feeds, int steps) { return internal::compare_with_one_device(plan, feeds, steps, {}); }
+Verification verify(const Plan& plan, const Arrays& feeds, int steps) {
+  return internal::compare_with_one_device(plan, feeds, steps, {});
+}
 
 std::vector<Array> forward(const std::vector<Tensor>& outputs, const Arrays& feeds, int devices) {
   internal::LocalJob job(plan(outputs, {.devices = devices}));
   job.run(feeds);
   Arrays named = job.read(internal::PortKind::kOutput);
   std::vector<Array> results;
-  for (size_t i = 0; i < outputs.size(); ++i) results.push_back(std::move(named.at(internal::output_name(i))));
+  for (size_t i = 0; i < outputs.size(); ++i)
+    results.push_back(std::move(named.at(internal::output_name(i))));
   return results;
 }
 

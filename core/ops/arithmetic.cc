@@ -39,12 +39,12 @@ void declare_unary(OpList& op) {
   using B = const Backward&;
 
   function("Neg", unary_body(Gives::kNumber, Code::kNeg), [](B b) { return -b.dy(); }).linear_in();
-  function("Abs", unary_body(Gives::kNumber, Code::kAbs), [](B b) {
-    return ops::where(b.x() > 0, b.dy(), ops::where(b.x() < 0, -b.dy(), 0));
-  });
+  function("Abs", unary_body(Gives::kNumber, Code::kAbs),
+           [](B b) { return ops::where(b.x() > 0, b.dy(), ops::where(b.x() < 0, -b.dy(), 0)); });
   function("Square", elementwise(Gives::kNumber, [](const Exprs& x) { return x[0] * x[0]; }),
            [](B b) { return b.dy() * (b.x() * 2); });
-  function("Sqrt", unary_body(Gives::kFloat, Code::kSqrt), [](B b) { return b.dy() / (b.y() * 2); });
+  function("Sqrt", unary_body(Gives::kFloat, Code::kSqrt),
+           [](B b) { return b.dy() / (b.y() * 2); });
   function("Rsqrt",
            elementwise(Gives::kFloat, [](const Exprs& x) { return 1 / unary(Code::kSqrt, x[0]); }),
            [](B b) { return b.dy() * (b.y() * ops::square(b.y()) * -0.5); });
@@ -120,7 +120,8 @@ void declare_arithmetic(OpList& op) {
   op("Select")
       .inputs({"condition", "a", "b"})
       .body([](Body& body) {
-        const Exprs at = body.indices(broadcast_shape({body.shape(0), body.shape(1), body.shape(2)}));
+        const Exprs at =
+            body.indices(broadcast_shape({body.shape(0), body.shape(1), body.shape(2)}));
         const Exprs x = {body.load_broadcast(0, at), body.load_broadcast(1, at),
                          body.load_broadcast(2, at)};
         body.store(at, select(x[0], x[1], x[2]), promote(body.dtype(1), body.dtype(2)));

@@ -92,7 +92,8 @@ Tensors pure_attention(const Tensors& x, const Attrs& attrs) {
   const Tensor top = u.scores.max({-1}, true);
   const Tensor weights = ops::exp(u.scores - top);
   const Tensor total = weights.sum({-1}, true);
-  const Tensor mixed = einsum("bkgst,btkd->bskgd", converted(weights / total, u.narrow), x[2], u.narrow);
+  const Tensor mixed =
+      einsum("bkgst,btkd->bskgd", converted(weights / total, u.narrow), x[2], u.narrow);
   return {mixed.reshape(u.shape),
           (top + ops::log(total)).reshape({u.shape[0], u.shape[2], u.shape[1]})};
 }
@@ -128,10 +129,11 @@ Tensor turn(const Tensor& x, const Tensor& cos, const Tensor& sin, double direct
   const Shape shape = x.shape();
   if (shape.size() != 4 || shape[3] % 2 != 0 || cos.shape() != Shape{shape[1], shape[3] / 2} ||
       sin.shape() != cos.shape()) {
-    throw ValueError(fmt::format(
-        "x, cos and sin have shapes {}, {} and {}. x must be [batch, seq, heads, size] with an even "
-        "size, and the tables [seq, size / 2].",
-        to_string(shape), to_string(cos.shape()), to_string(sin.shape())));
+    throw ValueError(
+        fmt::format("x, cos and sin have shapes {}, {} and {}. x must be [batch, seq, heads, size] "
+                    "with an even "
+                    "size, and the tables [seq, size / 2].",
+                    to_string(shape), to_string(cos.shape()), to_string(sin.shape())));
   }
   const Tensor pairs = x.reshape({shape[0], shape[1], shape[2], 2, shape[3] / 2});
   return apply("Turn", {pairs, cos, sin}, {{"direction", direction}}).reshape(shape);
@@ -154,15 +156,18 @@ void declare_attention(OpList& op) {
       .gradient([](const Backward& b) {
         Tensors inputs = b.inputs;
         inputs.insert(inputs.end(), {b.outputs[0], b.outputs[1], b.dy()});
-        return apply(TensorAccess::ir(b.x()), {.op = &builtin_op("AttentionGrad"),
-                                               .attrs = b.attrs,
-                                               .inputs = values_of(inputs)});
+        return apply(
+            TensorAccess::ir(b.x()),
+            {.op = &builtin_op("AttentionGrad"), .attrs = b.attrs, .inputs = values_of(inputs)});
       });
 
   op("AttentionGrad")
       .inputs({"q", "k", "v", "y", "lse", "dy"})
-      .stated([](const Types& x, const Attrs&) { return Types{x[0], x[1], x[2]}; },
-              attention_grad_rule)
+      .stated(
+          [](const Types& x, const Attrs&) {
+            return Types{x[0], x[1], x[2]};
+          },
+          attention_grad_rule)
       .composite(pure_attention_grad);
 
   op("Turn").inputs({"x", "cos", "sin"}).body(turn_body);

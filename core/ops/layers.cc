@@ -88,7 +88,8 @@ Tensors cross_entropy(const Tensors& inputs, const Attrs& attrs) {
   require_integer("the targets", inputs[1].dtype());
   const auto ignored = attr<int64_t>(attrs, "ignore_index");
   const Tensor targets = target_column(inputs);
-  const Tensor count = ops::maximum(ops::not_equal(inputs[1], ignored).sum(), 1).astype(logits.dtype());
+  const Tensor count =
+      ops::maximum(ops::not_equal(inputs[1], ignored).sum(), 1).astype(logits.dtype());
   const Tensor top = logits.max(kLast, true);
   const Tensor total = ops::exp(logits - top).sum(kLast, true);
   const Tensor picked = ops::where(is_target(logits, targets), logits, 0).sum(kLast, true);
@@ -126,7 +127,11 @@ Tensors dropout(const Tensors& x, const Attrs& attrs) {
 }  // namespace
 
 void declare_layers(OpList& op) {
-  op("LayerNorm").inputs({"x", "weight", "bias"}).composite(layer_norm).saves(2).gradient(layer_norm_gradient);
+  op("LayerNorm")
+      .inputs({"x", "weight", "bias"})
+      .composite(layer_norm)
+      .saves(2)
+      .gradient(layer_norm_gradient);
 
   op("RmsNorm").inputs({"x", "weight"}).composite(rms_norm).saves(1).gradient(rms_norm_gradient);
 
@@ -142,8 +147,11 @@ void declare_layers(OpList& op) {
       .saves(3)
       .gradient(cross_entropy_gradient);
 
-  op("MseLoss").inputs({"x", "target"}).traits(kWide).composite(mse_loss).gradient(
-      [](const Backward& b) {
+  op("MseLoss")
+      .inputs({"x", "target"})
+      .traits(kWide)
+      .composite(mse_loss)
+      .gradient([](const Backward& b) {
         const Tensor grad = (b.x() - b.inputs[1]) * (b.dy() * 2 / element_count(b.x().shape()));
         return Tensors{grad, -grad};
       });

@@ -40,7 +40,8 @@ void declare_lookups(OpList& op) {
       .body([](Body& body) {
         require_float("the table", body.dtype(0));
         const Lookup lookup(body, body.shape(0));
-        body.store(lookup.rows, masked_sum(body, lookup, lookup.table, {lookup.row}), body.dtype(0));
+        body.store(lookup.rows, masked_sum(body, lookup, lookup.table, {lookup.row}),
+                   body.dtype(0));
       })
       .gradient([](const Backward& b) {
         Attrs attrs = b.attrs;

@@ -100,9 +100,10 @@ void declare_products(OpList& op) {
     const auto& text = body.get<std::string>("equation");
     const size_t comma = text.find(',');
     const size_t arrow = text.find("->");
-    contract(body,
-             {text.substr(0, comma), text.substr(comma + 1, arrow - comma - 1), text.substr(arrow + 2)},
-             body.get<DType>("dtype"));
+    contract(
+        body,
+        {text.substr(0, comma), text.substr(comma + 1, arrow - comma - 1), text.substr(arrow + 2)},
+        body.get<DType>("dtype"));
   });
 }
 

@@ -79,8 +79,16 @@ void declare_reductions(OpList& op) {
         return Tensors{ops::broadcast_to(share, b.x().shape())};
       });
 
-  op("ReduceMax").inputs({"x"}).traits(kWide).body(reduction(Combiner::kMax)).gradient(extreme_gradient);
-  op("ReduceMin").inputs({"x"}).traits(kWide).body(reduction(Combiner::kMin)).gradient(extreme_gradient);
+  op("ReduceMax")
+      .inputs({"x"})
+      .traits(kWide)
+      .body(reduction(Combiner::kMax))
+      .gradient(extreme_gradient);
+  op("ReduceMin")
+      .inputs({"x"})
+      .traits(kWide)
+      .body(reduction(Combiner::kMin))
+      .gradient(extreme_gradient);
 }
 
 }  // namespace shardwright::internal

@@ -46,7 +46,8 @@ void pad_body(Body& body) {
   const int64_t end = start + shape[axis];
   shape[axis] = body.get<int64_t>("size");
   const Exprs at = body.indices(shape);
-  const Expr inside = binary(Code::kAnd, body.integer(start - 1) < at[axis], at[axis] < body.integer(end));
+  const Expr inside =
+      binary(Code::kAnd, body.integer(start - 1) < at[axis], at[axis] < body.integer(end));
   const Expr element = load_placed(body, 0, at, axis, start);
   body.store(at, select(inside, element, like(element, 0)), body.dtype(0));
 }
@@ -95,8 +96,12 @@ Tensors split(const Tensors& x, const Attrs& attrs) {
 }  // namespace
 
 void declare_slices(OpList& op) {
-  op("Narrow").inputs({"x"}).traits(kFree).linear_in().body(narrow_body).gradient(
-      [](const Backward& b) {
+  op("Narrow")
+      .inputs({"x"})
+      .traits(kFree)
+      .linear_in()
+      .body(narrow_body)
+      .gradient([](const Backward& b) {
         Attrs attrs = b.attrs;
         attrs["size"] = b.x().shape()[axis_of(attrs, b.x().ndim())];
         return Tensors{apply("Pad", b.grads, attrs)};

@@ -15,7 +15,8 @@ Expr random_element(Body& body, Code code, Expr step, const Exprs& at, const Sha
   for (size_t d = 0; d < at.size(); ++d) {
     element = element + body.position(at[d]) * body.integer(strides[d]);
   }
-  return body.add({.code = code, .type = DType::kFloat64, .args = {body.key().id, step.id, element.id}});
+  return body.add(
+      {.code = code, .type = DType::kFloat64, .args = {body.key().id, step.id, element.id}});
 }
 
 void first_value(Body& body) {
@@ -33,7 +34,8 @@ void first_value(Body& body) {
   Expr value = body.constant(body.get<double>("offset"), DType::kFloat64);
   if (kind != Kind::kConstant) {
     const Code code = kind == Kind::kNormal ? Code::kNormal : Code::kUniform;
-    value = value + random_element(body, code, body.integer(0), at, shape) * body.get<double>("scale");
+    value =
+        value + random_element(body, code, body.integer(0), at, shape) * body.get<double>("scale");
   }
   body.store(at, value, dtype);
 }
@@ -72,8 +74,10 @@ void declare_sources(OpList& op) {
     const auto dtype = body.get<DType>("dtype");
     const auto* integer = std::get_if<int64_t>(&body.attrs().at("value"));
     const Exprs at = body.indices(body.get<Shape>("shape"));
-    if (integer != nullptr && !is_float(dtype)) return body.store(at, body.integer(*integer, dtype), dtype);
-    const double value = integer != nullptr ? static_cast<double>(*integer) : body.get<double>("value");
+    if (integer != nullptr && !is_float(dtype))
+      return body.store(at, body.integer(*integer, dtype), dtype);
+    const double value =
+        integer != nullptr ? static_cast<double>(*integer) : body.get<double>("value");
     body.store(at, body.constant(value, dtype), dtype);
   });
 

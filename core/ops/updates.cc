@@ -19,7 +19,8 @@ void adamw_body(Body& body) {
   const Expr variance = x[2] * beta2 + grad * grad * (1 - beta2);
   const Expr spread = unary(Code::kSqrt, variance) * x[6] + body.get<double>("eps");
   const Exprs updated = {x[0] * x[7] - x[5] * mean / spread, mean, variance};
-  for (size_t k = 0; k < updated.size(); ++k) body.store(at, select(apply, updated[k], x[k]), dtype);
+  for (size_t k = 0; k < updated.size(); ++k)
+    body.store(at, select(apply, updated[k], x[k]), dtype);
 }
 
 }  // namespace
@@ -34,7 +35,8 @@ void declare_updates(OpList& op) {
   });
 
   op("AdamW")
-      .inputs({"weight", "mean", "variance", "grad", "clip", "rate", "correction", "decay", "apply"})
+      .inputs(
+          {"weight", "mean", "variance", "grad", "clip", "rate", "correction", "decay", "apply"})
       .overwrites({0, 1, 2})
       .body(adamw_body);
 

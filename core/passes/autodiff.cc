@@ -14,7 +14,9 @@ bool is_trainable(const Node& node) {
 class Differentiator {
  public:
   explicit Differentiator(std::shared_ptr<Ir> ir)
-      : ir_(std::move(ir)), forward_nodes_(static_cast<int>(ir_->nodes.size())), values_(ir_->values.size()) {
+      : ir_(std::move(ir)),
+        forward_nodes_(static_cast<int>(ir_->nodes.size())),
+        values_(ir_->values.size()) {
     for (int n = 0; n < forward_nodes_; ++n) survey(n);
   }
 
@@ -30,7 +32,8 @@ class Differentiator {
       propagate(node);
       // A parameter's gradient is finished as early as can be, so that its reduction starts early.
       for (int input : node.inputs) {
-        if (--values_[input].unseen_reads == 0 && input != loss && is_trainable(ir_->producer(input))) {
+        if (--values_[input].unseen_reads == 0 && input != loss &&
+            is_trainable(ir_->producer(input))) {
           finish_parameter(input);
         }
       }
@@ -79,7 +82,10 @@ class Differentiator {
   }
 
   Tensor apply_like(std::string_view op, const Tensors& inputs, int like, Attrs attrs = {}) {
-    return apply(ir_, {.op = &builtin_op(op), .attrs = std::move(attrs), .inputs = values_of(inputs), .like = like})[0];
+    return apply(ir_, {.op = &builtin_op(op),
+                       .attrs = std::move(attrs),
+                       .inputs = values_of(inputs),
+                       .like = like})[0];
   }
 
   // A sum of gradients belongs to no family, and so lies as `value` was made.
@@ -112,12 +118,14 @@ class Differentiator {
 
   void propagate(const Node& node) {
     const std::vector<int> results(node.outputs.begin(), node.outputs.end() - node.op->saved);
-    if (std::all_of(results.begin(), results.end(), [&](int v) { return values_[v].sums.empty(); })) {
+    if (std::all_of(results.begin(), results.end(),
+                    [&](int v) { return values_[v].sums.empty(); })) {
       return;
     }
     if (!node.op->gradient_fn) throw PlanError(describe(node.origin) + ": it has no gradient");
     begin(node.origin);
-    Backward backward{tensors_of(ir_, node.inputs), tensors_of(ir_, node.outputs), {}, node.attrs, {}};
+    Backward backward{
+        tensors_of(ir_, node.inputs), tensors_of(ir_, node.outputs), {}, node.attrs, {}};
     for (int input : node.inputs) backward.grad_types.push_back(values_[input].grad_type);
     for (int result : results) {
       const Tensor sum = total(result);
@@ -132,7 +140,8 @@ class Differentiator {
                         " depends on a trainable parameter, but this op gives it no gradient. Make "
                         "that parameter not trainable.");
       }
-      contribute(input, apply_like("Identity", {converted(grads[i], values_[input].grad_type)}, input));
+      contribute(input,
+                 apply_like("Identity", {converted(grads[i], values_[input].grad_type)}, input));
     }
   }
 

@@ -16,7 +16,8 @@ constexpr double kClipEpsilon = 1e-6;
 void check_range(std::string_view name, double value, double below = kInfinity) {
   if (value >= 0 && value < below) return;
   throw ValueError(fmt::format("{} must be at least 0 and {}, not {}", name,
-                               below == kInfinity ? "finite" : fmt::format("below {}", below), value));
+                               below == kInfinity ? "finite" : fmt::format("below {}", below),
+                               value));
 }
 
 const lr::Schedule& checked_schedule(const optim::Optimizer& optimizer) {
@@ -44,7 +45,8 @@ Tensor learning_rate(const lr::Schedule& schedule, const Tensor& step) {
   const Tensor left = schedule.decay == Decay::kLinear
                           ? 1 - progress
                           : (ops::cos(progress * std::numbers::pi) + 1) * 0.5;
-  return ops::where(step <= warmup, rising, left * (schedule.peak - schedule.floor) + schedule.floor);
+  return ops::where(step <= warmup, rising,
+                    left * (schedule.peak - schedule.floor) + schedule.floor);
 }
 
 class StepBuilder {
@@ -64,7 +66,9 @@ class StepBuilder {
   }
 
  private:
-  int stage_of(const Gradient& gradient) const { return ir_->producer(gradient.parameter).origin.stage; }
+  int stage_of(const Gradient& gradient) const {
+    return ir_->producer(gradient.parameter).origin.stage;
+  }
 
   void begin(std::string name, int stage, Role role = Role::kOptimizer) {
     ir_->origin = Origin{.name = std::move(name), .op = "Optimizer", .role = role, .stage = stage};
@@ -110,7 +114,8 @@ class StepBuilder {
   int add_state(int parameter, const std::string& name) {
     const TensorType type = ir_->type(parameter);
     const Attrs attrs = {{"name", name}, {"shape", type.shape}, {"dtype", type.dtype}};
-    return values_of(apply(ir_, {.op = &builtin_op("State"), .attrs = attrs, .like = parameter}))[0];
+    return values_of(
+        apply(ir_, {.op = &builtin_op("State"), .attrs = attrs, .like = parameter}))[0];
   }
 
   void update(const Gradient& gradient) {

@@ -27,7 +27,8 @@ Tensors in_float64(Rewriter& rewriter, const Ir& ir, Node node) {
 
 class Narrowing {
  public:
-  Narrowing(Rewriter& rewriter, const Ir& ir, bool mixed) : rewriter_(rewriter), ir_(ir), mixed_(mixed) {}
+  Narrowing(Rewriter& rewriter, const Ir& ir, bool mixed)
+      : rewriter_(rewriter), ir_(ir), mixed_(mixed) {}
 
   Tensors rewrite(const Node& node) {
     Tensors inputs = rewriter_.begin(node);

@@ -1,0 +1,1 @@
+shardwright_test(core SOURCES *.cc USES shardwright_runtime)

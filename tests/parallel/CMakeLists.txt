@@ -1,0 +1,1 @@
+shardwright_test(parallel SOURCES *.cc USES shardwright_runtime shardwright_models)

@@ -1,0 +1,245 @@
+#include "tests/parallel/random_graph.h"
+
+#include <numeric>
+
+#include "tests/arrays.h"
+#include "tests/parallel/random_marks.h"
+
+namespace shardwright::testing {
+namespace {
+
+constexpr int64_t kMaxElements = 600;
+
+// Grows a graph from a pool of tensors. Values stay near 1, and no op has a kink where rounding
+// noise could land, so that any difference between layouts is a fault.
+class Grower {
+ public:
+  explicit Grower(uint64_t seed)
+      : dice_(seed),
+        case_{Graph(seed)},
+        batch_(dice_.between(1, 9)),
+        mixes_samples_(dice_.chance(40)) {}
+
+  RandomCase run() {
+    pool_.push_back(linear(dice_.chance(25) ? embedded() : input(random_shape())));
+    for (int64_t left = dice_.between(1, 9); left > 0; --left) {
+      const Tensor x = dice_.chance(70) ? pool_.back() : dice_.pick(pool_);
+      const Tensor y = grow(x);
+      if (y.ndim() >= 1 && y.ndim() <= 5 && element_count(y.shape()) <= kMaxElements)
+        pool_.push_back(y);
+    }
+    Tensor loss = loss_of(pool_.back());
+    if (dice_.chance(40)) loss = loss + loss_of(dice_.pick(pool_)) * 0.5;
+    if (dice_.chance(20)) loss = loss + ops::square(dice_.pick(parameters_)).sum() * 0.1;
+    case_.outputs = {loss, pool_.back(), dice_.pick(pool_)};
+
+    PlanOptions& options = case_.options;
+    options.devices = static_cast<int>(dice_.between(1, 8));
+    options.num_micro_batches = dice_.chance(50) ? 1 : static_cast<int>(dice_.between(2, 5));
+    options.pipeline_schedule =
+        dice_.pick<PipelineSchedule>({PipelineSchedule::kGPipe, PipelineSchedule::kOneFOneB});
+    options.fused_attention = dice_.chance(70);
+    options.precision = Precision::kFp64;
+    options.clip_norm = dice_.chance(50) ? 0.05 : 0;
+    // With a large eps, since AdamW magnifies a gradient that is only rounding noise.
+    if (dice_.chance(90))
+      options.optimizer =
+          dice_.pick<optim::Optimizer>({optim::SGD{0.1}, optim::AdamW{.lr = 0.01, .eps = 1e-3}});
+    mark_randomly(loss, options.devices, dice_);
+    return std::move(case_);
+  }
+
+ private:
+  std::string fresh_name(const char* kind) { return kind + std::to_string(names_++); }
+
+  Shape random_shape() {
+    Shape shape = {batch_};
+    for (int64_t left = dice_.between(1, 2); left > 0; --left) shape.push_back(dice_.between(1, 6));
+    return shape;
+  }
+
+  Tensor feed(Array array) {
+    const std::string name = fresh_name("x");
+    const bool has_batch = !array.shape().empty() && array.shape()[0] == batch_;
+    Tensor x = case_.graph.input(name, array.shape(), array.dtype(),
+                                 has_batch ? std::optional(0) : std::nullopt);
+    case_.feeds[name] = std::move(array);
+    return x;
+  }
+
+  Tensor input(const Shape& shape) {
+    return feed(random_array(shape, dice_.seed(), DType::kFloat32));
+  }
+
+  // Sometimes one that is already in use.
+  Tensor parameter(const Shape& shape) {
+    for (const Tensor& known : parameters_) {
+      if (known.shape() == shape && dice_.chance(50)) return known;
+    }
+    const std::string name = fresh_name("w");
+    parameters_.push_back(
+        dice_.chance(50)
+            ? case_.graph.parameter(name, shape, init::normal(0.5))
+            : case_.graph.parameter(name, random_array(shape, dice_.seed(), DType::kFloat32)));
+    return parameters_.back();
+  }
+
+  Tensor embedded() {
+    const int64_t rows = dice_.between(1, 7);
+    const Tensor ids = feed(random_ids({batch_, dice_.between(1, 4)}, rows, dice_.seed()));
+    return ops::embedding(ids, parameter({rows, dice_.between(1, 6)}));
+  }
+
+  // An axis of `x`, which is not the first unless samples may mix.
+  int64_t axis(const Tensor& x) {
+    return dice_.between(mixes_samples_ || x.ndim() == 1 ? 0 : 1, x.ndim() - 1);
+  }
+
+  Tensor linear(const Tensor& x) {
+    const int64_t inner = x.shape().back();
+    const int64_t outer = dice_.between(1, 6);
+    return dice_.chance(30) ? ops::MatMul(false, true)(x, parameter({outer, inner}))
+                            : ops::matmul(x, parameter({inner, outer}));
+  }
+
+  // Something that broadcasts against `x`.
+  Tensor partner(const Tensor& x) {
+    for (auto other = pool_.rbegin(); other != pool_.rend(); ++other) {
+      if (other->shape() == x.shape() && dice_.chance(40)) return *other;
+    }
+    if (dice_.chance(20)) return input(x.shape());
+    Shape shape = x.shape();
+    shape.erase(shape.begin(), shape.begin() + dice_.between(dice_.chance(20) ? 0 : 1, x.ndim()));
+    for (int64_t& size : shape) size = dice_.chance(20) ? 1 : size;
+    return parameter(shape);
+  }
+
+  Tensor reshaped(const Tensor& x) {
+    const int64_t count = element_count(x.shape());
+    if (mixes_samples_) return x.reshape(dice_.factors(count, dice_.between(1, 4)));
+    Shape shape = dice_.factors(count / x.shape()[0], dice_.between(1, 3));
+    if (dice_.chance(70)) shape.insert(shape.begin(), 1);
+    shape[0] *= x.shape()[0];
+    return x.reshape(shape);
+  }
+
+  Tensor transposed(const Tensor& x) {
+    std::vector<int64_t> order(x.ndim());
+    std::iota(order.begin(), order.end(), 0);
+    std::swap(order[axis(x)], order[axis(x)]);
+    return x.transpose(order);
+  }
+
+  Tensor attended(const Tensor& x) {
+    if (x.ndim() != 3) return linear(x);
+    const int64_t key_heads = dice_.between(1, 3);
+    const auto heads = [&](int64_t count) {
+      return ops::matmul(x, parameter({x.shape()[2], count * 2}))
+          .reshape({x.shape()[0], x.shape()[1], count, 2});
+    };
+    Tensor q = heads(key_heads * dice_.between(1, 3));
+    const Tensor angles = case_.graph.arange(x.shape()[1], DType::kFloat32).reshape({-1, 1});
+    if (dice_.chance(50)) q = ops::rotary(q, ops::cos(angles), ops::sin(angles));
+    const Tensor k = heads(key_heads);
+    const Tensor v = heads(key_heads);
+    return ops::attention(q, k, v, dice_.chance(50)).reshape({x.shape()[0], x.shape()[1], -1});
+  }
+
+  Tensor sliced(const Tensor& x) {
+    const int64_t along = axis(x);
+    const int64_t size = x.shape()[along];
+    if (dice_.chance(35)) return ops::concat({x, ops::tanh(x)}, along);
+    if (dice_.chance(50)) return dice_.pick(ops::split(x, dice_.divisor(size), along));
+    const int64_t start = dice_.between(0, size - 1);
+    return ops::narrow(x, along, start, dice_.between(1, size - start));
+  }
+
+  Tensor reduced(const Tensor& x) {
+    const Axes axes = {axis(x)};
+    const bool keep = dice_.chance(50);
+    switch (dice_.between(0, 3)) {
+      case 0:
+        return x.sum(axes, keep);
+      case 1:
+        return x.mean(axes, keep);
+      // Noise of its own, so that there are no ties.
+      case 2:
+        return (x + input(x.shape())).max(axes, keep);
+      default:
+        return x * 0.5 - x.mean(axes, true);
+    }
+  }
+
+  Tensor normed(const Tensor& x) {
+    const Tensor weight = parameter({x.shape().back()});
+    return dice_.chance(50) ? ops::rms_norm(x, weight, 0.1)
+                            : ops::layer_norm(x, weight, parameter(weight.shape()), 0.1);
+  }
+
+  Tensor grow(const Tensor& x) {
+    switch (dice_.between(0, 17)) {
+      case 0:
+      case 1:
+        return linear(x);
+      case 2:
+        return x + partner(x);
+      case 3:
+        return partner(x) - x;
+      case 4:
+        return x * partner(x);
+      case 5:
+        return x / (ops::square(partner(x)) + 1);
+      case 6:
+        return dice_.chance(50) ? ops::gelu(x, "tanh") : -ops::silu(x);
+      case 7:
+        return ops::where(input(x.shape()) > 0, x, ops::tanh(x));
+      case 8:
+        return reshaped(x);
+      case 9:
+        return transposed(x);
+      case 10:
+        return sliced(x);
+      case 11:
+        return reduced(x);
+      case 12:
+        return ops::softmax(x, axis(x));
+      case 13:
+        return normed(x);
+      case 14:
+        return ops::dropout(x, 0.3);
+      case 15:
+        return x.ndim() > 2 || mixes_samples_ ? ops::MatMul(false, true)(x, ops::sigmoid(x))
+                                              : linear(x);
+      case 16:
+        return x + ops::broadcast_to(partner(x), x.shape());
+      default:
+        return attended(x);
+    }
+  }
+
+  Tensor loss_of(const Tensor& x) {
+    if (dice_.chance(35)) return ops::mse_loss(x, input(x.shape()));
+    if (dice_.chance(50)) return (x * input(x.shape())).sum();
+    Shape shape = x.shape();
+    shape.pop_back();
+    Array targets = random_ids(shape, x.shape().back(), dice_.seed());
+    for (int64_t i = 0; i < targets.size(); ++i) {
+      if (dice_.chance(20)) targets.set(i, -100);
+    }
+    return ops::cross_entropy(x, feed(std::move(targets)));
+  }
+
+  Dice dice_;
+  RandomCase case_;
+  int64_t batch_;
+  bool mixes_samples_;
+  int names_ = 0;
+  std::vector<Tensor> pool_;
+  std::vector<Tensor> parameters_;
+};
+
+}  // namespace
+
+RandomCase random_case(uint64_t seed) { return Grower(seed).run(); }
+
+}  // namespace shardwright::testing

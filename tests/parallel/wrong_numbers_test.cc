@@ -1,0 +1,208 @@
+// The ways in which spreading a job has changed its numbers in other systems.
+#include <cmath>
+
+#include "tests/arrays.h"
+
+namespace shardwright::testing {
+namespace {
+
+using ::testing::DoubleEq;
+using ::testing::DoubleNear;
+using ::testing::Each;
+using ::testing::ElementsAre;
+using ::testing::Pointwise;
+
+constexpr DType kF64 = DType::kFloat64;
+const optim::SGD kSgd{0.1};
+
+TEST(WrongNumbers, ABiasIsAddedOnce) {
+  for (int ways : {2, 4}) {
+    const Graph graph;
+    const Tensor x = graph.input("x", {2, 4}, kF64);
+    const Tensor product =
+        ops::MatMul().shard({{1, ways}, {ways, 1}})(x, graph.parameter("w", filled({4, 3}, 1)));
+    const Tensor y = product + graph.parameter("b", Array(kF64, {3}, {10, 20, 30}));
+    const FirstStep step(plan({y.sum(), y}, {.optimizer = kSgd, .devices = ways}),
+                         {{"x", filled({2, 4}, 1)}});
+    EXPECT_THAT(step.output(1).values(), ElementsAre(14, 24, 34, 14, 24, 34));
+    EXPECT_THAT(step.gradients.at("b").values(), ElementsAre(2, 2, 2));
+  }
+}
+
+TEST(WrongNumbers, AnAddendMeetsAPartialSumOnce) {
+  const Graph graph;
+  const Tensor total = ops::ReduceSum({0}).shard({{4, 1}})(graph.input("x", {4, 2}, kF64));
+  const Plan spread = plan((total + 100) * 2, {.devices = 4});
+  EXPECT_THAT(FirstStep(spread, {{"x", counting({4, 2})}}).output().values(),
+              ElementsAre(224, 232));
+  EXPECT_EQ(spread.collectives("forward").size(), 1);
+}
+
+TEST(WrongNumbers, TheClippingNormSpansStages) {
+  const Graph graph;
+  const Tensor first = ops::Mul().set_stage(0)(graph.parameter("a", filled({1}, 1)), 3);
+  const Tensor second = ops::Mul().set_stage(1)(graph.parameter("b", filled({1}, 1)), 4);
+  FirstStep step(
+      plan((first + second).sum(), {.optimizer = optim::SGD{1}, .clip_norm = 1, .devices = 4}), {});
+  EXPECT_THAT(step.grad_norm(), DoubleEq(5));
+  const Arrays weights = step.job.read(internal::PortKind::kParameter);
+  EXPECT_THAT(weights.at("a").get(0), DoubleNear(1 - 0.6, 1e-6));
+  EXPECT_THAT(weights.at("b").get(0), DoubleNear(1 - 0.8, 1e-6));
+}
+
+TEST(WrongNumbers, TheClippingNormCountsReplicasOnce) {
+  const Graph graph;
+  const Tensor cut = ops::Mul().shard({{4}})(graph.parameter("cut", filled({4}, 1)), 2);
+  const Tensor loss = cut.sum() + (graph.parameter("whole", filled({1}, 1)) * 3).sum();
+  EXPECT_THAT(FirstStep(plan(loss, {.optimizer = kSgd, .devices = 4}), {}).grad_norm(),
+              DoubleEq(5));
+}
+
+// Three sequences of seven tokens and two classes. A token's loss is `loss` when its first logit is
+// 0 and its second log(exp(loss) - 1).
+FirstStep run_token_losses(const std::vector<std::pair<int, double>>& sequences, int devices,
+                           int micro_batches) {
+  const Graph graph;
+  const Tensor logits =
+      graph.input("logits", {3, 7, 2}, kF64) * graph.parameter("scale", filled({}, 1));
+  const Tensor loss = ops::cross_entropy(logits, graph.input("targets", {3, 7}, DType::kInt32));
+  Arrays feeds = {{"logits", filled({3, 7, 2}, 0)},
+                  {"targets", filled({3, 7}, -100).cast(DType::kInt32)}};
+  for (int64_t row = 0; row < 3; ++row) {
+    for (int token = 0; token < sequences[row].first; ++token) {
+      feeds["targets"].set(row * 7 + token, 0);
+      feeds["logits"].set((row * 7 + token) * 2 + 1, std::log(std::expm1(sequences[row].second)));
+    }
+  }
+  return {plan(loss, {.optimizer = optim::AdamW{},
+                      .clip_norm = 1,
+                      .devices = devices,
+                      .num_micro_batches = micro_batches}),
+          feeds};
+}
+
+TEST(WrongNumbers, ALossIsNoMeanOfMeans) {
+  for (const auto& [devices, micro_batches] : {std::pair{1, 3}, {3, 1}, {2, 2}}) {
+    EXPECT_THAT(run_token_losses({{1, 4}, {7, 2}, {0, 0}}, devices, micro_batches).loss(),
+                DoubleNear(2.25, 1e-12));
+    FirstStep empty = run_token_losses({{0, 0}, {0, 0}, {0, 0}}, devices, micro_batches);
+    EXPECT_EQ(empty.loss(), 0);
+    EXPECT_THAT(empty.job.read(internal::PortKind::kParameter).at("scale").get(0),
+                DoubleNear(1, 1e-4));
+  }
+}
+
+struct Mlp {
+  explicit Mlp(int stages, double dropout = 0) {
+    const Tensor up = ops::MatMul().set_stage(0)(graph.input("x", {16, 4}, kF64),
+                                                 graph.parameter("w1", random_array({4, 6}, 1)));
+    const Tensor hidden =
+        ops::dropout(ops::gelu(up + graph.parameter("b", random_array({6}, 2))), dropout);
+    loss = ops::square(ops::MatMul().set_stage(stages - 1)(
+                           hidden, graph.parameter("w2", random_array({6, 3}, 3))))
+               .mean();
+  }
+
+  Graph graph;
+  Tensor loss;
+  Arrays feeds = {{"x", random_array({16, 4}, 4)}};
+};
+
+TEST(WrongNumbers, TheGradientsScaleIsNotThePipelines) {
+  const Mlp single(1);
+  FirstStep expected(plan(single.loss, {.optimizer = kSgd}), single.feeds);
+  for (int stages : {1, 2}) {
+    for (int micro_batches : {1, 4, 8, 16}) {
+      const Mlp mlp(stages);
+      FirstStep step(
+          plan(mlp.loss,
+               {.optimizer = kSgd, .devices = stages, .num_micro_batches = micro_batches}),
+          mlp.feeds);
+      EXPECT_THAT(step.grad_norm(), DoubleNear(expected.grad_norm(), 1e-12));
+      for (const auto& [name, weight] : expected.job.read(internal::PortKind::kParameter)) {
+        EXPECT_THAT(step.job.read(internal::PortKind::kParameter).at(name).values(),
+                    Pointwise(DoubleNear(1e-12), weight.values()));
+      }
+    }
+  }
+}
+
+TEST(WrongNumbers, RecomputeKeepsTheDropoutMask) {
+  const Mlp mlp(1, 0.3);
+  const PlanOptions options{.optimizer = kSgd, .devices = 2, .num_micro_batches = 2};
+  const FirstStep kept(plan(mlp.loss, options), mlp.feeds);
+  for (const Primitive& primitive : mlp.graph.primitives()) primitive.recompute();
+  const FirstStep recomputed(plan(mlp.loss, options), mlp.feeds);
+  EXPECT_EQ(recomputed.gradients, kept.gradients);
+  EXPECT_GT(recomputed.stats[0].matrix_flops, kept.stats[0].matrix_flops);
+}
+
+// The first weights, and two layers' masks in two steps, from the compiled kernels.
+std::vector<Array> random_bits(const Sharding& cut, int devices) {
+  const Graph graph(7);
+  const Tensor w = graph.parameter("w", {6, 10}, init::normal(1));
+  w.primitive().shard({cut});
+  const Tensor ones = graph.input("x", {6, 10});
+  const Tensor first = ops::Dropout(0.5).shard({cut})(ones);
+  const Tensor second = ops::Dropout(0.5).shard({cut})(ones);
+  internal::LocalJob job(plan({w.sum(), first, second}, {.optimizer = kSgd, .devices = devices}));
+  std::vector<Array> bits = {job.read(internal::PortKind::kParameter).at("w")};
+  for (int step = 0; step < 2; ++step) {
+    job.run({{"x", filled({6, 10}, 1)}});
+    for (size_t i : {1, 2})
+      bits.push_back(job.read(internal::PortKind::kOutput).at(internal::output_name(i)));
+  }
+  return bits;
+}
+
+TEST(WrongNumbers, RandomNumbersDoNotDependOnTheLayout) {
+  const std::vector<Array> expected = random_bits({1, 1}, 1);
+  for (int devices = 2; devices <= 4; ++devices) {
+    EXPECT_EQ(random_bits({devices, 1}, devices), expected);
+    EXPECT_EQ(random_bits({1, devices}, devices), expected);
+  }
+  EXPECT_NE(expected[1], expected[2]) << "by layer";
+  EXPECT_NE(expected[1], expected[3]) << "by step";
+  EXPECT_NE(expected[1].slice({{0, 1}, {0, 10}}), expected[1].slice({{1, 2}, {0, 10}}))
+      << "by sample";
+}
+
+TEST(WrongNumbers, UnevenAndEmptyShardsAverageRight) {
+  for (const auto& [shape, devices] : {std::pair{Shape{5, 2}, 2}, {Shape{1, 10}, 4}}) {
+    const Graph graph;
+    const Tensor mean =
+        ops::ReduceMean().shard({{devices, 1}})(graph.parameter("w", counting(shape, 1)));
+    const FirstStep step(plan(mean, {.optimizer = kSgd, .devices = devices}), {});
+    EXPECT_THAT(step.loss(), DoubleEq(5.5));
+    EXPECT_THAT(step.gradients.at("w").values(), Each(DoubleEq(0.1)));
+  }
+}
+
+TEST(WrongNumbers, NoPaddingLeaksIntoTheSoftmax) {
+  for (int ways : {2, 4}) {
+    const auto loss_plan = [ways](const Array& logits, double scale) {
+      const Graph graph;
+      const Tensor targets = graph.input("targets", {3}, DType::kInt32);
+      const Tensor loss = ops::CrossEntropy().shard({{1, ways}, {1}})(
+          graph.parameter("logits", logits) * scale, targets);
+      return plan(loss, {.optimizer = kSgd, .devices = ways});
+    };
+    const Arrays feeds = {{"targets", Array(DType::kInt32, {3}, {0, 5, 10})}};
+    FirstStep zeros(loss_plan(filled({3, 11}, 0), 1), feeds);
+    EXPECT_THAT(zeros.loss(), DoubleEq(std::log(11.0)));
+    EXPECT_EQ(zeros.job.read(internal::PortKind::kParameter).at("logits").shape(), (Shape{3, 11}));
+    // The largest logit of each row leads the target's by 10, 5 and 0, and the rest vanish.
+    EXPECT_THAT(FirstStep(loss_plan(counting({3, 11}), 1000), feeds).loss(), DoubleEq(5000));
+  }
+}
+
+TEST(WrongNumbers, AStepWithGradientsThatAreNotFiniteChangesNothing) {
+  const Mlp mlp(2);
+  FirstStep step(plan(mlp.loss, {.optimizer = optim::AdamW{}, .devices = 2}),
+                 {{"x", filled({16, 4}, NAN)}});
+  EXPECT_TRUE(std::isnan(step.loss()));
+  EXPECT_EQ(step.job.read(internal::PortKind::kParameter).at("w2"), random_array({6, 3}, 3));
+}
+
+}  // namespace
+}  // namespace shardwright::testing
