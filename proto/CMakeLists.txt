@@ -32,6 +32,4 @@ file(GLOB formats CONFIGURE_DEPENDS *.proto)
 list(REMOVE_ITEM formats ${service})
 
 proto_library(proto FILES ${formats} USES protobuf::libprotobuf)
-if(EXISTS ${service})
-  proto_library(rpc SERVICE FILES ${service} USES shardwright_proto PkgConfig::GRPC)
-endif()
+proto_library(rpc SERVICE FILES ${service} USES shardwright_proto PkgConfig::GRPC)
