@@ -28,6 +28,7 @@ TOKEN_COUNT = 1 << 22
 class Workload:
     vocabulary: int
     flags: Sequence[str]
+    curve_flags: Sequence[str] = ()  # So that float32 fits in the memory that bfloat16 needs.
 
 
 WORKLOADS = {
@@ -35,7 +36,7 @@ WORKLOADS = {
     "llama-mini": Workload(256, ["--model", "llama-mini"]),
     "gpt2-124m": Workload(50304, ["--model", "gpt2-124m"]),
     "gpt2-124m-b4": Workload(50304, ["--model", "gpt2-124m", "--global-batch", "4"]),
-    "llama-1b": Workload(128256, ["--model", "llama-1b"]),
+    "llama-1b": Workload(128256, ["--model", "llama-1b"], ["--global-batch", "2"]),
 }
 
 
@@ -108,7 +109,12 @@ class Bench:
     def compare_precisions(self) -> None:
         data = self.write_tokens(learnable=True)
         steps = self.options.curve_steps
-        flags = ["--warmup-steps", str(steps // 5), "--precision"]
+        flags = [
+            *WORKLOADS[self.name].curve_flags,
+            "--warmup-steps",
+            str(steps // 5),
+            "--precision",
+        ]
         narrow, wide = (
             [m["loss"] for m in self.train(data, steps, *flags, precision)[0]]
             for precision in ("bf16-mixed", "fp32")
