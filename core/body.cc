@@ -117,9 +117,8 @@ void Body::store(const Exprs& at, Expr value, DType type) {
   // Widening and narrowing again changes nothing, and would hide that a view is one.
   const Term& term = compute_.terms[value.id];
   if (term.code == Code::kCast && type == DType::kBFloat16 &&
-      compute_.terms[term.args[0]].type == type && value.id + 1 == std::ssize(compute_.terms)) {
+      compute_.terms[term.args[0]].type == type) {
     value.id = term.args[0];
-    compute_.terms.pop_back();
   }
   compute_.stores.push_back({ids_of(at), cast(value, type).id});
 }

@@ -57,7 +57,7 @@ std::string Plan::to_string() const {
       data.stage_ranks, data.micro_batches);
   if (data.micro_batches > 1)
     text += options.pipeline_schedule == PipelineSchedule::kGPipe ? ", gpipe" : ", 1f1b";
-  text += fmt::format(". The fullest rank's arena is {:.1f} MiB.\n",
+  text += fmt::format(".\nThe fullest rank's arena is {} bytes ({:.1f} MiB).\n", peak_bytes(),
                       static_cast<double>(peak_bytes()) / (1 << 20));
   for (const std::string& note : planned_->notes) text += fmt::format("note: {}\n", note);
   for (const std::string& warning : planned_->warnings)

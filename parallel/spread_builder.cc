@@ -56,25 +56,20 @@ Moment SpreadBuilder::moment_of(const Node& node, bool in_loop) const {
 }
 
 void SpreadBuilder::refuse_loop(const Node& node, int late_value) const {
-  // The first node after the loop on the way to this one is the one that needs the whole batch.
-  const Node* culprit = &node;
+  // Walks back to the node that sums over the batch, or that needs the batch in one piece.
+  const auto is_batch_wide = [&](int value) {
+    return (*this)[value].ready.phase > Phase::kBackward || has_time((*this)[value].layout.partial);
+  };
+  const Node* culprit = nullptr;
   for (int value = late_value; value >= 0;) {
-    const SpreadNode& producer = spread_.nodes[(*this)[value].node];
-    if (producer.moment.phase <= Phase::kBackward) {
-      if (culprit->origin.role != Role::kForward) culprit = &producer.node;
-      break;
-    }
-    if (producer.transfer < 0) culprit = &producer.node;
-    const std::vector<int>& inputs = producer.node.inputs;
-    const auto late = std::find_if(inputs.begin(), inputs.end(), [&](int input) {
-      return (*this)[input].ready.phase > Phase::kBackward;
-    });
-    value = late == inputs.end() ? -1 : *late;
+    culprit = &spread_.nodes[(*this)[value].node].node;
+    const auto next = std::find_if(culprit->inputs.begin(), culprit->inputs.end(), is_batch_wide);
+    value = next == culprit->inputs.end() ? -1 : *next;
   }
   throw PlanError(fmt::format(
-      "{}: it needs a value of the whole batch, but {}{} needs the result while there are "
-      "micro-batches still to run. Plan with num_micro_batches=1, or keep samples apart until a "
-      "final sum or mean.",
+      "{}: it computes a value of the whole batch, which {}{} needs while there are micro-batches "
+      "still to run. Plan with num_micro_batches=1, or keep samples apart until a final sum or "
+      "mean.",
       describe(culprit->origin), node.origin.role == Role::kForward ? "" : "the gradient of ",
       describe(Origin{.name = node.origin.name, .op = node.origin.op})));
 }

@@ -1,0 +1,7 @@
+add_executable(mlp mlp.cc)
+target_link_libraries(mlp PRIVATE shardwright_launcher)
+# Its workers run the command.
+add_dependencies(mlp shardwright)
+add_test(NAME examples.mlp COMMAND mlp)
+set_tests_properties(examples.mlp PROPERTIES
+  ENVIRONMENT SHARDWRIGHT_CACHE=${PROJECT_BINARY_DIR}/kernel-cache)

@@ -1,0 +1,11 @@
+// The whole public API. Anything in a namespace called `internal` is not part of it.
+#pragma once
+
+#include "core/graph.h"
+#include "core/ops.h"
+#include "core/optim.h"
+#include "launcher/job.h"
+#include "models/language_model.h"
+#include "models/parallel.h"
+#include "parallel/plan.h"
+#include "runtime/verify.h"
