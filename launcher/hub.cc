@@ -48,7 +48,7 @@ std::string describe_death(const WorkerInfo& worker) {
   const std::string error = last_error_in(worker.log);
   return describe(worker) +
          (error.empty() ? " died with no error of its own: it was killed, or memory ran out"
-                        : " died: " + error);
+                        : " died, and its log ends: " + error);
 }
 
 grpc::Status unauthenticated() {
@@ -101,7 +101,8 @@ class Hub::Service final : public rpc::Coordinator::Service {
 
   void listen() {
     // gRPC would print its own account of a port that is taken, beside the error below.
-    gpr_set_log_function([](gpr_log_func_args* /*entry*/) {});
+    const bool may_be_taken = options_.port != 0;
+    if (may_be_taken) gpr_set_log_function([](gpr_log_func_args* /*entry*/) {});
     int port = 0;
     server_ = grpc::ServerBuilder()
                   .AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0)
@@ -109,7 +110,7 @@ class Hub::Service final : public rpc::Coordinator::Service {
                                     grpc::InsecureServerCredentials(), &port)
                   .RegisterService(this)
                   .BuildAndStart();
-    gpr_set_log_function(nullptr);
+    if (may_be_taken) gpr_set_log_function(nullptr);
     if (!server_) {
       throw ValueError(fmt::format("cannot listen on 127.0.0.1:{}: the port is in use or reserved",
                                    options_.port));

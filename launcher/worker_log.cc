@@ -42,7 +42,8 @@ void open_log(const std::filesystem::path& log) {
   struct sigaction action = {};
   action.sa_handler = log_fatal_signal;
   action.sa_flags = SA_RESETHAND;
-  for (const int signal : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGTERM, SIGINT, SIGHUP}) {
+  for (const int signal :
+       {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGXFSZ, SIGXCPU, SIGTERM, SIGINT, SIGHUP}) {
     sigaction(signal, &action, nullptr);
   }
 }

@@ -195,6 +195,7 @@ int run(int argc, char** argv) {
                "shardwright");
   app.set_version_flag("--version", "shardwright " + version());
   app.require_subcommand(1);
+  app.option_defaults()->take_last();  // So that a flag added to a saved command line wins.
   app.footer(
       "Exit status: 0 done, 1 the job failed, 2 bad input, 75 stopped early with a checkpoint.");
   Flags flags;

@@ -63,8 +63,9 @@ TEST(BadInput, DataFiles) {
 }
 
 TEST(BadInput, Layouts) {
-  expect_train_refused({{"--devices", "4"}, {"--parallel", "dp=3,tp=2"}}, "4");
-  expect_train_refused({{"--parallel", "pp=64"}}, "pp");
+  expect_train_refused({{"--devices", "4"}, {"--parallel", "dp=3,tp=2"}}, "multiply to 6");
+  expect_train_refused({{"--parallel", "pp=5"}}, "4 layers");
+  expect_train_refused({{"--parallel", "tp=8"}}, "4 attention heads");
   expect_train_refused({{"--parallel", "dp=300"}, {"--global-batch", "300"}}, "at most 256");
   expect_train_refused({{"--device", "cuda"}}, "GPU", {{"CUDA_VISIBLE_DEVICES", ""}});
   expect_train_refused({{"--devices", "2"}}, "mpirun", {{"PATH", "/nonexistent"}});

@@ -52,15 +52,15 @@ TEST(Train, WritesTheRun) {
   EXPECT_THAT(run_command({"status", run.out()}).output, HasSubstr("done, at step 6 of 6"));
 }
 
-TEST(Train, TakesSeveralFilesAndAnyPath) {
+TEST(Train, TakesSeveralFilesAnyPathAndARepeatedFlag) {
   const ScratchFolder folder;
   const std::string odd = folder.write("a b $(c) 'd' \xff.txt", "12345");
   const fs::path out = folder.path() / "-x; {} \"y\" : \xfe";
   const Outcome outcome = run_command(
       Training::arguments({{"--data", odd}, {"--out", out}, {"--devices", "2"}, {"--steps", "1"}}) +
-      Words{"--data", folder.write("more.txt", "6789")});
+      Words{"--data", folder.write("more.txt", "6789"), "--steps", "2"});
   EXPECT_EQ(outcome.status, 0) << outcome.output;
-  EXPECT_EQ(run_for_json({"status", out}).at("state"), "done");
+  EXPECT_EQ(run_for_json({"status", out}).at("step"), 2);
 }
 
 TEST(Status, FollowsALiveRun) {

@@ -186,6 +186,12 @@ void start_workers_on(const PlanData& plan) {
   const Coordinator coordinator(hub, std::make_shared<PlanData>(plan), 1);
 }
 
+TEST(ControlPort, CarriesAPlanAboveTheMessageLimit) {
+  PlanData plan = two_stages();
+  plan.transfers.at(0).name = std::string(5 << 20, 'x');
+  EXPECT_NO_THROW(start_workers_on(plan));
+}
+
 TEST(DisagreeingRanks, WorkersRefuseAChangedPlanBeforeStepOne) {
   const auto received = [](PlanData& plan) -> View& {
     return plan.stages[1].programs[0].calls[receives(plan).at(0)->call].outputs.at(0);

@@ -147,7 +147,7 @@ TEST(DeadWorker, ItsLastErrorIsShown) {
   RunningJob job(1);
   job.signal_rank(0, SIGTERM);
   EXPECT_THAT(job.wait_for_clean_end().output,
-              testing::ContainsRegex("rank 0 .* died: Terminated"));
+              testing::ContainsRegex("rank 0 .* died, and its log ends: Terminated"));
 }
 
 TEST(DeadWorker, OneThatCannotSaveSaysWhy) {
