@@ -1,0 +1,66 @@
+// What a build with the CUDA Toolkit can check without a GPU.
+#include <gmock/gmock.h>
+
+#include "core/module.h"
+#include "kernels/cuda/compile.h"
+#include "kernels/cuda/module.h"
+#include "kernels/cuda/source.h"
+#include "tests/cuda/library_calls.h"
+#include "tests/cuda/model_calls.h"
+#include "tests/files.h"
+
+namespace shardwright::internal {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+constexpr int kHopper = 90;
+
+void expect_compiled(const std::vector<Call>& calls) {
+  std::vector<std::string> texts;
+  texts.reserve(calls.size());
+  for (const Call& call : calls) texts.push_back(cuda_source(call).text);
+  const auto cubins = compile_cubins(texts, kHopper);
+  ASSERT_GE(cubins.size(), 4);
+  for (size_t i = 0; i < calls.size(); ++i) {
+    const std::string cubin = file_contents(cubins.at(texts[i]));
+    for (const CudaLaunch& launch : cuda_source(calls[i]).launches) {
+      EXPECT_NE(cubin.find(".text." + launch.entry), std::string::npos) << calls[i].name;
+      EXPECT_LE(launch.block[0] * launch.block[1] * launch.block[2], 1024) << calls[i].name;
+    }
+  }
+}
+
+TEST(Nvrtc, CompilesEveryKernelOfGpt2At124M) { expect_compiled(distinct_kernels("gpt2-124m")); }
+TEST(Nvrtc, CompilesEveryKernelOfLlamaMini) { expect_compiled(distinct_kernels("llama-mini")); }
+TEST(Nvrtc, CompilesScatterAdds) { expect_compiled(scatter_adds()); }
+TEST(Nvrtc, CompilesCopies) { expect_compiled(copies()); }
+
+TEST(Nvrtc, CompilesForEachArchitectureApart) {
+  const std::string text = cuda_source(copies()[0]).text;
+  EXPECT_NE(file_contents(compile_cubins({text}, 80).at(text)),
+            file_contents(compile_cubins({text}, kHopper).at(text)));
+}
+
+TEST(Nvrtc, AFailureShowsTheLog) {
+  EXPECT_THAT([] { compile_cubins({"__global__ void f() { no_such_name(); }"}, kHopper); },
+              ThrowsMessage<Error>(AllOf(HasSubstr("sm_90"), HasSubstr("no_such_name"))));
+}
+
+// Loading binds every symbol that the module takes from NVIDIA's libraries.
+TEST(CudaModule, LoadsWithoutADriverAndItsErrorsReachTheCaller) {
+  const auto* module =
+      static_cast<const CudaModule*>(module_symbol("cuda", "shardwright_cuda_module"));
+  EXPECT_THAT([&] { module->make_device(1000); },
+              ThrowsMessage<Error>(HasSubstr("could not select its GPU")));
+}
+
+TEST(Module, ThatIsMissingIsNamed) {
+  EXPECT_THAT([] { module_symbol("absent", "anything"); },
+              ThrowsMessage<Error>(HasSubstr("lib/libshardwright_absent.so")));
+}
+
+}  // namespace
+}  // namespace shardwright::internal
