@@ -20,13 +20,13 @@ namespace shardwright::ops {
 #define SHARDWRIGHT_BINARY(Class, function) \
   SHARDWRIGHT_CLASS(Class);                 \
   inline Tensor function(const Operand& a, const Operand& b) { return Class()(a, b); }
-#define SHARDWRIGHT_REDUCTION(Class, function)                                              \
-  struct Class : Primitive {                                                                \
-    explicit Class(const Axes& axes = {}, bool keepdims = false)                            \
-        : Primitive(#Class, {{"axes", axes}, {"keepdims", keepdims}}) {}                    \
-  };                                                                                        \
+#define SHARDWRIGHT_REDUCTION(Class, function)                                             \
+  struct Class : Primitive {                                                               \
+    explicit Class(const Axes& axes = {}, bool keepdims = false)                           \
+        : Primitive(#Class, {{"axes", axes}, {"keepdims", keepdims}}) {}                   \
+  };                                                                                       \
   inline Tensor function(const Operand& x, const Axes& axes = {}, bool keepdims = false) { \
-    return Class(axes, keepdims)(x);                                                        \
+    return Class(axes, keepdims)(x);                                                       \
   }
 // NOLINTEND(bugprone-macro-parentheses)
 

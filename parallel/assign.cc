@@ -37,7 +37,9 @@ class Propagation {
       const Node& node = ir.nodes[n];
       Rule rule = rule_of(ir, node);
       Cut cut = whole_cut(rule);
-      nodes_.push_back({std::move(rule), std::move(cut)});
+      const bool read_once = std::all_of(node.outputs.begin(), node.outputs.end(),
+                                         [&](int value) { return readers_[value].size() <= 1; });
+      nodes_.push_back({std::move(rule), std::move(cut), Reason::kNothingCuts, read_once});
       publish(n);
       (is_forward(node) ? forward_ : others_).push_back(n);
       if (!is_forward(node)) continue;

@@ -19,6 +19,9 @@ struct Assigned {
   Rule rule;
   Cut cut;
   Reason reason = Reason::kNothingCuts;
+  // Whether no output has a second reader, so that a partial sum may pass on. It is settled before
+  // recomputation moves readers, because a copy must round as its original did.
+  bool read_once = false;
 };
 
 // For each node.

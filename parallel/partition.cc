@@ -94,7 +94,7 @@ class Partitioner {
   AxisList passing(int n, int slot) const {
     const Node& node = ir_.nodes[n];
     const int input = node.inputs[slot];
-    if (made_[input] < 0 || readers_[input].size() > 1) return {};
+    if (made_[input] < 0 || !assignment_[ir_.values[input].node].read_once) return {};
     const TensorLayout& layout = builder_[made_[input]].layout;
     const bool passes =
         !layout.partial.empty() && layout.combiner == Combiner::kSum &&

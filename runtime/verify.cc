@@ -13,30 +13,38 @@ namespace internal {
 namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
+// A gradient that is 0 by arithmetic comes out as rounding noise, which has no share to compare.
+constexpr double kNoise = 1e-14;
 
 double difference(double a, double b) {
   if (a == b || (std::isnan(a) && std::isnan(b))) return 0;
   return std::isfinite(a) && std::isfinite(b) ? std::abs(a - b) : kInfinity;
 }
 
+double largest_magnitude(const Arrays& arrays) {
+  double largest = 0;
+  for (const auto& [name, array] : arrays) {
+    for (double value : array.values()) {
+      if (std::isfinite(value)) largest = std::max(largest, std::abs(value));
+    }
+  }
+  return largest;
+}
+
 // Differences count against the largest magnitude in all of `expected`, since one small tensor may
 // be nothing but rounding noise.
 void compare(const Arrays& expected, const Arrays& actual,
              const std::function<std::string(const std::string&)>& place, Verification& result) {
-  double scale = std::numeric_limits<double>::min();
-  for (const auto& [name, array] : expected) {
-    for (double value : array.values()) {
-      if (std::isfinite(value)) scale = std::max(scale, std::abs(value));
-    }
-  }
+  const double scale = largest_magnitude(expected);
   for (const auto& [name, array] : expected) {
     const std::vector<double> wanted = array.values();
     const std::vector<double> got = actual.at(name).values();
     double largest = 0;
     for (size_t i = 0; i < wanted.size(); ++i)
       largest = std::max(largest, difference(wanted[i], got[i]));
-    if (largest / scale > result.error || result.worst.empty()) {
-      result.error = largest / scale;
+    const double error = scale < kNoise && largest < kNoise ? 0 : largest / scale;
+    if (error > result.error || result.worst.empty()) {
+      result.error = error;
       result.worst = place(name);
     }
   }

@@ -12,7 +12,7 @@ namespace shardwright {
 struct Verification {
   bool ok = false;  // Whether `error` is within `tolerance`.
   // The largest difference from one device, as a share of the largest magnitude of its kind:
-  // outputs, gradients, the gradient norm, or weights.
+  // outputs, gradients, the gradient norm, or weights. A kind that is all below 1e-14 counts as 0.
   double error = 0;
   double tolerance = 1e-9;
   std::string worst;  // Where it is, as in `gradient of "w1" at step 1`.

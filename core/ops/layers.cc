@@ -8,9 +8,7 @@
 namespace shardwright::internal {
 namespace {
 
-const Axes kLast = {-1};
-
-Tensor row_mean(const Tensor& x) { return x.mean(kLast, true); }
+Tensor row_mean(const Tensor& x) { return x.mean({-1}, true); }
 
 void check_norm(const Tensors& inputs) {
   require_float("x", inputs[0].dtype());
@@ -90,9 +88,9 @@ Tensors cross_entropy(const Tensors& inputs, const Attrs& attrs) {
   const Tensor targets = target_column(inputs);
   const Tensor count =
       ops::maximum(ops::not_equal(inputs[1], ignored).sum(), 1).astype(logits.dtype());
-  const Tensor top = logits.max(kLast, true);
-  const Tensor total = ops::exp(logits - top).sum(kLast, true);
-  const Tensor picked = ops::where(is_target(logits, targets), logits, 0).sum(kLast, true);
+  const Tensor top = logits.max({-1}, true);
+  const Tensor total = ops::exp(logits - top).sum({-1}, true);
+  const Tensor picked = ops::where(is_target(logits, targets), logits, 0).sum({-1}, true);
   // A target that is no class must not pass for a logit of 0.
   const double nan = std::numeric_limits<double>::quiet_NaN();
   Tensor losses = ops::log(total) + (top - picked);

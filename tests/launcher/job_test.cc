@@ -79,6 +79,33 @@ TEST(Job, TrainsOnTensorsAboveTheMessageLimit) {
   EXPECT_EQ(job.step(model.feeds).loss, second_loss);
 }
 
+// Each stage scales by a weight of 1, and the last adds the first's result, which skips the one
+// between. Sends between processes are synchronous, whatever their size.
+TEST(Job, StagesThatBothSendFirstFinish) {
+  constexpr int kStages = 3;
+  constexpr int kMicroBatches = 3;
+  for (int64_t bytes : {int64_t{16}, int64_t{64} << 20}) {
+    const int64_t width = bytes / size_of(DType::kFloat64);
+    const Graph graph;
+    Tensor x = ops::broadcast_to(graph.input("x", {kMicroBatches, 1}, DType::kFloat64),
+                                 {kMicroBatches, width});
+    Tensor first;
+    for (int stage = 0; stage < kStages; ++stage) {
+      x = ops::Mul().set_stage(stage)(
+          x, graph.parameter(std::to_string(stage), Array(DType::kFloat64, {}, {1})));
+      if (stage == 0) first = x;
+    }
+    Job job = launch(
+        plan((x + first).sum(),
+             {.optimizer = optim::SGD{}, .devices = kStages, .num_micro_batches = kMicroBatches}));
+    const Arrays gradients =
+        job.gradients({{"x", Array(DType::kFloat64, {kMicroBatches, 1}, {1, 2, 3})}});
+    EXPECT_EQ(gradients.at("0").get(0), 12 * width);
+    EXPECT_EQ(gradients.at("1").get(0), 6 * width);
+    EXPECT_EQ(gradients.at("2").get(0), 6 * width);
+  }
+}
+
 TEST(Job, RunsAForwardOnlyPlan) {
   const Linear model(2, 3, 2, 3);
   Job job = launch(plan({model.y, model.y.max()}, {.devices = 3}));

@@ -1,7 +1,9 @@
 // How a job is spread never changes what it computes. SHARDWRIGHT_CASES sets the number of cases,
 // and SHARDWRIGHT_FIRST_CASE the first seed.
+#include <cmath>
 #include <cstdlib>
 
+#include "kernels/generate.h"
 #include "tests/arrays.h"
 #include "tests/parallel/random_graph.h"
 
@@ -56,6 +58,36 @@ TEST(Property, RandomGraphsWithRandomMarksMatchOneDevice) {
 TEST(Property, SoDoTheirCompiledKernels) {
   check_cases(setting("SHARDWRIGHT_FIRST_CASE", 1000000), setting("SHARDWRIGHT_COMPILED_CASES", 8),
               {});
+}
+
+TEST(Property, RecomputeGivesTheSameBits) {
+  for (uint64_t seed = 0; seed < setting("SHARDWRIGHT_CASES", 150); ++seed) {
+    RandomCase random = random_case(seed);
+    const FirstStep flagged(plan_of(random), random.feeds);
+    for (const Primitive& primitive : random.graph.primitives()) primitive.recompute(false);
+    EXPECT_EQ(FirstStep(plan_of(random), random.feeds).gradients, flagged.gradients)
+        << "case " << seed;
+  }
+}
+
+// bfloat16 has eight bits, so this finds a missing cast or a lost shard, and no more.
+TEST(Property, MixedPrecisionPlansForBothDevicesAndStaysNearFloat64) {
+  for (uint64_t seed = 0; seed < setting("SHARDWRIGHT_CASES", 150); ++seed) {
+    SCOPED_TRACE(seed);
+    RandomCase random = random_case(seed);
+    const double exact = FirstStep(plan_of(random), random.feeds).loss();
+    random.options.precision = Precision::kBf16Mixed;
+    EXPECT_NEAR(FirstStep(plan_of(random), random.feeds).loss(), exact,
+                0.05 * (2 + std::abs(exact)));
+
+    random.options.device = DeviceKind::kCuda;
+    const Plan for_gpus = plan_of(random);
+    for (const internal::Call& call :
+         internal::PlanAccess::get(for_gpus).data->program_of(0).calls) {
+      if (call.kind != internal::CallKind::kGenerated) continue;
+      EXPECT_FALSE(internal::generate_cuda(call).launches.empty());
+    }
+  }
 }
 
 }  // namespace

@@ -219,7 +219,7 @@ class Grower {
 
   Tensor loss_of(const Tensor& x) {
     if (dice_.chance(35)) return ops::mse_loss(x, input(x.shape()));
-    if (dice_.chance(50)) return (x * input(x.shape())).sum();
+    if (dice_.chance(50) || x.shape().back() == 1) return (x * input(x.shape())).sum();
     Shape shape = x.shape();
     shape.pop_back();
     Array targets = random_ids(shape, x.shape().back(), dice_.seed());
