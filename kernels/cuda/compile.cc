@@ -47,7 +47,8 @@ std::string compile(const std::string& text, const std::vector<const char*>& fla
 std::filesystem::path cached_cubin(const std::string& text, int architecture) {
   // Machine code and not PTX, so the driver has nothing to compile and may be older than NVRTC.
   const std::string target = fmt::format("--gpu-architecture=sm_{}", architecture);
-  const std::vector<const char*> flags = {target.c_str(), "--std=c++17"};
+  // Without contraction, a formula rounds alike in every kernel that it is fused into.
+  const std::vector<const char*> flags = {target.c_str(), "--std=c++17", "--fmad=false"};
   int major = 0;
   int minor = 0;
   check(nvrtcVersion(&major, &minor));
