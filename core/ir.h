@@ -15,6 +15,7 @@ namespace shardwright::internal {
 
 struct Op;
 struct Marks;
+struct LayerMarks;
 
 enum class Role : uint8_t { kInit, kForward, kBackward, kOptimizer, kUpdate };
 
@@ -39,6 +40,7 @@ struct Node {
   std::shared_ptr<const Compute> body;  // Null for an op that has none.
   Origin origin;
   std::shared_ptr<Marks> marks;  // The user's, shared with their Primitive.
+  int layer = -1;                // In a user's graph: the innermost of Ir::layers around it.
   int pin = -1;                  // The planner's number for a cut that a mark fixes.
   int like = -1;                 // A value whose layout this node's first output must take.
 };
@@ -46,6 +48,12 @@ struct Node {
 struct Value {
   TensorType type;
   int node = 0;
+};
+
+// One entry into a Layer. A layer that is applied twice has two, which share their marks.
+struct LayerCall {
+  std::shared_ptr<LayerMarks> marks;
+  int outer = -1;
 };
 
 struct Ir {
@@ -57,8 +65,13 @@ struct Ir {
   // Inputs and parameters, by name.
   std::map<std::string, int, std::less<>> sources;
 
-  // While a user builds the graph: the prefix of new nodes' names.
+  std::vector<LayerCall> layers;
+  // The values that a loaded graph was saved with.
+  std::vector<int> saved_outputs;
+
+  // While a user builds the graph: the prefix of new nodes' names, and the layer that they join.
   std::string scope;
+  int layer = -1;
   // While a pass builds it: the origin of new nodes.
   std::optional<Origin> origin;
 

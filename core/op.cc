@@ -108,6 +108,26 @@ Op& Op::overwrites(std::vector<int> slots) {
   return *this;
 }
 
+Op& Op::eliminates(std::function<int(const Types&, const Attrs&)> function) {
+  eliminate_fn = std::move(function);
+  return *this;
+}
+
+Op& Op::doc(std::string text) {
+  doc_text = std::move(text);
+  return *this;
+}
+
+Op& Op::settings(std::string parameters) {
+  settings_text = std::move(parameters);
+  return *this;
+}
+
+Op& Op::function(std::string names, std::string parameters) {
+  function_texts.emplace_back(std::move(names), std::move(parameters));
+  return *this;
+}
+
 const std::vector<Op>& builtin_ops() {
   static const std::vector<Op> ops = [] {
     std::vector<Op> all;

@@ -40,6 +40,7 @@ enum Trait : uint16_t {
   kRandom = 1 << 5,        // Depends on its node's key.
   kTrainingOnly = 1 << 6,  // Passes its first input through when there is no training.
   kLookup = 1 << 7,        // Reads or writes a table by ids, so its cuts are single blocks.
+  kAssigns = 1 << 8,       // Its result is the new value of its first input, a parameter or buffer.
 };
 
 // An op has a body, or is a composition of other ops, or states its types and rule. One that does
@@ -66,6 +67,15 @@ struct Op {
   // Output k is written over input `slots[k]`.
   Op& overwrites(std::vector<int> slots);
 
+  // When its result is just one of its inputs: says which, or -1.
+  Op& eliminates(std::function<int(const Types&, const Attrs&)> function);
+
+  // How users spell the op; core/catalog.h has the grammar. An op with no `doc` is the planner's
+  // own. Any other is a class, whose constructor takes `settings`.
+  Op& doc(std::string text);
+  Op& settings(std::string parameters);
+  Op& function(std::string names, std::string parameters);
+
   bool is(Trait trait) const { return (trait_bits & trait) != 0; }
   bool opens() const { return composite_fn && !types_fn; }
 
@@ -82,6 +92,10 @@ struct Op {
   int saved = 0;
   std::vector<std::vector<int>> linear_groups;
   std::vector<int> overwritten;
+  std::function<int(const Types&, const Attrs&)> eliminate_fn;
+  std::string doc_text;
+  std::string settings_text;
+  std::vector<std::pair<std::string, std::string>> function_texts;
 };
 
 // Every op of the library, and one of them by name. An unknown name is a ValueError.

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -32,9 +33,22 @@ Schedule cosine(double peak, int64_t steps, int64_t warmup_steps = 0, double flo
 
 namespace optim {
 
+// Other settings for the parameters whose names match a shell pattern. A parameter belongs to the
+// first group that it matches, and a group that matches none is an error.
+struct Group {
+  std::string params;
+  std::optional<lr::Schedule> lr = std::nullopt;
+  std::optional<std::array<double, 2>> betas = std::nullopt;
+  std::optional<double> eps = std::nullopt;
+  std::optional<double> weight_decay = std::nullopt;
+};
+
 // Each computes what PyTorch's optimizer of that name does, and has its defaults.
 struct SGD {
   lr::Schedule lr = 1e-3;
+  double momentum = 0;
+  double weight_decay = 0;
+  std::vector<Group> groups = {};
 };
 
 struct AdamW {
@@ -42,6 +56,7 @@ struct AdamW {
   std::array<double, 2> betas = {0.9, 0.999};
   double eps = 1e-8;
   double weight_decay = 1e-2;
+  std::vector<Group> groups = {};
 };
 
 using Optimizer = std::variant<SGD, AdamW>;

@@ -1,7 +1,9 @@
 // An op with its settings and its marks.
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +17,9 @@ struct Marks;
 struct Op;
 struct PrimitiveAccess;
 }  // namespace internal
+
+// Given a primitive's inputs: the tensor that can stand for its result, if there is one.
+using CheckElim = std::function<std::optional<Tensor>(const std::vector<Tensor>&)>;
 
 // A handle: copies share their marks, and so do all the nodes that they make. Marks are read when
 // planning, so they may be set before or after the primitive is applied.
@@ -31,6 +36,27 @@ class Primitive {
   Primitive recompute(bool mode = true) const;
   // Names it in plans and errors, and for Graph::primitives.
   Primitive set_prim_instance_name(std::string name) const;
+  // Names its inputs and outputs in plans and errors.
+  Primitive init_prim_io_names(std::vector<std::string> inputs,
+                               std::vector<std::string> outputs) const;
+
+  // Sets an attribute, also for the nodes that it has made, whose types must stay as they are. A
+  // name that the op does not read is kept, printed and saved. Deleting brings back the default.
+  Primitive add_prim_attr(const std::string& name, Attr value) const;
+  Primitive del_prim_attr(const std::string& name) const;
+  Attrs attrs() const;
+
+  // The tensor that can stand for its result on `inputs`, if there is one. The planner asks, and
+  // then drops the node.
+  std::optional<Tensor> check_elim(const std::vector<Tensor>& inputs) const;
+  // Whether it writes a parameter or a buffer. The planner never drops, merges or recomputes such a
+  // node, nor moves it across a read.
+  bool update_parameter() const;
+
+  // Its marks so far.
+  const Strategy& in_strategy() const;
+  const Strategy& out_strategy() const;
+  std::optional<int> stage() const;
 
   // Each adds a node to the inputs' graph.
   Tensor operator()(const Operand& x) const { return apply({x})[0]; }
@@ -42,6 +68,10 @@ class Primitive {
 
  protected:
   explicit Primitive(std::string_view op, Attrs attrs = {});
+
+  // For a subclass's constructor. A handle's copies are plain Primitives, so a virtual function
+  // would be lost.
+  void override_check_elim(CheckElim function) const;
 
  private:
   friend struct internal::PrimitiveAccess;
@@ -59,6 +89,12 @@ struct PrimitiveAccess {
   static Primitive make(std::string_view op, Attrs attrs = {}) {
     return Primitive(op, std::move(attrs));
   }
+  static void override_check_elim(const Primitive& primitive, CheckElim function) {
+    primitive.override_check_elim(std::move(function));
+  }
+  // The op's own answer, whatever a subclass says.
+  static std::optional<Tensor> builtin_check_elim(const Primitive& primitive,
+                                                  const std::vector<Tensor>& inputs);
   // The primitive of a user's node.
   static Primitive of(Node& node);
 };

@@ -60,13 +60,19 @@ class Tensor {
 struct Operand {
   // NOLINTBEGIN(google-explicit-constructor): converting is this type's purpose.
   Operand(Tensor tensor, Location at = Location()) : value(std::move(tensor)), location(at) {}
+  template <std::same_as<bool> T>
+  Operand(T number, Location at = Location()) : value(number), location(at) {}
   template <std::integral T>
-  Operand(T number, Location at = Location()) : value(static_cast<int64_t>(number)), location(at) {}
+  requires(!std::same_as<T, bool>) Operand(T number, Location at = Location())
+      : value(static_cast<int64_t>(number)), location(at) {
+    if (number > 0 && static_cast<int64_t>(number) < 0) value = static_cast<uint64_t>(number);
+  }
   template <std::floating_point T>
   Operand(T number, Location at = Location()) : value(static_cast<double>(number)), location(at) {}
   // NOLINTEND(google-explicit-constructor)
 
-  std::variant<Tensor, int64_t, double> value;
+  // A uint64_t only if an int64_t cannot hold the number.
+  std::variant<Tensor, bool, int64_t, uint64_t, double> value;
   Location location;
 };
 

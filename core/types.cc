@@ -11,13 +11,13 @@
 namespace shardwright {
 
 int64_t size_of(DType dtype) {
-  constexpr std::array<int64_t, 6> kSizes = {1, 4, 8, 2, 4, 8};
+  constexpr std::array<int64_t, 13> kSizes = {1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8};
   return kSizes.at(static_cast<size_t>(dtype));
 }
 
-bool is_float(DType dtype) {
-  return dtype == DType::kBFloat16 || dtype == DType::kFloat32 || dtype == DType::kFloat64;
-}
+bool is_float(DType dtype) { return dtype >= DType::kFloat16; }
+
+bool is_integer(DType dtype) { return dtype != DType::kBool && !is_float(dtype); }
 
 int64_t element_count(const Shape& shape) {
   int64_t count = 1;
@@ -26,7 +26,9 @@ int64_t element_count(const Shape& shape) {
 }
 
 std::string to_string(DType dtype) {
-  constexpr std::array kNames = {"bool", "int32", "int64", "bfloat16", "float32", "float64"};
+  constexpr std::array kNames = {"bool",     "uint8",   "int8",   "uint16", "int16",
+                                 "uint32",   "int32",   "uint64", "int64",  "float16",
+                                 "bfloat16", "float32", "float64"};
   return kNames.at(static_cast<size_t>(dtype));
 }
 

@@ -10,7 +10,21 @@
 
 namespace shardwright {
 
-enum class DType : uint8_t { kBool, kInt32, kInt64, kBFloat16, kFloat32, kFloat64 };
+enum class DType : uint8_t {
+  kBool,
+  kUInt8,
+  kInt8,
+  kUInt16,
+  kInt16,
+  kUInt32,
+  kInt32,
+  kUInt64,
+  kInt64,
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+};
 
 enum class DeviceKind : uint8_t { kCpu, kCuda };
 
@@ -35,11 +49,15 @@ struct Range {
 using Box = std::vector<Range>;
 
 // A setting of an op.
-using Attr = std::variant<bool, int64_t, double, std::string, std::vector<int64_t>, DType>;
+using Attr = std::variant<bool, int64_t, double, std::string, std::vector<int64_t>, DType,
+                          uint64_t,  // Only a number that an int64_t cannot hold.
+                          std::vector<double>>;
 using Attrs = std::map<std::string, Attr, std::less<>>;
 
 int64_t size_of(DType dtype);
 bool is_float(DType dtype);
+// One of the eight integer types, so not bool.
+bool is_integer(DType dtype);
 int64_t element_count(const Shape& shape);
 
 // "float32", "cuda", "bf16-mixed", "[2, 3]".
@@ -47,6 +65,9 @@ std::string to_string(DType dtype);
 std::string to_string(DeviceKind device);
 std::string to_string(Precision precision);
 std::string to_string(const Shape& shape);
+
+// The type that `to_string` calls `name`, or a TypeError that lists the names.
+DType dtype_named(std::string_view name);
 
 namespace internal {
 
@@ -74,6 +95,10 @@ Shape shape_of(const Box& box);
 // Rounds to nearest, ties to even.
 uint16_t to_bfloat16(float value);
 float from_bfloat16(uint16_t bits);
+uint16_t to_float16(double value);
+float from_float16(uint16_t bits);
+
+bool is_unsigned(DType dtype);
 
 // An attribute that is known to be there. A value of another type is a TypeError.
 template <typename T>

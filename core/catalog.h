@@ -1,0 +1,92 @@
+// The classes, functions, methods and operators that the ops' declarations spell, and the choice
+// among a function's overloads. Python's `ops`, its type stubs and the reference page come from
+// here.
+//
+//   op("LessEqualScalar").inputs({"x"}).doc("Whether x <= other.")
+//       .settings("number other")
+//       .function("less_equal le .less_equal .le .__le__", "Tensor x, number other")
+//
+// Names are separated by spaces. A plain one is a function of `ops`, and the first of those is the
+// main one. One that begins with a dot is a method of Tensor, whose `self` is the first parameter.
+// One that begins with a tilde is a method whose `self` is the second, as in `~__rsub__`.
+// Declarations that share a name are its overloads, and are tried in order.
+//
+// A parameter is `KIND NAME` or `KIND NAME=DEFAULT`. It fills the op's input or attribute NAME, or,
+// if written `KIND NAME:TARGET`, the one called TARGET. `None` leaves an attribute as the op's own
+// default has it. Defaults are spelled as in Python: None, True, -1, 1e-5, 'tanh', (), (0, 1).
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "core/primitive.h"
+
+namespace shardwright::internal {
+
+enum class Kind : uint8_t {
+  kTensor,   // "Tensor"
+  kOperand,  // "Operand": a tensor, or a number that becomes a constant beside the tensors.
+  kTensors,  // "Tensor[]": a list of tensors.
+  kRest,     // "Tensor...": all the remaining positional arguments, each a tensor.
+  kNumber,   // "number": a bool, an integer or a float, kept as it is.
+  kBool,     // "bool"
+  kInt,      // "int"
+  kFloat,    // "float": an integer is converted.
+  kString,   // "str"
+  kInts,     // "int[]": a list of integers, or one. As the last parameter it may be spread out.
+  kDType,    // "dtype": a DType, or its name.
+};
+
+// What fits no kind. It keeps its type's name for the error.
+struct Foreign {
+  std::string type;
+};
+
+using Argument = std::variant<std::monostate, Attr, Tensor, std::vector<Tensor>, Foreign>;
+
+struct Arguments {
+  std::vector<Argument> positional;
+  std::vector<std::pair<std::string, Argument>> named;
+  Location location{"", 0};
+};
+
+struct Parameter {
+  Kind kind = Kind::kTensor;
+  std::string name;
+  std::string target;
+  std::optional<Argument> fallback;
+  std::string fallback_text;
+};
+
+struct Overload {
+  const Op* op = nullptr;
+  std::vector<Parameter> parameters;
+  bool reflected = false;
+};
+
+struct Callable {
+  std::string name;
+  std::vector<Overload> overloads;
+};
+
+// Each in the order of the declarations. A class has one overload, its constructor.
+struct Catalog {
+  std::vector<Callable> classes;
+  std::vector<Callable> functions;
+  std::vector<Callable> methods;
+};
+
+const Catalog& catalog();
+
+// Arguments that fit no overload are a TypeError that lists the overloads.
+Primitive construct(const Callable& op_class, const Arguments& arguments);
+// For a method, `self` is the first argument.
+std::vector<Tensor> call(const Callable& function, const Arguments& arguments);
+bool accepts(const Callable& function, const Arguments& arguments);
+
+// "less_equal(x: Tensor, other: number)"
+std::string describe(const std::string& name, const Overload& overload);
+
+}  // namespace shardwright::internal

@@ -1,0 +1,30 @@
+// Training data that workers read themselves.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace shardwright::data {
+
+// Token files or text, for a graph with the inputs "tokens" and "targets".
+struct Tokens {
+  std::vector<std::filesystem::path> paths;
+  uint64_t seed = 0;
+};
+
+// A .npy file for each input. Row i of every file is one sample, and is a slice of its input along
+// the batch dimension. The file of an input with no batch dimension is that input, whole.
+struct ArrayFiles {
+  std::map<std::string, std::filesystem::path> files;
+  uint64_t seed = 0;
+  bool shuffle = true;
+};
+
+// A step's samples depend only on the seed and the step's number. Data repeats by epoch.
+using Dataset = std::variant<Tokens, ArrayFiles>;
+
+}  // namespace shardwright::data
