@@ -11,7 +11,7 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/files.h"
+#include "core/files.h"
 
 namespace shardwright::internal {
 

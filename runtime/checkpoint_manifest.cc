@@ -4,10 +4,10 @@
 
 #include <set>
 
+#include "core/files.h"
 #include "parallel/types_proto.h"
 #include "runtime/boxes.h"
 #include "runtime/checkpoint.h"
-#include "runtime/files.h"
 
 namespace shardwright::internal {
 namespace {

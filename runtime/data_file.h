@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "core/files.h"
 #include "runtime/data_formats.h"
-#include "runtime/files.h"
 
 namespace shardwright::internal {
 

@@ -8,7 +8,7 @@
 #include <charconv>
 #include <set>
 
-#include "runtime/files.h"
+#include "core/files.h"
 
 namespace shardwright::internal {
 namespace {

@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "core/array.h"
-#include "runtime/files.h"
+#include "core/files.h"
 
 namespace shardwright::internal {
 

@@ -10,9 +10,9 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/files.h"
 #include "launcher/command/model_job.h"
 #include "parallel/plan_proto.h"
-#include "runtime/files.h"
 
 namespace shardwright::internal {
 namespace {
