@@ -22,8 +22,9 @@ class Sharding {
   size_t ndim() const { return is_named() ? axes_.size() : counts_.size(); }
   // If not named.
   const std::vector<int64_t>& counts() const { return counts_; }
-  // If named: the Layout's device matrix, and the axes of it that cut each dimension.
+  // If named: the Layout's device matrix and names, and the axes of it that cut each dimension.
   const Shape& device_matrix() const { return device_matrix_; }
+  const std::vector<std::string>& axis_names() const { return names_; }
   const std::vector<std::vector<int>>& axes() const { return axes_; }
 
   // `(2, 1)`, or `(mp, (sp, dp))`.
