@@ -2,8 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <unordered_map>
+
 #include "core/body.h"
-#include "core/ops/families.h"
 #include "core/random.h"
 #include "core/rule.h"
 
@@ -126,20 +127,6 @@ Op& Op::settings(std::string parameters) {
 Op& Op::function(std::string names, std::string parameters) {
   function_texts.emplace_back(std::move(names), std::move(parameters));
   return *this;
-}
-
-const std::vector<Op>& builtin_ops() {
-  static const std::vector<Op> ops = [] {
-    std::vector<Op> all;
-    for (auto* declare : {declare_sources, declare_arithmetic, declare_activations,
-                          declare_reductions, declare_shapes, declare_slices, declare_products,
-                          declare_lookups, declare_layers, declare_attention, declare_updates}) {
-      OpList list{all};
-      declare(list);
-    }
-    return all;
-  }();
-  return ops;
 }
 
 const Op& builtin_op(std::string_view name) {

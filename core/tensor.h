@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -18,6 +19,7 @@ struct TensorAccess;
 }  // namespace internal
 
 class Primitive;
+struct Operand;
 
 // Dimensions to reduce; negative ones count from the end. None means all.
 using Axes = std::vector<int64_t>;
@@ -42,11 +44,35 @@ class Tensor {
   Tensor mean(const Axes& axes = {}, bool keepdims = false, Location at = Location()) const;
   Tensor max(const Axes& axes = {}, bool keepdims = false, Location at = Location()) const;
   Tensor min(const Axes& axes = {}, bool keepdims = false, Location at = Location()) const;
+  Tensor prod(const Axes& axes = {}, bool keepdims = false, Location at = Location()) const;
+  Tensor any(const Axes& axes = {}, bool keepdims = false, Location at = Location()) const;
+  Tensor all(const Axes& axes = {}, bool keepdims = false, Location at = Location()) const;
+  // With no axis, the index counts all elements in row-major order.
+  Tensor argmax(std::optional<int64_t> axis = {}, bool keepdims = false,
+                Location at = Location()) const;
+  Tensor argmin(std::optional<int64_t> axis = {}, bool keepdims = false,
+                Location at = Location()) const;
   // One size may be -1.
   Tensor reshape(const Shape& shape, Location at = Location()) const;
   // Dimension i of the result is dimension `order[i]`. With no order, they are reversed.
   Tensor transpose(const std::vector<int64_t>& order = {}, Location at = Location()) const;
   Tensor astype(DType dtype, Location at = Location()) const;
+  // The same value, through which no gradient flows.
+  Tensor detach(Location at = Location()) const;
+
+  // As the functions of these names in `ops`.
+  Tensor equal(const Operand& other) const;
+  Tensor not_equal(const Operand& other) const;
+  Tensor less(const Operand& other) const;
+  Tensor less_equal(const Operand& other) const;
+  Tensor greater(const Operand& other) const;
+  Tensor greater_equal(const Operand& other) const;
+  Tensor eq(const Operand& other) const { return equal(other); }
+  Tensor ne(const Operand& other) const { return not_equal(other); }
+  Tensor lt(const Operand& other) const { return less(other); }
+  Tensor le(const Operand& other) const { return less_equal(other); }
+  Tensor gt(const Operand& other) const { return greater(other); }
+  Tensor ge(const Operand& other) const { return greater_equal(other); }
 
  private:
   friend struct internal::TensorAccess;
@@ -76,12 +102,18 @@ struct Operand {
   Location location;
 };
 
-// Element by element, broadcasting as NumPy does.
+// Element by element, broadcasting as NumPy does. `/` gives a float, and `%` has the divisor's
+// sign.
 Tensor operator-(const Operand& x);
+Tensor operator~(const Operand& x);
 Tensor operator+(const Operand& a, const Operand& b);
 Tensor operator-(const Operand& a, const Operand& b);
 Tensor operator*(const Operand& a, const Operand& b);
 Tensor operator/(const Operand& a, const Operand& b);
+Tensor operator%(const Operand& a, const Operand& b);
+Tensor operator&(const Operand& a, const Operand& b);
+Tensor operator|(const Operand& a, const Operand& b);
+Tensor operator^(const Operand& a, const Operand& b);
 Tensor operator<(const Operand& a, const Operand& b);
 Tensor operator<=(const Operand& a, const Operand& b);
 Tensor operator>(const Operand& a, const Operand& b);

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "core/ops/families.h"
+#include "core/ops/structure.h"
 #include "core/rule.h"
 
 namespace shardwright::internal {

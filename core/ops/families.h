@@ -6,28 +6,16 @@
 
 #include "core/body.h"
 #include "core/op.h"
-#include "core/ops.h"
+#include "core/ops/elementwise.h"
 
 namespace shardwright::internal {
 
-// `op("Name")` begins a declaration.
+// `op("Name")` begins a declaration. core/ops/builtin.cc lists the functions that take one.
 struct OpList {
   Op& operator()(std::string name) { return ops.emplace_back(std::move(name)); }
 
   std::vector<Op>& ops;
 };
-
-void declare_sources(OpList& op);
-void declare_arithmetic(OpList& op);
-void declare_activations(OpList& op);
-void declare_reductions(OpList& op);
-void declare_shapes(OpList& op);
-void declare_slices(OpList& op);
-void declare_products(OpList& op);
-void declare_lookups(OpList& op);
-void declare_layers(OpList& op);
-void declare_attention(OpList& op);
-void declare_updates(OpList& op);
 
 // The type of an elementwise op's result.
 enum class Gives : uint8_t {

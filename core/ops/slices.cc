@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "core/ops/families.h"
+#include "core/ops/structure.h"
 
 namespace shardwright::internal {
 namespace {

@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "core/graph.h"
+#include "core/ops.h"
 #include "core/ops/families.h"
 #include "core/passes/passes.h"
 #include "kernels/devices.h"
