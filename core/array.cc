@@ -33,6 +33,17 @@ void check_index(int64_t index, int64_t size) {
   }
 }
 
+// T holds every element of `from`.
+template <typename T>
+void convert_through(const Array& from, Array& to) {
+  const std::byte* source = from.bytes().data();
+  std::byte* target = to.bytes().data();
+  for (int64_t i = 0, count = from.size(); i < count; ++i) {
+    internal::store_element(to.dtype(), target, i,
+                            internal::load_element<T>(from.dtype(), source, i));
+  }
+}
+
 }  // namespace
 
 Array::Array(DType dtype, Shape shape) : dtype_(dtype), shape_(std::move(shape)) {
@@ -42,11 +53,31 @@ Array::Array(DType dtype, Shape shape) : dtype_(dtype), shape_(std::move(shape))
 
 Array::Array(DType dtype, Shape shape, const std::vector<double>& values)
     : Array(dtype, std::move(shape)) {
-  if (std::ssize(values) != size()) {
-    throw ValueError(fmt::format("an array of shape {} needs {} values, not {}", to_string(shape_),
-                                 size(), values.size()));
-  }
+  check_count(values.size());
   for (int64_t i = 0; i < std::ssize(values); ++i) set(i, values[i]);
+}
+
+Array Array::from_bytes(DType dtype, Shape shape, std::span<const std::byte> bytes) {
+  internal::check_shape(shape, 0);
+  const internal::TensorType type{dtype, std::move(shape)};
+  if (std::ssize(bytes) != type.bytes()) {
+    throw ValueError(fmt::format("an array of {} needs {} bytes, not {}", describe(type),
+                                 type.bytes(), bytes.size()));
+  }
+  Array array(dtype, {0});
+  array.shape_ = type.shape;
+  array.bytes_.assign(bytes.begin(), bytes.end());
+  if (dtype == DType::kBool) {
+    for (std::byte& byte : array.bytes_) byte = static_cast<std::byte>(byte != std::byte{0});
+  }
+  return array;
+}
+
+void Array::check_count(size_t count) const {
+  if (static_cast<int64_t>(count) != size()) {
+    throw ValueError(fmt::format("an array of shape {} needs {} values, not {}", to_string(shape_),
+                                 size(), count));
+  }
 }
 
 double Array::get(int64_t index) const {
@@ -70,9 +101,12 @@ std::vector<double> Array::values() const {
 Array Array::cast(DType dtype) const {
   if (dtype == dtype_) return *this;
   Array result(dtype, shape_);
-  for (int64_t i = 0, count = size(); i < count; ++i) {
-    internal::store_element(dtype, result.bytes_.data(), i,
-                            internal::load_element<double>(dtype_, bytes_.data(), i));
+  if (is_float(dtype_)) {
+    convert_through<double>(*this, result);
+  } else if (dtype_ == DType::kUInt64) {
+    convert_through<uint64_t>(*this, result);
+  } else {
+    convert_through<int64_t>(*this, result);
   }
   return result;
 }

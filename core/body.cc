@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/scalar.h"
 
 namespace shardwright::internal {
 namespace {
@@ -16,13 +17,21 @@ std::vector<int> ids_of(const Exprs& exprs) {
   return ids;
 }
 
+// One side is a uint64 and the other signed. A negative number is below every uint64, and any other
+// is one.
+Expr compare_across_signs(Code code, Expr a, Expr b) {
+  const bool signed_first = b.type() == DType::kUInt64;
+  const Expr sign = signed_first ? a : b;
+  const Expr negative = sign < like(sign, 0);
+  const Expr as_unsigned = binary(code, cast(a, DType::kUInt64), cast(b, DType::kUInt64));
+  return signed_first && code != Code::kEqual
+             ? binary(Code::kOr, negative, as_unsigned)
+             : binary(Code::kAnd, unary(Code::kNot, negative), as_unsigned);
+}
+
 }  // namespace
 
 DType Expr::type() const { return body->compute().terms[id].type; }
-
-DType promote(DType a, DType b) { return std::max(a, b); }
-DType widen(DType dtype) { return dtype == DType::kBFloat16 ? DType::kFloat32 : dtype; }
-DType as_float(DType dtype) { return is_float(dtype) ? dtype : DType::kFloat32; }
 
 Shape broadcast_shape(const std::vector<Shape>& shapes) {
   Shape result;
@@ -78,12 +87,21 @@ Expr Body::position(Expr index) {
 Expr Body::key() { return add({.code = Code::kKey, .integer = static_cast<int64_t>(key_)}); }
 
 Expr Body::constant(double value, DType type) {
-  if (!is_float(type)) return integer(static_cast<int64_t>(value), type);
-  return add({.type = widen(type), .real = value});
+  if (is_float(type)) return add({.type = widen(type), .real = value});
+  const Term conversion{.code = Code::kCast, .type = type};
+  return integer(evaluate_operation(conversion, DType::kFloat64, {of_real(value)}).integer, type);
 }
 
 Expr Body::integer(int64_t value, DType type) {
-  return add({.type = type, .integer = type == DType::kBool && value != 0 ? 1 : value});
+  if (is_float(type)) return constant(static_cast<double>(value), type);
+  return add({.type = type, .integer = wrapped(value, type)});
+}
+
+Expr Body::number(const Attr& value, DType type) {
+  if (const auto* whole = std::get_if<int64_t>(&value)) return integer(*whole, type);
+  const auto* large = std::get_if<uint64_t>(&value);
+  if (large != nullptr && !is_float(type)) return integer(static_cast<int64_t>(*large), type);
+  return constant(real_of(value), type);
 }
 
 Expr Body::load(int input, const Exprs& at) {
@@ -116,8 +134,7 @@ void Body::store(const Exprs& at, Expr value, DType type) {
   for (const Expr& subscript : at) output.shape.push_back(extent_of(subscript));
   // Widening and narrowing again changes nothing, and would hide that a view is one.
   const Term& term = compute_.terms[value.id];
-  if (term.code == Code::kCast && type == DType::kBFloat16 &&
-      compute_.terms[term.args[0]].type == type) {
+  if (term.code == Code::kCast && is_half(type) && compute_.terms[term.args[0]].type == type) {
     value.id = term.args[0];
   }
   compute_.stores.push_back({ids_of(at), cast(value, type).id});
@@ -133,12 +150,16 @@ Expr cast(Expr x, DType type) {
 }
 
 Expr unary(Code code, Expr x) {
+  if (code >= Code::kFloor && code <= Code::kTrunc && !is_float(x.type())) return x;
+  if (code == Code::kBitNot && x.type() == DType::kBool) code = Code::kNot;
+  x = cast(x, code == Code::kNot ? DType::kBool : widen(x.type()));
   return x.body->add({.code = code, .type = x.type(), .args = {x.id}});
 }
 
 Expr binary(Code code, Expr a, Expr b) {
-  const DType type = widen(promote(a.type(), b.type()));
   const bool compares = code == Code::kLess || code == Code::kLessEqual || code == Code::kEqual;
+  if (compares && !can_promote(a.type(), b.type())) return compare_across_signs(code, a, b);
+  const DType type = widen(promote(a.type(), b.type()));
   return a.body->add({.code = code,
                       .type = compares ? DType::kBool : type,
                       .args = {cast(a, type).id, cast(b, type).id}});

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/compute.h"
+#include "core/promotion.h"
 
 namespace shardwright::internal {
 
@@ -18,13 +19,6 @@ struct Expr {
 };
 
 using Exprs = std::vector<Expr>;
-
-// The type that holds both: the later one in DType.
-DType promote(DType a, DType b);
-// The type in which values of this type are computed: float32 for bfloat16.
-DType widen(DType dtype);
-// The type itself if it is a float, else float32.
-DType as_float(DType dtype);
 
 // The shape that `shapes` broadcast to, as in NumPy, or a ValueError.
 Shape broadcast_shape(const std::vector<Shape>& shapes);
@@ -54,6 +48,9 @@ class Body {
   Expr key();
   Expr constant(double value, DType type);
   Expr integer(int64_t value, DType type = DType::kInt64);
+  // A bool, int64_t, uint64_t or double as a constant of type `widen(type)`. An integer passes
+  // through no double on its way to an integer type, and wraps.
+  Expr number(const Attr& value, DType type);
 
   // An element of an input, widened.
   Expr load(int input, const Exprs& at);
@@ -78,7 +75,9 @@ class Body {
 };
 
 Expr cast(Expr x, DType type);
+// Rounding leaves an integer as it is. kNot takes any type, and kBitNot a bool too.
 Expr unary(Code code, Expr x);
+// A comparison of two integers is exact, whatever their types.
 Expr binary(Code code, Expr a, Expr b);
 Expr select(Expr condition, Expr if_true, Expr if_false);
 // A number in the type of `other`.

@@ -5,6 +5,8 @@
 #include <array>
 #include <limits>
 
+#include "core/promotion.h"
+
 namespace shardwright::internal {
 namespace {
 
@@ -15,6 +17,7 @@ std::string list_terms(const std::vector<int>& terms) {
 std::string describe_term(const Term& term) {
   switch (term.code) {
     case Code::kConstant:
+      if (term.type == DType::kUInt64) return fmt::to_string(static_cast<uint64_t>(term.integer));
       return is_float(term.type) ? fmt::to_string(term.real) : fmt::to_string(term.integer);
     case Code::kIndex:
     case Code::kPosition:
@@ -57,12 +60,8 @@ Term identity_of(Combiner combiner, DType type) {
   const bool lowest = combiner == Combiner::kMax;
   if (is_float(type)) {
     term.real = (lowest ? -1 : 1) * std::numeric_limits<double>::infinity();
-  } else if (type == DType::kBool) {
-    term.integer = lowest ? 0 : 1;
   } else {
-    const int64_t highest = type == DType::kInt32 ? std::numeric_limits<int32_t>::max()
-                                                  : std::numeric_limits<int64_t>::max();
-    term.integer = lowest ? -highest - 1 : highest;
+    term.integer = lowest ? lowest_of(type) : static_cast<int64_t>(highest_of(type));
   }
   return term;
 }
@@ -73,12 +72,13 @@ Code code_of(Combiner combiner) {
 }
 
 std::string describe(Code code) {
-  constexpr std::array kNames = {"constant", "index",   "position",   "key",   "argument", "load",
-                                 "cast",     "neg",     "abs",        "exp",   "log",      "sqrt",
-                                 "tanh",     "erf",     "sin",        "cos",   "not",      "add",
-                                 "sub",      "mul",     "div",        "mod",   "pow",      "max",
-                                 "min",      "less",    "less_equal", "equal", "and",      "or",
-                                 "select",   "uniform", "normal",     "reduce"};
+  constexpr std::array kNames = {
+      "constant",  "index", "position", "key",    "argument", "load",   "cast",       "neg",
+      "abs",       "exp",   "log",      "sqrt",   "tanh",     "erf",    "sin",        "cos",
+      "tan",       "atan",  "log1p",    "expm1",  "floor",    "ceil",   "round",      "trunc",
+      "bit_not",   "not",   "add",      "sub",    "mul",      "div",    "mod",        "floor_div",
+      "floor_mod", "pow",   "atan2",    "max",    "min",      "less",   "less_equal", "equal",
+      "xor",       "and",   "or",       "select", "uniform",  "normal", "reduce"};
   static_assert(kNames.size() == static_cast<size_t>(Code::kReduce) + 1);
   return kNames.at(static_cast<size_t>(code));
 }

@@ -10,15 +10,18 @@
 namespace shardwright::internal {
 
 // What a term computes. Arithmetic takes arguments of the term's own type and is never done in
-// bfloat16, which only loads, casts and stores see. Subscripts and indices are int64.
+// a 16-bit float, which only loads, casts and stores see. Integers wrap around, and a bool result
+// is whether the integer one is not 0. Subscripts and indices are int64.
 enum class Code : uint8_t {
-  kConstant,  // `real` for a float type, else `integer`.
+  kConstant,  // `real` for a float type, else `integer`, which holds a uint64 as its bits.
   kIndex,     // Index number `integer`, counted from 0 within this shard.
   kPosition,  // The same index, counted within the whole tensor. Not in a localised body.
   kKey,       // The random key `integer`. Not in a localised body.
   kArgument,  // Launch argument number `integer`, an int64. Only in a localised body.
   kLoad,      // Input number `integer`; the arguments are its subscripts.
-  kCast,      // To bool: != 0. Float to integer: toward zero. To bfloat16: through float32.
+  // To bool: != 0. Float to integer: toward zero and clamped, with 0 for NaN. To bfloat16: through
+  // float32.
+  kCast,
   // One argument.
   kNeg,
   kAbs,
@@ -29,19 +32,33 @@ enum class Code : uint8_t {
   kErf,
   kSin,
   kCos,
-  kNot,
+  kTan,
+  kAtan,
+  kLog1p,
+  kExpm1,
+  kFloor,
+  kCeil,
+  kRound,  // Ties go to even.
+  kTrunc,
+  kBitNot,  // Integers only.
+  kNot,     // Bools only.
   // Two arguments.
   kAdd,
   kSub,
   kMul,
   kDiv,  // On integers, only of a value >= 0 by a value > 0.
   kMod,  // Integers only, likewise.
-  kPow,
-  kMax,  // NaN wins, as it does in kMin and in reductions.
+  // Python's // and %, on integers and floats. An integer divided by 0 gives 0 in both.
+  kFloorDiv,
+  kFloorMod,
+  kPow,    // An integer to a negative power is 0, unless it is 1 or -1.
+  kAtan2,  // (y, x)
+  kMax,    // NaN wins, as it does in kMin and in reductions.
   kMin,
   kLess,
   kLessEqual,
   kEqual,
+  kXor,  // Bit by bit, on bools and integers, as are kAnd and kOr.
   kAnd,
   kOr,
   // (condition, if true, if false). Both sides may be evaluated, so every load must be in bounds

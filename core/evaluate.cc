@@ -3,111 +3,12 @@
 #include <fmt/format.h>
 
 #include <bit>
-#include <cmath>
 
 #include "core/element.h"
 #include "core/error.h"
-#include "core/random.h"
 
 namespace shardwright::internal {
 namespace {
-
-Scalar of_real(double value) { return {value, 0}; }
-Scalar of_integer(int64_t value) { return {0, value}; }
-
-double real_result(Code code, double a, double b) {
-  switch (code) {
-    case Code::kNeg:
-      return -a;
-    case Code::kAbs:
-      return std::abs(a);
-    case Code::kExp:
-      return std::exp(a);
-    case Code::kLog:
-      return std::log(a);
-    case Code::kSqrt:
-      return std::sqrt(a);
-    case Code::kTanh:
-      return std::tanh(a);
-    case Code::kErf:
-      return std::erf(a);
-    case Code::kSin:
-      return std::sin(a);
-    case Code::kCos:
-      return std::cos(a);
-    case Code::kAdd:
-      return a + b;
-    case Code::kSub:
-      return a - b;
-    case Code::kMul:
-      return a * b;
-    case Code::kDiv:
-      return a / b;
-    case Code::kPow:
-      return std::pow(a, b);
-    case Code::kMax:
-      return a > b || std::isnan(a) ? a : b;
-    case Code::kMin:
-      return a < b || std::isnan(a) ? a : b;
-    default:
-      throw Error(describe(code) + " does not take floats");
-  }
-}
-
-int64_t integer_result(Code code, int64_t a, int64_t b) {
-  if ((code == Code::kDiv || code == Code::kMod) && (a < 0 || b <= 0)) {
-    throw Error(fmt::format("{}({}, {}) is not defined", describe(code), a, b));
-  }
-  switch (code) {
-    case Code::kNeg:
-      return -a;
-    case Code::kAbs:
-      return std::abs(a);
-    case Code::kNot:
-      return static_cast<int64_t>(a == 0);
-    case Code::kAdd:
-      return a + b;
-    case Code::kSub:
-      return a - b;
-    case Code::kMul:
-      return a * b;
-    case Code::kDiv:
-      return a / b;
-    case Code::kMod:
-      return a % b;
-    case Code::kMax:
-      return std::max(a, b);
-    case Code::kMin:
-      return std::min(a, b);
-    case Code::kAnd:
-      return a & b;
-    case Code::kOr:
-      return a | b;
-    default:
-      throw Error(describe(code) + " does not take integers");
-  }
-}
-
-Scalar arithmetic(Code code, DType type, Scalar a, Scalar b) {
-  if (is_float(type)) return of_real(real_result(code, a.real, b.real));
-  const int64_t result = integer_result(code, a.integer, b.integer);
-  return of_integer(type == DType::kInt32 ? static_cast<int32_t>(result) : result);
-}
-
-template <typename T>
-bool compare(Code code, T a, T b) {
-  if (code == Code::kEqual) return a == b;
-  return code == Code::kLess ? a < b : a <= b;
-}
-
-Scalar convert(Scalar value, DType from, DType to) {
-  const double real = is_float(from) ? value.real : static_cast<double>(value.integer);
-  if (to == DType::kBFloat16) return of_real(from_bfloat16(to_bfloat16(static_cast<float>(real))));
-  if (is_float(to)) return of_real(real);
-  if (to == DType::kBool) return of_integer(static_cast<int64_t>(real != 0));
-  const int64_t integer = is_float(from) ? static_cast<int64_t>(real) : value.integer;
-  return of_integer(to == DType::kInt32 ? static_cast<int32_t>(integer) : integer);
-}
 
 class Evaluator {
  public:
@@ -211,9 +112,10 @@ class Evaluator {
 
   Scalar reduce(const Term& term) {
     const Term identity = identity_of(term.combiner, term.type);
+    const Term step{.code = code_of(term.combiner), .type = term.type};
     Scalar total{identity.real, identity.integer};
     for_each(term.integer, [&] {
-      total = arithmetic(code_of(term.combiner), term.type, total, value_of(term.args[0]));
+      total = evaluate_operation(step, term.type, {total, value_of(term.args[0])});
     });
     return total;
   }
@@ -251,29 +153,6 @@ class Evaluator {
 };
 
 }  // namespace
-
-Scalar evaluate_operation(const Term& term, DType argument_type,
-                          const std::array<Scalar, 3>& args) {
-  const auto& [a, b, c] = args;
-  switch (term.code) {
-    case Code::kCast:
-      return convert(a, argument_type, term.type);
-    case Code::kLess:
-    case Code::kLessEqual:
-    case Code::kEqual:
-      return of_integer(static_cast<int64_t>(is_float(argument_type)
-                                                 ? compare(term.code, a.real, b.real)
-                                                 : compare(term.code, a.integer, b.integer)));
-    case Code::kSelect:
-      return a.integer != 0 ? b : c;
-    case Code::kUniform:
-      return of_real(random_uniform(a.integer, b.integer, c.integer));
-    case Code::kNormal:
-      return of_real(random_normal(a.integer, b.integer, c.integer));
-    default:
-      return arithmetic(term.code, term.type, a, b);
-  }
-}
 
 void evaluate(const Call& call, const Operands& operands) { Evaluator(call, operands).run(); }
 

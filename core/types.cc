@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cmath>
@@ -41,6 +42,16 @@ std::string to_string(Precision precision) {
 
 std::string to_string(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
 
+DType dtype_named(std::string_view name) {
+  std::vector<std::string> names;
+  for (int number = 0; number <= static_cast<int>(DType::kFloat64); ++number) {
+    const auto dtype = static_cast<DType>(number);
+    if (names.emplace_back(to_string(dtype)) == name) return dtype;
+  }
+  throw TypeError(fmt::format("\"{}\" is not an element type. The types are {}.", name,
+                              fmt::join(names, ", ")));
+}
+
 namespace internal {
 
 std::string describe(const TensorType& type) {
@@ -56,6 +67,8 @@ std::string describe(const Attrs& attrs) {
   const auto text = [](const auto& value) -> std::string {
     if constexpr (requires { to_string(value); }) {
       return to_string(value);
+    } else if constexpr (std::is_same_v<decltype(value), const std::vector<double>&>) {
+      return fmt::format("[{}]", fmt::join(value, ", "));
     } else {
       return fmt::format("{}", value);
     }
@@ -91,6 +104,32 @@ uint16_t to_bfloat16(float value) {
 
 float from_bfloat16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
+uint16_t to_float16(double value) {
+  if (std::isnan(value)) return 0x7e00;
+  const int sign = std::signbit(value) ? 0x8000 : 0;
+  const double size = std::abs(value);
+  if (size >= 0x1p16) return sign | 0x7c00;
+  // Counts steps of 2^(exponent - 10). A count of 2048 carries into the exponent, as it should.
+  const int exponent = size < 0x1p-14 ? -14 : std::ilogb(size);
+  const auto steps = static_cast<int>(std::nearbyint(std::ldexp(size, 10 - exponent)));
+  return sign | (((exponent + 14) << 10) + steps);
+}
+
+float from_float16(uint16_t bits) {
+  const uint32_t size = bits & 0x7fffU;
+  float value = static_cast<float>(size) * 0x1p-24F;
+  if (size >= 0x400) {
+    const uint32_t bias = size >= 0x7c00 ? 255 - 31 : 127 - 15;
+    value = std::bit_cast<float>((size << 13) + (bias << 23));
+  }
+  return size == bits ? value : -value;
+}
+
+bool is_unsigned(DType dtype) {
+  return dtype == DType::kUInt8 || dtype == DType::kUInt16 || dtype == DType::kUInt32 ||
+         dtype == DType::kUInt64;
+}
+
 template <typename T>
 const T& attr(const Attrs& attrs, std::string_view name) {
   const auto found = attrs.find(name);
@@ -107,6 +146,8 @@ template const double& attr(const Attrs&, std::string_view);
 template const std::string& attr(const Attrs&, std::string_view);
 template const Shape& attr(const Attrs&, std::string_view);
 template const DType& attr(const Attrs&, std::string_view);
+template const uint64_t& attr(const Attrs&, std::string_view);
+template const std::vector<double>& attr(const Attrs&, std::string_view);
 
 }  // namespace internal
 }  // namespace shardwright

@@ -43,6 +43,19 @@ inline constexpr auto kStoredCodes = enum_table<Code, proto::Term::Code>(
                      {Code::kUniform, proto::Term::UNIFORM},
                      {Code::kNormal, proto::Term::NORMAL},
                      {Code::kReduce, proto::Term::REDUCE},
+                     {Code::kTan, proto::Term::TAN},
+                     {Code::kAtan, proto::Term::ATAN},
+                     {Code::kLog1p, proto::Term::LOG1P},
+                     {Code::kExpm1, proto::Term::EXPM1},
+                     {Code::kFloor, proto::Term::FLOOR},
+                     {Code::kCeil, proto::Term::CEIL},
+                     {Code::kRound, proto::Term::ROUND},
+                     {Code::kTrunc, proto::Term::TRUNC},
+                     {Code::kBitNot, proto::Term::BIT_NOT},
+                     {Code::kFloorDiv, proto::Term::FLOOR_DIV},
+                     {Code::kFloorMod, proto::Term::FLOOR_MOD},
+                     {Code::kAtan2, proto::Term::ATAN2},
+                     {Code::kXor, proto::Term::XOR},
                  });
 
 inline constexpr auto kStoredCombiners =

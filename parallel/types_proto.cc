@@ -9,11 +9,16 @@ namespace {
 
 void store_value(bool value, proto::Attr* to) { to->set_flag(value); }
 void store_value(int64_t value, proto::Attr* to) { to->set_integer(value); }
+void store_value(uint64_t value, proto::Attr* to) { to->set_large_integer(value); }
 void store_value(double value, proto::Attr* to) { to->set_real(value); }
 void store_value(DType value, proto::Attr* to) { to->set_dtype(kStoredDTypes.store(value)); }
 
 void store_value(const std::vector<int64_t>& values, proto::Attr* to) {
   store_numbers(values, to->mutable_integers()->mutable_values());
+}
+
+void store_value(const std::vector<double>& values, proto::Attr* to) {
+  store_numbers(values, to->mutable_reals()->mutable_values());
 }
 
 // Protobuf refuses a string that is not UTF-8, and JSON shows bytes in base 64.
@@ -39,6 +44,10 @@ Attr load_value(const proto::Attr& from) {
       return from.raw_text();
     case proto::Attr::kIntegers:
       return load_numbers(from.integers().values());
+    case proto::Attr::kLargeInteger:
+      return from.large_integer();
+    case proto::Attr::kReals:
+      return load_numbers(from.reals().values());
     case proto::Attr::kDtype:
       return kStoredDTypes.load(from.dtype());
     case proto::Attr::VALUE_NOT_SET:

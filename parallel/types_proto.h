@@ -47,8 +47,15 @@ constexpr EnumTable<Enum, Stored, kSize> enum_table(std::string_view what,
 
 inline constexpr auto kStoredDTypes =
     enum_table<DType, proto::DType>("element type", {{DType::kBool, proto::DTYPE_BOOL},
+                                                     {DType::kUInt8, proto::DTYPE_UINT8},
+                                                     {DType::kInt8, proto::DTYPE_INT8},
+                                                     {DType::kUInt16, proto::DTYPE_UINT16},
+                                                     {DType::kInt16, proto::DTYPE_INT16},
+                                                     {DType::kUInt32, proto::DTYPE_UINT32},
                                                      {DType::kInt32, proto::DTYPE_INT32},
+                                                     {DType::kUInt64, proto::DTYPE_UINT64},
                                                      {DType::kInt64, proto::DTYPE_INT64},
+                                                     {DType::kFloat16, proto::DTYPE_FLOAT16},
                                                      {DType::kBFloat16, proto::DTYPE_BFLOAT16},
                                                      {DType::kFloat32, proto::DTYPE_FLOAT32},
                                                      {DType::kFloat64, proto::DTYPE_FLOAT64}});
