@@ -150,7 +150,8 @@ Tensors apply(const std::shared_ptr<Ir>& ir, Node node, Location location) {
   Types types;
   try {
     types = infer(*ir, node);
-    for (const TensorType& type : types) check_shape(type.shape, 1);
+    // A slice may be empty, and so may what is computed from it. Inputs and constants may not.
+    for (const TensorType& type : types) check_shape(type.shape, node.inputs.empty() ? 1 : 0);
   } catch (const ValueError& error) {
     throw ValueError(describe(node.origin) + ": " + error.what());
   } catch (const TypeError& error) {
