@@ -45,8 +45,8 @@ class Communicator {
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
-  // Called by every rank, once, with lists of one length. Entry i is this rank's group, ascending,
-  // in the i-th way of dividing all the ranks into groups.
+  // Called by every rank, with lists of one length. Entry i is this rank's group, ascending, in the
+  // i-th way of dividing all the ranks into groups. A later call's list begins with the last one's.
   virtual void connect(const std::vector<std::vector<int>>& groups) = 0;
 
   // Starts after the work that is now queued on the device, and returns a ticket. The collective

@@ -100,8 +100,8 @@ class MpiCommunicator final : public Communicator {
     wait(queue_.push([this] {
       // Splitting has no non-blocking form, so first wait for every rank in a way that has.
       barrier(MPI_COMM_WORLD);
-      for (const std::vector<int>& group : groups_) {
-        check(MPI_Comm_split(MPI_COMM_WORLD, group.front(), rank_, &comms_.emplace_back()));
+      for (size_t i = comms_.size(); i < groups_.size(); ++i) {
+        check(MPI_Comm_split(MPI_COMM_WORLD, groups_[i].front(), rank_, &comms_.emplace_back()));
       }
     }));
   }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/ir.h"
+#include "parallel/feeds.h"
 #include "parallel/plan.h"
 #include "parallel/plan_data.h"
 
@@ -22,8 +23,17 @@ struct Decision {
   std::string reason;
 };
 
+// What makes a plan a side plan; see parallel/side_plan.h.
+struct Side {
+  std::shared_ptr<const PlanData> host;
+  // Its own outputs come first. The rest are the host's, which steer the cuts and are then dropped.
+  size_t outputs = 0;
+  bool training = false;
+};
+
 struct Planned {
   PlanOptions options;
+  std::optional<Side> side;
   // What workers get. Output i of the plan is the kOutput port named output_name(i).
   std::shared_ptr<const PlanData> data;
   // The user's graph and marks as they were. Its `arrays` are the parameters that the plan does
@@ -33,6 +43,7 @@ struct Planned {
   std::vector<int> outputs;
   // Every input that must be fed, as the user declared it.
   std::map<std::string, TensorType, std::less<>> inputs;
+  std::vector<IdRange> id_ranges;
 
   std::vector<Decision> decisions;
   std::map<int, std::pair<int, TensorLayout>> places;  // The stage and layout of users' values.
@@ -42,12 +53,10 @@ struct Planned {
 
 inline std::string output_name(size_t index) { return "$output" + std::to_string(index); }
 
-// Throws a ValueError or a TypeError unless `feeds` has each input in its shape and kind of type.
-void check_feeds(const Planned& planned, const Arrays& feeds);
-
 // Plans a graph whose marks no longer change.
 Plan make_plan(std::shared_ptr<const Ir> graph, std::vector<int> outputs,
-               const PlanOptions& options, std::weak_ptr<const Ir> live_graph = {});
+               const PlanOptions& options, std::weak_ptr<const Ir> live_graph = {},
+               std::optional<Side> side = std::nullopt);
 
 struct PlanAccess {
   static Plan make(std::shared_ptr<const Planned> planned) { return Plan(std::move(planned)); }

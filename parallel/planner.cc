@@ -10,6 +10,7 @@
 #include "parallel/planned.h"
 #include "parallel/programs.h"
 #include "parallel/recompute.h"
+#include "parallel/side_plan.h"
 #include "parallel/stages.h"
 
 namespace shardwright::internal {
@@ -53,7 +54,7 @@ class Planner {
   explicit Planner(Planned& planned)
       : planned_(planned),
         options_(planned.options),
-        training_(options_.optimizer.has_value()),
+        training_(planned.side ? planned.side->training : options_.optimizer.has_value()),
         user_values_(planned.graph->values.size()) {
     std::iota(user_values_.begin(), user_values_.end(), 0);
   }
@@ -62,7 +63,8 @@ class Planner {
     PlanData data{.device = options_.device, .micro_batches = options_.num_micro_batches};
     advance(simplify(*planned_.graph, planned_.outputs, training_));
     apply_mode();
-    const int stages = count_stages(*ir_, options_.devices);
+    const int stages = planned_.side ? static_cast<int>(planned_.side->host->stages.size())
+                                     : count_stages(*ir_, options_.devices);
     data.stage_ranks = options_.devices / stages;
     advance(assign_stages(*ir_));
     Pinned pinned = pin_marks(*ir_, data.stage_ranks);
@@ -74,8 +76,12 @@ class Planner {
     advance(open_composites(*ir_));
     advance(simplify(*ir_, result_values(), training_));
 
-    const Assignment assignment =
-        assign_cuts(*ir_, pinned.pins, data.stage_ranks, data.micro_batches);
+    Assignment assignment = assign_cuts(*ir_, pinned.pins, data.stage_ranks, data.micro_batches);
+    if (planned_.side) {
+      planned_.outputs.resize(planned_.side->outputs);
+      results_.resize(planned_.side->outputs);
+      advance(fit_beside(*planned_.side->host, *ir_, result_values(), assignment));
+    }
     record_decisions(assignment);
     Recomputed recomputed = add_recomputation(*ir_, assignment);
     advance(std::move(recomputed.graph));
@@ -167,9 +173,10 @@ class Planner {
 
   void record_inputs(const Spread& spread) {
     for (const SpreadPort& port : spread.ports) {
-      if (port.kind != PortKind::kFeed || port.name == kStepInput) continue;
+      if (port.kind != PortKind::kFeed || port.name.starts_with('$')) continue;
       planned_.inputs[port.name] = planned_.graph->type(planned_.graph->sources.at(port.name));
     }
+    planned_.id_ranges = find_id_ranges(planned_);
   }
 
   Planned& planned_;
@@ -183,7 +190,8 @@ class Planner {
 }  // namespace
 
 Plan make_plan(std::shared_ptr<const Ir> graph, std::vector<int> outputs,
-               const PlanOptions& options, std::weak_ptr<const Ir> live_graph) {
+               const PlanOptions& options, std::weak_ptr<const Ir> live_graph,
+               std::optional<Side> side) {
   check_request(*graph, outputs, options);
   auto planned = std::make_shared<Planned>();
   planned->options = options;
@@ -191,6 +199,7 @@ Plan make_plan(std::shared_ptr<const Ir> graph, std::vector<int> outputs,
   planned->graph = std::move(graph);
   planned->live_graph = std::move(live_graph);
   planned->outputs = std::move(outputs);
+  planned->side = std::move(side);
   Planner(*planned).run();
   return PlanAccess::make(std::move(planned));
 }

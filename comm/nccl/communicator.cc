@@ -85,7 +85,8 @@ class NcclCommunicator final : public Communicator {
     groups_ = groups;
     session_.run(NcclSession::kWorld, [](ncclComm_t /*comm*/) {});
     // Each communicator costs device memory. If one rank's group is the job, every rank's is.
-    for (const std::vector<int>& group : groups) {
+    for (size_t i = comms_.size(); i < groups.size(); ++i) {
+      const std::vector<int>& group = groups[i];
       comms_.push_back(group.size() == size_ ? NcclSession::kWorld : session_.split(group.front()));
     }
   }
