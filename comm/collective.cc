@@ -8,6 +8,7 @@
 #include <limits>
 #include <set>
 
+#include "core/element.h"
 #include "core/error.h"
 
 namespace shardwright::internal {
@@ -48,6 +49,11 @@ T combine(T a, T b) {
 }
 
 template <Combiner kCombiner>
+uint16_t combine_float16(uint16_t a, uint16_t b) {
+  return to_float16(combine<kCombiner>(from_float16(a), from_float16(b)));
+}
+
+template <Combiner kCombiner>
 uint16_t combine_bfloat16(uint16_t a, uint16_t b) {
   return to_bfloat16(combine<kCombiner>(from_bfloat16(a), from_bfloat16(b)));
 }
@@ -64,16 +70,13 @@ void fold_by(DType dtype, const std::byte* from, std::byte* into, int64_t count)
   switch (dtype) {
     case DType::kBool:
       return fold_as<kCombiner, bool>(from, into, count);
-    case DType::kInt32:
-      return fold_as<kCombiner, int32_t>(from, into, count);
-    case DType::kInt64:
-      return fold_as<kCombiner, int64_t>(from, into, count);
+    case DType::kFloat16:
+      return fold_as<kCombiner, uint16_t, combine_float16<kCombiner>>(from, into, count);
     case DType::kBFloat16:
       return fold_as<kCombiner, uint16_t, combine_bfloat16<kCombiner>>(from, into, count);
-    case DType::kFloat32:
-      return fold_as<kCombiner, float>(from, into, count);
-    case DType::kFloat64:
-      return fold_as<kCombiner, double>(from, into, count);
+    default:
+      return with_native_type(
+          dtype, [&](auto zero) { fold_as<kCombiner, decltype(zero)>(from, into, count); });
   }
 }
 

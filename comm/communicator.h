@@ -26,8 +26,8 @@ struct Collective {
   };
 
   Kind kind = Kind::kAllReduce;
-  int group = 0;  // A number in the list given to `connect`.
-  DType dtype = DType::kFloat32;
+  int group = 0;                  // A number in the list given to `connect`.
+  DType dtype = DType::kFloat32;  // NCCL reduces no 16-bit integers, so plans widen them first.
   Combiner combiner = Combiner::kSum;
   std::byte* send = nullptr;
   std::byte* receive = nullptr;

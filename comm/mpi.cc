@@ -49,22 +49,13 @@ void fold_for_mpi(void* from, void* into, int* count, MPI_Datatype* /*type*/) {
        static_cast<std::byte*>(into), *count);
 }
 
+// MPI computes only on float32 and float64. Of any other type it needs only the size.
 MPI_Datatype mpi_type(DType dtype) {
-  switch (dtype) {
-    case DType::kBool:
-      return MPI_UINT8_T;
-    case DType::kBFloat16:
-      return MPI_UINT16_T;
-    case DType::kInt32:
-      return MPI_INT32_T;
-    case DType::kInt64:
-      return MPI_INT64_T;
-    case DType::kFloat32:
-      return MPI_FLOAT;
-    case DType::kFloat64:
-      break;
-  }
-  return MPI_DOUBLE;
+  if (dtype == DType::kFloat32) return MPI_FLOAT;
+  if (dtype == DType::kFloat64) return MPI_DOUBLE;
+  const int64_t bytes = size_of(dtype);
+  if (bytes <= 2) return bytes == 1 ? MPI_UINT8_T : MPI_UINT16_T;
+  return bytes == 4 ? MPI_UINT32_T : MPI_UINT64_T;
 }
 
 class MpiCommunicator final : public Communicator {
@@ -169,7 +160,7 @@ class MpiCommunicator final : public Communicator {
   }
 
   void reduce(const Collective& c, int64_t offset, int count) {
-    // MPI has no bfloat16, and its maximum drops NaN.
+    // MPI has no 16-bit floats, and its maximum drops NaN.
     const bool built_in =
         c.combiner == Combiner::kSum && (c.dtype == DType::kFloat32 || c.dtype == DType::kFloat64);
     MPI_Op op = built_in ? MPI_SUM : fold_;

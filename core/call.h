@@ -34,7 +34,8 @@ enum class CallKind : uint8_t {
   // plus c itself if attribute "accumulate". c's last stride is 1; a and b have stride 1 on one of
   // their last two dimensions, and on the other a legal BLAS leading dimension, even where its
   // extent is 1. A batch stride of a or b may be 0. a and b have one type, which is c's too, except
-  // that bfloat16 (CUDA only) may give float32. When accumulating, c is not listed as an input.
+  // that a 16-bit float (CUDA only) may give float32. When accumulating, c is not listed as an
+  // input.
   kMatMul,
   // (q[b, s, h, d], k[b, t, kv, d], v[b, t, kv, d]) -> (o[b, s, h, d], lse[b, h, s]), with
   // attributes "scale" (double) and "causal" (bool, s == t). Head i uses key head i / (h / kv).

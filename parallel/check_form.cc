@@ -4,6 +4,7 @@
 
 #include "core/array.h"
 #include "core/error.h"
+#include "core/promotion.h"
 #include "parallel/check.h"
 #include "parallel/factors.h"
 #include "parallel/plan.h"
@@ -137,6 +138,26 @@ bool fits_its_kind(const PlanData& plan, const Call& call) {
          within(attr<int64_t>(call.attrs, "transfer"), plan.transfers);
 }
 
+// Whether a call whose operands fit its kind has types that the device's library takes.
+bool has_library_types(const Call& call, DeviceKind device) {
+  if (call.kind == CallKind::kGenerated || call.kind == CallKind::kTransfer) return true;
+  const DType first = call.inputs[0].dtype;
+  const DType result = call.outputs[0].dtype;
+  if (call.kind == CallKind::kCopy) return first == result;
+  const DType second = call.inputs[1].dtype;
+  const bool is_wide = is_float(result) && !is_half(result);
+  const bool on_cuda = device == DeviceKind::kCuda;
+  if (call.kind == CallKind::kScatterAdd) {
+    return (first == DType::kInt32 || first == DType::kInt64) && is_wide &&
+           (second == result || (second == DType::kBFloat16 && result == DType::kFloat32));
+  }
+  if (first != second) return false;
+  if (call.kind != CallKind::kMatMul) {
+    return first == result && (on_cuda ? result == DType::kBFloat16 : is_wide);
+  }
+  return is_half(first) ? on_cuda && widen(result) == DType::kFloat32 : is_wide && first == result;
+}
+
 void check_call(const PlanData& plan, const Program& program, size_t c) {
   const Call& call = program.calls[c];
   for (const View& view : call.inputs) check_view(program, view, call.name);
@@ -144,6 +165,7 @@ void check_call(const PlanData& plan, const Program& program, size_t c) {
   for (int argument : call.arguments)
     require(within(argument, plan.arguments), "a launch argument does not exist", call.name);
   require(fits_its_kind(plan, call), "its operands do not fit its kind", call.name);
+  require(has_library_types(call, plan.device), "its types do not fit its kind", call.name);
   if (call.kind == CallKind::kGenerated) check_body(call);
   const int workspace = program.workspaces[c];
   require(workspace == -1 ? call.workspace_bytes == 0

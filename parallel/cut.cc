@@ -1,6 +1,7 @@
 #include "parallel/cut.h"
 
 #include "core/op.h"
+#include "core/promotion.h"
 #include "parallel/factors.h"
 
 namespace shardwright::internal {
@@ -47,9 +48,8 @@ TensorLayout output_layout(const Rule& rule, const Cut& cut, size_t slot) {
 }
 
 bool is_free(const Ir& ir, const Node& node) {
-  return node.op->is(kFree) ||
-         (node.op->name == "Cast" && ir.type(node.inputs[0]).dtype == DType::kBFloat16 &&
-          ir.type(node.outputs[0]).dtype == DType::kFloat32);
+  return node.op->is(kFree) || (node.op->name == "Cast" && is_half(ir.type(node.inputs[0]).dtype) &&
+                                ir.type(node.outputs[0]).dtype == DType::kFloat32);
 }
 
 }  // namespace shardwright::internal

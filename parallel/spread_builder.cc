@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/op.h"
+#include "core/promotion.h"
 #include "parallel/factors.h"
 
 namespace shardwright::internal {
@@ -116,9 +117,9 @@ int SpreadBuilder::accumulate(int value) {
     if ((*this)[made].layout == layout) return made;
   }
   const Origin origin = spread_.nodes[from.node].node.origin;
-  // Sums over micro-batches are not rounded to bfloat16 on the way.
+  // Sums over micro-batches are not rounded to 16 bits on the way.
   const Shape shape = global_shape(layout);
-  const TensorType total{from.dtype == DType::kBFloat16 ? DType::kFloat32 : from.dtype, shape};
+  const TensorType total{widen(from.dtype), shape};
   const Attrs attrs = {{"combiner", static_cast<int64_t>(from.layout.combiner)},
                        {"shape", shape},
                        {"dtype", total.dtype}};
@@ -136,6 +137,20 @@ int SpreadBuilder::accumulate(int value) {
   }
   converted_[value].push_back(sum);
   return sum;
+}
+
+int SpreadBuilder::cast(int value, DType dtype) {
+  for (int made : converted_[value]) {
+    if ((*this)[made].dtype == dtype) return made;
+  }
+  const SpreadValue from = (*this)[value];
+  Node node =
+      make_node("Cast", {{"dtype", dtype}}, {value}, {{from.dtype, global_shape(from.layout)}},
+                spread_.nodes[from.node].node.origin);
+  const int result = append({std::move(node), from.layout.dims, from.ready},
+                            {dtype, from.layout, from.stage, from.ready});
+  converted_[value].push_back(result);
+  return result;
 }
 
 int SpreadBuilder::move(int value, const Move& move, int stage, const Origin& reader) {
@@ -169,6 +184,11 @@ int SpreadBuilder::move(int value, const Move& move, int stage, const Origin& re
 
 int SpreadBuilder::reshard_in_stage(int value, const TensorLayout& layout, const Origin& reader) {
   if ((*this)[value].layout == layout) return value;
+  // NCCL reduces no 16-bit integers.
+  const DType dtype = (*this)[value].dtype;
+  if (is_integer(dtype) && size_of(dtype) == 2 && (*this)[value].layout.partial != layout.partial) {
+    return cast(reshard_in_stage(cast(value, DType::kInt32), layout, reader), dtype);
+  }
   for (const Move& step : reshard((*this)[value].layout, layout))
     value = move(value, step, (*this)[value].stage, reader);
   return value;

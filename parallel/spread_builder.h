@@ -37,6 +37,7 @@ class SpreadBuilder {
   Moment moment_of(const Node& node, bool in_loop) const;
   int append(SpreadNode node, SpreadValue output);
   int accumulate(int value);
+  int cast(int value, DType dtype);
   int move(int value, const Move& move, int stage, const Origin& reader);
   int reshard_in_stage(int value, const TensorLayout& layout, const Origin& reader);
   [[noreturn]] void refuse_loop(const Node& node, int late_value) const;

@@ -19,10 +19,17 @@ constexpr int64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 // A header is its length, its entries with a comma after each, and one more character for braces.
 constexpr int64_t kFrameBytes = kLengthBytes + 1;
 
-constexpr std::array<std::pair<DType, std::string_view>, 6> kTypeNames = {{
+constexpr std::array<std::pair<DType, std::string_view>, 13> kTypeNames = {{
     {DType::kBool, "BOOL"},
+    {DType::kUInt8, "U8"},
+    {DType::kInt8, "I8"},
+    {DType::kUInt16, "U16"},
+    {DType::kInt16, "I16"},
+    {DType::kUInt32, "U32"},
     {DType::kInt32, "I32"},
+    {DType::kUInt64, "U64"},
     {DType::kInt64, "I64"},
+    {DType::kFloat16, "F16"},
     {DType::kBFloat16, "BF16"},
     {DType::kFloat32, "F32"},
     {DType::kFloat64, "F64"},

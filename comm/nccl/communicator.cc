@@ -18,11 +18,22 @@ constexpr int kStreamPriority = -1;
 ncclDataType_t nccl_type(DType dtype) {
   switch (dtype) {
     case DType::kBool:
+    case DType::kUInt8:
       return ncclUint8;
+    case DType::kInt8:
+      return ncclInt8;
+    case DType::kUInt32:
+      return ncclUint32;
     case DType::kInt32:
       return ncclInt32;
+    case DType::kUInt64:
+      return ncclUint64;
     case DType::kInt64:
       return ncclInt64;
+    case DType::kUInt16:  // Only gathered, for which their size is enough.
+    case DType::kInt16:
+    case DType::kFloat16:
+      return ncclFloat16;
     case DType::kBFloat16:
       return ncclBfloat16;
     case DType::kFloat32:
@@ -93,6 +104,10 @@ class NcclCommunicator final : public Communicator {
 
   int64_t start(const Collective& c) override {
     check_collective(c, groups_, rank_, size_);
+    const bool reduces = c.kind == Kind::kAllReduce || c.kind == Kind::kReduceScatter;
+    if (reduces && is_integer(c.dtype) && size_of(c.dtype) == 2) {
+      throw ValueError("NCCL reduces no 16-bit integers, so it cannot start: " + describe(c));
+    }
     use_gpu(ordinal_);
     check(cudaEventRecord(ready_.get(), compute_), "mark the compute stream");
     check(cudaStreamWaitEvent(stream_.get(), ready_.get(), 0), "wait for the compute stream");

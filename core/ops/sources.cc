@@ -72,13 +72,12 @@ void declare_sources(OpList& op) {
 
   op("Full").traits(kFree).body([](Body& body) {
     const auto dtype = body.get<DType>("dtype");
-    const auto* integer = std::get_if<int64_t>(&body.attrs().at("value"));
+    const auto value = body.attrs().find("value");
+    if (value == body.attrs().end()) throw TypeError("attribute \"value\" is missing");
     const Exprs at = body.indices(body.get<Shape>("shape"));
-    if (integer != nullptr && !is_float(dtype))
-      return body.store(at, body.integer(*integer, dtype), dtype);
-    const double value =
-        integer != nullptr ? static_cast<double>(*integer) : body.get<double>("value");
-    body.store(at, body.constant(value, dtype), dtype);
+    // Through float64, so that a float16 is rounded once.
+    const DType spelled = dtype == DType::kFloat16 ? DType::kFloat64 : dtype;
+    body.store(at, body.number(value->second, spelled), dtype);
   });
 
   op("Iota").traits(kFree).body([](Body& body) {

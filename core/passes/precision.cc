@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 
 #include "core/ops/families.h"
 #include "core/passes/passes.h"
@@ -15,9 +16,10 @@ bool any_has(const Tensors& tensors, bool (*test)(DType)) {
 
 Tensors in_float64(Rewriter& rewriter, const Ir& ir, Node node) {
   Tensors inputs = rewriter.begin(node);
-  const auto dtype = node.attrs.find("dtype");
-  if (dtype != node.attrs.end()) {
-    if (is_float(std::get<DType>(dtype->second))) dtype->second = DType::kFloat64;
+  const auto found = node.attrs.find("dtype");
+  DType* dtype = found == node.attrs.end() ? nullptr : std::get_if<DType>(&found->second);
+  if (dtype != nullptr) {
+    if (is_float(*dtype)) *dtype = DType::kFloat64;
   } else if (is_float(ir.type(node.outputs[0]).dtype) && !any_has(inputs, is_float)) {
     // An op such as a division, which would make float32 of integers.
     for (Tensor& input : inputs) input = input.astype(DType::kFloat64);
@@ -32,21 +34,22 @@ class Narrowing {
 
   Tensors rewrite(const Node& node) {
     Tensors inputs = rewriter_.begin(node);
-    const bool has_narrow = any_has(inputs, [](DType dtype) { return dtype == kNarrow; });
     if (mixed_ && node.op->is(kMatrix)) {
       for (Tensor& input : inputs) input = narrowed(input);
       return rewriter_.reapply(node, inputs);
     }
-    if (!has_narrow && !(mixed_ && node.op->is(kLookup))) return rewriter_.copy(node, inputs);
-    if (node.op->is(kFree) || node.op->is(kMatrix) || node.op->name == "Cast") {
-      return rewriter_.reapply(node, inputs);
-    }
+    if (!any_has(inputs, is_half) && !(mixed_ && node.op->is(kLookup)))
+      return rewriter_.copy(node, inputs);
+    if (takes_halves(node)) return rewriter_.reapply(node, inputs);
 
     for (Tensor& input : inputs) input = converted(input, widen(input.dtype()));
     Tensors outputs = rewriter_.reapply(node, inputs);
     for (size_t k = 0; k + node.op->saved < outputs.size(); ++k) {
-      const bool asked = ir_.type(node.outputs[k]).dtype == kNarrow;
-      if (outputs[k].dtype() == DType::kFloat32 && (asked || (mixed_ && !node.op->is(kWide)))) {
+      if (outputs[k].dtype() != DType::kFloat32) continue;
+      const DType asked = ir_.type(node.outputs[k]).dtype;
+      if (is_half(asked)) {
+        outputs[k] = outputs[k].astype(asked);
+      } else if (mixed_ && !node.op->is(kWide)) {
         outputs[k] = outputs[k].astype(kNarrow);
       }
     }
@@ -54,6 +57,16 @@ class Narrowing {
   }
 
  private:
+  // Whether a node reads 16-bit floats as they are. A comparison must, as it rounds a number to the
+  // type of its tensor.
+  bool takes_halves(const Node& node) const {
+    static const std::set<std::string> kRoundNothing = {"Cast", "StopGradient", "ZerosLike",
+                                                        "OnesLike", "FullLike"};
+    const auto gives_float = [&](int output) { return is_float(ir_.type(output).dtype); };
+    return node.op->is(kFree) || node.op->is(kMatrix) || kRoundNothing.contains(node.op->name) ||
+           std::none_of(node.outputs.begin(), node.outputs.end(), gives_float);
+  }
+
   // One bfloat16 copy of a value on each stage that multiplies by it.
   Tensor narrowed(const Tensor& x) {
     if (x.dtype() != DType::kFloat32) return x;

@@ -29,6 +29,7 @@ void set(Setter setter, const Descriptor& descriptor, Attribute attribute, Value
 }
 
 cudaDataType_t cuda_type(DType dtype) {
+  if (dtype == DType::kFloat16) return CUDA_R_16F;
   if (dtype == DType::kBFloat16) return CUDA_R_16BF;
   return dtype == DType::kFloat64 ? CUDA_R_64F : CUDA_R_32F;
 }
@@ -122,7 +123,7 @@ class MatMul final : public Kernel {
     const Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> wishes(handle);
     const auto setter = cublasLtMatmulPreferenceSetAttribute;
     set(setter, wishes, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
-    // The other schemes would round a split sum's parts to bfloat16.
+    // The other schemes would round a split sum's parts to 16 bits.
     set(setter, wishes, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
         uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     set(setter, wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(call.inputs[1]));

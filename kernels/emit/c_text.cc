@@ -5,42 +5,13 @@
 #include <bit>
 #include <cmath>
 #include <map>
+#include <optional>
 #include <set>
 
-#include "core/body.h"
 #include "core/error.h"
+#include "core/promotion.h"
 
 namespace shardwright::internal::codegen {
-
-const char* const kCommonPrelude = R"(
-SW_FUNCTION float from_bfloat16(unsigned short x) { return bits_float((unsigned)x << 16); }
-#ifndef SW_HAS_TO_BFLOAT16
-SW_FUNCTION unsigned short to_bfloat16(float x) {
-  const unsigned bits = float_bits(x);
-  return (x != x ? bits | 0x400000u : bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
-}
-#endif
-/* Words 0 and 1 of Philox4x32-10, as the low and high halves. */
-SW_FUNCTION unsigned long long philox(unsigned long long key, unsigned long long step,
-                                      unsigned long long element) {
-  unsigned a = element, b = element >> 32, c = step, d = step >> 32, k0 = key, k1 = key >> 32;
-#define SW_ROUND { \
-    const unsigned long long p = 0xD2511F53ull * a, q = 0xCD9E8D57ull * c; \
-    a = (unsigned)(q >> 32) ^ b ^ k0; b = q; c = (unsigned)(p >> 32) ^ d ^ k1; d = p; \
-    k0 += 0x9E3779B9u; k1 += 0xBB67AE85u; }
-  SW_ROUND SW_ROUND SW_ROUND SW_ROUND SW_ROUND SW_ROUND SW_ROUND SW_ROUND SW_ROUND SW_ROUND
-  return (unsigned long long)b << 32 | a;
-}
-SW_FUNCTION double sw_uniform(long long key, long long step, long long element) {
-  return (int)((unsigned)philox(key, step, element) >> 8) * 0x1p-24;
-}
-SW_FUNCTION double sw_normal(long long key, long long step, long long element) {
-  const unsigned long long words = philox(key, step, element);
-  return sw_sqrt(-2 * scalar_log(((unsigned)words + 1.0) * 0x1p-32)) *
-         scalar_cos(6.283185307179586 * ((unsigned)(words >> 32) * 0x1p-32));
-}
-)";
-
 namespace {
 
 using Kind = Statement::Kind;
@@ -48,9 +19,27 @@ using Kind = Statement::Kind;
 std::string real_literal(double value, DType type) {
   const auto single = static_cast<float>(value);
   if (type == DType::kBFloat16) return fmt::format("(unsigned short){}", to_bfloat16(single));
+  if (type == DType::kFloat16) return fmt::format("(unsigned short){}", to_float16(value));
   if (type == DType::kFloat64 && std::isfinite(value)) return fmt::format("({:a})", value);
   if (std::isfinite(single)) return fmt::format("({:a}f)", single);
   return fmt::format("({})bits_float({:#x}u)", c_type(type), std::bit_cast<uint32_t>(single));
+}
+
+std::string integer_literal(int64_t value, DType type) {
+  if (type == DType::kUInt64) return fmt::format("{}ull", static_cast<uint64_t>(value));
+  if (type == DType::kUInt32) return fmt::format("{}u", value);
+  // The least integer has no literal of its own.
+  return value < 0 ? fmt::format("({} - 1)", value + 1) : fmt::format("{}", value);
+}
+
+// C leaves a conversion undefined if the result does not fit. The greatest integer may round up as
+// a float, and every float below that one fits.
+std::string clamped(const std::string& value, DType from, DType to) {
+  return fmt::format(
+      "{0} != {0} ? ({1})0 : {0} <= {2} ? ({1}){3} : {0} >= {4} ? ({1}){5} : ({1}){0}", value,
+      c_type(to), real_literal(static_cast<double>(lowest_of(to)), from),
+      integer_literal(lowest_of(to), to), real_literal(static_cast<double>(highest_of(to)), from),
+      integer_literal(static_cast<int64_t>(highest_of(to)), to));
 }
 
 // {0}, {1} and {2} are the arguments, and {3} is "f" for float32. Nothing branches, so that loops
@@ -66,18 +55,31 @@ const std::map<Code, std::string>& formats() {
       {Code::kErf, "sw_erf{3}({0})"},
       {Code::kSin, "sw_sin{3}({0})"},
       {Code::kCos, "sw_cos{3}({0})"},
+      {Code::kTan, "sw_tan{3}({0})"},
+      {Code::kAtan, "sw_atan{3}({0})"},
+      {Code::kLog1p, "sw_log1p{3}({0})"},
+      {Code::kExpm1, "sw_expm1{3}({0})"},
+      {Code::kFloor, "sw_floor{3}({0})"},
+      {Code::kCeil, "sw_ceil{3}({0})"},
+      {Code::kRound, "sw_rint{3}({0})"},
+      {Code::kTrunc, "sw_trunc{3}({0})"},
+      {Code::kBitNot, "~{0}"},
       {Code::kNot, "!{0}"},
       {Code::kAdd, "{0} + {1}"},
       {Code::kSub, "{0} - {1}"},
       {Code::kMul, "{0} * {1}"},
       {Code::kDiv, "{0} / {1}"},
       {Code::kMod, "{0} % {1}"},
+      {Code::kFloorDiv, "sw_floor_div{3}({0}, {1})"},
+      {Code::kFloorMod, "sw_floor_mod{3}({0}, {1})"},
       {Code::kPow, "sw_pow{3}({0}, {1})"},
+      {Code::kAtan2, "sw_atan2{3}({0}, {1})"},
       {Code::kMax, "({0} > {1}) | ({0} != {0}) ? {0} : {1}"},
       {Code::kMin, "({0} < {1}) | ({0} != {0}) ? {0} : {1}"},
       {Code::kLess, "{0} < {1}"},
       {Code::kLessEqual, "{0} <= {1}"},
       {Code::kEqual, "{0} == {1}"},
+      {Code::kXor, "{0} ^ {1}"},
       {Code::kAnd, "{0} & {1}"},
       {Code::kOr, "{0} | {1}"},
       {Code::kSelect, "{0} ? {1} : {2}"},
@@ -87,11 +89,41 @@ const std::map<Code, std::string>& formats() {
   return kFormats;
 }
 
-std::string format_of(const Term& term) {
+// Where integers differ from floats. Signed overflow is undefined in C, so what may wrap is
+// computed unsigned, and narrowed by the definition of its variable.
+std::optional<std::string> integer_format(const Term& term, bool may_wrap) {
+  const std::string bits = size_of(term.type) == 8 ? "(unsigned long long)" : "(unsigned)";
+  const std::string sign = is_unsigned(term.type) ? "unsigned" : "signed";
+  switch (term.code) {
+    case Code::kNeg:
+      return "0 - " + bits + "{0}";
+    case Code::kAbs:
+      return lowest_of(term.type) == 0 ? "{0}" : "{0} < 0 ? 0 - " + bits + "{0} : " + bits + "{0}";
+    case Code::kAdd:
+    case Code::kSub:
+    case Code::kMul:
+      if (!may_wrap) return std::nullopt;
+      return fmt::format(fmt::runtime(formats().at(term.code)), bits + "{0}", bits + "{1}");
+    case Code::kFloorDiv:
+      return sign + "_div({0}, {1})";
+    case Code::kFloorMod:
+      return sign + "_mod({0}, {1})";
+    case Code::kPow:
+      return sign + "_pow({0}, {1})";
+    case Code::kMax:
+      return "{0} > {1} ? {0} : {1}";
+    case Code::kMin:
+      return "{0} < {1} ? {0} : {1}";
+    default:
+      return std::nullopt;
+  }
+}
+
+std::string format_of(const Term& term, Interval range) {
   if (!is_float(term.type)) {
-    if (term.code == Code::kAbs) return "{0} < 0 ? -{0} : {0}";
-    if (term.code == Code::kMax) return "{0} > {1} ? {0} : {1}";
-    if (term.code == Code::kMin) return "{0} < {1} ? {0} : {1}";
+    // Only an int64 sum that cannot overflow has a range below its type's.
+    const bool may_wrap = term.type != DType::kInt64 || range.high == Interval().high;
+    if (std::optional<std::string> format = integer_format(term, may_wrap)) return *format;
   }
   const auto found = formats().find(term.code);
   if (found == formats().end()) throw Error(describe(term.code) + " cannot be in a kernel");
@@ -148,20 +180,22 @@ class BodyPrinter {
   std::string name(int number) const {
     const Term& term = nest_.terms[number];
     if (term.code != Code::kConstant) return fmt::format("v{}", number);
-    if (is_float(term.type)) return real_literal(term.real, term.type);
-    // The least integer has no literal of its own.
-    return term.integer < 0 ? fmt::format("({} - 1)", term.integer + 1)
-                            : fmt::format("{}", term.integer);
+    return is_float(term.type) ? real_literal(term.real, term.type)
+                               : integer_literal(term.integer, term.type);
   }
 
   std::string cast(const Term& term) const {
+    const DType from = nest_.terms[term.args[0]].type;
     std::string value = name(term.args[0]);
     // GCC vectorises this select, but not the conversion that it equals.
-    if (nest_.terms[term.args[0]].type == DType::kBool) {
+    if (from == DType::kBool) {
       value = fmt::format("({0} ? ({1})1 : ({1})0)", value, c_type(widen(term.type)));
     }
-    if (nest_.terms[term.args[0]].type == DType::kBFloat16) value = "from_bfloat16(" + value + ")";
-    if (term.type == DType::kBFloat16) return "to_bfloat16((float)" + value + ")";
+    if (is_half(from)) value = fmt::format("from_{}({})", to_string(from), value);
+    if (from == DType::kFloat64 && term.type == DType::kFloat16)
+      value = "round_to_odd(" + value + ")";
+    if (is_half(term.type)) return fmt::format("to_{}((float){})", to_string(term.type), value);
+    if (is_float(from) && is_integer(term.type)) return clamped(value, widen(from), term.type);
     return term.type == DType::kBool ? value + " != 0" : "(" + c_type(term.type) + ")" + value;
   }
 
@@ -177,8 +211,8 @@ class BodyPrinter {
       const bool widens = term.type == DType::kInt64 && !is_narrow(number) && may_be_int;
       args.at(k) = widens ? "(long long)" + name(arg) : name(arg);
     }
-    return fmt::format(fmt::runtime(format_of(term)), args[0], args[1], args[2],
-                       term.type == DType::kFloat32 ? "f" : "");
+    return fmt::format(fmt::runtime(format_of(term, nest_.ranges[number])), args[0], args[1],
+                       args[2], term.type == DType::kFloat32 ? "f" : "");
   }
 
   void define(int term, const std::string& value) {
@@ -231,8 +265,20 @@ class BodyPrinter {
 }  // namespace
 
 std::string c_type(DType dtype) {
-  constexpr std::array kNames = {"unsigned char",  "int",   "long long",
-                                 "unsigned short", "float", "double"};
+  constexpr std::array kNames = {"unsigned char",
+                                 "unsigned char",
+                                 "signed char",
+                                 "unsigned short",
+                                 "short",
+                                 "unsigned",
+                                 "int",
+                                 "unsigned long long",
+                                 "long long",
+                                 "unsigned short",
+                                 "unsigned short",
+                                 "float",
+                                 "double"};
+  static_assert(kNames.size() == static_cast<size_t>(DType::kFloat64) + 1);
   return kNames.at(static_cast<size_t>(dtype));
 }
 

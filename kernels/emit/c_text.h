@@ -8,15 +8,16 @@
 
 namespace shardwright::internal::codegen {
 
-// The type of an element in memory. A bfloat16 is its bits.
+// The type of an element in memory. A 16-bit float is its bits.
 std::string c_type(DType dtype);
 
 // The arrays and statements of a nest, as the body of a function in which `block`, `thread`,
 // `workspace`, `in0`..., `out0`... and `arg0`... are defined.
 std::string function_body(const Nest& nest, DeviceKind device);
 
-// Definitions of the bfloat16 and random functions that such bodies call. They need the macro
-// SW_FUNCTION, and the functions float_bits, bits_float, scalar_log, scalar_cos and sw_sqrt.
+// Definitions of the conversions, divisions and random functions that such bodies call. They need
+// the macro SW_FUNCTION, and the functions float_bits, bits_float, scalar_log, scalar_cos, sw_sqrt,
+// sw_fabs, and sw_fmod, sw_rint and sw_copysign with their float32 forms.
 extern const char* const kCommonPrelude;
 
 }  // namespace shardwright::internal::codegen

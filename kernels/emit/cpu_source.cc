@@ -21,6 +21,11 @@ constexpr const char* kCpuPrelude = R"(
 SW_LIBRARY(double, exp) SW_LIBRARY(double, tanh)
 SW_LIBRARY(double, log) SW_LIBRARY(float, logf) SW_LIBRARY(double, erf) SW_LIBRARY(float, erff)
 SW_LIBRARY(double, sin) SW_LIBRARY(float, sinf) SW_LIBRARY(double, cos) SW_LIBRARY(float, cosf)
+SW_LIBRARY(double, tan) SW_LIBRARY(float, tanf) SW_LIBRARY(double, atan) SW_LIBRARY(float, atanf)
+SW_LIBRARY(double, log1p) SW_LIBRARY(float, log1pf)
+SW_LIBRARY(double, expm1) SW_LIBRARY(float, expm1f)
+SW_VECTOR double sw_atan2(double, double) __asm__("atan2");
+SW_VECTOR float sw_atan2f(float, float) __asm__("atan2f");
 SW_VECTOR double sw_pow(double, double) __asm__("pow");
 SW_VECTOR float sw_powf(float, float) __asm__("powf");
 double scalar_log(double) __asm__("log");
@@ -29,6 +34,18 @@ double scalar_cos(double) __asm__("cos");
 #define sw_fabsf __builtin_fabsf
 #define sw_sqrt __builtin_sqrt
 #define sw_sqrtf __builtin_sqrtf
+#define sw_floor __builtin_floor
+#define sw_floorf __builtin_floorf
+#define sw_ceil __builtin_ceil
+#define sw_ceilf __builtin_ceilf
+#define sw_rint __builtin_rint
+#define sw_rintf __builtin_rintf
+#define sw_trunc __builtin_trunc
+#define sw_truncf __builtin_truncf
+#define sw_fmod __builtin_fmod
+#define sw_fmodf __builtin_fmodf
+#define sw_copysign __builtin_copysign
+#define sw_copysignf __builtin_copysignf
 #if defined(__FMA__) || defined(__aarch64__)
 #define sw_fmaf __builtin_fmaf
 #else

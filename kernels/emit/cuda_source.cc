@@ -18,18 +18,32 @@ constexpr const char* kCudaPrelude = R"(
   SW_FUNCTION float sw_##name##f(float x) { return name##f(x); }
 SW_LIBRARY(fabs) SW_LIBRARY(exp) SW_LIBRARY(log) SW_LIBRARY(sqrt)
 SW_LIBRARY(tanh) SW_LIBRARY(erf) SW_LIBRARY(sin) SW_LIBRARY(cos)
-#define sw_pow pow
-#define sw_powf powf
+SW_LIBRARY(tan) SW_LIBRARY(atan) SW_LIBRARY(log1p) SW_LIBRARY(expm1)
+SW_LIBRARY(floor) SW_LIBRARY(ceil) SW_LIBRARY(rint) SW_LIBRARY(trunc)
+#define SW_LIBRARY2(name) \
+  SW_FUNCTION double sw_##name(double x, double y) { return name(x, y); } \
+  SW_FUNCTION float sw_##name##f(float x, float y) { return name##f(x, y); }
+SW_LIBRARY2(pow) SW_LIBRARY2(atan2) SW_LIBRARY2(fmod) SW_LIBRARY2(copysign)
 #define scalar_log log
 #define scalar_cos cos
 #define float_bits __float_as_uint
 #define bits_float __uint_as_float
 #if __CUDA_ARCH__ >= 800
-#define SW_HAS_TO_BFLOAT16
+#define SW_HAS_CONVERSIONS
 SW_FUNCTION unsigned short to_bfloat16(float x) {
   unsigned short bits;
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
   return bits;
+}
+SW_FUNCTION unsigned short to_float16(float x) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+SW_FUNCTION float from_float16(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
 }
 #endif
 template <typename T, int Width>

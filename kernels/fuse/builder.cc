@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/promotion.h"
 #include "kernels/fuse/views.h"
 
 namespace shardwright::internal::fuse {
@@ -122,7 +123,7 @@ int CallBuilder::load(const View& view, const Address& address) {
 }
 
 int CallBuilder::zero(DType type) {
-  if (type != DType::kBFloat16) return add({Code::kConstant, type});
+  if (!is_half(type)) return add({Code::kConstant, type});
   return add({Code::kCast, type, {add({Code::kConstant, DType::kFloat32})}});
 }
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/promotion.h"
 #include "kernels/fuse/expansion.h"
 #include "kernels/fuse/views.h"
 
@@ -118,8 +119,8 @@ bool expand_contraction(const Call& node, Emitter& emitter) {
   }
 
   const bool narrow = emitter.target().device == DeviceKind::kCuda && dtype == DType::kFloat32 &&
-                      a.dtype == DType::kBFloat16 && b.dtype == DType::kBFloat16;
-  const DType input_type = narrow ? DType::kBFloat16 : dtype;
+                      is_half(a.dtype) && b.dtype == a.dtype;
+  const DType input_type = narrow ? a.dtype : dtype;
   const DType output_type = c.dtype == input_type ? input_type : dtype;
   Call call{.kind = CallKind::kMatMul, .attrs = {{"accumulate", false}}};
   call.inputs = {matrix_input(a, {batch, m, k}, input_type, emitter),

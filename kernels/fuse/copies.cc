@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "core/promotion.h"
 #include "kernels/fuse/steps.h"
 #include "kernels/fuse/views.h"
 
@@ -50,8 +51,7 @@ std::optional<Stack> match_stack(const Call& call) {
 bool keeps_values(const Call& call) {
   const DType dtype = call.outputs[0].dtype;
   return std::all_of(call.body.terms.begin(), call.body.terms.end(), [&](const Term& term) {
-    return term.code != Code::kCast || term.type == dtype ||
-           (dtype == DType::kBFloat16 && term.type == DType::kFloat32);
+    return term.code != Code::kCast || term.type == dtype || term.type == widen(dtype);
   });
 }
 

@@ -43,6 +43,13 @@ Cost cost_of(const Compute& body) {
       case Code::kErf:
       case Code::kSin:
       case Code::kCos:
+      case Code::kTan:
+      case Code::kAtan:
+      case Code::kLog1p:
+      case Code::kExpm1:
+      case Code::kAtan2:
+      case Code::kFloorDiv:
+      case Code::kFloorMod:
       case Code::kDiv:
       case Code::kMod:
       case Code::kPow:

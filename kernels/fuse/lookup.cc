@@ -87,12 +87,13 @@ bool expand_scatter_add(const Call& node, const Lookup& lookup, Emitter& emitter
   const View wanted = pick(*table, before_across({lookup.index}));
   const DType sum_type = uncast(body, body.stores[0].value).type;
   const bool widens = rows->dtype == DType::kBFloat16 && sum_type == DType::kFloat32;
+  const DType id_type = ids->dtype == DType::kInt32 ? DType::kInt32 : DType::kInt64;
   const bool in_place = wanted.dtype == sum_type && is_contiguous(wanted);
   const View written = in_place ? wanted : emitter.temporary(sum_type, wanted.shape);
 
   Call call{.kind = CallKind::kScatterAdd, .attrs = {{"accumulate", false}}};
   call.arguments = lookup.arguments;
-  call.inputs = {emitter.dense(pick(*ids, summed), ids->dtype, {count}),
+  call.inputs = {emitter.dense(pick(*ids, summed), id_type, {count}),
                  emitter.dense(pick(*rows, before_across(summed)), widens ? rows->dtype : sum_type,
                                {count, width})};
   call.outputs = {emitter.dense(written, sum_type, {wanted.shape[0], width})};

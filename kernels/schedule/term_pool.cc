@@ -5,6 +5,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "core/promotion.h"
+
 namespace shardwright::internal::codegen {
 namespace {
 
@@ -19,9 +21,8 @@ void accumulate(Linear& sum, const Linear& part, int64_t scale) {
 }
 
 Interval range_of_type(DType type) {
-  if (type == DType::kBool) return {0, 1};
-  if (type != DType::kInt32) return {};
-  return {std::numeric_limits<int32_t>::min(), std::numeric_limits<int32_t>::max()};
+  if (is_float(type) || type == DType::kUInt64) return {};
+  return {lowest_of(type), static_cast<int64_t>(highest_of(type))};
 }
 
 // The truth of a comparison, as an interval.
@@ -168,6 +169,9 @@ std::optional<int> TermPool::decide(const Term& term) {
     case Code::kAnd:
     case Code::kMax:
     case Code::kOr: {
+      const bool is_bitwise = term.code == Code::kAnd || term.code == Code::kOr;
+      if ((is_bitwise && term.type != DType::kBool) || !is_ordered(args[0]) || !is_ordered(args[1]))
+        break;
       const int least = term.code == Code::kMin || term.code == Code::kAnd ? 0 : 1;
       if (ranges_[args[0]].high <= ranges_[args[1]].low) return args[least];
       if (ranges_[args[1]].high <= ranges_[args[0]].low) return args[1 - least];
@@ -212,6 +216,9 @@ Interval TermPool::range_of(const Term& term) const {
   if (is_float(term.type) || term.args.empty()) return whole;
   const Interval a = ranges_[term.args[term.code == Code::kSelect ? 1 : 0]];
   const Interval b = ranges_[term.args.back()];
+  const bool reads_bits =
+      term.code == Code::kCast || term.code == Code::kEqual || term.code == Code::kSelect;
+  if (!reads_bits && (!is_ordered(term.args[0]) || !is_ordered(term.args.back()))) return whole;
   switch (term.code) {
     case Code::kCast:
       return a.low >= whole.low && a.high <= whole.high ? a : whole;
@@ -236,6 +243,11 @@ Interval TermPool::range_of(const Term& term) const {
     default:
       return whole;
   }
+}
+
+// Whether a term's values lie in the order of its interval, which for a uint64 holds their bits.
+bool TermPool::is_ordered(int term) const {
+  return terms_[term].type != DType::kUInt64 || ranges_[term].low >= 0;
 }
 
 // A bound on the size of every part of a term's linear form.

@@ -12,7 +12,8 @@
 
 namespace shardwright::internal::codegen {
 
-// The values that an integer or bool term can take, both ends included.
+// The values that an integer or bool term can take, both ends included. Those of a uint64 are
+// its bits.
 struct Interval {
   int64_t low = std::numeric_limits<int64_t>::min();
   int64_t high = std::numeric_limits<int64_t>::max();
@@ -58,6 +59,7 @@ class TermPool {
   bool cancel_division(Linear& sum) const;
   Interval range_of(const Linear& sum) const;
   Interval range_of(const Term& term) const;
+  bool is_ordered(int term) const;
   double magnitude(int term) const;
 
   std::vector<Term> terms_;

@@ -19,9 +19,8 @@ using Kind = Collective::Kind;
 using Values = std::function<double(int64_t)>;
 
 constexpr int kGroups = 4;
-constexpr std::array kTypes = {DType::kBool,     DType::kInt32,   DType::kInt64,
-                               DType::kBFloat16, DType::kFloat32, DType::kFloat64};
-constexpr std::array kFloats = {DType::kBFloat16, DType::kFloat32, DType::kFloat64};
+constexpr std::array kFloats = {DType::kFloat16, DType::kBFloat16, DType::kFloat32,
+                                DType::kFloat64};
 
 std::vector<int> group_of(const Communicator& comm, int group) {
   const auto colour = [&](int rank) { return std::array{0, rank % 2, rank / 3, rank}[group]; };
@@ -70,7 +69,11 @@ void run(Communicator& comm, const Collective& collective) { comm.wait(comm.star
 // Small enough that every partial sum is exact in bfloat16.
 double sample(DType dtype, int rank, int64_t i) {
   if (dtype == DType::kBool) return (i >> (rank % 5)) % 2 != 0 ? 1 : 0;
-  return static_cast<double>((int64_t{5} * rank + 3 * i + i / 7) % 23 - 11);
+  const auto small = static_cast<double>((int64_t{5} * rank + 3 * i + i / 7) % 23);
+  if (!is_unsigned(dtype)) return small - 11;
+  // One rank sets the top bit, which a signed comparison would take for a sign.
+  const double unit = std::ldexp(1.0, static_cast<int>(8 * size_of(dtype) - 8));
+  return (std::floor(small / 2) + (rank == i % 8 ? 128 : 0)) * unit;
 }
 
 double reduced(DType dtype, Combiner combiner, const std::vector<int>& members, int64_t i) {
@@ -104,8 +107,10 @@ void check_collective(Communicator& comm, Device& device, Collective c, bool in_
 }
 
 void every_type_and_combiner(Communicator& comm, Device& device) {
-  for (const DType dtype : kTypes) {
+  for (int number = 0; number <= static_cast<int>(DType::kFloat64); ++number) {
+    const auto dtype = static_cast<DType>(number);
     check_collective(comm, device, {.kind = Kind::kAllGather, .dtype = dtype, .count = 37});
+    if (device.kind() == DeviceKind::kCuda && is_integer(dtype) && size_of(dtype) == 2) continue;
     for (const Combiner combiner : {Combiner::kSum, Combiner::kMax, Combiner::kMin}) {
       Collective c{.dtype = dtype, .combiner = combiner, .count = 37};
       check_collective(comm, device, c);

@@ -50,8 +50,9 @@ static thread_local Context* context;
 #define __uint_as_float(x) __builtin_bit_cast(float, (unsigned)(x))
 #define MATH(name) extern "C" double name(double); extern "C" float name##f(float);
 MATH(fabs) MATH(exp) MATH(log) MATH(sqrt) MATH(tanh) MATH(erf) MATH(sin) MATH(cos)
-extern "C" double pow(double, double);
-extern "C" float powf(float, float);
+MATH(tan) MATH(atan) MATH(log1p) MATH(expm1) MATH(floor) MATH(ceil) MATH(rint) MATH(trunc)
+#define MATH2(name) extern "C" double name(double, double); extern "C" float name##f(float, float);
+MATH2(pow) MATH2(atan2) MATH2(fmod) MATH2(copysign)
 template <typename T>
 T __shfl_xor_sync(unsigned, T value, int mask) {
   unsigned long bits = 0;
@@ -92,7 +93,8 @@ void* compile_and_load(const CudaSource& source) {
   }
   const auto file = cached_file(text, ".so", [&](const std::filesystem::path& temporary) {
     const ScratchFolder folder;
-    if (!run_compiler({"-shared", "-fPIC", "-w", "-nodefaultlibs", "-fsanitize=alignment,bounds",
+    if (!run_compiler({"-shared", "-fPIC", "-w", "-nodefaultlibs",
+                       "-fsanitize=alignment,bounds,signed-integer-overflow,float-cast-overflow",
                        "-fsanitize-undefined-trap-on-error", folder.write("kernel.cc", text), "-o",
                        temporary, "-lm", "-lc"})) {
       throw Error("this CUDA text does not compile as C++:\n" + source.text);

@@ -4,6 +4,7 @@
 #include <functional>
 #include <random>
 
+#include "core/promotion.h"
 #include "kernels/cpu/thread_pool.h"
 #include "kernels/cuda/source.h"
 #include "kernels/devices.h"
@@ -19,15 +20,14 @@ Array gather(const View& view, const std::byte* from) {
   return array;
 }
 
-DType widened(DType dtype) { return dtype == DType::kBFloat16 ? DType::kFloat32 : dtype; }
-
-// Runs a library call on dense copies of its operands, none of them in bfloat16.
+// Runs a library call on dense copies of its operands, none of them in a 16-bit float.
 class Widened final : public Kernel {
  public:
   Widened(const Call& call, Device& cpu) : call_(call), wide_(call) {
     int buffer = 0;
     for (std::vector<View>* views : {&wide_.inputs, &wide_.outputs}) {
-      for (View& view : *views) view = dense_view(buffer++, {widened(view.dtype), view.shape});
+      for (View& view : *views)
+        view = dense_view(buffer++, {internal::widen(view.dtype), view.shape});
     }
     kernel_ = cpu.prepare(std::vector<const Call*>{&wide_})[0];
   }
@@ -50,7 +50,7 @@ class Widened final : public Kernel {
                                   std::vector<std::byte*>& to) {
     std::vector<Array> arrays;
     for (size_t k = 0; k < views.size(); ++k) {
-      arrays.push_back(gather(views[k], from[k]).cast(widened(views[k].dtype)));
+      arrays.push_back(gather(views[k], from[k]).cast(internal::widen(views[k].dtype)));
       to.push_back(arrays.back().bytes().data());
     }
     return arrays;
