@@ -1,8 +1,8 @@
 // The stored number of each value of the enums in a plan.
 #pragma once
 
+#include "core/types_proto.h"
 #include "parallel/plan_data.h"
-#include "parallel/types_proto.h"
 #include "proto/plan.pb.h"
 
 namespace shardwright::internal {

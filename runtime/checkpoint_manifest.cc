@@ -5,7 +5,7 @@
 #include <set>
 
 #include "core/files.h"
-#include "parallel/types_proto.h"
+#include "core/types_proto.h"
 #include "runtime/boxes.h"
 #include "runtime/checkpoint.h"
 

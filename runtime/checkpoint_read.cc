@@ -1,7 +1,7 @@
 // Reading boxes of a checkpoint's tensors.
 
+#include "core/types_proto.h"
 #include "parallel/region.h"
-#include "parallel/types_proto.h"
 #include "runtime/boxes.h"
 #include "runtime/checkpoint.h"
 #include "runtime/checkpoint_manifest.h"

@@ -2,7 +2,7 @@
 // Protobuf's binary form, and the commit merges the receipts.
 #include <optional>
 
-#include "parallel/types_proto.h"
+#include "core/types_proto.h"
 #include "runtime/boxes.h"
 #include "runtime/checkpoint.h"
 #include "runtime/checkpoint_manifest.h"

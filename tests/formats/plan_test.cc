@@ -1,8 +1,8 @@
 #include <cmath>
 
 #include "core/files.h"
+#include "core/types_proto.h"
 #include "parallel/plan_proto.h"
-#include "parallel/types_proto.h"
 #include "tests/files.h"
 #include "tests/formats/refusal.h"
 

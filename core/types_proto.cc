@@ -1,4 +1,4 @@
-#include "parallel/types_proto.h"
+#include "core/types_proto.h"
 
 #include <xxhash.h>
 
