@@ -3,12 +3,13 @@
 JOBS ?= $(shell nproc)
 INSTALL := cmake/install_packages.sh
 SOURCE_FOLDERS := core kernels parallel comm runtime models launcher
+SITE_PACKAGES := .venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 # Two workers cannot share a GPU.
 GPUS = $(if $(wildcard build/lib/libshardwright_cuda.so),$(shell nvidia-smi -L 2>/dev/null | grep -c ^GPU),0)
 DEMO_DEVICES ?= $(if $(filter 1,$(GPUS)),1,2)
 
-.PHONY: command demo test lint bundle bench everything configure clean
+.PHONY: command demo test lint bundle bench everything configure packages clean
 .NOTPARALLEL:
 
 command: configure
@@ -19,12 +20,11 @@ demo: command
 	build/bin/shardwright train --model gpt2-mini --data build/demo.txt --devices $(DEMO_DEVICES) \
 	  --steps 200 --lr 1e-3 --warmup-steps 20 --lr-schedule cosine
 
-test: everything
+test: everything .venv/test-installed
 	@ctest --preset default --parallel $(JOBS)
 
-lint: configure .venv/lint-installed
+lint: command .venv/lint-installed
 	@$(INSTALL) git clang-format-14 clang-tidy
-	@cmake --build --preset default --target shardwright_rpc --parallel $(JOBS)
 	@.venv/bin/python .ci/lint.py --jobs $(JOBS) $(if $(BASE),--base '$(BASE)')
 
 bundle: everything
@@ -33,19 +33,22 @@ bundle: everything
 
 bench: everything .venv/bench-installed
 	.venv/bin/python bench/run.py $(ARGS)
+	$(if $(ARGS),,.venv/bin/python bench/python_api.py)
 
 everything: configure
 	@cmake --build --preset default --parallel $(JOBS)
 
-configure:
-	@$(INSTALL) $$(cat cmake/packages.txt)
+configure: packages .venv/build-installed
 	@cmake --preset default >/dev/null
+	@echo '$(CURDIR)/build/python' >"$$($(SITE_PACKAGES))/shardwright-build.pth"
+
+packages:
+	@$(INSTALL) $$(cat cmake/packages.txt)
 
 clean:
 	rm -rf build
 
-.venv/bin/pip:
-	@$(INSTALL) python3-venv
+.venv/bin/pip: | packages
 	python3 -m venv .venv
 
 .venv/%-installed: cmake/requirements-%.txt | .venv/bin/pip

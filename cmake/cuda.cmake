@@ -34,8 +34,10 @@ set(frontend_version 1.23.0)
 set(frontend_folder ${PROJECT_BINARY_DIR}/cudnn-frontend-${frontend_version})
 set(CUDNN_FRONTEND_INCLUDE_DIR ${frontend_folder}/include CACHE PATH "Holds cudnn_frontend.h")
 if(NOT EXISTS ${CUDNN_FRONTEND_INCLUDE_DIR}/cudnn_frontend.h)
+  # An isolated `pip install` hides pip itself through PYTHONPATH.
   execute_process(
-    COMMAND python3 -m pip download --quiet --disable-pip-version-check --no-deps
+    COMMAND ${CMAKE_COMMAND} -E env --unset=PYTHONPATH --unset=PYTHONNOUSERSITE
+      python3 -m pip download --quiet --disable-pip-version-check --no-deps
       --only-binary :all: --python-version 3.11 --dest ${frontend_folder}
       nvidia-cudnn-frontend==${frontend_version}
     RESULT_VARIABLE failed)
@@ -60,4 +62,5 @@ function(shardwright_module name)
   target_link_libraries(shardwright_${name} PRIVATE ${ARG_USES} CUDA::cudart)
   target_link_options(shardwright_${name} PRIVATE
     LINKER:--as-needed,--no-undefined,--enable-new-dtags,--exclude-libs,ALL)
+  install(TARGETS shardwright_${name} DESTINATION lib COMPONENT runtime)
 endfunction()

@@ -36,3 +36,13 @@ function(shardwright_test name)
     file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/data ${PROJECT_BINARY_DIR}/share/${name} SYMBOLIC)
   endif()
 endfunction()
+
+# shardwright_pytest(NAME) makes the test NAME.FILE.FUNCTION of each function or class at the top of
+# a test_*.py in this folder. They are listed when ctest starts.
+function(shardwright_pytest name)
+  if(SHARDWRIGHT_PYTHON)
+    set(script ${CMAKE_CURRENT_BINARY_DIR}/pytest.cmake)
+    configure_file(${PROJECT_SOURCE_DIR}/cmake/pytest.cmake.in ${script} @ONLY)
+    set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${script})
+  endif()
+endfunction()

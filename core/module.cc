@@ -2,17 +2,28 @@
 
 #include <dlfcn.h>
 #include <fmt/format.h>
-
-#include <filesystem>
+#include <link.h>
 
 #include "core/error.h"
 
 namespace shardwright::internal {
 
+std::filesystem::path installation() {
+  static const char kHere = 0;
+  Dl_info unused;
+  void* found = nullptr;
+  dladdr1(&kHere, &unused, &found, RTLD_DL_LINKMAP);
+  // The loader has no name for the running program.
+  const char* library = static_cast<const link_map*>(found)->l_name;
+  const std::filesystem::path file = *library != '\0'
+                                         ? std::filesystem::weakly_canonical(library)
+                                         : std::filesystem::read_symlink("/proc/self/exe");
+  return file.parent_path().parent_path();
+}
+
 void* module_symbol(const std::string& name, const char* symbol) {
-  const std::filesystem::path program = std::filesystem::read_symlink("/proc/self/exe");
   const std::filesystem::path file =
-      program.parent_path().parent_path() / "lib" / fmt::format("libshardwright_{}.so", name);
+      installation() / "lib" / fmt::format("libshardwright_{}.so", name);
   void* module = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* address = module != nullptr ? dlsym(module, symbol) : nullptr;
   if (address == nullptr) {

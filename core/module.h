@@ -1,12 +1,16 @@
 // Back ends that are loaded on demand, so that other processes never pay for their libraries.
 #pragma once
 
+#include <filesystem>
 #include <string>
 
 namespace shardwright::internal {
 
-// The address of `symbol` in lib/libshardwright_<name>.so, where lib/ is beside the folder of the
-// running program. The module stays loaded. Throws an Error that says why if it cannot be.
+// The folder that has bin/ and lib/: the one above the program or library that holds this code.
+std::filesystem::path installation();
+
+// The address of `symbol` in the installation's lib/libshardwright_<name>.so. The module stays
+// loaded. Throws an Error that says why if it cannot be.
 void* module_symbol(const std::string& name, const char* symbol);
 
 }  // namespace shardwright::internal

@@ -1,5 +1,5 @@
 add_executable(mlp mlp.cc)
-target_link_libraries(mlp PRIVATE shardwright_launcher)
+target_link_libraries(mlp PRIVATE Shardwright::shardwright)
 # Its workers run the command.
 add_dependencies(mlp shardwright)
 add_test(NAME examples.mlp COMMAND mlp)

@@ -1,10 +1,10 @@
 // An MLP written for one device and marked up by hand: two pipeline stages of four workers, the
 // first of them cut by batch and by columns. It learns a fixed function of random inputs.
+#include <shardwright/shardwright.h>
+
 #include <cmath>
 #include <iostream>
 #include <random>
-
-#include "launcher/shardwright.h"
 
 namespace sw = shardwright;
 namespace ops = shardwright::ops;

@@ -9,6 +9,7 @@
 #include <chrono>
 
 #include "core/error.h"
+#include "core/module.h"
 #include "kernels/devices.h"
 #include "launcher/host.h"
 #include "launcher/worker_log.h"
@@ -27,10 +28,13 @@ fs::path find_worker_program(const fs::path& program) {
     if (access(program.c_str(), X_OK) == 0) return fs::absolute(program);
     throw ValueError(fmt::format("the workers' program {} cannot be run", program.string()));
   }
+  const fs::path installed = installation() / "bin/shardwright";
+  if (access(installed.c_str(), X_OK) == 0) return installed;
   if (auto found = find_program("shardwright", running_executable().parent_path())) return *found;
   throw ValueError(
-      "the workers' program, shardwright, is neither beside this executable nor on PATH. Name it "
-      "in LaunchOptions::program.");
+      fmt::format("the workers' program is not {}, nor beside this executable, nor on PATH. Name "
+                  "it in LaunchOptions::program.",
+                  installed.string()));
 }
 
 Arguments mpirun_command(const fs::path& mpirun, int ranks, const fs::path& scratch) {
