@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "core/marks.h"
 #include "core/op.h"
 
 namespace shardwright::internal {
@@ -22,6 +23,7 @@ std::vector<int> Ir::append(Node node, std::vector<TensorType> types) {
   if (node.op->is(kSource) && node.attrs.contains("name")) {
     sources[attr<std::string>(node.attrs, "name")] = node.outputs[0];
   }
+  if (layer >= 0) node.layer = layer;
   nodes.push_back(std::move(node));
   return nodes.back().outputs;
 }
@@ -34,13 +36,27 @@ std::vector<std::vector<int>> readers(const Ir& ir) {
   return result;
 }
 
+std::vector<std::pair<int, int>> assignments_of(const Node& node) {
+  std::vector<std::pair<int, int>> found;
+  size_t output = node.outputs.size() - node.op->assigned.size();
+  for (int slot : node.op->assigned) found.emplace_back(node.inputs[slot], node.outputs[output++]);
+  return found;
+}
+
+bool is_variable(const Node& node) {
+  return node.op->is(kSource) && (node.op->name == "Parameter" || node.op->name == "Buffer");
+}
+
+std::string describe(const Location& location) {
+  if (location.line <= 0) return "";
+  const std::string_view path = location.file;
+  return fmt::format("{}:{}: ", path.substr(path.rfind('/') + 1), location.line);
+}
+
 std::string describe(const Origin& origin) {
-  std::string text;
-  if (origin.location.line > 0) {
-    const std::string_view path = origin.location.file;
-    text = fmt::format("{}:{}: ", path.substr(path.rfind('/') + 1), origin.location.line);
-  }
-  return text + fmt::format("{} \"{}\"", origin.op, origin.name);
+  const std::string text =
+      fmt::format("{}{} \"{}\"", describe(origin.location), origin.op, origin.name);
+  return origin.io_names.empty() ? text : fmt::format("{} ({})", text, origin.io_names);
 }
 
 std::string describe(const Ir& ir) {
@@ -49,8 +65,14 @@ std::string describe(const Ir& ir) {
     std::vector<std::string> outputs;
     for (int id : node.outputs)
       outputs.push_back(fmt::format("%{}: {}", id, describe(ir.type(id))));
-    text += fmt::format("{} = {}({}{})\n", fmt::join(outputs, ", "), node.op->name,
+    text += fmt::format("{} = {}({}{})", fmt::join(outputs, ", "), node.op->name,
                         node.inputs.empty() ? "" : "%", fmt::join(node.inputs, ", %"));
+    if (node.marks) {
+      if (!node.marks->instance_name.empty()) text += fmt::format(" \"{}\"", name_of(node));
+      const std::string notes = describe(*node.marks);
+      if (!notes.empty()) text += fmt::format(" {{{}}}", notes);
+    }
+    text += '\n';
   }
   return text;
 }

@@ -30,6 +30,9 @@ struct Origin {
   bool recompute = false;
   // Shared by a forward node, the nodes that it opens into, and the nodes of its gradient.
   int family = -1;
+  // The call of a recomputed layer that it is in. Only that call's gradient computes it again.
+  int segment = -1;
+  std::string io_names;  // "x, w -> y", if the user gave some.
 };
 
 struct Node {
@@ -43,6 +46,8 @@ struct Node {
   int layer = -1;                // In a user's graph: the innermost of Ir::layers around it.
   int pin = -1;                  // The planner's number for a cut that a mark fixes.
   int like = -1;                 // A value whose layout this node's first output must take.
+  // A subclass's answer to check_elim: the value that stands for the first output, or -1 for none.
+  std::optional<int> stand_in;
 };
 
 struct Value {
@@ -60,9 +65,9 @@ struct Ir {
   uint64_t seed = 0;
   std::vector<Node> nodes;
   std::vector<Value> values;
-  // Parameters whose first value is given, not computed.
+  // The given first values of parameters, buffers and constants.
   std::map<std::string, std::shared_ptr<const Array>, std::less<>> arrays;
-  // Inputs and parameters, by name.
+  // Inputs, parameters, buffers and constants, by name.
   std::map<std::string, int, std::less<>> sources;
 
   std::vector<LayerCall> layers;
@@ -86,6 +91,13 @@ struct Ir {
 // For each value, the nodes that read it, in order and once for each read.
 std::vector<std::vector<int>> readers(const Ir& ir);
 
+// For each parameter or buffer that a node writes: the input that it is, and its new value.
+std::vector<std::pair<int, int>> assignments_of(const Node& node);
+// Whether the node is a parameter or a buffer.
+bool is_variable(const Node& node);
+
+// `train.cc:41: `, or nothing for an unknown place.
+std::string describe(const Location& location);
 // `train.cc:41: MatMul "blocks.3.mlp.down"`, which begins an error.
 std::string describe(const Origin& origin);
 std::string describe(const Ir& ir);

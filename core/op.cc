@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "core/body.h"
+#include "core/marks.h"
 #include "core/random.h"
 #include "core/rule.h"
 
@@ -35,6 +36,31 @@ Types infer(const Ir& ir, Node& node) {
   op.body_fn(body);
   node.body = std::make_shared<const Compute>(body.compute());
   return body.outputs();
+}
+
+// The same for a user's node, whose errors begin with its name and line.
+Types infer_checked(const Ir& ir, Node& node) {
+  try {
+    Types types = infer(ir, node);
+    // A slice may be empty, and so may what is computed from it. Inputs and constants may not.
+    for (const TensorType& type : types) check_shape(type.shape, node.inputs.empty() ? 1 : 0);
+    return types;
+  } catch (const ValueError& error) {
+    throw ValueError(describe(origin_of(node)) + ": " + error.what());
+  } catch (const TypeError& error) {
+    throw TypeError(describe(origin_of(node)) + ": " + error.what());
+  }
+}
+
+void check_assigned(const Ir& ir, const Node& node) {
+  for (int slot : node.op->assigned) {
+    const Node& target = ir.producer(node.inputs[slot]);
+    if (is_variable(target)) continue;
+    throw TypeError(fmt::format(
+        "{}: it writes its input `{}`, which must be a parameter or a buffer, not {} \"{}\". Pass "
+        "the tensor that the graph's parameter() or buffer() gave.",
+        describe(origin_of(node)), node.op->input_names[slot], target.op->name, name_of(target)));
+  }
 }
 
 Origin new_origin(const Ir& ir, const Node& node, Location location) {
@@ -109,6 +135,11 @@ Op& Op::overwrites(std::vector<int> slots) {
   return *this;
 }
 
+Op& Op::assigns(std::vector<int> slots) {
+  assigned = std::move(slots);
+  return *this;
+}
+
 Op& Op::eliminates(std::function<int(const Types&, const Attrs&)> function) {
   eliminate_fn = std::move(function);
   return *this;
@@ -147,22 +178,32 @@ Tensors apply(const std::shared_ptr<Ir>& ir, Node node, Location location) {
     return tensors_of(ir, ir->append(std::move(node), std::move(types)));
   }
   node.origin = new_origin(*ir, node, location);
-  Types types;
-  try {
-    types = infer(*ir, node);
-    // A slice may be empty, and so may what is computed from it. Inputs and constants may not.
-    for (const TensorType& type : types) check_shape(type.shape, node.inputs.empty() ? 1 : 0);
-  } catch (const ValueError& error) {
-    throw ValueError(describe(node.origin) + ": " + error.what());
-  } catch (const TypeError& error) {
-    throw TypeError(describe(node.origin) + ": " + error.what());
-  }
+  Types types = infer_checked(*ir, node);
+  check_assigned(*ir, node);
   return tensors_of(ir, ir->append(std::move(node), std::move(types)));
 }
 
 Tensor apply(std::string_view op, const Tensors& inputs, Attrs attrs) {
   return apply(TensorAccess::ir(inputs.at(0)),
                {.op = &builtin_op(op), .attrs = std::move(attrs), .inputs = values_of(inputs)})[0];
+}
+
+std::shared_ptr<Ir> apply_alone(Node node, const Types& inputs, const Origin& origin) {
+  auto ir = std::make_shared<Ir>();
+  node.inputs.clear();
+  for (const TensorType& type : inputs) {
+    node.inputs.push_back(ir->append({.op = &builtin_op("Input")}, {type})[0]);
+  }
+  node.origin = origin;
+  Types types = infer_checked(*ir, node);
+  ir->append(std::move(node), std::move(types));
+  return ir;
+}
+
+int eliminated_input(const Ir& ir, const Node& node) {
+  if (!node.op->eliminate_fn || node.outputs.size() - node.op->saved != 1) return -1;
+  const int slot = node.op->eliminate_fn(ir.types(node.inputs), node.attrs);
+  return slot >= 0 && ir.type(node.inputs[slot]) == ir.type(node.outputs[0]) ? slot : -1;
 }
 
 Opened open_alone(const Op& op, const Types& inputs, const Attrs& attrs) {

@@ -32,7 +32,7 @@ struct Backward {
 };
 
 enum Trait : uint16_t {
-  kSource = 1 << 0,        // An input or a parameter, named by attribute "name".
+  kSource = 1 << 0,        // An input, a variable or a constant, named by attribute "name".
   kFree = 1 << 1,          // A view or a constant: repeated where it is needed, never stored.
   kMatrix = 1 << 2,        // Takes and gives bfloat16 under mixed precision.
   kWide = 1 << 3,          // Its result stays float32 under mixed precision.
@@ -40,8 +40,7 @@ enum Trait : uint16_t {
   kRandom = 1 << 5,        // Depends on its node's key.
   kTrainingOnly = 1 << 6,  // Passes its first input through when there is no training.
   kLookup = 1 << 7,        // Reads or writes a table by ids, so its cuts are single blocks.
-  kAssigns = 1 << 8,       // Its result is the new value of its first input, a parameter or buffer.
-  kList = 1 << 9,          // Its outputs are a list, even when there is just one.
+  kList = 1 << 8,          // Its outputs are a list, even when there is just one.
 };
 
 // An op has a body, or is a composition of other ops, or states its types and rule. One that does
@@ -67,6 +66,9 @@ struct Op {
   Op& linear_in(std::vector<int> group = {});
   // Output k is written over input `slots[k]`.
   Op& overwrites(std::vector<int> slots);
+  // Its last outputs are the new values of these inputs, each a parameter or a buffer. An op that
+  // has the attribute "training" sees it false where there is no training.
+  Op& assigns(std::vector<int> slots);
 
   // When its result is just one of its inputs: says which, or -1.
   Op& eliminates(std::function<int(const Types&, const Attrs&)> function);
@@ -93,6 +95,7 @@ struct Op {
   int saved = 0;
   std::vector<std::vector<int>> linear_groups;
   std::vector<int> overwritten;
+  std::vector<int> assigned;
   std::function<int(const Types&, const Attrs&)> eliminate_fn;
   std::string doc_text;
   std::string settings_text;
@@ -109,6 +112,12 @@ Tensors apply(const std::shared_ptr<Ir>& ir, Node node, Location location = Loca
 
 // Adds a built-in op to the graph of its inputs, and returns its first output.
 Tensor apply(std::string_view op, const Tensors& inputs, Attrs attrs = {});
+
+// `node` applied to fresh inputs, as the last node of a graph of its own. Errors name `origin`.
+std::shared_ptr<Ir> apply_alone(Node node, const Types& inputs, const Origin& origin);
+
+// The input that the op says a node's result just is, or -1.
+int eliminated_input(const Ir& ir, const Node& node);
 
 // A composite applied to fresh inputs, which are the first values of a graph of its own.
 struct Opened {

@@ -3,6 +3,7 @@
 // docs/ops.md lists them.
 #pragma once
 
+#include "core/ops/assign.h"
 #include "core/ops/elementwise.h"
 #include "core/ops/layers.h"
 #include "core/ops/reductions.h"

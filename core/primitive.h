@@ -47,7 +47,7 @@ class Primitive {
   Attrs attrs() const;
 
   // The tensor that can stand for its result on `inputs`, if there is one. The planner asks, and
-  // then drops the node.
+  // then drops the node. A subclass may answer with any earlier tensor of the result's type.
   std::optional<Tensor> check_elim(const std::vector<Tensor>& inputs) const;
   // Whether it writes a parameter or a buffer. The planner never drops, merges or recomputes such a
   // node, nor moves it across a read.
@@ -58,7 +58,7 @@ class Primitive {
   const Strategy& out_strategy() const;
   std::optional<int> stage() const;
 
-  // Each adds a node to the inputs' graph.
+  // Each adds a node to the inputs' graph. A number after the inputs is the setting "other".
   Tensor operator()(const Operand& x) const { return apply({x})[0]; }
   Tensor operator()(const Operand& x, const Operand& y) const { return apply({x, y})[0]; }
   Tensor operator()(const Operand& x, const Operand& y, const Operand& z) const {
@@ -97,6 +97,11 @@ struct PrimitiveAccess {
                                                   const std::vector<Tensor>& inputs);
   // The primitive of a user's node.
   static Primitive of(Node& node);
+  // A handle with the same marks, and with `attrs` laid over the attributes.
+  static Primitive with_attrs(const Primitive& primitive, const Attrs& attrs);
+  static const std::shared_ptr<Marks>& marks(const Primitive& primitive) {
+    return primitive.marks_;
+  }
 };
 
 }  // namespace internal

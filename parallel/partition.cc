@@ -42,8 +42,9 @@ class Partitioner {
     for (const SpreadPort& result : results) {
       TensorLayout layout = {.dims = layout_of(result.value).dims};
       for (DimLayout& dim : layout.dims) dim = device_part(dim);
+      const Origin& origin = ir_.producer(result.value).origin;
       builder_.add_port(result.kind, result.name,
-                        fetch(result.value, layout, ir_.producer(result.value).origin));
+                        builder_.preserve(fetch(result.value, layout, origin), origin));
     }
     return builder_.finish();
   }
@@ -76,11 +77,16 @@ class Partitioner {
     return copies.back();
   }
 
-  // A parameter, or the optimizer's state.
+  static PortKind port_kind(const Node& node) {
+    if (is_variable(node)) return PortKind::kParameter;
+    return node.op->name == "Constant" ? PortKind::kConstant : PortKind::kState;
+  }
+
+  // A parameter, a buffer, a constant or the optimizer's state.
   void add_lasting(int n) {
     Node node = ir_.nodes[n];
     const int value = node.outputs[0];
-    const PortKind kind = node.op->name == "Parameter" ? PortKind::kParameter : PortKind::kState;
+    const PortKind kind = port_kind(node);
     const std::string name = attr<std::string>(node.attrs, "name");
     node.op = &builtin_op("FirstValue");
     node.origin.role = Role::kInit;

@@ -94,7 +94,7 @@ Plan plan(const std::vector<Tensor>& outputs, const PlanOptions& options) {
     if (TensorAccess::ir(output) != graph)
       throw ValueError("a plan's outputs must belong to one graph");
   }
-  return internal::make_plan(internal::snapshot(*graph), internal::values_of(outputs), options,
+  return internal::make_plan(internal::snapshot(graph), internal::values_of(outputs), options,
                              graph);
 }
 

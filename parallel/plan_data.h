@@ -85,10 +85,11 @@ struct Allocation {
 
 enum class PortKind : uint8_t {
   kFeed,       // Written before each step.
-  kParameter,  // Kept from step to step.
+  kParameter,  // Kept from step to step. A buffer is one too.
   kState,      // The optimizer's, likewise: "<parameter>:<moment>".
   kGradient,   // Readable after a step, under its parameter's name.
   kOutput,     // Readable after a step.
+  kConstant,   // Written once, before the first step.
 };
 
 // Names of the feed and the outputs that the planner adds.

@@ -110,6 +110,7 @@ inline constexpr auto kStoredPorts = enum_table<PortKind, proto::Port::Kind>(
                         {PortKind::kState, proto::Port::STATE},
                         {PortKind::kGradient, proto::Port::GRADIENT},
                         {PortKind::kOutput, proto::Port::OUTPUT},
+                        {PortKind::kConstant, proto::Port::CONSTANT},
                     });
 
 inline constexpr auto kStoredDevices = enum_table<DeviceKind, proto::Plan::Device>(

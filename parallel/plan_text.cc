@@ -70,12 +70,16 @@ std::string Plan::to_string() const {
     return found ? fmt::format("{}", fmt::join(found.mapped(), ", ")) : "";
   };
   std::vector<Row> rows = {{"node", "op", "stage", "cut", "local shape", "why", "collectives"}};
+  const auto has_notes = [](const Decision& node) { return !node.notes.empty(); };
+  if (std::any_of(planned_->decisions.begin(), planned_->decisions.end(), has_notes))
+    rows[0].emplace_back("names and attributes");
   for (const Decision& node : planned_->decisions) {
     rows.push_back({node.name, node.op, std::to_string(node.stage),
                     describe(internal::TensorLayout{.dims = node.layout.dims}),
                     shardwright::to_string(local_shape(node.layout, {})),
                     node.reason + (node.recompute ? ", recomputed" : ""),
                     take_collectives(node.name)});
+    if (has_notes(node)) rows.back().push_back(node.notes);
   }
   while (!collectives.empty()) {
     const std::string name = collectives.begin()->first;

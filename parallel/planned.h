@@ -21,6 +21,7 @@ struct Decision {
   TensorLayout layout;  // Of its first output.
   bool recompute = false;
   std::string reason;
+  std::string notes;  // The names of its inputs and outputs, and the attributes added to it.
 };
 
 // What makes a plan a side plan; see parallel/side_plan.h.

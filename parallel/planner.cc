@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "core/marks.h"
 #include "core/passes/passes.h"
@@ -61,7 +62,7 @@ class Planner {
 
   void run() {
     PlanData data{.device = options_.device, .micro_batches = options_.num_micro_batches};
-    advance(simplify(*planned_.graph, planned_.outputs, training_));
+    begin(simplify(*planned_.graph, planned_.outputs, training_));
     apply_mode();
     const int stages = planned_.side ? static_cast<int>(planned_.side->host->stages.size())
                                      : count_stages(*ir_, options_.devices);
@@ -72,9 +73,9 @@ class Planner {
                              pinned.warnings.end());
     advance(std::move(pinned.graph));
     advance(apply_precision(*ir_, options_.precision));
-    add_results();
+    if (options_.optimizer) add_training();
     advance(open_composites(*ir_));
-    advance(simplify(*ir_, result_values(), training_));
+    advance(drop_unused(*ir_, result_values(), training_));
 
     Assignment assignment = assign_cuts(*ir_, pinned.pins, data.stage_ranks, data.micro_batches);
     if (planned_.side) {
@@ -98,7 +99,16 @@ class Planner {
   }
 
  private:
+  void begin(Simplified simplified) {
+    advance(std::move(simplified.graph));
+    for (int output : simplified.outputs)
+      results_.push_back({PortKind::kOutput, output_name(results_.size()), output});
+    if (options_.optimizer) writes_ = std::move(simplified.writes);
+    folded_ = std::move(simplified.folded);
+  }
+
   void advance(Rewritten next) {
+    for (Write& write : writes_) write.value = next.map[write.value];
     for (int& value : user_values_) value = value < 0 ? -1 : next.map[value];
     for (SpreadPort& result : results_) result.value = next.map[result.value];
     ir_ = std::move(next.ir);
@@ -115,15 +125,13 @@ class Planner {
       ignored |= node.marks && (node.marks->stage >= 0 || !node.marks->in_strategy.empty());
       node.marks = nullptr;
     }
-    if (ignored)
-      planned_.warnings.emplace_back("this mode ignores the graph's shard and set_stage marks");
+    if (!ignored) return;
+    planned_.warnings.push_back(fmt::format(
+        "the mode {} ignores the graph's shard and set_stage marks; semi_auto obeys them",
+        options_.mode == Mode::kDataParallel ? "data_parallel" : "stand_alone"));
   }
 
-  void add_results() {
-    for (size_t i = 0; i < planned_.outputs.size(); ++i) {
-      results_.push_back({PortKind::kOutput, output_name(i), user_values_[planned_.outputs[i]]});
-    }
-    if (!options_.optimizer) return;
+  void add_training() {
     const int loss = results_[0].value;
     const std::vector<Gradient> gradients = differentiate(ir_, loss);
     if (gradients.empty()) {
@@ -142,6 +150,7 @@ class Planner {
       results_.push_back(
           {PortKind::kGradient, ir_->producer(gradient.parameter).origin.name, gradient.value});
     }
+    if (!writes_.empty()) advance(add_stores(*ir_, std::exchange(writes_, {}), scalars.grad_norm));
   }
 
   std::vector<int> result_values() const {
@@ -163,10 +172,13 @@ class Planner {
         planned_.places[output] = {stage, layout};
         // Numbers would only crowd the printed plan.
         if (output != node.outputs[0] || (node.op->name == "Full" && layout.dims.empty())) continue;
+        if (folded_[planned_.graph->values[output].node]) continue;
         const bool marked = obeys && node.marks && !node.marks->in_strategy.empty();
         planned_.decisions.push_back({node.origin.name, node.op->name, stage, layout,
                                       node.origin.recompute,
-                                      explain(marked ? Reason::kMarked : assignment[n].reason)});
+                                      explain(marked ? Reason::kMarked : assignment[n].reason),
+                                      node.marks ? describe(*node.marks) : ""});
+        if (node.stand_in.value_or(-1) >= 0) planned_.decisions.back().reason += ", folded";
       }
     }
   }
@@ -185,6 +197,8 @@ class Planner {
   std::shared_ptr<Ir> ir_;
   std::vector<int> user_values_;  // For each of the user's values, the present one, or -1.
   std::vector<SpreadPort> results_;
+  std::vector<Write> writes_;  // Those that have no Store yet.
+  std::vector<bool> folded_;   // For each of the user's nodes.
 };
 
 }  // namespace

@@ -36,8 +36,9 @@ class Recomputer {
 
  private:
   bool is_recomputed(const Node& reader, int value) const {
-    return flagged_[ir_.values[value].node] &&
-           ir_.producer(value).origin.stage == reader.origin.stage;
+    const Origin& origin = ir_.producer(value).origin;
+    return flagged_[ir_.values[value].node] && origin.stage == reader.origin.stage &&
+           (origin.segment < 0 || origin.segment == reader.origin.segment);
   }
 
   // The flagged nodes that `node` needs and that have no copy yet, in their order.

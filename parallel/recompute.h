@@ -12,7 +12,8 @@ struct Recomputed {
 };
 
 // Each flagged node that the backward pass reads on its own stage is copied to just before the
-// first such read. A copy has its original's cut and random key, so it gives the same bits.
+// first such read. A copy has its original's cut and random key, so it gives the same bits. What
+// leaves a recomputed layer is kept, so a stack of them is recomputed one layer at a time.
 Recomputed add_recomputation(const Ir& ir, const Assignment& assignment);
 
 }  // namespace shardwright::internal

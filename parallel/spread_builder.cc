@@ -30,14 +30,9 @@ TensorLayout with_partial(TensorLayout layout, AxisList partial) {
 
 // One of the planner's own ops, on operands of the given types.
 Node make_node(std::string_view op, Attrs attrs, std::vector<int> inputs, const Types& types,
-               Origin origin) {
-  const auto scratch = std::make_shared<Ir>();
-  scratch->origin = std::move(origin);
-  Node node{.op = &builtin_op(op), .attrs = std::move(attrs)};
-  for (const TensorType& type : types)
-    node.inputs.push_back(scratch->append({.op = &builtin_op("Input")}, {type})[0]);
-  internal::apply(scratch, std::move(node));
-  Node made = std::move(scratch->nodes.back());
+               const Origin& origin) {
+  const Node node{.op = &builtin_op(op), .attrs = std::move(attrs)};
+  Node made = std::move(apply_alone(node, types, origin)->nodes.back());
   made.inputs = std::move(inputs);
   return made;
 }
@@ -93,6 +88,13 @@ std::vector<int> SpreadBuilder::add(Node node, Cut cut, const std::vector<DType>
     node.outputs.push_back(static_cast<int>(spread_.values.size()));
     spread_.values.push_back(
         {dtypes[k], layouts[k], node.origin.stage, ready, static_cast<int>(spread_.nodes.size())});
+  }
+  // What is written over a tensor is read only by a later task.
+  for (size_t k = 0; k < node.op->overwritten.size(); ++k) {
+    const int input = node.inputs[node.op->overwritten[k]];
+    SpreadValue& output = spread_.values[node.outputs[k]];
+    output.storage = (*this)[input].storage >= 0 ? (*this)[input].storage : input;
+    ++output.ready.round;
   }
   spread_.nodes.push_back({std::move(node), std::move(cut), moment, free});
   return spread_.nodes.back().node.outputs;
@@ -211,6 +213,14 @@ int SpreadBuilder::convert(int value, const TensorLayout& layout, const Origin& 
         move(value, {TransferKind::kSend, sent, exchange_group(now(), sent)}, reader.stage, reader);
   }
   return reshard_in_stage(value, layout, reader);
+}
+
+int SpreadBuilder::preserve(int value, Origin origin) {
+  const SpreadValue from = (*this)[value];
+  if (from.node < 0 || spread_.nodes[from.node].moment.phase != Phase::kInit) return value;
+  origin.role = Role::kForward;
+  return add(make_node("Identity", {}, {value}, {{from.dtype, global_shape(from.layout)}}, origin),
+             from.layout.dims, {from.dtype}, {from.layout})[0];
 }
 
 int SpreadBuilder::add_once(int value, const AxisList& axes, const Origin& reader) {

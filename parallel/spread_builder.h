@@ -28,6 +28,9 @@ class SpreadBuilder {
   // is partial over, and then has the same cuts. Each conversion is made once.
   int convert(int value, const TensorLayout& layout, const Origin& reader);
 
+  // `value`, or a copy of it if it lasts from step to step, and so may be updated.
+  int preserve(int value, Origin origin);
+
   // `value`, which is replicated along `axes`, as a partial sum over them.
   int add_once(int value, const AxisList& axes, const Origin& reader);
 

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <map>
 #include <set>
 
@@ -35,18 +36,41 @@ std::vector<int> find_anchors(const Ir& ir) {
   return anchors;
 }
 
-std::vector<std::set<int>> stages_of_nodes(const Ir& ir) {
-  const std::vector<int> anchors = find_anchors(ir);
-  std::vector<std::set<int>> stages(ir.nodes.size());
+using StageSets = std::vector<std::set<int>>;
+
+// A node with no anchor joins the stages of its users, or else takes its `fallback`, if it has one.
+StageSets follow_users(const Ir& ir, const std::vector<int>& anchors,
+                       const std::vector<int>& fallback) {
+  StageSets stages(ir.nodes.size());
   for (int n = static_cast<int>(ir.nodes.size()); n-- > 0;) {
     std::set<int>& own = stages[n];
     if (anchors[n] >= 0) own = {marked_stage(ir.nodes[anchors[n]])};
-    if (own.empty()) own = {0};
+    if (own.empty() && fallback[n] < 0) continue;
+    if (own.empty()) own = {fallback[n]};
     if (ir.nodes[n].op->is(kSource)) own = {*own.begin()};
     for (int input : ir.nodes[n].inputs)
       stages[ir.values[input].node].insert(own.begin(), own.end());
   }
   return stages;
+}
+
+// What has neither an anchor nor a user is on stage 0. An assignment instead stays near what it
+// reads, or a moving average of the weights would draw them all there.
+StageSets stages_of_nodes(const Ir& ir) {
+  const std::vector<int> anchors = find_anchors(ir);
+  std::vector<int> fallback(ir.nodes.size(), 0);
+  const auto assigns = [](const Node& node) { return !node.op->assigned.empty(); };
+  if (std::any_of(ir.nodes.begin(), ir.nodes.end(), assigns)) {
+    const StageSets placed = follow_users(ir, anchors, std::vector<int>(ir.nodes.size(), -1));
+    std::vector<int> near(ir.nodes.size(), 0);
+    for (size_t n = 0; n < ir.nodes.size(); ++n) {
+      for (int input : ir.nodes[n].inputs) near[n] = std::max(near[n], near[ir.values[input].node]);
+      // An input is fed to any stage, so where else it is read says nothing.
+      if (!placed[n].empty() && ir.nodes[n].op->name != "Input") near[n] = *placed[n].begin();
+      if (assigns(ir.nodes[n])) fallback[n] = near[n];
+    }
+  }
+  return follow_users(ir, anchors, fallback);
 }
 
 }  // namespace
@@ -76,7 +100,7 @@ int count_stages(const Ir& ir, int devices) {
 }
 
 Rewritten assign_stages(const Ir& ir) {
-  const std::vector<std::set<int>> stages = stages_of_nodes(ir);
+  const StageSets stages = stages_of_nodes(ir);
   Rewriter rewriter(ir);
   std::map<std::pair<int, int>, Tensor> copies;  // By value and stage, all but the first.
   for (size_t n = 0; n < ir.nodes.size(); ++n) {

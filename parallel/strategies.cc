@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/marks.h"
 #include "core/op.h"
 #include "parallel/factors.h"
 
@@ -22,6 +23,16 @@ class Reading {
         fmt::format("{}: the {} {} {}", describe(node_.origin), what_, to_string(strategy_), why));
   }
 
+  // "input 1", and then the name that the user gave it, if there is one.
+  std::string label(std::string_view noun, size_t i) const {
+    const Marks& marks = *node_.marks;
+    const std::vector<std::string>& names =
+        noun == "input" ? marks.input_names : marks.output_names;
+    return i < names.size() ? fmt::format("{} {} \"{}\"", noun, i, names[i])
+                            : fmt::format("{} {}", noun, i);
+  }
+  std::string input(size_t i) const { return label("input", i); }
+
   // `operands` are the tensors that the strategy's entries stand for.
   void check_form(const std::vector<const Rule::Dims*>& operands, const char* noun) const {
     Strategy whole;
@@ -35,8 +46,8 @@ class Reading {
     }
     for (size_t i = 0; i < operands.size(); ++i) {
       if (strategy_[i].ndim() == operands[i]->size()) continue;
-      fail(fmt::format("has {} entries for the {} dimensions of {} {}. {}", strategy_[i].ndim(),
-                       operands[i]->size(), noun, i, form));
+      fail(fmt::format("has {} entries for the {} dimensions of {}. {}", strategy_[i].ndim(),
+                       operands[i]->size(), label(noun, i), form));
     }
   }
 
@@ -122,9 +133,9 @@ class InStrategy {
       const Place& owner = *owners_[index];
       if (!independent(used, owner.axes)) {
         reading_.fail(
-            fmt::format("cuts dimension {} of input {} by an axis that also cuts another index "
+            fmt::format("cuts dimension {} of {} by an axis that also cuts another index "
                         "of the op. Give each index axes of its own.",
-                        owner.dim, owner.operand));
+                        owner.dim, reading_.input(owner.operand)));
       }
       used = joined(used, owner.axes);
       cut[index] = canonical({{rule_.indices[index].extent, owner.axes}});
@@ -162,9 +173,9 @@ class InStrategy {
       }
       if (part.count > 1 && !info.cuttable) {
         reading_.fail(
-            fmt::format("cuts dimension {} of input {} {} ways, but the op must see that "
+            fmt::format("cuts dimension {} of {} {} ways, but the op must see that "
                         "dimension whole. Leave it uncut.",
-                        part.dim, part.operand, part.count));
+                        part.dim, reading_.input(part.operand), part.count));
       }
       if (owner && (owner->count != part.count || owner->axes != part.axes))
         disagree(index, *owner, part);
@@ -181,9 +192,10 @@ class InStrategy {
     const char* const which = contracted ? "the contracted dimension" : "a shared dimension";
     if (named_ || second.indices->size() > 1) {
       reading_.fail(
-          fmt::format("cuts {} differently in input {} (dimension {}) and input {} (dimension "
+          fmt::format("cuts {} differently in {} (dimension {}) and {} (dimension "
                       "{}). They must agree.",
-                      which, first.operand, first.dim, second.operand, second.dim));
+                      which, reading_.input(first.operand), first.dim,
+                      reading_.input(second.operand), second.dim));
     }
     Strategy mended = strategy_;
     for (const Place& place : places_) {
@@ -192,9 +204,9 @@ class InStrategy {
       counts[place.dim] = first.count;
       mended[place.operand] = Sharding(counts);
     }
-    reading_.fail(fmt::format(
-        "cuts {} {} ways in input {} and {} ways in input {}. They must agree, as in {}.", which,
-        first.count, first.operand, second.count, second.operand, to_string(mended)));
+    reading_.fail(fmt::format("cuts {} {} ways in {} and {} ways in {}. They must agree, as in {}.",
+                              which, first.count, reading_.input(first.operand), second.count,
+                              reading_.input(second.operand), to_string(mended)));
   }
 
   // The device matrix lists the indices in order of first appearance.

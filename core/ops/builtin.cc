@@ -13,6 +13,7 @@ void declare_products(OpList& op);
 void declare_lookups(OpList& op);
 void declare_layers(OpList& op);
 void declare_attention(OpList& op);
+void declare_assignments(OpList& op);
 void declare_updates(OpList& op);
 
 const std::vector<Op>& builtin_ops() {
@@ -29,6 +30,7 @@ const std::vector<Op>& builtin_ops() {
     declare_lookups(op);
     declare_layers(op);
     declare_attention(op);
+    declare_assignments(op);
     declare_updates(op);
     return all;
   }();

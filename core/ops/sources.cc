@@ -1,4 +1,4 @@
-// Ops that read no tensor: inputs, parameters, constants and random numbers.
+// Ops that read no tensor: inputs, parameters, buffers, constants and random numbers.
 #include <fmt/format.h>
 
 #include "core/graph.h"
@@ -25,7 +25,8 @@ void first_value(Body& body) {
   const auto dtype = body.get<DType>("dtype");
   if (dtype != DType::kFloat32 && dtype != DType::kFloat64) {
     throw TypeError(fmt::format(
-        "a parameter is float32 or float64, not {}. Mixed precision is an option of the plan.",
+        "a parameter is float32 or float64, not {}. Mixed precision is an option of the plan, "
+        "and a buffer may have any type.",
         to_string(dtype)));
   }
   check_shape(shape, 1);
@@ -67,7 +68,18 @@ void declare_sources(OpList& op) {
         .body(first_value);
   }
 
-  // What either of those is in the task that computes first values.
+  // Their values are given, and are written over these zeros before the first step.
+  for (const char* name : {"Buffer", "Constant"}) {
+    op(name).traits(kSource).body([](Body& body) {
+      const auto& shape = body.get<Shape>("shape");
+      const auto dtype = body.get<DType>("dtype");
+      check_shape(shape, 1);
+      const Exprs at = body.indices(shape);
+      body.store(at, body.constant(0, dtype), dtype);
+    });
+  }
+
+  // What any of those is in the task that computes first values.
   op("FirstValue").body(first_value);
 
   op("Full").traits(kFree).body([](Body& body) {

@@ -67,6 +67,9 @@ class Differentiator {
       // Weight gradients are summed in float32, even those of a weight's bfloat16 copy.
       values_[output].grad_type = node.op->name == "Cast" && !from_input ? widen(dtype) : dtype;
     }
+    // A variable's new value stands for the variable, not for what was assigned to it.
+    for (const auto& [variable, value] : assignments_of(node))
+      values_[value].needs_gradient = values_[variable].needs_gradient;
   }
 
   void begin(Origin origin) {

@@ -5,12 +5,9 @@
 
 #include "core/optim.h"
 #include "core/passes/rewriter.h"
+#include "core/passes/simplify.h"
 
 namespace shardwright::internal {
-
-// Keeps what `roots` depend on. When `training`, every parameter and every update stays too;
-// otherwise, ops that act only in training are taken out.
-Rewritten simplify(const Ir& ir, const std::vector<int>& roots, bool training);
 
 // Sets the types of a forward graph. Whatever the precision, an op that is neither a view nor a
 // matrix product computes on bfloat16 inputs in float32, and rounds once.
