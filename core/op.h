@@ -41,6 +41,7 @@ enum Trait : uint16_t {
   kTrainingOnly = 1 << 6,  // Passes its first input through when there is no training.
   kLookup = 1 << 7,        // Reads or writes a table by ids, so its cuts are single blocks.
   kList = 1 << 8,          // Its outputs are a list, even when there is just one.
+  kDetached = 1 << 9,      // No gradient flows through it.
 };
 
 // An op has a body, or is a composition of other ops, or states its types and rule. One that does

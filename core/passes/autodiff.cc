@@ -62,7 +62,7 @@ class Differentiator {
     }
     for (int output : node.outputs) {
       const DType dtype = ir_->type(output).dtype;
-      values_[output].needs_gradient = needs && is_float(dtype);
+      values_[output].needs_gradient = needs && is_float(dtype) && !node.op->is(kDetached);
       values_[output].from_input = from_input;
       // Weight gradients are summed in float32, even those of a weight's bfloat16 copy.
       values_[output].grad_type = node.op->name == "Cast" && !from_input ? widen(dtype) : dtype;
