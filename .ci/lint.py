@@ -49,8 +49,9 @@ def changed_files(base: str | None) -> set[Path] | None:
 
 @cache
 def direct_includes(file: Path) -> list[Path]:
-    names = re.findall(r'^#include "(.+?)"', file.read_text(), re.MULTILINE)
-    places = [folder / name for name in names for folder in (ROOT, BUILD, file.parent)]
+    names = re.findall(r'^#include ["<](.+?)[">]', file.read_text(), re.MULTILINE)
+    folders = (ROOT, BUILD, BUILD / "include", file.parent)
+    places = [folder / name for name in names for folder in folders]
     return [place for place in places if place.is_file()]
 
 
@@ -129,11 +130,14 @@ def main() -> None:
     files = sorted(file for file in listed if file.is_file())
     cpp = [file for file in files if file.suffix in (".cc", ".h", ".cu")]
     python = [file for file in files if file.suffix == ".py"]
+    # mypy reads the package in the build folder, where the generated stubs are beside it.
+    unscripted = (ROOT / "tests", ROOT / "python/shardwright")
+    scripts = [file for file in python if not any(map(file.is_relative_to, unscripted))]
     results = [
         check(["clang-format-14", "--dry-run", "--Werror"], cpp),
         check(["ruff", "format", "--check"], python),
         check(["ruff", "check"], python),
-        check(["mypy"], [file for file in python if not file.is_relative_to(ROOT / "tests")]),
+        check(["mypy"], [BUILD / "python/shardwright", *scripts]),
         tidy_all(cpp, args.base, args.jobs),
     ]
     print("Lint is clean." if all(results) else "Lint failed.")

@@ -11,9 +11,10 @@ COPY cmake/install_packages.sh cmake/packages.txt cmake/
 RUN cmake/install_packages.sh make $(cat cmake/packages.txt) && rm -rf /var/lib/apt/lists/*
 
 COPY . .
-RUN CCACHE_DISABLE=1 make && find build -mindepth 1 -maxdepth 1 ! -name bin ! -name lib -exec rm -r {} +
+RUN CCACHE_DISABLE=1 make && find build -mindepth 1 -maxdepth 1 \
+  ! -name bin ! -name lib ! -name python -exec rm -r {} +
 
-ENV PATH=/opt/shardwright/build/bin:$PATH
+ENV PATH=/opt/shardwright/build/bin:/opt/shardwright/.venv/bin:$PATH
 WORKDIR /data
 ENTRYPOINT ["shardwright"]
 CMD ["--help"]
