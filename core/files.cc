@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <random>
 #include <system_error>
 #include <utility>
 
@@ -83,12 +84,29 @@ void sync_folder(const std::filesystem::path& folder) {
 }
 
 void write_atomically(const std::filesystem::path& path, std::string_view bytes) {
-  const std::filesystem::path draft = path.string() + ".tmp";
-  OutputFile file(draft);
-  file.write(0, bytes);
-  file.sync();
-  if (rename(draft.c_str(), path.c_str()) != 0) fail<Error>("create", path);
-  sync_folder(std::filesystem::absolute(path).parent_path());
+  write_atomically(path, std::span(&bytes, 1));
+}
+
+void write_atomically(const std::filesystem::path& path, std::span<const std::string_view> parts) {
+  const std::filesystem::path folder = std::filesystem::absolute(path).parent_path();
+  std::random_device random;
+  const std::filesystem::path draft = folder / fmt::format(".{:08x}{:08x}.tmp", random(), random());
+  try {
+    OutputFile file(draft);
+    int64_t offset = 0;
+    for (std::string_view part : parts) {
+      file.write(offset, part);
+      offset += std::ssize(part);
+    }
+    file.sync();
+    if (rename(draft.c_str(), path.c_str()) != 0) fail<Error>("create", draft);
+  } catch (const Error& error) {
+    unlink(draft.c_str());
+    // The user knows the file by its own name.
+    std::string what = error.what();
+    throw Error(what.replace(what.find(draft.string()), draft.string().size(), path.string()));
+  }
+  sync_folder(folder);
 }
 
 }  // namespace shardwright::internal

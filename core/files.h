@@ -79,7 +79,10 @@ class OutputFile {
 // Returns once the names in a folder are on the disk.
 void sync_folder(const std::filesystem::path& folder);
 
-// After a crash at any point, `path` is either as it was or holds all of `bytes`.
+// After a crash at any point, `path` is either as it was or holds all of `bytes`. Of two writers at
+// once, one wins whole.
 void write_atomically(const std::filesystem::path& path, std::string_view bytes);
+// The same for `parts`, end to end.
+void write_atomically(const std::filesystem::path& path, std::span<const std::string_view> parts);
 
 }  // namespace shardwright::internal

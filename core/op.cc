@@ -2,9 +2,11 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "core/body.h"
+#include "core/catalog.h"
 #include "core/marks.h"
 #include "core/random.h"
 #include "core/rule.h"
@@ -15,7 +17,9 @@ namespace {
 void check_call(const Op& op, Node& node) {
   const std::vector<std::string>& names = op.input_names;
   const bool variadic = !names.empty() && names.back().ends_with("...");
-  if (variadic ? node.inputs.size() < names.size() : node.inputs.size() != names.size()) {
+  const auto least = std::count_if(names.begin(), names.end(),
+                                   [](const std::string& name) { return !name.ends_with('?'); });
+  if (std::ssize(node.inputs) < least || (!variadic && node.inputs.size() > names.size())) {
     throw TypeError(fmt::format("it takes the inputs ({}), but got {}", fmt::join(names, ", "),
                                 node.inputs.size()));
   }
@@ -108,6 +112,17 @@ Op& Op::composite(std::function<Tensors(const Tensors&, const Attrs&)> function)
   return *this;
 }
 
+Op& Op::composite(std::function<Tensor(const Tensors&, const Attrs&)> function) {
+  return composite([function = std::move(function)](const Tensors& x, const Attrs& attrs) {
+    return Tensors{function(x, attrs)};
+  });
+}
+
+Op& Op::rule(std::function<Rule(const Types&, const Types&)> function) {
+  rule_fn = std::move(function);
+  return *this;
+}
+
 Op& Op::stated(std::function<Types(const Types&, const Attrs&)> types,
                std::function<Rule(const Types&, const Types&)> rule) {
   types_fn = std::move(types);
@@ -117,6 +132,16 @@ Op& Op::stated(std::function<Types(const Types&, const Attrs&)> types,
 
 Op& Op::gradient(std::function<Tensors(const Backward&)> function) {
   gradient_fn = std::move(function);
+  return *this;
+}
+
+Op& Op::gradient(std::function<Tensor(const Backward&)> function) {
+  return gradient(
+      [function = std::move(function)](const Backward& b) { return Tensors{function(b)}; });
+}
+
+Op& Op::takes_ids(std::function<Ids(const Types&, const Attrs&)> function) {
+  ids_fn = std::move(function);
   return *this;
 }
 
@@ -152,6 +177,14 @@ Op& Op::doc(std::string text) {
 
 Op& Op::settings(std::string parameters) {
   settings_text = std::move(parameters);
+  for (const Parameter& setting : parse_parameters(settings_text)) {
+    if (!setting.fallback) continue;
+    if (const std::optional<Attr> value = as_attr(setting.kind, *setting.fallback)) {
+      defaults[setting.target] = *value;
+    } else if (setting.kind == Kind::kInts) {
+      defaults[setting.target] = Shape();
+    }
+  }
   return *this;
 }
 

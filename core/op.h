@@ -25,10 +25,19 @@ struct Backward {
   Attrs attrs;
   // The type in which each input's gradient is summed; it may be wider than the input's own.
   std::vector<DType> grad_types;
+  std::vector<bool> needed;  // Whether each input's gradient is.
 
   const Tensor& x() const { return inputs[0]; }
   const Tensor& y() const { return outputs[0]; }
   const Tensor& dy() const { return grads[0]; }
+};
+
+// The values that the elements of one input may have, which are checked where they are fed.
+struct Ids {
+  int input = 0;
+  int64_t lowest = 0;
+  int64_t count = 0;                              // They are below this.
+  std::optional<int64_t> ignored = std::nullopt;  // One more that they may have.
 };
 
 enum Trait : uint16_t {
@@ -49,7 +58,8 @@ enum Trait : uint16_t {
 struct Op {
   explicit Op(std::string name) : name(std::move(name)) {}
 
-  // The names of its inputs. A last name that ends in "..." stands for one or more.
+  // The names of its inputs. A last name that ends in "..." stands for one or more, and the last
+  // ones may be left out if they end in "?".
   Op& inputs(std::vector<std::string> names);
   Op& attr(const std::string& attr_name, Attr default_value);
   // Fills in the attributes whose defaults depend on the inputs.
@@ -57,10 +67,17 @@ struct Op {
   Op& traits(int bits);
   Op& body(std::function<void(Body&)> function);
   Op& composite(std::function<Tensors(const Tensors&, const Attrs&)> function);
+  Op& composite(std::function<Tensor(const Tensors&, const Attrs&)> function);
+  // For a composition whose parts do not show which dimensions go together.
+  Op& rule(std::function<Rule(const Types&, const Types&)> function);
   Op& stated(std::function<Types(const Types&, const Attrs&)> types,
              std::function<Rule(const Types&, const Types&)> rule);
-  // One tensor for each input, or an empty one where there is no gradient.
+  // One tensor for each input, or an empty one where there is no gradient. A composition that has
+  // none is differentiated through its parts.
   Op& gradient(std::function<Tensors(const Backward&)> function);
+  // That of the first input alone.
+  Op& gradient(std::function<Tensor(const Backward&)> function);
+  Op& takes_ids(std::function<Ids(const Types&, const Attrs&)> function);
   // The last `count` outputs are kept for the gradient and hidden from the user.
   Op& saves(int count);
   // The op is linear in these inputs taken together; none means all.
@@ -75,10 +92,11 @@ struct Op {
   Op& eliminates(std::function<int(const Types&, const Attrs&)> function);
 
   // How users spell the op; core/catalog.h has the grammar. An op with no `doc` is the planner's
-  // own. Any other is a class, whose constructor takes `settings`.
+  // own. Any other is a class, whose constructor takes `settings`. With no `parameters`, a function
+  // takes the inputs and then the settings.
   Op& doc(std::string text);
   Op& settings(std::string parameters);
-  Op& function(std::string names, std::string parameters);
+  Op& function(std::string names, std::string parameters = "");
 
   bool is(Trait trait) const { return (trait_bits & trait) != 0; }
   bool opens() const { return composite_fn && !types_fn; }
@@ -98,6 +116,8 @@ struct Op {
   std::vector<int> overwritten;
   std::vector<int> assigned;
   std::function<int(const Types&, const Attrs&)> eliminate_fn;
+  std::function<Ids(const Types&, const Attrs&)> ids_fn;
+  std::string_view family;  // Its heading in the reference.
   std::string doc_text;
   std::string settings_text;
   std::vector<std::pair<std::string, std::string>> function_texts;

@@ -6,5 +6,6 @@
 #include "core/ops/assign.h"
 #include "core/ops/elementwise.h"
 #include "core/ops/layers.h"
+#include "core/ops/products.h"
 #include "core/ops/reductions.h"
 #include "core/ops/structure.h"

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -29,6 +30,11 @@ Schedule constant(double peak, int64_t warmup_steps = 0);
 Schedule linear(double peak, int64_t steps, int64_t warmup_steps = 0, double floor = 0);
 Schedule cosine(double peak, int64_t steps, int64_t warmup_steps = 0, double floor = 0);
 
+// Throws a ValueError if a setting is negative or not finite.
+void check(const Schedule& schedule);
+// The rate of a step, counted from 1.
+double rate_at(const Schedule& schedule, int64_t step);
+
 }  // namespace lr
 
 namespace optim {
@@ -41,6 +47,7 @@ struct Group {
   std::optional<std::array<double, 2>> betas = std::nullopt;
   std::optional<double> eps = std::nullopt;
   std::optional<double> weight_decay = std::nullopt;
+  std::optional<double> momentum = std::nullopt;
 };
 
 // Each computes what PyTorch's optimizer of that name does, and has its defaults.
@@ -49,6 +56,7 @@ struct SGD {
   double momentum = 0;
   double weight_decay = 0;
   std::vector<Group> groups = {};
+  bool nesterov = false;
 };
 
 struct AdamW {
@@ -61,5 +69,15 @@ struct AdamW {
 
 using Optimizer = std::variant<SGD, AdamW>;
 
+// Throws a ValueError if a setting is out of range, or a group has one of another optimizer.
+void check(const Optimizer& optimizer);
+
 }  // namespace optim
+
+namespace internal {
+
+// A float64 input of every training plan: the rate of this step, or -1 for the schedule's.
+constexpr std::string_view kGivenRateInput = "$given_lr";
+
+}  // namespace internal
 }  // namespace shardwright

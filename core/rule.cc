@@ -136,7 +136,7 @@ Rule rule_of_composite(const Node& node, const Types& inputs) {
 
 Rule rule_of(const Ir& ir, const Node& node) {
   const Types inputs = ir.types(node.inputs);
-  if (node.op->opens()) return rule_of_composite(node, inputs);
+  if (node.op->opens() && !node.op->rule_fn) return rule_of_composite(node, inputs);
   const Types outputs = ir.types(node.outputs);
   return node.op->rule_fn ? node.op->rule_fn(inputs, outputs)
                           : rule_of_body(*node.body, inputs, outputs);

@@ -10,6 +10,14 @@
 #include "parallel/plan_proto.h"
 
 namespace shardwright::internal {
+namespace {
+
+// Tensors ride in their command up to this size in all, so that a small step is one message.
+constexpr size_t kRidingBytes = size_t{128} << 10;
+// A worker holds tensors until their Write, so one comes after about this much.
+constexpr size_t kWriteBytes = size_t{64} << 20;
+
+}  // namespace
 
 void require_finite(const StepReport& report) {
   if (std::isfinite(report.loss) && std::isfinite(report.grad_norm)) return;
@@ -19,45 +27,90 @@ void require_finite(const StepReport& report) {
 }
 
 Coordinator::Coordinator(Hub& hub, std::shared_ptr<const PlanData> plan, int threads_per_worker)
-    : hub_(hub), plan_(std::move(plan)) {
+    : hub_(hub) {
   rpc::Command command;
   command.mutable_load();
-  broadcast(command, serialize_plan(*plan_));
+  broadcast(command, serialize_plan(*plan));
   command.mutable_start()->set_nccl_id(hub_.receive(0).body.done().nccl_id());
   for (int rank = 1; rank < hub_.ranks(); ++rank) hub_.receive(rank);
+  --unanswered_;
 
   command.mutable_start()->set_threads(threads_per_worker);
   broadcast(command);
+  remember(0, std::move(plan));
   wait_for_all();
 }
 
-void Coordinator::use_data(const DataOptions& data) {
+int Coordinator::add_side_plan(std::shared_ptr<const PlanData> plan) {
+  const int number = ++last_number_;
   rpc::Command command;
-  rpc::Command::UseData& use = *command.mutable_use_data();
-  for (const std::string& path : data.paths) use.add_paths(std::filesystem::absolute(path));
-  use.set_vocab(data.vocab);
-  use.set_seq(data.seq);
-  use.set_batch(data.batch);
-  use.set_seed(data.seed);
+  command.mutable_load_side()->set_plan(number);
+  broadcast(command, serialize_plan(*plan));
+  try {
+    wait_for_all();
+  } catch (const Error&) {
+    if (settled()) forget(number);
+    throw;
+  }
+  remember(number, std::move(plan));
+  return number;
+}
+
+void Coordinator::forget(int side_plan) {
+  rpc::Command command;
+  command.mutable_forget()->set_plan(side_plan);
+  for (int rank = 0; rank < hub_.ranks(); ++rank) hub_.send(rank, command);
+  plans_.erase(side_plan);
+}
+
+void Coordinator::use_data(const DataSource& source) {
+  rpc::Command command;
+  *command.mutable_use_data() = store_source(source);
   broadcast(command);
   wait_for_all();
 }
 
-void Coordinator::write_parameter(const std::string& name, const Array& value) {
-  send_tensor(PortKind::kParameter, name, value);
-  rpc::Command command;
-  command.mutable_write();
-  broadcast(command);
-  wait_for_all();
+void Coordinator::write_given(const Ir& graph, int plan) {
+  Tensors tensors;
+  for (const auto& [name, value] : graph.arrays) {
+    if (plan == 0 || !is_variable(graph.producer(graph.sources.at(name))))
+      tensors.emplace_back(name, value.get());
+  }
+  write(tensors, plan);
 }
 
-void Coordinator::start_step(int64_t step, const Arrays& feeds, bool update) {
-  for (const auto& [name, value] : feeds) send_tensor(PortKind::kFeed, name, value);
+void Coordinator::write_parameters(const Arrays& values) {
+  Tensors tensors;
+  for (const auto& [name, value] : values) tensors.emplace_back(name, &value);
+  write(tensors, 0);
+}
+
+void Coordinator::write(const Tensors& tensors, int plan) {
   rpc::Command command;
-  command.mutable_step()->set_step(step);
-  command.mutable_step()->set_update(update);
-  broadcast(command);
-  steps_.push_back(step);
+  command.mutable_write()->set_plan(plan);
+  for (auto next = tensors.begin(); next != tensors.end();) {
+    Tensors batch;
+    for (size_t bytes = 0; next != tensors.end() && bytes < kWriteBytes; ++next)
+      bytes += batch.emplace_back(*next).second->bytes().size();
+    broadcast(command, batch, plan);
+    wait_for_all();
+  }
+}
+
+void Coordinator::start_step(const StepRequest& request) {
+  rpc::Command command;
+  rpc::Command::Step& step = *command.mutable_step();
+  step.set_step(request.step);
+  step.set_update(request.update);
+  step.set_plan(request.plan);
+  step.set_reads_files(request.feeds == nullptr);
+  step.set_lr(request.lr.value_or(-1));
+  Tensors feeds;
+  if (request.feeds != nullptr) {
+    for (const auto& [name, value] : *request.feeds) feeds.emplace_back(name, &value);
+  }
+  broadcast(command, feeds, request.plan);
+  steps_.push_back(request.step);
 }
 
 StepReport Coordinator::finish_step() {
@@ -78,24 +131,29 @@ StepReport Coordinator::finish_step() {
                                       .bytes_sent = done.bytes_sent()},
                             .peak_resident_bytes = done.peak_resident_bytes()});
   }
+  --unanswered_;
   return report;
 }
 
-Arrays Coordinator::read(PortKind kind) {
+Arrays Coordinator::read(PortKind kind, const PortNames& names, int plan) {
   using Read = rpc::Command::Read;
   rpc::Command command;
   command.mutable_read()->set_ports(kind == PortKind::kParameter  ? Read::PARAMETERS
                                     : kind == PortKind::kGradient ? Read::GRADIENTS
                                                                   : Read::OUTPUTS);
+  command.mutable_read()->set_plan(plan);
+  for (const std::string& name : names) command.mutable_read()->add_names(name);
   broadcast(command);
   Arrays arrays;
   for (int rank = 0; rank < hub_.ranks(); ++rank) {
     for (auto letter = hub_.receive(rank); letter.body.has_piece(); letter = hub_.receive(rank)) {
       std::vector<Piece> pieces;
       pieces.push_back(make_piece(letter.body.piece(), letter.attachment));
-      assemble(pieces, arrays);
+      assemble(std::move(pieces), arrays);
     }
   }
+  --unanswered_;
+  add_empty_ports(*plans_.at(plan).data, kind, names, arrays);
   return arrays;
 }
 
@@ -106,25 +164,67 @@ void Coordinator::save(const std::filesystem::path& folder) {
   wait_for_all();
 }
 
+void Coordinator::restore(const std::filesystem::path& folder, bool with_state) {
+  rpc::Command command;
+  command.mutable_restore()->set_folder(std::filesystem::absolute(folder));
+  command.mutable_restore()->set_with_state(with_state);
+  for (const bool trial : {true, false}) {
+    command.mutable_restore()->set_trial(trial);
+    broadcast(command);
+    wait_for_all();
+  }
+}
+
+void Coordinator::remember(int number, std::shared_ptr<const PlanData> plan) {
+  Loaded& loaded = plans_[number];
+  for (int rank = 0; rank < hub_.ranks(); ++rank) loaded.needs.push_back(needed_boxes(*plan, rank));
+  loaded.data = std::move(plan);
+}
+
 void Coordinator::broadcast(const rpc::Command& command, std::string_view attachment) {
+  ++unanswered_;
   for (int rank = 0; rank < hub_.ranks(); ++rank) hub_.send(rank, command, attachment);
 }
 
-void Coordinator::wait_for_all() {
-  for (int rank = 0; rank < hub_.ranks(); ++rank) hub_.receive(rank);
+void Coordinator::broadcast(const rpc::Command& command, const Tensors& tensors, int plan) {
+  ++unanswered_;
+  for (int rank = 0; rank < hub_.ranks(); ++rank) {
+    const auto& needs = plans_.at(plan).needs[rank];
+    rpc::Command own = command;
+    size_t riding = 0;
+    for (const auto& [name, whole] : tensors) {
+      const auto need = needs.find(name);
+      if (need == needs.end()) continue;
+      std::optional<Array> part;
+      if (shape_of(need->second) != whole->shape()) part = whole->slice(need->second);
+      const std::string_view bytes = as_text(part ? part->bytes() : whole->bytes());
+      rpc::Piece header = piece_header(need->first, whole->dtype(), whole->shape(), need->second);
+      if (const size_t size = header.ByteSizeLong() + bytes.size(); riding + size <= kRidingBytes) {
+        riding += size;
+        rpc::SmallTensor& tensor = *own.add_tensors();
+        *tensor.mutable_piece() = std::move(header);
+        tensor.set_data(bytes.data(), bytes.size());
+      } else {
+        rpc::Command alone;
+        *alone.mutable_tensor() = std::move(header);
+        hub_.send(rank, alone, bytes);
+      }
+    }
+    hub_.send(rank, own);
+  }
 }
 
-void Coordinator::send_tensor(PortKind kind, const std::string& name, const Array& value) {
-  rpc::Command command;
-  *command.mutable_tensor() =
-      piece_header(name, value.dtype(), value.shape(), whole_box(value.shape()));
-  const auto matches = [&](const Port& port) { return port.kind == kind && port.name == name; };
+void Coordinator::wait_for_all() {
+  std::optional<std::pair<int, Letter<rpc::Report>>> declined;
   for (int rank = 0; rank < hub_.ranks(); ++rank) {
-    const std::vector<Port>& ports = plan_->stage_of(rank).ports;
-    if (std::any_of(ports.begin(), ports.end(), matches)) {
-      hub_.send(rank, command, as_text(value.bytes()));
-    }
+    Letter<rpc::Report> letter = hub_.receive(rank);
+    if (letter.body.done().declined() && !declined) declined.emplace(rank, std::move(letter));
   }
+  --unanswered_;
+  if (!declined) return;
+  const auto& [rank, letter] = *declined;
+  if (letter.body.done().bad_input()) throw ValueError(letter.attachment);
+  throw Error(fmt::format("{} failed: {}", hub_.name_of(rank), letter.attachment));
 }
 
 }  // namespace shardwright::internal

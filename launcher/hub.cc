@@ -8,6 +8,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <deque>
+#include <future>
 #include <mutex>
 #include <random>
 
@@ -21,7 +22,11 @@ namespace {
 
 using Stream = grpc::ServerReaderWriter<rpc::Command, rpc::Report>;
 using Lock = std::unique_lock<std::mutex>;
+using Clock = std::chrono::steady_clock;
 
+constexpr std::chrono::milliseconds kPollInterval(50);
+// A larger attachment may not fit the stream's buffers, and then waits for the worker to read.
+constexpr size_t kBufferedBytes = size_t{256} << 10;
 constexpr std::chrono::seconds kJoinTimeout(120);
 // A rank's death can make its peers fail before its own stream is seen to end. So any other cause
 // waits this long for a death to explain it.
@@ -180,6 +185,29 @@ class Hub::Service final : public rpc::Coordinator::Service {
     end(*first_suspect_);
   }
 
+  void poll_if_due() {
+    if (Clock::now() < next_poll_) return;
+    try {
+      if (options_.poll) options_.poll();
+    } catch (...) {
+      fail("the job was interrupted, and its workers have stopped");
+      throw;
+    }
+    next_poll_ = Clock::now() + kPollInterval;
+  }
+
+  // Returns with `mutex_` held, once `ready` holds. Throws if the job has failed.
+  template <typename Ready>
+  Lock wait(const Ready& ready) {
+    while (true) {
+      poll_if_due();
+      Lock lock(mutex_);
+      if (!changed_.wait_until(lock, next_poll_, [&] { return failure_ || ready(); })) continue;
+      throw_if_failed();
+      return lock;
+    }
+  }
+
   // The rest need `mutex_` to be held.
 
   // While a rank is missing, the first to be seen dying may be the victim of its death.
@@ -210,6 +238,7 @@ class Hub::Service final : public rpc::Coordinator::Service {
 
   const HubOptions options_;
   Endpoint endpoint_;
+  Clock::time_point next_poll_;  // Hub's caller's.
 
   std::mutex mutex_;
   std::condition_variable changed_;
@@ -231,9 +260,10 @@ int Hub::ranks() const { return service_->options_.ranks; }
 
 std::vector<WorkerInfo> Hub::wait_for_workers() {
   Service& service = *service_;
-  Lock lock(service.mutex_);
-  if (!service.changed_.wait_for(lock, kJoinTimeout,
-                                 [&] { return service.failure_ || service.joined_ == ranks(); })) {
+  const Clock::time_point deadline = Clock::now() + kJoinTimeout;
+  const Lock lock =
+      service.wait([&] { return service.joined_ == ranks() || Clock::now() > deadline; });
+  if (service.joined_ < ranks()) {
     service.end(fmt::format("the workers did not start within {} seconds.{}", kJoinTimeout.count(),
                             service.absentees()));
   }
@@ -245,19 +275,36 @@ std::vector<WorkerInfo> Hub::wait_for_workers() {
 
 void Hub::send(int rank, const rpc::Command& command, std::string_view attachment) {
   Service::Link& link = service_->links_[rank];
-  const Lock lock(link.writing);
-  // A stream that has ended is the next `receive`'s to report.
-  if (link.stream != nullptr) write_letter(*link.stream, command, attachment);
+  const auto write = [&] {
+    const Lock lock(link.writing);
+    // A stream that has ended is the next `receive`'s to report.
+    if (link.stream != nullptr) write_letter(*link.stream, command, attachment);
+  };
+  if (!service_->options_.poll || attachment.size() <= kBufferedBytes) return write();
+  // A poll that throws cuts the stream, which ends the write.
+  std::future<void> writing = std::async(std::launch::async, write);
+  while (writing.wait_until(service_->next_poll_) == std::future_status::timeout) poll();
+  writing.get();
 }
 
 Letter<rpc::Report> Hub::receive(int rank) {
   auto& reports = service_->links_[rank].reports;
-  Lock lock(service_->mutex_);
-  service_->changed_.wait(lock, [&] { return service_->failure_ || !reports.empty(); });
-  service_->throw_if_failed();
+  const Lock lock = service_->wait([&] { return !reports.empty(); });
   Letter<rpc::Report> letter = std::move(reports.front());
   reports.pop_front();
   return letter;
+}
+
+void Hub::poll() { service_->poll_if_due(); }
+
+std::string Hub::name_of(int rank) const {
+  const Lock lock(service_->mutex_);
+  return describe(service_->links_[rank].worker.value_or(WorkerInfo{.rank = rank}));
+}
+
+std::optional<std::string> Hub::failure() const {
+  const Lock lock(service_->mutex_);
+  return service_->failure_;
 }
 
 void Hub::fail(const std::string& why) { service_->fail(why); }

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -25,6 +26,8 @@ struct HubOptions {
   int port = 0;  // On loopback; 0 for any that is free.
   // Answers GetStatus, on any thread.
   std::function<std::string()> status = [] { return "{}"; };
+  // Called about every 50 ms by the calls that wait. What it throws fails the job, and leaves them.
+  std::function<void()> poll = {};
 };
 
 // Once the job has failed, every stream is cut, and the calls that wait throw an Error with the
@@ -44,6 +47,13 @@ class Hub {
   void send(int rank, const rpc::Command& command, std::string_view attachment = {});
   // Waits for that rank's next report.
   Letter<rpc::Report> receive(int rank);
+
+  // Calls HubOptions::poll if that is due, for a caller that is busy with something else.
+  void poll();
+
+  // "rank 1 (pid 77 on node)", once it has said hello.
+  std::string name_of(int rank) const;
+  std::optional<std::string> failure() const;
 
   // From any thread: ends the job, unless it has ended.
   void fail(const std::string& why);

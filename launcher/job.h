@@ -22,13 +22,17 @@ struct LaunchOptions {
   // Called on the calling thread about every 50 ms while any call waits for the workers. If it
   // throws, the workers stop and that exception leaves the call.
   std::function<void()> poll;
+  // Calls `work`, which reads the graph to learn of tensors made since the plan. Give one that
+  // takes your lock if another thread may be adding to the graph.
+  std::function<void(const std::function<void()>& work)> with_graph;
 };
 
 struct StepOptions {
   // Stands for the optimizer's rate in this step. Groups with their own keep their ratio to its
   // peak.
   std::optional<double> lr = std::nullopt;
-  // Any tensors of the graph, as this step computes them before its update.
+  // Any tensors of the graph, as this step computes them before its update. Those that were not
+  // given to `plan` take a forward pass of their own, so the step's numbers stay as they are.
   std::vector<Tensor> fetch = {};
 };
 
@@ -40,9 +44,9 @@ struct StepResult {
   std::vector<Array> fetched;
 };
 
-// One worker process for each rank of a plan, used from one thread at a time. Feeds that do not
-// suit the plan are a ValueError or a TypeError, and the job goes on. When a worker fails, all of
-// them stop, and that call and every later one throw an Error that names its rank.
+// One worker process for each rank of a plan. Calls from several threads take turns. Feeds that do
+// not suit the plan are a ValueError or a TypeError, and the job goes on. When a worker fails, all
+// of them stop, and that call and every later one throw an Error that names its rank.
 class Job {
  public:
   Job(Job&&) noexcept;
@@ -55,17 +59,20 @@ class Job {
   StepResult step(const Arrays& feeds, const StepOptions& options = {});
 
   // Runs `steps` more steps on data that the workers read themselves, and reports each as it ends.
+  // Files that do not suit the plan are refused before any step. `report` may call this job, and if
+  // it throws, the job goes on from that step.
   void fit(const data::Dataset& dataset, int64_t steps,
            const std::function<void(const StepResult&)>& report = {});
 
   // Any tensors of the graph, by default those given to `plan`, with dropout off and the present
-  // parameters. Changes nothing.
+  // parameters. Only the inputs that they depend on need feeds. Changes nothing.
   std::vector<Array> evaluate(const Arrays& feeds, const std::vector<Tensor>& outputs = {});
 
   // The next step's gradients, before clipping, by their parameters' names. Changes nothing.
   Arrays gradients(const Arrays& feeds);
 
-  // The tensors that were given to `plan`, in that order. Changes nothing.
+  // The tensors that were given to `plan`, in that order, as the next step would compute them.
+  // Changes nothing.
   std::vector<Array> outputs(const Arrays& feeds);
 
   // Whole parameters and buffers.
@@ -74,19 +81,30 @@ class Job {
   // Overwrites those that are named.
   void set_parameters(const Arrays& values);
 
-  // A checkpoint folder: parameters, buffers, the optimizer's state and the step. Any layout can
-  // load it. One that does not suit the graph is a ValueError, and changes nothing.
+  // A checkpoint folder: parameters, buffers, the optimizer's state and the step. It atomically
+  // replaces a checkpoint that is there; a folder that holds other things is a ValueError.
   void save(const std::filesystem::path& folder);
+  // Any layout can load it, or the newest checkpoint of a run's folder. One that is damaged or does
+  // not suit the graph is a ValueError, and changes nothing.
   void load(const std::filesystem::path& folder);
+  // Only its parameters and buffers; the step and the optimizer's state stay.
+  void load_parameters(const std::filesystem::path& folder);
 
   int64_t steps_done() const;
+  // By rank.
   std::vector<int64_t> worker_pids() const;
+
+  // Stops the workers and waits for them, unless they have gone. A call that another thread is
+  // making throws an Error, and so does every later one.
+  void close();
+  // Whether the workers have been stopped, by `close` or after a failure.
+  bool closed() const;
 
  private:
   struct State;
   friend Job launch(const Plan& plan, const LaunchOptions& options);
   explicit Job(std::unique_ptr<State> state);
-  State& state();
+  State& state() const;
 
   std::unique_ptr<State> state_;
 };

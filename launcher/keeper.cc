@@ -20,6 +20,9 @@ namespace shardwright::internal {
 namespace {
 
 constexpr int kLauncher = STDIN_FILENO;
+// The socket outlives a launcher that has forked, so the keeper also looks at its parent this
+// often.
+constexpr int kParentCheckMs = 500;
 
 // Leaves no descendant and no scratch folder when it goes.
 class Keeper {
@@ -81,14 +84,17 @@ void run_keeper(const KeeperOptions& options) {
   if (fstat(kLauncher, &input) != 0 || !S_ISSOCK(input.st_mode)) {
     throw ValueError("only a launcher can start a keeper");
   }
+  const pid_t launcher = getppid();
   Keeper keeper(options);
   const FileHandle exits = watch_children();
   keeper.start();
 
   std::array<pollfd, 2> files = {{{kLauncher, POLLIN, 0}, {exits.number(), POLLIN, 0}}};
-  while (TEMP_FAILURE_RETRY(poll(files.data(), files.size(), -1)) > 0 && files[0].revents == 0) {
+  while (TEMP_FAILURE_RETRY(poll(files.data(), files.size(), kParentCheckMs)) >= 0 &&
+         files[0].revents == 0 && getppid() == launcher) {
     signalfd_siginfo signal = {};
-    if (read(exits.number(), &signal, sizeof(signal)) > 0) keeper.report_exits();
+    if (files[1].revents != 0 && read(exits.number(), &signal, sizeof(signal)) > 0)
+      keeper.report_exits();
   }
 }
 

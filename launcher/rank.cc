@@ -16,12 +16,10 @@ namespace {
 
 using Command = rpc::Command;
 
-DataOptions data_options(const Command::UseData& use) {
-  return {.paths = {use.paths().begin(), use.paths().end()},
-          .vocab = use.vocab(),
-          .seq = use.seq(),
-          .batch = use.batch(),
-          .seed = use.seed()};
+// Such a command leaves the rank as it was when it throws, and the other ranks not waiting for it.
+bool may_be_declined(const Command& command) {
+  return command.has_load_side() || command.has_use_data() || command.has_save() ||
+         command.restore().trial();
 }
 
 PortKind port_kind(Command::Read::Ports ports) {
@@ -33,39 +31,57 @@ PortKind port_kind(Command::Read::Ports ports) {
 }  // namespace
 
 void Rank::obey(const Command& command, std::string_view attachment) {
+  for (const rpc::SmallTensor& tensor : command.tensors())
+    received_[tensor.piece().name()] = make_piece(tensor.piece(), tensor.data());
+  if (command.has_tensor()) {
+    received_[command.tensor().name()] = make_piece(command.tensor(), attachment);
+    return;
+  }
+  if (command.has_forget()) {
+    sides_.erase(command.forget().plan());
+    return;
+  }
   rpc::Report answer;
   answer.mutable_done();
+  std::string why_not;
+  try {
+    carry_out(command, attachment, answer);
+  } catch (const Error& error) {
+    if (!may_be_declined(command)) throw;
+    why_not = error.what();
+    note("declined a command: " + why_not);
+    answer.mutable_done()->set_declined(true);
+    answer.mutable_done()->set_bad_input(dynamic_cast<const ValueError*>(&error) != nullptr);
+  }
+  received_.clear();
+  uplink_.send(answer, why_not);
+}
+
+void Rank::carry_out(const Command& command, std::string_view attachment, rpc::Report& answer) {
   switch (command.kind_case()) {
-    case Command::kTensor:
-      received_[command.tensor().name()] = make_piece(command.tensor(), attachment).data;
-      return;
     case Command::kLoad:
-      load(attachment, answer);
-      break;
+      return load(attachment, answer);
     case Command::kStart:
-      start(command.start().threads(), command.start().nccl_id());
-      break;
+      return start(command.start().threads(), command.start().nccl_id());
+    case Command::kLoadSide:
+      return load_side(command.load_side().plan(), attachment);
     case Command::kUseData:
-      data_.emplace(data_options(command.use_data()));
-      break;
+      data_ = open_data(load_source(command.use_data()));
+      return;
     case Command::kWrite:
-      for (const auto& [name, value] : received_) executor().write(name, read_from(received_));
-      break;
+      return write(command.write().plan());
     case Command::kStep:
-      step(command.step().step(), command.step().update(), answer);
-      break;
+      return step(command.step(), answer);
     case Command::kRead:
-      read(port_kind(command.read().ports()));
-      break;
+      return read(command.read());
     case Command::kSave:
       save_rank(command.save().folder(), rank_, executor());
-      note("saved its share of " + command.save().folder());
-      break;
+      return note("saved its share of " + command.save().folder());
+    case Command::kRestore:
+      return restore(command.restore());
     default:
       throw Error("the coordinator sent a command that this worker does not know");
   }
-  received_.clear();
-  uplink_.send(answer);
 }
 
 void Rank::load(std::string_view bytes, rpc::Report& answer) {
@@ -98,15 +114,28 @@ void Rank::start(int threads, const std::string& nccl_id) {
             : fmt::format("ready, on {} thread(s)", threads));
 }
 
-void Rank::step(int64_t step, bool update, rpc::Report& answer) {
-  const StepStats stats = executor().run(
-      step, data_ && received_.empty() ? data_->reader(step) : read_from(received_), update);
+void Rank::load_side(int number, std::string_view bytes) {
+  auto plan = std::make_shared<const PlanData>(parse_plan(bytes));
+  check_plan(*plan);
+  sides_.try_emplace(number, std::move(plan), executor());
+  note(fmt::format("compiled side plan {}", number));
+}
+
+void Rank::write(int plan) {
+  for (const auto& [name, piece] : received_) executor(plan).write(name, received());
+}
+
+void Rank::step(const Command::Step& step, rpc::Report& answer) {
+  static const PortNames kScalars = {std::string(kLossOutput), std::string(kGradNormOutput),
+                                     std::string(kLearningRateOutput)};
+  if (step.reads_files() && !data_) throw Error("the coordinator named no data for its steps");
+  Executor& runner = executor(step.plan());
+  const StepStats stats =
+      runner.run(step.step(), step.reads_files() ? data_(step.step()) : received(), step.update(),
+                 step.lr() < 0 ? std::nullopt : std::optional(step.lr()));
   rpc::Report::Done& done = *answer.mutable_done();
-  for (const std::string_view name : {kLossOutput, kGradNormOutput, kLearningRateOutput}) {
-    for (const Piece& piece : executor().read(PortKind::kOutput, name)) {
-      (*done.mutable_scalars())[piece.name] = piece.data.get(0);
-    }
-  }
+  for (const Piece& piece : runner.read(PortKind::kOutput, kScalars))
+    (*done.mutable_scalars())[piece.name] = piece.data.get(0);
   done.set_compute_ms(stats.compute_ms);
   done.set_comm_wait_ms(stats.comm_wait_ms);
   done.set_data_wait_ms(stats.data_wait_ms);
@@ -115,17 +144,49 @@ void Rank::step(int64_t step, bool update, rpc::Report& answer) {
   done.set_peak_resident_bytes(peak_resident_bytes());
 }
 
-void Rank::read(PortKind kind) {
-  executor().read(kind, [&](const Piece& piece) {
+void Rank::read(const Command::Read& read) {
+  const auto send = [&](const Piece& piece) {
     rpc::Report report;
     *report.mutable_piece() = piece_header(piece.name, piece.data.dtype(), piece.shape, piece.box);
     uplink_.send(report, as_text(piece.data.bytes()));
-  });
+  };
+  executor(read.plan())
+      .read(port_kind(read.ports()), send, PortNames(read.names().begin(), read.names().end()));
 }
 
-Executor& Rank::executor() {
+void Rank::restore(const Command::Restore& restore) {
+  Checkpoint checkpoint(restore.folder());
+  std::set<std::string> written;
+  const auto take = [&](const std::string& name, const Box& box) {
+    if (restore.trial()) {
+      checkpoint.read(name, box);
+    } else if (written.insert(name).second) {
+      executor().write(name, checkpoint.reader());
+    }
+  };
+  executor().for_each_box(PortKind::kParameter, take);
+  if (restore.with_state()) executor().for_each_box(PortKind::kState, take);
+  if (!restore.trial()) note("loaded its share of " + restore.folder());
+}
+
+Executor& Rank::executor(int plan) {
   if (!executor_) throw Error("the coordinator sent work before it started this worker");
-  return *executor_;
+  if (plan == 0) return *executor_;
+  const auto side = sides_.find(plan);
+  if (side == sides_.end()) throw Error(fmt::format("this worker has no plan {}", plan));
+  return side->second;
+}
+
+Reader Rank::received() const {
+  return [this](const std::string& name, Box box) {
+    const auto found = received_.find(name);
+    if (found == received_.end() || found->second.box.size() != box.size())
+      throw Error(fmt::format("the coordinator did not send \"{}\"", name));
+    const Piece& piece = found->second;
+    for (size_t d = 0; d < box.size(); ++d)
+      box[d] = {box[d].begin - piece.box[d].begin, box[d].end - piece.box[d].begin};
+    return piece.data.slice(box);
+  };
 }
 
 }  // namespace shardwright::internal

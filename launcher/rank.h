@@ -1,12 +1,14 @@
 // What a worker does for each command.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string_view>
 
 #include "launcher/uplink.h"
-#include "runtime/data.h"
+#include "proto/worker.pb.h"
+#include "runtime/data_source.h"
 #include "runtime/executor.h"
 
 namespace shardwright::internal {
@@ -19,11 +21,16 @@ class Rank {
   void obey(const rpc::Command& command, std::string_view attachment);
 
  private:
+  void carry_out(const rpc::Command& command, std::string_view attachment, rpc::Report& answer);
   void load(std::string_view bytes, rpc::Report& answer);
   void start(int threads, const std::string& nccl_id);
-  void step(int64_t step, bool update, rpc::Report& answer);
-  void read(PortKind kind);
-  Executor& executor();
+  void load_side(int number, std::string_view bytes);
+  void write(int plan);
+  void step(const rpc::Command::Step& step, rpc::Report& answer);
+  void read(const rpc::Command::Read& read);
+  void restore(const rpc::Command::Restore& restore);
+  Executor& executor(int plan = 0);
+  Reader received() const;
 
   int rank_;
   Uplink& uplink_;
@@ -31,8 +38,9 @@ class Rank {
   std::unique_ptr<Device> device_;
   std::unique_ptr<Communicator> communicator_;
   std::optional<Executor> executor_;
-  std::optional<TokenData> data_;
-  Arrays received_;  // For the next Write or Step.
+  std::map<int, Executor> sides_;
+  StepReaders data_;
+  std::map<std::string, Piece> received_;  // For the next Write or Step.
 };
 
 }  // namespace shardwright::internal

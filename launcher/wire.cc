@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/types_proto.h"
 #include "launcher/endpoint.h"
-#include "parallel/types_proto.h"
 
 namespace shardwright::internal {
 
@@ -41,6 +41,45 @@ Piece make_piece(const rpc::Piece& header, std::string_view attachment) {
   std::copy(attachment.begin(), attachment.end(),
             reinterpret_cast<char*>(piece.data.bytes().data()));
   return piece;
+}
+
+rpc::Command::UseData store_source(const DataSource& source) {
+  rpc::Command::UseData use;
+  if (const auto* tokens = std::get_if<DataOptions>(&source)) {
+    for (const std::string& path : tokens->paths) use.add_paths(std::filesystem::absolute(path));
+    use.set_vocab(tokens->vocab);
+    use.set_seq(tokens->seq);
+    use.set_batch(tokens->batch);
+    use.set_seed(tokens->seed);
+    return use;
+  }
+  const auto& arrays = std::get<ArrayOptions>(source);
+  for (const ArrayInput& input : arrays.inputs) {
+    rpc::Command::UseData::Input& stored = *use.add_inputs();
+    stored.set_name(input.name);
+    stored.set_path(std::filesystem::absolute(input.path));
+    store_numbers(input.shape, stored.mutable_shape());
+    stored.set_batch_dim(input.batch_dim);
+  }
+  use.set_seed(arrays.seed);
+  use.set_shuffle(arrays.shuffle);
+  return use;
+}
+
+DataSource load_source(const rpc::Command::UseData& use) {
+  if (use.paths_size() > 0) {
+    return DataOptions{.paths = {use.paths().begin(), use.paths().end()},
+                       .vocab = use.vocab(),
+                       .seq = use.seq(),
+                       .batch = use.batch(),
+                       .seed = use.seed()};
+  }
+  ArrayOptions arrays{.seed = use.seed(), .shuffle = use.shuffle()};
+  for (const auto& input : use.inputs()) {
+    arrays.inputs.push_back(
+        {input.name(), input.path(), load_numbers(input.shape()), input.batch_dim()});
+  }
+  return arrays;
 }
 
 }  // namespace shardwright::internal

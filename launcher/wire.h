@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "proto/worker.pb.h"
+#include "runtime/data_source.h"
 #include "runtime/executor.h"
 
 namespace shardwright::internal {
@@ -51,5 +52,8 @@ rpc::Piece piece_header(const std::string& name, DType dtype, const Shape& shape
 
 // A header and an attachment that do not agree are an Error.
 Piece make_piece(const rpc::Piece& header, std::string_view attachment);
+
+rpc::Command::UseData store_source(const DataSource& source);
+DataSource load_source(const rpc::Command::UseData& use);
 
 }  // namespace shardwright::internal

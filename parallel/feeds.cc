@@ -12,16 +12,16 @@
 namespace shardwright::internal {
 namespace {
 
-// The input that a value has every element of, if there is one.
-const Node* input_behind(const Ir& graph, int value) {
+// The input or constant of integers that a value has every element of, if there is one.
+const Node* source_behind(const Ir& graph, int value) {
   const Node* node = &graph.producer(value);
   while (node->op->is(kFree) && node->inputs.size() == 1 &&
          element_count(graph.type(node->inputs[0]).shape) ==
              element_count(graph.type(node->outputs[0]).shape)) {
     node = &graph.producer(node->inputs[0]);
   }
-  return node->op->name == "Input" && is_integer(graph.type(node->outputs[0]).dtype) ? node
-                                                                                     : nullptr;
+  const bool is_given = node->op->name == "Input" || node->op->name == "Constant";
+  return is_given && is_integer(graph.type(node->outputs[0]).dtype) ? node : nullptr;
 }
 
 // The place and the text of the first integer that `is_sound` refuses.
@@ -44,16 +44,12 @@ std::vector<IdRange> find_id_ranges(const Planned& planned) {
   const Ir& graph = *planned.graph;
   std::vector<IdRange> ranges;
   for (const Node& node : graph.nodes) {
-    const bool gathers = node.op->name == "Gather";
-    if (!gathers && node.op->name != "CrossEntropy" && node.op->name != "NLLLoss") continue;
-    const Node* ids = input_behind(graph, node.inputs[1]);
-    if (ids == nullptr || !planned.places.contains(node.outputs[0])) continue;
-    const Shape& shape = graph.type(node.inputs[0]).shape;
-    const int64_t axis = gathers ? attr<int64_t>(node.attrs, "axis") : -1;
-    ranges.push_back({.input = ids->origin.name,
-                      .reader = describe(node.origin),
-                      .count = shape[axis < 0 ? axis + std::ssize(shape) : axis]});
-    if (!gathers) ranges.back().ignored = attr<int64_t>(node.attrs, "ignore_index");
+    if (!node.op->ids_fn || node.stand_in.value_or(-1) >= 0) continue;
+    const Ids ids = node.op->ids_fn(graph.types(node.inputs), node.attrs);
+    const Node* source = source_behind(graph, node.inputs[ids.input]);
+    if (source == nullptr || !planned.places.contains(node.outputs[0])) continue;
+    ranges.push_back(
+        {source->origin.name, describe(node.origin), ids.lowest, ids.count, ids.ignored});
   }
   return ranges;
 }
@@ -141,6 +137,13 @@ void check_needed_feeds(const Planned& planned, const Arrays& feeds) {
 void check_feeds(const Planned& planned, const Arrays& feeds) {
   for (const auto& [name, feed] : feeds) check_input_name(*planned.graph, name);
   check_needed_feeds(planned, feeds);
+}
+
+Array as_declared(const Planned& planned, size_t output, Array value) {
+  const DType declared = planned.graph->type(planned.outputs[output]).dtype;
+  if (planned.options.precision != Precision::kFp64 && value.dtype() != declared)
+    return value.cast(declared);
+  return value;
 }
 
 }  // namespace shardwright::internal

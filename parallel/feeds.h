@@ -1,4 +1,4 @@
-// What a plan asks of the arrays that it is given.
+// What a plan asks of the arrays that it is given, and the types of those that it gives.
 #pragma once
 
 #include <optional>
@@ -12,7 +12,7 @@ namespace shardwright::internal {
 
 struct Planned;
 
-// An input whose elements go, through views alone, to a table or a loss as ids.
+// An input or a constant whose elements go, through views alone, to a table or a loss as ids.
 struct IdRange {
   std::string input;
   std::string reader;  // As an error begins.
@@ -43,5 +43,8 @@ void check_ids(const Planned& planned, const std::string& name, const Array& val
 void check_needed_feeds(const Planned& planned, const Arrays& feeds);
 // The same, and every feed must be for an input of the plan's graph.
 void check_feeds(const Planned& planned, const Arrays& feeds);
+
+// An output in the type that its tensor has in the graph, unless the plan is for float64.
+Array as_declared(const Planned& planned, size_t output, Array value);
 
 }  // namespace shardwright::internal

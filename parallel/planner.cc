@@ -72,9 +72,13 @@ class Planner {
     planned_.warnings.insert(planned_.warnings.end(), pinned.warnings.begin(),
                              pinned.warnings.end());
     advance(std::move(pinned.graph));
+    open(Opening::kProducts);
     advance(apply_precision(*ir_, options_.precision));
-    if (options_.optimizer) add_training();
-    advance(open_composites(*ir_));
+    if (options_.optimizer) {
+      open(Opening::kNoGradient);
+      add_training();
+    }
+    open(Opening::kAll);
     advance(drop_unused(*ir_, result_values(), training_));
 
     Assignment assignment = assign_cuts(*ir_, pinned.pins, data.stage_ranks, data.micro_batches);
@@ -112,6 +116,10 @@ class Planner {
     for (int& value : user_values_) value = value < 0 ? -1 : next.map[value];
     for (SpreadPort& result : results_) result.value = next.map[result.value];
     ir_ = std::move(next.ir);
+  }
+
+  void open(Opening which) {
+    if (has_composites(*ir_, which)) advance(open_composites(*ir_, which));
   }
 
   void apply_mode() {
@@ -189,6 +197,11 @@ class Planner {
       planned_.inputs[port.name] = planned_.graph->type(planned_.graph->sources.at(port.name));
     }
     planned_.id_ranges = find_id_ranges(planned_);
+    for (const IdRange& range : planned_.id_ranges) {
+      const auto constant = planned_.graph->arrays.find(range.input);
+      if (constant == planned_.graph->arrays.end()) continue;
+      check_ids(planned_, range.input, *constant->second, "its constant indices");
+    }
   }
 
   Planned& planned_;

@@ -33,16 +33,12 @@ std::vector<bool> needed_nodes(const Ir& ir, const std::vector<int>& roots) {
 
 }  // namespace
 
-bool is_parameter_or_buffer(const Node& node) {
-  return node.op->name == "Parameter" || node.op->name == "Buffer";
-}
-
 Plan with_every_parameter(const Plan& plan) {
   const Planned& planned = PlanAccess::get(plan);
   const Places held = places_of_parameters(*planned.data);
   std::vector<int> unused;
   for (const auto& [name, value] : planned.graph->sources) {
-    if (is_parameter_or_buffer(planned.graph->producer(value)) && !held.contains(name))
+    if (is_variable(planned.graph->producer(value)) && !held.contains(name))
       unused.push_back(value);
   }
   if (unused.empty()) return plan;

@@ -13,9 +13,6 @@
 
 namespace shardwright::internal {
 
-// Whether it is a parameter or a buffer, which a job keeps from step to step.
-bool is_parameter_or_buffer(const Node& node);
-
 // The plan itself, or else one like it that also holds the parameters that its outputs do not need.
 Plan with_every_parameter(const Plan& plan);
 

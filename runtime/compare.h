@@ -8,6 +8,7 @@ namespace shardwright::internal {
 
 // As `verify`, on devices of the caller's choice.
 Verification compare_with_one_device(const Plan& plan, const Arrays& feeds, int steps,
-                                     const DeviceFactory& make_device);
+                                     const DeviceFactory& make_device,
+                                     const std::function<void()>& poll = {});
 
 }  // namespace shardwright::internal

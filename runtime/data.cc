@@ -4,42 +4,15 @@
 #include <xxhash.h>
 
 #include <algorithm>
-#include <bit>
 #include <memory>
 #include <utility>
 
 #include "core/error.h"
 #include "core/random.h"
 #include "runtime/boxes.h"
+#include "runtime/sample_order.h"
 
 namespace shardwright::internal {
-namespace {
-
-constexpr int kShuffleRounds = 8;
-
-uint64_t random_bits(uint64_t key, uint64_t epoch, uint64_t element) {
-  const auto words = philox(key, epoch, element);
-  return uint64_t{words[1]} << 32 | words[0];
-}
-
-// Element `index` of a permutation of [0, count). A Feistel network permutes the enclosing power of
-// four; applied again until the value is in range, it permutes the range, in under four tries on
-// average. It ends because the cycle through `index` comes back to `index`.
-uint64_t shuffled(uint64_t index, uint64_t count, uint64_t key, uint64_t epoch) {
-  const uint64_t half_bits = (std::bit_width(count - 1) + 1) / 2;
-  const uint64_t mask = (uint64_t{1} << half_bits) - 1;
-  do {
-    uint64_t left = index >> half_bits;
-    uint64_t right = index & mask;
-    for (uint64_t round = 0; round < kShuffleRounds; ++round) {
-      left = std::exchange(right, left ^ (random_bits(key, epoch, round << 32 | right) & mask));
-    }
-    index = left << half_bits | right;
-  } while (index >= count);
-  return index;
-}
-
-}  // namespace
 
 TokenData::TokenData(DataOptions options) : options_(std::move(options)) {
   if (options_.paths.empty()) throw ValueError("no data file was given");
@@ -59,7 +32,7 @@ TokenData::TokenData(DataOptions options) : options_(std::move(options)) {
   }
 }
 
-uint64_t TokenData::validate() const {
+uint64_t TokenData::validate(const std::function<void()>& poll) const {
   constexpr int64_t kStretch = 1 << 18;
   const std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> hash(XXH3_createState(),
                                                                       XXH3_freeState);
@@ -67,6 +40,7 @@ uint64_t TokenData::validate() const {
   std::vector<int32_t> stretch;
   for (const TokenFile& file : files_) {
     for (int64_t position = 0; position < file.size(); position += kStretch) {
+      if (poll) poll();
       stretch.resize(std::min(kStretch, file.size() - position));
       file.read(position, stretch);
       XXH3_64bits_update(hash.get(), stretch.data(), std::span(stretch).size_bytes());
@@ -104,9 +78,7 @@ int64_t TokenData::start_of_sample(int64_t sample) const {
   const int64_t spare = (tokens() - 1) % options_.seq;
   const uint64_t shift =
       random_bits(random_key(options_.seed, "$data.shift"), epoch, 0) % (spare + 1);
-  const uint64_t index =
-      shuffled(sample % count, count, random_key(options_.seed, "$data.order"), epoch);
-  return static_cast<int64_t>(shift + index * options_.seq);
+  return static_cast<int64_t>(shift) + shuffled_sample(sample, count, options_.seed) * options_.seq;
 }
 
 void TokenData::read(int64_t position, std::span<int32_t> tokens) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -32,7 +33,8 @@ class TokenData {
 
   // Reads every token, so call it once for a job. One outside the vocabulary is a ValueError that
   // names its file and position. Returns a hash of the tokens, whichever files hold them.
-  uint64_t validate() const;
+  // `poll` is called often meanwhile.
+  uint64_t validate(const std::function<void()>& poll = {}) const;
 
   // Boxes of "tokens" and "targets", int32 [batch, seq], in step `step`, counted from 1. This
   // object outlives the reader.

@@ -11,6 +11,9 @@
 
 namespace shardwright::internal {
 
+// The vocabulary of a model that does not show one.
+constexpr int64_t kAnyVocab = INT32_MAX;
+
 class TokenFile {
  public:
   // A file that is missing, empty or malformed is a ValueError.

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
-#include <charconv>
 #include <set>
 
 #include "core/files.h"
+#include "runtime/npy.h"
 
 namespace shardwright::internal {
 namespace {
@@ -16,7 +16,6 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::string_view_literals;
 
-constexpr std::string_view kNpyMagic = "\x93NUMPY";
 constexpr std::string_view kMegatronMagic = "MMIDIDX\0\0"sv;
 
 bool is_there(const fs::path& path) {
@@ -56,64 +55,24 @@ void check_size(const fs::path& path, std::string_view bytes, const TokenEncodin
   }
 }
 
-// The text after `'key':` in a .npy header, which is a Python dictionary.
-std::string_view npy_field(const fs::path& path, std::string_view header, std::string_view key) {
-  const size_t colon = header.find(':', header.find(key));
-  const size_t value = header.find_first_not_of(": ", colon);
-  if (value == std::string_view::npos)
-    refuse_file(path, fmt::format("has no '{}' in its header", key));
-  return header.substr(value);
-}
-
-// Sets the count and the column height.
-void read_npy_shape(const fs::path& path, std::string_view header, TokenEncoding& encoding) {
-  std::string_view text = npy_field(path, header, "shape");
-  text = text.substr(0, text.find(')'));
-  std::vector<int64_t> shape;
-  encoding.count = 1;
-  for (size_t at = 0; (at = text.find_first_not_of("(, ", at)) != std::string_view::npos;) {
-    const auto [end, error] =
-        std::from_chars(&text[at], text.data() + text.size(), shape.emplace_back());
-    if (error != std::errc() || shape.back() < 0 ||
-        __builtin_mul_overflow(encoding.count, shape.back(), &encoding.count)) {
-      refuse_file(path, "has a damaged shape in its header");
-    }
-    at = end - text.data();
+TokenEncoding npy_encoding(const fs::path& path, std::string_view bytes) {
+  const NpyHeader header = read_npy_header(path, bytes);
+  if (!header.dtype || !is_integer(*header.dtype)) {
+    refuse_file(path, fmt::format("has elements of type '{}', and tokens must be integers",
+                                  header.type_text));
   }
+  const Shape& shape = header.shape;
   if (shape.size() != 1 && shape.size() != 2) {
     refuse_file(path,
                 fmt::format("has {} dimensions, and an array of tokens has 1 or 2", shape.size()));
   }
-  if (shape.size() == 2 && npy_field(path, header, "fortran_order").starts_with("True")) {
-    encoding.column_height = shape[0];
-  }
-}
-
-TokenEncoding npy_encoding(const fs::path& path, std::string_view bytes) {
-  if (!bytes.starts_with(kNpyMagic))
-    refuse_file(path, "is not a NumPy array file, as numpy.save writes");
-  if (bytes.size() < 12) refuse_file(path, "ends within its header");
-  const int version = static_cast<unsigned char>(bytes[6]);
-  if (version < 1 || version > 3)
-    refuse_file(path, fmt::format("has the unknown .npy version {}", version));
-  const int64_t start = version == 1 ? 10 : 12;
-  const int64_t length =
-      version == 1 ? number_at<uint16_t>(bytes, 8) : number_at<uint32_t>(bytes, 8);
-  if (start + length > std::ssize(bytes)) refuse_file(path, "ends within its header");
-  const std::string_view header = bytes.substr(start, length);
-
-  std::string_view type = npy_field(path, header, "descr").substr(1);
-  type = type.substr(0, type.find_first_of("'\""));
-  if (type.size() != 3 || (type[1] != 'i' && type[1] != 'u') ||
-      "1248"sv.find(type[2]) == std::string_view::npos) {
-    refuse_file(path,
-                fmt::format("has elements of type '{:.16}', and tokens must be integers", type));
-  }
-  TokenEncoding encoding = {.offset = start + length,
-                            .width = type[2] - '0',
-                            .is_signed = type[1] == 'i',
-                            .big_endian = type[0] == '>'};
-  read_npy_shape(path, header, encoding);
+  const TokenEncoding encoding = {
+      .offset = header.offset,
+      .count = element_count(shape),
+      .width = size_of(*header.dtype),
+      .is_signed = !is_unsigned(*header.dtype),
+      .big_endian = header.big_endian,
+      .column_height = shape.size() == 2 && header.by_columns ? shape[0] : 1};
   check_size(path, bytes, encoding, "its header");
   return encoding;
 }

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/op.h"
+#include "core/optim.h"
 #include "runtime/rank_program.h"
 
 namespace shardwright::internal {
@@ -40,16 +41,33 @@ int64_t bytes_of(const Collective& collective, int64_t members) {
   return bytes;
 }
 
+bool is_written_once(PortKind kind) {
+  return kind == PortKind::kParameter || kind == PortKind::kState || kind == PortKind::kConstant;
+}
+
+bool is_picked(const Port& port, PortKind kind, const PortNames& names) {
+  return port.kind == kind && (names.empty() || names.contains(port.name));
+}
+
+int turns_of(const Port& port, const PlanData& plan) {
+  return has_time(cut_axes(port.layout)) ? plan.micro_batches : 1;
+}
+
 }  // namespace
 
 struct Executor::State {
-  State(std::shared_ptr<const PlanData> data, Device& device, Communicator& communicator)
+  State(std::shared_ptr<const PlanData> data, Device& device, Communicator& communicator,
+        RankProgram* host)
       : plan(std::move(data)),
         device(device),
         communicator(communicator),
         rank(communicator.rank() % plan->stage_ranks),
         stage(plan->stage_of(communicator.rank())),
-        program(*plan, device, communicator) {}
+        program(*plan, device, communicator, host) {
+    for (size_t p = 0; p < stage.ports.size(); ++p) {
+      if (is_written_once(stage.ports[p].kind)) lasting.emplace(stage.ports[p].name, p);
+    }
+  }
 
   void run(const std::vector<Step>& steps, StepStats& stats) {
     for (const Step& step : steps) {
@@ -75,14 +93,22 @@ struct Executor::State {
 
   void write_port(size_t p, const Reader& reader) {
     const Port& port = stage.ports[p];
-    for (int t = 0; t < (has_time(cut_axes(port.layout)) ? plan->micro_batches : 1); ++t) {
+    const auto read = [&](const ShardBox& box) {
+      Array part = reader(port.name, box.global);
+      if (part.shape() != shape_of(box.global))
+        throw Error(fmt::format("a part of \"{}\" came in the wrong shape", port.name));
+      if (part.dtype() != port.dtype) part = part.cast(port.dtype);
+      return part;
+    };
+    for (int t = 0; t < turns_of(port, *plan); ++t) {
       const std::vector<ShardBox> boxes = shard_boxes(port.layout, {rank, t});
       if (boxes.empty()) continue;
-      Array shard(port.dtype, local_shape(port.layout, {rank, t}));
-      for (const ShardBox& box : boxes) {
-        const Array part = reader(port.name, box.global);
-        shard.assign(box.local, part.dtype() == port.dtype ? part : part.cast(port.dtype));
+      if (boxes.size() == 1) {
+        device.upload(program.port_address(p, t), read(boxes[0]).bytes());
+        continue;
       }
+      Array shard(port.dtype, local_shape(port.layout, {rank, t}));
+      for (const ShardBox& box : boxes) shard.assign(box.local, read(box));
       device.upload(program.port_address(p, t), shard.bytes());
     }
   }
@@ -93,6 +119,7 @@ struct Executor::State {
   int rank;  // Within its stage.
   const Stage& stage;
   RankProgram program;
+  std::multimap<std::string_view, size_t> lasting;  // Ports by name.
 };
 
 Executor::Executor(std::shared_ptr<const PlanData> plan, Device& device,
@@ -101,19 +128,27 @@ Executor::Executor(std::shared_ptr<const PlanData> plan, Device& device,
     throw PlanError(fmt::format("the plan is for {} ranks, but the job has {}", plan->ranks(),
                                 communicator.size()));
   }
-  state_ = std::make_unique<State>(std::move(plan), device, communicator);
+  state_ = std::make_unique<State>(std::move(plan), device, communicator, nullptr);
   StepStats unused;
   state_->run(state_->program.init(), unused);
   device.synchronize();
 }
 
+Executor::Executor(std::shared_ptr<const PlanData> plan, Executor& host) {
+  State& other = *host.state_;
+  if (plan->ranks() != other.plan->ranks() || plan->stage_ranks != other.plan->stage_ranks)
+    throw PlanError("a side plan must have the ranks and the stages of the running plan");
+  state_ =
+      std::make_unique<State>(std::move(plan), other.device, other.communicator, &other.program);
+}
+
 Executor::~Executor() = default;
 
-StepStats Executor::run(int64_t step, const Reader& feeds, bool update) {
+StepStats Executor::run(int64_t step, const Reader& feeds, bool update, std::optional<double> lr) {
   StepStats stats;
   const Reader with_step = [&](const std::string& name, const Box& box) {
-    return name == kStepInput ? Array(DType::kInt64, {}, {static_cast<double>(step)})
-                              : feeds(name, box);
+    if (name == kStepInput) return Array::of<int64_t>({}, {step});
+    return name == kGivenRateInput ? Array::of<double>({}, {lr.value_or(-1)}) : feeds(name, box);
   };
   {
     const Timer timer(stats.data_wait_ms);
@@ -131,13 +166,11 @@ StepStats Executor::run(int64_t step, const Reader& feeds, bool update) {
   return stats;
 }
 
-void Executor::read(PortKind kind, const std::function<void(Piece)>& take, std::string_view name) {
+void Executor::read(PortKind kind, const std::function<void(Piece)>& take, const PortNames& names) {
   const Holder holder{state_->rank, 0};
   for (size_t p = 0; p < state_->stage.ports.size(); ++p) {
     const Port& port = state_->stage.ports[p];
-    if (port.kind != kind || (!name.empty() && port.name != name) ||
-        !is_first_replica(port.layout, holder.rank))
-      continue;
+    if (!is_picked(port, kind, names) || !is_first_replica(port.layout, holder.rank)) continue;
     const std::vector<ShardBox> boxes = shard_boxes(port.layout, holder);
     if (boxes.empty()) continue;
     Array shard(port.dtype, local_shape(port.layout, holder));
@@ -151,18 +184,24 @@ void Executor::read(PortKind kind, const std::function<void(Piece)>& take, std::
   }
 }
 
-std::vector<Piece> Executor::read(PortKind kind, std::string_view name) {
+std::vector<Piece> Executor::read(PortKind kind, const PortNames& names) {
   std::vector<Piece> pieces;
   read(
-      kind, [&](Piece piece) { pieces.push_back(std::move(piece)); }, name);
+      kind, [&](Piece piece) { pieces.push_back(std::move(piece)); }, names);
   return pieces;
 }
 
 void Executor::write(std::string_view name, const Reader& reader) {
-  for (size_t p = 0; p < state_->stage.ports.size(); ++p) {
-    const Port& port = state_->stage.ports[p];
-    if (port.name == name && (port.kind == PortKind::kParameter || port.kind == PortKind::kState))
-      state_->write_port(p, reader);
+  const auto [first, last] = state_->lasting.equal_range(name);
+  for (auto port = first; port != last; ++port) state_->write_port(port->second, reader);
+}
+
+void Executor::for_each_box(PortKind kind,
+                            const std::function<void(const std::string&, const Box&)>& take) const {
+  for (const Port& port : state_->stage.ports) {
+    if (port.kind != kind) continue;
+    for (const ShardBox& box : shard_boxes(port.layout, {state_->rank, 0}))
+      take(port.name, box.global);
   }
 }
 
@@ -175,11 +214,41 @@ Reader read_from(const Arrays& arrays) {
   };
 }
 
-void assemble(const std::vector<Piece>& pieces, Arrays& arrays) {
-  for (const Piece& piece : pieces) {
+void assemble(std::vector<Piece> pieces, Arrays& arrays) {
+  for (Piece& piece : pieces) {
+    if (piece.data.shape() == piece.shape) {
+      arrays.insert_or_assign(piece.name, std::move(piece.data));
+      continue;
+    }
     arrays.try_emplace(piece.name, piece.data.dtype(), piece.shape)
         .first->second.assign(piece.box, piece.data);
   }
+}
+
+void add_empty_ports(const PlanData& plan, PortKind kind, const PortNames& names, Arrays& arrays) {
+  for (const Stage& stage : plan.stages) {
+    for (const Port& port : stage.ports) {
+      if (is_picked(port, kind, names))
+        arrays.try_emplace(port.name, port.dtype, global_shape(port.layout));
+    }
+  }
+}
+
+std::map<std::string, Box, std::less<>> needed_boxes(const PlanData& plan, int rank) {
+  std::map<std::string, Box, std::less<>> needed;
+  for (const Port& port : plan.stage_of(rank).ports) {
+    if (port.kind != PortKind::kFeed && !is_written_once(port.kind)) continue;
+    for (int t = 0; t < turns_of(port, plan); ++t) {
+      for (const ShardBox& box : shard_boxes(port.layout, {rank % plan.stage_ranks, t})) {
+        Box& around = needed.try_emplace(port.name, box.global).first->second;
+        for (size_t d = 0; d < around.size(); ++d) {
+          around[d] = {std::min(around[d].begin, box.global[d].begin),
+                       std::max(around[d].end, box.global[d].end)};
+        }
+      }
+    }
+  }
+  return needed;
 }
 
 }  // namespace shardwright::internal

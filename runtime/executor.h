@@ -1,9 +1,10 @@
 // Runs one rank's part of a plan.
 #pragma once
 
-#include <atomic>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -28,8 +29,16 @@ using Reader = std::function<Array(const std::string& name, const Box& box)>;
 // A reader of whole arrays, which must outlive it.
 Reader read_from(const Arrays& arrays);
 
+// Some of the ports of one kind. None means all.
+using PortNames = std::set<std::string, std::less<>>;
+
 // Adds pieces to whole arrays, making those that are not there yet.
-void assemble(const std::vector<Piece>& pieces, Arrays& arrays);
+void assemble(std::vector<Piece> pieces, Arrays& arrays);
+// Adds the ports that have no elements, and so come in no piece.
+void add_empty_ports(const PlanData& plan, PortKind kind, const PortNames& names, Arrays& arrays);
+
+// For each tensor that is written to a rank from outside: the least box around what it needs.
+std::map<std::string, Box, std::less<>> needed_boxes(const PlanData& plan, int rank);
 
 // What a rank did in one step, counted as it ran.
 struct StepStats {
@@ -45,19 +54,28 @@ class Executor {
   // Connects the communicator, so every rank constructs at the same time. Allocates the arena,
   // compiles, and initialises the parameters and the optimizer's state. `plan` has been checked.
   Executor(std::shared_ptr<const PlanData> plan, Device& device, Communicator& communicator);
+  // The same for a side plan, which reads the parameters of `host`. That outlives it.
+  Executor(std::shared_ptr<const PlanData> plan, Executor& host);
   ~Executor();
 
   // Runs step number `step`, counted from 1, and waits for it. Without `update`, parameters and
-  // state do not change. Nor do they if the gradient norm is not finite.
-  StepStats run(int64_t step, const Reader& feeds, bool update = true);
+  // state do not change. Nor do they if the gradient norm is not finite. An `lr` stands for the
+  // optimizer's.
+  StepStats run(int64_t step, const Reader& feeds, bool update = true,
+                std::optional<double> lr = std::nullopt);
 
   // Calls `take` with each piece that this rank holds of each port of that kind, and that no lower
-  // rank holds. Over all ranks, every element comes exactly once. A `name` picks one port.
-  void read(PortKind kind, const std::function<void(Piece)>& take, std::string_view name = {});
-  std::vector<Piece> read(PortKind kind, std::string_view name = {});
+  // rank holds. Over all ranks, every element comes exactly once.
+  void read(PortKind kind, const std::function<void(Piece)>& take, const PortNames& names = {});
+  std::vector<Piece> read(PortKind kind, const PortNames& names = {});
 
-  // Overwrites this rank's share of a parameter or of the optimizer's state, if it has one.
+  // Overwrites this rank's share of a parameter, a constant or the optimizer's state, if it has
+  // one.
   void write(std::string_view name, const Reader& reader);
+
+  // Calls `take` with each box that this rank holds of each port of that kind.
+  void for_each_box(PortKind kind,
+                    const std::function<void(const std::string&, const Box&)>& take) const;
 
  private:
   struct State;

@@ -1,6 +1,10 @@
 #include "runtime/local_job.h"
 
+#include <fmt/format.h>
+
+#include <chrono>
 #include <exception>
+#include <future>
 #include <mutex>
 #include <thread>
 
@@ -16,7 +20,12 @@ struct LocalJob::Rank {
   StepStats stats;
 };
 
-LocalJob::LocalJob(Plan plan, const DeviceFactory& make_device) : plan_(std::move(plan)) {
+LocalJob::LocalJob(Plan plan, const DeviceFactory& make_device, std::function<void()> poll)
+    : plan_(std::move(plan)), poll_(std::move(poll)) {
+  if (plan_.devices() > kMaxThreadRanks) {
+    throw ValueError(fmt::format("the plan has {} devices, and one process runs at most {} ranks",
+                                 plan_.devices(), kMaxThreadRanks));
+  }
   const Planned& planned = PlanAccess::get(plan_);
   const int threads =
       std::max(1, static_cast<int>(std::thread::hardware_concurrency()) / plan_.devices());
@@ -38,21 +47,31 @@ LocalJob::~LocalJob() = default;
 
 // The first error is the cause; those of the ranks that it stops are not.
 void LocalJob::on_every_rank(const std::function<void(Rank&)>& work) {
+  constexpr std::chrono::milliseconds kPollInterval(50);
   std::once_flag once;
   std::exception_ptr error;
-  {
-    std::vector<std::jthread> threads;
-    for (Rank& rank : ranks_) {
-      threads.emplace_back([&] {
-        try {
-          work(rank);
-        } catch (...) {
-          std::call_once(once, [&] { error = std::current_exception(); });
-          rank.communicator->abort();
-        }
-      });
+  const auto guarded = [&](Rank& rank, const auto& action) {
+    try {
+      action();
+    } catch (...) {
+      std::call_once(once, [&] { error = std::current_exception(); });
+      rank.communicator->abort();
     }
-  }
+  };
+  std::vector<std::future<void>> threads;
+  threads.reserve(ranks_.size());
+  guarded(ranks_[0], [&] {
+    for (Rank& rank : ranks_) {
+      threads.push_back(
+          std::async(std::launch::async, [&] { guarded(rank, [&] { work(rank); }); }));
+    }
+    if (!poll_) return;
+    poll_();
+    for (const std::future<void>& thread : threads) {
+      while (thread.wait_for(kPollInterval) == std::future_status::timeout) poll_();
+    }
+  });
+  threads.clear();
   if (error) std::rethrow_exception(error);
 }
 
@@ -69,6 +88,7 @@ std::vector<StepStats> LocalJob::run(const Arrays& feeds, bool update) {
 Arrays LocalJob::read(PortKind kind) {
   Arrays arrays;
   for (Rank& rank : ranks_) assemble(rank.executor->read(kind), arrays);
+  add_empty_ports(*PlanAccess::get(plan_).data, kind, {}, arrays);
   return arrays;
 }
 

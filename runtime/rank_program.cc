@@ -24,16 +24,23 @@ std::byte* first_element(std::byte* buffer, const View& view) {
 
 }  // namespace
 
-RankProgram::RankProgram(const PlanData& plan, Device& device, Communicator& communicator)
+RankProgram::RankProgram(const PlanData& plan, Device& device, Communicator& communicator,
+                         RankProgram* host)
     : plan_(plan),
       program_(plan.program_of(communicator.rank())),
       stage_(communicator.rank() / plan.stage_ranks),
-      rank_(communicator.rank() % plan.stage_ranks) {
-  check_ports();
+      rank_(communicator.rank() % plan.stage_ranks),
+      host_(host),
+      groups_(host != nullptr ? host->groups_ : std::make_shared<std::vector<AxisList>>()),
+      starts_(program_.buffers.size()) {
+  // First, so that a rank that fails below leaves none waiting for it.
   connect(communicator);
-  arena_ = device.allocate(std::max(program_.arena_bytes, kBufferAlignment));
+  check_ports();
+  if (host_ != nullptr) borrow_parameters();
+  allocate(device);
   compile(device);
   for (const Entry& entry : program_.order) {
+    if (!runs(entry)) continue;
     const Task& task = program_.tasks[entry.task];
     std::vector<Step>& steps = task.phase == Phase::kInit     ? init_
                                : task.phase == Phase::kUpdate ? update_
@@ -68,27 +75,67 @@ void RankProgram::check_ports() const {
 
 // Every stage is divided in each way that any stage needs, since all ranks connect together.
 void RankProgram::connect(Communicator& communicator) {
-  std::vector<std::vector<int>> members;
+  std::vector<AxisList>& groups = *groups_;
+  const size_t connected = groups.size();
   for (const Transfer& transfer : plan_.transfers) {
-    if (!is_named(transfer.kind) ||
-        std::find(groups_.begin(), groups_.end(), transfer.group) != groups_.end())
-      continue;
-    groups_.push_back(transfer.group);
-    members.push_back(group_of(rank_, transfer.group));
+    if (is_named(transfer.kind) && std::ranges::find(groups, transfer.group) == groups.end())
+      groups.push_back(transfer.group);
+  }
+  if (host_ != nullptr && groups.size() == connected) return;
+  std::vector<std::vector<int>> members;
+  for (const AxisList& group : groups) {
+    members.push_back(group_of(rank_, group));
     for (int& member : members.back()) member += stage_ * plan_.stage_ranks;
   }
   communicator.connect(members);
 }
 
+void RankProgram::borrow_parameters() {
+  const std::vector<Port>& hosts = host_->plan_.stages[host_->stage_].ports;
+  std::map<std::string_view, size_t> lent;
+  for (size_t p = 0; p < hosts.size(); ++p) {
+    if (hosts[p].kind == PortKind::kParameter) lent[hosts[p].name] = p;
+  }
+  const std::vector<Port>& ports = plan_.stages[stage_].ports;
+  for (size_t p = 0; p < ports.size(); ++p) {
+    if (ports[p].kind != PortKind::kParameter) continue;
+    const auto found = lent.find(ports[p].name);
+    if (found == lent.end() || hosts[found->second] != ports[p])
+      refuse_plan(fmt::format("\"{}\" does not lie as the running plan has it", ports[p].name));
+    starts_[program_.port_buffers[p]] = host_->port_address(found->second, 0);
+  }
+}
+
+// A parameter shares its memory with nothing, so the arena closes up where a borrowed one would be.
+void RankProgram::allocate(Device& device) {
+  std::map<int64_t, int64_t> gaps = {{0, 0}};  // By their ends: the bytes of all gaps up to there.
+  for (size_t b = 0; b < starts_.size(); ++b) {
+    const Allocation& buffer = program_.buffers[b];
+    if (starts_[b] != nullptr) gaps[buffer.offset + buffer.bytes] += buffer.bytes;
+  }
+  int64_t saved = 0;
+  for (auto& [end, bytes] : gaps) bytes = saved += bytes;
+  arena_ = device.allocate(std::max(program_.arena_bytes - saved, kBufferAlignment));
+  for (size_t b = 0; b < starts_.size(); ++b) {
+    const int64_t offset = program_.buffers[b].offset;
+    if (starts_[b] == nullptr)
+      starts_[b] = arena_->data() + offset - std::prev(gaps.upper_bound(offset))->second;
+  }
+}
+
+bool RankProgram::runs(const Entry& entry) const {
+  return host_ == nullptr || program_.tasks[entry.task].phase != Phase::kInit;
+}
+
 void RankProgram::compile(Device& device) {
   std::vector<const Call*> calls;
-  for (const Call& call : program_.calls) {
-    if (call.kind != CallKind::kTransfer) calls.push_back(&call);
-  }
   for (const Entry& entry : program_.order) {
+    if (!runs(entry)) continue;
     for (const Instruction& instruction : program_.tasks[entry.task].instructions) {
-      if (instruction.kind != Instruction::Kind::kStart) continue;
       const Call& call = program_.calls[instruction.call];
+      if (instruction.kind == Instruction::Kind::kLaunch && kernels_.try_emplace(&call).second)
+        calls.push_back(&call);
+      if (instruction.kind != Instruction::Kind::kStart) continue;
       std::unique_ptr<Route>& route = routes_[{instruction.call, entry.micro_batch}];
       if (route) continue;
       route = std::make_unique<Route>(route_of(transfer_of(plan_, call), plan_.stage_ranks, stage_,
@@ -104,7 +151,8 @@ void RankProgram::compile(Device& device) {
 }
 
 std::byte* RankProgram::address(int buffer, int micro_batch) const {
-  return arena_->data() + offset_of(program_.buffers[buffer], micro_batch);
+  const Allocation& allocation = program_.buffers[buffer];
+  return starts_[buffer] + (offset_of(allocation, micro_batch) - allocation.offset);
 }
 
 Operands RankProgram::operands_of(Run run) const {
@@ -154,8 +202,8 @@ Exchange RankProgram::exchange_of(Run run) const {
                         .combiner = transfer.from.combiner,
                         .count = route.count};
   if (is_named(transfer.kind)) {
-    collective.group = static_cast<int>(std::find(groups_.begin(), groups_.end(), transfer.group) -
-                                        groups_.begin());
+    collective.group =
+        static_cast<int>(std::ranges::find(*groups_, transfer.group) - groups_->begin());
     collective.send = data_of(route.sends[0]);
     collective.receive = data_of(route.receives[0]);
   } else {

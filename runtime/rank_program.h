@@ -43,8 +43,10 @@ using Step = std::variant<Launch, Start, Wait>;
 
 class RankProgram {
  public:
-  // Connects the communicator. The arguments outlive the program.
-  RankProgram(const PlanData& plan, Device& device, Communicator& communicator);
+  // Connects the communicator. The arguments outlive the program. That of a side plan has a
+  // `host`, whose parameters it reads where they lie, and no `init`.
+  RankProgram(const PlanData& plan, Device& device, Communicator& communicator,
+              RankProgram* host = nullptr);
   ~RankProgram();
 
   const std::vector<Step>& init() const { return init_; }
@@ -60,7 +62,10 @@ class RankProgram {
   using Run = std::pair<int, int>;  // A call and a micro-batch.
 
   void connect(Communicator& communicator);
+  void borrow_parameters();
+  void allocate(Device& device);
   void compile(Device& device);
+  bool runs(const Entry& entry) const;
   void check_ports() const;
   std::byte* address(int buffer, int micro_batch) const;
   Operands operands_of(Run run) const;
@@ -70,8 +75,10 @@ class RankProgram {
   const Program& program_;
   int stage_;
   int rank_;  // Within the stage.
-  std::vector<AxisList> groups_;
+  RankProgram* host_;
+  std::shared_ptr<std::vector<AxisList>> groups_;  // Those of the communicator, so the host's too.
   std::unique_ptr<Buffer> arena_;
+  std::vector<std::byte*> starts_;  // Of each buffer.
   std::map<Run, std::unique_ptr<Route>> routes_;
   std::map<const Call*, std::shared_ptr<Kernel>> kernels_;
   std::map<Run, Exchange> exchanges_;

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 
+#include "kernels/devices.h"
 #include "parallel/planned.h"
 #include "runtime/compare.h"
 
@@ -60,17 +61,18 @@ std::shared_ptr<const Ir> plain(const Ir& graph) {
 }  // namespace
 
 Verification compare_with_one_device(const Plan& plan, const Arrays& feeds, int steps,
-                                     const DeviceFactory& make_device) {
+                                     const DeviceFactory& make_device,
+                                     const std::function<void()>& poll) {
   if (steps < 1) throw ValueError(fmt::format("verify needs at least 1 step, not {}", steps));
   const Planned& planned = PlanAccess::get(plan);
   check_feeds(planned, feeds);
   PlanOptions options = planned.options;
   options.device = DeviceKind::kCpu;
   options.precision = Precision::kFp64;
-  LocalJob spread(make_plan(planned.graph, planned.outputs, options), make_device);
+  LocalJob spread(make_plan(planned.graph, planned.outputs, options), make_device, poll);
   options.mode = Mode::kStandAlone;
   options.num_micro_batches = 1;
-  LocalJob single(make_plan(plain(*planned.graph), planned.outputs, options), make_device);
+  LocalJob single(make_plan(plain(*planned.graph), planned.outputs, options), make_device, poll);
 
   Verification result;
   for (int step = 1; step <= steps; ++step) {
@@ -102,17 +104,45 @@ Verification compare_with_one_device(const Plan& plan, const Arrays& feeds, int 
 
 }  // namespace internal
 
-Verification verify(const Plan& plan, const Arrays& feeds, int steps) {
-  return internal::compare_with_one_device(plan, feeds, steps, {});
+Verification verify(const Plan& plan, const Arrays& feeds, int steps,
+                    const std::function<void()>& poll) {
+  return internal::compare_with_one_device(plan, feeds, steps, {}, poll);
 }
 
 std::vector<Array> forward(const std::vector<Tensor>& outputs, const Arrays& feeds, int devices) {
-  internal::LocalJob job(plan(outputs, {.devices = devices}));
-  job.run(feeds);
+  return forward(plan(outputs, {.devices = devices}), feeds);
+}
+
+std::vector<Array> forward(const std::vector<Tensor>& outputs, const Arrays& feeds,
+                           const PlanOptions& options) {
+  PlanOptions untrained = options;
+  untrained.optimizer.reset();
+  return forward(plan(outputs, untrained), feeds);
+}
+
+std::vector<Array> forward(const Plan& plan, const Arrays& feeds,
+                           const std::function<void()>& poll) {
+  const internal::Planned& planned = internal::PlanAccess::get(plan);
+  if (planned.options.optimizer)
+    throw ValueError("forward needs a plan with no optimizer. Launch this one to train it.");
+  internal::DeviceFactory make_device;
+  if (planned.options.device == DeviceKind::kCuda) {
+    const int gpus = internal::cuda_device_count();
+    if (plan.devices() > 1 || gpus == 0) {
+      throw ValueError(fmt::format(
+          "forward runs on the CPU or on one GPU, but the plan needs {} GPU(s) and this host has "
+          "{}. Plan for the CPU, or launch the plan and call evaluate.",
+          plan.devices(), gpus));
+    }
+    make_device = [] { return internal::make_cuda_device(0); };
+  }
+  check_feeds(planned, feeds);
+  internal::LocalJob job(plan, make_device, poll);
+  job.run(feeds, /*update=*/false);
   Arrays named = job.read(internal::PortKind::kOutput);
   std::vector<Array> results;
-  for (size_t i = 0; i < outputs.size(); ++i)
-    results.push_back(std::move(named.at(internal::output_name(i))));
+  for (size_t i = 0; i < planned.outputs.size(); ++i)
+    results.push_back(as_declared(planned, i, std::move(named.at(internal::output_name(i)))));
   return results;
 }
 

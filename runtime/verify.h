@@ -1,6 +1,7 @@
 // Running a plan in this process, with ranks as threads.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -19,11 +20,19 @@ struct Verification {
 };
 
 // Plans the same graph in float64 for the CPU, once as `plan` spreads it and once for one device,
-// and compares them over `steps` steps on `feeds`.
-Verification verify(const Plan& plan, const Arrays& feeds, int steps = 1);
+// and compares them over `steps` steps on `feeds`. `poll` is called about every 50 ms while the
+// ranks run, and what it throws leaves the call.
+Verification verify(const Plan& plan, const Arrays& feeds, int steps = 1,
+                    const std::function<void()>& poll = {});
 
 // Computes `outputs` on the CPU, with dropout off.
 std::vector<Array> forward(const std::vector<Tensor>& outputs, const Arrays& feeds,
                            int devices = 1);
+// The same under any options; their optimizer is ignored. A GPU can be used with one device only.
+std::vector<Array> forward(const std::vector<Tensor>& outputs, const Arrays& feeds,
+                           const PlanOptions& options);
+// The outputs of a plan that has no optimizer.
+std::vector<Array> forward(const Plan& plan, const Arrays& feeds,
+                           const std::function<void()>& poll = {});
 
 }  // namespace shardwright

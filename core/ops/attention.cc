@@ -40,7 +40,7 @@ Rule attention_rule(const Types& inputs, const Types& /*outputs*/) {
   const int batch = rule.add(q[0]);
   const int key_head = rule.add(k[2]);
   std::vector<int> head = {key_head};
-  if (q[2] != k[2]) head.push_back(rule.add(q[2] / k[2]));
+  if (q[2] != k[2] && k[2] > 0) head.push_back(rule.add(q[2] / k[2]));
   const int seq = rule.add(q[1], false);
   const int size = rule.add(q[3], false);
   const Rule::Dims queries = {{batch}, {seq}, head, {size}};
@@ -67,7 +67,7 @@ struct Unfused {
         scale(attr<double>(attrs, "scale")),
         narrow(q.dtype()),
         wide(widen(narrow)),
-        scores(einsum("bskgd,btkd->bkgst", grouped(q), k, wide) * scale) {
+        scores(product("bskgd,btkd->bkgst", grouped(q), k, wide) * scale) {
     if (!attr<bool>(attrs, "causal")) return;
     const Tensor position = iota(q, shape[1], DType::kInt32);
     scores = ops::where(position <= position.reshape({shape[1], 1}), scores,
@@ -94,7 +94,7 @@ Tensors pure_attention(const Tensors& x, const Attrs& attrs) {
   const Tensor weights = ops::exp(u.scores - top);
   const Tensor total = weights.sum({-1}, true);
   const Tensor mixed =
-      einsum("bkgst,btkd->bskgd", converted(weights / total, u.narrow), x[2], u.narrow);
+      product("bkgst,btkd->bskgd", converted(weights / total, u.narrow), x[2], u.narrow);
   return {mixed.reshape(u.shape),
           (top + ops::log(total)).reshape({u.shape[0], u.shape[2], u.shape[1]})};
 }
@@ -103,12 +103,12 @@ Tensors pure_attention_grad(const Tensors& x, const Attrs& attrs) {
   const Unfused u(x[0], x[1], attrs);
   const Tensor dy = u.grouped(x[5]);
   const Tensor weights = ops::exp(u.scores - x[4].reshape(u.row_shape()));
-  const Tensor by_weight = einsum("bskgd,btkd->bkgst", dy, x[2], u.wide);
+  const Tensor by_weight = product("bskgd,btkd->bkgst", dy, x[2], u.wide);
   const Tensor by_score =
       converted(weights * (by_weight - (weights * by_weight).sum({-1}, true)) * u.scale, u.narrow);
-  return {einsum("bkgst,btkd->bskgd", by_score, x[1], u.narrow).reshape(u.shape),
-          einsum("bkgst,bskgd->btkd", by_score, u.grouped(x[0]), u.narrow),
-          einsum("bkgst,bskgd->btkd", converted(weights, u.narrow), dy, u.narrow)};
+  return {product("bkgst,btkd->bskgd", by_score, x[1], u.narrow).reshape(u.shape),
+          product("bkgst,bskgd->btkd", by_score, u.grouped(x[0]), u.narrow),
+          product("bkgst,bskgd->btkd", converted(weights, u.narrow), dy, u.narrow)};
 }
 
 // On [batch, seq, heads, 2, size / 2], where the other element of a pair is one subscript away.
@@ -146,6 +146,14 @@ void declare_attention(OpList& op) {
   // Its second output is each row's log-sum-exp.
   op("Attention")
       .inputs({"q", "k", "v"})
+      .doc(
+          "softmax(q k' * scale) v, without storing the scores. q is [batch, seq, heads, size], "
+          "and "
+          "k and v [batch, keys, kv_heads, size], where kv_heads divides heads. With no scale, or "
+          "0, it is 1 / sqrt(size). The batch and the heads can be cut.")
+      .settings("bool causal=False, float scale=None")
+      .function("attention")
+      .attr("scale", 0.0)
       .traits(kMatrix)
       .completes([](const Types& inputs, Attrs& attrs) {
         if (attr<double>(attrs, "scale") != 0 || inputs[0].shape.empty()) return;
@@ -175,6 +183,11 @@ void declare_attention(OpList& op) {
 
   op("Rotary")
       .inputs({"x", "cos", "sin"})
+      .doc(
+          "Turns elements j and j + size / 2 of each head of x[batch, seq, heads, size]. The "
+          "tables "
+          "are [seq, size / 2], and get no gradient.")
+      .function("rotary")
       .composite([](const Tensors& x, const Attrs&) { return Tensors{turn(x[0], x[1], x[2], 1)}; })
       .gradient([](const Backward& b) {
         return Tensors{turn(b.dy(), b.inputs[1], b.inputs[2], -1), Tensor(), Tensor()};

@@ -5,33 +5,58 @@ namespace shardwright::internal {
 
 void declare_sources(OpList& op);
 void declare_arithmetic(OpList& op);
+void declare_comparisons(OpList& op);
+void declare_math(OpList& op);
+void declare_choices(OpList& op);
 void declare_activations(OpList& op);
 void declare_reductions(OpList& op);
+void declare_statistics(OpList& op);
 void declare_shapes(OpList& op);
+void declare_repeats(OpList& op);
 void declare_slices(OpList& op);
-void declare_products(OpList& op);
+void declare_padding(OpList& op);
+void declare_joins(OpList& op);
 void declare_lookups(OpList& op);
-void declare_layers(OpList& op);
+void declare_products(OpList& op);
+void declare_einsum(OpList& op);
 void declare_attention(OpList& op);
+void declare_masked_attention(OpList& op);
+void declare_norms(OpList& op);
+void declare_losses(OpList& op);
 void declare_assignments(OpList& op);
 void declare_updates(OpList& op);
 
 const std::vector<Op>& builtin_ops() {
   static const std::vector<Op> ops = [] {
+    const std::vector<std::pair<void (*)(OpList&), std::string_view>> families = {
+        {declare_sources, "Sources"},
+        {declare_arithmetic, "Arithmetic"},
+        {declare_comparisons, "Comparisons and logic"},
+        {declare_math, "Math"},
+        {declare_choices, "Choices and casts"},
+        {declare_activations, "Activations"},
+        {declare_reductions, "Reductions"},
+        {declare_statistics, "Reductions"},
+        {declare_shapes, "Shapes"},
+        {declare_repeats, "Shapes"},
+        {declare_slices, "Slices and padding"},
+        {declare_padding, "Slices and padding"},
+        {declare_joins, "Joining and splitting"},
+        {declare_lookups, "Look-ups"},
+        {declare_products, "Products"},
+        {declare_einsum, "Products"},
+        {declare_attention, "Attention"},
+        {declare_masked_attention, "Attention"},
+        {declare_norms, "Softmax, norms and dropout"},
+        {declare_losses, "Losses"},
+        {declare_assignments, "Assignments"},
+        {declare_updates, "Updates"},
+    };
     std::vector<Op> all;
-    OpList op{all};
-    declare_sources(op);
-    declare_arithmetic(op);
-    declare_activations(op);
-    declare_reductions(op);
-    declare_shapes(op);
-    declare_slices(op);
-    declare_products(op);
-    declare_lookups(op);
-    declare_layers(op);
-    declare_attention(op);
-    declare_assignments(op);
-    declare_updates(op);
+    for (const auto& [declare, heading] : families) {
+      OpList op{all, heading};
+      declare(op);
+    }
     return all;
   }();
   return ops;

@@ -26,6 +26,13 @@ Attr internal::number_of(const Operand& number) {
       number.value);
 }
 
+std::vector<Operand> internal::operands_of(const std::vector<Tensor>& tensors, Location at) {
+  std::vector<Operand> operands;
+  operands.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) operands.emplace_back(tensor, at);
+  return operands;
+}
+
 Tensor internal::apply_overload(std::string_view name, std::string_view reflected, const Operand& a,
                                 const Operand& b) {
   if (is_number(a) == is_number(b)) return PrimitiveAccess::make(name)(a, b);

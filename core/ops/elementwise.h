@@ -10,6 +10,7 @@ namespace shardwright::internal {
 
 // An operand that must be a number, as an attribute. A tensor is a TypeError.
 Attr number_of(const Operand& number);
+std::vector<Operand> operands_of(const std::vector<Tensor>& tensors, Location at);
 
 // Applies op `name` to two tensors, its scalar form to a tensor and a number, or the scalar form of
 // `reflected` to a number and a tensor.
@@ -55,6 +56,7 @@ SHARDWRIGHT_BINARY(FloorMod, RFloorMod, remainder)
 SHARDWRIGHT_BINARY(Pow, RPow, pow)
 SHARDWRIGHT_BINARY(Maximum, Maximum, maximum)
 SHARDWRIGHT_BINARY(Minimum, Minimum, minimum)
+SHARDWRIGHT_BINARY(Atan2, RAtan2, atan2)
 SHARDWRIGHT_ALIAS(sub, subtract)
 SHARDWRIGHT_ALIAS(mul, multiply)
 SHARDWRIGHT_ALIAS(div, divide)
@@ -66,6 +68,7 @@ SHARDWRIGHT_SCALAR(RDivScalar)
 SHARDWRIGHT_SCALAR(RFloorDivScalar)
 SHARDWRIGHT_SCALAR(RFloorModScalar)
 SHARDWRIGHT_SCALAR(RPowScalar)
+SHARDWRIGHT_SCALAR(RAtan2Scalar)
 
 // An integer or bool tensor is compared with a number exactly. For a float tensor the number is
 // first rounded to the tensor's type.
@@ -111,6 +114,7 @@ SHARDWRIGHT_UNARY(Log10, log10)
 SHARDWRIGHT_UNARY(Sin, sin)
 SHARDWRIGHT_UNARY(Cos, cos)
 SHARDWRIGHT_UNARY(Tan, tan)
+SHARDWRIGHT_UNARY(Atan, atan)
 SHARDWRIGHT_UNARY(Tanh, tanh)
 SHARDWRIGHT_UNARY(Erf, erf)
 SHARDWRIGHT_UNARY(IsNan, isnan)

@@ -2,24 +2,58 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <sstream>
+
 namespace shardwright::internal {
+
+Op& OpList::operator()(std::string name) {
+  Op& op = ops.emplace_back(std::move(name));
+  op.family = family;
+  return op;
+}
+
+DType result_type(Gives gives, DType of_inputs) {
+  if (gives == Gives::kBool) return DType::kBool;
+  if (gives == Gives::kFloat) return as_float(of_inputs);
+  return gives == Gives::kNumber && of_inputs == DType::kBool ? DType::kInt64 : of_inputs;
+}
 
 std::function<void(Body&)> elementwise(Gives gives, std::function<Expr(const Exprs&)> function) {
   return [gives, function = std::move(function)](Body& body) {
     std::vector<Shape> shapes;
-    DType dtype = gives == Gives::kSame ? DType::kBool : DType::kInt32;
+    DType dtype = DType::kBool;
     for (int i = 0; i < body.input_count(); ++i) {
       shapes.push_back(body.shape(i));
-      dtype = promote(dtype, body.dtype(i));
+      if (gives != Gives::kBool) dtype = promote(dtype, body.dtype(i));
     }
-    if (gives == Gives::kFloat) dtype = as_float(dtype);
+    dtype = result_type(gives, dtype);
     const Exprs at = body.indices(broadcast_shape(shapes));
     Exprs elements;
     for (int i = 0; i < body.input_count(); ++i) {
-      elements.push_back(cast(body.load_broadcast(i, at), widen(dtype)));
+      const Expr element = body.load_broadcast(i, at);
+      elements.push_back(gives == Gives::kBool ? element : cast(element, widen(dtype)));
     }
-    body.store(at, function(elements), gives == Gives::kBool ? DType::kBool : dtype);
+    body.store(at, function(elements), dtype);
   };
+}
+
+Op& declare_unary(OpList& op, const char* name, const std::string& functions, Gives gives,
+                  Expr (*formula)(Expr), std::string doc) {
+  return op(name)
+      .inputs({"x"})
+      .doc(std::move(doc))
+      .function(with_methods(functions))
+      .body(elementwise(gives, [formula](const Exprs& x) { return formula(x[0]); }));
+}
+
+std::string with_methods(const std::string& functions) {
+  std::string names = functions;
+  std::istringstream words(functions);
+  for (std::string name; words >> name;) {
+    if (name[0] != '.') names += " ." + name;
+  }
+  return names;
 }
 
 Tensor unbroadcast(const Tensor& grad, const Tensor& input) {
@@ -39,6 +73,12 @@ Tensor unbroadcast(const Tensor& grad, const Tensor& input) {
   return stretched.empty() ? result : result.sum(stretched, true);
 }
 
+Tensor zero_gradient(const Backward& b) {
+  return ops::broadcast_to(scalar(b.dy(), 0.0, b.dy().dtype()), b.x().shape());
+}
+
+int its_input(const Types& /*inputs*/, const Attrs& /*attrs*/) { return 0; }
+
 Tensor converted(const Tensor& x, DType dtype) { return x.dtype() == dtype ? x : x.astype(dtype); }
 
 Tensor iota(const Tensor& beside, int64_t count, DType dtype) {
@@ -46,8 +86,66 @@ Tensor iota(const Tensor& beside, int64_t count, DType dtype) {
                {.op = &builtin_op("Iota"), .attrs = {{"count", count}, {"dtype", dtype}}})[0];
 }
 
-Tensor einsum(const std::string& equation, const Tensor& a, const Tensor& b, DType dtype) {
-  return apply("Einsum", {a, b}, {{"equation", equation}, {"dtype", dtype}});
+Tensor scalar(const Tensor& beside, const Attr& number, DType dtype) {
+  return apply(TensorAccess::ir(beside),
+               {.op = &builtin_op("Full"),
+                .attrs = {{"shape", Shape()}, {"dtype", dtype}, {"value", number}}})[0];
+}
+
+Tensor product(const std::string& equation, const Tensor& a, const Tensor& b, DType dtype) {
+  return apply("Product", {a, b}, {{"equation", equation}, {"dtype", dtype}});
+}
+
+Tensor strided(const Tensor& x, int64_t axis, int64_t start, int64_t length, int64_t step) {
+  return apply("Narrow", {x},
+               {{"axis", axis}, {"start", start}, {"length", length}, {"step", step}});
+}
+
+Tensor placed(const Tensor& x, int64_t axis, int64_t start, int64_t size, int64_t step,
+              const Attr& fill) {
+  return apply("Place", {x},
+               {{"axis", axis}, {"start", start}, {"size", size}, {"step", step}, {"fill", fill}});
+}
+
+const Attr& number_in(const Attrs& attrs, const std::string& name) {
+  const auto found = attrs.find(name);
+  if (found == attrs.end()) throw TypeError(fmt::format("it needs the number `{}`", name));
+  real_of(found->second);  // Which throws unless it is one.
+  return found->second;
+}
+
+Operand operand_of(const Attr& number) {
+  if (const auto* flag = std::get_if<bool>(&number)) return *flag;
+  if (const auto* whole = std::get_if<int64_t>(&number)) return *whole;
+  if (const auto* large = std::get_if<uint64_t>(&number)) return *large;
+  return real_of(number);
+}
+
+int64_t axis_of(const Attrs& attrs, size_t ndim) {
+  return checked_axis(attr<int64_t>(attrs, "axis"), ndim);
+}
+
+std::vector<bool> chosen_dims(const Axes& axes, size_t ndim) {
+  std::vector<bool> chosen(ndim, axes.empty());
+  for (int64_t axis : axes) {
+    const int64_t dim = checked_axis(axis, ndim);
+    if (chosen[dim]) throw ValueError(fmt::format("axis {} is given twice", dim));
+    chosen[dim] = true;
+  }
+  return chosen;
+}
+
+const std::string& choice_in(const Attrs& attrs, const std::string& name,
+                             const std::vector<std::string_view>& choices) {
+  const auto& given = attr<std::string>(attrs, name);
+  if (std::find(choices.begin(), choices.end(), given) != choices.end()) return given;
+  throw ValueError(fmt::format(R"({} must be one of "{}", not "{}")", name,
+                               fmt::join(choices, R"(", ")"), given));
+}
+
+int64_t checked_count(std::string_view what, int64_t count, int64_t least, int64_t most) {
+  if (count >= least && count <= most) return count;
+  throw ValueError(fmt::format("{} must be from {} to {}, not {}", what, least, most, count));
 }
 
 void require_float(std::string_view input, DType dtype) {
@@ -58,8 +156,9 @@ void require_float(std::string_view input, DType dtype) {
 }
 
 void require_integer(std::string_view input, DType dtype) {
-  if (dtype != DType::kInt32 && dtype != DType::kInt64) {
-    throw TypeError(fmt::format("{} must be int32 or int64, not {}", input, to_string(dtype)));
+  if (!is_integer(dtype)) {
+    throw TypeError(fmt::format("{} must be integers, not {}. Convert them with astype.", input,
+                                to_string(dtype)));
   }
 }
 

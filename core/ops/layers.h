@@ -18,18 +18,6 @@ struct LogSoftmax : Primitive {
 inline Tensor log_softmax(const Operand& x, int64_t axis = -1) { return LogSoftmax(axis)(x); }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names.
-// Over the last dimension, or over the last ones if `normalized_shape` gives their sizes.
-#define SHARDWRIGHT_NORM(Class)                                                        \
-  struct Class : Primitive {                                                           \
-    explicit Class(double eps = 1e-5, const Shape& normalized_shape = {})              \
-        : Primitive(#Class, {{"eps", eps}, {"normalized_shape", normalized_shape}}) {} \
-  };
-// x is [batch, channels, ...], and the channels form `num_groups` groups.
-#define SHARDWRIGHT_GROUP_NORM(Class)                                      \
-  struct Class : Primitive {                                               \
-    explicit Class(int64_t num_groups, double eps = 1e-5)                  \
-        : Primitive(#Class, {{"num_groups", num_groups}, {"eps", eps}}) {} \
-  };
 // `reduction` is "mean", "sum" or "none".
 #define SHARDWRIGHT_LOSS(Class, function)                         \
   struct Class : Primitive {                                      \
@@ -51,38 +39,41 @@ inline Tensor log_softmax(const Operand& x, int64_t axis = -1) { return LogSoftm
   }
 // NOLINTEND(bugprone-macro-parentheses)
 
-SHARDWRIGHT_NORM(LayerNorm)
-SHARDWRIGHT_NORM(LayerNormNoBias)
-SHARDWRIGHT_NORM(LayerNormNoAffine)
+// The weight, or the weight and the bias, of each norm may be left out.
+struct LayerNorm : Primitive {
+  explicit LayerNorm(double eps = 1e-5, const Shape& normalized_shape = {})
+      : Primitive("LayerNorm", {{"eps", eps}, {"normalized_shape", normalized_shape}}) {}
+};
 inline Tensor layer_norm(const Operand& x, const Operand& weight, const Operand& bias,
                          double eps = 1e-5) {
   return LayerNorm(eps)(x, weight, bias);
 }
-inline Tensor layer_norm(const Operand& x, const Tensor& weight, double eps = 1e-5) {
-  return LayerNormNoBias(eps)(x, weight);
-}
-inline Tensor layer_norm(const Operand& x, double eps = 1e-5) { return LayerNormNoAffine(eps)(x); }
 
-SHARDWRIGHT_NORM(RmsNorm)
-SHARDWRIGHT_NORM(RmsNormNoAffine)
+struct RmsNorm : Primitive {
+  explicit RmsNorm(double eps = 1e-5, const Shape& normalized_shape = {})
+      : Primitive("RmsNorm", {{"eps", eps}, {"normalized_shape", normalized_shape}}) {}
+};
 inline Tensor rms_norm(const Operand& x, const Operand& weight, double eps = 1e-5) {
   return RmsNorm(eps)(x, weight);
 }
-inline Tensor rms_norm(const Operand& x, double eps = 1e-5) { return RmsNormNoAffine(eps)(x); }
 
-SHARDWRIGHT_GROUP_NORM(GroupNorm)
-SHARDWRIGHT_GROUP_NORM(GroupNormNoBias)
-SHARDWRIGHT_GROUP_NORM(GroupNormNoAffine)
-inline Tensor group_norm(const Operand& x, int64_t num_groups, const Tensor& weight,
-                         const Tensor& bias, double eps = 1e-5) {
+struct GroupNorm : Primitive {
+  explicit GroupNorm(int64_t num_groups, double eps = 1e-5)
+      : Primitive("GroupNorm", {{"num_groups", num_groups}, {"eps", eps}}) {}
+};
+inline Tensor group_norm(const Operand& x, int64_t num_groups, const Operand& weight,
+                         const Operand& bias, double eps = 1e-5) {
   return GroupNorm(num_groups, eps)(x, weight, bias);
 }
-inline Tensor group_norm(const Operand& x, int64_t num_groups, const Tensor& weight,
-                         double eps = 1e-5) {
-  return GroupNormNoBias(num_groups, eps)(x, weight);
-}
-inline Tensor group_norm(const Operand& x, int64_t num_groups, double eps = 1e-5) {
-  return GroupNormNoAffine(num_groups, eps)(x);
+
+struct BatchNorm : Primitive {
+  explicit BatchNorm(bool training = true, double momentum = 0.1, double eps = 1e-5)
+      : Primitive("BatchNorm", {{"training", training}, {"momentum", momentum}, {"eps", eps}}) {}
+};
+inline Tensor batch_norm(const Operand& x, const Operand& running_mean, const Operand& running_var,
+                         const Operand& weight, const Operand& bias, bool training = true,
+                         double momentum = 0.1, double eps = 1e-5) {
+  return BatchNorm(training, momentum, eps).apply({x, running_mean, running_var, weight, bias})[0];
 }
 
 // x divided by its p-norm along `axis`, or by `eps` if that is larger.
@@ -134,8 +125,6 @@ SHARDWRIGHT_LOSS_WITH(SmoothL1Loss, smooth_l1_loss, double, beta, 1)
 // Its reduction may also be "batchmean".
 SHARDWRIGHT_LOSS_WITH(KLDivLoss, kl_div, bool, log_target, false)
 
-#undef SHARDWRIGHT_NORM
-#undef SHARDWRIGHT_GROUP_NORM
 #undef SHARDWRIGHT_LOSS
 #undef SHARDWRIGHT_LOSS_WITH
 

@@ -75,35 +75,66 @@ Labels matmul_labels(const Shape& a, const Shape& b, const Attrs& attrs) {
   return labels;
 }
 
+Labels labels_of(const Attrs& attrs) {
+  const auto& text = attr<std::string>(attrs, "equation");
+  const size_t comma = text.find(',');
+  const size_t arrow = text.find("->");
+  return {text.substr(0, comma), text.substr(comma + 1, arrow - comma - 1), text.substr(arrow + 2)};
+}
+
+DType common_type(const Body& body) { return promote(body.dtype(0), body.dtype(1)); }
+
+Tensors product_gradient(const Backward& b, const Labels& labels) {
+  const auto& [x, w, y] = labels;
+  Tensors grads(2);
+  if (b.needed[0]) grads[0] = product(y + "," + w + "->" + x, b.dy(), b.inputs[1], b.grad_types[0]);
+  if (b.needed[1]) grads[1] = product(x + "," + y + "->" + w, b.inputs[0], b.dy(), b.grad_types[1]);
+  return grads;
+}
+
+Op& declare_matmul(OpList& op, const char* name, const char* doc, const char* functions) {
+  return op(name)
+      .inputs({"a", "b"})
+      .doc(doc)
+      .settings("bool transpose_a=False, bool transpose_b=False")
+      .function(functions, "Tensor a, Tensor b")
+      .traits(kMatrix | kContraction)
+      .body([](Body& body) {
+        contract(body, matmul_labels(body.shape(0), body.shape(1), body.attrs()),
+                 common_type(body));
+      })
+      .gradient([](const Backward& b) {
+        return product_gradient(b,
+                                matmul_labels(b.inputs[0].shape(), b.inputs[1].shape(), b.attrs));
+      });
+}
+
 }  // namespace
 
 void declare_products(OpList& op) {
-  op("MatMul")
+  declare_matmul(
+      op, "MatMul",
+      "NumPy's matmul: leading dimensions broadcast. A transpose swaps an input's last two.",
+      "matmul .matmul .__matmul__ ~__rmatmul__");
+  declare_matmul(op, "BatchMatMul", "The same, under its other name.", "bmm .bmm");
+  op("Dense")
+      .inputs({"x", "weight", "bias?"})
+      .doc("x @ weight.T + bias, where the weight is [outputs, inputs].")
+      .function("linear")
+      .traits(kMatrix)
+      .composite([](const Tensors& x, const Attrs&) {
+        const Tensor y = ops::MatMul(false, true)(x[0], x[1]);
+        return x.size() > 2 ? y + x[2] : y;
+      });
+  // A step of an einsum. Each letter is in two of its three terms, or in all.
+  op("Contract")
       .inputs({"a", "b"})
       .traits(kMatrix | kContraction)
-      .body([](Body& body) {
-        require_float("input 0", body.dtype(0));
-        if (body.dtype(0) != body.dtype(1)) {
-          throw TypeError(fmt::format("its inputs are {} and {}. Give them one type with astype.",
-                                      to_string(body.dtype(0)), to_string(body.dtype(1))));
-        }
-        contract(body, matmul_labels(body.shape(0), body.shape(1), body.attrs()), body.dtype(0));
-      })
-      .gradient([](const Backward& b) {
-        const auto [x, w, y] = matmul_labels(b.inputs[0].shape(), b.inputs[1].shape(), b.attrs);
-        return Tensors{einsum(y + "," + w + "->" + x, b.dy(), b.inputs[1], b.grad_types[0]),
-                       einsum(x + "," + y + "->" + w, b.inputs[0], b.dy(), b.grad_types[1])};
-      });
-
-  // The products inside gradients and expansions.
-  op("Einsum").inputs({"a", "b"}).body([](Body& body) {
-    const auto& text = body.get<std::string>("equation");
-    const size_t comma = text.find(',');
-    const size_t arrow = text.find("->");
-    contract(
-        body,
-        {text.substr(0, comma), text.substr(comma + 1, arrow - comma - 1), text.substr(arrow + 2)},
-        body.get<DType>("dtype"));
+      .body([](Body& body) { contract(body, labels_of(body.attrs()), common_type(body)); })
+      .gradient([](const Backward& b) { return product_gradient(b, labels_of(b.attrs)); });
+  // The products inside gradients and expansions, whose partial sums may flow on.
+  op("Product").inputs({"a", "b"}).body([](Body& body) {
+    contract(body, labels_of(body.attrs()), body.get<DType>("dtype"));
   });
 }
 

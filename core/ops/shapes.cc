@@ -17,7 +17,7 @@ Types reshape_types(const Types& inputs, const Attrs& attrs) {
   const auto open = std::find(shape.begin(), shape.end(), -1);
   if (open != shape.end()) *open = 1;
   check_shape(shape, count == 0 ? 0 : 1);
-  if (open != shape.end() && count > 0) *open = count / element_count(shape);
+  if (open != shape.end() && element_count(shape) > 0) *open = count / element_count(shape);
   if (element_count(shape) != count) {
     throw ValueError(fmt::format("the {} elements of shape {} do not fill the shape {}", count,
                                  to_string(inputs[0].shape), to_string(wanted)));
@@ -50,6 +50,12 @@ struct Side {
 // inside [6, 4] and [4, 6], each side has indices of its own, which cannot.
 Rule reshape_rule(const Types& inputs, const Types& outputs) {
   Rule rule;
+  if (inputs[0].bytes() == 0) {
+    rule.inputs = rule.outputs = {{}};
+    for (int64_t size : inputs[0].shape) rule.inputs[0].push_back({rule.add(size, false)});
+    for (int64_t size : outputs[0].shape) rule.outputs[0].push_back({rule.add(size, false)});
+    return rule;
+  }
   Side from(inputs[0].shape);
   Side to(outputs[0].shape);
   while (!from.done() || !to.done()) {
@@ -84,54 +90,120 @@ std::vector<int64_t> checked_order(const Attrs& attrs, size_t ndim) {
   return order;
 }
 
+Tensor flatten(const Tensors& x, const Attrs& attrs) {
+  Shape shape = x[0].ndim() == 0 ? Shape{1} : x[0].shape();
+  const auto first = shape.begin() + checked_axis(attr<int64_t>(attrs, "start_dim"), shape.size());
+  const auto last = shape.begin() + checked_axis(attr<int64_t>(attrs, "end_dim"), shape.size());
+  if (first > last) throw ValueError("start_dim must not come after end_dim");
+  *last = element_count(Shape(first, last + 1));
+  shape.erase(first, last);
+  return x[0].reshape(shape);
+}
+
+Tensor squeeze(const Tensors& x, const Attrs& attrs) {
+  const Shape from = x[0].shape();
+  const std::vector<bool> chosen = chosen_dims(attr<Axes>(attrs, "axes"), from.size());
+  Shape shape;
+  for (size_t d = 0; d < from.size(); ++d) {
+    if (!chosen[d] || from[d] != 1) shape.push_back(from[d]);
+  }
+  return x[0].reshape(shape);
+}
+
+Tensor expand_dims(const Tensors& x, const Attrs& attrs) {
+  Shape shape = x[0].shape();
+  shape.insert(shape.begin() + axis_of(attrs, shape.size() + 1), 1);
+  return x[0].reshape(shape);
+}
+
+Tensor swap_axes(const Tensors& x, const Attrs& attrs) {
+  Axes order(x[0].ndim());
+  std::iota(order.begin(), order.end(), 0);
+  std::swap(order[checked_axis(attr<int64_t>(attrs, "dim0"), order.size())],
+            order[checked_axis(attr<int64_t>(attrs, "dim1"), order.size())]);
+  return x[0].transpose(order);
+}
+
+void transpose_body(Body& body) {
+  const std::vector<int64_t> order = checked_order(body.attrs(), body.shape(0).size());
+  Exprs from(order.size());
+  Exprs to;
+  for (int64_t dim : order) to.push_back(from[dim] = body.index(body.shape(0)[dim]));
+  body.store(to, body.load(0, from), body.dtype(0));
+}
+
+Tensor transpose_gradient(const Backward& b) {
+  const std::vector<int64_t> order = checked_order(b.attrs, b.x().ndim());
+  std::vector<int64_t> inverse(order.size());
+  for (int64_t d = 0; d < std::ssize(order); ++d) inverse[order[d]] = d;
+  return b.dy().transpose(inverse);
+}
+
+void broadcast_body(Body& body) {
+  const Shape& from = body.shape(0);
+  Shape shape = body.get<Shape>("shape");
+  for (size_t back = 1; back <= std::min(shape.size(), from.size()); ++back) {
+    if (shape[shape.size() - back] == -1) shape[shape.size() - back] = from[from.size() - back];
+  }
+  check_shape(shape, 0);
+  if (broadcast_shape({from, shape}) != shape) {
+    throw ValueError(
+        fmt::format("the shape {} does not broadcast to {}", to_string(from), to_string(shape)));
+  }
+  const Exprs at = body.indices(shape);
+  body.store(at, body.load_broadcast(0, at), body.dtype(0));
+}
+
 }  // namespace
 
 void declare_shapes(OpList& op) {
-  op("Identity")
-      .inputs({"x"})
-      .traits(kFree)
+  const auto view = [&](const char* name, const char* doc, const char* settings) -> Op& {
+    return op(name).inputs({"x"}).doc(doc).settings(settings).traits(kFree);
+  };
+  view("Identity", "x. Mark one to say how a tensor lies, or on which stage.", "")
+      .function("identity .clone .contiguous")
       .linear_in()
+      .eliminates(its_input)
       .body(elementwise(Gives::kSame, [](const Exprs& x) { return x[0]; }))
-      .gradient([](const Backward& b) { return b.grads; });
-
-  op("Reshape")
-      .inputs({"x"})
-      .traits(kFree)
+      .gradient([](const Backward& b) { return b.dy(); });
+  view("Reshape", "The same elements in row-major order, in another shape. One size may be -1.",
+       "int[] shape")
+      .function("reshape .reshape .view")
       .linear_in()
+      .eliminates(its_input)
       .stated(reshape_types, reshape_rule)
-      .gradient([](const Backward& b) { return Tensors{b.dy().reshape(b.x().shape())}; });
-
-  op("Transpose")
-      .inputs({"x"})
-      .traits(kFree)
+      .gradient([](const Backward& b) { return b.dy().reshape(b.x().shape()); });
+  view("Flatten", "Joins the dimensions from start_dim to end_dim.",
+       "int start_dim=1, int end_dim=-1")
+      .function("flatten .flatten", "Tensor x, int start_dim=0, int end_dim=-1")
+      .composite(flatten);
+  view("Squeeze", "Drops the dimensions of size 1, or those of them in `axis`.",
+       "int[] axis:axes=None")
+      .function("squeeze .squeeze")
+      .composite(squeeze);
+  view("ExpandDims", "Adds a dimension of size 1.", "int axis")
+      .function(with_methods("expand_dims unsqueeze"))
+      .composite(expand_dims);
+  view("SwapAxes",
+       "Swaps two dimensions. `transpose` with two separate integers does, as in PyTorch.",
+       "int dim0, int dim1")
+      .function(with_methods("swapaxes transpose"))
+      .composite(swap_axes);
+  view("Transpose", "Dimension i of the result is dimension axes[i]. By default they are reversed.",
+       "int[] axes:order=None")
+      .function(with_methods("transpose permute"))
       .linear_in()
-      .body([](Body& body) {
-        const std::vector<int64_t> order = checked_order(body.attrs(), body.shape(0).size());
-        Exprs from(order.size());
-        Exprs to;
-        for (int64_t dim : order) to.push_back(from[dim] = body.index(body.shape(0)[dim]));
-        body.store(to, body.load(0, from), body.dtype(0));
+      .eliminates([](const Types& x, const Attrs& attrs) {
+        const std::vector<int64_t> order = checked_order(attrs, x[0].shape.size());
+        return std::is_sorted(order.begin(), order.end()) ? 0 : -1;
       })
-      .gradient([](const Backward& b) {
-        const std::vector<int64_t> order = checked_order(b.attrs, b.x().ndim());
-        std::vector<int64_t> inverse(order.size());
-        for (int64_t d = 0; d < std::ssize(order); ++d) inverse[order[d]] = d;
-        return Tensors{b.dy().transpose(inverse)};
-      });
-
-  op("BroadcastTo")
-      .inputs({"x"})
-      .traits(kFree)
-      .body([](Body& body) {
-        const auto& shape = body.get<Shape>("shape");
-        if (broadcast_shape({body.shape(0), shape}) != shape) {
-          throw ValueError(fmt::format("the shape {} does not broadcast to {}",
-                                       to_string(body.shape(0)), to_string(shape)));
-        }
-        const Exprs at = body.indices(shape);
-        body.store(at, body.load_broadcast(0, at), body.dtype(0));
-      })
-      .gradient([](const Backward& b) { return Tensors{unbroadcast(b.dy(), b.x())}; });
+      .body(transpose_body)
+      .gradient(transpose_gradient);
+  view("BroadcastTo", "Repeats x to fill a shape, in which -1 keeps a size.", "int[] shape")
+      .function("broadcast_to .broadcast_to .expand")
+      .eliminates(its_input)
+      .body(broadcast_body)
+      .gradient([](const Backward& b) { return unbroadcast(b.dy(), b.x()); });
 }
 
 }  // namespace shardwright::internal

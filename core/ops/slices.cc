@@ -1,97 +1,98 @@
-// Taking parts of a dimension, and putting parts together. That dimension cannot be cut.
+// Taking a part of a dimension, and putting one back. That dimension cannot be cut.
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <utility>
+
 #include "core/ops/families.h"
-#include "core/ops/structure.h"
 
 namespace shardwright::internal {
 namespace {
 
-int64_t axis_of(const Attrs& attrs, size_t ndim) {
-  return checked_axis(attr<int64_t>(attrs, "axis"), ndim);
-}
-
-// The element of `input` that lies at `at` when the input begins at `start` along `axis`. Outside
-// the input it is the nearest element, so that the load is always in bounds.
-Expr load_placed(Body& body, int input, Exprs at, int64_t axis, int64_t start) {
-  const int64_t last = body.shape(input)[axis] - 1;
-  if (last == 0) {
-    at[axis] = body.integer(0);
-  } else {
-    const Expr shifted = binary(Code::kMax, at[axis] - body.integer(start), body.integer(0));
-    at[axis] = binary(Code::kMin, shifted, body.integer(last));
-  }
-  return body.load(input, at);
+int64_t start_of(const Attrs& attrs, int64_t size) {
+  const auto start = attr<int64_t>(attrs, "start");
+  return start < 0 ? start + size : start;
 }
 
 void narrow_body(Body& body) {
   Shape shape = body.shape(0);
   const int64_t axis = axis_of(body.attrs(), shape.size());
-  const auto start = body.get<int64_t>("start");
+  const int64_t size = shape[axis];
+  const int64_t start = start_of(body.attrs(), size);
   const auto length = body.get<int64_t>("length");
-  if (start < 0 || length < 1 || length > shape[axis] - start) {
+  const int64_t step = checked_count("step", body.get<int64_t>("step"), 1);
+  if (start < 0 || start > size || length < 0 || length > (size - start + step - 1) / step) {
     throw ValueError(fmt::format("{} elements from {} on do not lie within dimension {} of {}",
-                                 length, start, axis, to_string(shape)));
+                                 length, body.get<int64_t>("start"), axis, to_string(shape)));
   }
   shape[axis] = length;
   const Exprs at = body.indices(shape);
   Exprs from = at;
-  from[axis] = at[axis] + body.integer(start);
+  if (length < size) {
+    from[axis] = (step == 1 ? at[axis] : at[axis] * body.integer(step)) + body.integer(start);
+  }
   body.store(at, body.load(0, from), body.dtype(0));
 }
 
-void pad_body(Body& body) {
-  Shape shape = body.shape(0);
-  const int64_t axis = axis_of(body.attrs(), shape.size());
-  const auto start = body.get<int64_t>("start");
-  const int64_t end = start + shape[axis];
-  shape[axis] = body.get<int64_t>("size");
-  const Exprs at = body.indices(shape);
-  const Expr inside =
-      binary(Code::kAnd, body.integer(start - 1) < at[axis], at[axis] < body.integer(end));
-  const Expr element = load_placed(body, 0, at, axis, start);
-  body.store(at, select(inside, element, like(element, 0)), body.dtype(0));
+Tensor narrow_gradient(const Backward& b) {
+  const int64_t axis = axis_of(b.attrs, b.x().ndim());
+  const int64_t size = b.x().shape()[axis];
+  if (b.dy().shape()[axis] == size) return b.dy();
+  return placed(b.dy(), axis, start_of(b.attrs, size), size, attr<int64_t>(b.attrs, "step"));
 }
 
-void concat_body(Body& body) {
+// It loads the nearest element where it has none, so that the load is always in bounds.
+void place_body(Body& body) {
   Shape shape = body.shape(0);
   const int64_t axis = axis_of(body.attrs(), shape.size());
-  Shape starts;
-  DType dtype = DType::kBool;
-  shape[axis] = 0;
-  for (int i = 0; i < body.input_count(); ++i) {
-    Shape expected = shape;
-    if (body.shape(i).size() == shape.size()) expected[axis] = body.shape(i)[axis];
-    if (body.shape(i) != expected) {
-      throw ValueError(fmt::format("the shapes {} and {} may differ only in dimension {}",
-                                   to_string(body.shape(0)), to_string(body.shape(i)), axis));
-    }
-    starts.push_back(shape[axis]);
-    shape[axis] += expected[axis];
-    dtype = promote(dtype, body.dtype(i));
-  }
+  const int64_t last = std::exchange(shape[axis], body.get<int64_t>("size")) - 1;
   const Exprs at = body.indices(shape);
-  Expr value = load_placed(body, 0, at, axis, 0);
-  for (int i = 1; i < body.input_count(); ++i) {
-    const Expr element = load_placed(body, i, at, axis, starts[i]);
-    value = select(at[axis] < body.integer(starts[i]), value, element);
-  }
-  body.store(at, value, dtype);
+  const Expr fill = body.number(number_in(body.attrs(), "fill"), body.dtype(0));
+  if (last < 0) return body.store(at, fill, body.dtype(0));
+  const Expr step = body.integer(body.get<int64_t>("step"));
+  const bool dense = body.get<int64_t>("step") == 1;
+  const Expr offset = at[axis] - body.integer(body.get<int64_t>("start"));
+  const Expr after = binary(Code::kMax, offset, body.integer(0));
+  Exprs from = at;
+  from[axis] = last == 0 ? body.integer(0)
+                         : binary(Code::kMin, dense ? after : after / step, body.integer(last));
+  const Expr inside = binary(Code::kEqual, dense ? from[axis] : from[axis] * step, offset);
+  body.store(at, select(inside, body.load(0, from), fill), body.dtype(0));
 }
 
-Tensors split(const Tensors& x, const Attrs& attrs) {
-  const int64_t axis = axis_of(attrs, x[0].ndim());
-  const int64_t size = x[0].shape()[axis];
-  const auto count = attr<int64_t>(attrs, "output_num");
-  if (count < 1 || size % count != 0) {
-    throw ValueError(fmt::format("dimension {} of {} does not split into {} equal parts", axis,
-                                 to_string(x[0].shape()), count));
+// As Python slices a list.
+Tensor sliced(const Tensor& x, int64_t axis, int64_t begin, int64_t end, int64_t stride) {
+  if (stride == 0) throw ValueError("the step of a slice must not be 0");
+  const int64_t size = x.shape()[axis];
+  const int64_t before = stride < 0 ? 1 : 0;
+  const auto bounded = [&](int64_t place) {
+    return std::clamp(place < 0 ? place + size : place, -before, size - before);
+  };
+  const int64_t step = std::abs(std::clamp(stride, -size - 1, size + 1));
+  const int64_t first = bounded(begin);
+  const int64_t span = stride < 0 ? first - bounded(end) : bounded(end) - first;
+  const int64_t length = std::max<int64_t>((span + step - 1) / step, 0);
+  if (length <= 1) return length == size ? x : strided(x, axis, length * first, length, 1);
+  const int64_t lowest = stride < 0 ? first - (length - 1) * step : first;
+  const Tensor part = length == size ? x : strided(x, axis, lowest, length, step);
+  return stride < 0 ? ops::flip(part, {axis}) : part;
+}
+
+Tensor strided_slice(const Tensors& inputs, const Attrs& attrs) {
+  const auto& begin = attr<Shape>(attrs, "begin");
+  const auto& end = attr<Shape>(attrs, "end");
+  const auto& strides = attr<Shape>(attrs, "strides");
+  Tensor x = ops::identity(inputs[0]);
+  if (std::ssize(begin) > x.ndim() || end.size() != begin.size() ||
+      (!strides.empty() && strides.size() != begin.size())) {
+    throw ValueError(fmt::format(
+        "begin, end and strides must be equally long, with at most the {} entries of the shape {}",
+        x.ndim(), to_string(x.shape())));
   }
-  Tensors parts;
-  for (int64_t start = 0; start < size; start += size / count) {
-    parts.push_back(ops::narrow(x[0], axis, start, size / count));
+  for (int64_t d = 0; d < std::ssize(begin); ++d) {
+    x = sliced(x, d, begin[d], end[d], strides.empty() ? 1 : strides[d]);
   }
-  return parts;
+  return x;
 }
 
 }  // namespace
@@ -99,32 +100,27 @@ Tensors split(const Tensors& x, const Attrs& attrs) {
 void declare_slices(OpList& op) {
   op("Narrow")
       .inputs({"x"})
+      .doc("`length` elements along `axis`, from `start` on.")
+      .settings("int axis, int start, int length")
+      .function("narrow .narrow")
+      .attr("step", int64_t{1})
       .traits(kFree)
       .linear_in()
+      .eliminates(its_input)
       .body(narrow_body)
-      .gradient([](const Backward& b) {
-        Attrs attrs = b.attrs;
-        attrs["size"] = b.x().shape()[axis_of(attrs, b.x().ndim())];
-        return Tensors{apply("Pad", b.grads, attrs)};
-      });
-
-  // Zeros, with the input from "start" on along "axis", which then has "size" elements.
-  op("Pad").inputs({"x"}).body(pad_body);
-
-  op("Concat").inputs({"parts..."}).body(concat_body).gradient([](const Backward& b) {
-    const int64_t axis = axis_of(b.attrs, b.y().ndim());
-    Tensors grads;
-    int64_t start = 0;
-    for (const Tensor& part : b.inputs) {
-      grads.push_back(ops::narrow(b.dy(), axis, start, part.shape()[axis]));
-      start += part.shape()[axis];
-    }
-    return grads;
+      .gradient(narrow_gradient);
+  op("Place").inputs({"x"}).body(place_body).gradient([](const Backward& b) {
+    const int64_t axis = axis_of(b.attrs, b.x().ndim());
+    return strided(b.dy(), axis, attr<int64_t>(b.attrs, "start"), b.x().shape()[axis],
+                   attr<int64_t>(b.attrs, "step"));
   });
-
-  op("Split").inputs({"x"}).traits(kFree).composite(split).gradient([](const Backward& b) {
-    return Tensors{ops::concat(b.grads, attr<int64_t>(b.attrs, "axis"))};
-  });
+  op("StridedSlice")
+      .inputs({"x"})
+      .doc("x[begin[0]:end[0]:strides[0], ...], as Python slices. Indexing a tensor makes one.")
+      .settings("int[] begin, int[] end, int[] strides=None")
+      .function("strided_slice")
+      .traits(kFree)
+      .composite(strided_slice);
 }
 
 }  // namespace shardwright::internal

@@ -1,9 +1,10 @@
-// The ops that move elements or multiply matrices: shapes, slices, look-ups, products, attention.
+// The ops that move elements: shapes, slices, padding, joins and look-ups.
 #pragma once
 
 #include <string>
 #include <vector>
 
+#include "core/ops/elementwise.h"
 #include "core/primitive.h"
 
 namespace shardwright::ops {
@@ -18,12 +19,34 @@ struct Reshape : Primitive {
 };
 inline Tensor reshape(const Operand& x, const Shape& shape) { return Reshape(shape)(x); }
 
-struct Transpose : Primitive {
-  explicit Transpose(const std::vector<int64_t>& order = {})
-      : Primitive("Transpose", {{"order", order}}) {}
+struct Flatten : Primitive {
+  explicit Flatten(int64_t start_dim = 1, int64_t end_dim = -1)
+      : Primitive("Flatten", {{"start_dim", start_dim}, {"end_dim", end_dim}}) {}
 };
-inline Tensor transpose(const Operand& x, const std::vector<int64_t>& order = {}) {
-  return Transpose(order)(x);
+inline Tensor flatten(const Operand& x, int64_t start_dim = 0, int64_t end_dim = -1) {
+  return Flatten(start_dim, end_dim)(x);
+}
+
+struct Squeeze : Primitive {
+  explicit Squeeze(const Axes& axes = {}) : Primitive("Squeeze", {{"axes", axes}}) {}
+};
+inline Tensor squeeze(const Operand& x, const Axes& axes = {}) { return Squeeze(axes)(x); }
+
+struct ExpandDims : Primitive {
+  explicit ExpandDims(int64_t axis) : Primitive("ExpandDims", {{"axis", axis}}) {}
+};
+inline Tensor expand_dims(const Operand& x, int64_t axis) { return ExpandDims(axis)(x); }
+
+struct Transpose : Primitive {
+  explicit Transpose(const Axes& order = {}) : Primitive("Transpose", {{"order", order}}) {}
+};
+inline Tensor transpose(const Operand& x, const Axes& order = {}) { return Transpose(order)(x); }
+
+struct SwapAxes : Primitive {
+  SwapAxes(int64_t dim0, int64_t dim1) : Primitive("SwapAxes", {{"dim0", dim0}, {"dim1", dim1}}) {}
+};
+inline Tensor swapaxes(const Operand& x, int64_t dim0, int64_t dim1) {
+  return SwapAxes(dim0, dim1)(x);
 }
 
 struct BroadcastTo : Primitive {
@@ -31,7 +54,42 @@ struct BroadcastTo : Primitive {
 };
 inline Tensor broadcast_to(const Operand& x, const Shape& shape) { return BroadcastTo(shape)(x); }
 
-// `length` elements along `axis`, from `start` on.
+struct Tile : Primitive {
+  explicit Tile(const Shape& reps) : Primitive("Tile", {{"reps", reps}}) {}
+};
+inline Tensor tile(const Operand& x, const Shape& reps) { return Tile(reps)(x); }
+
+struct RepeatInterleave : Primitive {
+  RepeatInterleave(int64_t repeats, int64_t axis)
+      : Primitive("RepeatInterleave", {{"repeats", repeats}, {"axis", axis}}) {}
+};
+inline Tensor repeat_interleave(const Operand& x, int64_t repeats, int64_t axis) {
+  return RepeatInterleave(repeats, axis)(x);
+}
+
+struct Roll : Primitive {
+  explicit Roll(const Shape& shifts, const Axes& axes = {})
+      : Primitive("Roll", {{"shifts", shifts}, {"axes", axes}}) {}
+};
+inline Tensor roll(const Operand& x, const Shape& shifts, const Axes& axes = {}) {
+  return Roll(shifts, axes)(x);
+}
+
+struct Flip : Primitive {
+  explicit Flip(const Axes& axes = {}) : Primitive("Flip", {{"axes", axes}}) {}
+};
+inline Tensor flip(const Operand& x, const Axes& axes = {}) { return Flip(axes)(x); }
+
+struct Tril : Primitive {
+  explicit Tril(int64_t diagonal = 0) : Primitive("Tril", {{"diagonal", diagonal}}) {}
+};
+inline Tensor tril(const Operand& x, int64_t diagonal = 0) { return Tril(diagonal)(x); }
+
+struct Triu : Primitive {
+  explicit Triu(int64_t diagonal = 0) : Primitive("Triu", {{"diagonal", diagonal}}) {}
+};
+inline Tensor triu(const Operand& x, int64_t diagonal = 0) { return Triu(diagonal)(x); }
+
 struct Narrow : Primitive {
   Narrow(int64_t axis, int64_t start, int64_t length)
       : Primitive("Narrow", {{"axis", axis}, {"start", start}, {"length", length}}) {}
@@ -40,56 +98,119 @@ inline Tensor narrow(const Operand& x, int64_t axis, int64_t start, int64_t leng
   return Narrow(axis, start, length)(x);
 }
 
-// `output_num` equal parts along `axis`; `apply` gives them all.
-struct Split : Primitive {
-  Split(int64_t axis, int64_t output_num)
-      : Primitive("Split", {{"axis", axis}, {"output_num", output_num}}) {}
+struct StridedSlice : Primitive {
+  StridedSlice(const Shape& begin, const Shape& end, const Shape& strides = {})
+      : Primitive("StridedSlice", {{"begin", begin}, {"end", end}, {"strides", strides}}) {}
 };
-inline std::vector<Tensor> split(const Operand& x, int64_t sections, int64_t axis = 0) {
-  return Split(axis, sections).apply({x});
+inline Tensor strided_slice(const Operand& x, const Shape& begin, const Shape& end,
+                            const Shape& strides = {}) {
+  return StridedSlice(begin, end, strides)(x);
+}
+
+// `paddings` is (before, after) for each dimension in turn, the first dimension first.
+struct Pad : Primitive {
+  explicit Pad(const Shape& paddings, const std::string& mode = "constant",
+               const Operand& value = 0)
+      : Primitive("Pad",
+                  {{"paddings", paddings}, {"mode", mode}, {"value", internal::number_of(value)}}) {
+  }
+};
+inline Tensor pad(const Operand& x, const Shape& paddings, const std::string& mode = "constant",
+                  const Operand& value = 0) {
+  return Pad(paddings, mode, value)(x);
 }
 
 struct Concat : Primitive {
   explicit Concat(int64_t axis = 0) : Primitive("Concat", {{"axis", axis}}) {}
 };
 inline Tensor concat(const std::vector<Tensor>& parts, int64_t axis = 0, Location at = Location()) {
-  std::vector<Operand> inputs;
-  inputs.reserve(parts.size());
-  for (const Tensor& part : parts) inputs.emplace_back(part, at);
-  return Concat(axis).apply(inputs)[0];
+  return Concat(axis).apply(internal::operands_of(parts, at))[0];
 }
 
-// As NumPy's matmul: leading dimensions broadcast. A transpose swaps an input's last two.
-struct MatMul : Primitive {
-  explicit MatMul(bool transpose_a = false, bool transpose_b = false)
-      : Primitive("MatMul", {{"transpose_a", transpose_a}, {"transpose_b", transpose_b}}) {}
+struct Stack : Primitive {
+  explicit Stack(int64_t axis = 0) : Primitive("Stack", {{"axis", axis}}) {}
 };
-inline Tensor matmul(const Operand& a, const Operand& b) { return MatMul()(a, b); }
+inline Tensor stack(const std::vector<Tensor>& parts, int64_t axis = 0, Location at = Location()) {
+  return Stack(axis).apply(internal::operands_of(parts, at))[0];
+}
 
-// (table, ids): the slices of `table` along `axis` that `ids` name.
+// These five give several tensors, through `apply`.
+struct Split : Primitive {
+  Split(int64_t axis, int64_t output_num)
+      : Primitive("Split", {{"axis", axis}, {"output_num", output_num}}) {}
+};
+inline std::vector<Tensor> split(const Operand& x, int64_t output_num, int64_t axis = 0) {
+  return Split(axis, output_num).apply({x});
+}
+
+struct SplitAt : Primitive {
+  explicit SplitAt(const Shape& indices, int64_t axis = 0)
+      : Primitive("SplitAt", {{"indices", indices}, {"axis", axis}}) {}
+};
+inline std::vector<Tensor> split_at(const Operand& x, const Shape& indices, int64_t axis = 0) {
+  return SplitAt(indices, axis).apply({x});
+}
+
+struct SplitSizes : Primitive {
+  explicit SplitSizes(const Shape& sizes, int64_t axis = 0)
+      : Primitive("SplitSizes", {{"sizes", sizes}, {"axis", axis}}) {}
+};
+inline std::vector<Tensor> split_with_sizes(const Operand& x, const Shape& sizes,
+                                            int64_t axis = 0) {
+  return SplitSizes(sizes, axis).apply({x});
+}
+
+struct Chunk : Primitive {
+  explicit Chunk(int64_t chunks, int64_t axis = 0)
+      : Primitive("Chunk", {{"chunks", chunks}, {"axis", axis}}) {}
+};
+inline std::vector<Tensor> chunk(const Operand& x, int64_t chunks, int64_t axis = 0) {
+  return Chunk(chunks, axis).apply({x});
+}
+
+struct Unstack : Primitive {
+  explicit Unstack(int64_t axis = 0) : Primitive("Unstack", {{"axis", axis}}) {}
+};
+inline std::vector<Tensor> unstack(const Operand& x, int64_t axis = 0) {
+  return Unstack(axis).apply({x});
+}
+
 struct Gather : Primitive {
   explicit Gather(int64_t axis = 0) : Primitive("Gather", {{"axis", axis}}) {}
 };
+inline Tensor gather(const Operand& table, const Operand& ids, int64_t axis = 0) {
+  return Gather(axis)(table, ids);
+}
 inline Tensor embedding(const Operand& ids, const Operand& table) { return Gather()(table, ids); }
 
-// (x[batch, seq, heads, size], cos[seq, size / 2], sin[seq, size / 2]): turns the pair of elements
-// j and j + size / 2 of each head. The tables get no gradient.
-struct Rotary : Primitive {
-  Rotary() : Primitive("Rotary") {}
+struct Take : Primitive {
+  explicit Take(int64_t axis) : Primitive("Take", {{"axis", axis}}) {}
 };
-inline Tensor rotary(const Operand& x, const Operand& cos, const Operand& sin) {
-  return Rotary()(x, cos, sin);
+inline Tensor take(const Operand& x, const Operand& indices, int64_t axis) {
+  return Take(axis)(x, indices);
 }
 
-// (q[batch, seq, heads, size], k and v [batch, keys, kv_heads, size]) -> q's shape. `kv_heads`
-// divides `heads`. A `scale` of 0 means 1 / sqrt(size).
-struct Attention : Primitive {
-  explicit Attention(bool causal = false, double scale = 0)
-      : Primitive("Attention", {{"causal", causal}, {"scale", scale}}) {}
+struct GatherD : Primitive {
+  explicit GatherD(int64_t axis) : Primitive("GatherD", {{"axis", axis}}) {}
 };
-inline Tensor attention(const Operand& q, const Operand& k, const Operand& v, bool causal = false,
-                        double scale = 0) {
-  return Attention(causal, scale)(q, k, v);
+inline Tensor gather_elements(const Operand& x, const Operand& index, int64_t axis) {
+  return GatherD(axis)(x, index);
 }
+
+struct TakeAlongAxis : Primitive {
+  explicit TakeAlongAxis(int64_t axis = -1) : Primitive("TakeAlongAxis", {{"axis", axis}}) {}
+};
+inline Tensor take_along_axis(const Operand& x, const Operand& indices, int64_t axis = -1) {
+  return TakeAlongAxis(axis)(x, indices);
+}
+
+struct WrapIndices : Primitive {
+  explicit WrapIndices(int64_t size) : Primitive("WrapIndices", {{"size", size}}) {}
+};
+
+struct OneHot : Primitive {
+  explicit OneHot(int64_t num_classes) : Primitive("OneHot", {{"num_classes", num_classes}}) {}
+};
+inline Tensor one_hot(const Operand& ids, int64_t num_classes) { return OneHot(num_classes)(ids); }
 
 }  // namespace shardwright::ops

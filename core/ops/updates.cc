@@ -23,16 +23,37 @@ void adamw_body(Body& body) {
     body.store(at, select(apply, updated[k], x[k]), dtype);
 }
 
+void momentum_body(Body& body) {
+  const Exprs at = body.indices(body.shape(0));
+  const DType dtype = body.dtype(0);
+  Exprs x;
+  for (int i = 0; i < 5; ++i) x.push_back(cast(body.load_broadcast(i, at), dtype));
+  const Expr apply = body.load(5, {});
+  const auto momentum = body.get<double>("momentum");
+  const Expr grad = x[2] * x[3] + x[0] * body.get<double>("weight_decay");
+  const Expr velocity = x[1] * momentum + grad;
+  const Expr direction = body.get<bool>("nesterov") ? grad + velocity * momentum : velocity;
+  body.store(at, select(apply, x[0] - direction * x[4], x[0]), dtype);
+  body.store(at, select(apply, velocity, x[1]), dtype);
+}
+
+void sgd_body(Body& body) {
+  const Exprs at = body.indices(body.shape(0));
+  const DType dtype = body.dtype(0);
+  Exprs x;
+  for (int i = 0; i < 4; ++i) x.push_back(cast(body.load_broadcast(i, at), dtype));
+  body.store(at, select(body.load(4, {}), x[0] * x[3] - x[1] * x[2], x[0]), dtype);
+}
+
 }  // namespace
 
 void declare_updates(OpList& op) {
-  op("SGD").inputs({"weight", "grad", "rate", "apply"}).overwrites({0}).body([](Body& body) {
-    const Exprs at = body.indices(body.shape(0));
-    const Expr weight = body.load(0, at);
-    const Expr grad = body.load(1, at);
-    const Expr updated = weight - grad * cast(body.load(2, {}), body.dtype(0));
-    body.store(at, select(body.load(3, {}), updated, weight), body.dtype(0));
-  });
+  op("SGD").inputs({"weight", "grad", "rate", "decay", "apply"}).overwrites({0}).body(sgd_body);
+
+  op("Momentum")
+      .inputs({"weight", "velocity", "grad", "clip", "rate", "apply"})
+      .overwrites({0, 1})
+      .body(momentum_body);
 
   op("AdamW")
       .inputs(
@@ -45,8 +66,7 @@ void declare_updates(OpList& op) {
     const Exprs at = body.indices(body.shape(0));
     const Exprs x = {body.load(0, at), body.load(1, at)};
     const auto combiner = static_cast<Combiner>(body.get<int64_t>("combiner"));
-    const DType type = promote(x[0].type(), DType::kInt32);
-    body.store(at, binary(code_of(combiner), cast(x[0], type), x[1]), body.dtype(0));
+    body.store(at, binary(code_of(combiner), x[0], x[1]), body.dtype(0));
   });
 
   // What an accumulator starts from.

@@ -127,9 +127,11 @@ class Differentiator {
     }
     if (!node.op->gradient_fn) throw PlanError(describe(node.origin) + ": it has no gradient");
     begin(node.origin);
-    Backward backward{
-        tensors_of(ir_, node.inputs), tensors_of(ir_, node.outputs), {}, node.attrs, {}};
-    for (int input : node.inputs) backward.grad_types.push_back(values_[input].grad_type);
+    Backward backward{tensors_of(ir_, node.inputs), tensors_of(ir_, node.outputs), {}, node.attrs};
+    for (int input : node.inputs) {
+      backward.grad_types.push_back(values_[input].grad_type);
+      backward.needed.push_back(values_[input].needs_gradient);
+    }
     for (int result : results) {
       const Tensor sum = total(result);
       backward.grads.push_back(apply_like("Identity", {sum ? sum : filled(result, 0)}, result));

@@ -5,10 +5,16 @@
 namespace shardwright::internal {
 namespace {
 
-Rewritten open_one_level(const Ir& ir) {
+bool is_chosen(const Op& op, Opening which) {
+  if (!op.opens()) return false;
+  return which == Opening::kAll || op.is(kMatrix) ||
+         (which == Opening::kNoGradient && !op.gradient_fn && !op.is(kDetached));
+}
+
+Rewritten open_one_level(const Ir& ir, Opening which) {
   Rewriter rewriter(ir);
   for (const Node& node : ir.nodes) {
-    if (node.op->opens()) {
+    if (is_chosen(*node.op, which)) {
       rewriter.replace(node, node.op->composite_fn(rewriter.begin(node), node.attrs));
     } else if (node.op->is(kSource) && node.origin.name == kStepInput) {
       rewriter.replace(node, {step_of(rewriter.ir())});
@@ -19,17 +25,17 @@ Rewritten open_one_level(const Ir& ir) {
   return rewriter.finish();
 }
 
-bool has_composite(const Ir& ir) {
-  return std::any_of(ir.nodes.begin(), ir.nodes.end(),
-                     [](const Node& node) { return node.op->opens(); });
-}
-
 }  // namespace
 
-Rewritten open_composites(const Ir& ir) {
-  Rewritten result = open_one_level(ir);
-  while (has_composite(*result.ir)) {
-    const Rewritten next = open_one_level(*result.ir);
+bool has_composites(const Ir& ir, Opening which) {
+  return std::any_of(ir.nodes.begin(), ir.nodes.end(),
+                     [which](const Node& node) { return is_chosen(*node.op, which); });
+}
+
+Rewritten open_composites(const Ir& ir, Opening which) {
+  Rewritten result = open_one_level(ir, which);
+  while (has_composites(*result.ir, which)) {
+    const Rewritten next = open_one_level(*result.ir, which);
     for (int& value : result.map) value = next.map[value];
     result.ir = next.ir;
   }

@@ -1,5 +1,8 @@
 #include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <fnmatch.h>
 
+#include <cmath>
 #include <limits>
 #include <numbers>
 
@@ -13,26 +16,63 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 // PyTorch's guard against dividing by a norm of 0.
 constexpr double kClipEpsilon = 1e-6;
 
-void check_range(std::string_view name, double value, double below = kInfinity) {
-  if (value >= 0 && value < below) return;
-  throw ValueError(fmt::format("{} must be at least 0 and {}, not {}", name,
-                               below == kInfinity ? "finite" : fmt::format("below {}", below),
-                               value));
+// What the parameters of one group are updated with.
+struct Settings {
+  lr::Schedule lr = 0;
+  double weight_decay = 0;
+  std::array<double, 2> betas = {};
+  double eps = 0;
+  double momentum = 0;
+  // Its rate over the optimizer's, in a step whose rate is given. None if there is no such ratio.
+  std::optional<double> ratio = 1;
+};
+
+const std::vector<optim::Group>& groups_of(const optim::Optimizer& optimizer) {
+  return std::visit(
+      [](const auto& each) -> const std::vector<optim::Group>& { return each.groups; }, optimizer);
 }
 
-const lr::Schedule& checked_schedule(const optim::Optimizer& optimizer) {
-  const lr::Schedule& schedule =
-      std::visit([](const auto& each) -> const lr::Schedule& { return each.lr; }, optimizer);
-  check_range("the learning rate", schedule.peak);
-  check_range("the learning rate's floor", schedule.floor);
-  check_range("warmup_steps", static_cast<double>(schedule.warmup_steps));
-  check_range("the schedule's steps", static_cast<double>(schedule.steps));
-  if (const auto* adamw = std::get_if<optim::AdamW>(&optimizer)) {
-    for (double beta : adamw->betas) check_range("each of betas", beta, 1);
-    check_range("eps", adamw->eps);
-    check_range("weight_decay", adamw->weight_decay);
+Settings own_settings(const optim::Optimizer& optimizer) {
+  if (const auto* adamw = std::get_if<optim::AdamW>(&optimizer))
+    return {adamw->lr, adamw->weight_decay, adamw->betas, adamw->eps};
+  const auto& sgd = std::get<optim::SGD>(optimizer);
+  return {.lr = sgd.lr, .weight_decay = sgd.weight_decay, .momentum = sgd.momentum};
+}
+
+// Those of each group, and then the optimizer's own.
+std::vector<Settings> settings_of(const optim::Optimizer& optimizer) {
+  const Settings own = own_settings(optimizer);
+  std::vector<Settings> all;
+  for (const optim::Group& group : groups_of(optimizer)) {
+    all.push_back({group.lr.value_or(own.lr), group.weight_decay.value_or(own.weight_decay),
+                   group.betas.value_or(own.betas), group.eps.value_or(own.eps),
+                   group.momentum.value_or(own.momentum)});
+    if (group.lr) {
+      all.back().ratio =
+          own.lr.peak > 0 ? std::optional(group.lr->peak / own.lr.peak) : std::nullopt;
+    }
   }
-  return schedule;
+  all.push_back(own);
+  return all;
+}
+
+bool matches(const optim::Group& group, const std::string& name) {
+  return group.params == name || fnmatch(group.params.c_str(), name.c_str(), 0) == 0;
+}
+
+void require_a_match(const Ir& ir, const optim::Group& group) {
+  constexpr size_t kNamesShown = 8;
+  std::vector<std::string> names;
+  for (const auto& [name, value] : ir.sources) {
+    if (ir.producer(value).op->name != "Parameter") continue;
+    if (matches(group, name)) return;
+    if (names.size() <= kNamesShown)
+      names.push_back(names.size() < kNamesShown ? fmt::format("\"{}\"", name) : "...");
+  }
+  throw ValueError(fmt::format(
+      "the optimizer's group \"{}\" matches no parameter. A group's pattern is as in a shell, with "
+      "* for any text, and the parameters are {}",
+      group.params, fmt::join(names, ", ")));
 }
 
 Tensor learning_rate(const lr::Schedule& schedule, const Tensor& step) {
@@ -53,16 +93,17 @@ class StepBuilder {
  public:
   StepBuilder(std::shared_ptr<Ir> ir, const optim::Optimizer& optimizer, double clip_norm)
       : ir_(std::move(ir)),
-        schedule_(checked_schedule(optimizer)),
-        adamw_(std::get_if<optim::AdamW>(&optimizer)),
-        clip_norm_(clip_norm) {
-    check_range("clip_norm", clip_norm);
-  }
+        groups_(groups_of(optimizer)),
+        settings_(settings_of(optimizer)),
+        sgd_(std::get_if<optim::SGD>(&optimizer)),
+        clip_norm_(clip_norm) {}
 
   StepScalars run(const std::vector<Gradient>& gradients) {
     norm_ = norm_of(gradients);
+    begin("lr", stage_of(gradients.front()));
+    const Tensor rate = rate_of(settings_.back());
     for (const Gradient& gradient : gradients) update(gradient);
-    return {TensorAccess::value(norm_), TensorAccess::value(rate_)};
+    return {TensorAccess::value(norm_), TensorAccess::value(rate)};
   }
 
  private:
@@ -89,22 +130,41 @@ class StepBuilder {
     return ops::sqrt(total);
   }
 
-  // The inputs that follow the tensors in an update op, made once on each stage.
-  const Tensors& scalars(int stage) {
-    Tensors& result = scalars_[stage];
+  Tensor given_rate() {
+    if (given_rate_) return given_rate_;
+    const std::string name(kGivenRateInput);
+    Node node{.op = &builtin_op("Input"),
+              .attrs = {{"name", name}, {"batch_dim", int64_t{-1}}},
+              .origin = {.name = name, .op = "Input", .stage = 0}};
+    return given_rate_ =
+               TensorAccess::make(ir_, ir_->append(std::move(node), {{DType::kFloat64, {}}})[0]);
+  }
+
+  Tensor rate_of(const Settings& settings) {
+    Tensor planned = learning_rate(settings.lr, step_of(ir_).astype(DType::kFloat64));
+    if (!settings.ratio) return planned;
+    return ops::where(given_rate() < 0, planned, given_rate() * *settings.ratio);
+  }
+
+  // The inputs that follow the tensors in an update op, made once for each stage and group.
+  const Tensors& scalars(int stage, size_t group) {
+    Tensors& result = scalars_[{stage, group}];
     if (!result.empty()) return result;
+    const Settings& settings = settings_[group];
     begin("lr", stage);
     const Tensor step = step_of(ir_).astype(DType::kFloat64);
-    const Tensor rate = learning_rate(schedule_, step);
-    if (!rate_) rate_ = rate;
+    const Tensor rate = rate_of(settings);
     const Tensor norm = converted(norm_, DType::kFloat64);
     const Tensor clip = clip_norm_ > 0 ? ops::minimum(clip_norm_ / (norm + kClipEpsilon), 1)
                                        : ops::minimum(step, 1);
-    if (adamw_ == nullptr) {
-      result = {rate * clip};
+    if (sgd_ == nullptr) {
+      result = {clip, rate / (1 - ops::pow(settings.betas[0], step)),
+                ops::rsqrt(1 - ops::pow(settings.betas[1], step)),
+                1 - rate * settings.weight_decay};
+    } else if (settings.momentum > 0) {
+      result = {clip, rate};
     } else {
-      result = {clip, rate / (1 - ops::pow(adamw_->betas[0], step)),
-                ops::rsqrt(1 - ops::pow(adamw_->betas[1], step)), 1 - rate * adamw_->weight_decay};
+      result = {rate * clip, 1 - rate * settings.weight_decay};
     }
     for (Tensor& scalar : result) scalar = converted(scalar, norm_.dtype());
     result.push_back(norm < kInfinity);
@@ -119,15 +179,25 @@ class StepBuilder {
   }
 
   void update(const Gradient& gradient) {
-    const std::vector<int> tail = values_of(scalars(stage_of(gradient)));
     const std::string name = ir_->producer(gradient.parameter).origin.name;
+    size_t group = 0;
+    while (group < groups_.size() && !matches(groups_[group], name)) ++group;
+    const Settings& settings = settings_[group];
+    const std::vector<int> tail = values_of(scalars(stage_of(gradient), group));
     begin(name, stage_of(gradient), Role::kUpdate);
     Node node{.op = &builtin_op("SGD"), .inputs = {gradient.parameter}, .like = gradient.parameter};
-    if (adamw_ != nullptr) {
+    if (sgd_ == nullptr) {
       node.op = &builtin_op("AdamW");
-      node.attrs = {{"beta1", adamw_->betas[0]}, {"beta2", adamw_->betas[1]}, {"eps", adamw_->eps}};
+      node.attrs = {
+          {"beta1", settings.betas[0]}, {"beta2", settings.betas[1]}, {"eps", settings.eps}};
       node.inputs.push_back(add_state(gradient.parameter, name + ":exp_avg"));
       node.inputs.push_back(add_state(gradient.parameter, name + ":exp_avg_sq"));
+    } else if (settings.momentum > 0) {
+      node.op = &builtin_op("Momentum");
+      node.attrs = {{"momentum", settings.momentum},
+                    {"weight_decay", settings.weight_decay},
+                    {"nesterov", sgd_->nesterov}};
+      node.inputs.push_back(add_state(gradient.parameter, name + ":momentum_buffer"));
     }
     node.inputs.push_back(gradient.value);
     node.inputs.insert(node.inputs.end(), tail.begin(), tail.end());
@@ -135,18 +205,23 @@ class StepBuilder {
   }
 
   std::shared_ptr<Ir> ir_;
-  const lr::Schedule& schedule_;
-  const optim::AdamW* adamw_;
+  const std::vector<optim::Group>& groups_;
+  std::vector<Settings> settings_;
+  const optim::SGD* sgd_;  // Null for AdamW.
   double clip_norm_;
   Tensor norm_;
-  Tensor rate_;
-  std::map<int, Tensors> scalars_;
+  Tensor given_rate_;
+  std::map<std::pair<int, size_t>, Tensors> scalars_;
 };
 
 }  // namespace
 
 StepScalars add_optimizer(const std::shared_ptr<Ir>& ir, const std::vector<Gradient>& gradients,
                           const optim::Optimizer& optimizer, double clip_norm) {
+  optim::check(optimizer);
+  if (!std::isfinite(clip_norm) || clip_norm < 0)
+    throw ValueError(fmt::format("clip_norm must be at least 0 and finite, not {}", clip_norm));
+  for (const optim::Group& group : groups_of(optimizer)) require_a_match(*ir, group);
   return StepBuilder(ir, optimizer, clip_norm).run(gradients);
 }
 

@@ -33,7 +33,15 @@ struct StepScalars {
 StepScalars add_optimizer(const std::shared_ptr<Ir>& ir, const std::vector<Gradient>& gradients,
                           const optim::Optimizer& optimizer, double clip_norm);
 
-// Replaces each composite by its parts, which take over its origin.
-Rewritten open_composites(const Ir& ir);
+// Which composites to open. Each choice includes the one before it.
+enum class Opening : uint8_t {
+  kProducts,    // Those with matrix products among their parts, which must each get a precision.
+  kNoGradient,  // Those that are differentiated through their parts.
+  kAll,
+};
+
+bool has_composites(const Ir& ir, Opening which = Opening::kAll);
+// Replaces each by its parts, which take over its origin.
+Rewritten open_composites(const Ir& ir, Opening which = Opening::kAll);
 
 }  // namespace shardwright::internal

@@ -23,7 +23,7 @@ const Term* factor_load(const Compute& body, int number) {
   const Term* term = &body.terms[number];
   if (term->code == Code::kCast) {
     const Term& narrow = body.terms[term->args[0]];
-    if (!is_float(narrow.type) || size_of(narrow.type) > size_of(term->type)) return nullptr;
+    if (is_float(narrow.type) && size_of(narrow.type) > size_of(term->type)) return nullptr;
     term = &narrow;
   }
   return term->code == Code::kLoad ? term : nullptr;

@@ -19,9 +19,10 @@ constexpr int kExitStopped = 75;  // Early, with a checkpoint. EX_TEMPFAIL, so s
 
 // What `train`, `plan` and `verify` are told.
 struct JobFlags {
-  std::string model;
-  std::vector<std::string> data;
-  int devices = 0;  // 0: as many as the degrees need.
+  std::string model;              // A preset, or a graph's file.
+  std::vector<std::string> data;  // Token files, or NAME=FILE for each input of a graph.
+  std::string loss;               // Of a graph, by name.
+  int devices = 0;                // 0: as many as the degrees need.
   std::string parallel = "auto";
   int64_t steps = 0;         // 0: the subcommand's default.
   int64_t global_batch = 0;  // 0: the preset's.

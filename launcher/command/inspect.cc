@@ -9,6 +9,8 @@
 #include "core/error.h"
 #include "launcher/command/model_job.h"
 #include "launcher/command/units.h"
+#include "parallel/planned.h"
+#include "runtime/data_source.h"
 #include "runtime/verify.h"
 
 namespace shardwright::internal {
@@ -43,18 +45,24 @@ Json ranks_as_json(const Plan& plan, const std::vector<RankCost>& costs) {
   return ranks;
 }
 
-// The first batch of the data, or random tokens if there is none.
-Arrays sample_feeds(const DataOptions& options) {
-  const Shape shape = {options.batch, options.seq};
-  std::optional<TokenData> data;
-  if (!options.paths.empty()) data.emplace(options).validate();
-  std::mt19937_64 random(options.seed);
+// The first batch of the data. With none, floats are normal, ids in range, and other integers 0
+// or 1.
+Arrays sample_feeds(const Plan& plan, const ModelJob& job, bool has_data) {
+  const Planned& planned = PlanAccess::get(plan);
+  if (has_data) return read_feeds(planned, check_dataset(planned, job.data).source, 1);
+  std::mt19937_64 random(job.seed);
+  std::normal_distribution<double> normal;
   Arrays feeds;
-  for (const std::string name : {"tokens", "targets"}) {
-    Array& feed = feeds[name];
-    feed = data ? data->reader(1)(name, whole_box(shape)) : Array(DType::kInt32, shape);
-    for (int64_t i = 0; !data && i < feed.size(); ++i) {
-      feed.set(i, static_cast<double>(random() % options.vocab));
+  for (const auto& [name, type] : planned.inputs) {
+    std::optional<int64_t> count;
+    for (const IdRange& range : planned.id_ranges) {
+      if (range.input == name) count = std::min(count.value_or(range.count), range.count);
+    }
+    Array& feed = feeds[name] = Array(type.dtype, type.shape);
+    for (int64_t i = 0; i < feed.size(); ++i) {
+      feed.set(i, is_float(type.dtype)
+                      ? normal(random)
+                      : static_cast<double>(random() % std::max<int64_t>(count.value_or(2), 1)));
     }
   }
   return feeds;
@@ -64,7 +72,8 @@ Arrays sample_feeds(const DataOptions& options) {
 void require_room_to_verify(const Plan& plan, ModelJob job) {
   std::vector<RankCost> costs = costs_of(plan);
   job.parallel = {};
-  job.options.devices = job.options.num_micro_batches = 1;
+  job.options.mode = Mode::kStandAlone;
+  job.options.num_micro_batches = 1;
   costs.push_back(costs_of(plan_job(job))[0]);
   if (const Fit fit = judge_fit(costs, DeviceKind::kCpu, 0); !fit.fits) {
     throw ValueError(fmt::format(
@@ -89,7 +98,7 @@ int plan_command(const JobFlags& flags, bool json) {
                          {"step_seconds", nullptr},
                          {"peak_bytes", plan.peak_bytes()},
                          {"planning_seconds", planning.count()},
-                         {"parallel", models::to_string(job.parallel)},
+                         {"parallel", parallel_text(job)},
                          {"devices", plan.devices()},
                          {"device", to_string(job.options.device)},
                          {"precision", to_string(job.options.precision)},
@@ -111,15 +120,13 @@ int verify_command(JobFlags flags, bool json) {
   const ModelJob job = resolve(flags, kDefaultVerifySteps);
   const Plan plan = plan_job(job);
   require_room_to_verify(plan, job);
-  const Verification result = verify(plan, sample_feeds(job.data), static_cast<int>(job.steps));
+  const Verification result =
+      verify(plan, sample_feeds(plan, job, !flags.data.empty()), static_cast<int>(job.steps));
 
   if (json) {
-    const Json answer = {{"ok", result.ok},
-                         {"error", result.error},
-                         {"tolerance", result.tolerance},
-                         {"worst", result.worst},
-                         {"steps", job.steps},
-                         {"parallel", models::to_string(job.parallel)}};
+    const Json answer = {
+        {"ok", result.ok},       {"error", result.error}, {"tolerance", result.tolerance},
+        {"worst", result.worst}, {"steps", job.steps},    {"parallel", parallel_text(job)}};
     std::cout << answer.dump(2) << '\n';
   } else {
     std::cout << fmt::format(

@@ -75,11 +75,17 @@ void add_choice(CLI::App& app, const std::string& flag, Value& value,
 
 void add_model_flags(CLI::App& app, JobFlags& job) {
   app.option_defaults()->group("Model and data");
-  app.add_option("--model", job.model, fmt::format("{}", fmt::join(models::preset_names(), ", ")))
-      ->type_name("NAME")
+  app.add_option(
+         "--model", job.model,
+         fmt::format("A graph's file, or a preset:\n{}", fmt::join(models::preset_names(), ", ")))
+      ->type_name("NAME|FILE")
       ->required();
-  app.add_option("--data", job.data, "Token files, or text for a model of 256 tokens")
+  app.add_option("--data", job.data,
+                 "Token files; text for a model of 256 tokens; or\nINPUT=FILE.npy for each input "
+                 "of a graph")
       ->type_name("FILE");
+  app.add_option("--loss", job.loss, "A graph's tensor to train on [its first scalar output]")
+      ->type_name("NAME");
   add_number<int64_t>(app, "--global-batch", job.global_batch, 1, kMaxSequences,
                       "Sequences in a step, over all devices [the model's]");
   add_number<int64_t>(app, "--seq", job.seq, 1, kMaxSequences,
@@ -143,7 +149,6 @@ CLI::App& add_job_command(CLI::App& app, const std::string& name, const std::str
 void add_public_commands(CLI::App& app, Flags& flags) {
   CLI::App& train = add_job_command(app, "train", "Train a model on worker processes", flags.job,
                                     kDefaultTrainSteps);
-  train.get_option("--data")->required();
   train.add_option("--out", flags.out, "A folder that holds no run [runs/MODEL-TIME]")
       ->type_name("DIR");
   add_number(train, "--port", flags.port, 0, UINT16_MAX,

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "kernels/devices.h"
+#include "launcher/command/graph_job.h"
 #include "launcher/command/units.h"
 #include "launcher/host.h"
 #include "parallel/planned.h"
@@ -57,19 +58,35 @@ Attrs settings_of(const ModelJob& job) {
           {"weight_decay", adamw.weight_decay},
           {"clip_norm", job.options.clip_norm},
           {"precision", to_string(job.options.precision)},
-          {"global_batch", job.config.batch}};
+          {"global_batch", job.batch}};
+}
+
+bool is_graph_file(const std::string& model) {
+  const std::vector<std::string> presets = models::preset_names();
+  std::error_code ignored;
+  return std::find(presets.begin(), presets.end(), model) == presets.end() &&
+         (std::filesystem::exists(model, ignored) ||
+          model.find_first_of("/.") != std::string::npos);
+}
+
+ModelJob preset_job(const JobFlags& flags) {
+  models::Config config = models::preset(flags.model);
+  if (!flags.loss.empty()) throw ValueError("--loss is for a graph's file; a preset has its own");
+  if (flags.seq > 0) config.seq = flags.seq;
+  if (flags.global_batch > 0) config.batch = flags.global_batch;
+  return {.model = config,
+          .batch = config.batch,
+          .seq = config.seq,
+          .parallel = models::parse_parallel(flags.parallel, flags.devices, config.batch),
+          .data = data::Tokens{{flags.data.begin(), flags.data.end()}, flags.seed}};
 }
 
 }  // namespace
 
 ModelJob resolve(const JobFlags& flags, int64_t default_steps) {
-  ModelJob job{.config = models::preset(flags.model)};
-  if (flags.seq > 0) job.config.seq = flags.seq;
-  if (flags.global_batch > 0) job.config.batch = flags.global_batch;
+  ModelJob job = is_graph_file(flags.model) ? graph_job(flags) : preset_job(flags);
+  job.seed = flags.seed;
   job.steps = flags.steps > 0 ? flags.steps : default_steps;
-  job.parallel = models::parse_parallel(flags.parallel, flags.devices, job.config.batch);
-  job.data = {flags.data, job.config.vocab, job.config.seq, job.config.batch, flags.seed};
-
   const bool cuda = flags.device ? flags.device == DeviceKind::kCuda : cuda_device_count() > 0;
   job.options = {
       .optimizer = optim::AdamW{.lr = schedule_of(flags, job.steps),
@@ -87,23 +104,35 @@ ModelJob resolve(const JobFlags& flags, int64_t default_steps) {
 }
 
 Plan plan_job(const ModelJob& job) {
-  const models::LanguageModel model = models::build(job.config, job.data.seed);
+  if (const auto* loss = std::get_if<Tensor>(&job.model)) return plan(*loss, job.options);
+  const models::LanguageModel model = models::build(std::get<models::Config>(job.model), job.seed);
   models::mark(model, job.parallel);
   return plan(model.loss, job.options);
 }
 
 RunState initial_state(const ModelJob& job, uint64_t data_hash) {
-  return {.seed = job.data.seed,
-          .model = attrs_of(job.config),
+  const auto* config = std::get_if<models::Config>(&job.model);
+  return {.seed = job.seed,
+          .model = config != nullptr ? attrs_of(*config) : Attrs{{"family", std::string("graph")}},
           .settings = settings_of(job),
           .data_hash = data_hash};
 }
 
 std::string describe(const std::string& model, const ModelJob& job) {
-  return fmt::format("{} on {} {} device{} in {}, {} x {} tokens a step: {}", model,
+  const auto* loss = std::get_if<Tensor>(&job.model);
+  const std::string batch = loss != nullptr && job.seq == 1
+                                ? fmt::format("{} samples", job.batch)
+                                : fmt::format("{} x {} tokens", job.batch, job.seq);
+  return fmt::format("{}{} on {} {} device{} in {}, {} a step: {}", model,
+                     loss == nullptr ? "" : fmt::format(" (the loss is \"{}\")", loss->name()),
                      job.options.devices, to_string(job.options.device),
-                     job.options.devices == 1 ? "" : "s", to_string(job.options.precision),
-                     job.config.batch, job.config.seq, models::to_string(job.parallel));
+                     job.options.devices == 1 ? "" : "s", to_string(job.options.precision), batch,
+                     parallel_text(job));
+}
+
+std::string parallel_text(const ModelJob& job) {
+  if (std::holds_alternative<models::Config>(job.model)) return models::to_string(job.parallel);
+  return fmt::format("marks,num_micro_batches={}", job.parallel.num_micro_batches);
 }
 
 const PlanData& data_of(const Plan& plan) { return *PlanAccess::get(plan).data; }

@@ -4,27 +4,31 @@
 #include <string>
 #include <vector>
 
+#include "core/graph.h"
 #include "launcher/command/commands.h"
 #include "models/parallel.h"
 #include "parallel/plan_data.h"
 #include "runtime/checkpoint.h"
-#include "runtime/data.h"
+#include "runtime/dataset.h"
 
 namespace shardwright::internal {
 
 // A job with every default filled in.
 struct ModelJob {
-  models::Config config;
+  std::variant<models::Config, Tensor> model;  // A preset, or the loss of a graph from a file.
+  int64_t batch = 0;                           // Samples in a step.
+  int64_t seq = 1;                             // Tokens in each; 1 for what has no tokens.
   models::Parallel parallel;
   PlanOptions options;
-  DataOptions data;
+  data::Dataset data;
+  uint64_t seed = 0;
   int64_t steps = 0;
 };
 
 // Flags that make no job are a ValueError. It is quick: it reads no data, and plans nothing.
 ModelJob resolve(const JobFlags& flags, int64_t default_steps);
 
-// Builds the model, marks it and plans it.
+// Builds a preset and marks it, or takes a graph with its own marks, and plans it.
 Plan plan_job(const ModelJob& job);
 
 // What a checkpoint records of the job, before its first step.
@@ -32,6 +36,9 @@ RunState initial_state(const ModelJob& job, uint64_t data_hash);
 
 // "gpt2-mini on 4 cpu devices in fp32, 8 x 256 tokens a step: dp=2,tp=2,pp=1,..."
 std::string describe(const std::string& model, const ModelJob& job);
+
+// "dp=2,tp=2,pp=1,...", or for a graph "marks,num_micro_batches=4".
+std::string parallel_text(const ModelJob& job);
 
 const PlanData& data_of(const Plan& plan);
 

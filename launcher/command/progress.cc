@@ -17,7 +17,8 @@ constexpr int64_t kStepsInMean = 20;
 
 }  // namespace
 
-Progress::Progress(int64_t steps) : steps_(steps), terminal_(isatty(STDOUT_FILENO) == 1) {}
+Progress::Progress(int64_t steps, const char* unit)
+    : steps_(steps), unit_(unit), terminal_(isatty(STDOUT_FILENO) == 1) {}
 
 Progress::~Progress() {
   if (!unprinted_.empty()) print();
@@ -29,9 +30,9 @@ void Progress::show(const Metrics& metrics) {
   const auto weight = static_cast<double>(std::clamp<int64_t>(metrics.step - 1, 1, kStepsInMean));
   mean_step_ms_ += (metrics.step_ms - mean_step_ms_) / weight;
   const double seconds_left = static_cast<double>(steps_ - metrics.step) * mean_step_ms_ / 1000;
-  unprinted_ = fmt::format("step {:>{}}/{}  loss {:.4f}  {:.0f} tokens/s  {} left", metrics.step,
+  unprinted_ = fmt::format("step {:>{}}/{}  loss {:.4f}  {:.0f} {}/s  {} left", metrics.step,
                            std::to_string(steps_).size(), steps_, metrics.loss,
-                           metrics.tokens_per_s * metrics.step_ms / mean_step_ms_,
+                           metrics.tokens_per_s * metrics.step_ms / mean_step_ms_, unit_,
                            show_duration(seconds_left));
   if (std::chrono::steady_clock::now() >= next_print_) print();
 }

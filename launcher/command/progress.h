@@ -11,7 +11,7 @@ namespace shardwright::internal {
 // A terminal's line is redrawn in place. Anything else gets a new line every few seconds.
 class Progress {
  public:
-  explicit Progress(int64_t steps);
+  Progress(int64_t steps, const char* unit);
   // Leaves the newest step on a finished line.
   ~Progress();
 
@@ -21,6 +21,7 @@ class Progress {
   void print();
 
   int64_t steps_;
+  const char* unit_;  // What the rate counts.
   bool terminal_;
   double mean_step_ms_ = 0;  // Of recent steps.
   std::string unprinted_;

@@ -34,7 +34,7 @@ struct CheckedJob {
   Plan plan;
   std::vector<RankCost> costs;
   LocalLaunch launch;
-  uint64_t data_hash = 0;
+  CheckedData data;
 };
 
 void require_fit(const Fit& fit) {
@@ -49,13 +49,16 @@ void require_fit(const Fit& fit) {
 CheckedJob check_job(const JobFlags& flags, const fs::path& out) {
   const ModelJob job = resolve(flags, kDefaultTrainSteps);
   require_no_run(out);
-  const TokenData data(job.data);
   const Plan plan = plan_job(job);
+  if (flags.data.empty() && !PlanAccess::get(plan).inputs.empty()) {
+    throw ValueError("--data is required. See shardwright train --help.");
+  }
+  CheckedData data = check_dataset(PlanAccess::get(plan), job.data);
   const LocalLaunch launch = prepare_local_launch(data_of(plan), running_executable());
   const std::vector<RankCost> costs = costs_of(plan);
   if (flags.memory > 0) require_fit(judge_fit(costs, job.options.device, flags.memory));
   if (job.options.device == DeviceKind::kCpu) require_fit(judge_fit(costs, DeviceKind::kCpu, 0));
-  return {job, describe(flags.model, job), plan, costs, launch, data.validate()};
+  return {job, describe(flags.model, job), plan, costs, launch, std::move(data)};
 }
 
 class Run {
@@ -98,13 +101,14 @@ class Run {
     enter(RunPhase::kStarting);
     Coordinator coordinator(hub_, PlanAccess::get(checked_.plan).data,
                             threads_per_worker(hub_.ranks()));
-    coordinator.use_data(job_.data);
+    coordinator.write_given(*PlanAccess::get(checked_.plan).graph);
+    coordinator.use_data(checked_.data.source);
     signals_.begin_training();
     enter(RunPhase::kRunning);
 
-    RunState state = initial_state(job_, checked_.data_hash);
+    RunState state = initial_state(job_, checked_.data.hash);
     state.step = run_steps(coordinator);
-    state.samples_seen = state.step * job_.config.batch;
+    state.samples_seen = state.step * job_.batch;
     const fs::path checkpoint = checkpoint_folder(out_, state.step);
     coordinator.save(checkpoint);
     commit_checkpoint(checkpoint, hub_.ranks(), state);
@@ -113,7 +117,9 @@ class Run {
 
   // Until the last step, or a signal. Returns the last that was done.
   int64_t run_steps(Coordinator& coordinator) {
-    Progress progress(job_.steps);
+    Progress progress(job_.steps, std::holds_alternative<data::Tokens>(job_.data) || job_.seq > 1
+                                      ? "tokens"
+                                      : "samples");
     Clock::time_point last_end = Clock::now();
     int64_t started = 1;
     coordinator.start_step(started);
@@ -130,7 +136,7 @@ class Run {
   }
 
   Metrics record(StepReport report, std::chrono::duration<double> took) {
-    const auto tokens = static_cast<double>(job_.config.batch * job_.config.seq);
+    const auto tokens = static_cast<double>(job_.batch * job_.seq);
     const Metrics metrics = {.step = report.step,
                              .loss = report.loss,
                              .grad_norm = report.grad_norm,
@@ -173,7 +179,8 @@ class Run {
 
 int train_command(const JobFlags& flags, fs::path out, int port) {
   if (out.empty()) {
-    out = fmt::format("runs/{}-{:%Y%m%d-%H%M%S}", flags.model, fmt::localtime(std::time(nullptr)));
+    out = fmt::format("runs/{}-{:%Y%m%d-%H%M%S}", fs::path(flags.model).stem().string(),
+                      fmt::localtime(std::time(nullptr)));
   }
   const CheckedJob checked = check_job(flags, out);
   Run run(checked, out, port);

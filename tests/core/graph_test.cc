@@ -94,7 +94,7 @@ TEST(Passes, MixedPrecisionNarrowsProductsAndSumsWeightGradientsWide) {
             "%5: float32[2, 4] = Cast(%4)\n"
             "%6: float32[] = ReduceSum(%5)\n");
   differentiate(mixed.ir, 6);
-  EXPECT_THAT(describe(*mixed.ir), ::testing::HasSubstr("float32[3, 4] = Einsum(%2, "));
+  EXPECT_THAT(describe(*mixed.ir), ::testing::HasSubstr("float32[3, 4] = Product(%2, "));
 }
 
 // For each dimension of the first input, the product of its indices that can be cut.

@@ -148,23 +148,28 @@ Contents random_contents(const Call& call, double low) {
 
 Contents run_call(Runner runner, const Call& call, Contents contents, int64_t argument) {
   const std::unique_ptr<Device> device = make_device(runner);
+  return run_kernel(*device, *device->prepare(std::vector{&call})[0], call, std::move(contents),
+                    argument);
+}
+
+Contents run_kernel(Device& device, Kernel& kernel, const Call& call, Contents contents,
+                    int64_t argument) {
   std::map<int, std::unique_ptr<Buffer>> buffers;
   for (const auto& [number, array] : contents) {
-    buffers[number] = device->allocate(std::ssize(array.bytes()));
-    device->upload(buffers[number]->data(), array.bytes());
+    buffers[number] = device.allocate(std::ssize(array.bytes()));
+    device.upload(buffers[number]->data(), array.bytes());
   }
   const auto locate = [&](const View& view) {
     return buffers.at(view.buffer)->data() + view.offset * size_of(view.dtype);
   };
-  const std::unique_ptr<Buffer> workspace = device->allocate(call.workspace_bytes);
+  const std::unique_ptr<Buffer> workspace = device.allocate(call.workspace_bytes);
   Operands operands{.arguments = std::vector(call.arguments.size(), argument),
                     .workspace = workspace->data()};
   for (const View& view : call.inputs) operands.inputs.push_back(locate(view));
   for (const View& view : call.outputs) operands.outputs.push_back(locate(view));
-  const std::shared_ptr<Kernel> kernel = device->prepare(std::vector{&call})[0];
-  kernel->launch(operands);
+  kernel.launch(operands);
   for (const View& view : call.outputs) {
-    device->download(contents[view.buffer].bytes(), buffers[view.buffer]->data());
+    device.download(contents[view.buffer].bytes(), buffers[view.buffer]->data());
   }
   return contents;
 }

@@ -14,15 +14,17 @@ using namespace std::string_literals;
 Compute every_code() {
   using enum Code;
   Compute body = {.extents = {3, int64_t{1} << 40}, .stores = {{{1, 2}, 3}}};
-  for (Code code :
-       {kConstant, kIndex, kPosition, kKey,    kArgument, kLoad,   kCast,  kNeg,  kAbs,
-        kExp,      kLog,   kSqrt,     kTanh,   kErf,      kSin,    kCos,   kNot,  kAdd,
-        kSub,      kMul,   kDiv,      kMod,    kPow,      kMax,    kMin,   kLess, kLessEqual,
-        kEqual,    kAnd,   kOr,       kSelect, kUniform,  kNormal, kReduce}) {
+  for (Code code : {kConstant, kIndex,  kPosition,  kKey,      kArgument, kLoad,  kCast,   kNeg,
+                    kAbs,      kExp,    kLog,       kSqrt,     kTanh,     kErf,   kSin,    kCos,
+                    kNot,      kAdd,    kSub,       kMul,      kDiv,      kMod,   kPow,    kMax,
+                    kMin,      kLess,   kLessEqual, kEqual,    kAnd,      kOr,    kSelect, kUniform,
+                    kNormal,   kReduce, kTan,       kAtan,     kLog1p,    kExpm1, kFloor,  kCeil,
+                    kRound,    kTrunc,  kBitNot,    kFloorDiv, kFloorMod, kAtan2, kXor}) {
     body.terms.push_back({code, DType::kFloat64, {4, 5}, INT64_MIN, 0.1, Combiner::kMin});
   }
-  for (DType dtype :
-       {DType::kBool, DType::kInt32, DType::kInt64, DType::kBFloat16, DType::kFloat32}) {
+  using enum DType;
+  for (DType dtype : {kBool, kUInt8, kInt8, kUInt16, kInt16, kUInt32, kInt32, kUInt64, kInt64,
+                      kFloat16, kBFloat16, kFloat32}) {
     body.terms.push_back({.type = dtype, .real = -0.0});
   }
   return body;
@@ -42,7 +44,9 @@ Program every_call() {
                               {"d", "text"s},
                               {"e", Shape{1, 2}},
                               {"f", DType::kInt32},
-                              {"g", Shape{}}},
+                              {"g", Shape{}},
+                              {"h", UINT64_MAX},
+                              {"i", std::vector<double>{0.5, -2}}},
                     .inputs = {{12, DType::kBFloat16, 13, {14, 15}, {16, 1}}},
                     .outputs = {{17, DType::kBool, 18, {19}, {0}}},
                     .body = every_code(),
@@ -76,7 +80,7 @@ PlanData sample_plan() {
   }
   Stage stage = {.uneven = {factor}, .programs = {every_call(), {}}};
   for (PortKind kind : {PortKind::kFeed, PortKind::kParameter, PortKind::kState,
-                        PortKind::kGradient, PortKind::kOutput}) {
+                        PortKind::kGradient, PortKind::kOutput, PortKind::kConstant}) {
     stage.ports.push_back({kind, "port", DType::kFloat64, layout});
   }
   plan.stages = {stage, {}};

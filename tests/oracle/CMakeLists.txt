@@ -1,1 +1,3 @@
-shardwright_test(oracle SOURCES *.cc USES shardwright_runtime shardwright_models)
+find_package(nlohmann_json REQUIRED)
+shardwright_test(oracle SOURCES *.cc
+  USES shardwright_runtime shardwright_models nlohmann_json::nlohmann_json)

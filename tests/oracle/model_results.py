@@ -1,7 +1,6 @@
 """gpt2-mini and llama-mini in PyTorch, trained as models_test.cc trains the presets."""
 
 import torch
-from op_results import attention, cross_entropy, rotary
 from pattern import pattern
 from torch import Tensor
 from torch.nn import functional
@@ -10,6 +9,28 @@ LAYERS, WIDTH, VOCAB = 4, 256, 256
 BATCH, SEQ, STEPS = 3, 12, 3
 CLIP_NORM = 1.0
 SAMPLES = 8
+
+
+def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    cos, sin = (torch.cat([table, table], -1)[:, None] for table in (cos, sin))
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool = False, scale: float | None = None
+) -> Tensor:
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    y = functional.scaled_dot_product_attention(
+        q, k, v, is_causal=causal, scale=scale, enable_gqa=True
+    )
+    return y.transpose(1, 2)
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, ignore_index: int = -100) -> Tensor:
+    return functional.cross_entropy(
+        logits.flatten(0, -2), targets.flatten().long(), ignore_index=ignore_index
+    )
 
 
 class Model:

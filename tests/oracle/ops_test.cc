@@ -1,223 +1,120 @@
-// Each op's value and gradients against PyTorch's. op_results.py has the same cases, by name.
+// Each op's value, result type and gradients against PyTorch's, whole and under each cut.
 #include "core/ops.h"
-
-#include <fmt/format.h>
 
 #include <set>
 
-#include "core/graph.h"
+#include "core/catalog.h"
 #include "core/op.h"
+#include "core/rule.h"
 #include "parallel/planned.h"
-#include "tests/oracle/oracle.h"
+#include "tests/oracle/op_cases.h"
 
 namespace shardwright::internal {
 namespace {
 
-using In = const Tensors&;
-using Cases = std::map<std::string, std::function<Tensors(In)>>;
-
-// The outputs, as expressions of the inputs `x`.
-#define OUTPUTS(...) [](In x) { return Tensors{__VA_ARGS__}; }
-#define CASE(function, ...) Cases::value_type(#function, OUTPUTS(__VA_ARGS__))
-#define UNARY(function) CASE(function, ops::function(x[0]))
-#define BINARY(function) CASE(function, ops::function(x[0], x[1]))
-#define REDUCTION(function)                                                                  \
-  CASE(function, x[0].function(), ops::function(x[0], {0}), ops::function(x[0], {-1}, true), \
-       x[0].function({0, 2}))
-
-const Cases kCases = {
-    UNARY(identity),
-    UNARY(negative),
-    UNARY(abs),
-    UNARY(square),
-    UNARY(sqrt),
-    UNARY(rsqrt),
-    UNARY(exp),
-    UNARY(log),
-    UNARY(sin),
-    UNARY(cos),
-    UNARY(erf),
-    UNARY(tanh),
-    UNARY(sigmoid),
-    UNARY(relu),
-    UNARY(silu),
-    UNARY(gelu),
-    BINARY(add),
-    BINARY(subtract),
-    BINARY(multiply),
-    BINARY(divide),
-    BINARY(pow),
-    BINARY(maximum),
-    BINARY(minimum),
-    BINARY(equal),
-    BINARY(not_equal),
-    BINARY(less),
-    BINARY(less_equal),
-    BINARY(greater),
-    BINARY(greater_equal),
-    BINARY(mse_loss),
-    BINARY(embedding),
-    BINARY(matmul),
-    BINARY(rms_norm),
-    BINARY(cross_entropy),
-    REDUCTION(sum),
-    REDUCTION(mean),
-    REDUCTION(max),
-    REDUCTION(min),
-    {"gelu_tanh", OUTPUTS(ops::GeLU()(x[0]))},
-    {"saturated", OUTPUTS(ops::sigmoid(x[0]), ops::tanh(x[0]), ops::silu(x[0]), ops::GeLU()(x[0]))},
-    {"pow_whole", OUTPUTS(ops::pow(x[0], 3), ops::pow(x[0], 0))},
-    {"numbers", OUTPUTS(-(2 - x[0]) / 3 + 0.1 * x[0] + 1 / (x[0] + 5))},
-    {"scalar_tensor", OUTPUTS(x[0] * x[1])},
-    {"where", OUTPUTS(ops::where(x[0], x[1], x[2]))},
-    {"cast", OUTPUTS(ops::cast(x[0], DType::kInt32), x[0].astype(DType::kBool),
-                     x[0].astype(DType::kFloat64) * x[1].astype(DType::kFloat64))},
-    {"dropout_none", OUTPUTS(ops::dropout(x[0], 0))},
-    {"dropout_all", OUTPUTS(ops::dropout(x[0], 1))},
-    {"reshape", OUTPUTS(ops::reshape(x[0], {4, -1}))},
-    {"transpose", OUTPUTS(ops::transpose(x[0], {1, 2, 0}), x[0].transpose())},
-    {"transpose_reshape", OUTPUTS(x[0].transpose({1, 0, 2}).reshape({6, 4}))},
-    {"broadcast_to", OUTPUTS(ops::broadcast_to(x[0], {2, 3, 4}))},
-    {"narrow", OUTPUTS(ops::narrow(x[0], 1, 2, 3))},
-    {"split", [](In x) { return ops::split(x[0], 3, -1); }},
-    {"concat", OUTPUTS(ops::concat(x, 1))},
-    {"gather", OUTPUTS(ops::Gather(1)(x[0], x[1]))},
-    {"matmul_ta", OUTPUTS(ops::MatMul(true, false)(x[0], x[1]))},
-    {"matmul_tb", OUTPUTS(ops::MatMul(false, true)(x[0], x[1]))},
-    {"matmul_ta_tb", OUTPUTS(ops::MatMul(true, true)(x[0], x[1]))},
-    {"matmul_broadcast", OUTPUTS(ops::matmul(x[0], x[1]))},
-    {"matmul_vectors",
-     OUTPUTS(ops::matmul(x[0], x[1]), ops::matmul(x[1], x[0]), ops::matmul(x[1], x[1]))},
-    {"matmul_bias", OUTPUTS(ops::matmul(x[0], x[1]) + x[2])},
-    {"softmax", OUTPUTS(ops::softmax(x[0]), ops::softmax(x[0], 0))},
-    {"softmax_large", OUTPUTS(ops::softmax(x[0]))},
-    {"layer_norm", OUTPUTS(ops::layer_norm(x[0], x[1], x[2]))},
-    {"layer_norm_eps", OUTPUTS(ops::layer_norm(x[0], x[1], x[2], 0.5))},
-    {"rms_norm_eps", OUTPUTS(ops::rms_norm(x[0], x[1], 0.5))},
-    {"cross_entropy_large", OUTPUTS(ops::cross_entropy(x[0], x[1]))},
-    {"cross_entropy_ignore", OUTPUTS(ops::cross_entropy(x[0], x[1], 1))},
-    {"rotary", OUTPUTS(ops::rotary(x[0], x[1], x[2]))},
-    {"attention", OUTPUTS(ops::attention(x[0], x[1], x[2]))},
-    {"attention_causal", OUTPUTS(ops::attention(x[0], x[1], x[2], true))},
-    {"attention_grouped", OUTPUTS(ops::attention(x[0], x[1], x[2], true))},
-    {"attention_scale", OUTPUTS(ops::attention(x[0], x[1], x[2], false, 1.5))},
-    {"attention_long", OUTPUTS(ops::attention(x[0], x[1], x[2], true))},
+struct Trial {
+  Strategy strategy;
+  int devices = 1;
+  // A dimension that is several indices shares its count out, and may leave some to one that
+  // cannot be cut.
+  bool may_be_refused = false;
 };
 
-// Ops that users cannot apply. Gradients, expansions and optimizers reach them.
-const std::set<std::string> kInternalOps = {
-    "Accumulate", "AdamW", "AttentionGrad", "Einsum", "FirstValue", "Full",
-    "Input",      "Iota",  "Neutral",       "Once",   "Pad",        "Parameter",
-    "Random",     "SGD",   "ScatterAdd",    "State",  "Transfer",   "Turn"};
-
-const Arrays& stored() {
-  static const Arrays kStored = stored_results("ops");
-  return kStored;
+Trial cutting(const Rule& rule, const std::map<int, int>& counts) {
+  Trial trial;
+  for (const auto& [index, count] : counts) trial.devices *= count;
+  for (const Rule::Dims& dims : rule.inputs) {
+    Shape cut(dims.size(), 1);
+    for (size_t d = 0; d < dims.size(); ++d) {
+      for (int index : dims[d]) cut[d] *= counts.contains(index) ? counts.at(index) : 1;
+      trial.may_be_refused |= cut[d] > 1 && dims[d].size() > 1;
+    }
+    trial.strategy.emplace_back(cut);
+  }
+  return trial;
 }
 
-// Cases side by side in one graph. The loss is a weighted sum of all their outputs.
-class CaseGraph {
- public:
-  // The parameter gives an optimizer something to train where no input has a gradient.
-  explicit CaseGraph(DType dtype)
-      : dtype_(dtype), outputs_{graph_.parameter("base", Array(dtype, {}))} {}
+// Each index that the op lets a strategy cut, in two and in three, and then two of them at once.
+std::vector<Trial> trials_of(const Tensor& result) {
+  const Ir& ir = *TensorAccess::ir(result);
+  const Rule rule = rule_of(ir, ir.producer(TensorAccess::value(result)));
+  std::set<int> indices;
+  for (const Rule::Dims& dims : rule.inputs) {
+    for (const std::vector<int>& dim : dims) indices.insert(dim.begin(), dim.end());
+  }
+  std::erase_if(indices, [&](int index) { return !rule.indices[index].cuttable; });
+  std::vector<Trial> trials;
+  for (int index : indices) {
+    for (int count : {2, 3}) trials.push_back(cutting(rule, {{index, count}}));
+  }
+  if (indices.size() > 1) {
+    trials.push_back(cutting(rule, {{*indices.begin(), 2}, {*indices.rbegin(), 2}}));
+  }
+  return trials;
+}
 
-  void add(const std::string& name) {
-    Tensors inputs;
-    for (int i = 0; stored().contains(fmt::format("{}/x{}", name, i)); ++i) {
-      inputs.push_back(source(fmt::format("{}/x{}", name, i), fmt::format("{}/dx{}", name, i)));
-    }
-    const Tensors results = kCases.at(name)(inputs);
-    ASSERT_FALSE(stored().contains(fmt::format("{}/y{}", name, results.size())));
-    for (size_t i = 0; i < results.size(); ++i) {
-      const std::string weights = fmt::format("{}/dy{}", name, i);
-      const Tensor dy = feed(weights, pattern(weights, results[i].shape()).cast(dtype_));
-      outputs_[0] = outputs_[0] + (results[i].astype(dtype_) * dy).sum();
-      output_keys_[output_name(outputs_.size())] = fmt::format("{}/y{}", name, i);
-      outputs_.push_back(results[i]);
-    }
+class Family : public testing::TestWithParam<std::string> {
+ protected:
+  static void check_compiled(DType wide) {
+    CaseGraph all(wide);
+    for (const OpCase& one : op_cases(GetParam())) all.add(one);
+    all.check(true);
+    if (has_attention(all)) all.check(true, {.fused_attention = false});
   }
 
-  void check(const Backend& backend) const {
-    SCOPED_TRACE(backend.name());
-    LocalJob job = backend.job(outputs_, {.optimizer = optim::SGD{}});
-    job.run(feeds_, false);
-    compare(job.read(PortKind::kOutput), output_keys_);
-    compare(job.read(PortKind::kGradient), gradient_keys_);
+  static bool has_attention(const CaseGraph& cases) {
+    return cases.graph().to_string().find("Attention") != std::string::npos;
   }
+};
 
-  const Graph& graph() const { return graph_; }
-
- private:
-  Tensor feed(const std::string& name, const Array& value) {
-    feeds_[name] = value;
-    return graph_.input(name, value.shape(), value.dtype(), std::nullopt);
+TEST_P(Family, EachAloneOnTheReferenceDevice) {
+  for (const OpCase& one : op_cases(GetParam())) {
+    EXPECT_NO_THROW({
+      CaseGraph alone(DType::kFloat64);
+      alone.add(one);
+      alone.check(false);
+      if (has_attention(alone)) alone.check(false, {.fused_attention = false});
+    }) << one.call;
   }
+}
 
-  Tensor source(const std::string& key, const std::string& gradient_key) {
-    const Array& value = stored().at(key);
-    if (!is_float(value.dtype())) return feed(key, value);
-    if (!stored().contains(gradient_key)) return feed(key, value.cast(dtype_));
-    gradient_keys_[key] = gradient_key;
-    return graph_.parameter(key, value.cast(dtype_));
-  }
-
-  void compare(const Arrays& actual, const std::map<std::string, std::string>& keys) const {
-    const double tolerance = dtype_ == DType::kFloat64 ? 1e-13 : 1e-5;
-    for (const auto& [name, key] : keys) {
-      const Array& expected = stored().at(key);
-      EXPECT_TRUE(is_near(actual.at(name), expected, tolerance * largest_magnitude(expected)))
-          << key;
-      if (!is_float(expected.dtype())) {
-        EXPECT_EQ(actual.at(name).dtype(), expected.dtype()) << key;
+TEST_P(Family, UnderEachCut) {
+  for (const OpCase& one : op_cases(GetParam())) {
+    CaseGraph alone(DType::kFloat64);
+    const Tensor result = alone.add(one).at(0);
+    for (const Trial& trial : trials_of(result)) {
+      SCOPED_TRACE("cut as " + to_string(trial.strategy));
+      result.primitive().shard(trial.strategy);
+      try {
+        alone.check(false, {.devices = trial.devices});
+      } catch (const PlanError& error) {
+        EXPECT_TRUE(trial.may_be_refused) << one.call << ": " << error.what();
+      } catch (const std::exception& error) {
+        ADD_FAILURE() << one.call << ": " << error.what();
       }
     }
   }
-
-  DType dtype_;
-  Graph graph_;
-  Tensors outputs_;
-  Arrays feeds_;
-  // From the job's names to the stored ones.
-  std::map<std::string, std::string> output_keys_;
-  std::map<std::string, std::string> gradient_keys_;
-};
-
-CaseGraph all_cases(DType dtype) {
-  CaseGraph cases(dtype);
-  for (const auto& [name, function] : kCases) cases.add(name);
-  return cases;
 }
+
+TEST_P(Family, CompiledInFloat64) { check_compiled(DType::kFloat64); }
+
+TEST_P(Family, CompiledInFloat32) { check_compiled(DType::kFloat32); }
+
+INSTANTIATE_TEST_SUITE_P(OpsAgainstPyTorch, Family, testing::ValuesIn(op_families()),
+                         [](const auto& info) { return info.param; });
 
 TEST(OpsAgainstPyTorch, EveryPublicOpHasACase) {
-  std::set<std::string> covered = kInternalOps;
-  for (const Primitive& primitive : all_cases(DType::kFloat32).graph().primitives())
-    covered.insert(primitive.name());
-  for (const Op& op : builtin_ops()) EXPECT_TRUE(covered.contains(op.name)) << op.name;
-  for (const auto& [key, array] : stored())
-    EXPECT_TRUE(kCases.contains(key.substr(0, key.find('/')))) << key;
-}
-
-TEST(OpsAgainstPyTorch, EachAloneOnTheReferenceDevice) {
-  for (const auto& [name, function] : kCases) {
-    SCOPED_TRACE(name);
-    CaseGraph one(DType::kFloat64);
-    one.add(name);
-    EXPECT_NO_THROW(one.check({.compiled = false}));
-    EXPECT_NO_THROW(one.check({.compiled = false, .fused_attention = false}));
+  std::set<std::string> covered;
+  for (const std::string& family : op_families()) {
+    CaseGraph all(DType::kFloat32);
+    for (const OpCase& one : op_cases(family)) all.add(one);
+    for (const Primitive& primitive : all.graph().primitives()) covered.insert(primitive.name());
   }
-}
-
-TEST(OpsAgainstPyTorch, CompiledInFloat64) {
-  const CaseGraph cases = all_cases(DType::kFloat64);
-  cases.check({});
-  cases.check({.fused_attention = false});
-}
-
-TEST(OpsAgainstPyTorch, CompiledInFloat32) {
-  const CaseGraph cases = all_cases(DType::kFloat32);
-  cases.check({.dtype = DType::kFloat32});
-  cases.check({.dtype = DType::kFloat32, .fused_attention = false});
+  for (const Callable& op_class : catalog().classes) {
+    // An assignment has no value to compare but its input. Its effects have tests of their own.
+    if (op_class.name.starts_with("Assign")) continue;
+    EXPECT_TRUE(covered.contains(op_class.name)) << op_class.name;
+  }
 }
 
 // PyTorch draws other masks, so this checks the definition.

@@ -37,7 +37,9 @@ Array pattern(const std::string& name, const Shape& shape) {
 
 double largest_magnitude(const Array& array) {
   double largest = 0;
-  for (double value : array.values()) largest = std::max(largest, std::abs(value));
+  for (double value : array.values()) {
+    if (std::isfinite(value)) largest = std::max(largest, std::abs(value));
+  }
   return largest;
 }
 
@@ -47,10 +49,13 @@ testing::AssertionResult is_near(const Array& actual, const Array& expected, dou
                                        << ", and PyTorch's " << to_string(expected.shape());
   }
   for (int64_t i = 0; i < expected.size(); ++i) {
-    if (std::abs(actual.get(i) - expected.get(i)) <= limit) continue;
+    const double ours = actual.get(i);
+    const double theirs = expected.get(i);
+    if (ours == theirs || std::abs(ours - theirs) <= limit) continue;
+    if (std::isnan(ours) && std::isnan(theirs)) continue;
     return testing::AssertionFailure()
-           << fmt::format("element {} is {}, and PyTorch's {}; they may differ by {:.2g}", i,
-                          actual.get(i), expected.get(i), limit);
+           << fmt::format("element {} is {}, and PyTorch's {}; they may differ by {:.2g}", i, ours,
+                          theirs, limit);
   }
   return testing::AssertionSuccess();
 }

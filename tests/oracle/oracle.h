@@ -17,6 +17,7 @@ Arrays stored_results(const std::string& name);
 // Float64 values in [-1, 1), as `pattern` in pattern.py gives them.
 Array pattern(const std::string& name, const Shape& shape);
 
+// Among the finite elements.
 double largest_magnitude(const Array& array);
 
 // Whether the shapes are equal, and no element is off by more than `limit`.

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "core/index.h"
 #include "tests/arrays.h"
 #include "tests/parallel/random_marks.h"
 
@@ -176,7 +177,39 @@ class Grower {
                             : ops::layer_norm(x, weight, parameter(weight.shape()), 0.1);
   }
 
+  // Ops that are differentiated through their parts, or that move elements about.
+  Tensor composed(const Tensor& x) {
+    const int64_t along = axis(x);
+    const int64_t size = x.shape()[along];
+    Shape widths(2 * x.ndim());
+    widths[2 * along] = widths[2 * along + 1] = dice_.between(1, 2);
+    std::vector<Subscript> subscripts(along, Slice());
+    switch (dice_.between(0, 8)) {
+      case 0:
+        return ops::cumsum(x, along) / size;
+      case 1:
+        return ops::pad(x, widths, dice_.chance(50) ? "constant" : "reflect", 1);
+      case 2:
+        subscripts.emplace_back(Slice{.step = dice_.pick<int64_t>({-2, -1, 2})});
+        return ops::index(x, subscripts);
+      case 3:
+        return ops::take(x, case_.graph.constant(random_ids({3}, size, dice_.seed())), along);
+      case 4:
+        return ops::stack({x, ops::roll(x, {1}, {along})}, -1);
+      case 5:
+        return ops::logsumexp(x, {along}, true) - ops::var(x, {along}, true, 0);
+      case 6:
+        return ops::prod(ops::tanh(x), {along}, true);
+      case 7:
+        return ops::einsum("...i,ji->...j",
+                           {x, parameter({dice_.between(1, 4), x.shape().back()})});
+      default:
+        return ops::log_softmax(ops::softplus(x), along);
+    }
+  }
+
   Tensor grow(const Tensor& x) {
+    if (dice_.chance(20)) return composed(x);
     switch (dice_.between(0, 17)) {
       case 0:
       case 1:

@@ -7,6 +7,7 @@
 #include "kernels/cuda/source.h"
 #include "tests/cuda/library_calls.h"
 #include "tests/cuda/model_calls.h"
+#include "tests/cuda/type_cases.h"
 #include "tests/files.h"
 
 namespace shardwright::internal {
@@ -37,6 +38,12 @@ TEST(Nvrtc, CompilesEveryKernelOfGpt2At124M) { expect_compiled(distinct_kernels(
 TEST(Nvrtc, CompilesEveryKernelOfLlamaMini) { expect_compiled(distinct_kernels("llama-mini")); }
 TEST(Nvrtc, CompilesScatterAdds) { expect_compiled(scatter_adds()); }
 TEST(Nvrtc, CompilesCopies) { expect_compiled(copies()); }
+
+TEST(Nvrtc, CompilesEveryOperationInEveryType) {
+  std::vector<Call> calls;
+  for (const TypeCase& each : type_cases()) calls.push_back(each.call);
+  expect_compiled(calls);
+}
 
 TEST(Nvrtc, CompilesForEachArchitectureApart) {
   const std::string text = cuda_source(copies()[0]).text;

@@ -1,0 +1,17 @@
+// A user's graph to and from its message, which has everything but the given first values.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/ir.h"
+#include "proto/graph.pb.h"
+
+namespace shardwright::internal {
+
+// `graph` has its marks resolved.
+proto::Graph store_graph(const Ir& graph, const std::vector<int>& outputs);
+// Applies each op again. Whatever does not fit together is a ValueError or a TypeError.
+std::shared_ptr<Ir> load_graph(const proto::Graph& stored);
+
+}  // namespace shardwright::internal

@@ -1,0 +1,255 @@
+// Softmax, norms and dropout.
+#include <fmt/format.h>
+
+#include <numeric>
+
+#include "core/ops/families.h"
+
+namespace shardwright::internal {
+namespace {
+
+// The last dimensions of x: those of "normalized_shape" or of the weight, or else one.
+Axes normalized_axes(const Tensors& inputs, const Attrs& attrs) {
+  require_float("x", inputs[0].dtype());
+  const Shape shape = inputs[0].shape();
+  if (shape.empty()) throw ValueError("x must have at least one dimension");
+  Shape last = attr<Shape>(attrs, "normalized_shape");
+  if (last.empty() && inputs.size() > 1) last = inputs[1].shape();
+  if (last.empty()) last = {shape.back()};
+  if (last.size() > shape.size() || !std::equal(last.rbegin(), last.rend(), shape.rbegin())) {
+    throw ValueError(
+        fmt::format("it normalises over the shape {}, but x, of shape {}, must end in that",
+                    to_string(last), to_string(shape)));
+  }
+  for (size_t i = 1; i < inputs.size(); ++i) {
+    if (inputs[i].shape() == last) continue;
+    throw ValueError(fmt::format("input {} has shape {}, but must have {}, the end of x's shape", i,
+                                 to_string(inputs[i].shape()), to_string(last)));
+  }
+  Axes axes(last.size());
+  std::iota(axes.begin(), axes.end(), -std::ssize(last));
+  return axes;
+}
+
+// With the weight and the bias, if they are among the inputs from `first` on.
+Tensor affine(Tensor x, const Tensors& inputs, size_t first = 1) {
+  if (inputs.size() > first) x = x * inputs[first];
+  return inputs.size() > first + 1 ? x + inputs[first + 1] : x;
+}
+
+Tensor weighted(const Backward& b) { return b.inputs.size() > 1 ? b.dy() * b.inputs[1] : b.dy(); }
+
+Tensors with_affine_gradients(const Backward& b, const Tensor& by_x, const Tensor& normed) {
+  Tensors grads = {by_x};
+  if (b.inputs.size() > 1) grads.push_back(unbroadcast(b.dy() * normed, b.inputs[1]));
+  if (b.inputs.size() > 2) grads.push_back(unbroadcast(b.dy(), b.inputs[2]));
+  return grads;
+}
+
+Tensors layer_norm(const Tensors& x, const Attrs& attrs) {
+  const Axes axes = normalized_axes(x, attrs);
+  const Tensor mean = x[0].mean(axes, true);
+  const Tensor centred = x[0] - mean;
+  const Tensor scale =
+      ops::rsqrt(ops::square(centred).mean(axes, true) + attr<double>(attrs, "eps"));
+  return {affine(centred * scale, x), mean, scale};
+}
+
+Tensors layer_norm_gradient(const Backward& b) {
+  const Axes axes = normalized_axes(b.inputs, b.attrs);
+  const Tensor& scale = b.outputs[2];
+  const Tensor normed = (b.x() - b.outputs[1]) * scale;
+  const Tensor grad = weighted(b);
+  const Tensor shift = grad.mean(axes, true);
+  const Tensor slope = (grad * normed).mean(axes, true);
+  return with_affine_gradients(b, (grad - shift - normed * slope) * scale, normed);
+}
+
+Tensors rms_norm(const Tensors& x, const Attrs& attrs) {
+  const Axes axes = normalized_axes(x, attrs);
+  const Tensor scale = ops::rsqrt(ops::square(x[0]).mean(axes, true) + attr<double>(attrs, "eps"));
+  return {affine(x[0] * scale, x), scale};
+}
+
+Tensors rms_norm_gradient(const Backward& b) {
+  const Tensor& scale = b.outputs[1];
+  const Tensor normed = b.x() * scale;
+  const Tensor grad = weighted(b);
+  const Tensor slope = (grad * normed).mean(normalized_axes(b.inputs, b.attrs), true);
+  return with_affine_gradients(b, (grad - normed * slope) * scale, normed);
+}
+
+// The inputs after x, each with a value for each channel, shaped to broadcast against x.
+Tensors by_channel(Tensors inputs) {
+  require_float("x", inputs[0].dtype());
+  const Shape shape = inputs[0].shape();
+  if (shape.size() < 2) throw ValueError("x must be [batch, channels, ...]");
+  Shape column(shape.size() - 1, 1);
+  column[0] = shape[1];
+  for (size_t i = 1; i < inputs.size(); ++i) {
+    if (inputs[i].shape() != Shape{shape[1]}) {
+      throw ValueError(fmt::format("input {} has shape {}, but must have [{}], the channels of x",
+                                   i, to_string(inputs[i].shape()), shape[1]));
+    }
+    inputs[i] = inputs[i].reshape(column);
+  }
+  return inputs;
+}
+
+Tensor group_norm(const Tensors& inputs, const Attrs& attrs) {
+  const Tensors x = by_channel(inputs);
+  Shape shape = x[0].shape();
+  const int64_t groups = checked_count("num_groups", attr<int64_t>(attrs, "num_groups"), 1);
+  if (shape[1] % groups != 0) {
+    throw ValueError(fmt::format("{} groups do not divide the {} channels", groups, shape[1]));
+  }
+  shape[1] /= groups;
+  const Primitive norm =
+      ops::LayerNorm(attr<double>(attrs, "eps"), {shape.begin() + 1, shape.end()});
+  shape.insert(shape.begin() + 1, groups);
+  return affine(norm(x[0].reshape(shape)).reshape(x[0].shape()), x);
+}
+
+Tensors batch_norm(const Tensors& inputs, const Attrs& attrs) {
+  const Tensors x = by_channel(inputs);
+  require_float("running_mean", x[1].dtype());
+  require_float("running_var", x[2].dtype());
+  const auto normed = [&](const Tensor& mean, const Tensor& variance) {
+    const Tensor scale = ops::rsqrt(variance + attr<double>(attrs, "eps"));
+    return converted(affine((x[0] - mean) * scale, x, 3), x[0].dtype());
+  };
+  if (!attr<bool>(attrs, "training")) {
+    return {normed(x[1], x[2]), ops::identity(inputs[1]), ops::identity(inputs[2])};
+  }
+  Axes axes = {0};
+  double count = static_cast<double>(x[0].shape()[0]);
+  for (int64_t d = 2; d < x[0].ndim(); ++d) {
+    axes.push_back(d);
+    count *= static_cast<double>(x[0].shape()[d]);
+  }
+  const Tensor mean = x[0].mean(axes, true);
+  const Tensor variance = ops::square(x[0] - mean).mean(axes, true);
+  const auto blended = [&](const Tensor& running, const Tensor& now) {
+    const Tensor change = now.detach().reshape(running.shape()) - running;
+    return converted(running + change * attr<double>(attrs, "momentum"), running.dtype());
+  };
+  return {normed(mean, variance), blended(inputs[1], mean),
+          blended(inputs[2], variance * (count / std::max(count - 1, 1.0)))};
+}
+
+Tensor dropout(const Tensors& x, const Attrs& attrs) {
+  require_float("x", x[0].dtype());
+  const auto p = attr<double>(attrs, "p");
+  if (!(p >= 0 && p <= 1)) throw ValueError(fmt::format("p must be from 0 to 1, not {}", p));
+  if (!attr<bool>(attrs, "training")) return ops::identity(x[0]);
+  const Tensor draw = apply("Random", {step_of(TensorAccess::ir(x[0]))}, {{"shape", x[0].shape()}});
+  return ops::where(draw < p, 0, x[0] * (p < 1 ? 1 / (1 - p) : 0));
+}
+
+Axes along(const Attrs& attrs) { return {attr<int64_t>(attrs, "axis")}; }
+
+Tensor below_largest(const Tensor& x, const Attrs& attrs) {
+  require_float("x", x.dtype());
+  return x - x.max(along(attrs), true);
+}
+
+void declare_softmax(OpList& op) {
+  op("Softmax")
+      .inputs({"x"})
+      .doc("exp(x) / sum(exp(x)) along `axis`.")
+      .settings("int axis=-1")
+      .function("softmax .softmax")
+      .composite([](const Tensors& x, const Attrs& attrs) {
+        const Tensor weights = ops::exp(below_largest(x[0], attrs));
+        return weights / weights.sum(along(attrs), true);
+      })
+      .gradient([](const Backward& b) {
+        return b.y() * (b.dy() - (b.dy() * b.y()).sum(along(b.attrs), true));
+      });
+  op("LogSoftmax")
+      .inputs({"x"})
+      .doc("log(softmax(x)), with no underflow.")
+      .settings("int axis=-1")
+      .function("log_softmax .log_softmax")
+      .traits(kWide)
+      .composite([](const Tensors& x, const Attrs& attrs) {
+        const Tensor shifted = below_largest(x[0], attrs);
+        return shifted - ops::log(ops::exp(shifted).sum(along(attrs), true));
+      })
+      .gradient([](const Backward& b) {
+        return b.dy() - ops::exp(b.y()) * b.dy().sum(along(b.attrs), true);
+      });
+}
+
+}  // namespace
+
+void declare_norms(OpList& op) {
+  declare_softmax(op);
+  op("LayerNorm")
+      .inputs({"x", "weight?", "bias?"})
+      .doc(
+          "(x - mean) / sqrt(var + eps) * weight + bias, over the last dimensions: those of "
+          "normalized_shape or of the weight, or else one.")
+      .settings("float eps=1e-5, int[] normalized_shape=None")
+      .function(
+          "layer_norm",
+          "Tensor x, int[] normalized_shape, Tensor weight=None, Tensor bias=None, float eps=1e-5")
+      .function("layer_norm", "Tensor x, Tensor weight=None, Tensor bias=None, float eps=1e-5")
+      .composite(layer_norm)
+      .saves(2)
+      .gradient(layer_norm_gradient);
+  op("RmsNorm")
+      .inputs({"x", "weight?"})
+      .doc("x / sqrt(mean(x * x) + eps) * weight, likewise.")
+      .settings("float eps=1e-5, int[] normalized_shape=None")
+      .function("rms_norm", "Tensor x, int[] normalized_shape, Tensor weight=None, float eps=1e-5")
+      .function("rms_norm", "Tensor x, Tensor weight=None, float eps=1e-5")
+      .composite(rms_norm)
+      .saves(1)
+      .gradient(rms_norm_gradient);
+  op("GroupNorm")
+      .inputs({"x", "weight?", "bias?"})
+      .doc("Normalises each group of channels in each sample of x[batch, channels, ...].")
+      .settings("int num_groups, float eps=1e-5")
+      .function("group_norm",
+                "Tensor x, int num_groups, Tensor weight=None, Tensor bias=None, float eps=1e-5")
+      .composite(group_norm);
+  op("BatchNorm")
+      .inputs({"x", "running_mean", "running_var", "weight?", "bias?"})
+      .doc(
+          "Normalises each channel of x[batch, channels, ...] over the whole batch, on all "
+          "devices, "
+          "so it allows no micro-batches. A training step updates the two buffers; evaluation uses "
+          "them.")
+      .settings("bool training=True, float momentum=0.1, float eps=1e-5")
+      .function("batch_norm")
+      .composite(batch_norm)
+      .saves(2)
+      .assigns({1, 2});
+  op("Normalize")
+      .inputs({"x"})
+      .doc("x divided by its p-norm along `axis`, or by eps if that is larger.")
+      .settings("float p=2, int[] axis:axes=1, float eps=1e-12")
+      .function("normalize")
+      .composite([](const Tensors& x, const Attrs& attrs) {
+        const Tensor norm =
+            ops::norm(x[0], attr<double>(attrs, "p"), attr<Axes>(attrs, "axes"), true);
+        return x[0] / ops::maximum(norm, attr<double>(attrs, "eps"));
+      });
+  // The gradient's nodes have the forward node's key, so they draw the same mask.
+  op("Dropout")
+      .inputs({"x"})
+      .doc(
+          "In training, zeroes each element with probability p and divides the rest by 1 - p. The "
+          "mask depends on the seed and the step, and not on the layout.")
+      .settings("float p=0.5, bool training=True")
+      .function("dropout")
+      .traits(kRandom | kTrainingOnly)
+      .eliminates([](const Types&, const Attrs& attrs) {
+        return attr<double>(attrs, "p") == 0 || !attr<bool>(attrs, "training") ? 0 : -1;
+      })
+      .composite(dropout)
+      .gradient([](const Backward& b) { return dropout(b.grads, b.attrs); });
+}
+
+}  // namespace shardwright::internal

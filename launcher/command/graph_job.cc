@@ -1,0 +1,96 @@
+#include "launcher/command/graph_job.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/graph_file.h"
+#include "core/op.h"
+
+namespace shardwright::internal {
+namespace {
+
+Tensor loss_of(const Graph& graph, const JobFlags& flags) {
+  if (!flags.loss.empty()) return graph.tensor(flags.loss);
+  for (const Tensor& output : graph.outputs()) {
+    if (output.ndim() == 0 && is_float(output.dtype())) return output;
+  }
+  throw ValueError(fmt::format(
+      "no output of \"{}\" is one float, to be the loss. Save the graph with its loss, or name a "
+      "tensor with --loss.",
+      flags.model));
+}
+
+void read_sizes(const Graph& graph, const JobFlags& flags, ModelJob& job) {
+  job.batch = 0;
+  for (const Tensor& input : graph.inputs()) {
+    const auto dim = attr<int64_t>(input.primitive().attrs(), "batch_dim");
+    if (dim >= 0 && job.batch == 0) job.batch = input.shape()[dim];
+    if (input.name() == "tokens" && input.ndim() == 2) job.seq = input.shape()[1];
+  }
+  job.batch = std::max<int64_t>(job.batch, 1);
+  const auto require = [](std::string_view flag, int64_t given, int64_t own) {
+    if (given == 0 || given == own) return;
+    throw ValueError(fmt::format("{} is {}, but a graph's shapes are fixed, and this one has {}",
+                                 flag, given, own));
+  };
+  require("--global-batch", flags.global_batch, job.batch);
+  require("--seq", flags.seq, job.seq);
+}
+
+models::Parallel degrees_of(const JobFlags& flags, int64_t batch) {
+  // A list with no dp takes all the devices.
+  const bool is_open = flags.devices > 0 && flags.parallel.find('=') != std::string::npos &&
+                       strcasestr(flags.parallel.c_str(), "dp") == nullptr;
+  const models::Parallel parallel =
+      models::parse_parallel(flags.parallel + (is_open ? ",dp=-1" : ""), flags.devices, batch);
+  if (parallel.tp > 1 || parallel.pp > 1 || parallel.recompute != models::Recompute::kNone) {
+    throw ValueError(
+        "tp, pp and recompute write the marks of a preset, and a graph has its own. Give "
+        "--devices, "
+        "and num_micro_batches or micro_batch_size in --parallel.");
+  }
+  return parallel;
+}
+
+data::Dataset dataset_of(const Graph& graph, const JobFlags& flags) {
+  data::ArrayFiles arrays{.seed = flags.seed};
+  data::Tokens tokens{.seed = flags.seed};
+  const std::vector<Tensor> inputs = graph.inputs();
+  const bool has_tokens = std::any_of(inputs.begin(), inputs.end(),
+                                      [](const Tensor& input) { return input.name() == "tokens"; });
+  for (const std::string& entry : flags.data) {
+    const auto input = std::find_if(inputs.begin(), inputs.end(), [&](const Tensor& one) {
+      return entry.starts_with(one.name() + "=");
+    });
+    if (input != inputs.end()) {
+      arrays.files[input->name()] = entry.substr(input->name().size() + 1);
+    } else if (has_tokens) {
+      tokens.paths.emplace_back(entry);
+    } else if (inputs.size() == 1 && flags.data.size() == 1) {
+      arrays.files[inputs[0].name()] = entry;
+    } else {
+      std::string wanted;
+      for (const Tensor& one : inputs) wanted += fmt::format(" {}=FILE.npy", one.name());
+      throw ValueError(
+          fmt::format("--data \"{}\" names no input of the graph. Write --data{}", entry, wanted));
+    }
+  }
+  if (tokens.paths.empty()) return arrays;
+  if (!arrays.files.empty()) throw ValueError("--data takes token files or NAME=FILE, not both");
+  return tokens;
+}
+
+}  // namespace
+
+ModelJob graph_job(const JobFlags& flags) {
+  const Graph graph = load(flags.model);
+  ModelJob job{.model = loss_of(graph, flags)};
+  read_sizes(graph, flags, job);
+  job.parallel = degrees_of(flags, job.batch);
+  job.data = dataset_of(graph, flags);
+  return job;
+}
+
+}  // namespace shardwright::internal

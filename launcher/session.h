@@ -1,0 +1,68 @@
+// A job's workers while they live, and what each call of a Job asks of them.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launcher/coordinator.h"
+#include "launcher/job.h"
+#include "launcher/local_workers.h"
+#include "launcher/side_plans.h"
+
+namespace shardwright::internal {
+
+// Used from one thread at a time. Each call checks its arguments before it tells the workers
+// anything.
+class Session {
+ public:
+  // Returns when the workers have compiled the plan and hold its parameters.
+  Session(const Plan& plan, const LaunchOptions& options);
+
+  const std::vector<WorkerInfo>& workers() const { return infos_; }
+  int64_t steps_done() const { return steps_; }
+  // After an exception: why the job cannot go on, if it cannot.
+  std::optional<std::string> failure();
+
+  StepResult step(const Arrays& feeds, const StepOptions& options);
+  std::shared_ptr<const DataSource> check_data(const data::Dataset& dataset);
+  StepResult step(const std::shared_ptr<const DataSource>& source);
+
+  std::vector<Array> evaluate(const Arrays& feeds, const std::vector<Tensor>& outputs);
+  Arrays gradients(const Arrays& feeds);
+  std::vector<Array> outputs(const Arrays& feeds);
+
+  Arrays parameters() { return coordinator_.read(PortKind::kParameter); }
+  Array parameter(const std::string& name);
+  void set_parameters(const Arrays& values);
+
+  void save(const std::filesystem::path& folder);
+  void load(const std::filesystem::path& folder, bool with_state);
+
+ private:
+  using Values = std::map<int, Array>;  // By the graph's values.
+
+  Session(const Plan& plan, const LaunchOptions& options, const LocalLaunch& launch);
+
+  const Planned& planned() const { return PlanAccess::get(host_); }
+  void require_optimizer(std::string_view call) const;
+  void require_parameter(const std::string& name) const;
+  StepResult update(const Arrays* feeds, std::optional<double> lr);
+  void run_unchanged(const Arrays& feeds, const Planned& planned, int plan);
+  void read(const std::vector<int>& values, const Planned& planned, int plan, Values& results);
+  void compute_beside(const std::vector<int>& values, const Arrays& feeds, bool training,
+                      Values& results);
+
+  std::vector<int> outputs_;  // The user's.
+  Plan host_;
+  std::set<int> kept_;  // The outputs that can be read from the host after it has updated.
+  Hub hub_;
+  LocalWorkers processes_;
+  std::vector<WorkerInfo> infos_;
+  Coordinator coordinator_;
+  SidePlans sides_;
+  std::shared_ptr<const DataSource> source_;  // The one that the workers have open.
+  int64_t steps_ = 0;
+};
+
+}  // namespace shardwright::internal

@@ -1,0 +1,71 @@
+// What the parts of the module shardwright._core share. The module is private: the package beside
+// it checks Python's arguments and gives users their classes.
+#pragma once
+
+#include <fmt/format.h>
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <functional>
+#include <initializer_list>
+
+#include "core/error.h"
+#include "core/optim.h"
+#include "core/types.h"
+
+namespace shardwright::python {
+
+namespace nb = nanobind;
+
+void bind_arrays(nb::module_& module);
+void bind_graphs(nb::module_& module);
+void bind_primitives(nb::module_& module);
+void bind_catalog(nb::module_& module);
+void bind_optimizers(nb::module_& module);
+void bind_plans(nb::module_& module);
+void bind_jobs(nb::module_& module);
+
+// An enumeration and a variant, as classes of Python's.
+struct ElementType {
+  DType dtype;
+};
+struct Optimizer {
+  optim::Optimizer optimizer;
+};
+
+// None for what no attribute can hold. An integer past 64 bits is a ValueError.
+std::optional<Attr> to_attr(nb::handle value);
+nb::object from_attr(const Attr& attr);
+
+// The GIL guards every graph and all marks, so `work` must read neither.
+void run_without_gil(const std::function<void()>& work);
+
+template <typename Work>
+auto without_gil(Work work) {
+  std::optional<decltype(work())> result;
+  run_without_gil([&] { result.emplace(work()); });
+  return *std::move(result);
+}
+
+// For work without the GIL: runs Python's signal handlers, and throws what they raise.
+void poll_signals();
+
+// The option called `name`, or a ValueError that lists the names.
+template <typename T>
+T choose(std::string_view what, std::string_view name,
+         std::initializer_list<std::pair<std::string_view, T>> options) {
+  std::vector<std::string_view> names;
+  for (const auto& option : options) {
+    if (option.first == name) return option.second;
+    names.push_back(option.first);
+  }
+  throw ValueError(fmt::format(R"({} "{}" is not supported. It must be one of "{}")", what, name,
+                               fmt::join(names, R"(", ")")));
+}
+
+}  // namespace shardwright::python

@@ -1,0 +1,148 @@
+// Graphs, their tensors and their files, and the built-in models.
+#include "core/graph.h"
+#include "core/graph_file.h"
+#include "core/index.h"
+#include "core/location.h"
+#include "core/op.h"
+#include "models/parallel.h"
+#include "python/binding.h"
+
+namespace shardwright::python {
+namespace {
+
+using init::Initializer;
+using internal::TensorAccess;
+
+// Left when Python says so, and not when it is collected.
+struct OpenScope {
+  std::unique_ptr<Graph::Scope> scope;
+};
+
+Tensor subscript(const Tensor& x, const nb::list& keys, Location at) {
+  std::vector<Subscript> subscripts;
+  for (const nb::handle key : keys) {
+    if (key.is_none()) {
+      subscripts.emplace_back(NewAxis());
+    } else if (key.is(nb::ellipsis())) {
+      subscripts.emplace_back(Ellipsis());
+    } else if (nb::isinstance<Slice>(key)) {
+      subscripts.emplace_back(nb::cast<Slice>(key));
+    } else if (nb::isinstance<Tensor>(key)) {
+      subscripts.emplace_back(nb::cast<Tensor>(key));
+    } else {
+      subscripts.emplace_back(nb::cast<int64_t>(key));
+    }
+  }
+  return ops::index(x, subscripts, at);
+}
+
+void bind_tensors(nb::module_& module) {
+  nb::class_<Location>(module, "Location")
+      .def("__init__", [](Location* self, const nb::bytes& file, int line) {
+        new (self) Location(internal::location_at({file.c_str(), file.size()}, line));
+      });
+  nb::class_<Slice>(module, "Slice")
+      .def(nb::init<std::optional<int64_t>, std::optional<int64_t>, int64_t>());
+  nb::class_<Tensor>(module, "Tensor")
+      .def_prop_ro("number", TensorAccess::value)
+      .def_prop_ro("shape", &Tensor::shape)
+      .def_prop_ro("dtype", [](const Tensor& self) { return ElementType{self.dtype()}; })
+      .def_prop_ro("name", &Tensor::name)
+      .def_prop_ro("graph", Graph::of)
+      .def_prop_ro("primitive", &Tensor::primitive)
+      .def_prop_ro("is_source",
+                   [](const Tensor& self) {
+                     const internal::Ir& ir = *TensorAccess::ir(self);
+                     return ir.producer(TensorAccess::value(self)).op->is(internal::kSource);
+                   })
+      .def("index", subscript,
+           nb::sig("def index(self, keys: list[typing.Any], at: Location, /) -> Tensor"));
+}
+
+void bind_initializers(nb::module_& module) {
+  nb::class_<Initializer>(module, "Initializer")
+      .def_prop_ro("constant", [](const Initializer& self) {
+        return self.kind == Initializer::Kind::kConstant ? std::optional(self.offset)
+                                                         : std::nullopt;
+      });
+  module.def("init_constant", init::constant);
+  module.def("init_uniform", init::uniform);
+  module.def("init_normal", init::normal);
+}
+
+void bind_graph(nb::module_& module) {
+  nb::class_<Graph>(module, "Graph")
+      .def(nb::init<uint64_t>())
+      .def_prop_ro("identity",
+                   [](const Graph& self) {
+                     return reinterpret_cast<uintptr_t>(internal::GraphAccess::ir(self).get());
+                   })
+      .def_prop_ro("seed", &Graph::seed)
+      .def("input", [](const Graph& self, const std::string& name, const Shape& shape,
+                       ElementType type, std::optional<int> batch_dim,
+                       Location at) { return self.input(name, shape, type.dtype, batch_dim, at); })
+      .def("parameter",
+           [](const Graph& self, const std::string& name, const Shape& shape,
+              const Initializer& init, bool trainable,
+              Location at) { return self.parameter(name, shape, init, trainable, at); })
+      .def("given_parameter",
+           [](const Graph& self, const std::string& name, const Array& value, bool trainable,
+              Location at) { return self.parameter(name, value, trainable, at); })
+      .def("buffer", [](const Graph& self, const std::string& name, const Array& value,
+                        Location at) { return self.buffer(name, value, at); })
+      .def("constant", &Graph::constant)
+      .def("full", [](const Graph& self, const Shape& shape, double value, ElementType type,
+                      Location at) { return self.full(shape, value, type.dtype, at); })
+      .def("arange", [](const Graph& self, int64_t count, ElementType type,
+                        Location at) { return self.arange(count, type.dtype, at); })
+      .def("tensor", [](const Graph& self, const std::string& name) { return self.tensor(name); })
+      .def("inputs", &Graph::inputs)
+      .def("parameters", &Graph::parameters)
+      .def("buffers", &Graph::buffers)
+      .def("outputs", &Graph::outputs)
+      .def("primitives", &Graph::primitives)
+      .def("save", [](const Graph& self, const std::string& path,
+                      const std::vector<Tensor>& outputs) { save(self, path, outputs); })
+      .def("to_string", &Graph::to_string);
+  module.def("load",
+             [](const std::string& path) { return without_gil([&] { return load(path); }); });
+
+  nb::class_<Layer>(module, "Layer")
+      .def(nb::init<>())
+      .def("set_stage", [](const Layer& self, int stage) { self.set_stage(stage); })
+      .def("recompute", [](const Layer& self, bool mode) { self.recompute(mode); });
+  nb::class_<OpenScope>(module, "Scope")
+      .def("__init__",
+           [](OpenScope* self, const Graph& graph, const std::string& name,
+              const std::optional<Layer>& layer) {
+             new (self) OpenScope{layer ? std::make_unique<Graph::Scope>(graph, name, *layer)
+                                        : std::make_unique<Graph::Scope>(graph, name)};
+           })
+      .def("leave", [](OpenScope& self) { self.scope.reset(); });
+}
+
+// The logits and the loss; and the devices and micro-batches to plan them with.
+std::tuple<Tensor, Tensor, int, int> preset(const std::string& name, std::optional<int64_t> batch,
+                                            std::optional<int64_t> seq, uint64_t seed,
+                                            const std::string& degrees, int devices) {
+  models::Config config = models::preset(name);
+  config.batch = batch.value_or(config.batch);
+  config.seq = seq.value_or(config.seq);
+  const models::LanguageModel model = models::build(config, seed);
+  const models::Parallel parallel = models::parse_parallel(degrees, devices, config.batch);
+  models::mark(model, parallel);
+  return {model.logits, model.loss, parallel.dp * parallel.tp * parallel.pp,
+          parallel.num_micro_batches};
+}
+
+}  // namespace
+
+void bind_graphs(nb::module_& module) {
+  bind_tensors(module);
+  bind_initializers(module);
+  bind_graph(module);
+  module.def("preset_names", models::preset_names);
+  module.def("preset", preset);
+}
+
+}  // namespace shardwright::python

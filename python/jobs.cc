@@ -1,0 +1,111 @@
+// Jobs, and the data that their workers read.
+#include <unistd.h>
+
+#include "launcher/job.h"
+#include "python/binding.h"
+
+namespace shardwright::python {
+namespace {
+
+struct Dataset {
+  data::Dataset dataset;
+};
+
+// A job of the process that launched it. A forked child must leave its parent's workers alone.
+class OwnJob {
+ public:
+  explicit OwnJob(Job job) : job_(std::make_unique<Job>(std::move(job))) {}
+  OwnJob(OwnJob&&) = default;
+  ~OwnJob() {
+    if (!is_ours()) std::ignore = job_.release();
+  }
+
+  bool is_ours() const { return getpid() == owner_; }
+
+  Job& job() const {
+    if (!is_ours()) throw Error("a job can be used only by the process that launched it");
+    return *job_;
+  }
+
+ private:
+  std::unique_ptr<Job> job_;
+  pid_t owner_ = getpid();
+};
+
+// A member function of Job as a method that runs without the GIL.
+template <typename... Args, typename Member>
+auto released(Member member) {
+  return [member](const OwnJob& self, const Args&... args) {
+    const auto work = [&] { return std::invoke(member, self.job(), args...); };
+    if constexpr (std::is_void_v<decltype(work())>) {
+      run_without_gil(work);
+    } else {
+      return without_gil(work);
+    }
+  };
+}
+
+using Figures = std::tuple<double, double, double, int64_t, std::vector<Array>>;
+
+Figures figures_of(StepResult result) {
+  return {result.loss, result.grad_norm, result.lr, result.step, std::move(result.fetched)};
+}
+
+Figures step(Job& job, const Arrays& feeds, std::optional<double> lr,
+             const std::vector<Tensor>& fetch) {
+  return figures_of(job.step(feeds, {.lr = lr, .fetch = fetch}));
+}
+
+void fit(Job& job, const Dataset& data, int64_t steps, const nb::callable& report) {
+  job.fit(data.dataset, steps, [&](const StepResult& result) {
+    const nb::gil_scoped_acquire acquire;
+    report(figures_of(result));
+  });
+}
+
+OwnJob launch_job(const Plan& plan, const std::string& log_directory) {
+  LaunchOptions options{.log_directory = log_directory, .poll = poll_signals};
+  options.with_graph = [](const std::function<void()>& work) {
+    const nb::gil_scoped_acquire acquire;
+    work();
+  };
+  return OwnJob(without_gil([&] { return launch(plan, options); }));
+}
+
+void bind_datasets(nb::module_& module) {
+  nb::class_<Dataset> dataset(module, "Dataset");
+  module.def("tokens", [](const std::vector<std::string>& paths, uint64_t seed) {
+    return Dataset{data::Tokens{{paths.begin(), paths.end()}, seed}};
+  });
+  module.def("array_files",
+             [](const std::map<std::string, std::string>& files, uint64_t seed, bool shuffle) {
+               return Dataset{data::ArrayFiles{{files.begin(), files.end()}, seed, shuffle}};
+             });
+}
+
+}  // namespace
+
+void bind_jobs(nb::module_& module) {
+  using Tensors = std::vector<Tensor>;
+  bind_datasets(module);
+  nb::class_<OwnJob>(module, "Job")
+      .def_prop_ro("is_ours", &OwnJob::is_ours)
+      .def("step", released<Arrays, std::optional<double>, Tensors>(step))
+      .def("fit", released<Dataset, int64_t, nb::callable>(fit),
+           nb::sig("def fit(self, data: Dataset, steps: int, report: typing.Any, /) -> None"))
+      .def("evaluate", released<Arrays, Tensors>(&Job::evaluate))
+      .def("gradients", released<Arrays>(&Job::gradients))
+      .def("parameters", released<>(&Job::parameters))
+      .def("parameter", released<std::string>(&Job::parameter))
+      .def("set_parameters", released<Arrays>(&Job::set_parameters))
+      .def("save", released<std::string>(&Job::save))
+      .def("load", released<std::string>(&Job::load))
+      .def("load_parameters", released<std::string>(&Job::load_parameters))
+      .def("steps_done", released<>(&Job::steps_done))
+      .def("worker_pids", released<>(&Job::worker_pids))
+      .def("closed", released<>(&Job::closed))
+      .def("close", released<>(&Job::close));
+  module.def("launch", launch_job);
+}
+
+}  // namespace shardwright::python

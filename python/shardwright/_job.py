@@ -1,0 +1,238 @@
+"""Running a plan on worker processes."""
+
+import atexit
+import contextlib
+import dataclasses
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, overload
+
+from shardwright import _arrays, _checks, _core, _fit
+from shardwright._arrays import NDArray
+from shardwright._checks import PathLike
+from shardwright._graph import Graph
+from shardwright._handle import Handle
+from shardwright._plan import Device, Feeds, Plan, named_arrays, named_tensors
+from shardwright._tensor import Tensor
+from shardwright.data import Dataset
+
+_jobs: "weakref.WeakSet[Job]" = weakref.WeakSet()
+
+
+@dataclasses.dataclass(frozen=True)
+class StepResult:
+    """`grad_norm` is from before clipping, `step` counts from 1, and `fetched` follows `fetch`."""
+
+    loss: float
+    grad_norm: float
+    lr: float
+    step: int
+    fetched: list[NDArray]
+
+
+def _result(figures: tuple[float, float, float, int, list[_core.Array]]) -> StepResult:
+    return StepResult(*figures[:4], list(map(_arrays.to_numpy, figures[4])))
+
+
+def _by_name(arrays: Mapping[str, _core.Array]) -> dict[str, NDArray]:
+    return {name: _arrays.to_numpy(array) for name, array in arrays.items()}
+
+
+class Job(Handle[_core.Job]):
+    """One worker process for each rank of a plan, from `sw.launch`.
+
+    Feeds that do not suit the plan raise ValueError or TypeError, and the job goes on. When a
+    worker fails, all stop, and that call and every later one raise `sw.Error`. The workers also
+    stop on Ctrl-C during a call, at the end of a `with` block, and when the job is dropped.
+    """
+
+    _plan: Plan
+
+    def __init__(self) -> None:
+        raise TypeError("a Job comes from sw.launch")
+
+    @contextlib.contextmanager
+    def _workers(self) -> Iterator[_core.Job]:
+        try:
+            yield self._handle
+        except KeyboardInterrupt:
+            self.close()
+            raise
+
+    @property
+    def plan(self) -> Plan:
+        """The plan that runs, which is for the device that `launch` chose."""
+        return self._plan
+
+    @property
+    def graph(self) -> Graph:
+        return self._plan._graph
+
+    @property
+    def steps_done(self) -> int:
+        return self._handle.steps_done()
+
+    @property
+    def worker_pids(self) -> list[int]:
+        """The workers' process ids, by rank."""
+        return self._handle.worker_pids()
+
+    @property
+    def closed(self) -> bool:
+        return self._handle.closed()
+
+    def step(
+        self,
+        feeds: Feeds | None = None,
+        lr: float | None = None,
+        fetch: Tensor | str | Sequence[Tensor | str] | None = None,
+    ) -> StepResult:
+        """Runs the next training step. `lr` stands for the optimizer's rate in this step.
+
+        `fetch` names tensors of the graph, as this step computes them before its update.
+        """
+        with self._workers() as workers:
+            rate = None if lr is None else _checks.real(lr, "lr")
+            wanted = [] if fetch is None else named_tensors(self.graph, fetch, "fetch")
+            return _result(workers.step(named_arrays(feeds, "feed"), rate, wanted))
+
+    def fit(
+        self,
+        data: Dataset | Iterable[Feeds | Sequence[_arrays.ArrayLike]],
+        steps: int | None = None,
+        *,
+        progress: bool = True,
+        callback: Callable[[StepResult], object] | None = None,
+    ) -> list[StepResult]:
+        """Runs `steps` more steps, with a progress bar, and gives each one's result.
+
+        Workers read a dataset of `sw.data` themselves. Any other iterable gives feeds, as dicts or
+        in the order of the graph's inputs; it is repeated as needed, or with no `steps` read once.
+        `callback` gets each result as its step ends, and may use the job.
+        """
+        count = None if steps is None else _checks.integer(steps, "steps", 63, signed=False)
+        if callback is not None and not callable(callback):
+            _checks.refuse(callback, "callback", "a function")
+        if isinstance(data, Dataset) and count is None:
+            raise TypeError("a dataset of sw.data repeats for ever, so fit needs steps")
+        total = _fit.length(data) if count is None else count
+        results = []
+        with self._workers() as workers, _fit.Progress(total, progress) as bar:
+
+            def report(result: StepResult) -> None:
+                results.append(result)
+                bar.advance(result.loss)
+                if callback is not None:
+                    callback(result)
+
+            if isinstance(data, Dataset):
+                workers.fit(data._handle, count or 0, lambda figures: report(_result(figures)))
+            else:
+                for batch in _fit.batches(data, count, self.graph):
+                    report(self.step(batch))
+        return results
+
+    @overload
+    def evaluate(self, feeds: Feeds | None, outputs: Tensor | str) -> NDArray: ...  # type: ignore[overload-overlap]
+    @overload
+    def evaluate(
+        self, feeds: Feeds | None = None, outputs: Sequence[Tensor | str] | None = None
+    ) -> list[NDArray]: ...
+    def evaluate(self, feeds: Feeds | None = None, outputs: Any = None) -> NDArray | list[NDArray]:
+        """A tensor of the graph or a list of them, by default the plan's outputs.
+
+        Dropout is off, running statistics are used, and nothing changes.
+        """
+        with self._workers() as workers:
+            wanted = [] if outputs is None else named_tensors(self.graph, outputs, "outputs")
+            if outputs is not None and not wanted:
+                return []
+            arrays = workers.evaluate(named_arrays(feeds, "feed"), wanted)
+        results = list(map(_arrays.to_numpy, arrays))
+        return results[0] if isinstance(outputs, Tensor | str) else results
+
+    def gradients(self, feeds: Feeds | None = None) -> dict[str, NDArray]:
+        """The next step's gradients, before clipping, by parameter. Changes nothing."""
+        with self._workers() as workers:
+            return _by_name(workers.gradients(named_arrays(feeds, "feed")))
+
+    def parameters(self) -> dict[str, NDArray]:
+        """Whole parameters and buffers, by name."""
+        with self._workers() as workers:
+            return _by_name(workers.parameters())
+
+    def parameter(self, name: str | Tensor) -> NDArray:
+        """One whole parameter or buffer."""
+        name = name.name if isinstance(name, Tensor) else _checks.text(name, "name")
+        with self._workers() as workers:
+            return _arrays.to_numpy(workers.parameter(name))
+
+    def set_parameters(self, values: Feeds) -> None:
+        """Overwrites the parameters and buffers that are named."""
+        with self._workers() as workers:
+            workers.set_parameters(named_arrays(values, "value"))
+
+    def save(self, folder: PathLike) -> None:
+        """Writes a checkpoint, which any layout can load: weights, optimizer state and the step."""
+        with self._workers() as workers:
+            workers.save(_checks.path(folder, "folder"))
+
+    def load(self, folder: PathLike, *, weights_only: bool = False) -> None:
+        """Continues from a checkpoint. One that does not suit the graph changes nothing."""
+        with self._workers() as workers:
+            if _checks.flag(weights_only, "weights_only"):
+                workers.load_parameters(_checks.path(folder, "folder"))
+            else:
+                workers.load(_checks.path(folder, "folder"))
+
+    def close(self) -> None:
+        """Stops the workers, and interrupts any other thread's call."""
+        if self._handle.is_ours:
+            self._handle.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        # Another thread's SystemExit says that the exit is closing every job.
+        if "_handle" in vars(self):
+            with contextlib.suppress(SystemExit):
+                self.close()
+
+    def __repr__(self) -> str:
+        return f"<Job of {self._plan.devices} {self._plan.device} worker(s)>"
+
+
+def launch(
+    plan: Plan, device: Device | None = None, *, log_directory: PathLike | None = None
+) -> Job:
+    """Starts the workers on this host, and returns when they are ready for a step.
+
+    With no `device` here or in `sw.plan`, they use GPUs if there is one for each. Each rank's log
+    is kept in `log_directory`; by default the logs go when the job does.
+    """
+    handle = _checks.instance(plan, Plan, "plan")._handle
+    chosen = plan._fixed_device if device is None else device
+    logs = "" if log_directory is None else _checks.path(log_directory, "log_directory")
+    if chosen is None:
+        chosen = "cuda" if _core.gpu_count() >= plan.devices else "cpu"
+    if _checks.text(chosen, "device") != plan.device:
+        plan = object.__new__(Plan)._adopt(handle.for_device(chosen), plan._graph, chosen)
+    job = object.__new__(Job)
+    job._plan, job._handle = plan, _core.launch(plan._handle, logs)
+    _jobs.add(job)
+    return job
+
+
+@atexit.register
+def _stop_everything() -> None:
+    _core.finish_calls()
+    for job in list(_jobs):
+        job.close()
+
+
+os.register_at_fork(after_in_child=_core.forget_other_threads)

@@ -1,0 +1,188 @@
+"""Planning, and running a plan in this process."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self, TypeAlias, overload
+
+from shardwright import _arrays, _checks, _core, optim
+from shardwright._arrays import ArrayLike, NDArray
+from shardwright._graph import Graph
+from shardwright._handle import Handle
+from shardwright._location import warn
+from shardwright._tensor import Tensor, tensors
+
+Feeds: TypeAlias = Mapping[str, ArrayLike] | Mapping[Tensor, ArrayLike]
+Device: TypeAlias = Literal["cpu", "cuda"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Collective:
+    """`kind` is "all_reduce", "all_gather", "reduce_scatter", "all_to_all" or "send"."""
+
+    kind: str
+    tensor: str
+    groups: list[list[int]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Verification:
+    """The largest difference from one device, as a share of its kind's largest magnitude."""
+
+    ok: bool
+    error: float
+    tolerance: float
+    worst: str
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+class Plan(Handle[_core.Plan]):
+    """A checked plan, from `sw.plan`. It does not change when its graph is marked again.
+
+    Printing it shows each node's stage, cut, local shape, collectives, and why.
+    """
+
+    _graph: Graph
+    _fixed_device: str | None
+
+    def __init__(self) -> None:
+        raise TypeError("a Plan comes from sw.plan")
+
+    def _adopt(self, handle: _core.Plan, graph: Graph, fixed_device: str | None) -> Self:
+        self._handle, self._graph, self._fixed_device = handle, graph, fixed_device
+        return self
+
+    @property
+    def devices(self) -> int:
+        return self._handle.devices
+
+    @property
+    def stages(self) -> int:
+        return self._handle.stages
+
+    @property
+    def device(self) -> str:
+        """The kind of device that it is for: "cpu" or "cuda"."""
+        return self._handle.device
+
+    @property
+    def peak_bytes(self) -> int:
+        """The size of the fullest rank's arena."""
+        return self._handle.peak_bytes
+
+    @property
+    def warnings(self) -> list[str]:
+        return self._handle.warnings
+
+    def boxes(self, tensor: Tensor | str, rank: int = 0) -> list[tuple[slice, ...]]:
+        """The parts of a tensor that a rank holds, over all micro-batches; none off its stage."""
+        (handle,) = named_tensors(self._graph, [tensor], "tensor")
+        boxes = self._handle.boxes(handle, _checks.integer(rank, "rank", 32))
+        return [tuple(slice(begin, end) for begin, end in box) for box in boxes]
+
+    def collectives(self, phase: str | None = None) -> list[Collective]:
+        """Those of "prologue", "forward", "backward" or "epilogue", in order; by default, all."""
+        phases = ["prologue", "forward", "backward", "epilogue"] if phase is None else [phase]
+        found = [self._handle.collectives(_checks.text(one, "phase")) for one in phases]
+        return [Collective(*fields) for of_phase in found for fields in of_phase]
+
+    def verify(self, feeds: Feeds | None = None, steps: int = 1) -> Verification:
+        """Runs every rank in this process, in float64, and compares with one device.
+
+        A difference in the outputs, the gradients or the weights raises `sw.Error`.
+        """
+        count = _checks.integer(steps, "steps", 32)
+        result = Verification(*self._handle.verify(named_arrays(feeds, "feed"), count))
+        if not result.ok:
+            raise _core.Error(
+                f"the plan differs from one device by {result.error:.3g} in the {result.worst}, "
+                f"past the tolerance of {result.tolerance:.3g}"
+            )
+        return result
+
+    def __str__(self) -> str:
+        return self._handle.to_string()
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self.devices} {self.device} device(s) in {self.stages} stage(s)>"
+
+
+def named_arrays(arrays: Any, what: str) -> dict[str, _core.Array]:
+    converted = {}
+    for key, value in _checks.mapping({} if arrays is None else arrays, f"the {what}s").items():
+        name = key.name if isinstance(key, Tensor) else _checks.text(key, f"a {what}'s name")
+        converted[name] = _arrays.to_core(value, f'the {what} "{name}"')
+    return converted
+
+
+def named_tensors(graph: Graph, given: object, what: str) -> list[_core.Tensor]:
+    """Tensors or their names: one, or a list."""
+    listed = given if isinstance(given, list | tuple) else [given]
+    found = [graph.tensor(one) if isinstance(one, str) else one for one in listed]
+    return [tensor._handle for tensor in tensors(found, what)]
+
+
+def plan(
+    outputs: Tensor | Sequence[Tensor],
+    optimizer: optim.SGD | optim.AdamW | None = None,
+    *,
+    clip_norm: float | None = None,
+    devices: int = 1,
+    num_micro_batches: int = 1,
+    mode: str = "semi_auto",
+    pipeline_schedule: str = "1f1b",
+    device: Device | None = None,
+    precision: str = "fp32",
+    attention: str = "fused",
+    zero: int | None = None,
+    memory: int | None = None,
+) -> Plan:
+    """Plans a training step on the first of `outputs`, a scalar loss; or, with no optimizer, a
+    forward pass with dropout off.
+
+    `mode` is "semi_auto", "auto", "data_parallel" or "stand_alone"; `pipeline_schedule` is "1f1b"
+    or "gpipe"; `precision` is "fp32", "bf16-mixed" or "fp64"; `attention` is "fused" or "unfused".
+    With no `device`, the plan is for the CPU, and `sw.launch` plans again if it finds enough GPUs.
+    What cannot be planned raises `sw.PlanError`.
+    """
+    wanted = tensors(outputs, "the outputs")
+    if not isinstance(optimizer, optim.SGD | optim.AdamW | None):
+        _checks.refuse(optimizer, "optimizer", "a sw.optim.SGD or a sw.optim.AdamW")
+    if zero is not None and _checks.integer(zero, "zero") != 0:
+        raise ValueError(f"zero={zero} is not supported: this release has only zero=0")
+    if memory is not None:
+        raise ValueError(
+            "memory= is not supported: this release does not search for a plan that fits. "
+            "Compare plan.peak_bytes with the device's memory"
+        )
+    options = _core.PlanOptions(
+        None if optimizer is None else optimizer._to_core(),
+        0 if clip_norm is None else _checks.real(clip_norm, "clip_norm"),
+        _checks.integer(devices, "devices", 32),
+        _checks.integer(num_micro_batches, "num_micro_batches", 32),
+        _checks.text(mode, "mode"),
+        _checks.text(pipeline_schedule, "pipeline_schedule"),
+        "cpu" if device is None else _checks.text(device, "device"),
+        _checks.text(precision, "precision"),
+        _checks.text(attention, "attention"),
+    )
+    handle = _core.plan([tensor._handle for tensor in wanted], options)
+    for message in handle.warnings:
+        warn(message)
+    return object.__new__(Plan)._adopt(handle, wanted[0].graph, device)
+
+
+@overload
+def forward(outputs: Tensor, feeds: Feeds | None = None, devices: int = 1) -> NDArray: ...
+@overload
+def forward(
+    outputs: Sequence[Tensor], feeds: Feeds | None = None, devices: int = 1
+) -> list[NDArray]: ...
+def forward(
+    outputs: Tensor | Sequence[Tensor], feeds: Feeds | None = None, devices: int = 1
+) -> NDArray | list[NDArray]:
+    """Computes a tensor, or a list of them, on the CPU with dropout off. Ranks are threads."""
+    made = plan(outputs, devices=devices)
+    arrays = list(map(_arrays.to_numpy, made._handle.run(named_arrays(feeds, "feed"))))
+    return arrays[0] if isinstance(outputs, Tensor) else arrays

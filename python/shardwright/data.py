@@ -1,0 +1,53 @@
+"""Training data that workers read themselves, for `Job.fit`.
+
+A step's samples depend only on the seed and the step's number. Data repeats by epoch.
+"""
+
+from collections import abc as _abc
+
+from shardwright import _checks, _core
+from shardwright._handle import Handle as _Handle
+
+__all__ = ["Dataset", "arrays", "tokens"]
+
+
+class Dataset(_Handle[_core.Dataset]):
+    """What `tokens` and `arrays` give."""
+
+    _text: str
+
+    def __init__(self) -> None:
+        raise TypeError("a Dataset comes from sw.data.tokens or sw.data.arrays")
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def _make(handle: _core.Dataset, text: str) -> Dataset:
+    made = object.__new__(Dataset)
+    made._handle, made._text = handle, text
+    return made
+
+
+def tokens(paths: _checks.PathLike | _abc.Iterable[_checks.PathLike], seed: int = 0) -> Dataset:
+    """Token files or text, for a graph with the inputs "tokens" and "targets"."""
+    given = paths if isinstance(paths, _abc.Iterable) and not isinstance(paths, str) else [paths]
+    files = [_checks.path(path, "each of paths") for path in given]
+    seed = _checks.integer(seed, "seed", signed=False)
+    return _make(_core.tokens(files, seed), f"tokens({files}, seed={seed})")
+
+
+def arrays(
+    files: _abc.Mapping[str, _checks.PathLike], seed: int = 0, shuffle: bool = True
+) -> Dataset:
+    """A .npy file for each input, by name. Row i of every file is one sample.
+
+    The file of an input with no batch dimension is that input, whole.
+    """
+    named = {
+        _checks.text(name, "an input's name"): _checks.path(file, f"the .npy file of {name!r}")
+        for name, file in _checks.mapping(files, "files").items()
+    }
+    seed, shuffle = _checks.integer(seed, "seed", signed=False), _checks.flag(shuffle, "shuffle")
+    handle = _core.array_files(named, seed, shuffle)
+    return _make(handle, f"arrays({named}, seed={seed}, shuffle={shuffle})")

@@ -1,0 +1,158 @@
+#include "runtime/data_source.h"
+
+#include <fmt/format.h>
+#include <xxhash.h>
+
+#include <algorithm>
+#include <memory>
+
+#include "core/promotion.h"
+#include "parallel/planned.h"
+
+namespace shardwright::internal {
+namespace {
+
+namespace fs = std::filesystem;
+using Poll = std::function<void()>;
+
+fs::path absolute_file(const fs::path& path) {
+  if (path.empty() || path.native().find('\0') != std::string::npos)
+    throw ValueError("the name of a data file must not be empty, or hold a zero byte");
+  return fs::absolute(path);
+}
+
+int64_t batch_dim_of(const Ir& graph, const std::string& name) {
+  return attr<int64_t>(graph.producer(graph.sources.at(name)).attrs, "batch_dim");
+}
+
+CheckedData check(const Planned& planned, const data::Tokens& tokens, const Poll& poll) {
+  const Ir& graph = *planned.graph;
+  DataOptions options{.vocab = kAnyVocab, .seed = tokens.seed};
+  for (const fs::path& path : tokens.paths) options.paths.push_back(absolute_file(path));
+  if (planned.inputs.empty()) throw ValueError("the plan has no input for token files to feed");
+  for (const auto& [name, type] : planned.inputs) {
+    const std::string what = describe_source(graph, name);
+    if (name != "tokens" && name != "targets") {
+      throw ValueError(what +
+                       ": token files feed only the inputs \"tokens\" and \"targets\". Name it so, "
+                       "or give a .npy file for each input.");
+    }
+    if (type.shape.size() != 2 || !is_integer(type.dtype) || batch_dim_of(graph, name) > 0) {
+      throw ValueError(fmt::format(
+          "{}: it is {}, but token files feed integers of shape [batch, seq], the batch first",
+          what, describe(type)));
+    }
+    if (options.batch > 0 && type.shape != Shape{options.batch, options.seq}) {
+      throw ValueError(fmt::format(
+          "{}: it has shape {}, but token files need it to have that of \"targets\", {}", what,
+          to_string(type.shape), to_string(Shape{options.batch, options.seq})));
+    }
+    options.batch = type.shape[0];
+    options.seq = type.shape[1];
+    if (highest_of(type.dtype) < static_cast<uint64_t>(options.vocab))
+      options.vocab = static_cast<int64_t>(highest_of(type.dtype)) + 1;
+  }
+  for (const IdRange& range : planned.id_ranges)
+    options.vocab = std::min(options.vocab, range.count);
+  return {options, options.batch, TokenData(options).validate(poll)};
+}
+
+// Checks a file's elements as it would a feed's, and folds them into a hash.
+uint64_t check_contents(const Planned& planned, const ArrayInput& input, const NpyFile& file,
+                        uint64_t hash, const Poll& poll) {
+  constexpr int64_t kStretch = 1 << 18;
+  const TensorType& type = file.type();
+  const std::string what = fmt::format("the file \"{}\"", input.path.string());
+  const std::string type_text = describe(type);
+  hash = XXH3_64bits_withSeed(type_text.data(), type_text.size(), hash);
+  if (is_float(type.dtype)) {
+    check_elements(*planned.graph, input.name, Array(type.dtype, {}), what);
+    return hash;
+  }
+  const int64_t rows = type.shape.empty() ? 1 : type.shape[0];
+  const int64_t row_size = element_count(type.shape) / rows;
+  const int64_t stretch = std::max<int64_t>(kStretch / std::max<int64_t>(row_size, 1), 1);
+  Box box = whole_box(type.shape);
+  for (int64_t row = 0; row < rows; row += stretch) {
+    if (poll) poll();
+    if (!box.empty()) box[0] = {row, std::min(rows, row + stretch)};
+    const Array part = file.read(box);
+    check_elements(*planned.graph, input.name, part, what, row * row_size);
+    check_ids(planned, input.name, part, what, row * row_size);
+    hash = XXH3_64bits_withSeed(part.bytes().data(), part.bytes().size(), hash);
+    file.release();
+  }
+  return hash;
+}
+
+InputFile open_input(const Ir& graph, const ArrayInput& input) {
+  try {
+    return InputFile(input);
+  } catch (const ValueError& error) {
+    throw ValueError(describe_source(graph, input.name) + ": " + error.what());
+  }
+}
+
+CheckedData check(const Planned& planned, const data::ArrayFiles& arrays, const Poll& poll) {
+  const Ir& graph = *planned.graph;
+  for (const auto& [name, path] : arrays.files) check_input_name(graph, name);
+  ArrayOptions options{.seed = arrays.seed, .shuffle = arrays.shuffle};
+  std::vector<InputFile> files;
+  std::optional<size_t> first;  // With samples.
+  for (const auto& [name, type] : planned.inputs) {
+    const std::string what = describe_source(graph, name);
+    const auto path = arrays.files.find(name);
+    if (path == arrays.files.end())
+      throw ValueError(what + ": the dataset has no file for it. It needs a .npy file.");
+    options.inputs.push_back(
+        {name, absolute_file(path->second), type.shape, batch_dim_of(graph, name)});
+    const InputFile& file = files.emplace_back(open_input(graph, options.inputs.back()));
+    if (!file.has_samples()) continue;
+    if (!first) first = files.size() - 1;
+    const InputFile& other = files[*first];
+    if (file.batch() != other.batch()) {
+      throw ValueError(fmt::format(
+          "{}: its batch is {}, and that of \"{}\" is {}. Files feed inputs of one batch size; "
+          "declare an input that does not hold samples with no batch dimension.",
+          what, file.batch(), options.inputs[*first].name, other.batch()));
+    }
+    if (file.samples() != other.samples()) {
+      throw ValueError(fmt::format(
+          "{}: \"{}\" has {} samples, but \"{}\" has {}. Every file needs a row for each sample.",
+          what, options.inputs.back().path.string(), file.samples(),
+          options.inputs[*first].path.string(), other.samples()));
+    }
+  }
+  uint64_t hash = 0;
+  for (size_t i = 0; i < files.size(); ++i)
+    hash = check_contents(planned, options.inputs[i], files[i].file(), hash, poll);
+  return {options, first ? files[*first].batch() : 0, hash};
+}
+
+template <typename Data, typename Options>
+StepReaders readers_of(const Options& options) {
+  return
+      [data = std::make_shared<const Data>(options)](int64_t step) { return data->reader(step); };
+}
+
+}  // namespace
+
+CheckedData check_dataset(const Planned& planned, const data::Dataset& dataset, const Poll& poll) {
+  return std::visit([&](const auto& each) { return check(planned, each, poll); }, dataset);
+}
+
+StepReaders open_data(const DataSource& source) {
+  const auto* tokens = std::get_if<DataOptions>(&source);
+  return tokens != nullptr ? readers_of<TokenData>(*tokens)
+                           : readers_of<ArrayData>(std::get<ArrayOptions>(source));
+}
+
+Arrays read_feeds(const Planned& planned, const DataSource& source, int64_t step) {
+  const StepReaders readers = open_data(source);
+  const Reader reader = readers(step);
+  Arrays feeds;
+  for (const auto& [name, type] : planned.inputs) feeds[name] = reader(name, whole_box(type.shape));
+  return feeds;
+}
+
+}  // namespace shardwright::internal

@@ -1,0 +1,36 @@
+// A user's dataset, matched with a plan's inputs.
+#pragma once
+
+#include <functional>
+#include <variant>
+
+#include "runtime/array_data.h"
+#include "runtime/data.h"
+#include "runtime/dataset.h"
+
+namespace shardwright::internal {
+
+struct Planned;
+
+// All that a worker needs to read its feeds.
+using DataSource = std::variant<DataOptions, ArrayOptions>;
+
+struct CheckedData {
+  DataSource source;  // With absolute paths.
+  int64_t batch = 0;  // Samples in a step.
+  uint64_t hash = 0;  // Of the contents, but for an array of floats only of its type and shape.
+};
+
+// Throws a ValueError or a TypeError unless every step can be fed from these files. That takes
+// reading every integer, and `poll` is called often meanwhile.
+CheckedData check_dataset(const Planned& planned, const data::Dataset& dataset,
+                          const std::function<void()>& poll = {});
+
+// Gives the reader of a step. It keeps the files open, and outlives its readers.
+using StepReaders = std::function<Reader(int64_t step)>;
+StepReaders open_data(const DataSource& source);
+
+// The whole feeds of one step.
+Arrays read_feeds(const Planned& planned, const DataSource& source, int64_t step);
+
+}  // namespace shardwright::internal
