@@ -21,8 +21,8 @@ class Block(nn.Module):
 
     def forward(self, x: sw.Tensor) -> sw.Tensor:
         x = x + self.attn(self.norm1(x))
-        x = x + self.mlp(self.norm2(x))
-        return x
+        update: sw.Tensor = self.mlp(self.norm2(x))
+        return x + update
 
 
 def batches() -> Iterator[dict[str, NDArray[np.int64]]]:

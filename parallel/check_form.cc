@@ -37,7 +37,7 @@ void check_axes(const PlanData& plan, const AxisList& axes) {
 }
 
 void check_factor(const PlanData& plan, const Factor& factor) {
-  require(factor.size >= 1 && factor.size <= kMaxElements, "a factor's size is out of range");
+  require(factor.size >= 0 && factor.size <= kMaxElements, "a factor's size is out of range");
   check_axes(plan, factor.axes);
 }
 
@@ -46,7 +46,7 @@ void check_layout(const PlanData& plan, const TensorLayout& layout) {
   for (const DimLayout& dim : layout.dims) {
     for (const Factor& factor : dim) {
       check_factor(plan, factor);
-      count *= static_cast<double>(factor.size);
+      count *= static_cast<double>(std::max<int64_t>(factor.size, 1));
     }
   }
   require(count <= static_cast<double>(kMaxElements), "a tensor is too large");

@@ -43,5 +43,5 @@ add_dependencies(shardwright_python shardwright)
 
 # The wheel's prefix is the package's folder.
 install(TARGETS shardwright_extension DESTINATION . COMPONENT python EXCLUDE_FROM_ALL)
-install(DIRECTORY ${package}/ DESTINATION . COMPONENT python EXCLUDE_FROM_ALL
-  FILES_MATCHING PATTERN *.pyi PATTERN __pycache__ EXCLUDE)
+install(FILES ${package}/_core.pyi ${package}/_methods.pyi ${package}/ops.pyi
+  DESTINATION . COMPONENT python EXCLUDE_FROM_ALL)

@@ -47,7 +47,7 @@ TYPES = {
     "pairs": "Sequence[Sequence[_Int]]",
     "dtype": "DTypeLike",
 }
-# The catalog takes any of several spellings. The stubs have the declared one, NumPy's and PyTorch's.
+# The catalog takes any of several spellings. Stubs have the declared one, NumPy's and PyTorch's.
 AXIS, KEEPDIMS = {"axis", "axes", "dim", "dims"}, {"keepdims", "keepdim", "keep_dims"}
 SPELLINGS = [("axis", "keepdims"), ("dim", "keepdim")]
 

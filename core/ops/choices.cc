@@ -18,10 +18,6 @@ Tensors select_gradient(const Backward& b) {
           unbroadcast(ops::where(b.x(), 0, b.dy()), b.inputs[2])};
 }
 
-// Not a maximum and a minimum, which would halve the gradient of an element on a bound.
-Tensor at_least(const Tensor& x, const Operand& bound) { return ops::where(x < bound, bound, x); }
-Tensor at_most(const Tensor& x, const Operand& bound) { return ops::where(x > bound, bound, x); }
-
 Tensor clip_by_numbers(const Tensors& inputs, const Attrs& attrs) {
   Tensor x = inputs[0];
   if (!attrs.contains("min") && !attrs.contains("max")) {
@@ -30,7 +26,9 @@ Tensor clip_by_numbers(const Tensors& inputs, const Attrs& attrs) {
   for (const std::string name : {"min", "max"}) {
     if (!attrs.contains(name)) continue;
     const Attr& bound = number_in(attrs, name);
-    x = converted((name == "min" ? at_least : at_most)(x, operand_of(bound)),
+    // As in PyTorch, an element that is on a bound gets no gradient.
+    const Operand limit = operand_of(bound);
+    x = converted(ops::where(name == "min" ? x <= limit : x >= limit, limit, x),
                   number_type(bound, x.dtype()));
   }
   return x;
@@ -110,8 +108,9 @@ void declare_choices(OpList& op) {
       .inputs({"x", "min", "max"})
       .doc("ClipScalar with tensors for bounds.")
       .function(with_methods("clip clamp"), "Tensor x, Operand min, Operand max")
-      .composite(
-          [](const Tensors& x, const Attrs&) { return at_most(at_least(x[0], x[1]), x[2]); });
+      .composite([](const Tensors& x, const Attrs&) {
+        return ops::minimum(ops::maximum(x[0], x[1]), x[2]);
+      });
   declare_casts(op);
 }
 

@@ -130,10 +130,15 @@ void declare_lookups(OpList& op) {
       .function("index_select .index_select", "Tensor x:table, int axis, Tensor index:ids")
       .takes_ids(from_zero);
   lookup("Pick", true);
-  op("ScatterAdd").inputs({"rows", "ids"}).traits(kLookup).body([](Body& body) {
-    const Lookup meeting(body, body.get<Shape>("shape"));
-    body.store(meeting.table, masked_sum(body, meeting, meeting.rows, meeting.ids), body.dtype(0));
-  });
+  op("ScatterAdd")
+      .inputs({"rows", "ids"})
+      .attr("along", false)
+      .traits(kLookup)
+      .body([](Body& body) {
+        const Lookup meeting(body, body.get<Shape>("shape"));
+        body.store(meeting.table, masked_sum(body, meeting, meeting.rows, meeting.ids),
+                   body.dtype(0));
+      });
   op("Take")
       .inputs({"x", "indices"})
       .doc("Gather, where negative indices count from the end. With no axis, x is flattened.")

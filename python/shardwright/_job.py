@@ -1,5 +1,7 @@
 """Running a plan on worker processes."""
 
+from __future__ import annotations
+
 import atexit
 import contextlib
 import dataclasses
@@ -17,7 +19,7 @@ from shardwright._plan import Device, Feeds, Plan, named_arrays, named_tensors
 from shardwright._tensor import Tensor
 from shardwright.data import Dataset
 
-_jobs: "weakref.WeakSet[Job]" = weakref.WeakSet()
+_jobs: weakref.WeakSet[Job] = weakref.WeakSet()
 
 
 @dataclasses.dataclass(frozen=True)

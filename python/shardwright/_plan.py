@@ -1,5 +1,7 @@
 """Planning, and running a plan in this process."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, TypeAlias, overload

@@ -14,7 +14,7 @@ TEST(Graph, NumbersTakeTheTypeBesideThem) {
   const Graph graph;
   const Tensor ints = graph.input("ints", {2}, DType::kInt32);
   EXPECT_EQ((ints + 1).dtype(), DType::kInt32);
-  EXPECT_EQ((ints + (int64_t{1} << 40)).dtype(), DType::kInt64);
+  EXPECT_THROW(ints + (int64_t{1} << 40), ValueError);
   EXPECT_EQ((ints * 0.5).dtype(), DType::kFloat32);
   EXPECT_EQ((ints / ints).dtype(), DType::kFloat32);
   EXPECT_EQ((ints < 1).sum().dtype(), DType::kInt64);
@@ -45,7 +45,7 @@ TEST(Graph, AMistakeNamesTheOpTheLineAndTheRule) {
   EXPECT_THAT([&] { x.reshape({4, -1}); }, refuses<ValueError>("graph_test.cc:", "do not fill"));
   EXPECT_THAT([&] { x.sum({2}); }, refuses<ValueError>("axis 2"));
   EXPECT_THAT([&] { x.transpose({0, 0}); }, refuses<ValueError>("once"));
-  EXPECT_THAT([&] { ops::embedding(y, x); }, refuses<TypeError>("int32 or int64"));
+  EXPECT_THAT([&] { ops::embedding(y, x); }, refuses<TypeError>("must be integers"));
   EXPECT_THAT([&] { ops::layer_norm(x, y, y); }, refuses<ValueError>("LayerNorm", "[4]"));
   EXPECT_THAT([&] { ops::dropout(x, 1.5); }, refuses<ValueError>("from 0 to 1"));
   EXPECT_THAT([&] { ops::MatMul()(x); }, refuses<TypeError>("(a, b)"));

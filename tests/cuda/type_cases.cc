@@ -227,10 +227,13 @@ TypeCase elementwise_case(DType dtype) {
       add("cast to " + to_string(to), a, to,
           [&](Number x, Number) { return converted(x, dtype, to); });
     }
-    // With no store in between, a sum must still wrap or round before it is used.
+    // With no store in between, a sum must still wrap or round before it is used. The
+    // reference holds a float32 in float64.
     const Function sum = operations(dtype).at(kAdd);
-    add("sum, widened", cast(cast(a + b, dtype), DType::kFloat64), DType::kFloat64,
-        [&](Number x, Number y) { return nearest(sum(x, y), DType::kFloat64); });
+    add(
+        "sum, widened", cast(cast(a + b, dtype), DType::kFloat64), DType::kFloat64,
+        [&](Number x, Number y) { return nearest(sum(x, y), DType::kFloat64); }, 0,
+        dtype == DType::kFloat32 ? 0x1p-23L : 0);
     if (is_float(dtype)) return;
     for (const Attr& limit : {Attr(int64_t{-1}), Attr(INT64_MAX), Attr(UINT64_MAX - 2)}) {
       const auto* large = std::get_if<uint64_t>(&limit);

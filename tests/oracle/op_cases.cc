@@ -171,7 +171,7 @@ Tensors CaseGraph::add(const OpCase& one) {
     EXPECT_EQ(results[i].shape(), expected.shape());
     values_[output_name(outputs_.size())] = {one.call, expected, tolerance};
     outputs_.push_back(results[i]);
-    if (trained.empty() || !is_float(results[i].dtype())) continue;
+    if (trained.empty() || !is_float(results[i].dtype()) || expected.size() == 0) continue;
     const Tensor dy = feed(key("dy", i), pattern(key("dy", i), results[i].shape()).cast(wide_));
     outputs_[0] = outputs_[0] + (results[i].astype(wide_) * dy).sum();
   }

@@ -3,8 +3,11 @@ import shlex
 import shutil
 import sys
 
+import numpy as np
 import pytest
 from outside import BUILD, ROOT, blocks, run
+
+import shardwright as sw
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -14,7 +17,7 @@ def test_examples_verify_and_learn(example, tmp_path):
     output = run(sys.executable, "-W", "error", example, cwd=tmp_path)
     (difference,) = re.findall(r"difference from one device: (\S+)", output)
     assert float(difference) < 1e-9
-    losses = [float(loss) for loss in re.findall(r"^step +\d+ +loss (\S+)", output, re.MULTILINE)]
+    losses = [float(loss) for loss in re.findall(r"step +\d+ +loss (\S+)", output)]
     assert losses[-1] < losses[0] / 4
 
 
@@ -28,6 +31,17 @@ def test_python_blocks_run_in_order(page, tmp_path):
         script += "\n" * (lines_above - script.count("\n")) + code
     (tmp_path / f"{page.name}.py").write_text(script)
     run(sys.executable, f"{page.name}.py", cwd=tmp_path)
+
+
+def test_the_manuals_reader_reads_a_checkpoint(tmp_path):
+    ((_, code),) = blocks(ROOT / "docs/formats.md", "python")
+    names = {}
+    exec(code, names)
+    values = np.arange(15.0).reshape(3, 5)
+    w = sw.Graph().parameter("w", values).shard((1, 2))
+    with sw.launch(sw.plan(w.sum(), sw.optim.SGD(), devices=2), "cpu") as job:
+        job.save(tmp_path)
+    np.testing.assert_array_equal(names["read_checkpoint"](tmp_path)["w"], values)
 
 
 def test_the_readmes_commands_run_in_order(tmp_path):

@@ -47,7 +47,13 @@ struct Stack {
 void expect_less_memory_and_the_same_bits(const Stack& stack, const Plan& kept, int devices) {
   const Plan recomputed = stack.planned(devices);
   EXPECT_LT(recomputed.peak_bytes(), kept.peak_bytes());
-  EXPECT_EQ(FirstStep(recomputed, stack.feeds).gradients, FirstStep(kept, stack.feeds).gradients);
+  // Compiled, since the reference kernels round only what they store.
+  const auto gradients = [&](const Plan& planned) {
+    internal::LocalJob job(planned);
+    job.run(stack.feeds);
+    return job.read(internal::PortKind::kGradient);
+  };
+  EXPECT_EQ(gradients(recomputed), gradients(kept));
 }
 
 TEST(Recompute, APrimitiveLowersThePeakAndKeepsTheDropoutMask) {

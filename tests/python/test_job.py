@@ -87,7 +87,7 @@ def test_a_checkpoint_continues_on_another_layout(tmp_path):
         assert job.steps_done == 6
         job.save(tmp_path / "saved")
         (shard, *_) = sorted((tmp_path / "saved").glob("*.safetensors"))
-        shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+        shard.write_bytes(shard.read_bytes()[:-8] + bytes(8))
         with pytest.raises(ValueError, match=shard.name):
             job.load(tmp_path / "saved")
         assert job.step(m.feeds).step == 7

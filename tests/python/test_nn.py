@@ -101,4 +101,4 @@ def test_batch_norm_sees_the_whole_batch_and_keeps_statistics():
         close(job.parameter("running_var"), variance, 1e-5)
         close(job.evaluate({"x": x}, y), (x - mean) / np.sqrt(variance + 1e-5), 1e-5)
     with pytest.raises(sw.PlanError, match=r"BatchNorm.*whole batch"):
-        sw.plan((y**3).sum(), sw.optim.SGD(), num_micro_batches=2)
+        sw.plan((nn.BatchNorm(3)(y) ** 3).sum(), sw.optim.SGD(), num_micro_batches=2)
