@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <bit>
+#include <map>
 
 #include "core/element.h"
 #include "core/error.h"
@@ -110,14 +111,22 @@ class Evaluator {
                                 : of_integer(load_element<int64_t>(view.dtype, data, offset));
   }
 
+  // Each result is kept, or a column of sums that read a row's sum would take that sum anew for
+  // every element.
   Scalar reduce(const Term& term) {
+    int64_t place = 0;
+    for (uint64_t mask = free_[&term - body_.terms.data()]; mask != 0; mask &= mask - 1) {
+      place = place * body_.extents[std::countr_zero(mask)] + at_[std::countr_zero(mask)];
+    }
+    if (const auto known = reduced_.find({&term, place}); known != reduced_.end())
+      return known->second;
     const Term identity = identity_of(term.combiner, term.type);
     const Term step{.code = code_of(term.combiner), .type = term.type};
     Scalar total{identity.real, identity.integer};
     for_each(term.integer, [&] {
       total = evaluate_operation(step, term.type, {total, value_of(term.args[0])});
     });
-    return total;
+    return reduced_[{&term, place}] = total;
   }
 
   Scalar compute(const Term& term) {
@@ -149,6 +158,7 @@ class Evaluator {
   std::vector<Scalar> values_;
   std::vector<int64_t> known_at_;
   std::vector<int64_t> changed_at_;
+  std::map<std::pair<const Term*, int64_t>, Scalar> reduced_;
   int64_t clock_ = 0;
 };
 

@@ -3,11 +3,14 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
+#include <tuple>
 #include <unordered_map>
 
 #include "core/body.h"
 #include "core/catalog.h"
 #include "core/marks.h"
+#include "core/memo.h"
 #include "core/random.h"
 #include "core/rule.h"
 
@@ -26,20 +29,65 @@ void check_call(const Op& op, Node& node) {
   node.attrs.insert(op.defaults.begin(), op.defaults.end());
 }
 
-Types infer(const Ir& ir, Node& node) {
+struct Inferred {
+  Types types;
+  std::shared_ptr<const Compute> body;
+};
+
+Inferred infer_anew(const Node& node, const Types& inputs) {
   const Op& op = *node.op;
-  check_call(op, node);
-  const Types inputs = ir.types(node.inputs);
-  if (op.complete_fn) op.complete_fn(inputs, node.attrs);
-  if (op.types_fn) return op.types_fn(inputs, node.attrs);
+  if (op.types_fn) return {op.types_fn(inputs, node.attrs)};
   if (op.composite_fn) {
     const Opened opened = open_alone(op, inputs, node.attrs);
-    return opened.ir->types(opened.outputs);
+    return {opened.ir->types(opened.outputs)};
   }
   Body body(inputs, node.attrs, node.origin.key);
   op.body_fn(body);
-  node.body = std::make_shared<const Compute>(body.compute());
-  return body.outputs();
+  return {body.outputs(), std::make_shared<const Compute>(body.compute())};
+}
+
+// By the bits of a float, since -0.0 equals 0.0.
+Hash hash_of(const Node& node, const Types& inputs) {
+  Hash hash;
+  hash.add(reinterpret_cast<uintptr_t>(node.op));
+  for (const TensorType& type : inputs) {
+    hash.add(static_cast<uint64_t>(type.dtype));
+    hash.add(std::span(type.shape));
+  }
+  for (const auto& [name, value] : node.attrs) {
+    std::visit(
+        [&]<typename T>(const T& held) {
+          if constexpr (std::is_same_v<T, Shape>) {
+            hash.add(std::span(held));
+          } else if constexpr (std::is_same_v<T, double>) {
+            hash.add(std::bit_cast<uint64_t>(held));
+          } else if constexpr (!std::is_same_v<T, std::vector<double>>) {
+            hash.add(std::hash<T>()(held));
+          }
+        },
+        value);
+  }
+  return hash;
+}
+
+// Equal nodes share one body, by whose address later passes know them for equal.
+Types infer(const Ir& ir, Node& node) {
+  thread_local Memo<std::tuple<const Op*, Types, Attrs>, Inferred> memo;
+  check_call(*node.op, node);
+  const Types inputs = ir.types(node.inputs);
+  if (node.op->complete_fn) node.op->complete_fn(inputs, node.attrs);
+  const Hash hash = hash_of(node, inputs);
+  const auto key = std::tie(node.op, inputs, node.attrs);
+  const Inferred* known = memo.find(hash, key);
+  Inferred result = known != nullptr ? *known : infer_anew(node, inputs);
+  const auto reads_key = [](const Term& term) { return term.code == Code::kKey; };
+  if (known == nullptr && !node.op->is(kSource) &&
+      !(result.body &&
+        std::any_of(result.body->terms.begin(), result.body->terms.end(), reads_key))) {
+    memo.keep(hash, key, result);
+  }
+  node.body = std::move(result.body);
+  return std::move(result.types);
 }
 
 // The same for a user's node, whose errors begin with its name and line.

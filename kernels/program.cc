@@ -1,5 +1,6 @@
 #include "kernels/program.h"
 
+#include "kernels/fuse/call_memo.h"
 #include "kernels/fuse/steps.h"
 #include "kernels/generate.h"
 
@@ -15,13 +16,28 @@ void number_arguments(Call& call) {
   }
 }
 
-void finish_generated(Call& call, DeviceKind device) {
+// Only the partial results of reductions need any.
+int64_t workspace_bytes(const Call& call, DeviceKind device, Memo<Call, int64_t>& memo) {
+  if (std::none_of(call.body.terms.begin(), call.body.terms.end(),
+                   [](const Term& term) { return term.code == Code::kReduce; })) {
+    return 0;
+  }
+  Call nameless{.inputs = call.inputs,
+                .outputs = call.outputs,
+                .body = call.body,
+                .arguments = call.arguments};
+  fuse::renumber_buffers(nameless);
+  return fuse::remembered(
+      memo, nameless, [&](const Call& each) { return generated_workspace_bytes(each, device); });
+}
+
+void finish_generated(Call& call, DeviceKind device, Memo<Call, int64_t>& memo) {
   if (fuse::is_plain_copy(call)) {
     call.kind = CallKind::kCopy;
     call.body = {};
   } else {
     number_arguments(call);
-    call.workspace_bytes = generated_workspace_bytes(call, device);
+    call.workspace_bytes = workspace_bytes(call, device, memo);
   }
 }
 
@@ -37,8 +53,10 @@ CallList expand_and_fuse(Ir graph, const std::vector<int>& outputs, const Target
     fuse::drop_unused(steps);
   }
   CallList list{{}, std::move(steps.buffers), std::move(steps.warnings)};
+  list.calls.reserve(steps.list.size());
+  Memo<Call, int64_t> workspaces;
   for (fuse::Step& step : steps.list) {
-    if (step.generated()) finish_generated(step.call, target.device);
+    if (step.generated()) finish_generated(step.call, target.device, workspaces);
     list.calls.push_back(std::move(step.call));
   }
   return list;

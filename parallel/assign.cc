@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <unordered_map>
 
 #include "core/op.h"
 #include "parallel/factors.h"
@@ -33,13 +34,15 @@ class Propagation {
   explicit Propagation(const Ir& ir)
       : ir_(ir), readers_(readers(ir)), made_(ir.values.size()), fixed_(ir.nodes.size()) {
     nodes_.reserve(ir.nodes.size());
+    std::unordered_map<const Compute*, std::shared_ptr<const Rule>> rules;
     for (int n = 0; n < std::ssize(ir.nodes); ++n) {
       const Node& node = ir.nodes[n];
-      Rule rule = rule_of(ir, node);
-      Cut cut = whole_cut(rule);
+      std::shared_ptr<const Rule>& rule = rules[node.body.get()];
+      if (!rule || !node.body) rule = std::make_shared<const Rule>(rule_of(ir, node));
+      Cut cut = whole_cut(*rule);
       const bool read_once = std::all_of(node.outputs.begin(), node.outputs.end(),
                                          [&](int value) { return readers_[value].size() <= 1; });
-      nodes_.push_back({std::move(rule), std::move(cut), Reason::kNothingCuts, read_once});
+      nodes_.push_back({rule, std::move(cut), Reason::kNothingCuts, read_once});
       publish(n);
       (is_forward(node) ? forward_ : others_).push_back(n);
       if (!is_forward(node)) continue;
@@ -82,11 +85,11 @@ class Propagation {
   void publish(int n) {
     const std::vector<int>& outputs = ir_.nodes[n].outputs;
     for (size_t k = 0; k < outputs.size(); ++k)
-      made_[outputs[k]] = output_layout(nodes_[n].rule, nodes_[n].cut, k);
+      made_[outputs[k]] = output_layout(*nodes_[n].rule, nodes_[n].cut, k);
   }
 
   TensorLayout read_layout(int n, size_t slot) const {
-    return input_layout(nodes_[n].rule, nodes_[n].cut, slot);
+    return input_layout(*nodes_[n].rule, nodes_[n].cut, slot);
   }
 
   // A node of the backward pass sees a forward value as its own forward node did.
@@ -100,7 +103,7 @@ class Propagation {
   bool cut_batch(int n, Axis axis) {
     const int64_t dim = batch_dim(ir_.nodes[n]);
     if (dim < 0 ||
-        !refine(n, static_cast<int>(dim), {{nodes_[n].rule.indices[dim].extent, {axis}}}))
+        !refine(n, static_cast<int>(dim), {{nodes_[n].rule->indices[dim].extent, {axis}}}))
       return false;
     publish(n);
     return true;
@@ -109,7 +112,7 @@ class Propagation {
   bool refine(int n, int index, const DimLayout& offered) {
     Cut& cut = nodes_[n].cut;
     const AxisList axes = cut_axes(offered);
-    if (axes.empty() || !nodes_[n].rule.indices[index].cuttable) return false;
+    if (axes.empty() || !nodes_[n].rule->indices[index].cuttable) return false;
     DimLayout result;
     if (across_ == Across::kTime) {
       if (has_time(axes_of(cut))) return false;
@@ -133,7 +136,7 @@ class Propagation {
     for (size_t d = 0; d < dims.size(); ++d) {
       if (layout.dims[d].size() == 1 && layout.dims[d][0].axes.empty()) continue;
       Shape extents;
-      for (int index : dims[d]) extents.push_back(nodes_[n].rule.indices[index].extent);
+      for (int index : dims[d]) extents.push_back(nodes_[n].rule->indices[index].extent);
       const std::vector<DimLayout> pieces = split_dim(layout.dims[d], extents);
       for (size_t i = 0; i < pieces.size(); ++i) changed |= refine(n, dims[d][i], pieces[i]);
     }
@@ -153,7 +156,7 @@ class Propagation {
     });
     bool changed = false;
     for (size_t slot : slots) {
-      changed |= offer(n, nodes_[n].rule.inputs[slot], seen_layout(node, node.inputs[slot]),
+      changed |= offer(n, nodes_[n].rule->inputs[slot], seen_layout(node, node.inputs[slot]),
                        Reason::kFollowsInputs);
     }
     return changed;
@@ -188,7 +191,7 @@ class Propagation {
     bool changed = false;
     for (size_t k = 0; k < node.outputs.size(); ++k) {
       if (const auto wanted = wanted_by_users(node, node.outputs[k])) {
-        changed |= offer(n, nodes_[n].rule.outputs[k], *wanted, Reason::kFollowsUsers);
+        changed |= offer(n, nodes_[n].rule->outputs[k], *wanted, Reason::kFollowsUsers);
       }
     }
     return changed;
@@ -210,7 +213,7 @@ class Propagation {
       if (node.like < 0) continue;
       const TensorLayout layout = seen_layout(node, node.like);
       for (size_t d = 0; d < layout.dims.size(); ++d)
-        nodes_[n].cut[nodes_[n].rule.outputs[0][d][0]] = layout.dims[d];
+        nodes_[n].cut[nodes_[n].rule->outputs[0][d][0]] = layout.dims[d];
       fixed_[n] = true;
       publish(n);
     }
@@ -241,7 +244,7 @@ class Propagation {
     for (auto n = forward_.rbegin(); n != forward_.rend(); ++n) {
       if (!hoisted[*n] || ir_.nodes[*n].op->is(kSource)) continue;
       for (int input : ir_.nodes[*n].inputs) hoisted[ir_.values[input].node] = true;
-      nodes_[*n].cut = whole_cut(nodes_[*n].rule);
+      nodes_[*n].cut = whole_cut(*nodes_[*n].rule);
       publish(*n);
     }
   }

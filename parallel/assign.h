@@ -16,7 +16,7 @@ enum class Reason : uint8_t {
 };
 
 struct Assigned {
-  Rule rule;
+  std::shared_ptr<const Rule> rule;
   Cut cut;
   Reason reason = Reason::kNothingCuts;
   // Whether no output has a second reader, so that a partial sum may pass on. It is settled before

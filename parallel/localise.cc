@@ -78,6 +78,7 @@ class TaskLocaliser {
       : spread_(spread), tasks_(tasks), holder_(holder), table_(table) {}
 
   LocalTask run(const std::vector<int>& nodes) {
+    task_.graph.nodes.reserve(2 * nodes.size());
     for (int n : nodes) {
       for (int input : spread_.nodes[n].node.inputs) bring(input);
       add(spread_.nodes[n]);
@@ -118,8 +119,13 @@ class TaskLocaliser {
     Types types;
     for (int output : node.outputs) types.push_back(type_of(output));
     if (node.body) {
-      node.body = std::make_shared<const Compute>(
-          BodyLocaliser(spread_node.cut, holder_, table_).run(*node.body));
+      auto& [cut, body] = last_localised_[node.body.get()];
+      if (!body || *cut != spread_node.cut) {
+        cut = &spread_node.cut;
+        body =
+            std::make_shared<const Compute>(BodyLocaliser(*cut, holder_, table_).run(*node.body));
+      }
+      node.body = body;
     }
     if (node.attrs.contains("shape")) node.attrs["shape"] = types[0].shape;
     const std::vector<int> made = task_.graph.append(std::move(node), std::move(types));
@@ -132,6 +138,8 @@ class TaskLocaliser {
   ArgumentTable& table_;
   LocalTask task_;
   std::unordered_map<int, int> local_;
+  std::unordered_map<const Compute*, std::pair<const Cut*, std::shared_ptr<const Compute>>>
+      last_localised_;
 };
 
 }  // namespace

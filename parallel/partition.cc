@@ -57,7 +57,7 @@ class Partitioner {
 
   TensorLayout layout_of(int value) const {
     const int n = ir_.values[value].node;
-    return output_layout(assignment_[n].rule, assignment_[n].cut, value - ir_.nodes[n].outputs[0]);
+    return output_layout(*assignment_[n].rule, assignment_[n].cut, value - ir_.nodes[n].outputs[0]);
   }
 
   int fetch(int value, const TensorLayout& layout, const Origin& reader) {
@@ -104,7 +104,7 @@ class Partitioner {
     const TensorLayout& layout = builder_[made_[input]].layout;
     const bool passes =
         !layout.partial.empty() && layout.combiner == Combiner::kSum &&
-        layout.dims == input_layout(assignment_[n].rule, assignment_[n].cut, slot).dims &&
+        layout.dims == input_layout(*assignment_[n].rule, assignment_[n].cut, slot).dims &&
         independent(without_time(layout.partial), axes_of(assignment_[n].cut)) &&
         ir_.type(node.outputs[0]).bytes() <= ir_.type(input).bytes();
     return passes ? layout.partial : AxisList();
@@ -150,7 +150,7 @@ class Partitioner {
 
   int fetch_input(int n, int slot, const Flow& flow) {
     const Node& node = ir_.nodes[n];
-    TensorLayout layout = input_layout(assignment_[n].rule, assignment_[n].cut, slot);
+    TensorLayout layout = input_layout(*assignment_[n].rule, assignment_[n].cut, slot);
     if (std::find(flow.slots.begin(), flow.slots.end(), slot) == flow.slots.end()) {
       return fetch(node.inputs[slot], layout, node.origin);
     }
@@ -164,15 +164,15 @@ class Partitioner {
   }
 
   void add_node(int n) {
-    Node node = ir_.nodes[n];
     const Flow flow = choose_flow(n);
+    if (ir_.nodes[n].op->name == "Identity") {
+      made_[ir_.nodes[n].outputs[0]] = fetch_input(n, 0, flow);
+      return;
+    }
+    Node node = ir_.nodes[n];
     for (int slot = 0; slot < std::ssize(node.inputs); ++slot)
       node.inputs[slot] = fetch_input(n, slot, flow);
     const std::vector<int> outputs = node.outputs;
-    if (node.op->name == "Identity") {
-      made_[outputs[0]] = node.inputs[0];
-      return;
-    }
 
     std::vector<DType> dtypes;
     std::vector<TensorLayout> layouts;

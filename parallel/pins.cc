@@ -7,7 +7,7 @@
 
 namespace shardwright::internal {
 
-Pinned pin_marks(const Ir& ir, int stage_ranks) {
+Pinned pin_marks(Ir ir, int stage_ranks) {
   Pinned result;
   Rewriter rewriter(ir);
   const auto pin = [&](Cut cut) {
@@ -20,9 +20,14 @@ Pinned pin_marks(const Ir& ir, int stage_ranks) {
     return rewriter.reapply(std::move(identity), {x})[0];
   };
 
-  for (Node node : ir.nodes) {
-    if (!node.marks || node.marks->in_strategy.empty()) {
-      rewriter.keep(node);
+  const auto is_sharded = [](const Node& node) {
+    return node.marks && !node.marks->in_strategy.empty();
+  };
+  // A strategy is read beside its node's inputs, which must stay until then.
+  const bool any_is_sharded = std::any_of(ir.nodes.begin(), ir.nodes.end(), is_sharded);
+  for (Node& node : ir.nodes) {
+    if (!is_sharded(node)) {
+      any_is_sharded ? rewriter.keep(node) : rewriter.take(std::move(node), ir.values);
       continue;
     }
     const Marks& marks = *node.marks;

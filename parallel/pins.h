@@ -17,6 +17,6 @@ struct Pinned {
 
 // A marked primitive is pinned. A marked composite gets a pinned Identity before each input, which
 // its parts will follow, and an out_strategy one after each output, with the attribute "out".
-Pinned pin_marks(const Ir& ir, int stage_ranks);
+Pinned pin_marks(Ir ir, int stage_ranks);
 
 }  // namespace shardwright::internal

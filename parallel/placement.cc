@@ -6,6 +6,8 @@
 #include <numeric>
 #include <utility>
 
+#include "parallel/occupancy.h"
+
 namespace shardwright::internal {
 namespace {
 
@@ -169,26 +171,14 @@ class Placer {
     std::stable_sort(waiting.begin(), waiting.end(),
                      [&](int a, int b) { return size(a) > size(b); });
 
-    struct Block {
-      Range bytes;
-      Span life;
-    };
-    std::vector<Block> placed;  // By offset.
+    int64_t end = 0;
+    for (const Task& task : program_.tasks) end += std::ssize(task.instructions);
+    Occupancy arena(end + 1);
     program_.arena_bytes = floor;
     for (int b : waiting) {
-      Range bytes{floor, floor + size(b)};
-      for (const Block& block : placed) {
-        if (block.bytes.begin >= bytes.end) break;
-        if (block.life.overlaps(lives_[b]) && block.bytes.end > bytes.begin)
-          bytes = {block.bytes.end, block.bytes.end + size(b)};
-      }
-      const auto before = [](int64_t offset, const Block& block) {
-        return offset < block.bytes.begin;
-      };
-      placed.insert(std::upper_bound(placed.begin(), placed.end(), bytes.begin, before),
-                    {bytes, lives_[b]});
-      program_.buffers[b].offset = bytes.begin;
-      program_.arena_bytes = std::max(program_.arena_bytes, bytes.end);
+      const Range life{std::min(lives_[b].first, end), std::min(lives_[b].last, end) + 1};
+      program_.buffers[b].offset = floor + arena.take(life, size(b));
+      program_.arena_bytes = std::max(program_.arena_bytes, program_.buffers[b].offset + size(b));
     }
   }
 

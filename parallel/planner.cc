@@ -67,19 +67,23 @@ class Planner {
     const int stages = planned_.side ? static_cast<int>(planned_.side->host->stages.size())
                                      : count_stages(*ir_, options_.devices);
     data.stage_ranks = options_.devices / stages;
-    advance(assign_stages(*ir_));
-    Pinned pinned = pin_marks(*ir_, data.stage_ranks);
+    if (stages > 1 || planned_.side) {
+      advance(assign_stages(*ir_));
+    } else {
+      for (Node& node : ir_->nodes) node.origin.stage = 0;
+    }
+    Pinned pinned = pin_marks(std::move(*ir_), data.stage_ranks);
     planned_.warnings.insert(planned_.warnings.end(), pinned.warnings.begin(),
                              pinned.warnings.end());
     advance(std::move(pinned.graph));
     open(Opening::kProducts);
-    advance(apply_precision(*ir_, options_.precision));
+    advance(apply_precision(std::move(*ir_), options_.precision));
     if (options_.optimizer) {
       open(Opening::kNoGradient);
       add_training();
     }
     open(Opening::kAll);
-    advance(drop_unused(*ir_, result_values(), training_));
+    advance(drop_unused(std::move(*ir_), result_values(), training_));
 
     Assignment assignment = assign_cuts(*ir_, pinned.pins, data.stage_ranks, data.micro_batches);
     if (planned_.side) {
@@ -88,9 +92,13 @@ class Planner {
       advance(fit_beside(*planned_.side->host, *ir_, result_values(), assignment));
     }
     record_decisions(assignment);
-    Recomputed recomputed = add_recomputation(*ir_, assignment);
-    advance(std::move(recomputed.graph));
-    const Spread spread = partition(*ir_, recomputed.assignment, results_, data.micro_batches);
+    if (std::any_of(ir_->nodes.begin(), ir_->nodes.end(),
+                    [](const Node& node) { return node.origin.recompute; })) {
+      Recomputed recomputed = add_recomputation(*ir_, assignment);
+      advance(std::move(recomputed.graph));
+      assignment = std::move(recomputed.assignment);
+    }
+    const Spread spread = partition(*ir_, assignment, results_, data.micro_batches);
     const TaskGraph tasks = group_tasks(spread, stages);
     const auto order = order_tasks(tasks, data.micro_batches, options_.pipeline_schedule);
     for (std::string& warning :
@@ -119,7 +127,7 @@ class Planner {
   }
 
   void open(Opening which) {
-    if (has_composites(*ir_, which)) advance(open_composites(*ir_, which));
+    if (has_composites(*ir_, which)) advance(open_composites(std::move(*ir_), which));
   }
 
   void apply_mode() {
@@ -176,7 +184,7 @@ class Planner {
         const int n = ir_->values[value].node;
         const int stage = ir_->nodes[n].origin.stage;
         const TensorLayout layout =
-            output_layout(assignment[n].rule, assignment[n].cut, value - ir_->nodes[n].outputs[0]);
+            output_layout(*assignment[n].rule, assignment[n].cut, value - ir_->nodes[n].outputs[0]);
         planned_.places[output] = {stage, layout};
         // Numbers would only crowd the printed plan.
         if (output != node.outputs[0] || (node.op->name == "Full" && layout.dims.empty())) continue;

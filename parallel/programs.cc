@@ -1,7 +1,9 @@
 #include "parallel/programs.h"
 
 #include <algorithm>
+#include <future>
 #include <set>
+#include <unordered_map>
 
 #include "parallel/factors.h"
 #include "parallel/localise.h"
@@ -54,6 +56,9 @@ class ProgramBuilder {
       for (const Factor& factor : stage.uneven)
         sizes.push_back(block_of(factor, {rank_, t}).size());
       stand_in[t] = first_alike.try_emplace(sizes, t).first->second;
+    }
+    for (const Slot& slot : slots) {
+      if (slot.kind == Slot::Kind::kCompute) begin_fusing(slot.moment, stand_in[slot.micro_batch]);
     }
     for (const Slot& slot : slots)
       program_.order.push_back({task_of(slot, stand_in[slot.micro_batch]), slot.micro_batch});
@@ -133,10 +138,23 @@ class ProgramBuilder {
     return call;
   }
 
-  std::vector<int> compute_calls(Moment moment, int micro_batch) {
+  // A large task is fused on a thread of its own.
+  void begin_fusing(Moment moment, int micro_batch) {
+    constexpr size_t kWorthAThread = 500;
+    const auto [entry, is_new] = fusing_.try_emplace({moment, micro_batch});
+    if (!is_new) return;
     LocalTask local = localise(spread_, context_.tasks, context_.tasks.stages[stage_].at(moment),
                                {rank_, micro_batch}, context_.arguments);
-    CallList list = expand_and_fuse(std::move(local.graph), local.outputs, context_.target);
+    const auto when =
+        local.graph.nodes.size() < kWorthAThread ? std::launch::deferred : std::launch::async;
+    entry->second = {std::move(local.shared),
+                     std::async(when, expand_and_fuse, std::move(local.graph),
+                                std::move(local.outputs), context_.target)};
+  }
+
+  std::vector<int> compute_calls(Moment moment, int micro_batch) {
+    Fusing& local = fusing_.at({moment, micro_batch});
+    CallList list = local.calls.get();
     context_.warnings.insert(list.warnings.begin(), list.warnings.end());
     std::vector<int> buffers(list.buffers.size(), -1);
     for (const auto& [id, value] : local.shared) buffers[id] = buffer_of(value);
@@ -173,12 +191,18 @@ class ProgramBuilder {
     return instructions;
   }
 
+  struct Fusing {
+    std::map<int, int> shared;
+    std::future<CallList> calls;
+  };
+
   Context& context_;
   const Spread& spread_;
   int stage_;
   int rank_;
   Program program_;
-  std::map<int, int> stored_;
+  std::unordered_map<int, int> stored_;
+  std::map<std::pair<Moment, int>, Fusing> fusing_;
   std::map<std::tuple<Slot::Kind, Moment, int, int>, int> tasks_;
 };
 

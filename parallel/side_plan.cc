@@ -95,7 +95,7 @@ Rewritten fit_beside(const PlanData& host, const Ir& ir, const std::vector<int>&
       stage = place->second.first;
       const std::vector<DimLayout>& dims = place->second.second->dims;
       for (size_t d = 0; d < dims.size(); ++d)
-        assigned.cut[assigned.rule.outputs[0][d][0]] = dims[d];
+        assigned.cut[assigned.rule->outputs[0][d][0]] = dims[d];
     }
     rewriter.replace(node, rewriter.copy(node, inputs));
   }

@@ -11,15 +11,15 @@ bool is_chosen(const Op& op, Opening which) {
          (which == Opening::kNoGradient && !op.gradient_fn && !op.is(kDetached));
 }
 
-Rewritten open_one_level(const Ir& ir, Opening which) {
+Rewritten open_one_level(Ir& ir, Opening which) {
   Rewriter rewriter(ir);
-  for (const Node& node : ir.nodes) {
+  for (Node& node : ir.nodes) {
     if (is_chosen(*node.op, which)) {
       rewriter.replace(node, node.op->composite_fn(rewriter.begin(node), node.attrs));
     } else if (node.op->is(kSource) && node.origin.name == kStepInput) {
       rewriter.replace(node, {step_of(rewriter.ir())});
     } else {
-      rewriter.keep(node);
+      rewriter.take(std::move(node), ir.values);
     }
   }
   return rewriter.finish();
@@ -32,7 +32,7 @@ bool has_composites(const Ir& ir, Opening which) {
                      [which](const Node& node) { return is_chosen(*node.op, which); });
 }
 
-Rewritten open_composites(const Ir& ir, Opening which) {
+Rewritten open_composites(Ir ir, Opening which) {
   Rewritten result = open_one_level(ir, which);
   while (has_composites(*result.ir, which)) {
     const Rewritten next = open_one_level(*result.ir, which);

@@ -11,7 +11,7 @@ namespace shardwright::internal {
 
 // Sets the types of a forward graph. Whatever the precision, an op that is neither a view nor a
 // matrix product computes on bfloat16 inputs in float32, and rounds once.
-Rewritten apply_precision(const Ir& ir, Precision precision);
+Rewritten apply_precision(Ir ir, Precision precision);
 
 struct Gradient {
   int parameter = 0;
@@ -42,6 +42,6 @@ enum class Opening : uint8_t {
 
 bool has_composites(const Ir& ir, Opening which = Opening::kAll);
 // Replaces each by its parts, which take over its origin.
-Rewritten open_composites(const Ir& ir, Opening which = Opening::kAll);
+Rewritten open_composites(Ir ir, Opening which = Opening::kAll);
 
 }  // namespace shardwright::internal

@@ -87,10 +87,18 @@ class Narrowing {
 
 }  // namespace
 
-Rewritten apply_precision(const Ir& ir, Precision precision) {
+Rewritten apply_precision(Ir ir, Precision precision) {
+  const bool is_settled = precision == Precision::kFp32 &&
+                          std::none_of(ir.values.begin(), ir.values.end(), [](const Value& value) {
+                            return is_half(value.type.dtype);
+                          });
   Rewriter rewriter(ir);
   Narrowing narrowing(rewriter, ir, precision == Precision::kBf16Mixed);
-  for (const Node& node : ir.nodes) {
+  for (Node& node : ir.nodes) {
+    if (is_settled) {
+      rewriter.take(std::move(node), ir.values);
+      continue;
+    }
     rewriter.replace(node, precision == Precision::kFp64 ? in_float64(rewriter, ir, node)
                                                          : narrowing.rewrite(node));
   }

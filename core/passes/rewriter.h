@@ -32,6 +32,9 @@ class Rewriter {
 
   void keep(const Node& node) { replace(node, copy(node, begin(node))); }
 
+  // The same for a node of a graph that is no longer needed.
+  void take(Node&& node, std::vector<Value>& values);
+
   Rewritten finish() { return std::move(result_); }
 
  private:

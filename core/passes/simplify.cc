@@ -137,7 +137,7 @@ Simplified simplify(const Ir& ir, const std::vector<int>& outputs, bool training
   return Simplifier(ir, training).run(outputs);
 }
 
-Rewritten drop_unused(const Ir& ir, const std::vector<int>& roots, bool training) {
+Rewritten drop_unused(Ir ir, const std::vector<int>& roots, bool training) {
   const std::vector<bool> live = find_live(
       ir, roots,
       [&](const Node& node) {
@@ -146,7 +146,7 @@ Rewritten drop_unused(const Ir& ir, const std::vector<int>& roots, bool training
       [&](size_t n) -> const std::vector<int>& { return ir.nodes[n].inputs; });
   Rewriter rewriter(ir);
   for (size_t n = 0; n < ir.nodes.size(); ++n) {
-    if (live[n]) rewriter.keep(ir.nodes[n]);
+    if (live[n]) rewriter.take(std::move(ir.nodes[n]), ir.values);
   }
   return rewriter.finish();
 }

@@ -29,7 +29,7 @@ struct Simplified {
 Simplified simplify(const Ir& ir, const std::vector<int>& outputs, bool training);
 
 // Keeps what `roots` depend on. When `training`, every variable and every update stays too.
-Rewritten drop_unused(const Ir& ir, const std::vector<int>& roots, bool training);
+Rewritten drop_unused(Ir ir, const std::vector<int>& roots, bool training);
 
 // Stores each of `writes` in the update phase, before the optimizer changes that variable, unless
 // `grad_norm` is not finite.

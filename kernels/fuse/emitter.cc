@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "kernels/fuse/call_memo.h"
 #include "kernels/fuse/expansion.h"
 #include "kernels/fuse/nest.h"
 #include "kernels/fuse/views.h"
@@ -7,9 +8,13 @@
 namespace shardwright::internal::fuse {
 
 void Emitter::emit(Call call) {
-  if (call.kind == CallKind::kGenerated) call = coalesce_in_memory_order(call);
-  call.name = origin_.name;
-  steps_.list.push_back({std::move(call), origin_.role});
+  if (call.kind == CallKind::kGenerated) {
+    const std::vector<int> buffers = renumber_buffers(call);
+    call = remembered(coalesced_, call, coalesce_in_memory_order);
+    restore_buffers(call, buffers);
+  }
+  call.name = name_;
+  steps_.list.push_back({std::move(call), role_});
 }
 
 void Emitter::warn(const std::string& text) {
@@ -45,7 +50,8 @@ void Emitter::fill_with_zeros(const View& view) {
 }
 
 Steps Emitter::finish() {
-  for (const Value& value : graph_->values) steps_.buffers.push_back(value.type);
+  steps_.buffers.reserve(graph_->values.size());
+  for (Value& value : graph_->values) steps_.buffers.push_back(std::move(value.type));
   steps_.kept.resize(steps_.buffers.size());
   return std::move(steps_);
 }

@@ -43,7 +43,7 @@ class Expander {
   Steps run() {
     const size_t count = graph_->nodes.size();
     for (size_t number = 0; number < count; ++number) {
-      const Node node = graph_->nodes[number];  // A composition adds nodes.
+      const Node node = std::move(graph_->nodes[number]);  // A composition adds nodes.
       emitter_.begin(node.origin);
       expand_node(node);
       for (int value : node.outputs) {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "core/memo.h"
 #include "kernels/fuse/steps.h"
 
 namespace shardwright::internal::fuse {
@@ -16,7 +17,10 @@ class Emitter {
   const Target& target() const { return target_; }
 
   // Later steps take their name and role from this.
-  void begin(const Origin& origin) { origin_ = origin; }
+  void begin(const Origin& origin) {
+    name_ = origin.name;
+    role_ = origin.role;
+  }
 
   void emit(Call call);
   void warn(const std::string& text);
@@ -36,8 +40,10 @@ class Emitter {
  private:
   std::shared_ptr<Ir> graph_;
   Target target_;
-  Origin origin_;
+  std::string name_;
+  Role role_ = Role::kForward;
   Steps steps_;
+  Memo<Call, Call> coalesced_;
 };
 
 // Each takes a node as a generated call with nothing empty in it. Where the body is one that it

@@ -103,7 +103,7 @@ std::vector<Nest> nests_of(const Steps& steps) {
 
 class Grouper {
  public:
-  explicit Grouper(const Steps& steps)
+  explicit Grouper(Steps& steps)
       : steps_(steps),
         eras_(eras(steps)),
         nests_(nests_of(steps)),
@@ -122,9 +122,10 @@ class Grouper {
     }
     const std::vector<bool> stored = leaves_its_group();
     std::vector<Step> fused;
+    fused.reserve(steps_.list.size());
     for (int group : order_.groups()) {
       const bool alone = order_.members(group).size() == 1;
-      fused.push_back({alone ? steps_.list[group].call : build(group, stored)});
+      fused.push_back({alone ? std::move(steps_.list[group].call) : build(group, stored)});
     }
     return fused;
   }
@@ -212,7 +213,7 @@ class Grouper {
     return coalesce(builder.finish(name));
   }
 
-  const Steps& steps_;
+  Steps& steps_;
   std::vector<int> eras_;
   std::vector<Nest> nests_;  // By group.
   Dependencies dependencies_;

@@ -41,17 +41,17 @@ void add_name(std::string& names, const std::string& more) {
 
 void drop_unused(Steps& steps) {
   std::vector<bool> needed = steps.kept;
-  std::vector<Step> live;
+  auto live = steps.list.rbegin();
   for (auto step = steps.list.rbegin(); step != steps.list.rend(); ++step) {
     const Call& call = step->call;
     const bool writes_needed = std::any_of(call.outputs.begin(), call.outputs.end(),
                                            [&](const View& view) { return needed[view.buffer]; });
     if (!writes_needed && call.kind != CallKind::kTransfer) continue;
     for (const View& view : call.inputs) needed[view.buffer] = true;
-    live.push_back(std::move(*step));
+    if (live != step) *live = std::move(*step);
+    ++live;
   }
-  std::reverse(live.begin(), live.end());
-  steps.list = std::move(live);
+  steps.list.erase(steps.list.begin(), live.base());
 }
 
 }  // namespace shardwright::internal::fuse
