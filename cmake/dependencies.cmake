@@ -8,6 +8,8 @@ macro(need found package)
 endmacro()
 
 find_package(Threads REQUIRED)
+find_package(absl QUIET)
+need(absl_FOUND libabsl-dev)
 find_package(CLI11 QUIET)
 need(CLI11_FOUND libcli11-dev)
 find_package(fmt QUIET)

@@ -3,11 +3,13 @@
 include(GoogleTest)
 
 add_compile_options(-Wall -Wextra -Wno-sign-compare -Wno-missing-field-initializers)
+# GCC takes the unused half of an inlined vector for an uninitialised read.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})
 
 set(standard_headers
   <algorithm> <array> <cmath> <functional> <map> <memory> <numeric> <optional> <set> <span>
-  <string> <unordered_map> <variant> <vector> <fmt/format.h>)
+  <string> <unordered_map> <variant> <vector> <absl/container/inlined_vector.h> <fmt/format.h>)
 
 # shardwright_library(NAME SOURCES globs... USES libraries...) makes shardwright_NAME.
 function(shardwright_library name)

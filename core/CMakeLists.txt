@@ -1,2 +1,2 @@
-find_library(XXHASH_LIBRARY xxhash REQUIRED)
-shardwright_library(core SOURCES *.cc ops/*.cc passes/*.cc USES shardwright_proto ${XXHASH_LIBRARY})
+shardwright_library(core SOURCES *.cc ops/*.cc passes/*.cc
+  USES shardwright_proto absl::inlined_vector ${XXHASH_LIBRARY})

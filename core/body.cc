@@ -10,8 +10,8 @@
 namespace shardwright::internal {
 namespace {
 
-std::vector<int> ids_of(const Exprs& exprs) {
-  std::vector<int> ids;
+TermList ids_of(const Exprs& exprs) {
+  TermList ids;
   ids.reserve(exprs.size());
   for (const Expr& expr : exprs) ids.push_back(expr.id);
   return ids;

@@ -10,7 +10,7 @@
 namespace shardwright::internal {
 namespace {
 
-std::string list_terms(const std::vector<int>& terms) {
+std::string list_terms(const TermList& terms) {
   return terms.empty() ? "" : fmt::format("t{}", fmt::join(terms, ", t"));
 }
 

@@ -1,6 +1,8 @@
 // Tensor expressions: the body of an op, and the body of a fused kernel.
 #pragma once
 
+#include <absl/container/inlined_vector.h>
+
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -71,10 +73,13 @@ enum class Code : uint8_t {
   kReduce,
 };
 
+// The numbers of some terms. A body is copied often, and this keeps that to one allocation.
+using TermList = absl::InlinedVector<int, 4>;
+
 struct Term {
   Code code = Code::kConstant;
   DType type = DType::kInt64;
-  std::vector<int> args;  // Earlier terms.
+  TermList args;  // Earlier terms.
   int64_t integer = 0;
   double real = 0;
   Combiner combiner = Combiner::kSum;
@@ -84,7 +89,7 @@ struct Term {
 
 // Writes term `value`, which has the output's type, at the subscripts `at`.
 struct Store {
-  std::vector<int> at;
+  TermList at;
   int value = 0;
 
   bool operator==(const Store&) const = default;

@@ -90,7 +90,7 @@ class Evaluator {
     return values_[term];
   }
 
-  int64_t offset_in(const View& view, const std::vector<int>& subscripts) {
+  int64_t offset_in(const View& view, const TermList& subscripts) {
     int64_t offset = 0;
     for (size_t d = 0; d < subscripts.size(); ++d) {
       const int64_t subscript = value_of(subscripts[d]).integer;

@@ -87,8 +87,14 @@ Tensor Graph::input(const std::string& name, const Shape& shape, DType dtype,
 
 Tensor Graph::parameter(const std::string& name, const Shape& shape, const init::Initializer& init,
                         bool trainable, Location at) const {
+  return parameter(name, shape, DType::kFloat32, init, trainable, at);
+}
+
+Tensor Graph::parameter(const std::string& name, const Shape& shape, DType dtype,
+                        const init::Initializer& init, bool trainable, Location at) const {
   return add_source("Parameter", name,
                     {{"shape", shape},
+                     {"dtype", dtype},
                      {"trainable", trainable},
                      {"init", static_cast<int64_t>(init.kind)},
                      {"offset", init.offset},

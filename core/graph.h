@@ -71,9 +71,12 @@ class Graph {
   Tensor input(const std::string& name, const Shape& shape, DType dtype = DType::kFloat32,
                std::optional<int> batch_dim = 0, Location at = Location()) const;
 
-  // A float32 parameter, or one with the shape and type of `value`, float32 or float64.
+  // A parameter is float32, unless `dtype` or `value` is float64.
   Tensor parameter(const std::string& name, const Shape& shape, const init::Initializer& init,
                    bool trainable = true, Location at = Location()) const;
+  Tensor parameter(const std::string& name, const Shape& shape, DType dtype,
+                   const init::Initializer& init, bool trainable = true,
+                   Location at = Location()) const;
   Tensor parameter(const std::string& name, Array value, bool trainable = true,
                    Location at = Location()) const;
 

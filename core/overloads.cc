@@ -193,11 +193,19 @@ class Match {
 }  // namespace
 
 std::string_view usual_spelling(std::string_view name) {
-  static const std::map<std::string_view, std::string_view> kUsual = {
-      {"input", "x"},         {"axes", "axis"},        {"dim", "axis"},
-      {"dims", "axis"},       {"keepdim", "keepdims"}, {"keep_dims", "keepdims"},
-      {"ddof", "correction"}, {"is_causal", "causal"}, {"attn_mask", "mask"},
-      {"epsilon", "eps"},     {"target", "targets"},   {"constant_values", "value"}};
+  static const std::map<std::string_view, std::string_view> kUsual = {{"input", "x"},
+                                                                      {"logits", "x"},
+                                                                      {"axes", "axis"},
+                                                                      {"dim", "axis"},
+                                                                      {"dims", "axis"},
+                                                                      {"keepdim", "keepdims"},
+                                                                      {"keep_dims", "keepdims"},
+                                                                      {"ddof", "correction"},
+                                                                      {"is_causal", "causal"},
+                                                                      {"attn_mask", "mask"},
+                                                                      {"epsilon", "eps"},
+                                                                      {"target", "targets"},
+                                                                      {"constant_values", "value"}};
   const auto found = kUsual.find(name);
   return found == kUsual.end() ? name : found->second;
 }
@@ -211,7 +219,6 @@ std::optional<Attr> as_attr(Kind kind, const Given& argument) {
       fits = as_number(argument, Location()).has_value();
       break;
     case Kind::kBool:
-      if (integer != nullptr && (*integer == 0 || *integer == 1)) return *integer == 1;
       fits = get_attr<bool>(argument) != nullptr;
       break;
     case Kind::kInt:

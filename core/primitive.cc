@@ -186,6 +186,13 @@ std::vector<Tensor> Primitive::apply(const std::vector<Operand>& inputs) const {
     return internal::PrimitiveAccess::with_attrs(*this, {{"other", *other}})
         .apply({inputs.begin(), inputs.end() - 1});
   }
+  // A subclass's check_elim expects both inputs.
+  if (inputs.size() == 2 && op_->input_names.size() == 2 && op_->input_names[1] == "other" &&
+      !as_number(inputs[0]) && as_number(inputs[1]) && !marks_->check_elim) {
+    Primitive scalar_form(name() + "Scalar");
+    scalar_form.marks_ = marks_;
+    return scalar_form.apply(inputs);
+  }
   const auto [ir, dtype] = survey(*this, inputs);
   const Location at = inputs[0].location;
   if (op_->is(internal::kSource)) {

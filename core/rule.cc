@@ -33,11 +33,11 @@ void block_indices(const Compute& body, Rule& rule) {
 
 // A dimension is an index if every access has that index there and it spans the dimension.
 Rule::Dims dims_of(const Compute& body, const Shape& shape,
-                   const std::vector<const std::vector<int>*>& accesses, Rule& rule) {
+                   const std::vector<const TermList*>& accesses, Rule& rule) {
   Rule::Dims dims;
   for (size_t d = 0; d < shape.size(); ++d) {
     std::vector<int> found;
-    for (const std::vector<int>* at : accesses) {
+    for (const TermList* at : accesses) {
       const Term& term = body.terms[(*at)[d]];
       if (term.code == Code::kIndex) found.push_back(static_cast<int>(term.integer));
     }
@@ -56,7 +56,7 @@ Rule rule_of_body(const Compute& body, const Types& inputs, const Types& outputs
   Rule rule;
   for (int64_t extent : body.extents) rule.add(extent);
   block_indices(body, rule);
-  std::vector<std::vector<const std::vector<int>*>> loads(inputs.size());
+  std::vector<std::vector<const TermList*>> loads(inputs.size());
   for (const Term& term : body.terms) {
     if (term.code == Code::kLoad) loads[term.integer].push_back(&term.args);
   }

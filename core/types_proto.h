@@ -60,8 +60,8 @@ inline constexpr auto kStoredDTypes =
                                                      {DType::kFloat32, proto::DTYPE_FLOAT32},
                                                      {DType::kFloat64, proto::DTYPE_FLOAT64}});
 
-template <typename Number>
-void store_numbers(const std::vector<Number>& values, google::protobuf::RepeatedField<Number>* to) {
+template <typename List, typename Number>
+void store_numbers(const List& values, google::protobuf::RepeatedField<Number>* to) {
   to->Add(values.begin(), values.end());
 }
 

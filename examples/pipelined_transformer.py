@@ -20,9 +20,9 @@ class Block(nn.Module):
         )
 
     def forward(self, x: sw.Tensor) -> sw.Tensor:
-        x = x + self.attn(self.norm1(x))
-        update: sw.Tensor = self.mlp(self.norm2(x))
-        return x + update
+        mixed: sw.Tensor = x + self.attn(self.norm1(x))
+        result: sw.Tensor = mixed + self.mlp(self.norm2(mixed))
+        return result
 
 
 def batches() -> Iterator[dict[str, NDArray[np.int64]]]:

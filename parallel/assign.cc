@@ -4,6 +4,7 @@
 #include <map>
 #include <numeric>
 #include <unordered_map>
+#include <utility>
 
 #include "core/op.h"
 #include "parallel/factors.h"
@@ -197,12 +198,30 @@ class Propagation {
     return changed;
   }
 
+  // A node looks again only at a side where something has changed.
   void spread(const std::vector<int>& nodes) {
-    for (bool changed = true; changed;) {
-      changed = false;
-      for (int n : nodes) changed |= !fixed_[n] && follow_inputs(n);
-      for (auto n = nodes.rbegin(); n != nodes.rend(); ++n)
-        changed |= !fixed_[*n] && follow_users(*n);
+    std::vector<bool> inputs_seen(ir_.nodes.size());
+    std::vector<bool> users_seen(ir_.nodes.size());
+    bool changed = true;
+    const auto note_change = [&](int n) {
+      changed = true;
+      inputs_seen[n] = users_seen[n] = false;
+      for (int input : ir_.nodes[n].inputs) users_seen[ir_.values[input].node] = false;
+      for (int output : ir_.nodes[n].outputs) {
+        for (int reader : readers_[output]) inputs_seen[reader] = false;
+      }
+    };
+    while (std::exchange(changed, false)) {
+      for (int n : nodes) {
+        if (fixed_[n] || inputs_seen[n]) continue;
+        inputs_seen[n] = true;
+        if (follow_inputs(n)) note_change(n);
+      }
+      for (auto n = nodes.rbegin(); n != nodes.rend(); ++n) {
+        if (fixed_[*n] || users_seen[*n]) continue;
+        users_seen[*n] = true;
+        if (follow_users(*n)) note_change(*n);
+      }
     }
   }
 

@@ -21,7 +21,9 @@ struct Content {
 class Player {
  public:
   Player(const Program& program, int micro_batches)
-      : program_(program), micro_batches_(micro_batches) {}
+      : program_(program), micro_batches_(micro_batches) {
+    contents_.reserve(2 * program.buffers.size());
+  }
 
   void run(const Stage& stage) {
     size_t next = 0;

@@ -178,7 +178,10 @@ std::vector<DimLayout> split_dim(DimLayout dim, const Shape& extents) {
 }
 
 DimLayout time_part(DimLayout dim) {
-  for (Factor& factor : dim) std::erase_if(factor.axes, [](Axis axis) { return !axis.is_time(); });
+  for (Factor& factor : dim) {
+    AxisList& axes = factor.axes;
+    axes.erase(std::remove_if(axes.begin(), axes.end(), std::not_fn(&Axis::is_time)), axes.end());
+  }
   return canonical(dim);
 }
 

@@ -125,7 +125,7 @@ bool has_time(const AxisList& axes) {
 }
 
 AxisList without_time(AxisList axes) {
-  std::erase_if(axes, [](Axis axis) { return axis.is_time(); });
+  axes.erase(std::remove_if(axes.begin(), axes.end(), std::mem_fn(&Axis::is_time)), axes.end());
   return axes;
 }
 

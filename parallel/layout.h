@@ -1,6 +1,8 @@
 // Where a tensor lies: which rank of a stage holds which elements, in which micro-batch.
 #pragma once
 
+#include <absl/container/inlined_vector.h>
+
 #include <compare>
 #include <optional>
 #include <string>
@@ -20,7 +22,8 @@ struct Axis {
   bool operator==(const Axis&) const = default;
 };
 
-using AxisList = std::vector<Axis>;
+// Most lists of axes and of factors have one item at most, and the planner copies millions of them.
+using AxisList = absl::InlinedVector<Axis, 1>;
 
 // One digit of a dimension's index, cut into as many blocks as its axes count, outermost first.
 // Block i of k starts at ceil(i * size / k).
@@ -32,7 +35,7 @@ struct Factor {
 };
 
 // A dimension as a product of factors, outermost first.
-using DimLayout = std::vector<Factor>;
+using DimLayout = absl::InlinedVector<Factor, 1>;
 
 // A shard holds its elements densely, in the order that they have in the whole tensor.
 struct TensorLayout {

@@ -78,7 +78,9 @@ class TaskLocaliser {
       : spread_(spread), tasks_(tasks), holder_(holder), table_(table) {}
 
   LocalTask run(const std::vector<int>& nodes) {
-    task_.graph.nodes.reserve(2 * nodes.size());
+    task_.graph.nodes.reserve(3 * nodes.size());
+    task_.graph.values.reserve(3 * nodes.size());
+    local_.reserve(3 * nodes.size());
     for (int n : nodes) {
       for (int input : spread_.nodes[n].node.inputs) bring(input);
       add(spread_.nodes[n]);
@@ -114,10 +116,17 @@ class TaskLocaliser {
   }
 
   void add(const SpreadNode& spread_node) {
-    Node node = spread_node.node;
+    const Node& whole = spread_node.node;
+    // An expansion reads the attributes only of a node that has no body.
+    Node node{
+        .op = whole.op,
+        .attrs = whole.body ? Attrs() : whole.attrs,
+        .inputs = whole.inputs,
+        .body = whole.body,
+        .origin = {.name = whole.origin.name, .op = whole.origin.op, .role = whole.origin.role}};
     for (int& input : node.inputs) input = local_.at(input);
     Types types;
-    for (int output : node.outputs) types.push_back(type_of(output));
+    for (int output : whole.outputs) types.push_back(type_of(output));
     if (node.body) {
       auto& [cut, body] = last_localised_[node.body.get()];
       if (!body || *cut != spread_node.cut) {

@@ -23,7 +23,7 @@ class Partitioner {
       : ir_(ir),
         assignment_(assignment),
         readers_(readers(ir)),
-        builder_(micro_batches),
+        builder_(micro_batches, ir.nodes.size()),
         made_(ir.values.size(), -1) {}
 
   Spread run(const std::vector<SpreadPort>& results) {

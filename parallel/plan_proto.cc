@@ -13,13 +13,13 @@ constexpr std::string_view kFormat = "shardwright-plan";
 // Members of a class see each other in any order, so the overloads below need no declarations.
 // Each `store` unpacks its struct whole: a new field does not compile until it is stored too.
 struct Codec {
-  template <typename Value, typename Message>
-  static void store(const std::vector<Value>& values, Messages<Message>* to) {
-    for (const Value& value : values) store(value, to->Add());
+  template <typename List, typename Message>
+  static void store(const List& values, Messages<Message>* to) {
+    for (const auto& value : values) store(value, to->Add());
   }
-  template <typename Value, typename Message>
-  static std::vector<Value> load_all(const Messages<Message>& from) {
-    std::vector<Value> values;
+  template <typename Value, typename List = std::vector<Value>, typename Message>
+  static List load_all(const Messages<Message>& from) {
+    List values;
     values.reserve(from.size());
     for (const Message& message : from) values.push_back(load(message));
     return values;
@@ -37,7 +37,7 @@ struct Codec {
   static Term load(const proto::Term& from) {
     return {kStoredCodes.load(from.code()),
             kStoredDTypes.load(from.type()),
-            load_numbers(from.args()),
+            TermList(from.args().begin(), from.args().end()),
             from.integer(),
             from.real(),
             kStoredCombiners.load(from.combiner())};
@@ -48,7 +48,9 @@ struct Codec {
     store_numbers(at, to->mutable_at());
     to->set_value(value);
   }
-  static Store load(const proto::Store& from) { return {load_numbers(from.at()), from.value()}; }
+  static Store load(const proto::Store& from) {
+    return {TermList(from.at().begin(), from.at().end()), from.value()};
+  }
 
   static void store(const View& view, proto::View* to) {
     const auto& [buffer, dtype, offset, shape, strides] = view;
@@ -102,14 +104,14 @@ struct Codec {
     store(axes, to->mutable_axes());
   }
   static Factor load(const proto::Factor& from) {
-    return {from.size(), load_all<Axis>(from.axes())};
+    return {from.size(), load_all<Axis, AxisList>(from.axes())};
   }
 
   static void store(const DimLayout& dim, proto::TensorLayout::Dim* to) {
     store(dim, to->mutable_factors());
   }
   static DimLayout load(const proto::TensorLayout::Dim& from) {
-    return load_all<Factor>(from.factors());
+    return load_all<Factor, DimLayout>(from.factors());
   }
 
   static void store(const TensorLayout& layout, proto::TensorLayout* to) {
@@ -119,7 +121,7 @@ struct Codec {
     to->set_combiner(kStoredCombiners.store(combiner));
   }
   static TensorLayout load(const proto::TensorLayout& from) {
-    return {load_all<DimLayout>(from.dims()), load_all<Axis>(from.partial()),
+    return {load_all<DimLayout>(from.dims()), load_all<Axis, AxisList>(from.partial()),
             kStoredCombiners.load(from.combiner())};
   }
 
@@ -144,7 +146,7 @@ struct Codec {
             load(from.to()),
             from.from_stage(),
             from.to_stage(),
-            load_all<Axis>(from.group())};
+            load_all<Axis, AxisList>(from.group())};
   }
 
   static void store(const Argument& argument, proto::Argument* to) {

@@ -11,7 +11,10 @@ namespace shardwright::internal {
 
 class SpreadBuilder {
  public:
-  explicit SpreadBuilder(int micro_batches) : looped_(micro_batches > 1) {}
+  SpreadBuilder(int micro_batches, size_t expected_nodes) : looped_(micro_batches > 1) {
+    spread_.nodes.reserve(expected_nodes);
+    spread_.values.reserve(expected_nodes);
+  }
 
   const SpreadValue& operator[](int value) const { return spread_.values[value]; }
 

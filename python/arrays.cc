@@ -65,7 +65,7 @@ void bind_arrays(nb::module_& module) {
              if (self.size() != 1) throw ValueError("only a scalar can be repeated");
              return gather(self.dtype(), shape, self.bytes().data(), Shape(shape.size(), 0));
            })
-      .def("numpy", view, nb::sig("def numpy(self) -> numpy.ndarray[typing.Any, typing.Any]"));
+      .def("numpy", view, nb::sig("def numpy(self) -> typing.Any"));
 }
 
 }  // namespace shardwright::python

@@ -82,9 +82,9 @@ void bind_graph(nb::module_& module) {
                        ElementType type, std::optional<int> batch_dim,
                        Location at) { return self.input(name, shape, type.dtype, batch_dim, at); })
       .def("parameter",
-           [](const Graph& self, const std::string& name, const Shape& shape,
+           [](const Graph& self, const std::string& name, const Shape& shape, ElementType type,
               const Initializer& init, bool trainable,
-              Location at) { return self.parameter(name, shape, init, trainable, at); })
+              Location at) { return self.parameter(name, shape, type.dtype, init, trainable, at); })
       .def("given_parameter",
            [](const Graph& self, const std::string& name, const Array& value, bool trainable,
               Location at) { return self.parameter(name, value, trainable, at); })

@@ -16,7 +16,8 @@ in `shardwright::ops`.
 
 - Operands broadcast as in NumPy. [Element types](types.md) gives the type of each result.
 - A class whose name ends in `Scalar` keeps its number in the kernel: it makes no tensor of the
-  number and no converted copy of the input. Functions and operators pick it for a number.
+  number and no converted copy of the input. Functions, operators and the plain class pick it
+  for a number.
 - `axis` may be written `dim`, and `keepdims` as `keepdim` or `keep_dims`. Where NumPy and PyTorch
   differ, the op's line says which it follows.
 - A NumPy or DLPack array among the tensors becomes a constant.
@@ -29,7 +30,7 @@ in `shardwright::ops`.
 OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**",
     "matmul": "@", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and": "&",
-    "or": "|", "xor": "^", "neg": "-x", "invert": "~x", "abs": "abs(x)",
+    "or": "|", "xor": "^", "pos": "+x", "neg": "-x", "invert": "~x", "abs": "abs(x)",
 }  # fmt: skip
 
 

@@ -53,8 +53,8 @@ void add_prim_attr(const Primitive& primitive, const std::string& name, nb::hand
   std::optional<Attr> attr = to_attr(value);
   if (!attr) {
     throw TypeError(fmt::format(
-        "{}: the attribute \"{}\" must be a bool, a number, a str, a dtype or a list of numbers, "
-        "not this {}",
+        "{}: the attribute \"{}\" must be a dtype or a literal, such as a number, a str or a list "
+        "of them, not this {}",
         primitive.name(), name, nb::inst_name(value).c_str()));
   }
   primitive.add_prim_attr(name, *std::move(attr));

@@ -161,7 +161,7 @@ void declare_shapes(OpList& op) {
     return op(name).inputs({"x"}).doc(doc).settings(settings).traits(kFree);
   };
   view("Identity", "x. Mark one to say how a tensor lies, or on which stage.", "")
-      .function("identity .clone .contiguous")
+      .function("identity .clone .contiguous .__pos__")
       .linear_in()
       .eliminates(its_input)
       .body(elementwise(Gives::kSame, [](const Exprs& x) { return x[0]; }))

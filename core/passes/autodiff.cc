@@ -18,6 +18,9 @@ class Differentiator {
         forward_nodes_(static_cast<int>(ir_->nodes.size())),
         values_(ir_->values.size()) {
     for (int n = 0; n < forward_nodes_; ++n) survey(n);
+    constexpr size_t kUsualGrowth = 7;
+    ir_->nodes.reserve(kUsualGrowth * ir_->nodes.size());
+    ir_->values.reserve(kUsualGrowth * ir_->values.size());
   }
 
   std::vector<Gradient> run(int loss) {

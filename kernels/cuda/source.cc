@@ -147,7 +147,7 @@ CudaSource scatter_add_source(const Call& call) {
 Call as_generated(Call copy) {
   copy.kind = CallKind::kGenerated;
   copy.body.extents = copy.outputs[0].shape;
-  std::vector<int> at;
+  TermList at;
   for (int index = 0; index < copy.body.extents.size(); ++index) {
     copy.body.terms.push_back({.code = Code::kIndex, .integer = index});
     at.push_back(index);

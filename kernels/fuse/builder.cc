@@ -30,9 +30,9 @@ void add_multiple(Address& sum, int64_t times, const Address& address) {
 }
 
 // The view of `of`'s buffer that has a dimension for each axis, and its subscripts.
-std::pair<View, std::vector<int>> subscripted(const View& of, const Address& address) {
+std::pair<View, TermList> subscripted(const View& of, const Address& address) {
   View view{of.buffer, of.dtype, address.offset, {}, {}};
-  std::vector<int> subscripts;
+  TermList subscripts;
   for (const Axis& axis : address.axes) {
     view.shape.push_back(axis.extent);
     view.strides.push_back(axis.stride);
@@ -63,6 +63,8 @@ std::vector<bool> used_terms(const Compute& body) {
 }  // namespace
 
 CallBuilder::CallBuilder(Shape extents) {
+  constexpr size_t kUsualTerms = 32;
+  call_.body.terms.reserve(kUsualTerms);
   call_.body.extents = std::move(extents);
   for (int64_t index = 0; index < call_.body.extents.size(); ++index) {
     call_.body.terms.push_back({.code = Code::kIndex, .integer = index});
@@ -153,7 +155,8 @@ CallBuilder::Imported CallBuilder::import(const Call& source, const std::vector<
                                           const Supplier& supplier) {
   const auto forms = affine_forms(source.body);
   Imported result;
-  const auto address_of = [&](const View& view, const std::vector<int>& subscripts) {
+  result.terms.reserve(source.body.terms.size());
+  const auto address_of = [&](const View& view, const TermList& subscripts) {
     Address address{view.offset, {}};
     for (size_t dim = 0; dim < subscripts.size(); ++dim) {
       const std::optional<Affine>& form = forms[subscripts[dim]];
@@ -208,6 +211,7 @@ void CallBuilder::append(const Call& source, const std::vector<Address>& indices
 Call CallBuilder::finish(std::string name) const {
   Call call{.name = std::move(name), .outputs = call_.outputs};
   call.body.extents = call_.body.extents;
+  call.body.terms.reserve(call_.body.terms.size());
   const std::vector<bool> used = used_terms(call_.body);
   std::vector<int> numbers(used.size());
   for (size_t old = 0; old < used.size(); ++old) {

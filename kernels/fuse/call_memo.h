@@ -46,7 +46,7 @@ const Result& remembered(Memo<Call, Result>& memo, const Call& call, const Work&
   for (const Term& term : call.body.terms) {
     hash.add(static_cast<uint64_t>(term.code) ^ std::bit_cast<uint64_t>(term.real));
     hash.add(term.integer);
-    hash.add(std::span(term.args));
+    hash.add(std::span<const int>(term.args.data(), term.args.size()));
   }
   const Result* known = memo.find(hash, call);
   return known != nullptr ? *known : memo.keep(hash, call, work(call));

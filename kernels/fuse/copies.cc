@@ -83,7 +83,7 @@ std::optional<std::vector<View>> stacked_outputs(const Call& gradient, const Cal
 Call conversion(const View& from, const View& to) {
   Call call{.inputs = {from}, .outputs = {to}};
   std::vector<Term>& terms = call.body.terms;
-  std::vector<int> indices;
+  TermList indices;
   for (int dim = 0; dim < to.shape.size(); ++dim) {
     terms.push_back({.code = Code::kIndex, .integer = dim});
     indices.push_back(dim);

@@ -31,7 +31,7 @@ std::optional<Lookup> match(const Compute& body) {
   Lookup lookup{static_cast<uint64_t>(sum.integer), equal.args[0], equal.args[1], select.args[1]};
   if (uncast(body, lookup.id).code != Code::kLoad) std::swap(lookup.id, lookup.position);
   const Term& position = body.terms[lookup.position];
-  std::vector<int> parts{lookup.position};
+  TermList parts{lookup.position};
   if (position.code == Code::kAdd) parts = position.args;
   const uint64_t indices = plain_indices(body, parts);
   for (int part : parts) {

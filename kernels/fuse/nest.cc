@@ -21,7 +21,7 @@ struct IndexUses {
 
   explicit IndexUses(const Call& call) {
     const Compute& body = call.body;
-    const auto add_access = [&](const View& view, const std::vector<int>& subscripts) {
+    const auto add_access = [&](const View& view, const TermList& subscripts) {
       Shape& by_index = strides.emplace_back(body.extents.size());
       for (size_t dim = 0; dim < subscripts.size(); ++dim) {
         const int index = plain_index(body, subscripts[dim]);

@@ -69,7 +69,7 @@ std::optional<View> Accesses::store(int output) const {
   return spread(call_.outputs[output], call_.body.stores[output].at);
 }
 
-std::optional<View> Accesses::spread(const View& view, const std::vector<int>& subscripts) const {
+std::optional<View> Accesses::spread(const View& view, const TermList& subscripts) const {
   const Shape& extents = call_.body.extents;
   View result{view.buffer, view.dtype, view.offset, extents, Shape(extents.size())};
   for (size_t dim = 0; dim < subscripts.size(); ++dim) {
@@ -89,7 +89,7 @@ int plain_index(const Compute& body, int subscript) {
   return term.code == Code::kIndex ? static_cast<int>(term.integer) : -1;
 }
 
-uint64_t plain_indices(const Compute& body, const std::vector<int>& subscripts) {
+uint64_t plain_indices(const Compute& body, const TermList& subscripts) {
   uint64_t bits = 0;
   for (int subscript : subscripts) {
     const int index = plain_index(body, subscript);

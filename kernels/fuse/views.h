@@ -30,7 +30,7 @@ class Accesses {
   std::optional<View> store(int output) const;
 
  private:
-  std::optional<View> spread(const View& view, const std::vector<int>& subscripts) const;
+  std::optional<View> spread(const View& view, const TermList& subscripts) const;
 
   const Call& call_;
   std::vector<std::optional<Affine>> forms_;
@@ -40,7 +40,7 @@ class Accesses {
 int plain_index(const Compute& body, int subscript);
 
 // The bits of the indices that are among `subscripts` as they are.
-uint64_t plain_indices(const Compute& body, const std::vector<int>& subscripts);
+uint64_t plain_indices(const Compute& body, const TermList& subscripts);
 
 // The numbers of the bits that are set.
 std::vector<int> set_bits(uint64_t bits);

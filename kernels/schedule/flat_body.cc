@@ -15,7 +15,7 @@ Memory memory_of(const View& view, Space space, int64_t place) {
   return {space, view.dtype, size, place, std::gcd(view.offset * width, kWidestAccess)};
 }
 
-int append_view_offset(FlatBody& body, const View& view, const std::vector<int>& subscripts) {
+int append_view_offset(FlatBody& body, const View& view, const TermList& subscripts) {
   int offset = body.append({});
   for (size_t d = 0; d < subscripts.size(); ++d) {
     // A subscript is in bounds, so along an extent of 1 it is 0.

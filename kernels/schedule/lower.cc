@@ -31,7 +31,7 @@ struct Goal {
   Kind kind = Kind::kStore;
   int number = 0;  // Of the store, or else of the term.
   Bits loops = 0;
-  std::vector<int> needs;
+  TermList needs;
   Kept array;
   int maximum_memory = -1;  // Of a running sum.
 };

@@ -126,7 +126,7 @@ Nest NestWriter::finish() {
     term = numbers[term];
   };
   for (Statement& s : nest.statements) {
-    std::vector<int> args = s.kind == Kind::kLet ? pool_[s.term].args : std::vector<int>{};
+    TermList args = s.kind == Kind::kLet ? pool_[s.term].args : TermList();
     for (int& arg : args) renumber(arg);
     for (int* term : {&s.offset, &s.value, &s.term}) renumber(*term);
     if (s.kind == Kind::kLet) nest.terms[s.term].args = args;

@@ -53,7 +53,7 @@ int TermPool::variable(int64_t number, Interval range, DType type) {
   return intern({.code = Code::kIndex, .type = type, .integer = number}, range);
 }
 
-int TermPool::apply(Code code, std::vector<int> args) {
+int TermPool::apply(Code code, TermList args) {
   const bool compares = code == Code::kLess || code == Code::kLessEqual || code == Code::kEqual;
   const DType type = compares ? DType::kBool : terms_[args.back()].type;
   return add({.code = code, .type = type, .args = std::move(args)});
@@ -156,7 +156,7 @@ std::optional<int> TermPool::divide(const Term& term) {
 
 // The argument that a term is known to equal.
 std::optional<int> TermPool::decide(const Term& term) {
-  const std::vector<int>& args = term.args;
+  const TermList& args = term.args;
   switch (term.code) {
     case Code::kCast:
       if (terms_[args[0]].type == term.type) return args[0];

@@ -38,7 +38,7 @@ class TermPool {
   // The kIndex term `number`, or a constant if `range` has one value.
   int variable(int64_t number, Interval range, DType type = DType::kInt64);
   // An operation whose type follows from its arguments.
-  int apply(Code code, std::vector<int> args);
+  int apply(Code code, TermList args);
   // a * factor + b.
   int multiply_add(int a, int64_t factor, int b);
   int from_linear(Linear sum);
@@ -50,7 +50,7 @@ class TermPool {
   std::optional<int64_t> constant(int term) const;
 
  private:
-  using Key = std::tuple<Code, DType, std::vector<int>, int64_t, uint64_t, Combiner>;
+  using Key = std::tuple<Code, DType, TermList, int64_t, uint64_t, Combiner>;
 
   int intern(Term term, Interval range, std::optional<Linear> sum = std::nullopt);
   std::optional<Linear> as_linear(const Term& term) const;

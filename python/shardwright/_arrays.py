@@ -71,4 +71,5 @@ def to_numpy(array: _core.Array) -> NDArray:
     """NumPy has no bfloat16, so that comes as float32, which holds it exactly."""
     if array.dtype.name == "bfloat16":
         array = array.cast(_core.DType("float32"))
-    return array.numpy()
+    result: NDArray = array.numpy()
+    return result

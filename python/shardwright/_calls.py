@@ -20,14 +20,14 @@ class Value(Handle[_core.Tensor]):
     _graph: "Graph"
 
 
-def plain(value: Any, on_array: Callable[[Any], object], *, nested: bool = False) -> Any:
+def plain(value: Any, on_array: Callable[[Any], object], depth: int = 0) -> Any:
     """The core's object for a tensor or a type, and Python's own for a number or a list."""
     if type(value) in _PLAIN:
         return value
     if isinstance(value, Value):
         return value._handle
     if isinstance(value, list | tuple):
-        return value if nested else [plain(item, on_array, nested=True) for item in value]
+        return value if depth == 2 else [plain(item, on_array, depth + 1) for item in value]
     if _checks.is_numpy(value, "bool_"):
         return bool(value)
     if isinstance(value, numbers.Integral) and not _checks.is_numpy(value, "timedelta64"):
@@ -43,7 +43,7 @@ def plain(value: Any, on_array: Callable[[Any], object], *, nested: bool = False
 
 def as_list(array: Any) -> object:
     """A NumPy array as a setting, such as a shape."""
-    return array.tolist() if _checks.is_numpy(array, "ndarray") and array.ndim <= 1 else array
+    return array.tolist() if _checks.is_numpy(array, "ndarray") and array.ndim <= 2 else array
 
 
 class Call:

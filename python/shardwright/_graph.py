@@ -90,8 +90,10 @@ class Graph(Handle[_core.Graph]):
         shape: "ShapeLike | ArrayLike | None" = None,
         init: "Initializer | ArrayLike | None" = None,
         trainable: bool = True,
+        *,
+        dtype: "DTypeLike | None" = None,
     ) -> Tensor:
-        """A weight. `init` is from `sw.init` or a number, for float32, or an array.
+        """A weight. `init` is from `sw.init`, a number, or an array. The default dtype is float32.
 
         An array gives its dtype too, and may stand in the shape's place.
         """
@@ -100,10 +102,11 @@ class Graph(Handle[_core.Graph]):
             init = constant_init(float(init))
         if isinstance(init, Initializer):
             sizes = _checks.shape(shape)
-            made = self._handle.parameter(name, sizes, init._handle, trainable, here())
+            kind = _dtype.to_core("float32" if dtype is None else dtype)
+            made = self._handle.parameter(name, sizes, kind, init._handle, trainable, here())
         else:
             is_list = isinstance(shape if init is None else init, list | tuple)
-            dtype = "float32" if is_list else None
+            dtype = "float32" if is_list and dtype is None else dtype
             value = _first_value(f'the parameter "{name}"', shape, init, dtype)
             made = self._handle.given_parameter(name, value, trainable, here())
         return self._tensor(made)

@@ -176,15 +176,20 @@ def plan(
 
 
 @overload
-def forward(outputs: Tensor, feeds: Feeds | None = None, devices: int = 1) -> NDArray: ...
+def forward(
+    outputs: Tensor, feeds: Feeds | None = None, devices: int = 1, **options: Any
+) -> NDArray: ...
 @overload
 def forward(
-    outputs: Sequence[Tensor], feeds: Feeds | None = None, devices: int = 1
+    outputs: Sequence[Tensor], feeds: Feeds | None = None, devices: int = 1, **options: Any
 ) -> list[NDArray]: ...
 def forward(
-    outputs: Tensor | Sequence[Tensor], feeds: Feeds | None = None, devices: int = 1
+    outputs: Tensor | Sequence[Tensor], feeds: Feeds | None = None, devices: int = 1, **options: Any
 ) -> NDArray | list[NDArray]:
-    """Computes a tensor, or a list of them, on the CPU with dropout off. Ranks are threads."""
-    made = plan(outputs, devices=devices)
+    """Computes a tensor, or a list of them, with dropout off. Ranks are threads.
+
+    `options` are those of `plan`. The device is the CPU, unless it is one GPU.
+    """
+    made = plan(outputs, None, devices=devices, **options)
     arrays = list(map(_arrays.to_numpy, made._handle.run(named_arrays(feeds, "feed"))))
     return arrays[0] if isinstance(outputs, Tensor) else arrays

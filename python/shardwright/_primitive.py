@@ -1,5 +1,7 @@
 """An op with its settings and its marks."""
 
+import ast
+import contextlib
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -13,6 +15,8 @@ if TYPE_CHECKING:
     from shardwright._tensor import Tensor
 
 DECLARED = {op_class.name: op_class for op_class in _core.classes()}
+# Begins the text of an attribute that the core has no type for, such as a dict.
+_LITERAL = "python:"
 # By the identity of their marks. The core holds no Python object, so Python sees every cycle; a
 # graph keeps the primitives that were applied to it.
 _alive: "weakref.WeakValueDictionary[int, Primitive]" = weakref.WeakValueDictionary()
@@ -123,11 +127,11 @@ class Primitive(Handle[_core.Primitive]):
     def add_prim_attr(self, name: str, value: Any) -> Self:
         """Sets an attribute, also for the nodes that it has made.
 
-        A value is a bool, a number, a string, a dtype or a list of numbers. A name that the op
+        A value is a dtype, or anything that Python can write as a literal. A name that the op
         does not read is kept, printed and saved.
         """
         name = _checks.text(name, "an attribute's name")
-        self._handle.add_prim_attr(name, _calls.plain(value, _calls.as_list))
+        self._handle.add_prim_attr(name, _core_attr(value))
         return self
 
     @located
@@ -162,7 +166,22 @@ class Primitive(Handle[_core.Primitive]):
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
 
+def _core_attr(value: object) -> object:
+    plain = _calls.plain(value, _calls.as_list)
+    items = plain if isinstance(plain, list) else [plain]
+    is_text = isinstance(plain, str) and not plain.startswith(_LITERAL)
+    if is_text or isinstance(plain, bool) or all(type(item) in (int, float) for item in items):
+        return plain
+    with contextlib.suppress(ValueError, SyntaxError):
+        ast.literal_eval(repr(value))
+        return _LITERAL + repr(value)
+    return plain
+
+
 def _python_attr(value: object) -> object:
+    if isinstance(value, str) and value.startswith(_LITERAL):
+        with contextlib.suppress(ValueError, SyntaxError):
+            return ast.literal_eval(value.removeprefix(_LITERAL))
     if isinstance(value, _core.DType):
         return DType(value.name)
     return tuple(value) if isinstance(value, list) else value

@@ -81,7 +81,7 @@ class Tensor(Methods):
         subscripts = [self._subscript(one) for one in (key if isinstance(key, tuple) else (key,))]
         return self._graph._tensor(self._handle.index(subscripts, here()))
 
-    def _subscript(self, key: object) -> "int | _core.Slice | _core.Tensor | EllipsisType | None":
+    def _subscript(self, key: Any) -> "int | _core.Slice | _core.Tensor | EllipsisType | None":
         if key is None or isinstance(key, EllipsisType):
             return key
         if isinstance(key, Tensor):

@@ -22,7 +22,11 @@ Plan plan_step(const models::Config& config, DeviceKind device, Precision precis
 }
 
 std::vector<Call> distinct_kernels(const std::string& preset) {
-  const Plan step = plan_step(models::preset(preset), DeviceKind::kCuda, Precision::kBf16Mixed);
+  return distinct_kernels(
+      plan_step(models::preset(preset), DeviceKind::kCuda, Precision::kBf16Mixed));
+}
+
+std::vector<Call> distinct_kernels(const Plan& step) {
   std::set<std::string> texts;
   std::vector<Call> calls;
   for (const Call& call : PlanAccess::get(step).data->program_of(0).calls) {

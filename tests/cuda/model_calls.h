@@ -16,5 +16,6 @@ Plan plan_step(const models::Config& config, DeviceKind device, Precision precis
 
 // One call for each distinct CUDA text in a preset's step on one GPU, in mixed precision.
 std::vector<Call> distinct_kernels(const std::string& preset);
+std::vector<Call> distinct_kernels(const Plan& step);
 
 }  // namespace shardwright::internal

@@ -18,7 +18,7 @@ std::vector<std::string> templates_of(const Call& call) {
   return names;
 }
 
-void narrow(View& view, const std::vector<int>& subscripts, const Compute& body) {
+void narrow(View& view, const TermList& subscripts, const Compute& body) {
   for (size_t d = 0; d < subscripts.size(); ++d) {
     const Term& term = body.terms[subscripts[d]];
     if (term.code == Code::kIndex) view.shape[d] = body.extents[term.integer];

@@ -68,7 +68,7 @@ TEST(Jit, RandomNumbersHaveTheReferenceBits) {
   constexpr int64_t kFirst = (int64_t{1} << 32) - 500;
   const std::vector<Call> calls{make_call({}, [](Body& b) {
     const Expr i = b.index(1003);
-    const std::vector<int> args{b.integer(kKey).id, argument(b, 0).id, (i + b.integer(kFirst)).id};
+    const TermList args{b.integer(kKey).id, argument(b, 0).id, (i + b.integer(kFirst)).id};
     for (const Code code : {Code::kUniform, Code::kNormal}) {
       b.store({i}, b.add({code, DType::kFloat64, args}), DType::kFloat64);
     }

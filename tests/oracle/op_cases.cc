@@ -7,7 +7,6 @@
 #include "core/catalog.h"
 #include "core/index.h"
 #include "core/op.h"
-#include "kernels/devices.h"
 #include "parallel/planned.h"
 #include "tests/files.h"
 
@@ -181,20 +180,26 @@ Tensors CaseGraph::add(const OpCase& one) {
   return results;
 }
 
-void CaseGraph::check(bool compiled, PlanOptions options) const {
+Plan CaseGraph::planned(PlanOptions options) const {
   options.optimizer = optim::SGD{};
-  LocalJob job(plan(outputs_, options),
-               [compiled] { return compiled ? make_cpu_device(2) : make_reference_device(); });
+  return plan(outputs_, options);
+}
+
+void CaseGraph::check(const DeviceFactory& make_device, const PlanOptions& options) const {
+  // Rounding to bfloat16 makes and breaks ties, so only a smooth op can be held to this.
+  const double least = options.precision == Precision::kBf16Mixed ? 6e-2 : 0;
+  LocalJob job(planned(options), make_device);
   job.run(feeds_, false);
   const Arrays values = job.read(PortKind::kOutput);
   for (const auto& [name, expected] : values_) {
-    EXPECT_TRUE(agrees(values.at(name), expected.value, expected.tolerance)) << expected.key;
+    EXPECT_TRUE(agrees(values.at(name), expected.value, std::max(expected.tolerance, least)))
+        << expected.key;
   }
   Arrays gradients = job.read(PortKind::kGradient);
   for (const auto& [name, expected] : gradients_) {
     // An op such as Floor has no gradient, where PyTorch's is zero.
     gradients.try_emplace(name, wide_, expected.value.shape());
-    EXPECT_TRUE(agrees(gradients.at(name), expected.value, expected.tolerance))
+    EXPECT_TRUE(agrees(gradients.at(name), expected.value, std::max(expected.tolerance, least)))
         << "the gradient of " << name << " in " << expected.key;
   }
 }

@@ -30,8 +30,9 @@ class CaseGraph {
   // Checks the results' shapes and types, and returns the results.
   std::vector<Tensor> add(const OpCase& one);
 
+  Plan planned(PlanOptions options) const;
   // Compares the values and gradients with PyTorch's.
-  void check(bool compiled, PlanOptions options = {}) const;
+  void check(const DeviceFactory& make_device, const PlanOptions& options = {}) const;
 
   const Graph& graph() const { return graph_; }
 

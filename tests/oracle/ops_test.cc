@@ -6,6 +6,7 @@
 #include "core/catalog.h"
 #include "core/op.h"
 #include "core/rule.h"
+#include "kernels/devices.h"
 #include "parallel/planned.h"
 #include "tests/oracle/op_cases.h"
 
@@ -58,8 +59,8 @@ class Family : public testing::TestWithParam<std::string> {
   static void check_compiled(DType wide) {
     CaseGraph all(wide);
     for (const OpCase& one : op_cases(GetParam())) all.add(one);
-    all.check(true);
-    if (has_attention(all)) all.check(true, {.fused_attention = false});
+    all.check({});
+    if (has_attention(all)) all.check({}, {.fused_attention = false});
   }
 
   static bool has_attention(const CaseGraph& cases) {
@@ -72,8 +73,8 @@ TEST_P(Family, EachAloneOnTheReferenceDevice) {
     EXPECT_NO_THROW({
       CaseGraph alone(DType::kFloat64);
       alone.add(one);
-      alone.check(false);
-      if (has_attention(alone)) alone.check(false, {.fused_attention = false});
+      alone.check(make_reference_device);
+      if (has_attention(alone)) alone.check(make_reference_device, {.fused_attention = false});
     }) << one.call;
   }
 }
@@ -86,7 +87,7 @@ TEST_P(Family, UnderEachCut) {
       SCOPED_TRACE("cut as " + to_string(trial.strategy));
       result.primitive().shard(trial.strategy);
       try {
-        alone.check(false, {.devices = trial.devices});
+        alone.check(make_reference_device, {.devices = trial.devices});
       } catch (const PlanError& error) {
         EXPECT_TRUE(trial.may_be_refused) << one.call << ": " << error.what();
       } catch (const std::exception& error) {

@@ -29,7 +29,8 @@ def test_every_spelling_compares_with_a_number(dtype, values, number, expected):
     results = [x <= number, number >= x, x.le(number), x.less_equal(other=number)]
     results += [ops.le(x, number), ops.less_equal(input=x, other=number)]
     results += [ops.LessEqualScalar()(x, number), ops.LessEqualScalar(number)(x)]
-    assert [p.name for p in g.primitives()] == ["LessEqualScalar"] * len(results)
+    results += [ops.LessEqual().shard(((1,), ()))(x, number)]
+    assert str(g).count("= LessEqualScalar(") == len(results)
     assert len(str(g).splitlines()) == 1 + len(results)
     for found in sw.forward(results, {"x": np.array(values, dtype)}):
         assert (found.dtype, found.tolist()) == (np.bool_, expected)

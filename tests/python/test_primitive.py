@@ -10,13 +10,13 @@ def test_attributes_reach_the_kernel_and_survive_saving(tmp_path):
     g = sw.Graph()
     leaky = ops.LeakyReLU().set_prim_instance_name("leaky")
     y = leaky(g.input("x", 1, "float64"))
-    leaky.add_prim_attr("negative_slope", 0.5).add_prim_attr("note", [1, 2])
+    leaky.add_prim_attr("negative_slope", 0.5).add_prim_attr("note", {"sizes": (1, 2), "by": None})
     assert sw.forward(y, {"x": [-2]}) == -1
     g.save(tmp_path / "graph")
     loaded = sw.load(tmp_path / "graph")
     assert sw.forward(loaded.outputs(), {"x": [-2]}) == [-1]
     (again,) = loaded.primitives("leaky")
-    assert again.attrs == {"negative_slope": 0.5, "note": (1, 2)}
+    assert again.attrs == {"negative_slope": 0.5, "note": {"sizes": (1, 2), "by": None}}
     again.del_prim_attr("negative_slope").del_prim_attr("note")
     assert again.attrs == {"negative_slope": 0.01}
     assert sw.forward(loaded.outputs(), {"x": [-2]}) == [-0.02]

@@ -9,6 +9,7 @@
 #include "tests/cuda/model_calls.h"
 #include "tests/cuda/type_cases.h"
 #include "tests/files.h"
+#include "tests/oracle/op_cases.h"
 
 namespace shardwright::internal {
 namespace {
@@ -43,6 +44,25 @@ TEST(Nvrtc, CompilesEveryOperationInEveryType) {
   std::vector<Call> calls;
   for (const TypeCase& each : type_cases()) calls.push_back(each.call);
   expect_compiled(calls);
+}
+
+TEST(Nvrtc, CompilesEveryOp) {
+  for (const std::string& family : op_families()) {
+    CaseGraph all(DType::kFloat32);
+    for (const OpCase& one : op_cases(family)) all.add(one);
+    expect_compiled(distinct_kernels(all.planned({.device = DeviceKind::kCuda})));
+  }
+}
+
+TEST(Nvrtc, CompilesComparisonsWithANumberInEveryType) {
+  const Graph graph;
+  std::vector<Tensor> results;
+  for (int number = 0; number <= static_cast<int>(DType::kFloat64); ++number) {
+    const auto dtype = static_cast<DType>(number);
+    const Tensor x = graph.input(to_string(dtype), {64}, dtype);
+    results.insert(results.end(), {x <= 2.5, x > -1, x.eq(UINT64_MAX)});
+  }
+  expect_compiled(distinct_kernels(plan(results, {.device = DeviceKind::kCuda})));
 }
 
 TEST(Nvrtc, CompilesForEachArchitectureApart) {
