@@ -1,7 +1,8 @@
-"""Times Shardwright's training step beside PyTorch's, on one device, in turns.
+"""Times Shardwright's training step beside each of PyTorch's modes, in turns.
 
-    python bench/run.py                                  # the two mini models on the CPU
-    python bench/run.py gpt2-124m --device cuda          # also compares bf16's losses with fp32's
+    python bench/run.py                        # the two mini models on the CPU
+    python bench/run.py --devices 2            # two workers, against DDP
+    python bench/run.py --device cuda          # the three larger workloads
 
 docs/performance.md has the method.
 """
@@ -12,132 +13,99 @@ import os
 import statistics
 import sys
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
-import numpy as np
-from watch import Watched, watch
+from contender import Contender, gpu_used_bytes, running
+from ours import HERE, PROGRAMS, Trainer
+from workloads import WORKLOADS
 
-HERE = Path(__file__).resolve().parent
+OURS = "Shardwright"
+STEP = "step, ms"
 WARM_UP_STEPS = 6  # The first, and five more.
-TOKEN_COUNT = 1 << 22
-
-
-@dataclass(frozen=True)
-class Workload:
-    vocabulary: int
-    flags: Sequence[str]
-    curve_flags: Sequence[str] = ()  # So that float32 fits in the memory that bfloat16 needs.
-
-
-WORKLOADS = {
-    "gpt2-mini": Workload(256, ["--model", "gpt2-mini"]),
-    "llama-mini": Workload(256, ["--model", "llama-mini"]),
-    "gpt2-124m": Workload(50304, ["--model", "gpt2-124m"]),
-    "gpt2-124m-b4": Workload(50304, ["--model", "gpt2-124m", "--global-batch", "4"]),
-    "llama-1b": Workload(128256, ["--model", "llama-1b"], ["--global-batch", "2"]),
+ENDLESS = 10**6
+DEFAULT_WORKLOADS = {
+    "cpu": ["gpt2-mini", "llama-mini"],
+    "cuda": ["gpt2-124m", "gpt2-124m-b4", "llama-1b"],
+}
+# reduce-overhead only adds CUDA graphs to the default mode.
+DEFAULT_MODES = {
+    "cpu": ["eager", "default", "max-autotune"],
+    "cuda": ["eager", "default", "reduce-overhead", "max-autotune"],
 }
 
-
-@dataclass(frozen=True)
-class Result:
-    step_ms: float
-    watched: Watched
+Table = dict[str, dict[str, float]]  # For each contender, its figures.
 
 
-def has_text(path: Path) -> bool:
-    return path.exists() and path.stat().st_size > 0
-
-
-class Bench:
-    """One workload, with its data and an empty kernel cache in `folder`."""
-
+class Contest:
     def __init__(self, name: str, options: argparse.Namespace, folder: Path) -> None:
         self.name = name
         self.options = options
-        self.folder = folder
-        self.gpu: bool = options.device == "cuda"
-        self.environment = {**os.environ, "SHARDWRIGHT_CACHE": str(folder / "cache")}
+        self.trainer = Trainer(WORKLOADS[name], options.device, folder)
+        self.idle_gpu_bytes = gpu_used_bytes() if options.device == "cuda" else None
+        self.table: Table = {side: {} for side in (OURS, *options.modes)}
+        self.turns: dict[str, list[list[float]]] = {side: [] for side in self.table}
 
-    def write_tokens(self, learnable: bool) -> Path:
-        """Uniform tokens, or a walk over the vocabulary whose steps are mostly short."""
-        random = np.random.default_rng(0)
-        vocabulary = WORKLOADS[self.name].vocabulary
-        if learnable:
-            tokens = random.geometric(0.2, TOKEN_COUNT).cumsum() % min(vocabulary, 1024)
-        else:
-            tokens = random.integers(vocabulary, size=TOKEN_COUNT)
-        path = self.folder / "tokens.npy"
-        np.save(path, tokens.astype(np.int32))
-        return path
+    def start(self, side: str) -> AbstractContextManager[Contender]:
+        out, devices = self.trainer.new_out(), self.options.devices
+        metrics = out / "metrics.jsonl"
+        if side == OURS:
+            command = self.trainer.command(out, ENDLESS, "--devices", str(devices))
+            return running(command, self.trainer.environment, metrics)
+        command = [sys.executable]
+        environment = {"TORCHINDUCTOR_CACHE_DIR": str(self.trainer.folder / side)}
+        if devices > 1:
+            command += ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+            command += ["--nproc-per-node", str(devices)]
+            threads = max(1, len(os.sched_getaffinity(0)) // devices)
+            environment |= {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
+        command += [str(HERE / "torch_step.py"), self.name, "--device", self.options.device]
+        command += ["--mode", side, "--steps", str(ENDLESS), "--metrics", str(metrics)]
+        return running(command, environment, metrics)
 
-    def train(self, data: Path, steps: int, *flags: str) -> tuple[list[dict[str, float]], Watched]:
-        with tempfile.TemporaryDirectory(dir=self.folder) as out:
-            metrics = Path(out, "metrics.jsonl")
-            command = [str(self.options.command), "train", *WORKLOADS[self.name].flags, *flags]
-            command += ["--device", self.options.device, "--devices", "1", "--lr", "3e-4"]
-            command += ["--data", str(data), "--steps", str(steps), "--out", out]
-            log = self.folder / "ours.log"
-            watched = watch(command, self.environment, log, lambda: has_text(metrics), self.gpu)
-            return [json.loads(line) for line in metrics.read_text().splitlines()], watched
+    def start_cold(self, side: str) -> None:
+        with self.start(side) as contender:
+            contender.warm_up(1, None)
+            self.table[side]["first step, empty cache, s"] = contender.first_step_s
 
-    def ours(self) -> Result:
-        data = self.write_tokens(learnable=False)
-        metrics, watched = self.train(data, WARM_UP_STEPS + self.options.steps)
-        return Result(statistics.median(m["step_ms"] for m in metrics[WARM_UP_STEPS:]), watched)
+    def take_turns(self, sides: list[str]) -> None:
+        with ExitStack() as stack:
+            contenders = {}
+            for side in sides:
+                contenders[side] = stack.enter_context(self.start(side))
+                contenders[side].warm_up(WARM_UP_STEPS, self.idle_gpu_bytes)
+            for _ in range(self.options.turns):
+                for side, contender in contenders.items():
+                    self.turns[side].append(contender.take_turn(self.options.steps))
+        for side, contender in contenders.items():
+            figures = self.table[side]
+            figures["first step, warm cache, s"] = contender.first_step_s
+            figures["peak host memory, MiB"] = contender.host_bytes / 2**20
+            if self.idle_gpu_bytes is not None:
+                figures["peak GPU memory, MiB"] = contender.gpu_bytes / 2**20
+            figures[STEP] = statistics.median(ms for turn in self.turns[side] for ms in turn)
 
-    def peer(self) -> Result:
-        log = self.folder / "peer.log"
-        command = [sys.executable, str(HERE / "torch_step.py"), self.name]
-        command += ["--device", self.options.device, "--mode", self.options.mode]
-        command += ["--steps", str(self.options.steps)]
-        watched = watch(command, self.environment, log, lambda: has_text(log), self.gpu)
-        return Result(json.loads(log.read_text().splitlines()[-1])["step_ms"], watched)
+    def run(self) -> Table:
+        sides = list(self.table)
+        for side in sides:
+            self.start_cold(side)
+        # A GPU has no room for them all at once.
+        for group in [sides] if self.idle_gpu_bytes is None else [[side] for side in sides]:
+            self.take_turns(group)
+        self.show()
+        return self.table
 
-    def compare_speed(self) -> None:
-        rounds = [(self.ours(), self.peer()) for _ in range(self.options.rounds)]
-        columns = [summary(side, self.gpu) for side in zip(*rounds, strict=True)]
-        print(f"\n{self.name + ' on ' + self.options.device:32}", end="")
-        print(f"{'Shardwright':>12}{'PyTorch ' + self.options.mode:>24}{'ratio':>8}")
-        for label, ours in columns[0].items():
-            peer = columns[1][label]
-            print(f"{label:32}{ours:12.1f}{peer:24.1f}{ours / peer:8.2f}")
-        ratios = (f"{ours.step_ms / peer.step_ms:.2f}" for ours, peer in rounds)
-        print("step ratio in each round:", ", ".join(ratios), flush=True)
-
-    def compare_precisions(self) -> None:
-        data = self.write_tokens(learnable=True)
-        steps = self.options.curve_steps
-        flags = [
-            *WORKLOADS[self.name].curve_flags,
-            "--warmup-steps",
-            str(steps // 5),
-            "--precision",
-        ]
-        narrow, wide = (
-            [m["loss"] for m in self.train(data, steps, *flags, precision)[0]]
-            for precision in ("bf16-mixed", "fp32")
-        )
-        print(f"\n{'loss at step':12}{'bf16-mixed':>12}{'fp32':>12}")
-        for step in sorted({1, *range(steps, 0, -max(1, steps // 10))}):
-            print(f"{step:12}{narrow[step - 1]:12.4f}{wide[step - 1]:12.4f}")
-        gap = max(abs(a - b) / b for a, b in zip(narrow, wide, strict=True))
-        print(f"largest relative difference: {gap:.2%}", flush=True)
-
-
-def summary(results: Sequence[Result], gpu: bool) -> dict[str, float]:
-    first_steps = [result.watched.first_step_s for result in results]
-    rows = {
-        "step, ms": statistics.median(result.step_ms for result in results),
-        "first step, empty cache, s": first_steps[0],
-    }
-    if len(results) > 1:
-        rows["first step, later runs, s"] = statistics.median(first_steps[1:])
-    rows["peak host memory, MiB"] = max(result.watched.host_bytes for result in results) / 2**20
-    if gpu:
-        rows["peak GPU memory, MiB"] = max(result.watched.gpu_bytes for result in results) / 2**20
-    return rows
+    def show(self) -> None:
+        table = self.table
+        fastest = min(self.options.modes, key=lambda mode: table[mode][STEP])
+        print(f"\n{self.name} on {self.options.devices} {self.options.device}".ljust(29), end="")
+        print(*(f"{side:>16}" for side in table), f"  {fastest} / ours", sep="")
+        for label, ours in table[OURS].items():
+            figures = "".join(f"{column[label]:16.1f}" for column in table.values())
+            print(f"{label:28}{figures}{table[fastest][label] / ours:10.2f}")
+        pairs = zip(self.turns[fastest], self.turns[OURS], strict=True)
+        ratios = sorted(statistics.median(peer) / statistics.median(ours) for peer, ours in pairs)
+        print("the step's ratio by turn:", *(f"{ratio:.2f}" for ratio in ratios), flush=True)
 
 
 def parse_options() -> argparse.Namespace:
@@ -146,41 +114,36 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--mode", default="eager", help="eager, or a mode of torch.compile")
-    parser.add_argument("--steps", type=int, default=30, help="timed steps in a round [30]")
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each side [3]")
+    parser.add_argument("--devices", type=int, default=1, help="data-parallel workers [1]")
     parser.add_argument(
-        "--curve-steps", type=int, help="of the bf16 and fp32 runs, or 0 [100 on cuda, else 0]"
+        "--modes", nargs="+", choices=DEFAULT_MODES["cuda"], help="eager, or torch.compile's [all]"
     )
-    in_bundle = HERE.parent / "bin/shardwright"
-    built = in_bundle if in_bundle.exists() else HERE.parent / "build/bin/shardwright"
-    parser.add_argument("--command", type=Path, default=built, help="the shardwright program")
+    parser.add_argument("--turns", type=int, default=15, help="of each side [15]")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps in a turn [3]")
+    parser.add_argument("--json", type=Path, help="also write the figures here, for chart.py")
     options = parser.parse_args()
 
-    cuda = options.device == "cuda"
-    options.workloads = options.workloads or (
-        ["gpt2-124m"] if cuda else ["gpt2-mini", "llama-mini"]
-    )
-    if options.curve_steps is None:
-        options.curve_steps = 100 if cuda else 0
+    options.workloads = options.workloads or DEFAULT_WORKLOADS[options.device]
+    options.modes = options.modes or DEFAULT_MODES[options.device]
     for name in options.workloads:
         if name not in WORKLOADS:
             parser.error(f"there is no workload {name}; there are {', '.join(WORKLOADS)}")
-    if min(options.steps, options.rounds) < 1:
-        parser.error("--steps and --rounds must be at least 1")
-    if not options.command.is_file():
-        parser.error(f"{options.command} is missing; run make")
+    if min(options.steps, options.turns, options.devices) < 1:
+        parser.error("--steps, --turns and --devices must be at least 1")
+    if not (PROGRAMS / "shardwright").is_file():
+        parser.error(f"{PROGRAMS / 'shardwright'} is missing; run make")
     return options
 
 
 def main() -> None:
     options = parse_options()
+    tables = {}
     for name in options.workloads:
         with tempfile.TemporaryDirectory(prefix="shardwright-bench-") as folder:
-            bench = Bench(name, options, Path(folder))
-            bench.compare_speed()
-            if options.curve_steps > 0:
-                bench.compare_precisions()
+            title = f"{name}, {options.devices} {options.device.upper()} worker"
+            tables[title + "s" * (options.devices > 1)] = Contest(name, options, Path(folder)).run()
+        if options.json:
+            options.json.write_text(json.dumps(tables, indent=2) + "\n")
 
 
 if __name__ == "__main__":

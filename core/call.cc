@@ -18,7 +18,50 @@ std::string describe_views(const std::vector<View>& views) {
   return fmt::format("{}", fmt::join(parts, ", "));
 }
 
+int64_t distinct_bytes(const View& view) {
+  int64_t bytes = size_of(view.dtype);
+  for (size_t d = 0; d < view.shape.size(); ++d)
+    bytes *= view.strides[d] == 0 ? std::min<int64_t>(view.shape[d], 1) : view.shape[d];
+  return bytes;
+}
+
+// A look-up reads only some of its table.
+std::vector<int64_t> bytes_loaded(const Call& call) {
+  std::vector<int64_t> loaded(call.inputs.size());
+  const std::vector<uint64_t> varies = free_indices(call.body);
+  for (size_t t = 0; t < varies.size(); ++t) {
+    const Term& term = call.body.terms[t];
+    if (term.code != Code::kLoad) continue;
+    int64_t bytes = size_of(term.type);
+    for (size_t i = 0; i < call.body.extents.size(); ++i)
+      bytes *= (varies[t] >> i & 1) != 0 ? call.body.extents[i] : 1;
+    loaded[term.integer] += bytes;
+  }
+  return loaded;
+}
+
 }  // namespace
+
+bool has_flag(const Call& call, std::string_view name) {
+  return call.attrs.contains(name) && attr<bool>(call.attrs, name);
+}
+
+int64_t memory_bytes(const Call& call) {
+  const std::vector<int64_t> loaded = bytes_loaded(call);
+  int64_t bytes = 0;
+  for (size_t k = 0; k < call.inputs.size(); ++k) {
+    const int64_t whole = distinct_bytes(call.inputs[k]);
+    bytes += call.kind == CallKind::kGenerated ? std::min(whole, loaded[k]) : whole;
+  }
+  const bool accumulates = has_flag(call, "accumulate");
+  for (const View& view : call.outputs) {
+    int64_t written = distinct_bytes(view);
+    if (accumulates && call.kind == CallKind::kScatterAdd)
+      written = std::min(written, element_count(call.inputs[1].shape) * size_of(view.dtype));
+    bytes += accumulates ? 2 * written : written;
+  }
+  return bytes;
+}
 
 int64_t matrix_flops(const Call& call) {
   if (call.kind == CallKind::kMatMul) {

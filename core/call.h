@@ -68,6 +68,13 @@ struct Call {
   bool operator==(const Call&) const = default;
 };
 
+// Whether the call has this attribute, and it is true. On a GPU, products and attention take
+// "deterministic": no algorithm is chosen by timing, and none uses atomics.
+bool has_flag(const Call& call, std::string_view name);
+
+// The bytes that a call must read and write, each element counted once.
+int64_t memory_bytes(const Call& call);
+
 // The FLOPs in a call's matrix products. Causal attention counts as half.
 int64_t matrix_flops(const Call& call);
 

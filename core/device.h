@@ -33,6 +33,9 @@ class Kernel {
   virtual ~Kernel() = default;
   // Queues the call on its device's compute stream. It allocates nothing.
   virtual void launch(const Operands& operands) = 0;
+  // Before the first launch, if at all: may time several ways to run the call, which leaves junk in
+  // its outputs.
+  virtual void tune(const Operands& /*operands*/) {}
 };
 
 // A compute stream as its vendor's libraries know it.
@@ -59,6 +62,17 @@ class Device {
   // Waits for the queued work, and for the copy.
   virtual void download(std::span<std::byte> to, const std::byte* from) = 0;
   virtual void synchronize() = 0;
+
+  // Queues a reading of the device's clock.
+  virtual void mark_time() = 0;
+  // Waits for the readings since the last call, and gives the milliseconds from each to the next.
+  virtual std::vector<double> take_intervals() = 0;
+
+  // One kernel, of no operands, that queues what `launches` does, and more cheaply. Those launches
+  // have all run before, and do not run now. Null where the device would gain nothing.
+  virtual std::shared_ptr<Kernel> record(const std::function<void()>& /*launches*/) {
+    return nullptr;
+  }
 
   // For a communicator that queues its own work beside the compute stream. While the device waits
   // it keeps calling `check`, which throws if that work will never finish.

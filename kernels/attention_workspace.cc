@@ -20,6 +20,9 @@ int64_t cudnn_attention_workspace_bytes(const Call& call) {
   int64_t floats = heads * whole_tiles(q[1], 128) * (2 * width + 2);
   // Grouped heads get a bfloat16 dk and dv for each query head, which are then reduced.
   if (q[2] != k[2]) floats += heads * whole_tiles(k[1], 128) * width;
+  // With no atomics, the gradient of the scores is stored, in bfloat16.
+  if (has_flag(call, "deterministic"))
+    floats += heads * whole_tiles(q[1], 128) * whole_tiles(k[1], 128) / 2;
   return kBookkeepingBytes + floats * size_of(DType::kFloat32);
 }
 

@@ -1,5 +1,6 @@
 #include "kernels/program.h"
 
+#include "kernels/attention_workspace.h"
 #include "kernels/fuse/call_memo.h"
 #include "kernels/fuse/steps.h"
 #include "kernels/generate.h"
@@ -41,22 +42,35 @@ void finish_generated(Call& call, DeviceKind device, Memo<Call, int64_t>& memo) 
   }
 }
 
+void make_deterministic(Call& call) {
+  if (matrix_flops(call) == 0) return;
+  call.attrs["deterministic"] = true;
+  if (call.kind != CallKind::kMatMul) call.workspace_bytes = cudnn_attention_workspace_bytes(call);
+}
+
 }  // namespace
 
 CallList expand_and_fuse(Ir graph, const std::vector<int>& outputs, const Target& target) {
   fuse::Steps steps = fuse::expand(std::move(graph), outputs, target);
   fuse::drop_unused(steps);
-  for (const auto pass :
-       {fuse::fold_epilogues, fuse::stack_in_place, fuse::repeat_cheap_steps, fuse::skip_copies,
-        fuse::inline_unaligned_steps, fuse::group_steps, fuse::fold_lone_additions}) {
+  const auto apply = [&](void (*pass)(fuse::Steps&)) {
     pass(steps);
     fuse::drop_unused(steps);
+  };
+  for (const auto pass : {fuse::fold_epilogues, fuse::stack_in_place, fuse::repeat_cheap_steps,
+                          fuse::skip_copies, fuse::inline_unaligned_steps, fuse::group_steps}) {
+    apply(pass);
   }
+  // A CPU pays nothing for a launch, and more for each kernel that it must compile.
+  const bool cuda = target.device == DeviceKind::kCuda;
+  if (cuda) apply(fuse::batch_steps);
+  apply(fuse::fold_lone_additions);
   CallList list{{}, std::move(steps.buffers), std::move(steps.warnings)};
   list.calls.reserve(steps.list.size());
   Memo<Call, int64_t> workspaces;
   for (fuse::Step& step : steps.list) {
     if (step.generated()) finish_generated(step.call, target.device, workspaces);
+    if (cuda && target.deterministic) make_deterministic(step.call);
     list.calls.push_back(std::move(step.call));
   }
   return list;

@@ -13,6 +13,8 @@ struct Target {
   DeviceKind device = DeviceKind::kCpu;
   // False picks attention's pure expansion, which stores the scores.
   bool fused_attention = true;
+  // Gives a GPU's library calls the attribute "deterministic".
+  bool deterministic = false;
 };
 
 struct CallList {

@@ -105,6 +105,7 @@ void Coordinator::start_step(const StepRequest& request) {
   step.set_plan(request.plan);
   step.set_reads_files(request.feeds == nullptr);
   step.set_lr(request.lr.value_or(-1));
+  step.set_profile(request.profile);
   Tensors feeds;
   if (request.feeds != nullptr) {
     for (const auto& [name, value] : *request.feeds) feeds.emplace_back(name, &value);
@@ -128,7 +129,8 @@ StepReport Coordinator::finish_step() {
                                       .comm_wait_ms = done.comm_wait_ms(),
                                       .data_wait_ms = done.data_wait_ms(),
                                       .matrix_flops = done.matrix_flops(),
-                                      .bytes_sent = done.bytes_sent()},
+                                      .bytes_sent = done.bytes_sent(),
+                                      .call_ms = {done.call_ms().begin(), done.call_ms().end()}},
                             .peak_resident_bytes = done.peak_resident_bytes()});
   }
   --unanswered_;

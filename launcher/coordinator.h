@@ -38,6 +38,7 @@ struct StepRequest {
   bool update = true;
   std::optional<double> lr = std::nullopt;
   int plan = 0;
+  bool profile = false;
 };
 
 // Used from one thread at a time. Each call throws an Error if the job has failed. A call that a

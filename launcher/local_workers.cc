@@ -11,6 +11,7 @@
 #include "core/error.h"
 #include "core/module.h"
 #include "kernels/devices.h"
+#include "launcher/gpus.h"
 #include "launcher/host.h"
 #include "launcher/worker_log.h"
 
@@ -80,9 +81,11 @@ LocalLaunch prepare_local_launch(const PlanData& plan, const fs::path& program) 
   }
   LocalLaunch launch{.program = find_worker_program(program)};
   if (plan.device == DeviceKind::kCuda) {
-    if (const int gpus = cuda_device_count(); gpus < ranks) {
-      throw ValueError(fmt::format(
-          "the job is for cuda and needs {} GPU(s), but {} can be used on this host", ranks, gpus));
+    const int needed = workers_share_gpus() ? 1 : ranks;
+    if (const int gpus = cuda_device_count(); gpus < needed) {
+      throw ValueError(
+          fmt::format("the job is for cuda and needs {} GPU(s), but {} can be used on this host",
+                      needed, gpus));
     }
   } else if (ranks > 1) {
     launch.mpirun = find_program("mpirun").value_or("");

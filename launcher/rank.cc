@@ -5,6 +5,7 @@
 #include "comm/transports.h"
 #include "core/error.h"
 #include "kernels/devices.h"
+#include "launcher/gpus.h"
 #include "launcher/host.h"
 #include "launcher/wire.h"
 #include "launcher/worker_log.h"
@@ -102,7 +103,7 @@ void Rank::start(int threads, const std::string& nccl_id) {
   if (!plan_ || executor_) throw Error("a worker starts once, after it has loaded a plan");
   const bool cuda = plan_->device == DeviceKind::kCuda;
   const int ranks = plan_->ranks();
-  device_ = cuda ? make_cuda_device(rank_) : make_cpu_device(threads);
+  device_ = cuda ? make_cuda_device(gpu_of(rank_)) : make_cpu_device(threads);
   if (ranks == 1) {
     communicator_ = std::move(make_local_communicators(1)[0]);
   } else {
@@ -110,7 +111,7 @@ void Rank::start(int threads, const std::string& nccl_id) {
         cuda ? make_nccl_communicator(nccl_id, rank_, ranks, *device_) : make_mpi_communicator();
   }
   executor_.emplace(plan_, *device_, *communicator_);
-  note(cuda ? fmt::format("ready, on GPU {}", rank_)
+  note(cuda ? fmt::format("ready, on GPU {}", gpu_of(rank_))
             : fmt::format("ready, on {} thread(s)", threads));
 }
 
@@ -130,9 +131,10 @@ void Rank::step(const Command::Step& step, rpc::Report& answer) {
                                      std::string(kLearningRateOutput)};
   if (step.reads_files() && !data_) throw Error("the coordinator named no data for its steps");
   Executor& runner = executor(step.plan());
+  const RunOptions options{step.update(), step.lr() < 0 ? std::nullopt : std::optional(step.lr()),
+                           step.profile()};
   const StepStats stats =
-      runner.run(step.step(), step.reads_files() ? data_(step.step()) : received(), step.update(),
-                 step.lr() < 0 ? std::nullopt : std::optional(step.lr()));
+      runner.run(step.step(), step.reads_files() ? data_(step.step()) : received(), options);
   rpc::Report::Done& done = *answer.mutable_done();
   for (const Piece& piece : runner.read(PortKind::kOutput, kScalars))
     (*done.mutable_scalars())[piece.name] = piece.data.get(0);
@@ -141,6 +143,7 @@ void Rank::step(const Command::Step& step, rpc::Report& answer) {
   done.set_data_wait_ms(stats.data_wait_ms);
   done.set_matrix_flops(stats.matrix_flops);
   done.set_bytes_sent(stats.bytes_sent);
+  done.mutable_call_ms()->Add(stats.call_ms.begin(), stats.call_ms.end());
   done.set_peak_resident_bytes(peak_resident_bytes());
 }
 

@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "core/error.h"
+#include "launcher/gpus.h"
 #include "launcher/host.h"
 #include "launcher/keeper.h"
 #include "launcher/rank.h"
@@ -91,6 +92,7 @@ void run_worker(const WorkerOptions& options) {
   const Endpoint endpoint{options.coordinator, required_variable(kTokenVariable)};
   unsetenv(kTokenVariable);  // The compilers that a worker starts have no use for it.
   const int number = rank_from_environment(options.under_mpirun);
+  prepare_gpu_worker(number);
   const std::filesystem::path log = rank_log(options.logs, number);
   open_log(log);
   note(fmt::format("rank {} of Shardwright {} is pid {} on {}", number, version(), getpid(),

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <limits>
 #include <map>
-#include <numeric>
 #include <utility>
 
 #include "parallel/occupancy.h"
@@ -33,8 +32,6 @@ class Placer {
       : plan_(plan), stage_(stage), program_(program) {}
 
   void run() {
-    measure();
-    reduce_in_place();
     measure();
     if (plan_.micro_batches > 1) account_for_loop();
     account_for_ports();
@@ -67,44 +64,6 @@ class Placer {
       for (const View& view : call.outputs) use(view.buffer);
       if (program_.workspaces[instruction.call] >= 0) use(program_.workspaces[instruction.call]);
     });
-  }
-
-  void reduce_in_place() {
-    // The last use of each buffer, leaving out the waits of the all-reduces that read it.
-    std::vector<int64_t> last(program_.buffers.size(), -1);
-    std::vector<int> readers(program_.buffers.size());
-    std::vector<std::pair<const Call*, int64_t>> reductions;
-    for_each_instruction([&](const Instruction& instruction, int /*task*/, int64_t at) {
-      const Call& call = program_.calls[instruction.call];
-      const bool reduces = call.kind == CallKind::kTransfer &&
-                           transfer_of(plan_, call).kind == TransferKind::kAllReduce;
-      if (reduces && instruction.kind == Instruction::Kind::kWait) return;
-      for (const View& view : call.inputs) last[view.buffer] = at;
-      if (!reduces) return;
-      reductions.emplace_back(&call, at);
-      ++readers[call.inputs[0].buffer];
-    });
-    for (int buffer : program_.port_buffers) last[buffer] = kNever;
-
-    std::vector<int> renamed(program_.buffers.size());
-    std::iota(renamed.begin(), renamed.end(), 0);
-    for (const auto& [call, at] : reductions) {
-      const View& input = call->inputs[0];
-      Allocation& from = program_.buffers[input.buffer];
-      Allocation& to = program_.buffers[call->outputs[0].buffer];
-      if (last[input.buffer] != at || readers[input.buffer] > 1 || input.offset != 0 ||
-          from.per_micro_batch != to.per_micro_batch)
-        continue;
-      renamed[input.buffer] = call->outputs[0].buffer;
-      to.bytes = std::max(to.bytes, std::exchange(from.bytes, 0));
-    }
-    for (Call& call : program_.calls) {
-      for (auto* views : {&call.inputs, &call.outputs}) {
-        for (View& view : *views) {
-          while (renamed[view.buffer] != view.buffer) view.buffer = renamed[view.buffer];
-        }
-      }
-    }
   }
 
   // How many micro-batches' values of a buffer used by `tasks` are alive at once, and whether

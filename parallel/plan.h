@@ -39,6 +39,8 @@ struct PlanOptions {
   DeviceKind device = DeviceKind::kCpu;
   Precision precision = Precision::kFp32;
   bool fused_attention = true;
+  // Whether a GPU must repeat its results bit for bit, at some cost in time. A CPU always does.
+  bool deterministic = false;
 };
 
 struct CollectiveInfo {

@@ -7,6 +7,7 @@
 
 #include "core/marks.h"
 #include "core/passes/passes.h"
+#include "parallel/loss_gradient.h"
 #include "parallel/pins.h"
 #include "parallel/planned.h"
 #include "parallel/programs.h"
@@ -98,11 +99,12 @@ class Planner {
       advance(std::move(recomputed.graph));
       assignment = std::move(recomputed.assignment);
     }
-    const Spread spread = partition(*ir_, assignment, results_, data.micro_batches);
+    Spread spread = partition(*ir_, assignment, results_, data.micro_batches);
+    advance_loss_gradient(spread);
     const TaskGraph tasks = group_tasks(spread, stages);
     const auto order = order_tasks(tasks, data.micro_batches, options_.pipeline_schedule);
-    for (std::string& warning :
-         build_programs(spread, tasks, order, {options_.device, options_.fused_attention}, data)) {
+    const Target target{options_.device, options_.fused_attention, options_.deterministic};
+    for (std::string& warning : build_programs(spread, tasks, order, target, data)) {
       planned_.warnings.push_back(std::move(warning));
     }
     check_plan(data);

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "parallel/factors.h"
+#include "parallel/in_place.h"
 #include "parallel/localise.h"
 #include "parallel/placement.h"
 #include "parallel/route.h"
@@ -66,6 +67,7 @@ class ProgramBuilder {
       if (spread_.values[port.value].stage == stage_)
         program_.port_buffers.push_back(buffer_of(port.value));
     }
+    share_buffers(context_.plan, program_);
     place_buffers(context_.plan, stage, program_);
     return std::move(program_);
   }

@@ -7,7 +7,7 @@
 #include "core/error.h"
 #include "core/op.h"
 #include "core/optim.h"
-#include "runtime/rank_program.h"
+#include "runtime/replay.h"
 
 namespace shardwright::internal {
 namespace {
@@ -63,32 +63,53 @@ struct Executor::State {
         communicator(communicator),
         rank(communicator.rank() % plan->stage_ranks),
         stage(plan->stage_of(communicator.rank())),
-        program(*plan, device, communicator, host) {
+        program(*plan, device, communicator, host),
+        gradients(program.gradients(), device),
+        update(program.update(), device) {
     for (size_t p = 0; p < stage.ports.size(); ++p) {
       if (is_written_once(stage.ports[p].kind)) lasting.emplace(stage.ports[p].name, p);
     }
   }
 
-  void run(const std::vector<Step>& steps, StepStats& stats) {
-    for (const Step& step : steps) {
-      if (const auto* launch = std::get_if<Launch>(&step)) {
-        launch->kernel->launch(launch->operands);
-        stats.matrix_flops += launch->matrix_flops;
-      } else if (const auto* start = std::get_if<Start>(&step)) {
-        Exchange& exchange = *start->exchange;
-        launch_all(exchange.before);
-        if (!exchange.collective) continue;
+  // Returns the number of the call that it is a part of.
+  int take(const Step& step, StepStats& stats) {
+    if (const auto* launch = std::get_if<Launch>(&step)) {
+      launch->kernel->launch(launch->operands);
+      stats.matrix_flops += launch->matrix_flops;
+      return launch->call;
+    }
+    if (const auto* start = std::get_if<Start>(&step)) {
+      Exchange& exchange = *start->exchange;
+      launch_all(exchange.before);
+      if (exchange.collective) {
         exchange.ticket = communicator.start(*exchange.collective);
         stats.bytes_sent += bytes_of(*exchange.collective, exchange.members);
-      } else {
-        const Exchange& exchange = *std::get<Wait>(step).exchange;
-        if (exchange.collective) {
-          const Timer timer(stats.comm_wait_ms);
-          communicator.wait(exchange.ticket);
-        }
-        launch_all(exchange.after);
       }
+      return exchange.call;
     }
+    const Exchange& exchange = *std::get<Wait>(step).exchange;
+    if (exchange.collective) {
+      const Timer timer(stats.comm_wait_ms);
+      communicator.wait(exchange.ticket);
+    }
+    launch_all(exchange.after);
+    return exchange.call;
+  }
+
+  void run(const std::vector<Step>& steps, StepStats& stats) {
+    for (const Step& step : steps) take(step, stats);
+  }
+
+  void run_timed(const std::vector<Step>& steps, StepStats& stats) {
+    std::vector<int> calls;
+    device.mark_time();
+    for (const Step& step : steps) {
+      calls.push_back(take(step, stats));
+      device.mark_time();
+    }
+    const std::vector<double> intervals = device.take_intervals();
+    stats.call_ms.resize(plan->program_of(communicator.rank()).calls.size());
+    for (size_t i = 0; i < calls.size(); ++i) stats.call_ms[calls[i]] += intervals[i];
   }
 
   void write_port(size_t p, const Reader& reader) {
@@ -119,6 +140,8 @@ struct Executor::State {
   int rank;  // Within its stage.
   const Stage& stage;
   RankProgram program;
+  Replay gradients;
+  Replay update;
   std::multimap<std::string_view, size_t> lasting;  // Ports by name.
 };
 
@@ -144,11 +167,12 @@ Executor::Executor(std::shared_ptr<const PlanData> plan, Executor& host) {
 
 Executor::~Executor() = default;
 
-StepStats Executor::run(int64_t step, const Reader& feeds, bool update, std::optional<double> lr) {
+StepStats Executor::run(int64_t step, const Reader& feeds, const RunOptions& options) {
   StepStats stats;
   const Reader with_step = [&](const std::string& name, const Box& box) {
     if (name == kStepInput) return Array::of<int64_t>({}, {step});
-    return name == kGivenRateInput ? Array::of<double>({}, {lr.value_or(-1)}) : feeds(name, box);
+    return name == kGivenRateInput ? Array::of<double>({}, {options.lr.value_or(-1)})
+                                   : feeds(name, box);
   };
   {
     const Timer timer(stats.data_wait_ms);
@@ -158,8 +182,13 @@ StepStats Executor::run(int64_t step, const Reader& feeds, bool update, std::opt
   }
   {
     const Timer timer(stats.compute_ms);
-    state_->run(state_->program.gradients(), stats);
-    if (update) state_->run(state_->program.update(), stats);
+    if (options.profile) {
+      state_->run_timed(state_->program.gradients(), stats);
+      if (options.update) state_->run_timed(state_->program.update(), stats);
+    } else {
+      state_->run(state_->gradients.next(), stats);
+      if (options.update) state_->run(state_->update.next(), stats);
+    }
     state_->device.synchronize();
   }
   stats.compute_ms -= stats.comm_wait_ms;

@@ -47,6 +47,16 @@ struct StepStats {
   double data_wait_ms = 0;
   int64_t matrix_flops = 0;
   int64_t bytes_sent = 0;
+  // In a profiled step, the device's time for each call of the rank's program. A transfer has the
+  // time for which it held the device up.
+  std::vector<double> call_ms;
+};
+
+struct RunOptions {
+  // Without it, parameters and state do not change. Nor do they if the gradient norm is not finite.
+  bool update = true;
+  std::optional<double> lr = std::nullopt;  // Stands for the optimizer's.
+  bool profile = false;
 };
 
 class Executor {
@@ -58,11 +68,8 @@ class Executor {
   Executor(std::shared_ptr<const PlanData> plan, Executor& host);
   ~Executor();
 
-  // Runs step number `step`, counted from 1, and waits for it. Without `update`, parameters and
-  // state do not change. Nor do they if the gradient norm is not finite. An `lr` stands for the
-  // optimizer's.
-  StepStats run(int64_t step, const Reader& feeds, bool update = true,
-                std::optional<double> lr = std::nullopt);
+  // Runs step number `step`, counted from 1, and waits for it.
+  StepStats run(int64_t step, const Reader& feeds, const RunOptions& options = {});
 
   // Calls `take` with each piece that this rank holds of each port of that kind, and that no lower
   // rank holds. Over all ranks, every element comes exactly once.

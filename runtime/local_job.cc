@@ -78,7 +78,7 @@ void LocalJob::on_every_rank(const std::function<void(Rank&)>& work) {
 std::vector<StepStats> LocalJob::run(const Arrays& feeds, bool update) {
   check_feeds(PlanAccess::get(plan_), feeds);
   on_every_rank(
-      [&](Rank& rank) { rank.stats = rank.executor->run(steps_ + 1, read_from(feeds), update); });
+      [&](Rank& rank) { rank.stats = rank.executor->run(steps_ + 1, read_from(feeds), {update}); });
   if (update) ++steps_;
   std::vector<StepStats> stats;
   for (const Rank& rank : ranks_) stats.push_back(rank.stats);

@@ -49,7 +49,10 @@ RankProgram::RankProgram(const PlanData& plan, Device& device, Communicator& com
       const Run run = {instruction.call, entry.micro_batch};
       const Call& call = program_.calls[instruction.call];
       if (instruction.kind == Instruction::Kind::kLaunch) {
-        steps.emplace_back(Launch{kernels_.at(&call).get(), operands_of(run), matrix_flops(call)});
+        Launch launch{kernels_.at(&call).get(), operands_of(run), matrix_flops(call), run.first};
+        // Nothing is in the arena yet.
+        launch.kernel->tune(launch.operands);
+        steps.emplace_back(std::move(launch));
       } else if (instruction.kind == Instruction::Kind::kStart) {
         steps.emplace_back(Start{&(exchanges_[run] = exchange_of(run))});
       } else {
@@ -193,7 +196,8 @@ Exchange RankProgram::exchange_of(Run run) const {
     return areas.at(stretch.area) + stretch.offset;
   };
 
-  Exchange exchange{.before = launches_of(route.before),
+  Exchange exchange{.call = run.first,
+                    .before = launches_of(route.before),
                     .members = block_count(transfer.group),
                     .after = launches_of(route.after)};
   if (route.sends.empty() && route.receives.empty()) return exchange;

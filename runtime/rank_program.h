@@ -20,10 +20,12 @@ struct Launch {
   Kernel* kernel = nullptr;
   Operands operands;
   int64_t matrix_flops = 0;
+  int call = -1;  // In the program, if it is one of its calls.
 };
 
 // One run of a transfer.
 struct Exchange {
+  int call = 0;
   std::vector<Launch> before;
   std::optional<Collective> collective;  // None where this rank has nothing to send or receive.
   int64_t members = 1;

@@ -41,9 +41,9 @@ inline Stream make_stream(int priority) {
   return Stream(stream);
 }
 
-inline Event make_event() {
+inline Event make_event(unsigned flags = cudaEventDisableTiming) {
   cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "make an event");
+  check(cudaEventCreateWithFlags(&event, flags), "make an event");
   return Event(event);
 }
 

@@ -2,6 +2,8 @@
 #include <fmt/format.h>
 #include <sys/mman.h>
 
+#include <chrono>
+
 #include "core/error.h"
 #include "core/evaluate.h"
 #include "kernels/cpu/jit.h"
@@ -83,7 +85,20 @@ class CpuDevice : public Device {
 
   void synchronize() override {}
 
+  void mark_time() override { marks_.push_back(Clock::now()); }
+
+  std::vector<double> take_intervals() override {
+    std::vector<double> intervals;
+    for (size_t i = 1; i < marks_.size(); ++i)
+      intervals.push_back(
+          std::chrono::duration<double, std::milli>(marks_[i] - marks_[i - 1]).count());
+    marks_.clear();
+    return intervals;
+  }
+
  private:
+  using Clock = std::chrono::steady_clock;
+
   std::shared_ptr<Kernel> make_kernel(const Call& call) {
     switch (call.kind) {
       case CallKind::kGenerated:
@@ -105,6 +120,7 @@ class CpuDevice : public Device {
 
   CpuContext context_;
   bool compiles_;
+  std::vector<Clock::time_point> marks_;
 };
 
 }  // namespace

@@ -31,10 +31,6 @@ inline Range part_of(int64_t size, int64_t parts, int64_t part) {
   return {size * part / parts, size * (part + 1) / parts};
 }
 
-inline bool accumulates(const Call& call) {
-  return call.attrs.contains("accumulate") && attr<bool>(call.attrs, "accumulate");
-}
-
 // `Typed<float>` or `Typed<double>`, as the call's first output is.
 template <template <typename> typename Typed>
 std::shared_ptr<Kernel> make_float_kernel(const Call& call, CpuContext& context) {

@@ -31,7 +31,7 @@ template <typename T>
 class MatMul : public Kernel {
  public:
   MatMul(const Call& call, CpuContext& context)
-      : call_(call), pool_(context.pool), accumulate_(accumulates(call)) {
+      : call_(call), pool_(context.pool), accumulate_(has_flag(call, "accumulate")) {
     const Shape& shape = call.outputs[0].shape;
     size_ = {shape[1], shape[2], call.inputs[0].shape[2]};
     tasks_ = context.threads_for(element_count(shape) * size_.k / kProductsAnOperation);

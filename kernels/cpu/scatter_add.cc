@@ -10,7 +10,7 @@ class ScatterAdd : public Kernel {
   ScatterAdd(const Call& call, CpuContext& context)
       : call_(call),
         pool_(context.pool),
-        accumulate_(accumulates(call)),
+        accumulate_(has_flag(call, "accumulate")),
         count_(call.inputs[0].shape[0]),
         height_(call.outputs[0].shape[0]),
         width_(call.outputs[0].shape[1]),

@@ -32,23 +32,33 @@ std::string result_of(nvrtcProgram program, decltype(&nvrtcGetCUBINSize) get_siz
   return bytes;
 }
 
-std::string compile(const std::string& text, const std::vector<const char*>& flags) {
-  nvrtcProgram program = nullptr;
-  check(nvrtcCreateProgram(&program, text.c_str(), "kernel.cu", 0, nullptr, nullptr));
-  const Owned<nvrtcProgram, destroy_program> owner(program);
-  if (nvrtcCompileProgram(program, static_cast<int>(flags.size()), flags.data()) != NVRTC_SUCCESS) {
-    throw Error(
-        fmt::format("NVRTC could not compile a kernel with {}:\n{}", fmt::join(flags, " "),
-                    result_of(program, nvrtcGetProgramLogSize, nvrtcGetProgramLog).c_str()));
+using Program = Owned<nvrtcProgram, destroy_program>;
+
+std::vector<std::string> flags_for(int architecture) {
+  // Machine code and not PTX, so the driver has nothing to compile and may be older than NVRTC.
+  // Without contraction, a formula rounds alike in every kernel that it is fused into.
+  return {fmt::format("--gpu-architecture=sm_{}", architecture), "--std=c++17", "--fmad=false"};
+}
+
+std::string log_of(const Program& program) {
+  return result_of(program.get(), nvrtcGetProgramLogSize, nvrtcGetProgramLog).c_str();
+}
+
+Program compile(const std::string& text, const std::vector<std::string>& flags) {
+  nvrtcProgram handle = nullptr;
+  check(nvrtcCreateProgram(&handle, text.c_str(), "kernel.cu", 0, nullptr, nullptr));
+  Program program(handle);
+  std::vector<const char*> words;
+  for (const std::string& flag : flags) words.push_back(flag.c_str());
+  if (nvrtcCompileProgram(handle, static_cast<int>(words.size()), words.data()) != NVRTC_SUCCESS) {
+    throw Error(fmt::format("NVRTC could not compile a kernel with {}:\n{}", fmt::join(flags, " "),
+                            log_of(program)));
   }
-  return result_of(program, nvrtcGetCUBINSize, nvrtcGetCUBIN);
+  return program;
 }
 
 std::filesystem::path cached_cubin(const std::string& text, int architecture) {
-  // Machine code and not PTX, so the driver has nothing to compile and may be older than NVRTC.
-  const std::string target = fmt::format("--gpu-architecture=sm_{}", architecture);
-  // Without contraction, a formula rounds alike in every kernel that it is fused into.
-  const std::vector<const char*> flags = {target.c_str(), "--std=c++17", "--fmad=false"};
+  const std::vector<std::string> flags = flags_for(architecture);
   int major = 0;
   int minor = 0;
   check(nvrtcVersion(&major, &minor));
@@ -56,7 +66,7 @@ std::filesystem::path cached_cubin(const std::string& text, int architecture) {
       fmt::format("nvrtc {}.{} {}\n{}", major, minor, fmt::join(flags, " "), text);
   return cached_file(key, ".cubin", [&](const std::filesystem::path& temporary) {
     std::ofstream file(temporary, std::ios::binary);
-    file << compile(text, flags) << std::flush;
+    file << result_of(compile(text, flags).get(), nvrtcGetCUBINSize, nvrtcGetCUBIN) << std::flush;
     if (!file) throw Error("cannot write " + temporary.string());
   });
 }
@@ -77,6 +87,13 @@ std::map<std::string, std::filesystem::path> compile_cubins(const std::vector<st
     distinct[i]->second = cached_cubin(distinct[i]->first, architecture);
   });
   return cubins;
+}
+
+CompilerReport compiler_report(const std::string& text, int architecture) {
+  std::vector<std::string> flags = flags_for(architecture);
+  flags.emplace_back("--ptxas-options=--verbose");
+  const Program program = compile(text, flags);
+  return {log_of(program), result_of(program.get(), nvrtcGetPTXSize, nvrtcGetPTX)};
 }
 
 }  // namespace shardwright::internal

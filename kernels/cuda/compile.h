@@ -13,4 +13,12 @@ namespace shardwright::internal {
 std::map<std::string, std::filesystem::path> compile_cubins(const std::vector<std::string>& texts,
                                                             int architecture);
 
+struct CompilerReport {
+  std::string log;  // With the assembler's account of each entry.
+  std::string ptx;
+};
+
+// Compiles afresh, with the same flags.
+CompilerReport compiler_report(const std::string& text, int architecture);
+
 }  // namespace shardwright::internal

@@ -6,14 +6,15 @@
 #include <array>
 #include <numeric>
 
-#include "kernels/cpu/library.h"
 #include "kernels/cuda/kernels.h"
+#include "kernels/tuning.h"
 
 namespace shardwright::internal {
 namespace {
 
 // What NVIDIA recommends for Hopper and later.
 constexpr uint64_t kWorkspaceBytes = uint64_t{32} << 20;
+constexpr int kAlgorithmsToTime = 8;
 
 using MatrixLayout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
 
@@ -73,23 +74,37 @@ class MatMul final : public Kernel {
         handle_(handle),
         is_double_(call.outputs[0].dtype == DType::kFloat64),
         has_bias_(call.inputs.size() == 3),
-        accumulates_(accumulates(call)),
+        accumulates_(has_flag(call, "accumulate")),
         a_(layout_of(call.inputs[0])),
         b_(layout_of(call.inputs[1])),
-        c_(layout_of(call.outputs[0])) {
+        c_(layout_of(call.outputs[0])),
+        key_(fmt::format("cuBLASLt {}: {}", cublasLtGetVersion(), describe(call))) {
     describe_product(call);
-    choose_algorithm(call);
+    find_algorithms(call);
   }
 
-  void launch(const Operands& operands) override {
-    if (has_bias_) set_bias(operands.inputs[2]);
-    check(cublasLtMatmul(handle_, product_.get(), scalar(1), operands.inputs[1], b_.get(),
-                         operands.inputs[0], a_.get(), scalar(accumulates_ ? 1 : 0),
-                         operands.outputs[0], c_.get(), operands.outputs[0], c_.get(), &algorithm_,
-                         gpu_.scratch(), kWorkspaceBytes, gpu_.stream()));
+  void launch(const Operands& operands) override { check(multiply(operands, 0)); }
+
+  void tune(const Operands& operands) override {
+    if (algorithms_.size() == 1) return;
+    const size_t best = fastest_way(gpu_.name() + key_, algorithms_.size(), [&](size_t way) {
+      bool works = true;
+      const double taken =
+          gpu_.time([&] { works = works && multiply(operands, way) == CUBLAS_STATUS_SUCCESS; });
+      return works ? std::optional(taken) : std::nullopt;
+    });
+    algorithms_ = {algorithms_[best]};
   }
 
  private:
+  cublasStatus_t multiply(const Operands& operands, size_t way) {
+    if (has_bias_) set_bias(operands.inputs[2]);
+    return cublasLtMatmul(handle_, product_.get(), scalar(1), operands.inputs[1], b_.get(),
+                          operands.inputs[0], a_.get(), scalar(accumulates_ ? 1 : 0),
+                          operands.outputs[0], c_.get(), operands.outputs[0], c_.get(),
+                          &algorithms_[way].algo, gpu_.scratch(), kWorkspaceBytes, gpu_.stream());
+  }
+
   // 0 or 1, in the product's scale type.
   const void* scalar(int value) const {
     static constexpr std::array<float, 2> kFloats = {0, 1};
@@ -116,8 +131,7 @@ class MatMul final : public Kernel {
     set_bias(gpu_.scratch() + alignment_of(call.inputs[2]));
   }
 
-  // By heuristic and not by timing, so that every rank and every run rounds alike.
-  void choose_algorithm(const Call& call) {
+  void find_algorithms(const Call& call) {
     cublasLtMatmulPreference_t handle = nullptr;
     check(cublasLtMatmulPreferenceCreate(&handle));
     const Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> wishes(handle);
@@ -130,12 +144,13 @@ class MatMul final : public Kernel {
     set(setter, wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(call.inputs[0]));
     set(setter, wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(call.outputs[0]));
     set(setter, wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(call.outputs[0]));
-    cublasLtMatmulHeuristicResult_t best{};
+    const int wanted = has_flag(call, "deterministic") ? 1 : kAlgorithmsToTime;
+    algorithms_.resize(wanted);
     int found = 0;
     check(cublasLtMatmulAlgoGetHeuristic(handle_, product_.get(), b_.get(), a_.get(), c_.get(),
-                                         c_.get(), handle, 1, &best, &found));
+                                         c_.get(), handle, wanted, algorithms_.data(), &found));
     if (found == 0) throw Error("cuBLASLt has no algorithm for it");
-    algorithm_ = best.algo;
+    algorithms_.resize(found);
   }
 
   Gpu& gpu_;
@@ -146,8 +161,9 @@ class MatMul final : public Kernel {
   MatrixLayout a_;
   MatrixLayout b_;
   MatrixLayout c_;
+  std::string key_;
   Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> product_;
-  cublasLtMatmulAlgo_t algorithm_{};
+  std::vector<cublasLtMatmulHeuristicResult_t> algorithms_;  // The first is in use.
 };
 
 class Cublas final : public Library {

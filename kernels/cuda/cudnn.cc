@@ -2,8 +2,10 @@
 #include <cudnn_frontend.h>
 
 #include <unordered_map>
+#include <utility>
 
 #include "kernels/cuda/kernels.h"
+#include "kernels/tuning.h"
 
 namespace shardwright::internal {
 namespace {
@@ -13,6 +15,8 @@ using CudnnTensor = std::shared_ptr<fe::graph::Tensor_attributes>;
 
 // Earlier releases need the output and its gradient to have the same strides.
 constexpr size_t kOldestCudnn = 90501;
+// Each may have to be compiled first.
+constexpr int64_t kEnginesToTime = 3;
 
 void check(cudnnStatus_t status) {
   if (status == CUDNN_STATUS_SUCCESS) return;
@@ -73,9 +77,10 @@ void describe_graph(fe::graph::Graph& graph, const Call& call) {
     const auto results = graph.sdpa(in[0], in[1], in[2], options.set_generate_stats(true));
     out.assign(results.begin(), results.end());
   } else {
+    auto options = options_of<fe::graph::SDPA_backward_attributes>(call);
+    options.set_deterministic_algorithm(has_flag(call, "deterministic"));
     const auto results =
-        graph.sdpa_backward(in[0], in[1], in[2], in[3], /*dO=*/in[5],
-                            /*stats=*/in[4], options_of<fe::graph::SDPA_backward_attributes>(call));
+        graph.sdpa_backward(in[0], in[1], in[2], in[3], /*dO=*/in[5], /*stats=*/in[4], options);
     out.assign(results.begin(), results.end());
   }
   for (size_t i = 0; i < out.size(); ++i) {
@@ -85,29 +90,62 @@ void describe_graph(fe::graph::Graph& graph, const Call& call) {
 
 class Attention final : public Kernel {
  public:
-  Attention(Gpu& gpu, cudnnHandle_t handle, const Call& call) : gpu_(gpu), handle_(handle) {
+  Attention(Gpu& gpu, cudnnHandle_t handle, const Call& call)
+      : gpu_(gpu),
+        handle_(handle),
+        key_(fmt::format("cuDNN {}: {}", cudnnGetVersion(), describe(call))),
+        planned_bytes_(call.workspace_bytes),
+        settled_(has_flag(call, "deterministic")) {
     describe_graph(graph_, call);
     check(graph_.build(handle, {fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK}));
     int64_t needed = 0;
     check(graph_.get_workspace_size(needed));
     // The plan's figure is made without a device, and an engine is free to want more.
-    uses_scratch_ = needed > call.workspace_bytes;
+    uses_scratch_ = needed > planned_bytes_;
     if (uses_scratch_) gpu.reserve_scratch(needed);
   }
 
-  void launch(const Operands& operands) override {
+  void launch(const Operands& operands) override { check(execute(operands, engine_)); }
+
+  void tune(const Operands& operands) override {
+    if (std::exchange(settled_, true) || uses_scratch_) return;
+    const int64_t count = std::min(graph_.get_execution_plan_count(), kEnginesToTime);
+    const auto best = static_cast<int64_t>(fastest_way(gpu_.name() + key_, count, [&](size_t way) {
+      const auto engine = static_cast<int64_t>(way);
+      bool works = builds(engine);
+      const double taken = gpu_.time([&] { works = works && execute(operands, engine).is_good(); });
+      return works ? std::optional(taken) : std::nullopt;
+    }));
+    if (builds(best)) engine_ = best;
+  }
+
+ private:
+  // Whether an engine applies, within the plan's workspace.
+  bool builds(int64_t engine) {
+    int64_t needed = 0;
+    return graph_.build_plan_at_index(engine).is_good() &&
+           graph_.get_workspace_size_plan_at_index(engine, needed).is_good() &&
+           needed <= planned_bytes_;
+  }
+
+  fe::error_t execute(const Operands& operands, std::optional<int64_t> engine) {
     use_gpu(gpu_.ordinal());
     int64_t number = 0;
     for (std::byte* input : operands.inputs) pointers_[++number] = input;
     for (std::byte* output : operands.outputs) pointers_[++number] = output;
-    check(graph_.execute(handle_, pointers_, uses_scratch_ ? gpu_.scratch() : operands.workspace));
+    void* workspace = uses_scratch_ ? gpu_.scratch() : operands.workspace;
+    return engine ? graph_.execute_plan_at_index(handle_, pointers_, workspace, *engine)
+                  : graph_.execute(handle_, pointers_, workspace);
   }
 
- private:
   Gpu& gpu_;
   cudnnHandle_t handle_;
-  fe::graph::Graph graph_;
+  std::string key_;
+  int64_t planned_bytes_;
+  bool settled_;
   bool uses_scratch_ = false;
+  fe::graph::Graph graph_;
+  std::optional<int64_t> engine_;  // None for the heuristic's.
   std::unordered_map<int64_t, void*> pointers_;
 };
 

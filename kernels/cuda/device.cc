@@ -1,5 +1,6 @@
 // The CUDA device: copies to and from the host, and who runs each call.
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 
 #include "kernels/cuda/kernels.h"
@@ -76,6 +77,15 @@ class CudaDevice final : public Device {
     staged_ = 0;
   }
 
+  void mark_time() override { gpu_.mark_time(); }
+  std::vector<double> take_intervals() override { return gpu_.take_intervals(); }
+
+  std::shared_ptr<Kernel> record(const std::function<void()>& launches) override {
+    const char* wanted = std::getenv("SHARDWRIGHT_CUDA_GRAPHS");
+    return wanted != nullptr && std::string_view(wanted) == "0" ? nullptr
+                                                                : record_graph(gpu_, launches);
+  }
+
   NativeStream native_stream() override { return {gpu_.ordinal(), gpu_.stream()}; }
   void watch(const std::function<void()>& check) override { gpu_.watch(check); }
 
@@ -89,12 +99,12 @@ class CudaDevice final : public Device {
   }
 
   std::shared_ptr<Kernel> library_kernel(const Call& call) {
-    Call signature = signature_of(call);
+    const Call signature = signature_of(call);
     for (const auto& [known, kernel] : library_kernels_) {
       if (known == signature) return kernel;
     }
     try {
-      library_kernels_.emplace_back(std::move(signature), library_for(call.kind).prepare(call));
+      library_kernels_.emplace_back(signature, library_for(call.kind).prepare(signature));
     } catch (const Error& error) {
       throw Error(fmt::format("cannot prepare {}: {}", describe(call), error.what()));
     }

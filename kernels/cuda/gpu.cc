@@ -1,6 +1,7 @@
 #include "kernels/cuda/gpu.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/backoff.h"
 
@@ -32,6 +33,12 @@ int Gpu::architecture() const {
   return 10 * ask(cudaDevAttrComputeCapabilityMajor) + ask(cudaDevAttrComputeCapabilityMinor);
 }
 
+std::string Gpu::name() const {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, ordinal_), "identify its GPU");
+  return properties.name;
+}
+
 cudaStream_t Gpu::stream() const {
   use_gpu(ordinal_);
   return stream_.get();
@@ -54,6 +61,37 @@ void Gpu::reserve_scratch(int64_t bytes) {
   synchronize();
   scratch_ = allocate(bytes);
   scratch_bytes_ = bytes;
+}
+
+void Gpu::mark_time() {
+  cudaStream_t compute = stream();
+  if (marked_ == marks_.size()) marks_.push_back(make_event(cudaEventDefault));
+  check(cudaEventRecord(marks_[marked_++].get(), compute), "read its GPU's clock");
+}
+
+std::vector<double> Gpu::take_intervals() {
+  const size_t count = std::exchange(marked_, 0);
+  synchronize();
+  std::vector<double> intervals;
+  for (size_t i = 1; i < count; ++i) {
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, marks_[i - 1].get(), marks_[i].get()),
+          "read its GPU's clock");
+    intervals.push_back(milliseconds);
+  }
+  return intervals;
+}
+
+double Gpu::time(const std::function<void()>& launches) {
+  constexpr int kRuns = 5;
+  launches();
+  mark_time();
+  for (int run = 0; run < kRuns; ++run) {
+    launches();
+    mark_time();
+  }
+  const std::vector<double> intervals = take_intervals();
+  return *std::min_element(intervals.begin(), intervals.end());
 }
 
 void Gpu::synchronize() const {

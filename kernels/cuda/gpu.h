@@ -15,6 +15,7 @@ class Gpu {
   int ordinal() const { return ordinal_; }
   // 90 for sm_90.
   int architecture() const;
+  std::string name() const;
 
   // The compute stream. Makes this GPU the calling thread's current one.
   cudaStream_t stream() const;
@@ -24,6 +25,14 @@ class Gpu {
   // Memory outside the plan's arena, for the length of one call. Reserving may move it.
   void reserve_scratch(int64_t bytes);
   std::byte* scratch() const { return scratch_->data(); }
+  // Keeps the present scratch memory, for launches that were recorded with its address.
+  std::shared_ptr<Buffer> hold_scratch() const { return scratch_; }
+
+  // See Device.
+  void mark_time();
+  std::vector<double> take_intervals();
+  // The least of a few runs after the first, in milliseconds.
+  double time(const std::function<void()>& launches);
 
   // Waits for the compute stream. See Device::watch.
   void synchronize() const;
@@ -32,7 +41,9 @@ class Gpu {
  private:
   int ordinal_;
   Stream stream_;
-  std::unique_ptr<Buffer> scratch_;
+  std::vector<Event> marks_;
+  size_t marked_ = 0;
+  std::shared_ptr<Buffer> scratch_;
   int64_t scratch_bytes_ = 0;
   std::function<void()> watch_;
 };

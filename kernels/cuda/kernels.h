@@ -1,4 +1,4 @@
-// The three ways in which a GPU runs a call.
+// The ways in which a GPU runs a call.
 #pragma once
 
 #include <memory>
@@ -12,10 +12,14 @@ namespace shardwright::internal {
 // Through NVRTC, for calls that `has_cuda_source`.
 std::vector<std::shared_ptr<Kernel>> prepare_compiled(Gpu& gpu, std::span<const Call* const> calls);
 
+// See Device::record.
+std::shared_ptr<Kernel> record_graph(Gpu& gpu, const std::function<void()>& launches);
+
 // A library's handle on one GPU. It outlives its kernels.
 class Library {
  public:
   virtual ~Library() = default;
+  // The kernel does not keep the call.
   virtual std::shared_ptr<Kernel> prepare(const Call& call) = 0;
 };
 

@@ -6,7 +6,6 @@
 #include <limits>
 
 #include "core/error.h"
-#include "kernels/cpu/library.h"
 
 namespace shardwright::internal {
 namespace {
@@ -119,7 +118,7 @@ CudaSource scatter_add_source(const Call& call) {
         fmt::format("{}: a scatter-add on CUDA takes under 2^31 ids and table rows, not {} and {}",
                     call.name, count, height));
   }
-  const bool accumulate = accumulates(call);
+  const bool accumulate = has_flag(call, "accumulate");
   CudaSource source;
   source.text = fmt::format(
       "typedef {} Id;\ntypedef {} Sum;\ntypedef {} Row;\nconstexpr bool kAccumulate = {};\n"

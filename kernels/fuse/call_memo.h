@@ -32,9 +32,8 @@ inline void restore_buffers(Call& call, const std::vector<int>& before) {
   for_each_view(call, [&](View& view) { view.buffer = before[view.buffer]; });
 }
 
-// `work(call)`, for a call with no name whose buffers have been renumbered.
-template <typename Result, typename Work>
-const Result& remembered(Memo<Call, Result>& memo, const Call& call, const Work& work) {
+// Of a call whose buffers have been renumbered.
+inline Hash hash_of(const Call& call) {
   Hash hash;
   for (const auto* views : {&call.inputs, &call.outputs}) {
     for (const View& view : *views) {
@@ -48,6 +47,13 @@ const Result& remembered(Memo<Call, Result>& memo, const Call& call, const Work&
     hash.add(term.integer);
     hash.add(std::span<const int>(term.args.data(), term.args.size()));
   }
+  return hash;
+}
+
+// `work(call)`, for a call with no name whose buffers have been renumbered.
+template <typename Result, typename Work>
+const Result& remembered(Memo<Call, Result>& memo, const Call& call, const Work& work) {
+  const Hash hash = hash_of(call);
   const Result* known = memo.find(hash, call);
   return known != nullptr ? *known : memo.keep(hash, call, work(call));
 }

@@ -125,7 +125,8 @@ class Grouper {
     fused.reserve(steps_.list.size());
     for (int group : order_.groups()) {
       const bool alone = order_.members(group).size() == 1;
-      fused.push_back({alone ? std::move(steps_.list[group].call) : build(group, stored)});
+      Step& step = steps_.list[group];
+      fused.push_back({alone ? std::move(step.call) : build(group, stored), step.role});
     }
     return fused;
   }

@@ -67,6 +67,9 @@ void inline_unaligned_steps(Steps& steps);
 // Makes one call of the steps that can share a loop nest.
 void group_steps(Steps& steps);
 
+// Makes one call of equal steps that do not depend on each other, in the place of the first.
+void batch_steps(Steps& steps);
+
 // Like `fold_epilogues`, for other additions that have found no kernel to share. After it, a buffer
 // may have two writers.
 void fold_lone_additions(Steps& steps);

@@ -30,6 +30,7 @@ struct JobFlags {
   std::optional<DeviceKind> device;
   std::optional<Precision> precision;
   bool fused_attention = true;
+  bool deterministic = false;
   PipelineSchedule pipeline_schedule = PipelineSchedule::kOneFOneB;
   uint64_t seed = 0;
   double lr = 1e-3;
@@ -43,9 +44,15 @@ struct JobFlags {
 constexpr int64_t kDefaultTrainSteps = 100;
 constexpr int64_t kDefaultVerifySteps = 2;
 
-// With no `out`, the run gets a new folder under runs/.
-int train_command(const JobFlags& flags, std::filesystem::path out, int port);
-int plan_command(const JobFlags& flags, bool json);
+// What `train` alone is told.
+struct RunFlags {
+  std::string out;  // If empty, the run gets a new folder under runs/.
+  int port = 0;
+  bool profile = false;
+};
+
+int train_command(const JobFlags& flags, RunFlags run);
+int plan_command(const JobFlags& flags, bool json, bool kernels);
 int verify_command(JobFlags flags, bool json);
 int status_command(const std::filesystem::path& out, bool json);
 

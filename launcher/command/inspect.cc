@@ -7,6 +7,7 @@
 #include <random>
 
 #include "core/error.h"
+#include "launcher/command/kernel_table.h"
 #include "launcher/command/model_job.h"
 #include "launcher/command/units.h"
 #include "parallel/planned.h"
@@ -84,7 +85,7 @@ void require_room_to_verify(const Plan& plan, ModelJob job) {
 
 }  // namespace
 
-int plan_command(const JobFlags& flags, bool json) {
+int plan_command(const JobFlags& flags, bool json, bool kernels) {
   const ModelJob job = resolve(flags, kDefaultTrainSteps);
   const auto start = std::chrono::steady_clock::now();
   const Plan plan = plan_job(job);
@@ -93,21 +94,23 @@ int plan_command(const JobFlags& flags, bool json) {
   const Fit fit = judge_fit(costs, job.options.device, flags.memory);
 
   if (json) {
-    const Json answer = {{"fits", fit.fits},
-                         {"fit_reason", fit.reason},
-                         {"step_seconds", nullptr},
-                         {"peak_bytes", plan.peak_bytes()},
-                         {"planning_seconds", planning.count()},
-                         {"parallel", parallel_text(job)},
-                         {"devices", plan.devices()},
-                         {"device", to_string(job.options.device)},
-                         {"precision", to_string(job.options.precision)},
-                         {"warnings", plan.warnings()},
-                         {"ranks", ranks_as_json(plan, costs)}};
+    Json answer = {{"fits", fit.fits},
+                   {"fit_reason", fit.reason},
+                   {"step_seconds", nullptr},
+                   {"peak_bytes", plan.peak_bytes()},
+                   {"planning_seconds", planning.count()},
+                   {"parallel", parallel_text(job)},
+                   {"devices", plan.devices()},
+                   {"device", to_string(job.options.device)},
+                   {"precision", to_string(job.options.precision)},
+                   {"warnings", plan.warnings()},
+                   {"ranks", ranks_as_json(plan, costs)}};
+    if (kernels) answer["kernels"] = Json::parse(KernelTable(data_of(plan)).to_json());
     std::cout << answer.dump(2) << '\n';
     return kExitDone;
   }
-  std::cout << plan << '\n' << describe(flags.model, job) << '\n';
+  std::cout << plan << (kernels ? KernelTable(data_of(plan)).to_text() : "") << '\n'
+            << describe(flags.model, job) << '\n';
   print_costs(plan, costs);
   std::cout << fmt::format("It {}: {}.\nPlanned in {:.2f} s.\n", fit.fits ? "fits" : "does not fit",
                            fit.reason, planning.count());

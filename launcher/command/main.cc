@@ -22,9 +22,9 @@ constexpr int64_t kMaxSteps = INT32_MAX;
 // Everything that a command line can set.
 struct Flags {
   JobFlags job;
-  std::string out;
-  int port = 0;
+  RunFlags run;
   bool json = false;
+  bool kernels = false;
   WorkerOptions worker;
   KeeperOptions keeper;
 };
@@ -112,6 +112,8 @@ void add_device_flags(CLI::App& app, JobFlags& job) {
              "[bf16-mixed on cuda, fp32 on cpu]");
   add_choice(app, "--attention", job.fused_attention, {{"fused", true}, {"unfused", false}},
              "unfused stores the scores [fused]");
+  app.add_flag("--deterministic", job.deterministic,
+               "A GPU repeats its results bit for bit, as a CPU does");
   add_choice(app, "--pipeline-schedule", job.pipeline_schedule,
              {{"gpipe", PipelineSchedule::kGPipe}, {"1f1b", PipelineSchedule::kOneFOneB}},
              "The order of micro-batches [1f1b]");
@@ -149,17 +151,19 @@ CLI::App& add_job_command(CLI::App& app, const std::string& name, const std::str
 void add_public_commands(CLI::App& app, Flags& flags) {
   CLI::App& train = add_job_command(app, "train", "Train a model on worker processes", flags.job,
                                     kDefaultTrainSteps);
-  train.add_option("--out", flags.out, "A folder that holds no run [runs/MODEL-TIME]")
+  train.add_option("--out", flags.run.out, "A folder that holds no run [runs/MODEL-TIME]")
       ->type_name("DIR");
-  add_number(train, "--port", flags.port, 0, UINT16_MAX,
+  add_number(train, "--port", flags.run.port, 0, UINT16_MAX,
              "The coordinator's, on loopback [any that is free]");
+  train.add_flag("--profile", flags.run.profile, "Time each kernel, in every step but the first");
 
   CLI::App& plan = add_job_command(app, "plan", "Print how a job would be spread, and its cost",
                                    flags.job, kDefaultTrainSteps);
+  plan.add_flag("--kernels", flags.kernels, "Also count a step's launches and bytes, by kernel");
   CLI::App& verify = add_job_command(app, "verify", "Compare a job with one device, in float64",
                                      flags.job, kDefaultVerifySteps);
   CLI::App& status = *app.add_subcommand("status", "Show a run, during it or after it");
-  status.add_option("DIR", flags.out, "The run's --out")->type_name("")->required();
+  status.add_option("DIR", flags.run.out, "The run's --out")->type_name("")->required();
   for (CLI::App* command : {&plan, &verify, &status}) {
     command->add_flag("--json", flags.json, "Print JSON");
   }
@@ -215,10 +219,10 @@ int run(int argc, char** argv) {
   }
 
   const std::string command = app.get_subcommands()[0]->get_name();
-  if (command == "train") return train_command(flags.job, flags.out, flags.port);
-  if (command == "plan") return plan_command(flags.job, flags.json);
+  if (command == "train") return train_command(flags.job, flags.run);
+  if (command == "plan") return plan_command(flags.job, flags.json, flags.kernels);
   if (command == "verify") return verify_command(flags.job, flags.json);
-  if (command == "status") return status_command(flags.out, flags.json);
+  if (command == "status") return status_command(flags.run.out, flags.json);
   if (command == "worker") run_worker(flags.worker);
   if (command == "keeper") run_keeper(flags.keeper);
   return kExitDone;

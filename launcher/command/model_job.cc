@@ -99,7 +99,8 @@ ModelJob resolve(const JobFlags& flags, int64_t default_steps) {
       .pipeline_schedule = flags.pipeline_schedule,
       .device = cuda ? DeviceKind::kCuda : DeviceKind::kCpu,
       .precision = flags.precision.value_or(cuda ? Precision::kBf16Mixed : Precision::kFp32),
-      .fused_attention = flags.fused_attention};
+      .fused_attention = flags.fused_attention,
+      .deterministic = flags.deterministic};
   return job;
 }
 

@@ -97,6 +97,10 @@ void RunFolder::add_metrics(std::string_view line) {
   write_all(metrics_, fmt::format("{}\n", line), out_ / kMetricsFile);
 }
 
+void RunFolder::write_profile(std::string_view rows) {
+  write_atomically(out_ / "profile.json", fmt::format("{}\n", rows));
+}
+
 void RunFolder::write_status(std::string_view status) {
   write_atomically(out_ / kStatusFile, fmt::format("{}\n", status));
 }

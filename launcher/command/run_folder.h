@@ -30,6 +30,8 @@ class RunFolder {
   // Both take one JSON object.
   void add_metrics(std::string_view line);
   void write_status(std::string_view status);
+  // A list of rows, as KernelTable gives it.
+  void write_profile(std::string_view rows);
 
  private:
   std::filesystem::path out_;

@@ -7,6 +7,7 @@
 #include <iostream>
 
 #include "core/error.h"
+#include "launcher/command/kernel_table.h"
 #include "launcher/command/model_job.h"
 #include "launcher/command/progress.h"
 #include "launcher/command/run_folder.h"
@@ -64,19 +65,25 @@ CheckedJob check_job(const JobFlags& flags, const fs::path& out) {
 class Run {
  public:
   // Takes the port, and then the folder. Neither leaves anything behind if it is refused.
-  Run(const CheckedJob& checked, const fs::path& out, int port)
+  Run(const CheckedJob& checked, const RunFlags& flags)
       : checked_(checked),
         job_(checked.job),
-        out_(out),
+        out_(flags.out),
         status_(checked.description, job_.steps, checked.costs),
-        hub_({checked.plan.devices(), port, [this] { return status_.to_json(); }}),
+        hub_({checked.plan.devices(), flags.port, [this] { return status_.to_json(); }}),
         signals_([this](const std::string& why) { hub_.fail(why); }),
-        folder_(out, hub_.endpoint(), checked.plan, status_.to_json()) {}
+        folder_(out_, hub_.endpoint(), checked.plan, status_.to_json()) {
+    if (flags.profile) profile_.emplace(data_of(checked.plan));
+  }
 
   // Whatever goes wrong from here on is the job's failure, and not bad input.
   int execute() {
     try {
       const int64_t step = train();
+      if (profile_ && profile_->timed()) {
+        std::cout << profile_->to_text() << '\n';
+        folder_.write_profile(profile_->to_json());
+      }
       const std::string checkpoint = checkpoint_folder(out_, step);
       if (step == job_.steps) {
         enter(RunPhase::kDone);
@@ -129,7 +136,9 @@ class Run {
       const Clock::duration took = Clock::now() - last_end;
       last_end += took;
       const int64_t horizon = std::min(job_.steps, step + (took < kShortStep ? 2 : 1));
-      while (started < horizon && signals_.received().empty()) coordinator.start_step(++started);
+      while (started < horizon && signals_.received().empty())
+        coordinator.start_step({.step = ++started, .profile = profile_.has_value()});
+      if (profile_ && step > 1) profile_->add(report);
       progress.show(record(std::move(report), took));
     }
     return started;
@@ -173,22 +182,27 @@ class Run {
   StopSignals signals_;
   RunFolder folder_;
   Clock::time_point next_status_;
+  std::optional<KernelTable> profile_;
 };
 
 }  // namespace
 
-int train_command(const JobFlags& flags, fs::path out, int port) {
+int train_command(const JobFlags& flags, RunFlags run_flags) {
+  if (run_flags.profile && flags.steps == 1) {
+    throw ValueError("--profile times the steps after the first, so it needs --steps of 2 or more");
+  }
+  std::string& out = run_flags.out;
   if (out.empty()) {
     out = fmt::format("runs/{}-{:%Y%m%d-%H%M%S}", fs::path(flags.model).stem().string(),
                       fmt::localtime(std::time(nullptr)));
   }
   const CheckedJob checked = check_job(flags, out);
-  Run run(checked, out, port);
+  Run run(checked, run_flags);
   std::signal(SIGPIPE, SIG_IGN);  // The run outlasts whoever reads its progress.
   for (const std::string& warning : checked.plan.warnings()) {
     std::cerr << "shardwright: warning: " << warning << '\n';
   }
-  std::cout << fmt::format("Training {}\nThe run is in {}\n", checked.description, out.string())
+  std::cout << fmt::format("Training {}\nThe run is in {}\n", checked.description, out)
             << std::flush;
   return run.execute();
 }

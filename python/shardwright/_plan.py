@@ -137,6 +137,7 @@ def plan(
     device: Device | None = None,
     precision: str = "fp32",
     attention: str = "fused",
+    deterministic: bool = False,
     zero: int | None = None,
     memory: int | None = None,
 ) -> Plan:
@@ -145,6 +146,7 @@ def plan(
 
     `mode` is "semi_auto", "auto", "data_parallel" or "stand_alone"; `pipeline_schedule` is "1f1b"
     or "gpipe"; `precision` is "fp32", "bf16-mixed" or "fp64"; `attention` is "fused" or "unfused".
+    With `deterministic`, a GPU repeats its results bit for bit, as a CPU always does.
     With no `device`, the plan is for the CPU, and `sw.launch` plans again if it finds enough GPUs.
     What cannot be planned raises `sw.PlanError`.
     """
@@ -168,6 +170,7 @@ def plan(
         "cpu" if device is None else _checks.text(device, "device"),
         _checks.text(precision, "precision"),
         _checks.text(attention, "attention"),
+        _checks.flag(deterministic, "deterministic"),
     )
     handle = _core.plan([tensor._handle for tensor in wanted], options)
     for message in handle.warnings:

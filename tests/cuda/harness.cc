@@ -3,6 +3,7 @@
 #include <cmath>
 #include <functional>
 #include <random>
+#include <utility>
 
 #include "core/promotion.h"
 #include "kernels/cpu/thread_pool.h"
@@ -70,6 +71,29 @@ class Interpreted final : public Kernel {
   const Call& call_;
 };
 
+struct Tape final : Kernel {
+  void launch(const Operands& /*operands*/) override {
+    for (const auto& [kernel, operands] : launches) kernel->launch(operands);
+  }
+
+  std::vector<std::pair<Kernel*, Operands>> launches;
+};
+
+class Recordable final : public Kernel {
+ public:
+  Recordable(std::shared_ptr<Kernel> kernel, const std::shared_ptr<Tape>& tape)
+      : kernel_(std::move(kernel)), tape_(tape) {}
+
+  void launch(const Operands& operands) override {
+    if (!tape_) return kernel_->launch(operands);
+    tape_->launches.emplace_back(kernel_.get(), operands);
+  }
+
+ private:
+  std::shared_ptr<Kernel> kernel_;
+  const std::shared_ptr<Tape>& tape_;
+};
+
 class StandIn final : public Device {
  public:
   explicit StandIn(Runner runner) : runner_(runner) {}
@@ -81,11 +105,20 @@ class StandIn final : public Device {
     cpu_->download(to, from);
   }
   void synchronize() override {}
+  void mark_time() override { cpu_->mark_time(); }
+  std::vector<double> take_intervals() override { return cpu_->take_intervals(); }
+
+  // As on a GPU, a recording has the operands of the time when it was made.
+  std::shared_ptr<Kernel> record(const std::function<void()>& launches) override {
+    tape_ = std::make_shared<Tape>();
+    launches();
+    return std::exchange(tape_, nullptr);
+  }
 
   std::vector<std::shared_ptr<Kernel>> prepare(std::span<const Call* const> calls) override {
     std::vector<std::shared_ptr<Kernel>> kernels(calls.size());
     ThreadPool(runner_ == Runner::kEmulator ? 2 : 1).run(std::ssize(calls), [&](int64_t i, int) {
-      kernels[i] = make_kernel(*calls[i]);
+      kernels[i] = std::make_shared<Recordable>(make_kernel(*calls[i]), tape_);
     });
     return kernels;
   }
@@ -99,6 +132,7 @@ class StandIn final : public Device {
   }
 
   Runner runner_;
+  std::shared_ptr<Tape> tape_;  // While recording.
   std::unique_ptr<Device> cpu_ = make_reference_device();
 };
 

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "core/error.h"
+#include "kernels/tuning.h"
 #include "tests/kernels/generated_cases.h"
 #include "tests/kernels/generated_harness.h"
 #include "tests/kernels/scoped_variable.h"
@@ -107,6 +108,18 @@ TEST_F(Cache, ADamagedEntryIsProducedAgain) {
   fs::remove(entry("whole"));
   EXPECT_EQ(first_line(entry("whole")), "whole");
   EXPECT_EQ(productions(), 4);
+}
+
+TEST_F(Cache, KeepsTheFastestWayThatWorks) {
+  using Times = std::vector<std::optional<double>>;
+  const auto fastest = [](const std::string& key, const Times& times) {
+    return fastest_way(key, times.size(), [&](size_t way) { return times[way]; });
+  };
+  EXPECT_EQ(fastest("a", {3, std::nullopt, 1, 2}), 2);
+  EXPECT_EQ(fastest("a", {1, 2, 3, 4}), 2) << "a later worker must choose alike";
+  EXPECT_EQ(fastest("b", {1, 0.99}), 0) << "noise must not overrule the library";
+  EXPECT_EQ(fastest("c", {std::nullopt, 5}), 1);
+  EXPECT_EQ(fastest("d", {std::nullopt, std::nullopt}), 0);
 }
 
 TEST_F(Cache, AFailedProducerLeavesNoEntry) {

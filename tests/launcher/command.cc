@@ -97,7 +97,10 @@ Words Training::arguments(Variables flags) {
                 {"--global-batch", "12"},
                 {"--seq", "8"}});
   Words words = {"train"};
-  for (const auto& [flag, value] : flags) words.insert(words.end(), {flag, value});
+  for (const auto& [flag, value] : flags) {
+    words.push_back(flag);
+    if (!value.empty()) words.push_back(value);
+  }
   return words;
 }
 

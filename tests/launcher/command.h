@@ -65,6 +65,7 @@ Json run_for_json(const Words& arguments);
 class Training {
  public:
   // `flags` follow these, and may replace them: gpt2-mini on the CPU, 12 x 8 tokens of `prose`.
+  // A switch has an empty value.
   explicit Training(const Variables& flags, const Variables& environment = {});
 
   static Words arguments(Variables flags);

@@ -4,6 +4,7 @@
 #include "core/module.h"
 #include "kernels/cuda/compile.h"
 #include "kernels/cuda/module.h"
+#include "kernels/cuda/resources.h"
 #include "kernels/cuda/source.h"
 #include "tests/cuda/library_calls.h"
 #include "tests/cuda/model_calls.h"
@@ -39,6 +40,24 @@ TEST(Nvrtc, CompilesEveryKernelOfGpt2At124M) { expect_compiled(distinct_kernels(
 TEST(Nvrtc, CompilesEveryKernelOfLlamaMini) { expect_compiled(distinct_kernels("llama-mini")); }
 TEST(Nvrtc, CompilesScatterAdds) { expect_compiled(scatter_adds()); }
 TEST(Nvrtc, CompilesCopies) { expect_compiled(copies()); }
+
+TEST(Nvrtc, LargeKernelsStayInRegistersAndMoveSixteenBytesAtATime) {
+  int checked = 0;
+  for (const char* preset : {"gpt2-124m", "llama-1b"}) {
+    for (const Call& call : distinct_kernels(preset)) {
+      // One with no input draws first weights.
+      if (call.kind != CallKind::kGenerated || call.inputs.empty() || memory_bytes(call) < 64 << 20)
+        continue;
+      const CudaSource source = cuda_source(call);
+      Resources used = resources_of(source.text, kHopper).at(source.launches[0].entry);
+      EXPECT_GT(used.registers, 0) << call.name;
+      EXPECT_EQ(used.stack_bytes, 0) << call.name;
+      EXPECT_GT(used.accesses[16], 0) << call.name;
+      ++checked;
+    }
+  }
+  EXPECT_GE(checked, 20);
+}
 
 TEST(Nvrtc, CompilesEveryOperationInEveryType) {
   std::vector<Call> calls;

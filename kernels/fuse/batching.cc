@@ -1,0 +1,87 @@
+// Makes one launch of equal steps on different tensors, such as the updates of all the biases.
+#include <algorithm>
+
+#include "kernels/fuse/builder.h"
+#include "kernels/fuse/call_memo.h"
+#include "kernels/fuse/nest.h"
+#include "kernels/fuse/steps.h"
+
+namespace shardwright::internal::fuse {
+namespace {
+
+// A thread loads a pack of every operand before it stores any, and has only so many registers.
+constexpr size_t kMostTensors = 42;
+constexpr size_t kMostTerms = 1024;
+// Beside moving this much, a launch costs nothing.
+constexpr int64_t kMostBytes = int64_t{256} << 20;
+
+struct Batch {
+  Call form;  // With no name, and buffers numbered from 0.
+  std::vector<int> members;
+};
+
+size_t most_members(const Call& call) {
+  const auto tensors_in = [](const std::vector<View>& views) {
+    return std::count_if(views.begin(), views.end(),
+                         [](const View& view) { return element_count(view.shape) > 1; });
+  };
+  // A partial result takes registers as a pack does.
+  const size_t tensors = tensors_in(call.inputs) + call.outputs.size();
+  const auto by_bytes = static_cast<size_t>(kMostBytes / std::max<int64_t>(memory_bytes(call), 1));
+  return std::min({kMostTensors / tensors, kMostTerms / call.body.terms.size(), by_bytes});
+}
+
+// Running such a step early keeps little alive that would not be anyway.
+bool may_run_early(const Steps& steps, const Step& step) {
+  const std::vector<View>& outputs = step.call.outputs;
+  return step.generated() && step.role != Role::kInit && !nest_of(step.call).irregular &&
+         std::all_of(outputs.begin(), outputs.end(), [&](const View& view) {
+           return steps.kept[view.buffer] || element_count(view.shape) == 1;
+         });
+}
+
+Call merged(const Steps& steps, const Batch& batch) {
+  CallBuilder builder(batch.form.body.extents);
+  std::string name;
+  for (int member : batch.members) {
+    builder.append(steps.list[member].call, builder.indices());
+    add_name(name, steps.list[member].call.name);
+  }
+  return builder.finish(name);
+}
+
+}  // namespace
+
+void batch_steps(Steps& steps) {
+  const std::vector<int> writer = writers(steps);
+  std::vector<Batch> batches;
+  Memo<Call, size_t> newest;  // For each form, its last batch.
+  for (int step = 0; step < std::ssize(steps.list); ++step) {
+    const Call& call = steps.list[step].call;
+    if (!may_run_early(steps, steps.list[step])) continue;
+    Call form{.inputs = call.inputs, .outputs = call.outputs, .body = call.body};
+    renumber_buffers(form);
+    const Hash hash = hash_of(form);
+    const auto has_room = [&](const Batch& batch) {
+      return batch.members.size() < most_members(form) &&
+             std::all_of(call.inputs.begin(), call.inputs.end(), [&](const View& view) {
+               return writer[view.buffer] < batch.members[0] || writer[view.buffer] == step;
+             });
+    };
+    if (const size_t* open = newest.find(hash, form); open && has_room(batches[*open])) {
+      batches[*open].members.push_back(step);
+    } else {
+      newest.keep(hash, form, batches.size());
+      batches.push_back({std::move(form), {step}});
+    }
+  }
+  // The other members are left with no outputs, and so are dropped.
+  for (const Batch& batch : batches) {
+    if (batch.members.size() == 1) continue;
+    Call call = merged(steps, batch);
+    for (int member : batch.members) steps.list[member].call = {};
+    steps.list[batch.members[0]].call = std::move(call);
+  }
+}
+
+}  // namespace shardwright::internal::fuse

@@ -1,0 +1,131 @@
+// What a GPU's step launches and moves, on a model that is no preset.
+#include <fmt/format.h>
+
+#include "core/graph.h"
+#include "core/ops.h"
+#include "parallel/planned.h"
+#include "runtime/local_job.h"
+#include "runtime/replay.h"
+#include "tests/cuda/harness.h"
+#include "tests/cuda/model_calls.h"
+
+namespace shardwright::internal {
+namespace {
+
+using testing::SizeIs;
+
+constexpr int64_t kRows = 4096;
+constexpr int64_t kWidth = 64;
+constexpr int64_t kClasses = 40000;
+
+const Program& program_of(const Plan& plan) { return PlanAccess::get(plan).data->program_of(0); }
+
+Plan classifier(int layers, int micro_batches = 1) {
+  const Graph graph;
+  Tensor x = graph.input("x", {kRows, kWidth});
+  for (int layer = 0; layer < layers; ++layer) {
+    x = ops::relu(ops::matmul(
+        x, graph.parameter(fmt::format("w{}", layer), {kWidth, kWidth}, init::normal(0.1))));
+  }
+  const Tensor logits = ops::matmul(x, graph.parameter("head", {kWidth, kClasses}, init::zeros()));
+  return plan(ops::cross_entropy(logits, graph.input("labels", {kRows}, DType::kInt32)),
+              {.optimizer = optim::AdamW{},
+               .clip_norm = 1,
+               .num_micro_batches = micro_batches,
+               .device = DeviceKind::kCuda,
+               .precision = Precision::kBf16Mixed});
+}
+
+int launches_in(const Plan& plan, Phase phase) {
+  int count = 0;
+  for (const Task& task : program_of(plan).tasks)
+    count += task.phase == phase ? static_cast<int>(task.instructions.size()) : 0;
+  return count;
+}
+
+TEST(Traffic, CrossEntropyAndItsGradientAreOneKernelThatOverwritesTheLogits) {
+  for (const int micro_batches : {1, 4}) {
+    const Plan step = classifier(2, micro_batches);
+    const int64_t logits_bytes = kRows / micro_batches * kClasses * 2;
+    std::vector<Call> large;
+    for (const Call& call : program_of(step).calls) {
+      if (matrix_flops(call) == 0 && memory_bytes(call) >= logits_bytes) large.push_back(call);
+    }
+    ASSERT_THAT(large, SizeIs(1));
+    EXPECT_LT(memory_bytes(large[0]), 2.01 * logits_bytes);
+    // A weight has two moments, a gradient and a bfloat16 copy.
+    EXPECT_LT(step.peak_bytes(), 1.1 * logits_bytes + 18 * kWidth * kClasses);
+  }
+}
+
+TEST(Traffic, EqualLayersShareTheOptimizersLaunches) {
+  const Plan few = classifier(1);
+  const Plan many = classifier(18);
+  EXPECT_LE(launches_in(many, Phase::kUpdate), launches_in(few, Phase::kUpdate) + 2);
+  EXPECT_LE(launches_in(many, Phase::kEpilogue), launches_in(few, Phase::kEpilogue) + 1);
+}
+
+TEST(Traffic, ADeterministicPlanTellsEveryLibraryCallAndKeepsRoomForTheScores) {
+  const models::Config config = models::preset("gpt2-mini");
+  for (const bool deterministic : {false, true}) {
+    const Plan step = plan(models::build(config).loss, {.optimizer = optim::AdamW{},
+                                                        .device = DeviceKind::kCuda,
+                                                        .precision = Precision::kBf16Mixed,
+                                                        .deterministic = deterministic});
+    for (const Call& call : program_of(step).calls) {
+      EXPECT_EQ(has_flag(call, "deterministic"), deterministic && matrix_flops(call) > 0);
+      if (call.kind != CallKind::kAttentionGrad) continue;
+      const int64_t heads = config.batch * config.heads;
+      const int64_t sums = (1 << 20) + 4 * heads * config.seq * (2 * 64 + 2);
+      EXPECT_EQ(call.workspace_bytes - sums,
+                deterministic ? 2 * heads * config.seq * config.seq : 0);
+    }
+  }
+}
+
+TEST(Replay, RunsEachStretchBetweenTransfersAsOneFromTheSecondTime) {
+  struct Idle final : Kernel {
+    void launch(const Operands& /*operands*/) override {}
+  } kernel;
+  Exchange exchange;
+  const Launch launch{.kernel = &kernel, .matrix_flops = 10};
+  const std::vector<Step> steps = {launch,          launch, launch, Start{&exchange}, launch,
+                                   Wait{&exchange}, launch, launch, launch,           launch};
+  const auto flops_in = [](const std::vector<Step>& list) {
+    std::vector<int64_t> flops;
+    for (const Step& step : list)
+      flops.push_back(step.index() == 0 ? std::get<Launch>(step).matrix_flops : 0);
+    return flops;
+  };
+  const std::unique_ptr<Device> device = make_device(Runner::kInterpreter);
+  Replay replay(steps, *device);
+  EXPECT_EQ(&replay.next(), &steps);
+  for (int run = 0; run < 2; ++run)
+    EXPECT_THAT(flops_in(replay.next()), testing::ElementsAre(30, 0, 10, 0, 40));
+}
+
+class LargeLogits : public OnRunner {};
+INSTANTIATE_TEST_SUITE_P(, LargeLogits, testing::Values(Runner::kGpu), runner_name);
+
+// Logits [48, 1024, 50257] have more than 2^31 elements.
+TEST_P(LargeLogits, TheLastRowsLossIsThatOfTheRowAlone) {
+  const auto last_loss = [](int64_t batch, int64_t seq) {
+    const Graph graph;
+    const Tensor logits = ops::matmul(graph.input("x", {batch, seq, 8}),
+                                      graph.parameter("w", {8, 50257}, init::normal(1)));
+    const Tensor targets = graph.input("targets", {batch, seq}, DType::kInt32);
+    const Tensor losses = ops::CrossEntropy(-100, "none")(logits, targets);
+    LocalJob job(plan(losses, {.device = DeviceKind::kCuda}),
+                 [] { return make_device(GetParam()); });
+    Arrays feeds = {{"x", Array(DType::kFloat32, {batch, seq, 8})},
+                    {"targets", Array(DType::kInt32, {batch, seq})}};
+    feeds["x"].set(batch * seq * 8 - 1, 2);
+    feeds["targets"].set(batch * seq - 1, 50256);
+    job.run(feeds);
+    return job.read(PortKind::kOutput).begin()->second.get(batch * seq - 1);
+  };
+  EXPECT_NEAR(last_loss(48, 1024), last_loss(1, 1), 1e-4);
+}
+
+}  // namespace
+}  // namespace shardwright::internal
