@@ -57,8 +57,9 @@ CallList expand_and_fuse(Ir graph, const std::vector<int>& outputs, const Target
     pass(steps);
     fuse::drop_unused(steps);
   };
-  for (const auto pass : {fuse::fold_epilogues, fuse::stack_in_place, fuse::repeat_cheap_steps,
-                          fuse::skip_copies, fuse::inline_unaligned_steps, fuse::group_steps}) {
+  for (const auto pass : {fuse::join_narrow_sums, fuse::fold_epilogues, fuse::stack_in_place,
+                          fuse::repeat_cheap_steps, fuse::skip_copies, fuse::inline_unaligned_steps,
+                          fuse::group_steps}) {
     apply(pass);
   }
   // A CPU pays nothing for a launch, and more for each kernel that it must compile.

@@ -47,6 +47,10 @@ TensorLayout output_layout(const Rule& rule, const Cut& cut, size_t slot) {
   return layout;
 }
 
+bool is_generated(const Node& node) {
+  return node.body && !node.op->is(kMatrix) && !node.op->is(kLookup) && node.op->name != "Product";
+}
+
 bool is_free(const Ir& ir, const Node& node) {
   return node.op->is(kFree) || (node.op->name == "Cast" && is_half(ir.type(node.inputs[0]).dtype) &&
                                 ir.type(node.outputs[0]).dtype == DType::kFloat32);

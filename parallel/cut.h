@@ -21,4 +21,7 @@ TensorLayout output_layout(const Rule& rule, const Cut& cut, size_t slot);
 // A view, a constant or a widening cast: made again wherever it is read, instead of being stored.
 bool is_free(const Ir& ir, const Node& node);
 
+// Whether its body becomes a generated kernel, and not a library's call.
+bool is_generated(const Node& node);
+
 }  // namespace shardwright::internal

@@ -10,14 +10,24 @@ namespace {
 constexpr Moment kForward{Phase::kForward};
 constexpr Moment kBackward{Phase::kBackward};
 
-bool may_advance(const Spread& spread, const SpreadNode& spread_node) {
-  const Node& node = spread_node.node;
-  const bool is_generated =
-      node.body && !node.op->is(kMatrix) && !node.op->is(kLookup) && node.op->name != "Product";
-  return (is_generated || spread_node.free) && !node.origin.recompute &&
-         node.op->overwritten.empty() &&
-         std::all_of(node.inputs.begin(), node.inputs.end(),
-                     [&](int input) { return spread.values[input].ready <= kForward; });
+// The first backward nodes of a stage that need only generated kernels, and nothing from outside.
+std::vector<int> opening_run(const Spread& spread, int stage) {
+  std::vector<int> run;
+  const auto is_at_hand = [&](int input) {
+    const SpreadValue& value = spread.values[input];
+    return value.ready <= kForward || std::binary_search(run.begin(), run.end(), value.node);
+  };
+  for (int n = 0; n < std::ssize(spread.nodes); ++n) {
+    const Node& node = spread.nodes[n].node;
+    if (node.origin.stage != stage || spread.nodes[n].moment != kBackward) continue;
+    if (!(is_generated(node) || spread.nodes[n].free) || node.origin.recompute ||
+        !node.op->overwritten.empty() ||
+        !std::all_of(node.inputs.begin(), node.inputs.end(), is_at_hand)) {
+      break;
+    }
+    run.push_back(n);
+  }
+  return run;
 }
 
 }  // namespace
@@ -26,12 +36,11 @@ void advance_loss_gradient(Spread& spread) {
   const auto loss = std::find_if(spread.ports.begin(), spread.ports.end(),
                                  [](const SpreadPort& port) { return port.name == kLossOutput; });
   if (loss == spread.ports.end()) return;
-  const int stage = spread.values[loss->value].stage;
-  for (SpreadNode& node : spread.nodes) {
-    if (node.node.origin.stage != stage || node.moment != kBackward) continue;
-    if (!may_advance(spread, node)) return;
-    node.moment = kForward;
-    for (int output : node.node.outputs)
+  std::vector<int> run = opening_run(spread, spread.values[loss->value].stage);
+  while (!run.empty() && spread.nodes[run.back()].node.origin.op != "CrossEntropy") run.pop_back();
+  for (int n : run) {
+    spread.nodes[n].moment = kForward;
+    for (int output : spread.nodes[n].node.outputs)
       spread.values[output].ready = std::min(spread.values[output].ready, kForward);
   }
 }

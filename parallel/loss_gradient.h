@@ -5,9 +5,9 @@
 
 namespace shardwright::internal {
 
-// On the loss's stage, moves the backward nodes that come before any product, transfer or
-// recomputed node into the forward task. A loss and its gradient can then be one kernel, which
-// reads the logits and writes over them.
+// Where the backward pass begins with a cross-entropy's gradient, with no product, transfer or
+// recomputed node before it, moves that into the forward task. The loss and its gradient can then
+// be one kernel, which reads the logits and writes over them.
 void advance_loss_gradient(Spread& spread);
 
 }  // namespace shardwright::internal

@@ -7,6 +7,7 @@
 
 #include "core/marks.h"
 #include "core/passes/passes.h"
+#include "parallel/cheap_values.h"
 #include "parallel/loss_gradient.h"
 #include "parallel/pins.h"
 #include "parallel/planned.h"
@@ -93,6 +94,7 @@ class Planner {
       advance(fit_beside(*planned_.side->host, *ir_, result_values(), assignment));
     }
     record_decisions(assignment);
+    flag_cheap_values(*ir_, assignment);
     if (std::any_of(ir_->nodes.begin(), ir_->nodes.end(),
                     [](const Node& node) { return node.origin.recompute; })) {
       Recomputed recomputed = add_recomputation(*ir_, assignment);

@@ -1,4 +1,5 @@
-// A matrix product as one tile for each thread, and each tile as one call to BLAS.
+// A matrix product as a few tiles for each thread, and each tile as one call to BLAS.
+#include <array>
 #include <functional>
 #include <numeric>
 
@@ -27,30 +28,68 @@ Grid squarest_grid(int64_t m, int64_t n, int64_t tiles) {
   return {std::min(best.rows, m), std::min(best.columns, n)};
 }
 
+struct Tile {
+  Range batches;
+  Range rows;
+  Range columns;
+};
+
+// Cores run at different speeds, as when other work shares one. So each thread's tile is cut again,
+// along its longer side, and the small pieces come last, for whichever threads are then free.
+std::vector<Tile> in_falling_sizes(const std::vector<Tile>& tiles) {
+  constexpr int64_t kWorthCutting = 384;
+  constexpr int64_t kVector = 16;
+  constexpr std::array<int64_t, 4> kEighths = {0, 5, 7, 8};
+  std::vector<Tile> pieces;
+  for (size_t round = 0; round + 1 < kEighths.size(); ++round) {
+    for (Tile tile : tiles) {
+      Range& side = tile.rows.size() >= tile.columns.size() ? tile.rows : tile.columns;
+      const auto end_of = [&](int64_t eighths) {
+        return side.end - side.size() * (8 - eighths) / 8 / kVector * kVector;
+      };
+      if (side.size() >= kWorthCutting) {
+        side = {round == 0 ? side.begin : end_of(kEighths[round]), end_of(kEighths[round + 1])};
+      } else if (round > 0) {
+        continue;
+      }
+      pieces.push_back(tile);
+    }
+  }
+  return pieces;
+}
+
+std::vector<Tile> tiles_of(const Shape& shape, int64_t threads) {
+  const int64_t runs = std::gcd(threads, shape[0]);
+  const Grid grid = squarest_grid(shape[1], shape[2], threads / runs);
+  std::vector<Tile> tiles;
+  for (int64_t i = 0; i < runs * grid.rows * grid.columns; ++i) {
+    tiles.push_back({part_of(shape[0], runs, i / grid.columns / grid.rows),
+                     part_of(shape[1], grid.rows, i / grid.columns % grid.rows),
+                     part_of(shape[2], grid.columns, i % grid.columns)});
+  }
+  return threads > 1 ? in_falling_sizes(tiles) : tiles;
+}
+
 template <typename T>
 class MatMul : public Kernel {
  public:
   MatMul(const Call& call, CpuContext& context)
       : call_(call), pool_(context.pool), accumulate_(has_flag(call, "accumulate")) {
     const Shape& shape = call.outputs[0].shape;
-    size_ = {shape[1], shape[2], call.inputs[0].shape[2]};
-    tasks_ = context.threads_for(element_count(shape) * size_.k / kProductsAnOperation);
-    grid_ = squarest_grid(size_.m, size_.n, tasks_ / std::gcd(tasks_, shape[0]));
-    tiles_ = shape[0] * grid_.rows * grid_.columns;
+    const int64_t products = element_count(shape) * call.inputs[0].shape[2];
+    tiles_ = tiles_of(shape, context.threads_for(products / kProductsAnOperation));
   }
 
   void launch(const Operands& operands) override {
-    pool_.run(tasks_, [&](int64_t task, int) {
-      const Range tiles = part_of(tiles_, tasks_, task);
-      for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) run_tile(operands, tile);
+    pool_.run(std::ssize(tiles_), [&](int64_t task, int) {
+      const Tile& tile = tiles_[task];
+      for (int64_t batch = tile.batches.begin; batch < tile.batches.end; ++batch)
+        run_tile(operands, batch, tile.rows, tile.columns);
     });
   }
 
  private:
-  void run_tile(const Operands& operands, int64_t tile) const {
-    const int64_t batch = tile / grid_.columns / grid_.rows;
-    const Range rows = part_of(size_.m, grid_.rows, tile / grid_.columns % grid_.rows);
-    const Range columns = part_of(size_.n, grid_.columns, tile % grid_.columns);
+  void run_tile(const Operands& operands, int64_t batch, Range rows, Range columns) const {
     const auto matrix = [&](std::byte* data, const View& view) {
       return Matrix<T>{reinterpret_cast<T*>(data) + batch * view.strides[0], view.strides[1],
                        view.strides[2]};
@@ -70,16 +109,14 @@ class MatMul : public Kernel {
         std::copy_n(bias, columns.size(), c.row(i));
       }
     }
-    multiply<T>({rows.size(), columns.size(), size_.k}, a, b, c, accumulate_ || biased);
+    multiply<T>({rows.size(), columns.size(), call_.inputs[0].shape[2]}, a, b, c,
+                accumulate_ || biased);
   }
 
   const Call& call_;
   ThreadPool& pool_;
   bool accumulate_;
-  ProductSize size_;
-  Grid grid_;
-  int64_t tasks_ = 0;
-  int64_t tiles_ = 0;
+  std::vector<Tile> tiles_;
 };
 
 }  // namespace

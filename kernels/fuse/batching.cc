@@ -9,8 +9,11 @@
 namespace shardwright::internal::fuse {
 namespace {
 
-// A thread loads a pack of every operand before it stores any, and has only so many registers.
-constexpr size_t kMostTensors = 42;
+// A thread loads a pack of every operand before it stores any. Large tensors leave it few enough
+// registers for several blocks to share a core, so that one's loads hide another's arithmetic.
+constexpr size_t kMostSmallTensors = 42;
+constexpr size_t kMostLargeTensors = 21;
+constexpr int64_t kSmallElements = 1 << 16;
 constexpr size_t kMostTerms = 1024;
 // Beside moving this much, a launch costs nothing.
 constexpr int64_t kMostBytes = int64_t{256} << 20;
@@ -28,7 +31,9 @@ size_t most_members(const Call& call) {
   // A partial result takes registers as a pack does.
   const size_t tensors = tensors_in(call.inputs) + call.outputs.size();
   const auto by_bytes = static_cast<size_t>(kMostBytes / std::max<int64_t>(memory_bytes(call), 1));
-  return std::min({kMostTensors / tensors, kMostTerms / call.body.terms.size(), by_bytes});
+  const bool small = element_count(call.body.extents) <= kSmallElements;
+  return std::min({(small ? kMostSmallTensors : kMostLargeTensors) / tensors,
+                   kMostTerms / call.body.terms.size(), by_bytes});
 }
 
 // Running such a step early keeps little alive that would not be anyway.
@@ -36,7 +41,7 @@ bool may_run_early(const Steps& steps, const Step& step) {
   const std::vector<View>& outputs = step.call.outputs;
   return step.generated() && step.role != Role::kInit && !nest_of(step.call).irregular &&
          std::all_of(outputs.begin(), outputs.end(), [&](const View& view) {
-           return steps.kept[view.buffer] || element_count(view.shape) == 1;
+           return steps.kept[view.buffer] || element_count(view.shape) <= kSmallElements;
          });
 }
 

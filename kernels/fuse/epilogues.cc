@@ -152,7 +152,7 @@ class Folder {
 }  // namespace
 
 void fold_epilogues(Steps& steps) {
-  Folder(steps).run({&Folder::into_accumulator, &Folder::as_bias});
+  Folder(steps).run({&Folder::into_accumulator, &Folder::as_bias, &Folder::as_rounded_bias});
 }
 
 void fold_lone_additions(Steps& steps) {

@@ -169,6 +169,29 @@ int64_t bytes_of(const View& view) { return element_count(view.shape) * size_of(
 
 }  // namespace
 
+void join_narrow_sums(Steps& steps) {
+  const std::vector<int> reads = read_counts(steps);
+  const std::vector<int> writer = writers(steps);
+  const auto is_narrow_product = [&](const View& view) {
+    return view.dtype == DType::kBFloat16 && writer[view.buffer] >= 0 &&
+           steps.list[writer[view.buffer]].call.kind == CallKind::kMatMul;
+  };
+  const auto last_code = [](const Call& call) {
+    return call.body.terms[call.body.stores[0].value].code;
+  };
+  inline_where(steps, [&](const Use& use) {
+    const Call& producer = steps.list[use.producer].call;
+    const View& result = producer.outputs[0];
+    const Code first = last_code(producer);
+    const Code second = last_code(steps.list[use.reader].call);
+    return !use.broadcast && result.dtype == DType::kFloat32 && !steps.kept[result.buffer] &&
+           reads[result.buffer] == 1 &&
+           std::any_of(producer.inputs.begin(), producer.inputs.end(), is_narrow_product) &&
+           ((first == Code::kCast && second == Code::kAdd) ||
+            (first == Code::kAdd && second == Code::kCast));
+  });
+}
+
 void repeat_cheap_steps(Steps& steps) {
   const std::vector<bool> stored = stored_anyway(steps);
   const std::vector<int> writer = writers(steps);

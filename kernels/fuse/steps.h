@@ -49,6 +49,9 @@ void drop_unused(Steps& steps);
 // One step or a few for each node, and none for a view.
 Steps expand(Ir graph, const std::vector<int>& outputs, const Target& target);
 
+// Makes one step of the widening of a bfloat16 product, an addition to it, and the rounding after.
+void join_narrow_sums(Steps& steps);
+
 // Moves the addition of a bias or to an accumulator into the library call before it.
 void fold_epilogues(Steps& steps);
 

@@ -58,6 +58,28 @@ TEST(Traffic, CrossEntropyAndItsGradientAreOneKernelThatOverwritesTheLogits) {
   }
 }
 
+TEST(Traffic, AGatedActivationMovesOnlyItsOperandsAndResults) {
+  constexpr int64_t kHidden = 2048;
+  constexpr int64_t kTensorBytes = 2 * kRows * kHidden;
+  const Graph graph;
+  const Tensor x = graph.input("x", {kRows, kWidth});
+  const auto project = [&](const std::string& name) {
+    return ops::matmul(x, graph.parameter(name, {kWidth, kHidden}, init::zeros())) +
+           graph.parameter(name + ".bias", {kHidden}, init::zeros());
+  };
+  const Tensor y = ops::matmul(ops::silu(project("gate")) * project("up"),
+                               graph.parameter("down", {kHidden, kWidth}, init::zeros()));
+  const Plan step = plan(
+      (y * y).mean(),
+      {.optimizer = optim::SGD{}, .device = DeviceKind::kCuda, .precision = Precision::kBf16Mixed});
+  std::vector<int64_t> tensors_moved;
+  for (const Call& call : program_of(step).calls) {
+    if (matrix_flops(call) == 0 && memory_bytes(call) >= kTensorBytes)
+      tensors_moved.push_back(memory_bytes(call) / kTensorBytes);
+  }
+  EXPECT_THAT(tensors_moved, testing::ElementsAre(3, 5));
+}
+
 TEST(Traffic, EqualLayersShareTheOptimizersLaunches) {
   const Plan few = classifier(1);
   const Plan many = classifier(18);

@@ -83,6 +83,17 @@ TEST(CpuLibrary, MatMulTilesCoverTheResultOnAnyNumberOfThreads) {
   for (int threads : {2, 3, 8}) expect_same_buffers(buffers.after(call, threads), alone, 1e-5);
 }
 
+TEST(CpuLibrary, LongTilesAreCutAgainWithNoGapOrOverlap) {
+  for (const auto& [m, n] : {std::pair(1001, 70), std::pair(70, 1001)}) {
+    Buffers buffers;
+    Call call{.kind = CallKind::kMatMul, .attrs = {{"accumulate", true}}};
+    call.inputs = {buffers.add(kF32, {1, m, 50}), buffers.add(kF32, {1, 50, n}),
+                   buffers.add(kF32, {n})};
+    call.outputs = {buffers.add(kF32, {1, m, n})};
+    expect_same_buffers(buffers.after(call, 2), buffers.after(call, 1), 1e-5);
+  }
+}
+
 TEST(CpuLibrary, RanksThatMultiplyAtOnceGetTheSameBits) {
   Buffers buffers;
   const Call call = large_product(buffers);

@@ -167,11 +167,12 @@ TEST_F(Fusion, ATiedTablesGradientsAreSummedInOneBuffer) {
   EXPECT_TRUE(attr<bool>(last.attrs, "accumulate"));
 }
 
-TEST_F(Fusion, AWideBiasIsRoundedOnlyToSaveAPass) {
+TEST_F(Fusion, AWideBiasIsRoundedIntoTheProductWhateverReadsTheSum) {
   const Tensor product = ops::matmul(input({3, 4}, kBf16), input({4, 5}, kBf16));
   const Tensor y = (product.astype(DType::kFloat32) + input({5})).astype(kBf16);
   EXPECT_EQ(kinds_of(checked({y}, {DeviceKind::kCuda}, 1e-2)), "generated matmul");
-  EXPECT_EQ(kinds_of(checked({ops::tanh(y)}, {DeviceKind::kCuda}, 1e-2)), "matmul generated");
+  EXPECT_EQ(kinds_of(checked({ops::tanh(y)}, {DeviceKind::kCuda}, 1e-2)),
+            "generated matmul generated");
 }
 
 TEST_F(Fusion, ACastThereAndBackIsNoCall) {

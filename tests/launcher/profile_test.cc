@@ -24,7 +24,7 @@ TEST(KernelTable, CountsWhatArithmeticGives) {
   constexpr double kParameters = 512 * kWidth + 4 * (12 * kWidth + 13) * kWidth + 2 * kWidth;
   const Json rows =
       run_for_json({"plan", "--model", "gpt2-mini", "--device", "cpu", "--kernels"}).at("kernels");
-  const Json up = {{"name", "blocks.*.mlp.up"}, {"kind", "matmul"}, {"phase", "forward"}};
+  const Json up = {{"name", "blocks.*.mlp.up, blocks.*.mlp.up_bias"}, {"phase", "forward"}};
   EXPECT_EQ(total(rows, "calls", up), 4);
   EXPECT_EQ(total(rows, "matrix_flops", up), 4 * 2 * kTokens * kWidth * 1024);
   EXPECT_EQ(total(rows, "bytes", up), 4 * 4 * (kTokens * (kWidth + 1024) + (kWidth + 1) * 1024));
