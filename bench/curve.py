@@ -29,7 +29,8 @@ def first_weights(trainer: Trainer) -> dict[str, Tensor]:
     for path in trainer.train(1, "--lr", "0").out.glob("checkpoints/*/*.safetensors"):
         file = np.memmap(path, mode="r")
         start = 8 + int(file[:8].view("<u8")[0])
-        for name, entry in json.loads(file[8:start].tobytes()).items():
+        for key, entry in json.loads(file[8:start].tobytes()).items():
+            name = key.partition("[")[0]
             if "shape" in entry and ":" not in name:
                 begin, end = entry["data_offsets"]
                 values = file[start + begin : start + end].view("<f4")

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -44,6 +45,13 @@ def build_and_plan(nodes: int, devices: int) -> sw.Plan:
     return sw.plan((x * x).mean(), sw.optim.AdamW(), devices=devices)
 
 
+def planning_seconds(nodes: int, devices: int) -> float:
+    """The median of three new processes. In one, only a small graph could reuse its memory."""
+    work = partial(build_and_plan, nodes, devices)
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        return statistics.median(pool.map(median_seconds, [work] * 3, [1] * 3))
+
+
 def step_seconds(devices: int) -> float:
     """All of a step that computes almost nothing, so it bounds what the call adds."""
     g = sw.Graph()
@@ -59,8 +67,7 @@ def main() -> None:
     for devices in (1, 2):
         print(f"job.step on {devices} worker(s): {step_seconds(devices) * 1000:.3f} ms", flush=True)
     for devices in (1, 8):
-        small = median_seconds(partial(build_and_plan, 10_000, devices), 3)
-        large = median_seconds(partial(build_and_plan, 100_000, devices), 1)
+        small, large = planning_seconds(10_000, devices), planning_seconds(100_000, devices)
         print(
             f"build and plan for {devices} device(s): 10,000 nodes {small:.2f} s, "
             f"100,000 nodes {large:.1f} s, {large / small:.1f} times as long",

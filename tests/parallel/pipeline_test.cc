@@ -44,7 +44,7 @@ TEST(Pipeline, FinishesWithSynchronousSends) {
 
 TEST(Pipeline, OneFOneBKeepsFewerMicroBatchesThanGPipe) {
   const auto peak = [](int micro_batches, PipelineSchedule schedule) {
-    const Chain chain(2, {micro_batches * 64, 1024}, 8);
+    const Chain chain(2, {micro_batches * 32, 1024}, 8);
     return static_cast<double>(plan(chain.loss, {.optimizer = optim::SGD{},
                                                  .devices = 2,
                                                  .num_micro_batches = micro_batches,
@@ -52,7 +52,7 @@ TEST(Pipeline, OneFOneBKeepsFewerMicroBatchesThanGPipe) {
                                    .peak_bytes());
   };
   // Only the input grows with the number of micro-batches.
-  const double input = 64 * 1024 * 4;
+  const double input = 32 * 1024 * 4;
   EXPECT_EQ(peak(16, PipelineSchedule::kOneFOneB) - peak(8, PipelineSchedule::kOneFOneB),
             8 * input);
   EXPECT_GT(peak(16, PipelineSchedule::kGPipe), 3 * peak(16, PipelineSchedule::kOneFOneB));
