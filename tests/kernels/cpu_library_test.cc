@@ -1,6 +1,7 @@
 // The CPU's library calls against plain loops, on operands large enough for several threads.
 #include <gmock/gmock.h>
 
+#include <numeric>
 #include <thread>
 
 #include "kernels/devices.h"

@@ -1,5 +1,6 @@
 #include "tests/kernels/fusion_harness.h"
 
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 #include <random>

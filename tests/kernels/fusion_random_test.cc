@@ -1,4 +1,5 @@
 // Random graphs of views, broadcasts, reductions, products and lookups, fused and by definition.
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 #include <cstdlib>

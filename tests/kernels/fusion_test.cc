@@ -1,4 +1,5 @@
 // Which calls small graphs become. Every list is also run, and compared with the graph's nodes.
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 #include "core/graph.h"

@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include <numeric>
+
 #include "core/error.h"
 
 namespace shardwright::internal {

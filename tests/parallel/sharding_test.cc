@@ -20,7 +20,7 @@ std::vector<std::string> kinds_in(const Plan& plan, std::string_view phase = "fo
 }
 
 struct Product {
-  Product(const Strategy& in, const Strategy& out = {})
+  explicit Product(const Strategy& in, const Strategy& out = {})
       : y(ops::MatMul().shard(in, out).set_prim_instance_name("up")(x, w)) {}
 
   Plan on(int devices) const { return plan(y, {.devices = devices}); }
