@@ -87,13 +87,18 @@ std::ostream& operator<<(std::ostream& stream, const Plan& plan) {
   return stream << plan.to_string();
 }
 
-Plan plan(const std::vector<Tensor>& outputs, const PlanOptions& options) {
+const std::shared_ptr<internal::Ir>& internal::graph_of(const std::vector<Tensor>& outputs) {
   if (outputs.empty()) throw ValueError("a plan needs at least one output");
   const std::shared_ptr<internal::Ir>& graph = TensorAccess::ir(outputs[0]);
   for (const Tensor& output : outputs) {
     if (TensorAccess::ir(output) != graph)
       throw ValueError("a plan's outputs must belong to one graph");
   }
+  return graph;
+}
+
+Plan plan(const std::vector<Tensor>& outputs, const PlanOptions& options) {
+  const std::shared_ptr<internal::Ir>& graph = internal::graph_of(outputs);
   return internal::make_plan(internal::snapshot(graph), internal::values_of(outputs), options,
                              graph);
 }

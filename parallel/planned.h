@@ -35,6 +35,7 @@ struct Side {
 struct Planned {
   PlanOptions options;
   std::optional<Side> side;
+  bool one_stage = false;  // Whether all marked stages share all the devices.
   // What workers get. Output i of the plan is the kOutput port named output_name(i).
   std::shared_ptr<const PlanData> data;
   // The user's graph and marks as they were. Its `arrays` are the parameters that the plan does
@@ -54,10 +55,18 @@ struct Planned {
 
 inline std::string output_name(size_t index) { return "$output" + std::to_string(index); }
 
+// The graph of a plan's outputs, which must be at least one, and all of that graph.
+const std::shared_ptr<Ir>& graph_of(const std::vector<Tensor>& outputs);
+
 // Plans a graph whose marks no longer change.
 Plan make_plan(std::shared_ptr<const Ir> graph, std::vector<int> outputs,
                const PlanOptions& options, std::weak_ptr<const Ir> live_graph = {},
                std::optional<Side> side = std::nullopt);
+
+// The plan behind `forward`, with no optimizer. Where the devices cannot be shared out among the
+// stages as the marks need, every stage runs on all of them.
+Plan make_forward_plan(const std::shared_ptr<const Ir>& graph, const std::vector<int>& outputs,
+                       PlanOptions options);
 
 struct PlanAccess {
   static Plan make(std::shared_ptr<const Planned> planned) { return Plan(std::move(planned)); }

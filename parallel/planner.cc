@@ -66,8 +66,7 @@ class Planner {
     PlanData data{.device = options_.device, .micro_batches = options_.num_micro_batches};
     begin(simplify(*planned_.graph, planned_.outputs, training_));
     apply_mode();
-    const int stages = planned_.side ? static_cast<int>(planned_.side->host->stages.size())
-                                     : count_stages(*ir_, options_.devices);
+    const int stages = stage_count();
     data.stage_ranks = options_.devices / stages;
     if (stages > 1 || planned_.side) {
       advance(assign_stages(*ir_));
@@ -151,6 +150,13 @@ class Planner {
         options_.mode == Mode::kDataParallel ? "data_parallel" : "stand_alone"));
   }
 
+  int stage_count() const {
+    if (planned_.side) return static_cast<int>(planned_.side->host->stages.size());
+    if (!planned_.one_stage) return count_stages(*ir_, options_.devices);
+    check_stages(*ir_);
+    return 1;
+  }
+
   void add_training() {
     const int loss = results_[0].value;
     const std::vector<Gradient> gradients = differentiate(ir_, loss);
@@ -226,21 +232,34 @@ class Planner {
   std::vector<bool> folded_;   // For each of the user's nodes.
 };
 
+Plan fulfil(Planned request) {
+  check_request(*request.graph, request.outputs, request.options);
+  if (request.options.mode == Mode::kStandAlone) request.options.devices = 1;
+  auto planned = std::make_shared<Planned>(std::move(request));
+  Planner(*planned).run();
+  return PlanAccess::make(std::move(planned));
+}
+
 }  // namespace
 
 Plan make_plan(std::shared_ptr<const Ir> graph, std::vector<int> outputs,
                const PlanOptions& options, std::weak_ptr<const Ir> live_graph,
                std::optional<Side> side) {
-  check_request(*graph, outputs, options);
-  auto planned = std::make_shared<Planned>();
-  planned->options = options;
-  if (options.mode == Mode::kStandAlone) planned->options.devices = 1;
-  planned->graph = std::move(graph);
-  planned->live_graph = std::move(live_graph);
-  planned->outputs = std::move(outputs);
-  planned->side = std::move(side);
-  Planner(*planned).run();
-  return PlanAccess::make(std::move(planned));
+  return fulfil({.options = options,
+                 .side = std::move(side),
+                 .graph = std::move(graph),
+                 .live_graph = std::move(live_graph),
+                 .outputs = std::move(outputs)});
+}
+
+Plan make_forward_plan(const std::shared_ptr<const Ir>& graph, const std::vector<int>& outputs,
+                       PlanOptions options) {
+  options.optimizer.reset();
+  try {
+    return make_plan(graph, outputs, options);
+  } catch (const DevicesDoNotFit&) {
+    return fulfil({.options = options, .one_stage = true, .graph = graph, .outputs = outputs});
+  }
 }
 
 }  // namespace shardwright::internal

@@ -73,9 +73,8 @@ StageSets stages_of_nodes(const Ir& ir) {
   return follow_users(ir, anchors, fallback);
 }
 
-}  // namespace
-
-int count_stages(const Ir& ir, int devices) {
+// The first node that is marked for each stage.
+std::map<int, const Node*> marked_stages(const Ir& ir) {
   std::map<int, const Node*> used;
   for (const Node& node : ir.nodes) {
     if (marked_stage(node) >= 0) used.emplace(marked_stage(node), &node);
@@ -90,8 +89,21 @@ int count_stages(const Ir& ir, int devices) {
     }
     ++count;
   }
+  return used;
+}
+
+}  // namespace
+
+void check_stages(const Ir& ir) {
+  marked_stages(ir);
+  find_anchors(ir);
+}
+
+int count_stages(const Ir& ir, int devices) {
+  const std::map<int, const Node*> used = marked_stages(ir);
+  const int count = static_cast<int>(used.size());
   if (count > 0 && devices % count != 0) {
-    throw PlanError(fmt::format(
+    throw DevicesDoNotFit(fmt::format(
         "{}: its stage makes {} stages, which cannot have equal shares of {} device(s). Plan for a "
         "multiple of {} devices.",
         describe(used.rbegin()->second->origin), count, devices, count));

@@ -5,6 +5,15 @@
 
 namespace shardwright::internal {
 
+// The marks are sound, but a stage's share of the devices does not suit them.
+class DevicesDoNotFit : public PlanError {
+ public:
+  using PlanError::PlanError;
+};
+
+// Refuses `set_stage` marks that no number of devices could run.
+void check_stages(const Ir& ir);
+
 // The number of stages that the `set_stage` marks ask for. They must leave none empty, and the
 // devices must divide among them.
 int count_stages(const Ir& ir, int devices);

@@ -8,6 +8,7 @@
 #include "core/marks.h"
 #include "core/op.h"
 #include "parallel/factors.h"
+#include "parallel/stages.h"
 
 namespace shardwright::internal {
 namespace {
@@ -18,8 +19,9 @@ class Reading {
   Reading(const Node& node, const Strategy& strategy, int ranks, const char* what)
       : node_(node), strategy_(strategy), ranks_(ranks), what_(what) {}
 
+  template <typename Refusal = PlanError>
   [[noreturn]] void fail(const std::string& why) const {
-    throw PlanError(
+    throw Refusal(
         fmt::format("{}: the {} {} {}", describe(node_.origin), what_, to_string(strategy_), why));
   }
 
@@ -57,7 +59,7 @@ class Reading {
     if (open != sizes.end()) *open = 1;
     const double needed = std::accumulate(sizes.begin(), sizes.end(), 1.0, std::multiplies<>());
     if (needed > ranks_ || ranks_ % static_cast<int64_t>(needed) != 0) {
-      fail(fmt::format(
+      fail<DevicesDoNotFit>(fmt::format(
           "needs {} devices, but its stage has {}. The product of its cuts must divide {}.", needed,
           ranks_, ranks_));
     }

@@ -9,8 +9,6 @@
 namespace shardwright::python {
 namespace {
 
-using internal::TensorAccess;
-
 DeviceKind device_named(std::string_view name) {
   return choose<DeviceKind>("the device", name,
                             {{"cpu", DeviceKind::kCpu}, {"cuda", DeviceKind::kCuda}});
@@ -45,16 +43,16 @@ void make_options(PlanOptions* self, const std::optional<Optimizer>& optimizer, 
 
 // As `plan`, but only the snapshot, which reads the graph, is taken with the GIL.
 Plan plan_outputs(const std::vector<Tensor>& outputs, const PlanOptions& options) {
-  if (outputs.empty()) throw ValueError("a plan needs at least one output");
-  const std::shared_ptr<internal::Ir>& live = TensorAccess::ir(outputs[0]);
-  for (const Tensor& output : outputs) {
-    if (TensorAccess::ir(output) != live) {
-      throw ValueError("a plan's outputs must belong to one graph");
-    }
-  }
+  const std::shared_ptr<internal::Ir>& live = internal::graph_of(outputs);
   const std::shared_ptr<const internal::Ir> graph = internal::snapshot(live);
   return without_gil(
       [&] { return internal::make_plan(graph, internal::values_of(outputs), options, live); });
+}
+
+Plan plan_forward(const std::vector<Tensor>& outputs, const PlanOptions& options) {
+  const std::shared_ptr<const internal::Ir> graph = internal::snapshot(internal::graph_of(outputs));
+  return without_gil(
+      [&] { return internal::make_forward_plan(graph, internal::values_of(outputs), options); });
 }
 
 // The same graph and marks for another kind of device.
@@ -109,6 +107,7 @@ void bind_plans(nb::module_& module) {
         return without_gil([&] { return forward(self, feeds, poll_signals); });
       });
   module.def("plan", plan_outputs);
+  module.def("plan_forward", plan_forward);
   module.def("gpu_count", [] { return without_gil(internal::cuda_device_count); });
 }
 

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <limits>
 
+#include "core/marks.h"
+#include "core/op.h"
 #include "kernels/devices.h"
 #include "parallel/planned.h"
 #include "runtime/compare.h"
@@ -110,14 +112,13 @@ Verification verify(const Plan& plan, const Arrays& feeds, int steps,
 }
 
 std::vector<Array> forward(const std::vector<Tensor>& outputs, const Arrays& feeds, int devices) {
-  return forward(plan(outputs, {.devices = devices}), feeds);
+  return forward(outputs, feeds, PlanOptions{.devices = devices});
 }
 
 std::vector<Array> forward(const std::vector<Tensor>& outputs, const Arrays& feeds,
                            const PlanOptions& options) {
-  PlanOptions untrained = options;
-  untrained.optimizer.reset();
-  return forward(plan(outputs, untrained), feeds);
+  const auto graph = internal::snapshot(internal::graph_of(outputs));
+  return forward(internal::make_forward_plan(graph, internal::values_of(outputs), options), feeds);
 }
 
 std::vector<Array> forward(const Plan& plan, const Arrays& feeds,

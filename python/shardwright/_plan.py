@@ -125,6 +125,44 @@ def named_tensors(graph: Graph, given: object, what: str) -> list[_core.Tensor]:
     return [tensor._handle for tensor in tensors(found, what)]
 
 
+def _options(
+    optimizer: object,
+    *,
+    clip_norm: object,
+    devices: object,
+    num_micro_batches: object,
+    mode: object,
+    pipeline_schedule: object,
+    device: object,
+    precision: object,
+    attention: object,
+    deterministic: object,
+    zero: object,
+    memory: object,
+) -> _core.PlanOptions:
+    if not isinstance(optimizer, optim.SGD | optim.AdamW | None):
+        _checks.refuse(optimizer, "optimizer", "a sw.optim.SGD or a sw.optim.AdamW")
+    if zero is not None and _checks.integer(zero, "zero") != 0:
+        raise ValueError(f"zero={zero} is not supported: this release has only zero=0")
+    if memory is not None:
+        raise ValueError(
+            "memory= is not supported: this release does not search for a plan that fits. "
+            "Compare plan.peak_bytes with the device's memory"
+        )
+    return _core.PlanOptions(
+        None if optimizer is None else optimizer._to_core(),
+        0 if clip_norm is None else _checks.real(clip_norm, "clip_norm"),
+        _checks.integer(devices, "devices", 32),
+        _checks.integer(num_micro_batches, "num_micro_batches", 32),
+        _checks.text(mode, "mode"),
+        _checks.text(pipeline_schedule, "pipeline_schedule"),
+        "cpu" if device is None else _checks.text(device, "device"),
+        _checks.text(precision, "precision"),
+        _checks.text(attention, "attention"),
+        _checks.flag(deterministic, "deterministic"),
+    )
+
+
 def plan(
     outputs: Tensor | Sequence[Tensor],
     optimizer: optim.SGD | optim.AdamW | None = None,
@@ -151,26 +189,19 @@ def plan(
     What cannot be planned raises `sw.PlanError`.
     """
     wanted = tensors(outputs, "the outputs")
-    if not isinstance(optimizer, optim.SGD | optim.AdamW | None):
-        _checks.refuse(optimizer, "optimizer", "a sw.optim.SGD or a sw.optim.AdamW")
-    if zero is not None and _checks.integer(zero, "zero") != 0:
-        raise ValueError(f"zero={zero} is not supported: this release has only zero=0")
-    if memory is not None:
-        raise ValueError(
-            "memory= is not supported: this release does not search for a plan that fits. "
-            "Compare plan.peak_bytes with the device's memory"
-        )
-    options = _core.PlanOptions(
-        None if optimizer is None else optimizer._to_core(),
-        0 if clip_norm is None else _checks.real(clip_norm, "clip_norm"),
-        _checks.integer(devices, "devices", 32),
-        _checks.integer(num_micro_batches, "num_micro_batches", 32),
-        _checks.text(mode, "mode"),
-        _checks.text(pipeline_schedule, "pipeline_schedule"),
-        "cpu" if device is None else _checks.text(device, "device"),
-        _checks.text(precision, "precision"),
-        _checks.text(attention, "attention"),
-        _checks.flag(deterministic, "deterministic"),
+    options = _options(
+        optimizer,
+        clip_norm=clip_norm,
+        devices=devices,
+        num_micro_batches=num_micro_batches,
+        mode=mode,
+        pipeline_schedule=pipeline_schedule,
+        device=device,
+        precision=precision,
+        attention=attention,
+        deterministic=deterministic,
+        zero=zero,
+        memory=memory,
     )
     handle = _core.plan([tensor._handle for tensor in wanted], options)
     for message in handle.warnings:
@@ -191,8 +222,15 @@ def forward(
 ) -> NDArray | list[NDArray]:
     """Computes a tensor, or a list of them, with dropout off. Ranks are threads.
 
-    `options` are those of `plan`. The device is the CPU, unless it is one GPU.
+    `options` are those of `plan`. The device is the CPU, unless it is one GPU. Where the
+    devices cannot be shared out among the stages as the marks need, every stage runs on them all.
     """
-    made = plan(outputs, None, devices=devices, **options)
-    arrays = list(map(_arrays.to_numpy, made._handle.run(named_arrays(feeds, "feed"))))
+    wanted = [tensor._handle for tensor in tensors(outputs, "the outputs")]
+    defaults = plan.__kwdefaults__ or {}
+    if unknown := options.keys() - defaults.keys():
+        raise TypeError(f"forward() has no option {min(unknown)!r}; it takes {', '.join(defaults)}")
+    made = _core.plan_forward(wanted, _options(None, **defaults | options | {"devices": devices}))
+    for message in made.warnings:
+        warn(message)
+    arrays = list(map(_arrays.to_numpy, made.run(named_arrays(feeds, "feed"))))
     return arrays[0] if isinstance(outputs, Tensor) else arrays

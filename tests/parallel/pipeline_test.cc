@@ -105,6 +105,16 @@ TEST(Pipeline, RefusesImpossibleStages) {
   EXPECT_THAT(planning(0, 1, 3), refuses<PlanError>("2 stages", "multiple of 2"));
 }
 
+TEST(Pipeline, ForwardNeedsNoDevicesForStages) {
+  const Graph graph;
+  const Tensor total =
+      ops::Add().shard({{2}, {2}}).set_stage(0)(graph.input("x", {4}), graph.input("y", {4}));
+  const Tensor negated = ops::Neg().set_stage(1)(total);
+  const Arrays feeds{{"x", filled({4}, 1)}, {"y", filled({4}, 2)}};
+  for (int devices : {2, 4, 6})
+    EXPECT_THAT(forward({negated}, feeds, devices)[0].values(), ::testing::Each(-3));
+}
+
 TEST(Pipeline, RefusesMicroBatchesWhereTheLoopNeedsTheWholeBatch) {
   const Graph graph;
   const Tensor h = graph.input("x", {8, 3}) * graph.parameter("w", {3}, init::ones());

@@ -182,3 +182,56 @@ def test_modes(mode, recwarn):
     found = (plan.devices, plan.stages, local(plan, x), local(plan, w))
     assert found == expected.get(mode, (4, 2, [128, 32], [32, 32]))
     assert len(recwarn) == (mode in expected)
+
+
+def two_stages(first=0, second=1, strategy=((2, 1), (1, 2))):
+    """tanh(x @ w) @ v, its feeds, and its value."""
+    g, x, w, v = sw.Graph(), normal(8, 6), normal(6, 4), normal(4, 3)
+    up = ops.MatMul().set_stage(first)
+    if strategy:
+        up.shard(strategy)
+    hidden = up(g.input("x", x.shape, "float64"), g.parameter("w", w)).tanh()
+    y = ops.MatMul().set_stage(second)(hidden, g.parameter("v", v))
+    return y, {"x": x}, np.tanh(x @ w) @ v
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("devices", "strategy", "refusal"),
+    [
+        (4, ((2, 1), (1, 2)), "needs 4 devices, but its stage has 2"),
+        (3, ((1, 3), (3, 1)), "multiple of 2 devices"),
+        (1, None, "multiple of 2 devices"),
+    ],
+)
+def test_forward_runs_stages_that_a_plan_has_too_few_devices_for(devices, strategy, refusal):
+    y, feeds, expected = two_stages(strategy=strategy)
+    close(sw.forward(y, feeds, devices), expected)
+    with pytest.raises(sw.PlanError, match=refusal):
+        sw.plan(y, devices=devices)
+
+
+@pytest.mark.filterwarnings("error")  # As one stage of 8, it would warn of repeated work.
+def test_forward_keeps_stages_that_fit():
+    y, feeds, expected = two_stages()
+    close(sw.forward(y, feeds, devices=8, num_micro_batches=2), expected)
+
+
+@pytest.mark.parametrize(
+    ("stages", "devices", "message"),
+    [
+        ((0, 1), 2, "needs 4 devices, but its stage has 2"),
+        ((1, 0), 1, "cannot go back to an earlier stage"),
+        ((0, 2), 4, "none may be empty"),
+    ],
+)
+def test_forward_refuses_marks_that_one_stage_cannot_mend(stages, devices, message):
+    y, feeds, _ = two_stages(*stages)
+    with pytest.raises(sw.PlanError, match=message):
+        sw.forward(y, feeds, devices)
+
+
+def test_forward_names_an_unknown_option():
+    y, feeds, _ = two_stages()
+    with pytest.raises(TypeError, match=r"no option 'precison'; it takes .*precision"):
+        sw.forward(y, feeds, 8, precison="fp64")
