@@ -9,7 +9,7 @@ SITE_PACKAGES := .venv/bin/python -c 'import sysconfig; print(sysconfig.get_path
 GPUS = $(if $(wildcard build/lib/libshardwright_cuda.so),$(shell nvidia-smi -L 2>/dev/null | grep -c ^GPU),0)
 DEMO_DEVICES ?= $(if $(filter 1,$(GPUS)),1,2)
 
-.PHONY: command demo test lint bundle bench docs everything configure packages clean
+.PHONY: command demo test lint bundle bench docs everything configure packages test-programs clean
 .NOTPARALLEL:
 
 command: configure
@@ -20,7 +20,7 @@ demo: command
 	build/bin/shardwright train --model gpt2-mini --data build/demo.txt --devices $(DEMO_DEVICES) \
 	  --steps 200 --lr 1e-3 --warmup-steps 20 --lr-schedule cosine
 
-test: everything .venv/test-installed
+test: everything .venv/test-installed test-programs
 	@ctest --preset default --parallel $(JOBS)
 
 lint: command .venv/lint-installed
@@ -47,6 +47,12 @@ configure: packages .venv/build-installed
 
 packages:
 	@$(INSTALL) $$(cat cmake/packages.txt)
+
+# Prometheus is only unpacked, since its package would start a server.
+test-programs:
+	@$(INSTALL) iproute2 munge slurm-client slurmctld slurmd
+	@test -d build/prometheus || ! command -v apt-get >/dev/null || (cd build && \
+	  apt-get -qq -o APT::Sandbox::User=root download prometheus && dpkg --extract prometheus_*.deb prometheus && rm prometheus_*.deb)
 
 clean:
 	rm -rf build

@@ -55,6 +55,12 @@ class Communicator {
   // Work queued on the device from now on runs after that collective, and all earlier ones.
   virtual void wait(int64_t ticket) = 0;
 
+  // A device's waits do not hold the host up, so only the communicator can tell these two.
+  // From any thread: the last ticket that is known to have finished.
+  virtual int64_t finished() const { return 0; }
+  // Once the device is idle: for how long waits have held it up, since the last call.
+  virtual double take_device_wait_ms() { return 0; }
+
   // From any thread: makes this rank's current and later waits throw, where the transport can.
   virtual void abort() = 0;
 };

@@ -227,6 +227,13 @@ class MpiCommunicator final : public Communicator {
 
 }  // namespace
 
+std::string mpi_version() {
+  std::string text(MPI_MAX_LIBRARY_VERSION_STRING, '\0');
+  int length = 0;
+  check(MPI_Get_library_version(text.data(), &length));
+  return text.substr(0, text.find_first_of(std::string_view(",\n\0", 3)));
+}
+
 std::unique_ptr<Communicator> make_mpi_communicator(int64_t chunk_bytes) {
   if (chunk_bytes < 1 || chunk_bytes > std::numeric_limits<int>::max()) {
     throw ValueError(fmt::format("an MPI chunk has 1 to 2^31 - 1 bytes, not {}", chunk_bytes));

@@ -20,6 +20,10 @@ constexpr int64_t kMpiChunkBytes = int64_t{4} << 20;
 // or during unwinding it returns at once instead, and mpirun ends the job when this process exits.
 std::unique_ptr<Communicator> make_mpi_communicator(int64_t chunk_bytes = kMpiChunkBytes);
 
+// As in "Open MPI v4.1.4" and "2.28.9". Neither starts anything.
+std::string mpi_version();
+std::string nccl_version();
+
 // Bytes, not text, that name a new NCCL job. Make them in rank 0's process, which then serves the
 // rendezvous, and give them to every rank.
 std::string make_nccl_id();

@@ -17,6 +17,8 @@
 namespace shardwright::internal {
 namespace {
 
+namespace fs = std::filesystem;
+
 template <typename Failure>
 [[noreturn]] void fail(std::string_view action, const std::filesystem::path& path) {
   const std::string cause = std::generic_category().message(errno);
@@ -27,6 +29,32 @@ template <typename Failure>
 
 void refuse_file(const std::filesystem::path& path, std::string_view problem) {
   throw ValueError(fmt::format("\"{}\" {}", path.string(), problem));
+}
+
+bool is_there(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+std::set<std::string> names_in(const fs::path& folder) {
+  std::set<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    names.insert(entry->path().filename());
+  }
+  return names;
+}
+
+void move_file(const fs::path& from, const fs::path& to) {
+  std::error_code error;
+  fs::rename(from, to, error);
+  if (error) throw Error(fmt::format("cannot create \"{}\": {}", to.string(), error.message()));
+}
+
+std::string random_name() {
+  std::random_device random("/dev/urandom");
+  return fmt::format("{:08x}{:08x}", random(), random());
 }
 
 FileHandle::~FileHandle() {
@@ -56,9 +84,9 @@ void MappedFile::release(std::string_view part) const {
   madvise(data_.get() + begin, end - begin, MADV_DONTNEED);
 }
 
-OutputFile::OutputFile(std::filesystem::path path)
+OutputFile::OutputFile(std::filesystem::path path, mode_t mode)
     : path_(std::move(path)),
-      file_(open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
+      file_(open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, mode)) {
   if (file_.number() < 0) fail<Error>("create", path_);
 }
 
@@ -83,16 +111,16 @@ void sync_folder(const std::filesystem::path& folder) {
     fail<Error>("sync", folder);
 }
 
-void write_atomically(const std::filesystem::path& path, std::string_view bytes) {
-  write_atomically(path, std::span(&bytes, 1));
+void write_atomically(const std::filesystem::path& path, std::string_view bytes, mode_t mode) {
+  write_atomically(path, std::span(&bytes, 1), mode);
 }
 
-void write_atomically(const std::filesystem::path& path, std::span<const std::string_view> parts) {
+void write_atomically(const std::filesystem::path& path, std::span<const std::string_view> parts,
+                      mode_t mode) {
   const std::filesystem::path folder = std::filesystem::absolute(path).parent_path();
-  std::random_device random;
-  const std::filesystem::path draft = folder / fmt::format(".{:08x}{:08x}.tmp", random(), random());
+  const std::filesystem::path draft = folder / fmt::format(".{}.tmp", random_name());
   try {
-    OutputFile file(draft);
+    OutputFile file(draft, mode);
     int64_t offset = 0;
     for (std::string_view part : parts) {
       file.write(offset, part);

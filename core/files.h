@@ -1,12 +1,16 @@
 // Files that are read in place, and files that must survive a crash.
 #pragma once
 
+#include <sys/types.h>
+
 #include <bit>
 #include <cstdint>
 #include <cstring>
 #include <filesystem>
 #include <memory>
+#include <set>
 #include <span>
+#include <string>
 #include <string_view>
 #include <utility>
 
@@ -14,6 +18,16 @@ namespace shardwright::internal {
 
 // Throws the ValueError `"<path>" <problem>`.
 [[noreturn]] void refuse_file(const std::filesystem::path& path, std::string_view problem);
+
+// A broken link is there too.
+bool is_there(const std::filesystem::path& path);
+// None if the folder cannot be listed.
+std::set<std::string> names_in(const std::filesystem::path& folder);
+// Renames it. A failure is an Error.
+void move_file(const std::filesystem::path& from, const std::filesystem::path& to);
+
+// 16 hexadecimal digits that nobody can guess.
+std::string random_name();
 
 // Owns a file descriptor, unless it is negative.
 class FileHandle {
@@ -65,7 +79,7 @@ inline std::string_view as_text(std::span<const std::byte> bytes) {
 // A new or emptied file. Each failure is an Error that names it.
 class OutputFile {
  public:
-  explicit OutputFile(std::filesystem::path path);
+  explicit OutputFile(std::filesystem::path path, mode_t mode = 0666);
 
   void write(int64_t offset, std::string_view bytes);
   // Returns once the contents are on the disk.
@@ -81,8 +95,10 @@ void sync_folder(const std::filesystem::path& folder);
 
 // After a crash at any point, `path` is either as it was or holds all of `bytes`. Of two writers at
 // once, one wins whole.
-void write_atomically(const std::filesystem::path& path, std::string_view bytes);
+void write_atomically(const std::filesystem::path& path, std::string_view bytes,
+                      mode_t mode = 0666);
 // The same for `parts`, end to end.
-void write_atomically(const std::filesystem::path& path, std::span<const std::string_view> parts);
+void write_atomically(const std::filesystem::path& path, std::span<const std::string_view> parts,
+                      mode_t mode = 0666);
 
 }  // namespace shardwright::internal

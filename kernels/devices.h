@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "core/device.h"
 
@@ -15,6 +16,9 @@ std::unique_ptr<Device> make_reference_device();
 
 // The GPUs that this process can use: 0 with no driver, or in a build without CUDA.
 int cuda_device_count();
+
+// As in "8 x NVIDIA H100 80GB HBM3, CUDA driver 13.0", or why there are none.
+std::string describe_gpus();
 
 // Throws an Error that says why, where there is no such GPU.
 std::unique_ptr<Device> make_cuda_device(int ordinal);

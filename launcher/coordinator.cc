@@ -6,7 +6,8 @@
 #include <cmath>
 
 #include "core/error.h"
-#include "launcher/wire.h"
+#include "launcher/host.h"
+#include "launcher/rpc/wire.h"
 #include "parallel/plan_proto.h"
 
 namespace shardwright::internal {
@@ -26,17 +27,20 @@ void require_finite(const StepReport& report) {
                           report.loss, report.grad_norm));
 }
 
-Coordinator::Coordinator(Hub& hub, std::shared_ptr<const PlanData> plan, int threads_per_worker)
-    : hub_(hub) {
+Coordinator::Coordinator(Crew& crew, std::shared_ptr<const PlanData> plan) : crew_(crew) {
+  const std::vector<WorkerInfo> workers = crew_.wait_for_workers();
   rpc::Command command;
   command.mutable_load();
   broadcast(command, serialize_plan(*plan));
-  command.mutable_start()->set_nccl_id(hub_.receive(0).body.done().nccl_id());
-  for (int rank = 1; rank < hub_.ranks(); ++rank) hub_.receive(rank);
-  --unanswered_;
+  command.mutable_start()->set_nccl_id(crew_.receive(0).body.done().nccl_id());
+  for (int rank = 1; rank < crew_.ranks(); ++rank) crew_.receive(rank);
 
-  command.mutable_start()->set_threads(threads_per_worker);
-  broadcast(command);
+  std::map<std::string, int> on_machine;
+  for (const WorkerInfo& worker : workers) ++on_machine[worker.machine];
+  for (const WorkerInfo& worker : workers) {
+    command.mutable_start()->set_on_machine(on_machine[worker.machine]);
+    crew_.send(worker.rank, command);
+  }
   remember(0, std::move(plan));
   wait_for_all();
 }
@@ -59,7 +63,7 @@ int Coordinator::add_side_plan(std::shared_ptr<const PlanData> plan) {
 void Coordinator::forget(int side_plan) {
   rpc::Command command;
   command.mutable_forget()->set_plan(side_plan);
-  for (int rank = 0; rank < hub_.ranks(); ++rank) hub_.send(rank, command);
+  for (int rank = 0; rank < crew_.ranks(); ++rank) crew_.send(rank, command);
   plans_.erase(side_plan);
 }
 
@@ -117,8 +121,8 @@ void Coordinator::start_step(const StepRequest& request) {
 StepReport Coordinator::finish_step() {
   StepReport report{.step = steps_.front()};
   steps_.pop_front();
-  for (int rank = 0; rank < hub_.ranks(); ++rank) {
-    const Letter<rpc::Report> letter = hub_.receive(rank);
+  for (int rank = 0; rank < crew_.ranks(); ++rank) {
+    const Letter<rpc::Report> letter = crew_.receive(rank);
     const rpc::Report::Done& done = letter.body.done();
     for (const auto& [name, value] : done.scalars()) {
       if (name == kLossOutput) report.loss = value;
@@ -147,8 +151,8 @@ Arrays Coordinator::read(PortKind kind, const PortNames& names, int plan) {
   for (const std::string& name : names) command.mutable_read()->add_names(name);
   broadcast(command);
   Arrays arrays;
-  for (int rank = 0; rank < hub_.ranks(); ++rank) {
-    for (auto letter = hub_.receive(rank); letter.body.has_piece(); letter = hub_.receive(rank)) {
+  for (int rank = 0; rank < crew_.ranks(); ++rank) {
+    for (auto letter = crew_.receive(rank); letter.body.has_piece(); letter = crew_.receive(rank)) {
       std::vector<Piece> pieces;
       pieces.push_back(make_piece(letter.body.piece(), letter.attachment));
       assemble(std::move(pieces), arrays);
@@ -166,6 +170,32 @@ void Coordinator::save(const std::filesystem::path& folder) {
   wait_for_all();
 }
 
+void Coordinator::start_save(const std::filesystem::path& folder) {
+  rpc::Command command;
+  command.mutable_save()->set_folder(std::filesystem::absolute(folder));
+  command.mutable_save()->set_background(true);
+  for (int rank = 0; rank < crew_.ranks(); ++rank) crew_.send(rank, command);
+}
+
+void Coordinator::finish_save() {
+  std::string first_error;
+  for (int rank = 0; rank < crew_.ranks(); ++rank) {
+    const std::string why_not = crew_.receive_saved(rank);
+    if (!why_not.empty() && first_error.empty())
+      first_error = fmt::format("{} failed: {}", crew_.name_of(rank), why_not);
+  }
+  if (!first_error.empty()) throw Error(first_error);
+}
+
+void Coordinator::resume(const std::filesystem::path& folder) {
+  rpc::Command command;
+  command.mutable_restore()->set_folder(std::filesystem::absolute(folder));
+  command.mutable_restore()->set_with_state(true);
+  command.mutable_restore()->set_replaceable(true);
+  broadcast(command);
+  wait_for_all();
+}
+
 void Coordinator::restore(const std::filesystem::path& folder, bool with_state) {
   rpc::Command command;
   command.mutable_restore()->set_folder(std::filesystem::absolute(folder));
@@ -179,18 +209,19 @@ void Coordinator::restore(const std::filesystem::path& folder, bool with_state) 
 
 void Coordinator::remember(int number, std::shared_ptr<const PlanData> plan) {
   Loaded& loaded = plans_[number];
-  for (int rank = 0; rank < hub_.ranks(); ++rank) loaded.needs.push_back(needed_boxes(*plan, rank));
+  for (int rank = 0; rank < crew_.ranks(); ++rank)
+    loaded.needs.push_back(needed_boxes(*plan, rank));
   loaded.data = std::move(plan);
 }
 
 void Coordinator::broadcast(const rpc::Command& command, std::string_view attachment) {
   ++unanswered_;
-  for (int rank = 0; rank < hub_.ranks(); ++rank) hub_.send(rank, command, attachment);
+  for (int rank = 0; rank < crew_.ranks(); ++rank) crew_.send(rank, command, attachment);
 }
 
 void Coordinator::broadcast(const rpc::Command& command, const Tensors& tensors, int plan) {
   ++unanswered_;
-  for (int rank = 0; rank < hub_.ranks(); ++rank) {
+  for (int rank = 0; rank < crew_.ranks(); ++rank) {
     const auto& needs = plans_.at(plan).needs[rank];
     rpc::Command own = command;
     size_t riding = 0;
@@ -209,24 +240,27 @@ void Coordinator::broadcast(const rpc::Command& command, const Tensors& tensors,
       } else {
         rpc::Command alone;
         *alone.mutable_tensor() = std::move(header);
-        hub_.send(rank, alone, bytes);
+        crew_.send(rank, alone, bytes);
       }
     }
-    hub_.send(rank, own);
+    crew_.send(rank, own);
   }
 }
 
 void Coordinator::wait_for_all() {
   std::optional<std::pair<int, Letter<rpc::Report>>> declined;
-  for (int rank = 0; rank < hub_.ranks(); ++rank) {
-    Letter<rpc::Report> letter = hub_.receive(rank);
+  for (int rank = 0; rank < crew_.ranks(); ++rank) {
+    Letter<rpc::Report> letter = crew_.receive(rank);
     if (letter.body.done().declined() && !declined) declined.emplace(rank, std::move(letter));
   }
   --unanswered_;
   if (!declined) return;
   const auto& [rank, letter] = *declined;
-  if (letter.body.done().bad_input()) throw ValueError(letter.attachment);
-  throw Error(fmt::format("{} failed: {}", hub_.name_of(rank), letter.attachment));
+  if (letter.body.done().bad_input()) {
+    const std::string host = crew_.views()[rank].info.host;
+    throw ValueError((host == host_name() ? "" : fmt::format("on {}: ", host)) + letter.attachment);
+  }
+  throw Error(fmt::format("{} failed: {}", crew_.name_of(rank), letter.attachment));
 }
 
 }  // namespace shardwright::internal

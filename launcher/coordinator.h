@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "core/ir.h"
-#include "launcher/hub.h"
+#include "launcher/rpc/crew.h"
 #include "parallel/plan_data.h"
 #include "runtime/data_source.h"
 #include "runtime/executor.h"
@@ -45,8 +45,8 @@ struct StepRequest {
 // worker may decline throws too if one does, and then the job goes on.
 class Coordinator {
  public:
-  // The hub's workers have said hello. Each checks the plan; then they connect and compile it.
-  Coordinator(Hub& hub, std::shared_ptr<const PlanData> plan, int threads_per_worker);
+  // Each worker checks the plan; then they connect and compile it.
+  Coordinator(Crew& crew, std::shared_ptr<const PlanData> plan);
 
   // Returns the number by which other calls know it; the first plan's is 0. May be declined.
   int add_side_plan(std::shared_ptr<const PlanData> plan);
@@ -71,8 +71,14 @@ class Coordinator {
   // Returns when every rank's share of a checkpoint is on the disk. It is not yet committed. May be
   // declined.
   void save(const std::filesystem::path& folder);
+  // The same in two parts, between which steps go on: each rank copies its share at once, and
+  // writes it in the background. Any thread may call the second, and must before the next save.
+  void start_save(const std::filesystem::path& folder);
+  void finish_save();
   // Loads a checkpoint that suits the plan. Declined, with nothing changed, if any part is damaged.
   void restore(const std::filesystem::path& folder, bool with_state);
+  // The same with its state, in one reading. If it is declined, another must be restored.
+  void resume(const std::filesystem::path& folder);
 
   // Whether every command has been answered. After an exception, only then can the job go on.
   bool settled() const { return unanswered_ == 0; }
@@ -92,7 +98,7 @@ class Coordinator {
   void wait_for_all();
   void write(const Tensors& tensors, int plan);
 
-  Hub& hub_;
+  Crew& crew_;
   std::map<int, Loaded> plans_;
   int last_number_ = 0;
   std::deque<int64_t> steps_;

@@ -34,6 +34,12 @@ std::string host_name() {
   return names.nodename;
 }
 
+std::string machine_id() {
+  std::string id;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
+  return id.empty() ? host_name() : id;
+}
+
 int usable_cores() {
   cpu_set_t set;
   int64_t cores = sched_getaffinity(0, sizeof(set), &set) == 0 ? CPU_COUNT(&set)
@@ -55,6 +61,18 @@ int64_t usable_memory() {
     if (std::ifstream(group / "memory.max") >> limit) bytes = std::min(bytes, limit);
   }
   return bytes;
+}
+
+int threads_per_worker(int siblings, int on_machine) {
+  const auto cores = static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
+  return std::max(1, std::min(usable_cores() / siblings, cores / std::max(on_machine, 1)));
+}
+
+int64_t resident_bytes() {
+  int64_t mapped = 0;
+  int64_t resident = 0;
+  std::ifstream("/proc/self/statm") >> mapped >> resident;
+  return resident * sysconf(_SC_PAGESIZE);
 }
 
 int64_t peak_resident_bytes() {

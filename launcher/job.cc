@@ -22,7 +22,8 @@ struct Job::State {
       if (closing) throw Error(kClosed);
     };
     session = std::make_unique<Session>(plan, options);
-    for (const internal::WorkerInfo& worker : session->workers()) pids.push_back(worker.pid);
+    for (const internal::WorkerView& worker : session->workers()) pids.push_back(worker.info.pid);
+    steps = session->steps_done();
   }
 
   State(const State&) = delete;
@@ -117,6 +118,10 @@ std::vector<Array> Job::evaluate(const Arrays& feeds, const std::vector<Tensor>&
   return state().call([&](Session& session) { return session.evaluate(feeds, outputs); });
 }
 
+std::vector<Array> Job::predict(const Arrays& samples, const std::vector<Tensor>& outputs) {
+  return state().call([&](Session& session) { return session.predict(samples, outputs); });
+}
+
 Arrays Job::gradients(const Arrays& feeds) {
   return state().call([&](Session& session) { return session.gradients(feeds); });
 }
@@ -139,6 +144,10 @@ void Job::set_parameters(const Arrays& values) {
 
 void Job::save(const std::filesystem::path& folder) {
   state().call([&](Session& session) { session.save(folder); });
+}
+
+std::filesystem::path Job::checkpoint() {
+  return state().call([](Session& session) { return session.checkpoint(); });
 }
 
 void Job::load(const std::filesystem::path& folder) {

@@ -8,6 +8,8 @@
 #include <vector>
 
 #include "core/array.h"
+#include "core/error.h"
+#include "launcher/run_settings.h"
 #include "parallel/plan.h"
 #include "runtime/dataset.h"
 
@@ -25,6 +27,17 @@ struct LaunchOptions {
   // Calls `work`, which reads the graph to learn of tensors made since the plan. Give one that
   // takes your lock if another thread may be adding to the graph.
   std::function<void(const std::function<void()>& work)> with_graph;
+  // With an `out`, the logs go there instead, and SIGTERM and SIGUSR1 ask the job to stop.
+  RunSettings run = {};
+};
+
+// The program should now exit with this status. A step throws it when a job with an `out` has saved
+// and stopped on request. So does `launch`, at the job's end, in every task but the first.
+class Exit : public Error {
+ public:
+  Exit(const std::string& why, int status) : Error(why), status(status) {}
+
+  int status;
 };
 
 struct StepOptions {
@@ -68,6 +81,10 @@ class Job {
   // parameters. Only the inputs that they depend on need feeds. Changes nothing.
   std::vector<Array> evaluate(const Arrays& feeds, const std::vector<Tensor>& outputs = {});
 
+  // The same for any number of samples, each counted once. Every output's first dimension must be
+  // the batch, and has a row for each sample in the result.
+  std::vector<Array> predict(const Arrays& samples, const std::vector<Tensor>& outputs = {});
+
   // The next step's gradients, before clipping, by their parameters' names. Changes nothing.
   Arrays gradients(const Arrays& feeds);
 
@@ -84,6 +101,8 @@ class Job {
   // A checkpoint folder: parameters, buffers, the optimizer's state and the step. It atomically
   // replaces a checkpoint that is there; a folder that holds other things is a ValueError.
   void save(const std::filesystem::path& folder);
+  // The same among the checkpoints of the job's `out`. Returns its folder.
+  std::filesystem::path checkpoint();
   // Any layout can load it, or the newest checkpoint of a run's folder. One that is damaged or does
   // not suit the graph is a ValueError, and changes nothing.
   void load(const std::filesystem::path& folder);
@@ -109,8 +128,8 @@ class Job {
   std::unique_ptr<State> state_;
 };
 
-// Starts the workers on this host, on the kind of device that the plan is for, and returns when
-// they have compiled the plan and hold its parameters.
+// Starts the workers, on the kind of device that the plan is for, and returns when they have
+// compiled the plan and hold its parameters.
 Job launch(const Plan& plan, const LaunchOptions& options = {});
 
 }  // namespace shardwright

@@ -7,10 +7,12 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cctype>
 #include <csignal>
 #include <cstring>
 #include <fstream>
+#include <iostream>
 #include <sstream>
 
 #include "core/error.h"
@@ -28,12 +30,16 @@ std::vector<char*> c_strings(const std::vector<std::string>& strings) {
   return pointers;
 }
 
-std::vector<std::string> environment_with(const std::map<std::string, std::string>& settings) {
+std::vector<std::string> environment_of(const Spawn& spawn) {
   std::vector<std::string> entries;
   for (char** entry = environ; *entry != nullptr; ++entry) {
-    if (!settings.contains({*entry, std::strcspn(*entry, "=")})) entries.emplace_back(*entry);
+    const std::string name(*entry, std::strcspn(*entry, "="));
+    const auto leaves_out = [&](const std::string& prefix) { return name.starts_with(prefix); };
+    if (!spawn.environment.contains(name) && std::ranges::none_of(spawn.without, leaves_out))
+      entries.emplace_back(*entry);
   }
-  for (const auto& [name, value] : settings) entries.push_back(fmt::format("{}={}", name, value));
+  for (const auto& [name, value] : spawn.environment)
+    entries.push_back(fmt::format("{}={}", name, value));
   return entries;
 }
 
@@ -69,7 +75,7 @@ std::array<FileHandle, 2> make_socket_pair() {
 }
 
 pid_t spawn(const Spawn& spawn) {
-  const std::vector<std::string> environment = environment_with(spawn.environment);
+  const std::vector<std::string> environment = environment_of(spawn);
 
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);
@@ -130,10 +136,30 @@ std::vector<pid_t> children_of(pid_t parent) {
 
 fs::path running_executable() { return fs::read_symlink("/proc/self/exe"); }
 
+std::optional<std::string> variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr || *value == '\0' ? std::nullopt : std::optional<std::string>(value);
+}
+
+TemporaryFolder::TemporaryFolder() {
+  std::string pattern = fs::absolute(fs::temp_directory_path()) / "shardwright-XXXXXX";
+  if (mkdtemp(pattern.data()) == nullptr) throw_errno("cannot make " + pattern);
+  path_ = pattern;
+}
+
+TemporaryFolder::~TemporaryFolder() {
+  std::error_code ignored;
+  fs::remove_all(path_, ignored);
+}
+
+void warn(std::string_view text) {
+  std::cerr.clear();  // The disk may have been full.
+  std::cerr << fmt::format("shardwright: warning: {}\n", text);
+}
+
 std::optional<fs::path> find_program(std::string_view name, const fs::path& folder) {
   std::vector<fs::path> folders = {folder};
-  const char* path = std::getenv("PATH");
-  std::istringstream entries(path == nullptr ? "" : path);
+  std::istringstream entries(variable("PATH").value_or(""));
   for (std::string entry; std::getline(entries, entry, ':');) folders.emplace_back(entry);
 
   for (const fs::path& candidate : folders) {

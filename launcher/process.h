@@ -27,6 +27,7 @@ std::array<FileHandle, 2> make_socket_pair();
 struct Spawn {
   std::vector<std::string> arguments;              // The first is the program's path.
   std::map<std::string, std::string> environment;  // Beside this process's own.
+  std::vector<std::string> without;                // Prefixes of those of its own to leave out.
   int input = -1;                                  // By default, /dev/null.
   int output = -1;                                 // With errors. By default, this process's.
   bool new_session = false;                        // Out of reach of the terminal's signals.
@@ -45,6 +46,26 @@ std::string describe_exit(int wait_status);
 std::vector<pid_t> children_of(pid_t parent);
 
 std::filesystem::path running_executable();
+
+// Of this process's environment. Nothing if it is unset or empty.
+std::optional<std::string> variable(const char* name);
+
+// A private folder, which is removed with this object.
+class TemporaryFolder {
+ public:
+  TemporaryFolder();
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+  ~TemporaryFolder();
+
+  const std::filesystem::path& path() const { return path_; }
+
+ private:
+  std::filesystem::path path_;
+};
+
+// "shardwright: warning: ...", on standard error.
+void warn(std::string_view text);
 
 // The first executable of that name in `folder`, if one is given, or on PATH.
 std::optional<std::filesystem::path> find_program(std::string_view name,

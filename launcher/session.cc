@@ -5,8 +5,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <csignal>
 
 #include "core/error.h"
+#include "launcher/predict.h"
 #include "parallel/side_plan.h"
 #include "runtime/checkpoint_folder.h"
 
@@ -45,34 +47,85 @@ std::vector<Array> in_order(const std::vector<int>& values, std::map<int, Array>
   return ordered;
 }
 
+RunJob describe_run(const Plan& plan) {
+  const Planned& planned = PlanAccess::get(plan);
+  RunJob job{plan, fmt::format("a graph on {} {} device{}", plan.devices(),
+                               to_string(planned.data->device), plan.devices() == 1 ? "" : "s")};
+  std::tie(job.batch, job.seq) = batch_and_seq(*planned.graph);
+  job.state.seed = planned.graph->seed;
+  return job;
+}
+
 }  // namespace
 
 Session::Session(const Plan& plan, const LaunchOptions& options)
-    : Session(plan, options, prepare_local_launch(*PlanAccess::get(plan).data, options.program)) {}
-
-Session::Session(const Plan& plan, const LaunchOptions& options, const LocalLaunch& launch)
     : outputs_(PlanAccess::get(plan).outputs),
       host_(with_every_parameter(plan)),
-      kept_(outputs_kept_by(planned())),
-      hub_({.ranks = host_.devices(), .poll = options.poll}),
-      processes_(hub_, launch, options.log_directory),
-      infos_(hub_.wait_for_workers()),
-      coordinator_(hub_, planned().data, threads_per_worker(hub_.ranks())),
-      sides_(host_, coordinator_, options.with_graph) {
-  coordinator_.write_given(*planned().graph);
+      kept_(outputs_kept_by(planned())) {
+  options.run.out.empty() ? start_alone(options) : start_run(options);
+  sides_.emplace(host_, *coordinator_, options.with_graph);
+}
+
+Session::~Session() {
+  if (!run_ || run_ended_) return;
+  try {
+    crew_->throw_if_failed();
+    run_->wait_for_save();
+    run_->finish(RunPhase::kDone);
+  } catch (const std::exception& error) {
+    run_->finish(RunPhase::kFailed, error.what());
+  }
+}
+
+void Session::start_alone(const LaunchOptions& options) {
+  RunSettings settings = options.run;
+  if (settings.resume || settings.save_every != 0 || settings.keep_last != 0 ||
+      !settings.hostfile.empty() || settings.metrics_port) {
+    throw ValueError(
+        "resume, save_every, keep_last, hostfile and metrics_port need `out`, the "
+        "folder of the run");
+  }
+  settings.local = true;
+  const Site site = find_site(settings, options.program);
+  check_site(site, host_.devices(), planned().data->device);
+  own_launcher_.emplace(site, settings, HubHooks(), options.poll);
+  crew_ = &own_launcher_->start(host_.devices(), planned().data->device, options.log_directory);
+  coordinator_ = &own_coordinator_.emplace(*crew_, planned().data);
+  coordinator_->write_given(*planned().graph);
+}
+
+void Session::start_run(const LaunchOptions& options) {
+  const Site site = find_site(options.run, options.program);
+  check_site(site, host_.devices(), planned().data->device);
+  if (site.task && site.task->number > 0)
+    throw Exit("this task's part in the job has ended",
+               follow_run(site, options.run, options.poll));
+  require_free(options.run.out, options.run.resume);
+  run_.emplace(site, options.run, std::vector{SIGTERM, SIGUSR1}, options.poll);
+  run_->begin(describe_run(host_));
+  try {
+    coordinator_ = &run_->start_workers();
+  } catch (const std::exception& error) {
+    run_->finish(RunPhase::kFailed, error.what());
+    throw;
+  }
+  crew_ = &run_->crew();
+  steps_ = run_->step();
+  run_->begin_training();
 }
 
 std::optional<std::string> Session::failure() {
-  if (!coordinator_.settled())
-    hub_.fail("an earlier call was cut short, so the workers have stopped");
-  return hub_.failure();
+  if (run_ended_) return run_ended_;
+  if (!coordinator_->settled())
+    crew_->fail("an earlier call was cut short, so the workers have stopped");
+  return crew_->failure();
 }
 
 StepResult Session::step(const Arrays& feeds, const StepOptions& options) {
   require_optimizer("step");
   if (options.lr) lr::check(*options.lr);
-  const std::vector<int> values = sides_.values_of(options.fetch);
-  sides_.check_names(feeds);
+  const std::vector<int> values = sides_->values_of(options.fetch);
+  sides_->check_names(feeds);
   check_needed_feeds(planned(), feeds);
   std::vector<int> kept;
   std::vector<int> others;
@@ -83,27 +136,30 @@ StepResult Session::step(const Arrays& feeds, const StepOptions& options) {
   StepResult result = update(&feeds, options.lr);
   if (!kept.empty()) read(kept, planned(), 0, fetched);
   result.fetched = in_order(values, std::move(fetched));
+  obey_requests();
   return result;
 }
 
 std::shared_ptr<const DataSource> Session::check_data(const data::Dataset& dataset) {
   require_optimizer("fit");
   return std::make_shared<const DataSource>(
-      check_dataset(planned(), dataset, [this] { hub_.poll(); }).source);
+      check_dataset(planned(), dataset, [this] { crew_->poll(); }).source);
 }
 
 StepResult Session::step(const std::shared_ptr<const DataSource>& source) {
   if (source != source_) {
     source_ = nullptr;
-    coordinator_.use_data(*source);
+    coordinator_->use_data(*source);
     source_ = source;
   }
-  return update(nullptr, std::nullopt);
+  StepResult result = update(nullptr, std::nullopt);
+  obey_requests();
+  return result;
 }
 
 std::vector<Array> Session::evaluate(const Arrays& feeds, const std::vector<Tensor>& outputs) {
-  const std::vector<int> values = outputs.empty() ? outputs_ : sides_.values_of(outputs);
-  sides_.check_names(feeds);
+  const std::vector<int> values = outputs.empty() ? outputs_ : sides_->values_of(outputs);
+  sides_->check_names(feeds);
   Values results;
   if (!host_.options().optimizer && values == outputs_) {
     run_unchanged(feeds, planned(), 0);
@@ -114,15 +170,21 @@ std::vector<Array> Session::evaluate(const Arrays& feeds, const std::vector<Tens
   return in_order(values, std::move(results));
 }
 
+std::vector<Array> Session::predict(const Arrays& samples, const std::vector<Tensor>& outputs) {
+  sides_->check_names(samples);
+  return predict_in_batches(*sides_->graph(), samples,
+                            [&](const Arrays& feeds) { return evaluate(feeds, outputs); });
+}
+
 Arrays Session::gradients(const Arrays& feeds) {
   require_optimizer("gradients");
-  sides_.check_names(feeds);
+  sides_->check_names(feeds);
   run_unchanged(feeds, planned(), 0);
-  return coordinator_.read(PortKind::kGradient);
+  return coordinator_->read(PortKind::kGradient);
 }
 
 std::vector<Array> Session::outputs(const Arrays& feeds) {
-  sides_.check_names(feeds);
+  sides_->check_names(feeds);
   run_unchanged(feeds, planned(), 0);
   Values results;
   read(outputs_, planned(), 0, results);
@@ -131,7 +193,7 @@ std::vector<Array> Session::outputs(const Arrays& feeds) {
 
 Array Session::parameter(const std::string& name) {
   require_parameter(name);
-  return std::move(coordinator_.read(PortKind::kParameter, {name}).at(name));
+  return std::move(coordinator_->read(PortKind::kParameter, {name}).at(name));
 }
 
 void Session::set_parameters(const Arrays& values) {
@@ -146,21 +208,43 @@ void Session::set_parameters(const Arrays& values) {
     }
     check_elements(graph, name, value, "its new value");
   }
-  coordinator_.write_parameters(values);
+  coordinator_->write_parameters(values);
 }
 
 void Session::save(const std::filesystem::path& folder) {
   CheckpointDraft draft(folder);
-  coordinator_.save(draft.path());
-  draft.commit(hub_.ranks(), {.step = steps_, .seed = planned().graph->seed});
+  coordinator_->save(draft.path());
+  draft.commit(crew_->ranks(), {.step = steps_, .seed = planned().graph->seed});
+}
+
+std::filesystem::path Session::checkpoint() {
+  if (!run_)
+    throw ValueError("the job has no `out` for its checkpoints, so name a folder to save to");
+  const SaveOutcome outcome = run_->save(/*again=*/true);
+  if (!outcome.error.empty()) throw Error(outcome.error);
+  return outcome.checkpoint;
+}
+
+void Session::obey_requests() {
+  if (!run_) return;
+  if (run_->stopped_by().empty()) {
+    if (run_->saves_after(steps_)) run_->save_in_background();
+    return;
+  }
+  run_ended_ = fmt::format("Stopped by {} after step {}. The checkpoint is {}", run_->stopped_by(),
+                           steps_, checkpoint().string());
+  run_->finish(RunPhase::kStopped);
+  throw Exit(*run_ended_, kExitStopped);
 }
 
 void Session::load(const std::filesystem::path& folder, bool with_state) {
   const std::filesystem::path path = find_checkpoint(folder);
   const Checkpoint checkpoint(path);
   require_suitable(path, checkpoint, *planned().data, with_state);
-  coordinator_.restore(path, with_state);
-  if (with_state) steps_ = checkpoint.state().step;
+  coordinator_->restore(path, with_state);
+  if (!with_state) return;
+  steps_ = checkpoint.state().step;
+  if (run_) run_->rewind(steps_);
 }
 
 void Session::require_optimizer(std::string_view call) const {
@@ -187,17 +271,20 @@ void Session::require_parameter(const std::string& name) const {
 }
 
 StepResult Session::update(const Arrays* feeds, std::optional<double> lr) {
-  coordinator_.start_step({.step = steps_ + 1, .feeds = feeds, .lr = lr});
-  const StepReport report = coordinator_.finish_step();
+  const Clock::time_point began = Clock::now();
+  coordinator_->start_step({.step = steps_ + 1, .feeds = feeds, .lr = lr});
+  const StepReport report = coordinator_->finish_step();
   ++steps_;
+  if (run_) run_->set_step(steps_);
   require_finite(report);
+  if (run_) run_->record(report, Clock::now() - began);
   return {.loss = report.loss, .grad_norm = report.grad_norm, .lr = report.lr, .step = steps_};
 }
 
 void Session::run_unchanged(const Arrays& feeds, const Planned& planned, int plan) {
   check_needed_feeds(planned, feeds);
-  coordinator_.start_step({.step = steps_ + 1, .feeds = &feeds, .update = false, .plan = plan});
-  coordinator_.finish_step();
+  coordinator_->start_step({.step = steps_ + 1, .feeds = &feeds, .update = false, .plan = plan});
+  coordinator_->finish_step();
 }
 
 void Session::read(const std::vector<int>& values, const Planned& planned, int plan,
@@ -206,7 +293,7 @@ void Session::read(const std::vector<int>& values, const Planned& planned, int p
   for (size_t i = planned.outputs.size(); i-- > 0;) places[planned.outputs[i]] = i;
   PortNames names;
   for (int value : values) names.insert(output_name(places.at(value)));
-  Arrays ports = coordinator_.read(PortKind::kOutput, names, plan);
+  Arrays ports = coordinator_->read(PortKind::kOutput, names, plan);
   for (int value : values) {
     const size_t output = places.at(value);
     if (const auto port = ports.extract(output_name(output)))
@@ -216,7 +303,7 @@ void Session::read(const std::vector<int>& values, const Planned& planned, int p
 
 void Session::compute_beside(const std::vector<int>& values, const Arrays& feeds, bool training,
                              Values& results) {
-  const SidePlan& side = sides_.get(values, training);
+  const SidePlan& side = sides_->get(values, training);
   run_unchanged(feeds, PlanAccess::get(side.plan), side.number);
   read(values, PlanAccess::get(side.plan), side.number, results);
 }

@@ -7,7 +7,7 @@
 
 #include "launcher/coordinator.h"
 #include "launcher/job.h"
-#include "launcher/local_workers.h"
+#include "launcher/run/run.h"
 #include "launcher/side_plans.h"
 
 namespace shardwright::internal {
@@ -18,8 +18,9 @@ class Session {
  public:
   // Returns when the workers have compiled the plan and hold its parameters.
   Session(const Plan& plan, const LaunchOptions& options);
+  ~Session();
 
-  const std::vector<WorkerInfo>& workers() const { return infos_; }
+  std::vector<WorkerView> workers() const { return crew_->views(); }
   int64_t steps_done() const { return steps_; }
   // After an exception: why the job cannot go on, if it cannot.
   std::optional<std::string> failure();
@@ -29,20 +30,24 @@ class Session {
   StepResult step(const std::shared_ptr<const DataSource>& source);
 
   std::vector<Array> evaluate(const Arrays& feeds, const std::vector<Tensor>& outputs);
+  std::vector<Array> predict(const Arrays& samples, const std::vector<Tensor>& outputs);
   Arrays gradients(const Arrays& feeds);
   std::vector<Array> outputs(const Arrays& feeds);
 
-  Arrays parameters() { return coordinator_.read(PortKind::kParameter); }
+  Arrays parameters() { return coordinator_->read(PortKind::kParameter); }
   Array parameter(const std::string& name);
   void set_parameters(const Arrays& values);
 
   void save(const std::filesystem::path& folder);
+  std::filesystem::path checkpoint();
   void load(const std::filesystem::path& folder, bool with_state);
 
  private:
   using Values = std::map<int, Array>;  // By the graph's values.
 
-  Session(const Plan& plan, const LaunchOptions& options, const LocalLaunch& launch);
+  void start_alone(const LaunchOptions& options);
+  void start_run(const LaunchOptions& options);
+  void obey_requests();
 
   const Planned& planned() const { return PlanAccess::get(host_); }
   void require_optimizer(std::string_view call) const;
@@ -56,11 +61,14 @@ class Session {
   std::vector<int> outputs_;  // The user's.
   Plan host_;
   std::set<int> kept_;  // The outputs that can be read from the host after it has updated.
-  Hub hub_;
-  LocalWorkers processes_;
-  std::vector<WorkerInfo> infos_;
-  Coordinator coordinator_;
-  SidePlans sides_;
+  // With an `out`, the run has the launcher and the coordinator.
+  std::optional<Run> run_;
+  std::optional<std::string> run_ended_;
+  std::optional<Launcher> own_launcher_;
+  std::optional<Coordinator> own_coordinator_;
+  Crew* crew_ = nullptr;
+  Coordinator* coordinator_ = nullptr;
+  std::optional<SidePlans> sides_;
   std::shared_ptr<const DataSource> source_;  // The one that the workers have open.
   int64_t steps_ = 0;
 };

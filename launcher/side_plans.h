@@ -29,6 +29,9 @@ class SidePlans {
   // Throws a ValueError unless every feed is for an input, which may be newer than the plan.
   void check_names(const Arrays& feeds);
 
+  // As far as it has been seen.
+  std::shared_ptr<const Ir> graph() const { return graph_; }
+
   // A plan that the workers have, with these outputs. It lasts until the next call.
   const SidePlan& get(std::vector<int> values, bool training);
 

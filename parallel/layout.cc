@@ -145,10 +145,14 @@ std::vector<int> group_of(int64_t rank, const AxisList& axes) {
   return group;
 }
 
-bool is_first_replica(const TensorLayout& layout, int64_t rank) {
+int64_t first_replica(const TensorLayout& layout, int64_t rank) {
   int64_t first = 0;
   for (Axis axis : cut_axes(layout)) first += digit_of(axis, {rank, 0}) * axis.stride;
-  return first == rank;
+  return first;
+}
+
+bool is_first_replica(const TensorLayout& layout, int64_t rank) {
+  return first_replica(layout, rank) == rank;
 }
 
 std::string describe(const TensorLayout& layout) {

@@ -80,6 +80,8 @@ AxisList without_time(AxisList axes);
 // The ranks of a stage that differ from `rank` only on `axes`, ascending.
 std::vector<int> group_of(int64_t rank, const AxisList& axes);
 
+// The lowest rank that holds the same shard.
+int64_t first_replica(const TensorLayout& layout, int64_t rank);
 // Whether no lower rank holds the same shard.
 bool is_first_replica(const TensorLayout& layout, int64_t rank);
 

@@ -1,35 +1,38 @@
-# shardwright_proto has the stored formats, and shardwright_rpc the workers' service.
+# shardwright_proto has the stored formats, and shardwright_rpc what the launcher says to others.
 find_package(Protobuf REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET grpc++)
 find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
 
-# proto_library(NAME [SERVICE] FILES files... USES libraries...) makes shardwright_NAME.
-function(proto_library name)
-  cmake_parse_arguments(ARG "SERVICE" "" "FILES;USES" ${ARGN})
+# generate(LIST ROOT [SERVICE] FILES files...) compiles files under ROOT, and appends their sources.
+function(generate list root)
+  cmake_parse_arguments(ARG "SERVICE" "" "FILES" ${ARGN})
   set(suffixes .pb.h .pb.cc)
-  set(options -I${PROJECT_SOURCE_DIR} --cpp_out=${PROJECT_BINARY_DIR})
+  set(options -I${root} --cpp_out=${PROJECT_BINARY_DIR})
   if(ARG_SERVICE)
     list(APPEND suffixes .grpc.pb.h .grpc.pb.cc)
     list(APPEND options
       --grpc_out=${PROJECT_BINARY_DIR} --plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN})
   endif()
   foreach(file ${ARG_FILES})
-    get_filename_component(stem ${file} NAME_WE)
-    list(TRANSFORM suffixes PREPEND ${CMAKE_CURRENT_BINARY_DIR}/${stem} OUTPUT_VARIABLE outputs)
-    add_custom_command(OUTPUT ${outputs} DEPENDS ${file} VERBATIM
-      COMMAND protobuf::protoc ${options} ${file})
-    list(APPEND sources ${outputs})
+    list(TRANSFORM suffixes PREPEND ${PROJECT_BINARY_DIR}/${file} OUTPUT_VARIABLE outputs)
+    add_custom_command(OUTPUT ${outputs} DEPENDS ${root}/${file}.proto VERBATIM
+      COMMAND protobuf::protoc ${options} ${root}/${file}.proto)
+    list(APPEND ${list} ${outputs})
   endforeach()
-  add_library(shardwright_${name} STATIC ${sources})
-  target_link_libraries(shardwright_${name} PUBLIC ${ARG_USES})
-  # Generated code is slow to optimise, and no step runs it.
-  target_compile_options(shardwright_${name} PRIVATE -O0 -w)
+  set(${list} ${${list}} PARENT_SCOPE)
 endfunction()
 
-set(service ${CMAKE_CURRENT_SOURCE_DIR}/worker.proto)
-file(GLOB formats CONFIGURE_DEPENDS *.proto)
-list(REMOVE_ITEM formats ${service})
+generate(proto_sources ${PROJECT_SOURCE_DIR} FILES proto/checkpoint proto/graph proto/plan proto/types)
+generate(rpc_sources ${PROJECT_SOURCE_DIR} FILES proto/perfetto proto/tensorboard)
+generate(rpc_sources ${PROJECT_SOURCE_DIR} SERVICE FILES proto/monitor proto/worker)
+generate(rpc_sources ${GRPC_PROTO_DIR} SERVICE
+  FILES grpc/health/v1/health grpc/reflection/v1alpha/reflection)
 
-proto_library(proto FILES ${formats} USES protobuf::libprotobuf)
-proto_library(rpc SERVICE FILES ${service} USES shardwright_proto PkgConfig::GRPC)
+foreach(name proto rpc)
+  add_library(shardwright_${name} STATIC ${${name}_sources})
+  # Generated code is slow to optimise, and no step runs it.
+  target_compile_options(shardwright_${name} PRIVATE -O0 -w)
+endforeach()
+target_link_libraries(shardwright_proto PUBLIC protobuf::libprotobuf)
+target_link_libraries(shardwright_rpc PUBLIC shardwright_proto PkgConfig::GRPC)

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include "launcher/job.h"
+#include "launcher/start/site.h"
 #include "python/binding.h"
 
 namespace shardwright::python {
@@ -63,13 +64,32 @@ void fit(Job& job, const Dataset& data, int64_t steps, const nb::callable& repor
   });
 }
 
-OwnJob launch_job(const Plan& plan, const std::string& log_directory) {
-  LaunchOptions options{.log_directory = log_directory, .poll = poll_signals};
+OwnJob launch_job(const Plan& plan, const std::string& log_directory, const RunSettings& run) {
+  LaunchOptions options{.log_directory = log_directory, .poll = poll_signals, .run = run};
   options.with_graph = [](const std::function<void()>& work) {
     const nb::gil_scoped_acquire acquire;
     work();
   };
   return OwnJob(without_gil([&] { return launch(plan, options); }));
+}
+
+void bind_run_settings(nb::module_& module) {
+  const auto make = [](RunSettings* self, const std::string& out, bool resume, int64_t save_every,
+                       int64_t keep_last, const std::string& hostfile, bool local,
+                       const std::string& address, int port, std::optional<int> metrics_port,
+                       bool tls, std::optional<double> hang_timeout,
+                       std::optional<double> start_timeout) {
+    new (self) RunSettings{out,     resume, save_every,   keep_last, hostfile,     local,
+                           address, port,   metrics_port, tls,       hang_timeout, start_timeout};
+  };
+  using nb::arg;
+  nb::class_<RunSettings>(module, "RunSettings")
+      .def("__init__", make, arg("out"), arg("resume"), arg("save_every"), arg("keep_last"),
+           arg("hostfile"), arg("local"), arg("address"), arg("port"), arg("metrics_port").none(),
+           arg("tls"), arg("hang_timeout").none(), arg("start_timeout").none());
+  module.def("spans_hosts", [](const RunSettings& run) {
+    return !run.out.empty() && !internal::find_site(run, {}).is_local();
+  });
 }
 
 void bind_datasets(nb::module_& module) {
@@ -87,6 +107,7 @@ void bind_datasets(nb::module_& module) {
 
 void bind_jobs(nb::module_& module) {
   using Tensors = std::vector<Tensor>;
+  bind_run_settings(module);
   bind_datasets(module);
   nb::class_<OwnJob>(module, "Job")
       .def_prop_ro("is_ours", &OwnJob::is_ours)
@@ -94,11 +115,13 @@ void bind_jobs(nb::module_& module) {
       .def("fit", released<Dataset, int64_t, nb::callable>(fit),
            nb::sig("def fit(self, data: Dataset, steps: int, report: typing.Any, /) -> None"))
       .def("evaluate", released<Arrays, Tensors>(&Job::evaluate))
+      .def("predict", released<Arrays, Tensors>(&Job::predict))
       .def("gradients", released<Arrays>(&Job::gradients))
       .def("parameters", released<>(&Job::parameters))
       .def("parameter", released<std::string>(&Job::parameter))
       .def("set_parameters", released<Arrays>(&Job::set_parameters))
       .def("save", released<std::string>(&Job::save))
+      .def("checkpoint", released<>([](Job& job) { return job.checkpoint().string(); }))
       .def("load", released<std::string>(&Job::load))
       .def("load_parameters", released<std::string>(&Job::load_parameters))
       .def("steps_done", released<>(&Job::steps_done))

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <thread>
 
+#include "launcher/job.h"
 #include "python/binding.h"
 
 namespace shardwright::python {
@@ -59,6 +60,13 @@ void bind_errors(nb::module_& module) {
   translate<PlanError>(new_error(module, "PlanError", "A plan cannot be made.", error));
   translate<ValueError>(PyExc_ValueError);
   translate<TypeError>(PyExc_TypeError);
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*unused*/) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Exit& exit) {
+      PyErr_SetObject(PyExc_SystemExit, nb::int_(exit.status).ptr());
+    }
+  });
 }
 
 }  // namespace

@@ -41,10 +41,8 @@ void save_rank(const std::filesystem::path& folder, int rank, const PieceSource&
 
 // The same for an executor's parameters and optimizer state.
 inline void save_rank(const std::filesystem::path& folder, int rank, Executor& executor) {
-  save_rank(folder, rank, [&](const std::function<void(Piece)>& take) {
-    executor.read(PortKind::kParameter, take);
-    executor.read(PortKind::kState, take);
-  });
+  save_rank(folder, rank,
+            [&](const std::function<void(Piece)>& take) { executor.read_share(take); });
 }
 
 // Writes the manifest, atomically. It is an Error, and commits nothing, unless all `ranks` have

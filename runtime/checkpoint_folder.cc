@@ -11,6 +11,7 @@
 
 #include "core/error.h"
 #include "runtime/checkpoint_manifest.h"
+#include "runtime/checkpoint_series.h"
 
 namespace shardwright::internal {
 namespace {
@@ -23,22 +24,6 @@ fs::path absolute_folder(const fs::path& folder) {
   if (folder.empty() || folder.native().find('\0') != std::string::npos)
     throw ValueError("the name of a checkpoint's folder must not be empty, or hold a zero byte");
   return fs::absolute(folder);
-}
-
-bool is_there(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
-
-// Sorted. None if it cannot be listed.
-std::set<std::string> names_in(const fs::path& folder) {
-  std::set<std::string> names;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    names.insert(entry->path().filename());
-  }
-  return names;
 }
 
 bool matches(const char* pattern, const std::string& name) {
@@ -70,12 +55,6 @@ std::string free_name(const fs::path& folder, const fs::path& wanted) {
   for (int copy = 1; is_there(folder / name); ++copy)
     name = fmt::format("{}.{}{}", wanted.stem().string(), copy, wanted.extension().string());
   return name;
-}
-
-void move(const fs::path& from, const fs::path& to) {
-  std::error_code error;
-  fs::rename(from, to, error);
-  if (error) throw Error(fmt::format("cannot create \"{}\": {}", to.string(), error.message()));
 }
 
 }  // namespace
@@ -112,13 +91,13 @@ void CheckpointDraft::commit(int ranks, const RunState& state) {
   std::set<std::string> kept;
   for (proto::Manifest::File& file : *manifest.mutable_files()) {
     const std::string name = free_name(folder_, file.name());
-    move(draft_ / file.name(), folder_ / name);
+    move_file(draft_ / file.name(), folder_ / name);
     file.set_name(name);
     kept.insert(name);
   }
   write_atomically(draft_ / kManifestName, manifest_text(std::move(manifest)));
   sync_folder(folder_);
-  move(draft_ / kManifestName, folder_ / kManifestName);
+  move_file(draft_ / kManifestName, folder_ / kManifestName);
   sync_folder(folder_);
   sync_folder(folder_ / "..");
   std::error_code ignored;
@@ -130,15 +109,7 @@ void CheckpointDraft::commit(int ranks, const RunState& state) {
 fs::path find_checkpoint(const fs::path& folder) {
   fs::path path = absolute_folder(folder);
   if (is_there(path / kManifestName)) return path;
-  const fs::path run = checkpoint_folder(path, 0).parent_path();
-  std::string newest;
-  for (const std::string& name : names_in(run)) {
-    if (matches("step-[0-9]*", name) && name.size() >= newest.size() &&
-        is_there(run / name / kManifestName)) {
-      newest = name;
-    }
-  }
-  if (!newest.empty()) return run / newest;
+  if (const std::vector<fs::path> saved = list_checkpoints(path); !saved.empty()) return saved[0];
   refuse_file(path, !is_there(path)
                         ? "does not exist"
                         : "is neither a checkpoint's folder, which has a manifest.json, "

@@ -18,7 +18,7 @@ using namespace std::string_view_literals;
 
 constexpr std::string_view kMegatronMagic = "MMIDIDX\0\0"sv;
 
-bool is_there(const fs::path& path) {
+bool can_be_found(const fs::path& path) {
   std::error_code ignored;
   return fs::exists(path, ignored);
 }
@@ -36,7 +36,7 @@ std::optional<fs::path> find_file(const fs::path& prefix, std::string_view exten
     for (size_t i = 0; i < extension.size(); ++i) {
       name += static_cast<char>((capitals >> i) & 1 ? std::toupper(extension[i]) : extension[i]);
     }
-    if (is_there(name)) return name;
+    if (can_be_found(name)) return name;
   }
   return std::nullopt;
 }
@@ -149,7 +149,7 @@ std::vector<fs::path> token_files(const std::vector<std::string>& paths) {
   const std::set<fs::path> named(paths.begin(), paths.end());
   std::vector<fs::path> files;
   for (const fs::path path : paths) {
-    if (!is_there(path)) {
+    if (!can_be_found(path)) {
       const bool is_prefix = find_file(path, "idx").has_value();
       files.push_back(is_prefix ? find_file(path, "bin").value_or(path) : path);
     } else if (lower_extension(path) == ".idx") {

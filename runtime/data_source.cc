@@ -21,10 +21,6 @@ fs::path absolute_file(const fs::path& path) {
   return fs::absolute(path);
 }
 
-int64_t batch_dim_of(const Ir& graph, const std::string& name) {
-  return attr<int64_t>(graph.producer(graph.sources.at(name)).attrs, "batch_dim");
-}
-
 CheckedData check(const Planned& planned, const data::Tokens& tokens, const Poll& poll) {
   const Ir& graph = *planned.graph;
   DataOptions options{.vocab = kAnyVocab, .seed = tokens.seed};
@@ -57,10 +53,24 @@ CheckedData check(const Planned& planned, const data::Tokens& tokens, const Poll
   return {options, options.batch, TokenData(options).validate(poll)};
 }
 
+// Calls `take` with the file's rows, a stretch at a time, and the number of their first element.
+void for_each_stretch(const NpyFile& file, const std::function<void(const Array&, int64_t)>& take) {
+  constexpr int64_t kStretch = 1 << 18;
+  const Shape& shape = file.type().shape;
+  const int64_t rows = shape.empty() ? 1 : shape[0];
+  const int64_t row_size = element_count(shape) / rows;
+  const int64_t stretch = std::max<int64_t>(kStretch / std::max<int64_t>(row_size, 1), 1);
+  Box box = whole_box(shape);
+  for (int64_t row = 0; row < rows; row += stretch) {
+    if (!box.empty()) box[0] = {row, std::min(rows, row + stretch)};
+    take(file.read(box), row * row_size);
+    file.release();
+  }
+}
+
 // Checks a file's elements as it would a feed's, and folds them into a hash.
 uint64_t check_contents(const Planned& planned, const ArrayInput& input, const NpyFile& file,
                         uint64_t hash, const Poll& poll) {
-  constexpr int64_t kStretch = 1 << 18;
   const TensorType& type = file.type();
   const std::string what = fmt::format("the file \"{}\"", input.path.string());
   const std::string type_text = describe(type);
@@ -69,19 +79,12 @@ uint64_t check_contents(const Planned& planned, const ArrayInput& input, const N
     check_elements(*planned.graph, input.name, Array(type.dtype, {}), what);
     return hash;
   }
-  const int64_t rows = type.shape.empty() ? 1 : type.shape[0];
-  const int64_t row_size = element_count(type.shape) / rows;
-  const int64_t stretch = std::max<int64_t>(kStretch / std::max<int64_t>(row_size, 1), 1);
-  Box box = whole_box(type.shape);
-  for (int64_t row = 0; row < rows; row += stretch) {
+  for_each_stretch(file, [&](const Array& part, int64_t first) {
     if (poll) poll();
-    if (!box.empty()) box[0] = {row, std::min(rows, row + stretch)};
-    const Array part = file.read(box);
-    check_elements(*planned.graph, input.name, part, what, row * row_size);
-    check_ids(planned, input.name, part, what, row * row_size);
+    check_elements(*planned.graph, input.name, part, what, first);
+    check_ids(planned, input.name, part, what, first);
     hash = XXH3_64bits_withSeed(part.bytes().data(), part.bytes().size(), hash);
-    file.release();
-  }
+  });
   return hash;
 }
 
@@ -139,6 +142,40 @@ StepReaders readers_of(const Options& options) {
 
 CheckedData check_dataset(const Planned& planned, const data::Dataset& dataset, const Poll& poll) {
   return std::visit([&](const auto& each) { return check(planned, each, poll); }, dataset);
+}
+
+int64_t batch_dim_of(const Ir& graph, const std::string& name) {
+  return attr<int64_t>(graph.producer(graph.sources.at(name)).attrs, "batch_dim");
+}
+
+std::pair<int64_t, int64_t> batch_and_seq(const Ir& graph) {
+  int first = std::numeric_limits<int>::max();
+  int64_t batch = 1;
+  int64_t seq = 1;
+  for (const auto& [name, value] : graph.sources) {
+    if (!is_input(graph, name)) continue;
+    const Shape& shape = graph.type(value).shape;
+    if (name == "tokens" && shape.size() == 2) seq = shape[1];
+    if (const int64_t dim = batch_dim_of(graph, name); dim >= 0 && value < first) {
+      first = value;
+      batch = std::max<int64_t>(shape[dim], 1);
+    }
+  }
+  return {batch, seq};
+}
+
+uint64_t hash_floats(const DataSource& source) {
+  const auto* arrays = std::get_if<ArrayOptions>(&source);
+  if (arrays == nullptr) return 0;
+  uint64_t hash = 0;
+  for (const ArrayInput& input : arrays->inputs) {
+    const InputFile opened(input);
+    if (!is_float(opened.file().type().dtype)) continue;
+    for_each_stretch(opened.file(), [&](const Array& part, int64_t /*first*/) {
+      hash = XXH3_64bits_withSeed(part.bytes().data(), part.bytes().size(), hash);
+    });
+  }
+  return hash;
 }
 
 StepReaders open_data(const DataSource& source) {

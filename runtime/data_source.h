@@ -10,6 +10,7 @@
 
 namespace shardwright::internal {
 
+struct Ir;
 struct Planned;
 
 // All that a worker needs to read its feeds.
@@ -25,6 +26,14 @@ struct CheckedData {
 // reading every integer, and `poll` is called often meanwhile.
 CheckedData check_dataset(const Planned& planned, const data::Dataset& dataset,
                           const std::function<void()>& poll = {});
+
+// Of an input; -1 if it has none.
+int64_t batch_dim_of(const Ir& graph, const std::string& name);
+// The samples in a step of the graph, and the tokens in each. Each is 1 where it has none.
+std::pair<int64_t, int64_t> batch_and_seq(const Ir& graph);
+
+// A hash of the arrays of floats, which it reads whole. 0 if there are none.
+uint64_t hash_floats(const DataSource& source);
 
 // Gives the reader of a step. It keeps the files open, and outlives its readers.
 using StepReaders = std::function<Reader(int64_t step)>;

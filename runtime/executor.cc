@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <chrono>
 
 #include "core/error.h"
@@ -57,13 +58,15 @@ int turns_of(const Port& port, const PlanData& plan) {
 
 struct Executor::State {
   State(std::shared_ptr<const PlanData> data, Device& device, Communicator& communicator,
-        RankProgram* host)
+        std::shared_ptr<Activity> shown, RankProgram* host)
       : plan(std::move(data)),
         device(device),
         communicator(communicator),
+        activity(std::move(shown)),
+        calls(plan->program_of(communicator.rank()).calls),
         rank(communicator.rank() % plan->stage_ranks),
         stage(plan->stage_of(communicator.rank())),
-        program(*plan, device, communicator, host),
+        program(*plan, device, communicator, *activity, host),
         gradients(program.gradients(), device),
         update(program.update(), device) {
     for (size_t p = 0; p < stage.ports.size(); ++p) {
@@ -71,29 +74,32 @@ struct Executor::State {
     }
   }
 
-  // Returns the number of the call that it is a part of.
-  int take(const Step& step, StepStats& stats) {
+  Instruction take(const Step& step, StepStats& stats) {
     if (const auto* launch = std::get_if<Launch>(&step)) {
+      activity->enter(computing, launch->call < 0 ? nullptr : &calls[launch->call]);
       launch->kernel->launch(launch->operands);
       stats.matrix_flops += launch->matrix_flops;
-      return launch->call;
+      return {Instruction::Kind::kLaunch, launch->call};
     }
     if (const auto* start = std::get_if<Start>(&step)) {
       Exchange& exchange = *start->exchange;
       launch_all(exchange.before);
       if (exchange.collective) {
+        activity->enter(Doing::kCommunicating, &calls[exchange.call]);
         exchange.ticket = communicator.start(*exchange.collective);
+        if (computing != Doing::kComputing) activity->queue(exchange.ticket, calls[exchange.call]);
         stats.bytes_sent += bytes_of(*exchange.collective, exchange.members);
       }
-      return exchange.call;
+      return {Instruction::Kind::kStart, exchange.call};
     }
     const Exchange& exchange = *std::get<Wait>(step).exchange;
     if (exchange.collective) {
       const Timer timer(stats.comm_wait_ms);
+      activity->enter(Doing::kCommunicating, &calls[exchange.call]);
       communicator.wait(exchange.ticket);
     }
     launch_all(exchange.after);
-    return exchange.call;
+    return {Instruction::Kind::kWait, exchange.call};
   }
 
   void run(const std::vector<Step>& steps, StepStats& stats) {
@@ -101,15 +107,37 @@ struct Executor::State {
   }
 
   void run_timed(const std::vector<Step>& steps, StepStats& stats) {
-    std::vector<int> calls;
+    const size_t first = stats.timeline.size();
     device.mark_time();
     for (const Step& step : steps) {
-      calls.push_back(take(step, stats));
+      stats.timeline.push_back({take(step, stats)});
       device.mark_time();
     }
     const std::vector<double> intervals = device.take_intervals();
-    stats.call_ms.resize(plan->program_of(communicator.rank()).calls.size());
-    for (size_t i = 0; i < calls.size(); ++i) stats.call_ms[calls[i]] += intervals[i];
+    stats.call_ms.resize(calls.size());
+    for (size_t i = 0; i < steps.size(); ++i) {
+      TimedCall& timed = stats.timeline[first + i];
+      timed.ms = intervals[i];
+      stats.call_ms[timed.instruction.call] += timed.ms;
+    }
+  }
+
+  void finish(StepStats& stats) {
+    activity->enter(computing);
+    device.synchronize();
+    stats.comm_wait_ms += communicator.take_device_wait_ms();
+  }
+
+  void read_port(size_t p, const std::function<void(Piece)>& take) {
+    const Port& port = stage.ports[p];
+    const std::vector<ShardBox> boxes = shard_boxes(port.layout, {rank, 0});
+    if (boxes.empty()) return;
+    Array shard(port.dtype, local_shape(port.layout, {rank, 0}));
+    device.download(shard.bytes(), program.port_address(p, 0));
+    if (boxes.size() == 1)
+      return take({port.name, global_shape(port.layout), boxes[0].global, std::move(shard)});
+    for (const ShardBox& box : boxes)
+      take({port.name, global_shape(port.layout), box.global, shard.slice(box.local)});
   }
 
   void write_port(size_t p, const Reader& reader) {
@@ -137,6 +165,11 @@ struct Executor::State {
   std::shared_ptr<const PlanData> plan;
   Device& device;
   Communicator& communicator;
+  std::shared_ptr<Activity> activity;
+  // A GPU's host only queues the work, and cannot tell which op is running.
+  const Doing computing =
+      device.kind() == DeviceKind::kCpu ? Doing::kComputing : Doing::kWaitingForDevice;
+  const std::vector<Call>& calls;
   int rank;  // Within its stage.
   const Stage& stage;
   RankProgram program;
@@ -145,30 +178,34 @@ struct Executor::State {
   std::multimap<std::string_view, size_t> lasting;  // Ports by name.
 };
 
-Executor::Executor(std::shared_ptr<const PlanData> plan, Device& device,
-                   Communicator& communicator) {
+Executor::Executor(std::shared_ptr<const PlanData> plan, Device& device, Communicator& communicator,
+                   std::shared_ptr<Activity> activity) {
   if (plan->ranks() != communicator.size()) {
     throw PlanError(fmt::format("the plan is for {} ranks, but the job has {}", plan->ranks(),
                                 communicator.size()));
   }
-  state_ = std::make_unique<State>(std::move(plan), device, communicator, nullptr);
+  state_ =
+      std::make_unique<State>(std::move(plan), device, communicator, std::move(activity), nullptr);
   StepStats unused;
+  const Activity::Step shown(*state_->activity, 0, *state_->plan, communicator);
   state_->run(state_->program.init(), unused);
-  device.synchronize();
+  state_->finish(unused);
 }
 
 Executor::Executor(std::shared_ptr<const PlanData> plan, Executor& host) {
   State& other = *host.state_;
   if (plan->ranks() != other.plan->ranks() || plan->stage_ranks != other.plan->stage_ranks)
     throw PlanError("a side plan must have the ranks and the stages of the running plan");
-  state_ =
-      std::make_unique<State>(std::move(plan), other.device, other.communicator, &other.program);
+  state_ = std::make_unique<State>(std::move(plan), other.device, other.communicator,
+                                   other.activity, &other.program);
 }
 
 Executor::~Executor() = default;
 
 StepStats Executor::run(int64_t step, const Reader& feeds, const RunOptions& options) {
   StepStats stats;
+  const Activity::Step shown(*state_->activity, step, *state_->plan, state_->communicator);
+  state_->activity->enter(Doing::kReadingData);
   const Reader with_step = [&](const std::string& name, const Box& box) {
     if (name == kStepInput) return Array::of<int64_t>({}, {step});
     return name == kGivenRateInput ? Array::of<double>({}, {options.lr.value_or(-1)})
@@ -189,27 +226,43 @@ StepStats Executor::run(int64_t step, const Reader& feeds, const RunOptions& opt
       state_->run(state_->gradients.next(), stats);
       if (options.update) state_->run(state_->update.next(), stats);
     }
-    state_->device.synchronize();
+    state_->finish(stats);
   }
   stats.compute_ms -= stats.comm_wait_ms;
   return stats;
 }
 
 void Executor::read(PortKind kind, const std::function<void(Piece)>& take, const PortNames& names) {
-  const Holder holder{state_->rank, 0};
   for (size_t p = 0; p < state_->stage.ports.size(); ++p) {
     const Port& port = state_->stage.ports[p];
-    if (!is_picked(port, kind, names) || !is_first_replica(port.layout, holder.rank)) continue;
-    const std::vector<ShardBox> boxes = shard_boxes(port.layout, holder);
-    if (boxes.empty()) continue;
-    Array shard(port.dtype, local_shape(port.layout, holder));
-    state_->device.download(shard.bytes(), state_->program.port_address(p, 0));
-    if (boxes.size() == 1) {
-      take({port.name, global_shape(port.layout), boxes[0].global, std::move(shard)});
-      continue;
+    if (is_picked(port, kind, names) && is_first_replica(port.layout, state_->rank))
+      state_->read_port(p, take);
+  }
+}
+
+// Each tensor goes to the replica that has been given least so far. Every rank reckons alike.
+void Executor::read_share(const std::function<void(Piece)>& take) {
+  struct Replicas {
+    std::vector<int64_t> given;  // Bytes, for each.
+    int64_t own = 0;
+  };
+  std::vector<std::pair<AxisList, Replicas>> by_cut;
+  for (size_t p = 0; p < state_->stage.ports.size(); ++p) {
+    const Port& port = state_->stage.ports[p];
+    if (port.kind != PortKind::kParameter && port.kind != PortKind::kState) continue;
+    const AxisList cut = cut_axes(port.layout);
+    auto found = std::ranges::find_if(by_cut, [&](const auto& row) { return row.first == cut; });
+    if (found == by_cut.end()) {
+      Replicas replicas{std::vector<int64_t>(state_->plan->stage_ranks / block_count(cut))};
+      const int64_t first = first_replica(port.layout, state_->rank);
+      for (int rank = 0; rank < state_->rank; ++rank)
+        replicas.own += first_replica(port.layout, rank) == first ? 1 : 0;
+      found = by_cut.emplace(by_cut.end(), cut, std::move(replicas));
     }
-    for (const ShardBox& box : boxes)
-      take({port.name, global_shape(port.layout), box.global, shard.slice(box.local)});
+    auto& [given, own] = found->second;
+    const auto least = std::ranges::min_element(given);
+    *least += TensorType{port.dtype, global_shape(port.layout)}.bytes();
+    if (least - given.begin() == own) state_->read_port(p, take);
   }
 }
 

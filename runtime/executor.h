@@ -12,6 +12,7 @@
 #include "core/array.h"
 #include "core/device.h"
 #include "parallel/plan_data.h"
+#include "runtime/activity.h"
 
 namespace shardwright::internal {
 
@@ -40,6 +41,12 @@ void add_empty_ports(const PlanData& plan, PortKind kind, const PortNames& names
 // For each tensor that is written to a rank from outside: the least box around what it needs.
 std::map<std::string, Box, std::less<>> needed_boxes(const PlanData& plan, int rank);
 
+// A launch, or the start of a transfer or the wait for one.
+struct TimedCall {
+  Instruction instruction;
+  double ms = 0;
+};
+
 // What a rank did in one step, counted as it ran.
 struct StepStats {
   double compute_ms = 0;
@@ -50,6 +57,7 @@ struct StepStats {
   // In a profiled step, the device's time for each call of the rank's program. A transfer has the
   // time for which it held the device up.
   std::vector<double> call_ms;
+  std::vector<TimedCall> timeline;  // The same times, in the order in which they passed.
 };
 
 struct RunOptions {
@@ -63,7 +71,8 @@ class Executor {
  public:
   // Connects the communicator, so every rank constructs at the same time. Allocates the arena,
   // compiles, and initialises the parameters and the optimizer's state. `plan` has been checked.
-  Executor(std::shared_ptr<const PlanData> plan, Device& device, Communicator& communicator);
+  Executor(std::shared_ptr<const PlanData> plan, Device& device, Communicator& communicator,
+           std::shared_ptr<Activity> activity = std::make_shared<Activity>());
   // The same for a side plan, which reads the parameters of `host`. That outlives it.
   Executor(std::shared_ptr<const PlanData> plan, Executor& host);
   ~Executor();
@@ -75,6 +84,10 @@ class Executor {
   // rank holds. Over all ranks, every element comes exactly once.
   void read(PortKind kind, const std::function<void(Piece)>& take, const PortNames& names = {});
   std::vector<Piece> read(PortKind kind, const PortNames& names = {});
+
+  // Calls `take` with this rank's share of the parameters and the optimizer's state. Over all ranks
+  // every element comes once, and the ranks that hold the same shards take turns.
+  void read_share(const std::function<void(Piece)>& take);
 
   // Overwrites this rank's share of a parameter, a constant or the optimizer's state, if it has
   // one.

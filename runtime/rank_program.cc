@@ -25,7 +25,7 @@ std::byte* first_element(std::byte* buffer, const View& view) {
 }  // namespace
 
 RankProgram::RankProgram(const PlanData& plan, Device& device, Communicator& communicator,
-                         RankProgram* host)
+                         Activity& activity, RankProgram* host)
     : plan_(plan),
       program_(plan.program_of(communicator.rank())),
       stage_(communicator.rank() / plan.stage_ranks),
@@ -34,7 +34,9 @@ RankProgram::RankProgram(const PlanData& plan, Device& device, Communicator& com
       groups_(host != nullptr ? host->groups_ : std::make_shared<std::vector<AxisList>>()),
       starts_(program_.buffers.size()) {
   // First, so that a rank that fails below leaves none waiting for it.
+  activity.enter(Doing::kConnecting);
   connect(communicator);
+  activity.enter(Doing::kCompiling);
   check_ports();
   if (host_ != nullptr) borrow_parameters();
   allocate(device);

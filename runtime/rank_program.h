@@ -11,6 +11,7 @@
 #include "comm/communicator.h"
 #include "core/device.h"
 #include "parallel/plan_data.h"
+#include "runtime/activity.h"
 
 namespace shardwright::internal {
 
@@ -47,8 +48,8 @@ class RankProgram {
  public:
   // Connects the communicator. The arguments outlive the program. That of a side plan has a
   // `host`, whose parameters it reads where they lie, and no `init`.
-  RankProgram(const PlanData& plan, Device& device, Communicator& communicator,
-              RankProgram* host = nullptr);
+  RankProgram(const PlanData& plan, Device& device, Communicator& communicator, Activity& activity,
+              RankProgram* host);
   ~RankProgram();
 
   const std::vector<Step>& init() const { return init_; }

@@ -9,6 +9,7 @@ constexpr const char* kWhy = "this build has no NCCL: it needs the CUDA Toolkit,
 
 }  // namespace
 
+std::string nccl_version() { throw Error(kWhy); }
 std::string make_nccl_id() { throw Error(kWhy); }
 
 std::unique_ptr<Communicator> make_nccl_communicator(const std::string& /*id*/, int /*rank*/,

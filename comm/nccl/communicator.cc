@@ -1,4 +1,5 @@
 // NCCL's collectives, on a stream of their own that events order with the compute stream.
+#include <atomic>
 #include <cstring>
 #include <deque>
 
@@ -80,7 +81,10 @@ class NcclCommunicator final : public Communicator {
         ordinal_(device.native_stream().ordinal),
         compute_(static_cast<cudaStream_t>(device.native_stream().handle)),
         session_(id, rank, size, ordinal_) {
-    device_.watch([this] { session_.poll(); });
+    device_.watch([this] {
+      session_.poll();
+      retire_finished();
+    });
   }
 
   ~NcclCommunicator() override {
@@ -113,29 +117,54 @@ class NcclCommunicator final : public Communicator {
     check(cudaStreamWaitEvent(stream_.get(), ready_.get(), 0), "wait for the compute stream");
     session_.run(c.kind == Kind::kExchange ? NcclSession::kWorld : comms_[c.group],
                  [&](ncclComm_t comm) { enqueue(c, comm, stream_.get()); });
+    if (spare_.empty()) retire_finished();
     if (spare_.empty()) spare_.push_back(make_event());
     pending_.push_back(std::move(spare_.back()));
     spare_.pop_back();
     check(cudaEventRecord(pending_.back().get(), stream_.get()), "mark a collective");
-    return awaited_ + std::ssize(pending_);
+    return finished_ + std::ssize(pending_);
   }
 
   void wait(int64_t ticket) override {
-    check_ticket(ticket, awaited_ + std::ssize(pending_));
+    check_ticket(ticket, finished_ + std::ssize(pending_));
     session_.poll();
-    if (ticket <= awaited_) return;
-    // The stream keeps the event's present state, so the event may be recorded again at once.
-    check(cudaStreamWaitEvent(compute_, pending_[ticket - awaited_ - 1].get(), 0),
+    if (ticket <= std::max<int64_t>(awaited_, finished_)) return;
+    awaited_ = ticket;
+    read_clock();
+    check(cudaStreamWaitEvent(compute_, pending_[ticket - finished_ - 1].get(), 0),
           "wait for a collective");
-    for (; awaited_ < ticket; ++awaited_) {
-      spare_.push_back(std::move(pending_.front()));
-      pending_.pop_front();
+    read_clock();
+  }
+
+  int64_t finished() const override { return finished_; }
+
+  double take_device_wait_ms() override {
+    double total = 0;
+    for (size_t i = 0, count = std::exchange(readings_, 0); i < count; i += 2) {
+      float milliseconds = 0;
+      check(cudaEventElapsedTime(&milliseconds, clocks_[i].get(), clocks_[i + 1].get()),
+            "read its GPU's clock");
+      total += milliseconds;
     }
+    return total;
   }
 
   void abort() override { session_.abort(fmt::format("rank {} aborted its communication", rank_)); }
 
  private:
+  void retire_finished() {
+    while (!pending_.empty() && cudaEventQuery(pending_.front().get()) == cudaSuccess) {
+      spare_.push_back(std::move(pending_.front()));
+      pending_.pop_front();
+      ++finished_;
+    }
+  }
+
+  void read_clock() {
+    if (readings_ == clocks_.size()) clocks_.push_back(make_event(cudaEventDefault));
+    check(cudaEventRecord(clocks_[readings_++].get(), compute_), "read its GPU's clock");
+  }
+
   int rank_;
   int size_;
   Device& device_;
@@ -144,12 +173,21 @@ class NcclCommunicator final : public Communicator {
   Stream stream_ = make_stream(kStreamPriority);
   Event ready_ = make_event();
   int64_t awaited_ = 0;
-  std::deque<Event> pending_;  // The ends of the collectives after ticket `awaited_`.
+  std::atomic<int64_t> finished_ = 0;
+  std::deque<Event> pending_;  // The ends of the collectives after ticket `finished_`.
   std::vector<Event> spare_;
+  std::vector<Event> clocks_;  // Read before and after each wait.
+  size_t readings_ = 0;
   Groups groups_;
   std::vector<int> comms_;  // For each group, its number in the session.
   NcclSession session_;
 };
+
+std::string version() {
+  int code = 0;
+  check(ncclGetVersion(&code));
+  return fmt::format("{}.{}.{}", code / 10000, code / 100 % 100, code % 100);
+}
 
 std::string make_id() {
   ncclUniqueId id;
@@ -172,6 +210,6 @@ std::unique_ptr<Communicator> make_communicator(const std::string& id, int rank,
 
 }  // namespace
 
-const NcclModule shardwright_nccl_module = {make_id, make_communicator};
+const NcclModule shardwright_nccl_module = {version, make_id, make_communicator};
 
 }  // namespace shardwright::internal

@@ -11,6 +11,7 @@ const NcclModule& nccl() {
 
 }  // namespace
 
+std::string nccl_version() { return nccl().version(); }
 std::string make_nccl_id() { return nccl().make_id(); }
 
 std::unique_ptr<Communicator> make_nccl_communicator(const std::string& id, int rank, int size,

@@ -6,6 +6,7 @@
 namespace shardwright::internal {
 
 struct NcclModule {
+  decltype(&nccl_version) version;
   decltype(&make_nccl_id) make_id;
   decltype(&make_nccl_communicator) make_communicator;
 };

@@ -98,6 +98,11 @@ HostCompiler::HostCompiler() {
   identity_ = fmt::format("{}\n{}", fmt::join(command_, " "), macros);
 }
 
+std::string HostCompiler::version() const {
+  const std::string text = run_compiler({command_.front()}, {"--version"});
+  return text.substr(0, text.find('\n'));
+}
+
 std::filesystem::path HostCompiler::compile(const std::string& source) const {
   return cached_file(identity_ + source, ".so", [&](const std::filesystem::path& library) {
     const std::string file = library.string() + ".c";

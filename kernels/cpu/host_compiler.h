@@ -13,6 +13,9 @@ class HostCompiler {
   // Error if it cannot be run.
   HostCompiler();
 
+  // The first line of what it says of itself.
+  std::string version() const;
+
   // A shared library of this C source, in the disk cache. Safe to call from several threads.
   std::filesystem::path compile(const std::string& source) const;
 

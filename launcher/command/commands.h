@@ -3,19 +3,17 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "core/optim.h"
+#include "launcher/exit_status.h"
+#include "launcher/run_settings.h"
 #include "parallel/plan.h"
 
 namespace shardwright::internal {
-
-constexpr int kExitDone = 0;
-constexpr int kExitFailed = 1;
-constexpr int kExitBadInput = 2;
-constexpr int kExitStopped = 75;  // Early, with a checkpoint. EX_TEMPFAIL, so schedulers retry.
 
 // What `train`, `plan` and `verify` are told.
 struct JobFlags {
@@ -46,14 +44,28 @@ constexpr int64_t kDefaultVerifySteps = 2;
 
 // What `train` alone is told.
 struct RunFlags {
-  std::string out;  // If empty, the run gets a new folder under runs/.
-  int port = 0;
+  RunSettings settings;  // With no `out`, the run gets a new folder under runs/.
+  int restarts = 0;
   bool profile = false;
 };
 
-int train_command(const JobFlags& flags, RunFlags run);
+struct TraceFlags {
+  std::filesystem::path file;  // By default, in the run's folder.
+  int steps = 3;
+  std::optional<double> timeout;  // Seconds. By default, what the run's pace suggests.
+};
+
+// Returns its status, or else prints what it throws and returns the status for that.
+int run_and_complain(const std::function<int()>& command);
+
+int train_command(JobFlags flags, RunFlags run);
 int plan_command(const JobFlags& flags, bool json, bool kernels);
 int verify_command(JobFlags flags, bool json);
 int status_command(const std::filesystem::path& out, bool json);
+int top_command(const std::filesystem::path& out);
+int trace_command(const std::filesystem::path& out, const TraceFlags& flags);
+int save_command(const std::filesystem::path& out, bool stop);
+// Of the job's flags, it reads only the devices and their kind.
+int doctor_command(const JobFlags& flags, RunSettings settings, bool json);
 
 }  // namespace shardwright::internal

@@ -7,6 +7,7 @@
 
 #include "core/graph_file.h"
 #include "core/op.h"
+#include "runtime/data_source.h"
 
 namespace shardwright::internal {
 namespace {
@@ -22,14 +23,8 @@ Tensor loss_of(const Graph& graph, const JobFlags& flags) {
       flags.model));
 }
 
-void read_sizes(const Graph& graph, const JobFlags& flags, ModelJob& job) {
-  job.batch = 0;
-  for (const Tensor& input : graph.inputs()) {
-    const auto dim = attr<int64_t>(input.primitive().attrs(), "batch_dim");
-    if (dim >= 0 && job.batch == 0) job.batch = input.shape()[dim];
-    if (input.name() == "tokens" && input.ndim() == 2) job.seq = input.shape()[1];
-  }
-  job.batch = std::max<int64_t>(job.batch, 1);
+void read_sizes(const JobFlags& flags, ModelJob& job) {
+  std::tie(job.batch, job.seq) = batch_and_seq(*TensorAccess::ir(std::get<Tensor>(job.model)));
   const auto require = [](std::string_view flag, int64_t given, int64_t own) {
     if (given == 0 || given == own) return;
     throw ValueError(fmt::format("{} is {}, but a graph's shapes are fixed, and this one has {}",
@@ -87,7 +82,7 @@ data::Dataset dataset_of(const Graph& graph, const JobFlags& flags) {
 ModelJob graph_job(const JobFlags& flags) {
   const Graph graph = load(flags.model);
   ModelJob job{.model = loss_of(graph, flags)};
-  read_sizes(graph, flags, job);
+  read_sizes(flags, job);
   job.parallel = degrees_of(flags, job.batch);
   job.data = dataset_of(graph, flags);
   return job;

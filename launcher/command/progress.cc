@@ -17,8 +17,8 @@ constexpr int64_t kStepsInMean = 20;
 
 }  // namespace
 
-Progress::Progress(int64_t steps, const char* unit)
-    : steps_(steps), unit_(unit), terminal_(isatty(STDOUT_FILENO) == 1) {}
+Progress::Progress(int64_t steps, const char* unit, bool direct)
+    : steps_(steps), unit_(unit), terminal_(direct && isatty(STDOUT_FILENO) == 1) {}
 
 Progress::~Progress() {
   if (!unprinted_.empty()) print();
@@ -27,7 +27,7 @@ Progress::~Progress() {
 
 void Progress::show(const Metrics& metrics) {
   // The second step replaces the first, which also touched every page for the first time.
-  const auto weight = static_cast<double>(std::clamp<int64_t>(metrics.step - 1, 1, kStepsInMean));
+  const auto weight = static_cast<double>(std::clamp<int64_t>(shown_++, 1, kStepsInMean));
   mean_step_ms_ += (metrics.step_ms - mean_step_ms_) / weight;
   const double seconds_left = static_cast<double>(steps_ - metrics.step) * mean_step_ms_ / 1000;
   unprinted_ = fmt::format("step {:>{}}/{}  loss {:.4f}  {:.0f} {}/s  {} left", metrics.step,

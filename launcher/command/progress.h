@@ -4,14 +4,15 @@
 #include <chrono>
 #include <string>
 
-#include "launcher/command/run_status.h"
+#include "launcher/run/run_status.h"
 
 namespace shardwright::internal {
 
 // A terminal's line is redrawn in place. Anything else gets a new line every few seconds.
 class Progress {
  public:
-  Progress(int64_t steps, const char* unit);
+  // mpirun gives each task a terminal, wherever its output goes, so a task is not `direct`.
+  Progress(int64_t steps, const char* unit, bool direct);
   // Leaves the newest step on a finished line.
   ~Progress();
 
@@ -23,6 +24,7 @@ class Progress {
   int64_t steps_;
   const char* unit_;  // What the rate counts.
   bool terminal_;
+  int64_t shown_ = 0;
   double mean_step_ms_ = 0;  // Of recent steps.
   std::string unprinted_;
   std::chrono::steady_clock::time_point next_print_;

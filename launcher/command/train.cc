@@ -5,37 +5,31 @@
 #include <chrono>
 #include <csignal>
 #include <iostream>
+#include <regex>
 
 #include "core/error.h"
 #include "launcher/command/kernel_table.h"
 #include "launcher/command/model_job.h"
 #include "launcher/command/progress.h"
-#include "launcher/command/run_folder.h"
-#include "launcher/command/run_status.h"
-#include "launcher/command/stop_signals.h"
-#include "launcher/local_workers.h"
+#include "launcher/run/resume.h"
+#include "launcher/run/run.h"
 #include "parallel/planned.h"
 
 namespace shardwright::internal {
 namespace {
 
 namespace fs = std::filesystem;
-using Clock = std::chrono::steady_clock;
 
 // Behind a step this short, the next is queued at once, so that the workers never wait for the
 // coordinator. A longer one would gain nothing, and would be slower to stop.
 constexpr std::chrono::milliseconds kShortStep(500);
-// A live run is asked for its status, so the file serves only once its launcher has been killed.
-constexpr std::chrono::seconds kStatusInterval(10);
+constexpr Seconds kLongestPause(30);
 
 // A job that nothing in its input stands against.
 struct CheckedJob {
-  ModelJob job;
-  std::string description;
-  Plan plan;
-  std::vector<RankCost> costs;
-  LocalLaunch launch;
-  CheckedData data;
+  RunJob run;
+  DataSource source;
+  const char* unit;  // What its rate counts.
 };
 
 void require_fit(const Fit& fit) {
@@ -47,164 +41,185 @@ void require_fit(const Fit& fit) {
 }
 
 // The quick checks come first.
-CheckedJob check_job(const JobFlags& flags, const fs::path& out) {
+CheckedJob check_job(const JobFlags& flags, const Site& site, const std::function<void()>& poll) {
   const ModelJob job = resolve(flags, kDefaultTrainSteps);
-  require_no_run(out);
   const Plan plan = plan_job(job);
   if (flags.data.empty() && !PlanAccess::get(plan).inputs.empty()) {
     throw ValueError("--data is required. See shardwright train --help.");
   }
-  CheckedData data = check_dataset(PlanAccess::get(plan), job.data);
-  const LocalLaunch launch = prepare_local_launch(data_of(plan), running_executable());
+  CheckedData data = check_dataset(PlanAccess::get(plan), job.data, poll);
+  check_site(site, plan.devices(), job.options.device);
   const std::vector<RankCost> costs = costs_of(plan);
   if (flags.memory > 0) require_fit(judge_fit(costs, job.options.device, flags.memory));
-  if (job.options.device == DeviceKind::kCpu) require_fit(judge_fit(costs, DeviceKind::kCpu, 0));
-  return {job, describe(flags.model, job), plan, costs, launch, std::move(data)};
+  if (job.options.device == DeviceKind::kCpu && site.is_local())
+    require_fit(judge_fit(costs, DeviceKind::kCpu, 0));
+
+  RunState state = initial_state(job, data.hash);
+  if (const uint64_t hash = hash_floats(data.source); hash != 0)
+    state.settings[kFloatHashSetting] = fmt::format("{:016x}", hash);
+  return {{plan, describe(flags.model, job), job.steps, job.batch, job.seq, state},
+          std::move(data.source),
+          std::holds_alternative<data::Tokens>(job.data) || job.seq > 1 ? "tokens" : "samples"};
 }
 
-class Run {
+class Training {
  public:
-  // Takes the port, and then the folder. Neither leaves anything behind if it is refused.
-  Run(const CheckedJob& checked, const RunFlags& flags)
-      : checked_(checked),
-        job_(checked.job),
-        out_(flags.out),
-        status_(checked.description, job_.steps, checked.costs),
-        hub_({checked.plan.devices(), flags.port, [this] { return status_.to_json(); }}),
-        signals_([this](const std::string& why) { hub_.fail(why); }),
-        folder_(out_, hub_.endpoint(), checked.plan, status_.to_json()) {
-    if (flags.profile) profile_.emplace(data_of(checked.plan));
+  Training(Run& run, const CheckedJob& job, const RunFlags& flags)
+      : run_(run), job_(job), flags_(flags) {
+    if (flags.profile) profile_.emplace(data_of(job.run.plan));
   }
 
   // Whatever goes wrong from here on is the job's failure, and not bad input.
   int execute() {
     try {
-      const int64_t step = train();
+      train_through_faults();
       if (profile_ && profile_->timed()) {
         std::cout << profile_->to_text() << '\n';
-        folder_.write_profile(profile_->to_json());
+        run_.folder().write_profile(profile_->to_json());
       }
-      const std::string checkpoint = checkpoint_folder(out_, step);
-      if (step == job_.steps) {
-        enter(RunPhase::kDone);
-        std::cout << fmt::format("Done. The checkpoint is {}\n", checkpoint);
-        return kExitDone;
-      }
-      enter(RunPhase::kStopped);
-      std::cout << fmt::format("Stopped by {} after step {}. The checkpoint is {}\n",
-                               signals_.received(), step, checkpoint);
-      return kExitStopped;
     } catch (const std::exception& error) {
-      record_failure(error.what());
-      throw Error(error.what());
+      // A request to stop that finds the workers starting has the last checkpoint for its answer.
+      if (run_.is_training() || run_.stopped_by().empty() ||
+          run_.last_checkpoint().checkpoint.empty()) {
+        run_.finish(RunPhase::kFailed, error.what());
+        throw Error(error.what());
+      }
     }
+    const int64_t step = run_.last_checkpoint().step;
+    const bool done = step == job_.run.steps;
+    run_.finish(done ? RunPhase::kDone : RunPhase::kStopped);
+    std::cout << (done ? "Done."
+                       : fmt::format("Stopped by {} after step {}.", run_.stopped_by(), step))
+              << " The checkpoint is " << checkpoint_folder(flags_.settings.out, step).string()
+              << std::endl;
+    return done ? kExitDone : kExitStopped;
   }
 
  private:
-  // Returns the step that it saved, when the workers have gone.
-  int64_t train() {
-    const LocalWorkers workers(hub_, checked_.launch, folder_.logs());
-    status_.set_workers(hub_.wait_for_workers());
-    enter(RunPhase::kStarting);
-    Coordinator coordinator(hub_, PlanAccess::get(checked_.plan).data,
-                            threads_per_worker(hub_.ranks()));
-    coordinator.write_given(*PlanAccess::get(checked_.plan).graph);
-    coordinator.use_data(checked_.data.source);
-    signals_.begin_training();
-    enter(RunPhase::kRunning);
-
-    RunState state = initial_state(job_, checked_.data.hash);
-    state.step = run_steps(coordinator);
-    state.samples_seen = state.step * job_.batch;
-    const fs::path checkpoint = checkpoint_folder(out_, state.step);
-    coordinator.save(checkpoint);
-    commit_checkpoint(checkpoint, hub_.ranks(), state);
-    return state.step;
+  void train_through_faults() {
+    while (true) {
+      try {
+        return train();
+      } catch (const Fault& fault) {
+        // Workers that have never started will not at another try.
+        if (!run_.has_started() || !run_.stopped_by().empty() || restarts_ == flags_.restarts)
+          throw;
+        warn(fmt::format("{}\nRestart {} of {}.", fault.what(), restarts_ + 1, flags_.restarts));
+        run_.prepare_restart(fault.what());
+        back_off();
+      }
+    }
   }
 
-  // Until the last step, or a signal. Returns the last that was done.
-  int64_t run_steps(Coordinator& coordinator) {
-    Progress progress(job_.steps, std::holds_alternative<data::Tokens>(job_.data) || job_.seq > 1
-                                      ? "tokens"
-                                      : "samples");
-    Clock::time_point last_end = Clock::now();
-    int64_t started = 1;
-    coordinator.start_step(started);
-    for (int64_t step = 1; step <= started; ++step) {
+  // Spends a restart. It waits only if no step has been done since the last, and longer each time.
+  void back_off() {
+    ++restarts_;
+    run_.pause(pause_);
+    pause_ = std::clamp(pause_ * 2, Seconds(1), kLongestPause);
+  }
+
+  void train() {
+    Coordinator& coordinator = run_.start_workers();
+    coordinator.use_data(job_.source);
+    if (run_.step() > 0)
+      std::cout << fmt::format("Resuming after step {}\n", run_.step()) << std::flush;
+    run_.begin_training();
+    run_steps(coordinator);
+    // New workers would lose the steps that these hold, so it is the save that is tried again.
+    for (SaveOutcome outcome; !(outcome = run_.save(/*again=*/false)).error.empty(); back_off()) {
+      if (restarts_ == flags_.restarts) throw Error(outcome.error);
+      warn(fmt::format("{}\nSaving again, as restart {} of {}.", outcome.error, restarts_ + 1,
+                       flags_.restarts));
+    }
+  }
+
+  // Until the last step, or a request to stop.
+  void run_steps(Coordinator& coordinator) {
+    Progress progress(job_.run.steps, job_.unit, !run_.site().task);
+    const int64_t first = run_.step() + 1;
+    const auto goes_past = [&](int64_t step) {
+      return step < job_.run.steps && (step == 0 || run_.stopped_by().empty());
+    };
+    int64_t started = run_.step();
+    const auto start_next = [&] {
+      ++started;
+      coordinator.start_step({.step = started, .profile = profile_ && started > first});
+    };
+    if (goes_past(started)) start_next();
+    for (Clock::time_point last_end = Clock::now(); run_.step() < started;) {
       StepReport report = coordinator.finish_step();
       require_finite(report);
       const Clock::duration took = Clock::now() - last_end;
       last_end += took;
-      const int64_t horizon = std::min(job_.steps, step + (took < kShortStep ? 2 : 1));
-      while (started < horizon && signals_.received().empty())
-        coordinator.start_step({.step = ++started, .profile = profile_.has_value()});
-      if (profile_ && step > 1) profile_->add(report);
-      progress.show(record(std::move(report), took));
-    }
-    return started;
-  }
+      pause_ = {};
+      if (profile_ && report.step > first) profile_->add(report);
+      progress.show(run_.record(std::move(report), took));
 
-  Metrics record(StepReport report, std::chrono::duration<double> took) {
-    const auto tokens = static_cast<double>(job_.batch * job_.seq);
-    const Metrics metrics = {.step = report.step,
-                             .loss = report.loss,
-                             .grad_norm = report.grad_norm,
-                             .lr = report.lr,
-                             .step_ms = took.count() * 1000,
-                             .tokens_per_s = tokens / took.count()};
-    status_.set_step(metrics, std::move(report.ranks));
-    folder_.add_metrics(to_json(metrics));
-    if (Clock::now() >= next_status_) {
-      folder_.write_status(status_.to_json());
-      next_status_ = Clock::now() + kStatusInterval;
-    }
-    return metrics;
-  }
-
-  void enter(RunPhase phase, const std::string& error = "") {
-    status_.set_phase(phase, error);
-    folder_.write_status(status_.to_json());
-  }
-
-  void record_failure(const std::string& why) {
-    try {
-      enter(RunPhase::kFailed, why);
-    } catch (const Error& error) {  // A full disk, say, which must not hide the first cause.
-      std::cerr << "shardwright: warning: " << error.what() << '\n';
+      if (started == run_.step() && goes_past(started)) {
+        if (run_.saves_after(started)) run_.save_in_background();
+        start_next();
+      }
+      if (started == run_.step() + 1 && took < kShortStep && goes_past(started) &&
+          !run_.saves_after(started))
+        start_next();
     }
   }
 
-  const CheckedJob& checked_;
-  const ModelJob& job_;
-  fs::path out_;
-  RunStatus status_;
-  Hub hub_;
-  StopSignals signals_;
-  RunFolder folder_;
-  Clock::time_point next_status_;
+  Run& run_;
+  const CheckedJob& job_;
+  const RunFlags& flags_;
+  int restarts_ = 0;
+  Seconds pause_ = {};
   std::optional<KernelTable> profile_;
 };
 
+// Every task must choose the same.
+fs::path default_out(const JobFlags& flags, const Site& site) {
+  return fmt::format("runs/{}-{}", fs::path(flags.model).stem().string(),
+                     site.task
+                         ? site.task->launch
+                         : fmt::format("{:%Y%m%d-%H%M%S}", fmt::localtime(std::time(nullptr))));
+}
+
+bool fixes_device_count(const std::string& parallel) {
+  return std::regex_search(parallel, std::regex("[dtp]p *=", std::regex::icase)) &&
+         parallel.find("-1") == std::string::npos;
+}
+
 }  // namespace
 
-int train_command(const JobFlags& flags, RunFlags run_flags) {
+int train_command(JobFlags flags, RunFlags run_flags) {
   if (run_flags.profile && flags.steps == 1) {
     throw ValueError("--profile times the steps after the first, so it needs --steps of 2 or more");
   }
-  std::string& out = run_flags.out;
-  if (out.empty()) {
-    out = fmt::format("runs/{}-{:%Y%m%d-%H%M%S}", fs::path(flags.model).stem().string(),
-                      fmt::localtime(std::time(nullptr)));
-  }
-  const CheckedJob checked = check_job(flags, out);
-  Run run(checked, run_flags);
-  std::signal(SIGPIPE, SIG_IGN);  // The run outlasts whoever reads its progress.
-  for (const std::string& warning : checked.plan.warnings()) {
-    std::cerr << "shardwright: warning: " << warning << '\n';
-  }
-  std::cout << fmt::format("Training {}\nThe run is in {}\n", checked.description, out)
-            << std::flush;
-  return run.execute();
+  RunSettings& settings = run_flags.settings;
+  if (settings.resume && settings.out.empty()) throw ValueError("--resume needs the run's --out");
+  const Site site = find_site(settings, running_executable());
+  if (settings.out.empty()) settings.out = default_out(flags, site);
+  if (site.task && site.task->number > 0) return follow_run(site, settings, {});
+  if (flags.devices == 0 && !fixes_device_count(flags.parallel)) flags.devices = site.size();
+  require_free(settings.out, settings.resume);
+
+  // The other tasks are waiting, and can be told of a refusal only once they have joined.
+  std::optional<CheckedJob> job;
+  if (!site.task) job = check_job(flags, site, {});
+  const std::vector<int> stop_signals = {SIGINT, SIGTERM, SIGHUP, SIGUSR1};
+  // A signal that comes after the run has ended must not change the exit status.
+  static const SignalWatch* const late = new SignalWatch(stop_signals, [](int, pid_t) {});
+  static_cast<void>(late);
+  Run run(site, settings, stop_signals, {});
+  // Once one task has exited, a scheduler may kill the rest. So an error is printed while they
+  // wait.
+  return run_and_complain([&] {
+    if (!job) job = check_job(flags, site, [&] { run.poll(); });
+    run.begin(job->run);
+    std::signal(SIGPIPE, SIG_IGN);  // The run outlasts whoever reads its progress.
+    for (const std::string& warning : job->run.plan.warnings()) warn(warning);
+    std::cout << fmt::format("Training {}\nThe run is in {}\n", job->run.description,
+                             settings.out.string())
+              << std::flush;
+    return Training(run, *job, run_flags).execute();
+  });
 }
 
 }  // namespace shardwright::internal

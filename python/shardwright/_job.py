@@ -146,11 +146,29 @@ class Job(Handle[_core.Job]):
 
         Dropout is off, running statistics are used, and nothing changes.
         """
+        return self._compute(_core.Job.evaluate, feeds, outputs)
+
+    @overload
+    def predict(self, samples: Feeds, outputs: Tensor | str) -> NDArray: ...  # type: ignore[overload-overlap]
+    @overload
+    def predict(
+        self, samples: Feeds, outputs: Sequence[Tensor | str] | None = None
+    ) -> list[NDArray]: ...
+    def predict(self, samples: Feeds, outputs: Any = None) -> NDArray | list[NDArray]:
+        """As `evaluate`, for any number of samples, each counted once.
+
+        Every output's first dimension must be the batch, and has a row for each sample.
+        """
+        return self._compute(_core.Job.predict, samples, outputs)
+
+    def _compute(
+        self, call: Callable[..., list[_core.Array]], feeds: Feeds | None, outputs: Any
+    ) -> NDArray | list[NDArray]:
         with self._workers() as workers:
             wanted = [] if outputs is None else named_tensors(self.graph, outputs, "outputs")
             if outputs is not None and not wanted:
                 return []
-            arrays = workers.evaluate(named_arrays(feeds, "feed"), wanted)
+            arrays = call(workers, named_arrays(feeds, "feed"), wanted)
         results = list(map(_arrays.to_numpy, arrays))
         return results[0] if isinstance(outputs, Tensor | str) else results
 
@@ -179,6 +197,11 @@ class Job(Handle[_core.Job]):
         """Writes a checkpoint, which any layout can load: weights, optimizer state and the step."""
         with self._workers() as workers:
             workers.save(_checks.path(folder, "folder"))
+
+    def checkpoint(self) -> str:
+        """Saves among the checkpoints of the job's `out`, and returns the new one's folder."""
+        with self._workers() as workers:
+            return workers.checkpoint()
 
     def load(self, folder: PathLike, *, weights_only: bool = False) -> None:
         """Continues from a checkpoint. One that does not suit the graph changes nothing."""
@@ -209,23 +232,71 @@ class Job(Handle[_core.Job]):
         return f"<Job of {self._plan.devices} {self._plan.device} worker(s)>"
 
 
-def launch(
-    plan: Plan, device: Device | None = None, *, log_directory: PathLike | None = None
-) -> Job:
-    """Starts the workers on this host, and returns when they are ready for a step.
+def _optional_path(value: PathLike | None, what: str) -> str:
+    return "" if value is None else _checks.path(value, what)
 
-    With no `device` here or in `sw.plan`, they use GPUs if there is one for each. Each rank's log
-    is kept in `log_directory`; by default the logs go when the job does.
+
+def _seconds(value: float | None, what: str) -> float | None:
+    return None if value is None else _checks.real(value, what)
+
+
+def launch(
+    plan: Plan,
+    device: Device | None = None,
+    *,
+    log_directory: PathLike | None = None,
+    out: PathLike | None = None,
+    resume: bool = False,
+    save_every: int = 0,
+    keep_last: int = 0,
+    hostfile: PathLike | None = None,
+    local: bool = False,
+    address: str | None = None,
+    port: int = 0,
+    metrics_port: int | None = None,
+    tls: bool = False,
+    hang_timeout: float | None = None,
+    start_timeout: float | None = None,
+) -> Job:
+    """Starts the workers, and returns when they are ready for a step.
+
+    With no `device` here or in `sw.plan`, they use GPUs if this host has one for each, or for a job
+    on several hosts, any. Each rank's log is kept in `log_directory`; by default the logs go when
+    the job does. The other arguments are the flags of `shardwright train`.
+
+    With `out`, the job is a run that `shardwright top` and its kin can watch. When it is asked to
+    stop, the next step saves and raises `SystemExit(75)`. Under srun, mpirun or Kubernetes it spans
+    all the tasks: the first goes on with the script, and the others raise `SystemExit` from this
+    call when the job ends.
     """
     handle = _checks.instance(plan, Plan, "plan")._handle
     chosen = plan._fixed_device if device is None else device
-    logs = "" if log_directory is None else _checks.path(log_directory, "log_directory")
+    logs = _optional_path(log_directory, "log_directory")
+    run = _core.RunSettings(
+        out=_optional_path(out, "out"),
+        resume=_checks.flag(resume, "resume"),
+        save_every=_checks.integer(save_every, "save_every", 63, signed=False),
+        keep_last=_checks.integer(keep_last, "keep_last", 63, signed=False),
+        hostfile=_optional_path(hostfile, "hostfile"),
+        local=_checks.flag(local, "local"),
+        address="" if address is None else _checks.text(address, "address"),
+        port=_checks.integer(port, "port", 16, signed=False),
+        metrics_port=(
+            None
+            if metrics_port is None
+            else _checks.integer(metrics_port, "metrics_port", 16, signed=False)
+        ),
+        tls=_checks.flag(tls, "tls"),
+        hang_timeout=_seconds(hang_timeout, "hang_timeout"),
+        start_timeout=_seconds(start_timeout, "start_timeout"),
+    )
     if chosen is None:
-        chosen = "cuda" if _core.gpu_count() >= plan.devices else "cpu"
+        needed = 1 if _core.spans_hosts(run) else plan.devices
+        chosen = "cuda" if _core.gpu_count() >= needed else "cpu"
     if _checks.text(chosen, "device") != plan.device:
         plan = object.__new__(Plan)._adopt(handle.for_device(chosen), plan._graph, chosen)
     job = object.__new__(Job)
-    job._plan, job._handle = plan, _core.launch(plan._handle, logs)
+    job._plan, job._handle = plan, _core.launch(plan._handle, logs, run)
     _jobs.add(job)
     return job
 

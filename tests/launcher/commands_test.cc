@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "launcher/endpoint.h"
+#include "launcher/rpc/endpoint.h"
 #include "parallel/plan_proto.h"
 #include "runtime/checkpoint.h"
 #include "tests/launcher/command.h"

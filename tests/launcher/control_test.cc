@@ -9,9 +9,9 @@
 #include "core/graph.h"
 #include "core/ops.h"
 #include "launcher/coordinator.h"
-#include "launcher/local_workers.h"
-#include "launcher/uplink.h"
-#include "launcher/wire.h"
+#include "launcher/rpc/uplink.h"
+#include "launcher/rpc/wire.h"
+#include "launcher/start/launcher.h"
 #include "parallel/planned.h"
 #include "proto/worker.grpc.pb.h"
 #include "tests/launcher/command.h"
@@ -30,7 +30,8 @@ Endpoint endpoint_of(const Training& run) {
   return {job.at("address"), job.at("token")};
 }
 
-// The status code of each RPC of the service, called with this token, or with none.
+// The status codes of Work and GetStatus, called with this token, or with none. tests/cluster tries
+// every RPC that reflection lists.
 std::vector<grpc::StatusCode> call_each_rpc(const std::string& address,
                                             const std::optional<std::string>& token) {
   grpc::ChannelArguments arguments;
@@ -69,12 +70,11 @@ std::vector<std::string> listening_addresses(pid_t process) {
   return addresses;
 }
 
-TEST(ControlPort, RefusesEachRpcWithoutTheToken) {
+TEST(ControlPort, RefusesATokenThatIsNearlyRight) {
   Training run(Variables{{"--devices", "2"}, {"--steps", "1000000"}});
   const Endpoint endpoint = endpoint_of(run.wait_for_step(1));
   std::string near_miss = endpoint.token;
   near_miss.back() ^= 1;
-  ASSERT_EQ(rpc::Status::descriptor()->file()->service(0)->method_count(), 2);
   for (const auto& token : std::vector<std::optional<std::string>>{
            std::nullopt, "", near_miss, endpoint.token.substr(0, 8), endpoint.token + "0"}) {
     EXPECT_THAT(call_each_rpc(endpoint.address, token),
@@ -93,7 +93,8 @@ TEST(ControlPort, IsOnLoopbackAndItsTokenIsPrivate) {
               testing::ElementsAre(testing::EndsWith("0100007F")));
   const Json status = run.status();
   for (const Json& worker : status.at("workers")) {
-    EXPECT_THAT(listening_addresses(worker.at("pid")), testing::IsEmpty());
+    EXPECT_THAT(listening_addresses(worker.at("pid")),
+                testing::ElementsAre(testing::EndsWith("0100007F")));
   }
   for (const pid_t process : descendants_of(run.process().pid())) {
     EXPECT_THAT(file_contents(fmt::format("/proc/{}/cmdline", process)), Not(HasSubstr(token)));
@@ -142,14 +143,15 @@ TEST(SharedPorts, TheSecondJobOnAPortFailsAndLeavesNoRun) {
 }
 
 TEST(DisagreeingRanks, AWorkerOfAnotherVersionIsRefused) {
-  Hub hub({.ranks = 2});
+  Hub hub({});
+  const std::shared_ptr<Crew> crew = hub.new_crew({.ranks = 2});
   Uplink worker(hub.endpoint());
   rpc::Report report;
   report.mutable_hello()->set_version("0.0.9");
   report.mutable_hello()->set_rank(1);
   worker.send(report);
   EXPECT_THAT(
-      [&] { hub.wait_for_workers(); },
+      [&] { crew->wait_for_workers(); },
       ThrowsMessage<Error>(AllOf(HasSubstr("rank 1"), HasSubstr("0.0.9"), HasSubstr(version()))));
   EXPECT_FALSE(worker.receive().has_value());
 }
@@ -180,10 +182,9 @@ std::vector<Instruction*> receives(PlanData& plan) {
 }
 
 void start_workers_on(const PlanData& plan) {
-  Hub hub({.ranks = 2});
-  const LocalWorkers workers(hub, prepare_local_launch(plan, program()), {});
-  hub.wait_for_workers();
-  const Coordinator coordinator(hub, std::make_shared<PlanData>(plan), 1);
+  Launcher launcher({program()}, {}, {}, {});
+  const Coordinator coordinator(launcher.start(2, plan.device, {}),
+                                std::make_shared<PlanData>(plan));
 }
 
 TEST(ControlPort, CarriesAPlanAboveTheMessageLimit) {

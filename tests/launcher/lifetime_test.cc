@@ -63,7 +63,7 @@ struct RunningJob {
 TEST(Signals, SaveACheckpointAndStopOnlyTheirOwnJob) {
   RunningJob bystander(1);
   bystander.signal_launcher(SIGSTOP);  // So that it takes no core.
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGUSR1}) {
     SCOPED_TRACE(strsignal(signal));
     RunningJob job(2);
     job.signal_launcher(signal);
@@ -78,6 +78,16 @@ TEST(Signals, SaveACheckpointAndStopOnlyTheirOwnJob) {
   }
   bystander.signal_launcher(SIGCONT);
   bystander.run.wait_for_step(bystander.run.metrics().size() + 3);
+}
+
+TEST(Signals, OneToAWorkerAloneAlsoSavesAndStops) {
+  for (const int signal : {SIGTERM, SIGUSR1}) {
+    RunningJob job(2);
+    job.signal_rank(1, signal);
+    const Outcome outcome = job.wait_for_clean_end();
+    EXPECT_EQ(outcome.status, 75) << outcome.output;
+    EXPECT_THAT(outcome.output, testing::ContainsRegex("Stopped by SIG(TERM|USR1) to rank 1 "));
+  }
 }
 
 TEST(Signals, AKilledLauncherLeavesNothingEvenIfAWorkerIsFrozen) {
@@ -138,16 +148,18 @@ TEST(DeadWorker, IsNamedAndItsVictimsAreNot) {
     const std::string culprit =
         fmt::format("rank {} (pid {} ", rank, job.workers[rank].at("pid").dump());
     EXPECT_THAT(outcome.output, HasSubstr("error: " + culprit));
-    EXPECT_THAT(outcome.output, testing::Not(HasSubstr("rank 1")));
+    EXPECT_THAT(outcome.output, testing::Not(HasSubstr("rank 1 (")));
+    EXPECT_THAT(outcome.output,
+                testing::ContainsRegex("The others were:\n  ranks? [01].*waiting in"));
     EXPECT_THAT(job.run.status().at("error").get<std::string>(), HasSubstr(culprit));
   }
 }
 
 TEST(DeadWorker, ItsLastErrorIsShown) {
   RunningJob job(1);
-  job.signal_rank(0, SIGTERM);
+  job.signal_rank(0, SIGABRT);
   EXPECT_THAT(job.wait_for_clean_end().output,
-              testing::ContainsRegex("rank 0 .* died, and its log ends: Terminated"));
+              testing::ContainsRegex("rank 0 .* died, and its log ends: Aborted"));
 }
 
 TEST(DeadWorker, OneThatCannotSaveSaysWhy) {

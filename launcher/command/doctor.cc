@@ -1,0 +1,204 @@
+// `doctor`: starts workers as `train` would, and examines their hosts.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <csignal>
+#include <iostream>
+#include <numeric>
+
+#include "core/files.h"
+#include "kernels/devices.h"
+#include "launcher/command/commands.h"
+#include "launcher/command/findings.h"
+#include "launcher/rpc/wire.h"
+#include "launcher/signals.h"
+#include "launcher/start/launcher.h"
+#include "launcher/start/mpirun.h"
+#include "launcher/worker/checkup.h"
+
+namespace shardwright::internal {
+namespace {
+
+namespace fs = std::filesystem;
+using Groups = std::vector<std::vector<int>>;
+
+constexpr int64_t kCpuBytes = 8 << 20;
+constexpr int64_t kCudaBytes = 256 << 20;
+constexpr double kHangSeconds = 20;
+
+class Examination {
+ public:
+  Examination(Crew& crew, bool cuda, Findings& findings)
+      : crew_(crew), cuda_(cuda), findings_(findings) {}
+
+  void run() {
+    if (!gather_facts() || crew_.ranks() == 1) return;
+    Groups all = {std::vector<int>(crew_.ranks())};
+    std::iota(all[0].begin(), all[0].end(), 0);
+    findings_.all_reduce = measure(all)[0];
+
+    Groups by_host;
+    for (const size_t host : reached_) by_host.push_back(findings_.hosts[host].ranks);
+    const std::vector<double> rates = measure(by_host);
+    for (size_t i = 0; i < reached_.size(); ++i) findings_.hosts[reached_[i]].within = rates[i];
+
+    // Each host with both its neighbours in a ring, in rounds in which none is in two pairs.
+    const size_t count = reached_.size();
+    std::array<std::vector<size_t>, 3> rounds;
+    for (size_t i = 0; i < (count > 2 ? count : count - 1); ++i)
+      rounds[i + 1 == count && count % 2 == 1 ? 2 : i % 2].push_back(i);
+    for (const std::vector<size_t>& firsts : rounds) measure_pairs(firsts);
+  }
+
+ private:
+  // False if some host cannot run a job at all.
+  bool gather_facts() {
+    rpc::Command command;
+    command.mutable_examine()->set_cuda(cuda_);
+    for (int rank = 0; rank < crew_.ranks(); ++rank) crew_.send(rank, command);
+    std::map<std::string, size_t> places;
+    bool usable = true;
+    for (const WorkerInfo& worker : crew_.wait_for_workers()) {
+      const rpc::Report::Done done = crew_.receive(worker.rank).body.done();
+      if (worker.rank == 0) nccl_id_ = done.nccl_id();
+      const auto [place, is_new] = places.try_emplace(worker.host, findings_.hosts.size());
+      if (is_new) {
+        reached_.push_back(place->second);
+        findings_.hosts.push_back({worker.host, {}, {done.facts().begin(), done.facts().end()}});
+        findings_.hosts.back().facts["Shardwright"] = version();
+      }
+      findings_.hosts[place->second].ranks.push_back(worker.rank);
+      for (const auto& [name, value] : done.facts())
+        usable = usable && !value.starts_with(kUnusable);
+    }
+    return usable;
+  }
+
+  void measure_pairs(const std::vector<size_t>& firsts) {
+    if (firsts.empty()) return;
+    const auto host = [&](size_t i) -> HostFindings& {
+      return findings_.hosts[reached_[i % reached_.size()]];
+    };
+    Groups pairs;
+    for (const size_t first : firsts) {
+      std::ranges::merge(host(first).ranks, host(first + 1).ranks,
+                         std::back_inserter(pairs.emplace_back()));
+    }
+    const std::vector<double> rates = measure(pairs);
+    for (size_t i = 0; i < firsts.size(); ++i) {
+      for (HostFindings* each : {&host(firsts[i]), &host(firsts[i] + 1)})
+        each->with_others = std::max(each->with_others, rates[i]);
+    }
+  }
+
+  // Each group's bus bandwidth: what a link carries in a ring, so that all sizes of group compare.
+  std::vector<double> measure(const Groups& groups) {
+    const int64_t bytes = cuda_ ? kCudaBytes : kCpuBytes;
+    std::vector<const std::vector<int>*> group_of(crew_.ranks());
+    for (const std::vector<int>& group : groups) {
+      for (const int rank : group) group_of[rank] = &group;
+    }
+    for (int rank = 0; rank < crew_.ranks(); ++rank) {
+      rpc::Command command;
+      rpc::Command::Measure& measure = *command.mutable_measure();
+      for (const int member : group_of[rank] != nullptr ? *group_of[rank] : std::vector{rank})
+        measure.add_group(member);
+      measure.set_bytes(bytes);
+      measure.set_cuda(cuda_);
+      measure.set_nccl_id(nccl_id_);
+      crew_.send(rank, command);
+    }
+    std::vector<double> seconds;
+    for (int rank = 0; rank < crew_.ranks(); ++rank)
+      seconds.push_back(crew_.receive(rank).body.done().seconds());
+    std::vector<double> rates;
+    for (const std::vector<int>& group : groups) {
+      const auto members = static_cast<double>(group.size());
+      double slowest = 0;
+      for (const int rank : group) slowest = std::max(slowest, seconds[rank]);
+      rates.push_back(
+          members > 1 ? static_cast<double>(bytes) * 2 * (members - 1) / members / slowest : 0);
+    }
+    return rates;
+  }
+
+  Crew& crew_;
+  bool cuda_;
+  Findings& findings_;
+  std::vector<size_t> reached_;  // The hosts that have workers.
+  std::string nccl_id_;
+};
+
+// Leaves the hosts that cannot run a worker out of the launch, and in the findings.
+void probe(Launcher& launcher, const fs::path& folder, Findings& findings) {
+  const Site site = launcher.site();
+  const std::vector<std::string> problems = probe_hosts(site, folder, [&] { launcher.poll(); });
+  for (size_t i = 0; i < problems.size(); ++i) {
+    if (problems[i].empty()) continue;
+    findings.hosts.push_back({.name = site.hosts[i].name, .problems = {problems[i]}});
+    launcher.leave_out(site.hosts[i].name);
+  }
+}
+
+// The folder through which other hosts find the coordinator.
+class SharedFolder {
+ public:
+  SharedFolder(fs::path path, const JobFile& job) : path_(std::move(path)) {
+    std::error_code error;
+    fs::create_directory(path_, error);
+    if (error) refuse_file(path_.parent_path(), "cannot be written in: " + error.message());
+    write_job_file(path_, job);
+  }
+  SharedFolder(const SharedFolder&) = delete;
+  SharedFolder& operator=(const SharedFolder&) = delete;
+  ~SharedFolder() {
+    std::error_code ignored;
+    fs::remove_all(path_, ignored);
+  }
+
+ private:
+  fs::path path_;
+};
+
+}  // namespace
+
+int doctor_command(const JobFlags& flags, RunSettings settings, bool json) {
+  Site site = find_site(settings, running_executable());
+  const bool cuda = flags.device ? flags.device == DeviceKind::kCuda : cuda_device_count() > 0;
+  const DeviceKind device = cuda ? DeviceKind::kCuda : DeviceKind::kCpu;
+  const int usual = !site.is_local() ? site.size() : cuda ? std::max(cuda_device_count(), 1) : 2;
+  int ranks = flags.devices > 0 ? flags.devices : usual;
+  // A lack of GPUs is a finding, and no reason to refuse.
+  check_site(site, ranks, site.is_local() && cuda ? device : DeviceKind::kCpu);
+  if (!site.hosts.empty()) site.hosts = place_ranks(site.hosts, ranks);
+  settings.out = fs::absolute(
+      settings.out / (".shardwright-doctor-" + (site.task ? site.task->launch : random_name())));
+  if (!settings.hang_timeout) settings.hang_timeout = kHangSeconds;
+  if (site.task && site.task->number > 0) return serve_task(task_options(site, settings));
+
+  Findings findings;
+  std::optional<SharedFolder> folder;
+  Launcher launcher(site, settings, {}, {});
+  const SignalWatch signals({SIGINT, SIGTERM, SIGHUP}, [&](int signal, pid_t /*sender*/) {
+    launcher.hub().fail(signal_name(signal) + " ended the examination");
+  });
+  if (!site.is_local()) folder.emplace(settings.out, launcher.job_file());
+  try {
+    launcher.wait_for_tasks();
+    probe(launcher, settings.out, findings);
+    if (!site.hosts.empty()) ranks = launcher.site().size();
+    if (ranks > 0) {
+      Crew& crew = launcher.start(ranks, device, site.is_local() ? "" : settings.out / "logs");
+      Examination(crew, cuda, findings).run();
+    }
+  } catch (const Error& error) {
+    findings.failure = error.what();
+  }
+  find_odd_hosts(findings.hosts);
+  std::cout << (json ? dump(as_json(findings)) + "\n" : as_text(findings)) << std::flush;
+  const int status = findings.is_sound() ? kExitDone : kExitFailed;
+  launcher.set_exit_status(status);
+  return status;
+}
+
+}  // namespace shardwright::internal

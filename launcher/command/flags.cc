@@ -1,0 +1,343 @@
+#include "launcher/command/flags.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+
+#include "core/error.h"
+#include "launcher/rpc/endpoint.h"
+#include "models/language_model.h"
+
+namespace shardwright::internal {
+namespace {
+
+constexpr int64_t kMaxSequences = 1 << 20;  // The longest sequence, and the largest batch.
+constexpr int64_t kMaxSteps = INT32_MAX;
+constexpr double kMostSeconds = 1e6;
+
+// A decimal number between two limits, which CLI11 alone would also take in octal, wrapped or NaN.
+template <typename Number>
+Number read_number(const std::string& flag, const std::string& text, Number low, Number high) {
+  Number number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error == std::errc() && end == text.data() + text.size() && number >= low && number <= high)
+    return number;
+  if (!std::is_integral_v<Number> && high == std::numeric_limits<Number>::max())
+    throw ValueError(
+        fmt::format("{} takes a finite number, {} or more, not \"{}\"", flag, low, text));
+  throw ValueError(fmt::format("{} takes a {}number from {} to {}, not \"{}\"", flag,
+                               std::is_integral_v<Number> ? "whole " : "", low, high, text));
+}
+
+template <typename Number>
+CLI::Option* add_number(CLI::App& app, const std::string& flag, Number& number, Number low,
+                        Number high, const std::string& help) {
+  const auto read = [=, &number](const std::string& text) {
+    number = read_number(flag, text, low, high);
+  };
+  return app.add_option_function<std::string>(flag, read, help)
+      ->type_name(std::is_integral_v<Number> ? "N" : "X");
+}
+
+void add_real(CLI::App& app, const std::string& flag, double& number, const std::string& help) {
+  add_number(app, flag, number, 0.0, std::numeric_limits<double>::max(),
+             fmt::format("{} [{}]", help, number));
+}
+
+// One of a few words, in any letter case.
+template <typename Value>
+void add_choice(CLI::App& app, const std::string& flag, Value& value,
+                const std::vector<std::pair<std::string, Value>>& choices,
+                const std::string& help) {
+  std::vector<std::string> words;
+  words.reserve(choices.size());
+  for (const auto& choice : choices) words.push_back(choice.first);
+  const std::string listed = fmt::format("{}", fmt::join(words, "|"));
+  const auto read = [=, &value](const std::string& text) {
+    const auto found = std::find(words.begin(), words.end(), CLI::detail::to_lower(text));
+    if (found == words.end()) {
+      throw ValueError(fmt::format("{} takes {}, not \"{}\"", flag, listed, text));
+    }
+    value = choices[found - words.begin()].second;
+  };
+  app.add_option_function<std::string>(flag, read, help)->type_name(listed);
+}
+
+void add_model_flags(CLI::App& app, JobFlags& job) {
+  app.option_defaults()->group("Model and data");
+  app.add_option(
+         "--model", job.model,
+         fmt::format("A graph's file, or a preset:\n{}", fmt::join(models::preset_names(), ", ")))
+      ->type_name("NAME|FILE");
+  app.add_option("--data", job.data,
+                 "Token files; text for a model of 256 tokens; or\nINPUT=FILE.npy for each input "
+                 "of a graph")
+      ->type_name("FILE");
+  app.add_option("--loss", job.loss, "A graph's tensor to train on [its first scalar output]")
+      ->type_name("NAME");
+  add_number<int64_t>(app, "--global-batch", job.global_batch, 1, kMaxSequences,
+                      "Sequences in a step, over all devices [the model's]");
+  add_number<int64_t>(app, "--seq", job.seq, 1, kMaxSequences,
+                      "Tokens in a sequence [the model's]");
+  add_number<uint64_t>(app, "--seed", job.seed, 0, UINT64_MAX,
+                       "Of the first weights and the samples' order [0]");
+}
+
+void add_count_and_kind(CLI::App& app, JobFlags& job, const std::string& usual_count) {
+  app.option_defaults()->group("Devices");
+  add_number(app, "--devices", job.devices, 1, kMaxDevices,
+             fmt::format("How many, one worker each [{}]", usual_count));
+  add_choice(app, "--device", job.device, {{"cpu", DeviceKind::kCpu}, {"cuda", DeviceKind::kCuda}},
+             "[cuda if this host has a GPU]");
+}
+
+void add_device_flags(CLI::App& app, JobFlags& job) {
+  add_count_and_kind(app, job, "the degrees' product,\nor the tasks or slots");
+  app.add_option("--parallel", job.parallel,
+                 "auto, or a list of dp=N, tp=N, pp=N (one may be -1),\n"
+                 "num_micro_batches=N or micro_batch_size=N, and\n"
+                 "recompute=none|selective|full [auto: batch-parallel]")
+      ->type_name("LIST");
+  add_choice(app, "--precision", job.precision,
+             {{"fp32", Precision::kFp32},
+              {"bf16-mixed", Precision::kBf16Mixed},
+              {"fp64", Precision::kFp64}},
+             "[bf16-mixed on cuda, fp32 on cpu]");
+  add_choice(app, "--attention", job.fused_attention, {{"fused", true}, {"unfused", false}},
+             "unfused stores the scores [fused]");
+  app.add_flag("--deterministic", job.deterministic,
+               "A GPU repeats its results bit for bit, as a CPU does");
+  add_choice(app, "--pipeline-schedule", job.pipeline_schedule,
+             {{"gpipe", PipelineSchedule::kGPipe}, {"1f1b", PipelineSchedule::kOneFOneB}},
+             "The order of micro-batches [1f1b]");
+  app.add_option("--memory", job.memory, "Of each device, as in 80GB [cpu: this host's, shared]")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->check(CLI::Range(int64_t{1}, INT64_MAX).description(""))
+      ->type_name("SIZE");
+}
+
+void add_optimizer_flags(CLI::App& app, JobFlags& job, int64_t default_steps) {
+  using Decay = lr::Schedule::Decay;
+  app.option_defaults()->group("Optimizer (AdamW, with betas 0.9 and 0.95)");
+  add_number<int64_t>(app, "--steps", job.steps, 1, kMaxSteps,
+                      fmt::format("The step at which the run ends [{}]", default_steps));
+  add_real(app, "--lr", job.lr, "The peak learning rate");
+  add_choice(app, "--lr-schedule", job.decay,
+             {{"constant", Decay::kNone}, {"cosine", Decay::kCosine}, {"linear", Decay::kLinear}},
+             "Its decay to 0, after the warm-up [constant]");
+  add_number<int64_t>(app, "--warmup-steps", job.warmup_steps, 0, kMaxSteps,
+                      fmt::format("Over which it rises from 0 [{}]", job.warmup_steps));
+  add_real(app, "--weight-decay", job.weight_decay, "Of every parameter");
+  add_real(app, "--clip-norm", job.clip_norm, "The largest gradient norm, or 0 for no limit");
+}
+
+CLI::App& add_job_command(CLI::App& app, const std::string& name, const std::string& help,
+                          JobFlags& job, int64_t default_steps) {
+  CLI::App& command = *app.add_subcommand(name, help);
+  add_model_flags(command, job);
+  add_device_flags(command, job);
+  add_optimizer_flags(command, job, default_steps);
+  command.option_defaults()->group("Options");
+  return command;
+}
+
+void add_seconds(CLI::App& app, const std::string& flag, std::optional<double>& seconds,
+                 const std::string& help) {
+  const auto read = [=, &seconds](const std::string& text) {
+    seconds = read_number(flag, text, 1.0, kMostSeconds);
+  };
+  app.add_option_function<std::string>(flag, read, help)->type_name("SECONDS");
+}
+
+void add_host_flags(CLI::App& app, RunSettings& settings) {
+  app.option_defaults()->group(
+      "Hosts (under srun, mpirun or Kubernetes, all the tasks are one job)");
+  app.add_option("--hostfile", settings.hostfile,
+                 "Start the workers on these hosts, through mpirun")
+      ->type_name("FILE");
+  app.add_flag("--local", settings.local, "Keep to this host, even as one of several tasks");
+  app.add_option("--address", settings.address,
+                 "The coordinator's address, name or interface\n[loopback for one host, else all]")
+      ->type_name("NAME");
+  add_number(app, "--port", settings.port, 0, UINT16_MAX, "The coordinator's [any that is free]");
+  app.add_flag("--tls", settings.tls, "Encrypt every RPC, with a certificate made for the job");
+  add_seconds(app, "--hang-timeout", settings.hang_timeout,
+              "For a rank to answer, or the job to make progress [300]");
+  add_seconds(app, "--start-timeout", settings.start_timeout,
+              "For the workers to start [120 on one host, 30 on\nseveral, 900 on Kubernetes]");
+}
+
+void add_train_flags(CLI::App& app, RunFlags& run) {
+  RunSettings& settings = run.settings;
+  add_host_flags(app, settings);
+  app.option_defaults()->group("The run");
+  app.add_option("--out", settings.out, "Its folder, which all hosts share [runs/MODEL-TIME]")
+      ->type_name("DIR");
+  app.add_flag("--resume", settings.resume,
+               "Continue from its newest sound checkpoint, if it has one");
+  add_number<int64_t>(app, "--save-every", settings.save_every, 0, kMaxSteps,
+                      "Steps between checkpoints [0: only at the end]");
+  add_number<int64_t>(app, "--keep-last", settings.keep_last, 0, kMaxSteps,
+                      "Checkpoints to keep [0: all]");
+  add_number(app, "--restarts", run.restarts, 0, INT32_MAX,
+             "How often to start again after a rank fails [0]");
+  const auto read_port = [&](const std::string& text) {
+    settings.metrics_port = read_number("--metrics-port", text, 0, UINT16_MAX);
+  };
+  app.add_option_function<std::string>("--metrics-port", read_port,
+                                       "Serve Prometheus here; 0 for any that is free")
+      ->type_name("N");
+  app.add_flag("--profile", run.profile, "Time each kernel, in every step but the first");
+  app.option_defaults()->group("Options");
+}
+
+CLI::App& add_run_command(CLI::App& app, const std::string& name, const std::string& help,
+                          Flags& flags) {
+  CLI::App& command = *app.add_subcommand(name, help);
+  command.add_option("DIR", flags.run.settings.out, "The run's --out")->type_name("")->required();
+  return command;
+}
+
+void add_public_commands(CLI::App& app, Flags& flags) {
+  CLI::App& train = add_job_command(app, "train", "Train a model on worker processes", flags.job,
+                                    kDefaultTrainSteps);
+  add_train_flags(train, flags.run);
+  CLI::App& plan = add_job_command(app, "plan", "Print how a job would be spread, and its cost",
+                                   flags.job, kDefaultTrainSteps);
+  plan.add_flag("--kernels", flags.kernels, "Also count a step's launches and bytes, by kernel");
+  CLI::App& verify = add_job_command(app, "verify", "Compare a job with one device, in float64",
+                                     flags.job, kDefaultVerifySteps);
+
+  CLI::App& doctor = *app.add_subcommand("doctor", "Examine the hosts, and name the odd one out");
+  add_count_and_kind(doctor, flags.job, "the tasks or slots;\non one host, its GPUs or 2");
+  add_host_flags(doctor, flags.run.settings);
+  doctor.option_defaults()->group("Options");
+  doctor
+      .add_option("--folder", flags.run.settings.out, "One that all hosts share [the current one]")
+      ->type_name("DIR");
+
+  CLI::App& status = add_run_command(app, "status", "Show a run, during it or after it", flags);
+  add_run_command(app, "top", "Watch a run's workers, with the straggler marked", flags);
+  CLI::App& trace =
+      add_run_command(app, "trace", "Record a few steps of every rank, for Perfetto", flags);
+  trace
+      .add_option("-o,--output", flags.trace.file,
+                  "Trace events if it ends in .json [DIR/trace.pftrace]")
+      ->type_name("FILE");
+  add_number(trace, "--steps", flags.trace.steps, 1, 1000, "How many [3]");
+  add_seconds(trace, "--timeout", flags.trace.timeout,
+              "After which a stuck rank says where it is [by the pace]");
+  add_run_command(app, "save", "Make a run save a checkpoint, and wait for it", flags);
+  add_run_command(app, "stop", "Make a run save a checkpoint and exit with 75", flags);
+
+  for (CLI::App* command : {&plan, &verify, &doctor, &status})
+    command->add_flag("--json", flags.json, "Print JSON");
+  for (CLI::App* command : {&train, &plan, &verify, &doctor}) {
+    command
+        ->add_option("--config", flags.config,
+                     "A TOML file of flags, which those given here override")
+        ->type_name("FILE");
+  }
+}
+
+// Those that a launcher starts. No help lists an empty group.
+void add_hidden_commands(CLI::App& app, Flags& flags) {
+  CLI::App& worker = *app.add_subcommand("worker")->group("");
+  worker.allow_extras();  // So that it gets as far as to be refused by a later release.
+  worker.add_option("--job", flags.worker.job)->required();
+  worker.add_option("--launch", flags.worker.launch)->required();
+  worker.add_option("--logs", flags.worker.logs)->required();
+  worker.add_option("--attempt", flags.worker.attempt);
+  worker.add_option("--ranks", flags.worker.ranks);
+  worker.add_option("--patience", flags.worker.patience);
+  worker.add_flag("--under-mpirun", flags.worker.under_mpirun);
+  worker.add_option("--siblings", flags.worker.siblings);
+  worker.add_option("--first-rank", flags.worker.first_rank);
+  worker.add_option("--first-local-rank", flags.worker.first_local_rank);
+
+  CLI::App& keeper = *app.add_subcommand("keeper")->group("");
+  keeper.add_option("--scratch", flags.keeper.scratch)->required();
+  keeper.add_option("--copies", flags.keeper.copies);
+  keeper.add_option("--tasks", flags.keeper.tasks);
+  keeper.add_option("--task", flags.keeper.task);
+  keeper.add_option("--attempt", flags.keeper.attempt);
+  keeper.add_option("command", flags.keeper.command)->required();
+}
+
+// One file serves every command, so each passes over the keys that are only for another.
+void apply_config(CLI::App& app, CLI::App& command, Flags& flags) {
+  for (const ConfigEntry& entry : read_config(flags.config)) {
+    const auto refuse = [&](const std::string& why) { throw ValueError(entry.place + ": " + why); };
+    const auto has_it = [&](const CLI::App* each) {
+      return each->get_option_no_throw("--config") != nullptr &&
+             each->get_option_no_throw(entry.flag) != nullptr;
+    };
+    if (entry.flag == "--config" || entry.flag == "--help" || app.get_subcommands(has_it).empty())
+      refuse(fmt::format("\"{:.60}\" is not a flag", entry.flag.substr(2)));
+    CLI::Option* option = command.get_option_no_throw(entry.flag);
+    if (option == nullptr || option->count() > 0) continue;
+    if (entry.values.size() != 1 && entry.flag != "--data") refuse(entry.flag + " takes one value");
+    if (option->get_expected_min() == 0 && entry.values[0] != "true" && entry.values[0] != "false")
+      refuse(entry.flag + " takes true or false");
+    try {
+      option->add_result(entry.values)->run_callback();
+    } catch (const CLI::Error& error) {
+      refuse(error.what());
+    } catch (const ValueError& error) {
+      refuse(error.what());
+    }
+    flags.from_config.push_back(entry);
+  }
+}
+
+// An unknown word is named before a missing one, of which it may be the misspelling.
+std::string explain(const CLI::App& app, const CLI::ParseError& error) {
+  const auto commands = app.get_subcommands();
+  const std::vector<std::string> unknown = app.remaining(/*recurse=*/true);
+  std::string what = error.what();
+  if (!unknown.empty()) {
+    const char* kind = unknown[0].starts_with('-') ? "flag"
+                       : commands.empty()          ? "command"
+                                                   : "argument";
+    what = fmt::format("unknown {} \"{}\"", kind, unknown[0]);
+  } else if (commands.empty()) {
+    what = "a command is required, such as train, plan or status";
+  }
+  return fmt::format("{}. See shardwright {}--help.", what,
+                     commands.empty() ? "" : commands[0]->get_name() + " ");
+}
+
+}  // namespace
+
+std::optional<Flags> parse_flags(int argc, char** argv) {
+  CLI::App app("Trains a model on many devices, and computes what one device would.",
+               "shardwright");
+  app.set_version_flag("--version", "shardwright " + version());
+  app.require_subcommand(1);
+  app.option_defaults()->take_last();  // So that a flag added to a saved command line wins.
+  app.footer(
+      "Exit status: 0 done, 1 the job failed, 2 bad input, 75 stopped early with a checkpoint.");
+  Flags flags;
+  add_public_commands(app, flags);
+  add_hidden_commands(app, flags);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    throw ValueError(explain(app, error));
+  }
+
+  CLI::App& command = *app.get_subcommands()[0];
+  flags.command = command.get_name();
+  if (!flags.config.empty()) apply_config(app, command, flags);
+  if (const CLI::Option* model = command.get_option_no_throw("--model");
+      model != nullptr && model->count() == 0)
+    throw ValueError(fmt::format("--model is required. See shardwright {} --help.", flags.command));
+  return flags;
+}
+
+}  // namespace shardwright::internal

@@ -1,0 +1,18 @@
+// Any number of samples through a graph whose batch is fixed.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "core/array.h"
+#include "core/ir.h"
+
+namespace shardwright::internal {
+
+// Calls `evaluate` on each batch, and joins its results, whose first dimension must be the batch.
+// The last batch is filled up with the last sample, and the results of those copies are dropped.
+std::vector<Array> predict_in_batches(
+    const Ir& graph, const Arrays& samples,
+    const std::function<std::vector<Array>(const Arrays&)>& evaluate);
+
+}  // namespace shardwright::internal

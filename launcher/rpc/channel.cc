@@ -1,0 +1,34 @@
+#include "launcher/rpc/channel.h"
+
+#include <grpcpp/create_channel.h>
+#include <grpcpp/security/credentials.h>
+
+#include "launcher/rpc/tls.h"
+#include "launcher/rpc/wire.h"
+
+namespace shardwright::internal {
+
+std::shared_ptr<grpc::Channel> open_channel(const Endpoint& endpoint, Seconds patience) {
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  // Or a new channel would take over an earlier one's failure, and its wait before the next try.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetMaxReceiveMessageSize(-1);
+  for (const auto& [name, value] : keepalive_settings(patience)) arguments.SetInt(name, value);
+  const bool secure = !endpoint.certificate.empty();
+  if (secure) arguments.SetSslTargetNameOverride(kTlsName);
+  return grpc::CreateCustomChannel(
+      (endpoint.address.starts_with('[') ? "ipv6:" : "ipv4:") + endpoint.address,
+      secure ? grpc::SslCredentials({.pem_root_certs = endpoint.certificate})
+             : grpc::InsecureChannelCredentials(),
+      arguments);
+}
+
+CallContext::CallContext(const Endpoint& endpoint, Seconds limit) {
+  AddMetadata(kAuthorizationKey, authorization(endpoint.token));
+  if (limit <= Seconds(0)) return;
+  set_deadline(std::chrono::system_clock::now() +
+               std::chrono::duration_cast<std::chrono::milliseconds>(limit));
+}
+
+}  // namespace shardwright::internal

@@ -1,0 +1,19 @@
+// The client's side of a call to one of a job's servers. Only source files include this.
+#pragma once
+
+#include <grpcpp/channel.h>
+#include <grpcpp/client_context.h>
+
+#include "launcher/rpc/endpoint.h"
+
+namespace shardwright::internal {
+
+// With a `patience`, calls end once the server has answered no ping for about that long.
+std::shared_ptr<grpc::Channel> open_channel(const Endpoint& endpoint, Seconds patience = {});
+
+// A call that carries the token, and fails after `limit` unless that is 0.
+struct CallContext : grpc::ClientContext {
+  explicit CallContext(const Endpoint& endpoint, Seconds limit = {});
+};
+
+}  // namespace shardwright::internal

@@ -1,0 +1,41 @@
+// A worker's or a task's end of its stream to the coordinator.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "launcher/rpc/wire.h"
+
+namespace shardwright::internal {
+
+// Any thread may send while one receives. The stream ends if the coordinator has answered no ping
+// for `patience`, unless that is 0.
+template <typename Up, typename Down>
+class BasicUplink {
+ public:
+  explicit BasicUplink(const Endpoint& endpoint, Seconds patience = {});
+  ~BasicUplink();
+
+  // A stream that has ended is `receive`'s to report. Only a worker's messages have attachments.
+  void send(const Up& report, std::string_view attachment = {});
+  // Waits for the next command. Nothing once the stream has ended.
+  std::optional<Letter<Down>> receive();
+
+  struct Ending {
+    std::string why;
+    bool refused = false;  // For good, so that trying again is no use.
+  };
+  // Call it once, after that.
+  Ending finish();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+using Uplink = BasicUplink<rpc::Report, rpc::Command>;
+using TaskUplink = BasicUplink<rpc::TaskReport, rpc::TaskCommand>;
+
+}  // namespace shardwright::internal

@@ -1,0 +1,130 @@
+#include "launcher/rpc/wire.h"
+
+#include <fmt/format.h>
+#include <grpc/grpc.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/types_proto.h"
+
+namespace shardwright::internal {
+
+std::string version() { return SHARDWRIGHT_VERSION; }
+
+bool is_authorized(std::string_view header, const std::string& token) {
+  const std::string wanted = authorization(token);
+  if (header.size() != wanted.size()) return false;
+  int difference = 0;
+  for (size_t i = 0; i < header.size(); ++i) difference |= header[i] ^ wanted[i];
+  return difference == 0;
+}
+
+void refuse_address(const std::string& address) {
+  throw ValueError(fmt::format("cannot listen on {}: {}", address,
+                               address.ends_with(":0") ? "this host has no such address"
+                                                       : "the port is in use or reserved"));
+}
+
+std::map<std::string, int> keepalive_settings(Seconds patience) {
+  if (patience <= Seconds(0)) return {};
+  const auto milliseconds = static_cast<int>(patience.count() * 1000);
+  return {{GRPC_ARG_KEEPALIVE_TIME_MS, std::clamp(milliseconds / 4, 1, 5000)},
+          {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, milliseconds},
+          {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0}};
+}
+
+std::string as_utf8(std::string text) {
+  if (std::ranges::all_of(text, [](unsigned char byte) { return byte < 0x80; })) return text;
+  using Json = nlohmann::json;
+  return Json::parse(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));
+}
+
+rpc::Activity store_sight(const Sight& sight) {
+  constexpr size_t kLongestName = 500;
+  rpc::Activity activity;
+  activity.set_kind(static_cast<rpc::Activity::Kind>(sight.doing));
+  activity.set_op(as_utf8(sight.op.substr(0, kLongestName)));
+  activity.set_step(sight.step);
+  activity.set_progress(sight.progress);
+  return activity;
+}
+
+Sight load_sight(const rpc::Activity& activity) {
+  const bool known = rpc::Activity::Kind_IsValid(activity.kind());
+  return {known ? static_cast<Doing>(activity.kind()) : Doing::kIdle, activity.op(),
+          activity.step(), activity.progress()};
+}
+
+rpc::Piece piece_header(const std::string& name, DType dtype, const Shape& shape, const Box& box) {
+  rpc::Piece header;
+  header.set_name(name);
+  header.set_dtype(kStoredDTypes.store(dtype));
+  store_numbers(shape, header.mutable_shape());
+  for (const Range& range : box) {
+    header.add_begin(range.begin);
+    header.add_end(range.end);
+  }
+  return header;
+}
+
+Piece make_piece(const rpc::Piece& header, std::string_view attachment) {
+  const auto require = [&](bool sound) {
+    if (!sound) throw Error(fmt::format("the tensor \"{}\" arrived malformed", header.name()));
+  };
+  require(header.begin_size() == header.shape_size() && header.end_size() == header.shape_size());
+
+  Piece piece{.name = header.name(), .shape = load_numbers(header.shape())};
+  for (int dim = 0; dim < header.shape_size(); ++dim) {
+    const Range range{header.begin(dim), header.end(dim)};
+    require(0 <= range.begin && range.begin <= range.end && range.end <= piece.shape[dim]);
+    piece.box.push_back(range);
+  }
+  piece.data = Array(kStoredDTypes.load(header.dtype()), shape_of(piece.box));
+  require(piece.data.bytes().size() == attachment.size());
+  std::copy(attachment.begin(), attachment.end(),
+            reinterpret_cast<char*>(piece.data.bytes().data()));
+  return piece;
+}
+
+rpc::Command::UseData store_source(const DataSource& source) {
+  rpc::Command::UseData use;
+  if (const auto* tokens = std::get_if<DataOptions>(&source)) {
+    for (const std::string& path : tokens->paths) use.add_paths(std::filesystem::absolute(path));
+    use.set_vocab(tokens->vocab);
+    use.set_seq(tokens->seq);
+    use.set_batch(tokens->batch);
+    use.set_seed(tokens->seed);
+    return use;
+  }
+  const auto& arrays = std::get<ArrayOptions>(source);
+  for (const ArrayInput& input : arrays.inputs) {
+    rpc::Command::UseData::Input& stored = *use.add_inputs();
+    stored.set_name(input.name);
+    stored.set_path(std::filesystem::absolute(input.path));
+    store_numbers(input.shape, stored.mutable_shape());
+    stored.set_batch_dim(input.batch_dim);
+  }
+  use.set_seed(arrays.seed);
+  use.set_shuffle(arrays.shuffle);
+  return use;
+}
+
+DataSource load_source(const rpc::Command::UseData& use) {
+  if (use.paths_size() > 0) {
+    return DataOptions{.paths = {use.paths().begin(), use.paths().end()},
+                       .vocab = use.vocab(),
+                       .seq = use.seq(),
+                       .batch = use.batch(),
+                       .seed = use.seed()};
+  }
+  ArrayOptions arrays{.seed = use.seed(), .shuffle = use.shuffle()};
+  for (const auto& input : use.inputs()) {
+    arrays.inputs.push_back(
+        {input.name(), input.path(), load_numbers(input.shape()), input.batch_dim()});
+  }
+  return arrays;
+}
+
+}  // namespace shardwright::internal

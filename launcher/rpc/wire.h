@@ -1,0 +1,77 @@
+// Messages with attachments, over a gRPC stream. Only source files include this header.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "launcher/rpc/endpoint.h"
+#include "proto/worker.pb.h"
+#include "runtime/data_source.h"
+#include "runtime/executor.h"
+
+namespace shardwright::internal {
+
+// Well under the 4 MiB at which gRPC refuses a message.
+constexpr size_t kChunkBytes = size_t{1} << 20;
+
+constexpr const char* kAuthorizationKey = "authorization";
+inline std::string authorization(const std::string& token) { return "Bearer " + token; }
+// Takes a time that does not depend on where a wrong one differs.
+bool is_authorized(std::string_view header, const std::string& token);
+
+// Throws the ValueError for an address on which this process cannot listen.
+[[noreturn]] void refuse_address(const std::string& address);
+
+// The channel arguments that end a connection after about `patience` of silence. None for 0.
+std::map<std::string, int> keepalive_settings(Seconds patience);
+
+// For a `string` field, which must be UTF-8. Other bytes become U+FFFD.
+std::string as_utf8(std::string text);
+
+// A command or a report, with its attachment put together again.
+template <typename Body>
+struct Letter {
+  Body body;
+  std::string attachment;
+};
+
+// False if the stream has ended.
+template <typename Stream, typename Body>
+bool write_letter(Stream& stream, Body body, std::string_view attachment) {
+  for (; attachment.size() > kChunkBytes; attachment.remove_prefix(kChunkBytes)) {
+    Body chunk;
+    chunk.set_data(attachment.data(), kChunkBytes);
+    if (!stream.Write(chunk)) return false;
+  }
+  body.set_data(std::string(attachment));
+  return stream.Write(body);
+}
+
+// Nothing if the stream has ended. Calls `heard` for each of its messages.
+template <typename Body, typename Stream>
+std::optional<Letter<Body>> read_letter(Stream& stream, const std::function<void()>& heard = {}) {
+  Letter<Body> letter;
+  while (stream.Read(&letter.body)) {
+    if (heard) heard();
+    letter.attachment += letter.body.data();
+    letter.body.clear_data();
+    if (letter.body.kind_case() != Body::KIND_NOT_SET) return letter;
+  }
+  return std::nullopt;
+}
+
+rpc::Piece piece_header(const std::string& name, DType dtype, const Shape& shape, const Box& box);
+
+// A header and an attachment that do not agree are an Error.
+Piece make_piece(const rpc::Piece& header, std::string_view attachment);
+
+rpc::Activity store_sight(const Sight& sight);
+Sight load_sight(const rpc::Activity& activity);
+
+rpc::Command::UseData store_source(const DataSource& source);
+DataSource load_source(const rpc::Command::UseData& use);
+
+}  // namespace shardwright::internal

@@ -1,0 +1,64 @@
+// What the outside asks of a run, by a signal or a call: to save, or to save and stop.
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launcher/rpc/client.h"
+#include "launcher/signals.h"
+
+namespace shardwright::internal {
+
+// Any thread may use it.
+class Requests {
+ public:
+  // Each of these asks the run to stop.
+  explicit Requests(std::vector<int> signals);
+
+  // For whoever asks.
+
+  void stop(const std::string& by);
+  // A request to stop is answered when the run has ended.
+  SaveOutcome wait_for_save(bool stop, const std::function<bool()>& cancelled);
+
+  // For the run.
+
+  // As in "SIGTERM". Empty if nothing has asked it to stop.
+  std::string stopped_by() const;
+  // Why it must end now, with no new checkpoint: it is not training yet, a signal has come twice,
+  // or a rank is `silent` eight seconds after the request.
+  std::optional<std::string> reason_to_abort(bool training,
+                                             const std::function<bool()>& silent) const;
+
+  bool save_wanted() const;
+  // A save is beginning, which serves all who have asked so far. Returns what `answer` takes.
+  int64_t take();
+  void answer(int64_t taken, const SaveOutcome& outcome);
+  // The save that had begun was lost with its workers.
+  void put_back();
+  // Answers everyone, now and later.
+  void close(const SaveOutcome& outcome);
+
+ private:
+  void receive(int signal);
+
+  mutable std::mutex mutex_;
+  std::condition_variable answered_;
+  std::string stopped_by_;
+  Clock::time_point stopped_at_;
+  std::map<int, Clock::time_point> first_seen_;  // Of each signal.
+  bool repeated_ = false;
+  int64_t asked_ = 0;
+  int64_t taken_ = 0;
+  int64_t served_ = 0;
+  SaveOutcome outcome_;
+  bool closed_ = false;
+  SignalWatch watch_;
+};
+
+}  // namespace shardwright::internal

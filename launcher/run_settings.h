@@ -1,0 +1,37 @@
+// Where a job runs, and what it keeps. Each is also a flag of `shardwright train`.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+namespace shardwright {
+
+struct RunSettings {
+  // The run's folder, through which `shardwright status`, `top`, `trace`, `save` and `stop` find
+  // it. A job on several hosts needs one, on storage that they share.
+  std::filesystem::path out = {};
+  // Continues from the newest sound checkpoint there, or starts afresh if there has been none.
+  bool resume = false;
+  int64_t save_every = 0;  // Steps; 0 for never.
+  int64_t keep_last = 0;   // Checkpoints; 0 for all.
+
+  // The workers run on these hosts, through mpirun. Without it, a job that has an `out` and is one
+  // of several tasks of Slurm, mpirun or Kubernetes spans them all, unless it is `local`.
+  std::filesystem::path hostfile = {};
+  bool local = false;
+
+  // The coordinator's address, host name or interface. By default it is loopback for one host, and
+  // every address for several.
+  std::string address = {};
+  int port = 0;  // 0 for any that is free, here and for Prometheus.
+  std::optional<int> metrics_port = std::nullopt;
+  bool tls = false;
+
+  // In seconds: for a rank to answer or the job to make progress, and for the workers to start.
+  std::optional<double> hang_timeout = std::nullopt;
+  std::optional<double> start_timeout = std::nullopt;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,29 @@
+// The process between a launcher and its workers. A launcher that is killed can clean up nothing,
+// so the keeper does it for every kind of exit.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace shardwright::internal {
+
+// Tells a worker its rank, where `mpirun` does not.
+constexpr const char* kRankVariable = "SHARDWRIGHT_RANK";
+
+struct KeeperOptions {
+  std::vector<std::string> command;
+  int copies = 1;  // Each has its number in kRankVariable.
+  std::filesystem::path scratch;
+  // If the copies are MPI ranks among those of `tasks` tasks. `scratch` then has the job's file.
+  int tasks = 0;
+  int task = 0;
+  int attempt = 0;
+};
+
+// Starts the command. Standard input is a socket to the launcher, on which the keeper sends a
+// message for each copy that ends, and which it shuts when all have. When the launcher shuts its
+// end, or dies, the keeper kills all its descendants, removes `scratch`, and returns.
+void run_keeper(const KeeperOptions& options);
+
+}  // namespace shardwright::internal

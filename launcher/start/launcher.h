@@ -1,0 +1,66 @@
+// Starts a job's workers at its site, as often as it is asked, and sees that none outlives it.
+#pragma once
+
+#include <future>
+#include <memory>
+
+#include "launcher/exit_status.h"
+#include "launcher/rpc/hub.h"
+#include "launcher/start/kept.h"
+#include "launcher/start/task.h"
+
+namespace shardwright::internal {
+
+// For a task's `serve_task`, with the timeouts that the settings give or imply.
+TaskOptions task_options(const Site& site, const RunSettings& settings);
+
+// Used from one thread at a time. At a site of tasks, only the first has one.
+class Launcher {
+ public:
+  // Listens. `poll` is called about every 50 ms by the calls that wait, its crews' too.
+  Launcher(Site site, const RunSettings& settings, HubHooks hooks, std::function<void()> poll);
+  // Ends the workers, and then the other tasks.
+  ~Launcher();
+
+  const Site& site() const { return site_; }
+  Hub& hub() { return hub_; }
+  // Where it listens, with no port.
+  const std::string& host() const { return host_; }
+  JobFile job_file() const { return {hub_.endpoint(), launch_}; }
+
+  // A site that is not local needs the job's file in the settings' `out` from here on.
+
+  // Until every task has joined, if there are tasks.
+  void wait_for_tasks();
+  // Ends any earlier workers, and returns when all the new ones have said hello. With no folder for
+  // the logs, they are temporary.
+  Crew& start(int ranks, DeviceKind device, const std::filesystem::path& logs);
+  // Returns when this host's have gone.
+  void end_workers();
+  void leave_out(const std::string& host);
+
+  // Throws if the job has been ended.
+  void poll();
+  // With which the other tasks will exit.
+  void set_exit_status(int status) { exit_status_ = status; }
+
+ private:
+  void begin(const std::filesystem::path& logs);
+  std::string explain_failed_start(const std::string& why);
+
+  Site site_;
+  RunSettings settings_;
+  std::function<void()> poll_;
+  std::string launch_;
+  std::string host_;
+  Hub hub_;
+  std::future<void> own_task_;
+  int exit_status_ = kExitFailed;
+
+  std::shared_ptr<Crew> crew_;
+  DeviceKind device_ = DeviceKind::kCpu;
+  std::optional<TemporaryFolder> scratch_;
+  std::optional<Kept> kept_;
+};
+
+}  // namespace shardwright::internal

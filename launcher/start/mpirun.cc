@@ -1,0 +1,125 @@
+#include "launcher/start/mpirun.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <fstream>
+
+#include "core/files.h"
+
+namespace shardwright::internal {
+namespace {
+
+namespace fs = std::filesystem;
+using Settings = std::vector<std::pair<std::string, std::string>>;
+
+constexpr size_t kProbesAtOnce = 64;
+constexpr Seconds kProbeLimit(8);
+
+Arguments mpirun(int ranks, const Settings& settings) {
+  // Bound ranks would each keep to one core, whatever their threads.
+  Arguments command = {find_mpirun(),         "-n",   std::to_string(ranks), "--oversubscribe",
+                       "--bind-to",           "none", "--allow-run-as-root", "--mca",
+                       "mpi_yield_when_idle", "1"};
+  for (const auto& [name, value] : settings) command.insert(command.end(), {"--mca", name, value});
+  return command;
+}
+
+// ssh starts a process with none of this one's variables.
+bool is_forwarded(const std::string& name) {
+  const auto begins = [&](const char* prefix) { return name.starts_with(prefix); };
+  return name != "SHARDWRIGHT_TOKEN" &&
+         std::ranges::any_of(std::array{"SHARDWRIGHT_", "NCCL_", "CUDNN_", "CUBLAS", "UCX_", "FI_",
+                                        "LD_LIBRARY_PATH"},
+                             begins);
+}
+
+// Runs the program on one host, and looks for the job's file there.
+class Probe {
+ public:
+  Probe(const fs::path& program, const Host& host, const fs::path& folder) : folder_(folder) {
+    Arguments command = mpirun_on({{host.name, 1}}, scratch_.path());
+    command.insert(command.end(),
+                   {"/bin/sh", "-c", R"("$0" --version && if test -e "$1"; then echo shared; fi)",
+                    program, folder / kJobFile});
+    kept_.emplace(KeptCommand{program, {command, 1, scratch_.path()}, scratch_.path() / "log"},
+                  [](const std::string& /*what*/) {});
+  }
+
+  bool wait_for(Seconds limit) const { return kept_->wait_for(limit); }
+
+  std::string problem() const {
+    if (!wait_for({}))
+      return fmt::format("cannot be reached: no answer in {:g} seconds", kProbeLimit.count());
+    constexpr std::string_view kName = "shardwright ";
+    std::string complaint;
+    std::string its_version;
+    bool shared = false;
+    std::ifstream log(scratch_.path() / "log");
+    for (std::string line; std::getline(log, line);) {
+      if (line.ends_with('\r')) line.pop_back();
+      if (line.starts_with(kName)) its_version = line.substr(kName.size());
+      shared = shared || line == "shared";
+      const bool is_noise =
+          line.find_first_not_of("- ") == std::string::npos || line.starts_with("Warning");
+      if (complaint.empty() && !is_noise) complaint = line;
+    }
+    if (its_version.empty()) return "cannot be reached, or cannot run the program: " + complaint;
+    if (its_version != version())
+      return fmt::format("runs Shardwright {}, and this host runs {}", its_version, version());
+    return shared ? "" : fmt::format("does not share the folder {}", folder_.string());
+  }
+
+ private:
+  fs::path folder_;
+  TemporaryFolder scratch_;
+  std::optional<Kept> kept_;
+};
+
+}  // namespace
+
+Arguments mpirun_here(int ranks, const fs::path& scratch) {
+  Arguments command = mpirun(ranks, {{"plm", "isolated"},
+                                     {"pml", "ob1"},
+                                     {"btl", "self,vader"},
+                                     {"oob_tcp_if_include", "lo"},
+                                     {"btl_vader_backing_directory", scratch}});
+  command.insert(command.end(), {"--host", "localhost"});
+  return command;
+}
+
+Arguments mpirun_on(const std::vector<Host>& hosts, const fs::path& scratch) {
+  std::string lines;
+  for (const Host& host : hosts) lines += fmt::format("{} slots={}\n", host.name, host.slots);
+  write_atomically(scratch / "hosts", lines);
+  // With no tree, only this host needs to be able to log in to the others.
+  Arguments command =
+      mpirun(slots_of(hosts), {{"plm_rsh_no_tree_spawn", "1"}, {"orte_keep_fqdn_hostnames", "1"}});
+  command.insert(command.end(), {"--hostfile", scratch / "hosts", "--map-by", "slot"});
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string name(*entry, std::strcspn(*entry, "="));
+    if (is_forwarded(name)) command.insert(command.end(), {"-x", name});
+  }
+  return command;
+}
+
+std::vector<std::string> probe_hosts(const Site& site, const fs::path& folder,
+                                     const std::function<void()>& poll) {
+  std::vector<std::string> problems;
+  while (problems.size() < site.hosts.size()) {
+    std::deque<Probe> probes;
+    for (size_t i = problems.size(); i < site.hosts.size() && probes.size() < kProbesAtOnce; ++i)
+      probes.emplace_back(site.program, site.hosts[i], folder);
+    const auto deadline = Clock::now() + kProbeLimit;
+    for (const Probe& probe : probes) {
+      while (!probe.wait_for(Seconds(0.05)) && Clock::now() < deadline) poll();
+      problems.push_back(probe.problem());
+    }
+  }
+  return problems;
+}
+
+}  // namespace shardwright::internal

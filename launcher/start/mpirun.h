@@ -1,0 +1,21 @@
+// Starting processes through Open MPI's mpirun.
+#pragma once
+
+#include <functional>
+
+#include "launcher/start/kept.h"
+#include "launcher/start/site.h"
+
+namespace shardwright::internal {
+
+// Each is to be followed by a command. `scratch` is its keeper's.
+Arguments mpirun_here(int ranks, const std::filesystem::path& scratch);
+// One process for each slot.
+Arguments mpirun_on(const std::vector<Host>& hosts, const std::filesystem::path& scratch);
+
+// For each of the site's hosts, why it could not run a worker of the job whose file is in `folder`,
+// or else nothing. They are tried one by one, since mpirun starts on none if one fails.
+std::vector<std::string> probe_hosts(const Site& site, const std::filesystem::path& folder,
+                                     const std::function<void()>& poll);
+
+}  // namespace shardwright::internal

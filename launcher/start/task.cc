@@ -1,0 +1,128 @@
+#include "launcher/start/task.h"
+
+#include <fmt/format.h>
+
+#include <csignal>
+#include <thread>
+
+#include "core/error.h"
+#include "launcher/host.h"
+#include "launcher/rpc/client.h"
+#include "launcher/rpc/uplink.h"
+#include "launcher/signals.h"
+#include "launcher/start/kept.h"
+
+namespace shardwright::internal {
+namespace {
+
+using namespace std::chrono_literals;
+
+struct Attendance {
+  Endpoint endpoint;
+  std::unique_ptr<TaskUplink> uplink;
+};
+
+// Nothing if it is worth trying again, since the job's file may be one that an earlier pod left.
+std::optional<Attendance> try_to_attend(const TaskOptions& options, const JobFile& job) {
+  const std::optional<Endpoint> endpoint = choose_address(job.endpoint, 5s);
+  if (!endpoint || !fetch_status(*endpoint)) return std::nullopt;
+  auto uplink = std::make_unique<TaskUplink>(*endpoint, options.hang_timeout);
+  rpc::TaskReport report;
+  report.mutable_hello()->set_version(version());
+  report.mutable_hello()->set_task(options.site.task->number);
+  report.mutable_hello()->set_host(host_name());
+  report.mutable_hello()->set_launch(job.launch);
+  uplink->send(report);
+  if (uplink->receive()) return Attendance{*endpoint, std::move(uplink)};
+  if (const auto ending = uplink->finish(); ending.refused) throw Error(ending.why);
+  return std::nullopt;
+}
+
+Attendance attend(const TaskOptions& options) {
+  const SchedulerTask& task = *options.site.task;
+  std::string why = fmt::format(
+      "task {} on {} does not see this job's {}. Every host must share --out. For a job of its own "
+      "in each task, give --local.",
+      task.number, host_name(), (options.folder / kJobFile).string());
+  std::string rival_token;
+  for (const auto deadline = Clock::now() + options.start_timeout; Clock::now() < deadline;
+       std::this_thread::sleep_for(100ms)) {
+    options.poll();
+    const std::optional<JobFile> job = read_job_file(options.folder);
+    if (job && job->launch == task.launch) {
+      if (auto attendance = try_to_attend(options, *job)) return std::move(*attendance);
+      why = describe_unreachable(job->endpoint);
+    } else if (job && std::exchange(rival_token, job->endpoint.token) != job->endpoint.token) {
+      options.rival();
+    }
+  }
+  throw Error(why);
+}
+
+// This task's workers in one attempt.
+class OwnWorkers {
+ public:
+  OwnWorkers(const TaskOptions& options, const Attendance& attendance,
+             const rpc::TaskCommand::Begin& begin) {
+    const SchedulerTask& task = *options.site.task;
+    const int copies = begin.ranks() / task.count;
+    const std::filesystem::path logs = options.folder / "logs";
+    write_job_file(scratch_.path(), {attendance.endpoint, task.launch});
+    const Arguments worker =
+        worker_command(options.site.program, {.job = scratch_.path(),
+                                              .launch = task.launch,
+                                              .logs = logs,
+                                              .attempt = begin.attempt(),
+                                              .ranks = begin.ranks(),
+                                              .patience = begin.hang_seconds(),
+                                              .siblings = copies,
+                                              .first_rank = task.number * copies,
+                                              .first_local_rank = task.local_number * copies});
+    const auto lose = [&uplink = *attendance.uplink,
+                       attempt = begin.attempt()](const std::string& what) {
+      rpc::TaskReport report;
+      report.mutable_loss()->set_attempt(attempt);
+      report.mutable_loss()->set_account(fmt::format("on {}, {}", host_name(), what));
+      uplink.send(report);
+    };
+    kept_.emplace(KeptCommand{options.site.program,
+                              {worker, copies, scratch_.path(), begin.mpi() ? task.count : 0,
+                               task.number, begin.attempt()},
+                              logs / fmt::format("start-{}.log", task.number),
+                              launcher_variables()},
+                  lose);
+  }
+
+  void wait_for(Seconds grace) const { kept_->wait_for(grace); }
+
+ private:
+  TemporaryFolder scratch_;
+  std::optional<Kept> kept_;
+};
+
+}  // namespace
+
+int serve_task(const TaskOptions& options) {
+  const Attendance attendance = attend(options);
+  TaskUplink& uplink = *attendance.uplink;
+  const SignalWatch signals(options.site.task->number == 0
+                                ? std::vector<int>()
+                                : std::vector{SIGINT, SIGTERM, SIGHUP, SIGUSR1},
+                            [&](int signal, pid_t /*sender*/) {
+                              rpc::TaskReport report;
+                              report.set_signal(signal);
+                              uplink.send(report);
+                            });
+  std::optional<OwnWorkers> workers;
+  while (const auto letter = uplink.receive()) {
+    const rpc::TaskCommand& command = letter->body;
+    if (command.has_exit_status()) return command.exit_status();
+    if (workers) workers->wait_for(Seconds(command.end().grace_seconds()));
+    workers.reset();
+    if (command.has_begin()) workers.emplace(options, attendance, command.begin());
+  }
+  throw Error(fmt::format("task {} on {} has lost its coordinator: {}", options.site.task->number,
+                          host_name(), uplink.finish().why));
+}
+
+}  // namespace shardwright::internal

@@ -1,0 +1,137 @@
+#include "launcher/worker/gauges.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "launcher/host.h"
+#include "launcher/rpc/wire.h"
+
+namespace shardwright::internal {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr size_t kStepsKept = 1024;
+constexpr int kMostTracedSteps = 1000;
+constexpr int kMostSpans = 1'000'000;  // A trace ends with the step that passes this.
+constexpr auto kCancelCheck = 200ms;
+
+int64_t nanoseconds(double milliseconds) { return static_cast<int64_t>(milliseconds * 1e6); }
+
+rpc::Timeline::Span& add_span(rpc::Timeline& timeline, std::string name, std::string category,
+                              int64_t begin, int64_t length) {
+  rpc::Timeline::Span& span = *timeline.add_spans();
+  span.set_name(as_utf8(std::move(name)));
+  span.set_category(std::move(category));
+  span.set_begin_unix_nanoseconds(begin);
+  span.set_nanoseconds(length);
+  return span;
+}
+
+}  // namespace
+
+void Gauges::add_step(rpc::StepMetrics metrics) {
+  const std::lock_guard lock(mutex_);
+  if (steps_.size() == kStepsKept) steps_.pop_front();
+  steps_.push_back(std::move(metrics));
+  ++step_count_;
+  changed_.notify_all();
+}
+
+bool Gauges::is_traced(int64_t step) const {
+  const std::lock_guard lock(mutex_);
+  return recording_ && recording_->steps_left > 0 && step >= recording_->first_step;
+}
+
+void Gauges::add_to_trace(int64_t step, WallClock::time_point began, const StepStats& stats,
+                          const PlanData& plan, int rank) {
+  const std::lock_guard lock(mutex_);
+  if (!recording_ || recording_->steps_left == 0 || step < recording_->first_step) return;
+  rpc::Timeline& timeline = recording_->timeline;
+  const int64_t begin = began.time_since_epoch() / 1ns;
+  int64_t now = begin;
+  rpc::Timeline::Span& whole = add_span(timeline, fmt::format("step {}", step), "step", begin, 0);
+  const auto add = [&](std::string name, std::string category, double milliseconds) {
+    now += add_span(timeline, std::move(name), std::move(category), now, nanoseconds(milliseconds))
+               .nanoseconds();
+  };
+  add("read data", "data", stats.data_wait_ms);
+  const std::vector<Call>& calls = plan.program_of(rank).calls;
+  for (const auto& [instruction, ms] : stats.timeline) {
+    const Call& call = calls[instruction.call];
+    const char* verb = instruction.kind == Instruction::Kind::kStart  ? "start "
+                       : instruction.kind == Instruction::Kind::kWait ? "wait for "
+                                                                      : "";
+    add(verb + op_name(plan, call), describe(call.kind), ms);
+  }
+  whole.set_nanoseconds(now - begin);
+  recording_->steps_left = timeline.spans_size() > kMostSpans ? 0 : recording_->steps_left - 1;
+  changed_.notify_all();
+}
+
+void Gauges::close() {
+  const std::lock_guard lock(mutex_);
+  closed_ = true;
+  changed_.notify_all();
+}
+
+rpc::Activity Gauges::current_activity() const {
+  rpc::Activity activity = store_sight(activity_->look());
+  activity.set_writing_checkpoint(writing_checkpoint_);
+  return activity;
+}
+
+rpc::Memory Gauges::memory() const {
+  rpc::Memory memory;
+  memory.set_resident_bytes(resident_bytes());
+  memory.set_peak_resident_bytes(std::max(peak_resident_bytes(), memory.resident_bytes()));
+  memory.set_arena_bytes(arena_bytes_);
+  return memory;
+}
+
+std::optional<rpc::StepMetrics> Gauges::last_step() const {
+  const std::lock_guard lock(mutex_);
+  return steps_.empty() ? std::nullopt : std::optional(steps_.back());
+}
+
+void Gauges::follow_steps(const std::function<bool(const rpc::StepMetrics&)>& take,
+                          const Cancelled& cancelled) {
+  std::unique_lock lock(mutex_);
+  for (int64_t next = std::max<int64_t>(step_count_ - 1, 0); !cancelled();) {
+    changed_.wait_for(lock, kCancelCheck, [&] { return closed_ || next < step_count_; });
+    if (next == step_count_) {
+      if (closed_) return;
+      continue;
+    }
+    const int64_t oldest = step_count_ - std::ssize(steps_);
+    next = std::max(next, oldest);
+    const rpc::StepMetrics metrics = steps_[next++ - oldest];
+    lock.unlock();  // A slow reader must not hold the rank up.
+    if (!take(metrics)) return;
+    lock.lock();
+  }
+}
+
+std::optional<rpc::Timeline> Gauges::trace(const rpc::TraceRequest& request,
+                                           const Cancelled& cancelled) {
+  const auto deadline =
+      Clock::now() + Seconds(request.wait_seconds() > 0 ? request.wait_seconds() : 60);
+  std::unique_lock lock(mutex_);
+  if (recording_) return std::nullopt;
+  recording_ = {request.first_step(), std::clamp(request.steps(), 1, kMostTracedSteps)};
+  const auto has_ended = [&] { return closed_ || recording_->steps_left == 0; };
+  while (!changed_.wait_for(lock, kCancelCheck, has_ended) && Clock::now() < deadline &&
+         !cancelled()) {
+  }
+  rpc::Timeline timeline = std::move(recording_->timeline);
+  timeline.set_complete(recording_->steps_left == 0);
+  recording_.reset();
+  if (!timeline.complete()) {
+    add_span(timeline, "now " + describe(activity_->look()), "unfinished",
+             WallClock::now().time_since_epoch() / 1ns, nanoseconds(1));
+  }
+  return timeline;
+}
+
+}  // namespace shardwright::internal

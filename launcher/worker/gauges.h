@@ -1,0 +1,64 @@
+// What a worker knows of itself. Its rank writes it, and its server and heartbeat read it.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <optional>
+
+#include "proto/monitor.pb.h"
+#include "runtime/executor.h"
+
+namespace shardwright::internal {
+
+class Gauges {
+ public:
+  using WallClock = std::chrono::system_clock;
+  using Cancelled = std::function<bool()>;
+
+  // For the rank.
+
+  const std::shared_ptr<Activity>& activity() { return activity_; }
+  void set_arena_bytes(int64_t bytes) { arena_bytes_ = bytes; }
+  void set_writing_checkpoint(bool writing) { writing_checkpoint_ = writing; }
+  void add_step(rpc::StepMetrics metrics);
+  // Whether a trace wants this step. If so, it is profiled and given to `add_to_trace`.
+  bool is_traced(int64_t step) const;
+  void add_to_trace(int64_t step, WallClock::time_point began, const StepStats& stats,
+                    const PlanData& plan, int rank);
+  // Ends every wait below.
+  void close();
+
+  // For any thread.
+
+  rpc::Activity current_activity() const;
+  rpc::Memory memory() const;
+  std::optional<rpc::StepMetrics> last_step() const;
+  // Calls `take` with the last step and each later one, until it returns false.
+  void follow_steps(const std::function<bool(const rpc::StepMetrics&)>& take,
+                    const Cancelled& cancelled);
+  // Nothing if another trace is being recorded.
+  std::optional<rpc::Timeline> trace(const rpc::TraceRequest& request, const Cancelled& cancelled);
+
+ private:
+  struct Recording {
+    int64_t first_step = 0;
+    int steps_left = 0;
+    rpc::Timeline timeline;
+  };
+
+  std::shared_ptr<Activity> activity_ = std::make_shared<Activity>();
+  std::atomic<int64_t> arena_bytes_ = 0;
+  std::atomic<bool> writing_checkpoint_ = false;
+
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<rpc::StepMetrics> steps_;  // The last few.
+  int64_t step_count_ = 0;
+  std::optional<Recording> recording_;
+  bool closed_ = false;
+};
+
+}  // namespace shardwright::internal

@@ -1,0 +1,68 @@
+// What a worker does for each command.
+#pragma once
+
+#include <future>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string_view>
+
+#include "launcher/rpc/uplink.h"
+#include "launcher/worker/gauges.h"
+#include "runtime/data_source.h"
+#include "runtime/executor.h"
+
+namespace shardwright::internal {
+
+// A worker's place in its job.
+struct Seat {
+  int rank = 0;
+  int ranks = 1;
+  int local_rank = 0;  // Among the workers of its host.
+  int siblings = 1;    // The workers that share its cores, itself included.
+};
+
+class Rank {
+ public:
+  Rank(Seat seat, Uplink& uplink, Gauges& gauges) : seat_(seat), uplink_(uplink), gauges_(gauges) {}
+
+  // Carries out any command but Exit, and answers it as proto/worker.proto says.
+  void obey(const rpc::Command& command, std::string_view attachment);
+
+  // From any thread: ends the collectives that a GPU is in, which would otherwise never end.
+  void abort();
+
+ private:
+  void carry_out(const rpc::Command& command, std::string_view attachment, rpc::Report& answer);
+  void load(std::string_view bytes, rpc::Report& answer);
+  void connect(bool cuda, int threads, const std::string& nccl_id);
+  void start(const rpc::Command::Start& start);
+  void load_side(int number, std::string_view bytes);
+  void write(int plan);
+  void step(const rpc::Command::Step& step, rpc::Report& answer);
+  void read(const rpc::Command::Read& read);
+  void save_in_background(const std::string& folder);
+  void restore(const rpc::Command::Restore& restore);
+  void examine(bool cuda, rpc::Report& answer);
+  void measure(const rpc::Command::Measure& measure, rpc::Report& answer);
+  Executor& executor(int plan = 0);
+  Reader received() const;
+  void enter(Doing doing) { gauges_.activity()->enter(doing); }
+
+  Seat seat_;
+  Uplink& uplink_;
+  Gauges& gauges_;
+  std::shared_ptr<const PlanData> plan_;  // Only ever a checked one.
+  std::mutex connecting_;                 // Against `abort`, for the next two.
+  std::unique_ptr<Device> device_;
+  std::unique_ptr<Communicator> communicator_;
+  std::vector<std::vector<int>> measured_groups_;
+  std::optional<Executor> executor_;
+  std::map<int, Executor> sides_;
+  StepReaders data_;
+  std::map<std::string, Piece> received_;  // For the next Write or Step.
+  std::future<void> saving_;
+};
+
+}  // namespace shardwright::internal

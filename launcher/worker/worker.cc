@@ -1,0 +1,187 @@
+#include "launcher/worker/worker.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <condition_variable>
+#include <csignal>
+#include <cstdlib>
+#include <deque>
+#include <iostream>
+#include <mutex>
+#include <thread>
+
+#include "core/error.h"
+#include "launcher/host.h"
+#include "launcher/process.h"
+#include "launcher/rpc/client.h"
+#include "launcher/rpc/network.h"
+#include "launcher/rpc/uplink.h"
+#include "launcher/rpc/wire.h"
+#include "launcher/signals.h"
+#include "launcher/start/keeper.h"
+#include "launcher/worker/gpus.h"
+#include "launcher/worker/monitor.h"
+#include "launcher/worker/rank.h"
+#include "launcher/worker/worker_log.h"
+
+namespace shardwright::internal {
+namespace {
+
+using namespace std::chrono_literals;
+
+// NCCL's abort can itself hang.
+constexpr unsigned kAbortSeconds = 3;
+
+// Reads commands on a thread of its own, which therefore sees the coordinator go whatever the rank
+// is doing.
+class Inbox {
+ public:
+  Inbox(Uplink& uplink, Rank& rank)
+      : reader_([this, &uplink, &rank] { read_until_exit(uplink, rank); }) {}
+
+  Letter<rpc::Command> take() {
+    std::unique_lock lock(mutex_);
+    filled_.wait(lock, [&] { return !letters_.empty(); });
+    Letter<rpc::Command> letter = std::move(letters_.front());
+    letters_.pop_front();
+    return letter;
+  }
+
+ private:
+  void read_until_exit(Uplink& uplink, Rank& rank) {
+    while (auto letter = uplink.receive()) {
+      const std::lock_guard lock(mutex_);
+      letters_.push_back(std::move(*letter));
+      filled_.notify_one();
+      if (letters_.back().body.has_exit()) return;
+    }
+    alarm(kAbortSeconds);
+    rank.abort();
+    note("leaving, as the coordinator has gone or ended the job. " + uplink.finish().why);
+    std::_Exit(EXIT_FAILURE);
+  }
+
+  std::mutex mutex_;
+  std::condition_variable filled_;
+  std::deque<Letter<rpc::Command>> letters_;
+  std::jthread reader_;
+};
+
+int required_number(const char* name) {
+  const std::optional<std::string> value = variable(name);
+  if (!value)
+    throw ValueError(fmt::format("{} is not set: only a launcher can start a worker", name));
+  return std::stoi(*value);
+}
+
+Seat find_seat(const WorkerOptions& options) {
+  if (options.under_mpirun) {
+    return {required_number("OMPI_COMM_WORLD_RANK"), options.ranks,
+            required_number("OMPI_COMM_WORLD_LOCAL_RANK"),
+            required_number("OMPI_COMM_WORLD_LOCAL_SIZE")};
+  }
+  const int copy = required_number(kRankVariable);
+  return {options.first_rank + copy, options.ranks, options.first_local_rank + copy,
+          options.siblings};
+}
+
+Endpoint find_coordinator(const WorkerOptions& options) {
+  std::optional<JobFile> job;
+  // A network file system may show a new file late.
+  for (const auto deadline = Clock::now() + 5s;
+       !(job = read_job_file(options.job)) || job->launch != options.launch;) {
+    if (Clock::now() > deadline) {
+      throw Error(
+          fmt::format("the host {} does not see this job's {}. Every host must share --out.",
+                      host_name(), (options.job / kJobFile).string()));
+    }
+    std::this_thread::sleep_for(100ms);
+  }
+  const std::optional<Endpoint> endpoint = choose_address(job->endpoint, 10s);
+  if (!endpoint) throw Error(describe_unreachable(job->endpoint));
+  // Open MPI shuns loopback unless it is told.
+  if (is_loopback(endpoint->address) && !variable("OMPI_MCA_btl_tcp_if_exclude"))
+    setenv("OMPI_MCA_btl_tcp_if_include", "lo", /*replace=*/0);
+  // A killed rank leaves its shared memory, and whoever started it removes this folder.
+  if (const auto session = variable("OMPI_MCA_orte_jobfam_session_dir"))
+    setenv("OMPI_MCA_btl_vader_backing_directory", session->c_str(), /*replace=*/0);
+  return *endpoint;
+}
+
+rpc::Report hello(const WorkerOptions& options, int rank, const std::string& address) {
+  rpc::Report report;
+  rpc::Report::Hello& hello = *report.mutable_hello();
+  hello.set_version(version());
+  hello.set_rank(rank);
+  hello.set_host(host_name());
+  hello.set_pid(getpid());
+  hello.set_log(rank_log(options.logs, rank));
+  hello.set_attempt(options.attempt);
+  hello.set_address(address);
+  hello.set_machine(as_utf8(machine_id()));
+  return report;
+}
+
+void beat(const std::stop_token& stop, Uplink& uplink, const Gauges& gauges, Seconds interval) {
+  std::mutex mutex;
+  std::condition_variable_any stopped;
+  std::unique_lock lock(mutex);
+  do {
+    rpc::Report report;
+    *report.mutable_heartbeat()->mutable_activity() = gauges.current_activity();
+    *report.mutable_heartbeat()->mutable_memory() = gauges.memory();
+    uplink.send(report);
+  } while (!stopped.wait_for(lock, stop, interval, [&] { return stop.stop_requested(); }));
+}
+
+void report_failure(Uplink& uplink, const std::exception& error) {
+  const bool no_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
+  const std::string why = no_memory ? "out of memory" : error.what();
+  std::cerr << why << '\n';
+  rpc::Report report;
+  report.mutable_failure();
+  uplink.send(report, why);
+}
+
+}  // namespace
+
+void run_worker(const WorkerOptions& options) {
+  const Seat seat = find_seat(options);
+  prepare_gpu_worker(seat.rank);
+  const Endpoint endpoint = find_coordinator(options);
+  open_log(rank_log(options.logs, seat.rank));
+  note(fmt::format("rank {} of Shardwright {} is pid {} on {}", seat.rank, version(), getpid(),
+                   host_name()));
+
+  Gauges gauges;
+  const Monitor monitor(endpoint, seat.rank, gauges);
+  Uplink uplink(endpoint, Seconds(options.patience));
+  uplink.send(hello(options, seat.rank, monitor.address()));
+  // A scheduler signals every process of a job, and the coordinator decides when it stops.
+  const SignalWatch signals({SIGTERM, SIGUSR1}, [&](int signal, pid_t sender) {
+    // That is only mpirun's answer to another rank's death.
+    if (options.under_mpirun && signal == SIGTERM && sender == getppid()) return;
+    rpc::Report report;
+    report.set_signal(signal);
+    uplink.send(report);
+  });
+  const std::jthread heart([&](const std::stop_token& stop) {
+    beat(stop, uplink, gauges, heartbeat_interval(seat.ranks));
+  });
+  Rank rank(seat, uplink, gauges);
+  Inbox inbox(uplink, rank);
+  // A rank that has failed stays until the job is ended, so that its peers do not fail too.
+  bool failed = false;
+  for (auto letter = inbox.take(); !letter.body.has_exit(); letter = inbox.take()) {
+    try {
+      if (!failed) rank.obey(letter.body, letter.attachment);
+    } catch (const std::exception& error) {
+      failed = true;
+      report_failure(uplink, error);
+    }
+  }
+  note(fmt::format("dismissed; its peak resident memory was {} bytes", peak_resident_bytes()));
+}
+
+}  // namespace shardwright::internal

@@ -1,0 +1,27 @@
+// A worker process: one rank, which does what its coordinator commands.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+namespace shardwright::internal {
+
+struct WorkerOptions {
+  std::filesystem::path job;  // The folder of the job's file.
+  std::string launch;         // What that file must say.
+  std::filesystem::path logs;
+  int attempt = 0;
+  int ranks = 1;
+  double patience = 0;  // Seconds, for a coordinator that does not answer; 0 for no limit.
+  // mpirun says which worker it is. A keeper says only which of its own.
+  bool under_mpirun = false;
+  int siblings = 1;
+  int first_rank = 0;
+  int first_local_rank = 0;
+};
+
+// Returns when it is dismissed. If it loses the coordinator, it ends the process at once, since it
+// may be in a collective that will never finish.
+void run_worker(const WorkerOptions& options);
+
+}  // namespace shardwright::internal
