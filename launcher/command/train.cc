@@ -202,7 +202,10 @@ int train_command(JobFlags flags, RunFlags run_flags) {
 
   // The other tasks are waiting, and can be told of a refusal only once they have joined.
   std::optional<CheckedJob> job;
-  if (!site.task) job = check_job(flags, site, {});
+  if (!site.task) {
+    job = check_job(flags, site, {});
+    check_resumable(settings.out, data_of(job->run.plan), job->run.state, job->run.steps);
+  }
   const std::vector<int> stop_signals = {SIGINT, SIGTERM, SIGHUP, SIGUSR1};
   // A signal that comes after the run has ended must not change the exit status.
   static const SignalWatch* const late = new SignalWatch(stop_signals, [](int, pid_t) {});

@@ -47,7 +47,7 @@ void require_same_run(const fs::path& folder, const Checkpoint& checkpoint, cons
 }  // namespace
 
 std::optional<RunState> check_resumable(const fs::path& out, const PlanData& plan,
-                                        const RunState& run) {
+                                        const RunState& run, int64_t steps) {
   for (const fs::path& folder : list_checkpoints(out)) {
     std::optional<Checkpoint> checkpoint;
     try {
@@ -56,13 +56,20 @@ std::optional<RunState> check_resumable(const fs::path& out, const PlanData& pla
       continue;  // `resume_newest` names it.
     }
     require_same_run(folder, *checkpoint, plan, run);
-    for (const auto& [name, value] : run.settings) {
-      const auto why = difference(checkpoint->state().settings, run.settings, name);
-      if (why && name != "steps") warn("a setting has changed since the checkpoint: " + *why);
+    if (steps > 0 && checkpoint->state().step > steps) {
+      throw ValueError(fmt::format("the run is already at step {}, past --steps {}",
+                                   checkpoint->state().step, steps));
     }
     return checkpoint->state();
   }
   return std::nullopt;
+}
+
+void warn_of_changes(const RunState& stored, const RunState& run) {
+  for (const auto& [name, value] : run.settings) {
+    const auto why = difference(stored.settings, run.settings, name);
+    if (why && name != "steps") warn("a setting has changed since the checkpoint: " + *why);
+  }
 }
 
 std::optional<int64_t> resume_newest(const fs::path& out, Coordinator& coordinator,

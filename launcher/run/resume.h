@@ -12,10 +12,13 @@ namespace shardwright::internal {
 // The setting that holds `hash_floats` of the data, unless that is 0.
 constexpr const char* kFloatHashSetting = "float_data_hash";
 
-// A ValueError if the newest checkpoint that can be opened is of another model, data, batch or seed
-// than `run`. Returns its state. Other settings may differ, and each that does is a warning.
+// The state of the newest checkpoint that can be opened. A ValueError if that is of another model,
+// data, batch or seed than `run`, or is past `steps` where that is not 0.
 std::optional<RunState> check_resumable(const std::filesystem::path& out, const PlanData& plan,
-                                        const RunState& run);
+                                        const RunState& run, int64_t steps);
+
+// Of each other setting that differs.
+void warn_of_changes(const RunState& stored, const RunState& run);
 
 // Loads the newest checkpoint that is sound, and returns its step, or nothing if there is none. It
 // names each newer one and sets it aside. If all are damaged, that is an Error, and none is moved.

@@ -80,11 +80,8 @@ void Run::obey_requests() {
 void Run::begin(RunJob job) {
   const PlanData& plan = *PlanAccess::get(job.plan).data;
   status_.describe_job(job.description, job.steps, plan);
-  if (const auto stored = check_resumable(settings_.out, plan, job.state)) {
-    if (job.steps > 0 && stored->step > job.steps) {
-      throw ValueError(
-          fmt::format("the run is already at step {}, past --steps {}", stored->step, job.steps));
-    }
+  if (const auto stored = check_resumable(settings_.out, plan, job.state, job.steps)) {
+    warn_of_changes(*stored, job.state);
     note_checkpoint(stored->step);
     status_.rewind(stored->step);
   }

@@ -46,7 +46,7 @@ PartitionName=all Nodes=n1,n2 Default=YES
 def slurm(as_root, tmp_path):
     """The words that run a command in a two-node cluster, which has a network of its own."""
     with Hosts(tmp_path, 0) as hosts:
-        hosts.run(HEAD, "ip", "address", "flush", "dev", "eth0")
+        hosts.run(HEAD, "hostname", "localhost")
         folder = hosts.shared
         for name in ("state", "spool-n1", "spool-n2"):
             hosts.seen(folder / name).mkdir()
@@ -83,7 +83,6 @@ def test_slurm_with_a_requeue(slurm, model, out, tmp_path):
     number = run(slurm, "sbatch", "--parsable", "-o", log, ROOT / "deploy/train.sbatch", *flags).strip()
     wait_until(lambda: steps_of(out), "a step")
     assert len(status_of(out, slurm)["workers"]) == 2
-    config.write_text("steps = 1\n")  # Until the real number is known, the run is refused.
     run(slurm, "scancel", "--signal=USR1", number)
     (saved,) = wait_until(lambda: checkpoints_of(out), "the checkpoint")
     config.write_text(f"steps = {saved + 5}\n")

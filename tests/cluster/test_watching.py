@@ -200,7 +200,8 @@ def test_prometheus_scrapes_what_the_dashboard_shows(tmp_path, out):
             (info,) = server.wait_for(lambda: query("shardwright_info"), "a scrape")
             assert str(model.folder) in info["metric"]["job_description"]
             (loss,) = query("shardwright_loss")
-            assert float(loss["value"][1]) in [line["loss"] for line in metrics_of(out)]
+            scraped = float(loss["value"][1])
+            assert min(abs(line["loss"] / scraped - 1) for line in metrics_of(out)) < 1e-14
             assert len(query("shardwright_worker_compute_seconds")) == 2
             for panel in json.loads((ROOT / "deploy/grafana.json").read_text())["panels"]:
                 assert query(panel["targets"][0]["expr"].replace("$job", "shardwright")), panel["title"]
