@@ -35,7 +35,7 @@ bench: everything .venv/bench-installed
 	.venv/bin/python bench/run.py $(ARGS)
 	$(if $(ARGS),,.venv/bin/python bench/python_api.py)
 
-bench-operations: command .venv/test-installed test-programs
+bench-operations: everything .venv/test-installed test-programs
 	.venv/bin/python bench/operations.py $(ARGS)
 	$(if $(ARGS),,.venv/bin/python bench/soak.py)
 

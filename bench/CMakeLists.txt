@@ -1,5 +1,7 @@
 add_executable(batches batches.cc)
 target_link_libraries(batches PRIVATE shardwright_runtime)
+add_executable(coordinator coordinator.cc)
+target_link_libraries(coordinator PRIVATE shardwright_launcher shardwright_models)
 if(SHARDWRIGHT_HAS_CUDA)
   add_executable(cuda_kernels cuda_kernels.cc)
   target_link_libraries(cuda_kernels PRIVATE shardwright_nvrtc shardwright_parallel shardwright_models)

@@ -1,6 +1,7 @@
 """A gRPC client that knows a job's services only through their reflection."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -44,11 +45,14 @@ class Client:
         }
 
     def call(self, name: str, **fields: object) -> Any:
-        """The answer of the method whose name ends so, or a stream of them."""
+        return self.method(name)(**fields)
+
+    def method(self, name: str) -> Callable[..., Any]:
+        """It takes the request's fields, and gives the answer or a stream of them."""
         (path,) = (path for path in self.methods if path.endswith("/" + name))
         method = self.methods[path]
         request = message_factory.GetMessageClass(method.input_type)
         answer = message_factory.GetMessageClass(method.output_type)
         kind = self.channel.unary_stream if method.server_streaming else self.channel.unary_unary
         stub = kind(path, request.SerializeToString, answer.FromString)
-        return stub(request(**fields), metadata=self.metadata, timeout=120)
+        return lambda **fields: stub(request(**fields), metadata=self.metadata, timeout=120)

@@ -3,8 +3,10 @@
 import argparse
 import contextlib
 import os
+import random
 import signal
 import statistics
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -23,8 +25,6 @@ from runs import (
     status_of,
     steps_of,
 )
-
-import shardwright as sw
 
 FULL_SIZE = ["--global-batch", 8, "--seq", 256]
 
@@ -78,33 +78,37 @@ def saving(out: Path) -> None:
 
 
 def polling(out: Path) -> None:
-    def turn(poll: Callable[[], object], pids: list[int]) -> tuple[float, float]:
-        """The mean step over two seconds, and the share of the cores that `pids` took."""
-        first, used, began = steps_of(out), sum(map(processor_seconds, pids)), time.monotonic()
-        for number in range(20):
+    def turn(poll: Callable[[], object], pid: int) -> tuple[int, int, float]:
+        """Polls for 0.6 s. Gives the steps within that, and the coordinator's share of the cores."""
+        first, used, began = steps_of(out), processor_seconds(pid), time.monotonic()
+        for number in range(6):
             poll()
             time.sleep(max(began + (number + 1) / 10 - time.monotonic(), 0))
-        share = (sum(map(processor_seconds, pids)) - used) / (time.monotonic() - began)
-        steps = [line["step_ms"] for line in metrics_of(out)[first + 1 :]]
-        return statistics.mean(steps), share / len(os.sched_getaffinity(0))
+        share = (processor_seconds(pid) - used) / (time.monotonic() - began)
+        return first + 1, steps_of(out), share / len(os.sched_getaffinity(0))
 
-    with training(out, *FULL_SIZE) as job:
-        coordinator = Client(out)
+    with training(out, "--global-batch", 2, "--seq", 64) as job:
         worker = Client(out, status_of(out)["workers"][0]["address"])
         polls: dict[str, Callable[[], object]] = {
             "nothing": lambda: None,
-            "the coordinator": lambda: coordinator.call("GetStatus"),
-            "a worker": lambda: worker.call("GetStatus"),
+            "the coordinator": Client(out).method("GetStatus"),
+            "a worker": worker.method("GetStatus"),
             "with a new `status` process": lambda: shardwright("status", out),
         }
-        turns: dict[str, list[tuple[float, float]]] = {name: [] for name in polls}
-        for number in range(20):
-            for name in list(polls)[:: (-1) ** number]:
-                turns[name].append(turn(polls[name], [job.process.pid]))
-    calm = np.array(turns.pop("nothing"))
-    for name, figures in turns.items():
-        extra = 100 * (np.array(figures)[:, 0] / calm[:, 0] - 1)
-        cores = 100 * np.mean(np.array(figures)[:, 1] - calm[:, 1])
+        turns: dict[str, list[tuple[int, int, float]]] = {name: [] for name in polls}
+        dice = random.Random(0)
+        for _ in range(120):
+            for name in dice.sample(list(polls), len(polls)):
+                turns[name].append(turn(polls[name], job.process.pid))
+    times = np.array([line["step_ms"] for line in metrics_of(out)])
+    figures = {
+        name: np.array([(times[first:last].mean(), share) for first, last, share in each])
+        for name, each in turns.items()
+    }
+    calm = figures.pop("nothing")
+    for name, polled in figures.items():
+        extra = 100 * (polled[:, 0] - calm[:, 0]) / calm[:, 0].mean()
+        cores = 100 * np.mean(polled[:, 1] - calm[:, 1])
         error = extra.std(ddof=1) / np.sqrt(len(extra))
         print(
             f"Polling {name} ten times a second lengthens a step by {extra.mean():.1f}% "
@@ -127,26 +131,7 @@ def memory(out: Path) -> None:
 
 
 def scale(out: Path) -> None:
-    """Real workers on a tiny graph. This process is their coordinator."""
-    print("workers  start ms  idle ms/s  step ms  status ms   (the coordinator's processor time)")
-    for count in (32, 64, 128, 256):
-        g = sw.Graph()
-        loss = (g.input("x", (count, 4)) * g.parameter("w", np.ones(4, "float32"))).sum()
-        plan = sw.plan(loss, sw.optim.SGD(), devices=count)
-        feeds = {"x": np.ones((count, 4), "float32")}
-        marks = [time.process_time()]
-        with sw.launch(plan, "cpu", out=out / str(count), start_timeout=600) as job:
-            marks.append(time.process_time())
-            time.sleep(5)
-            marks.append(time.process_time())
-            for _ in range(5):
-                job.step(feeds)
-            marks.append(time.process_time())
-            for _ in range(5):
-                assert len(status_of(out / str(count))["workers"]) == count
-            marks.append(time.process_time())
-        start, idle, step, status = np.diff(marks) * 1000 / [1, 5, 5, 5]
-        print(f"{count:7} {start:9.0f} {idle:10.1f} {step:8.1f} {status:10.1f}", flush=True)
+    subprocess.run([PROGRAM.with_name("coordinator")], check=True)
 
 
 def main() -> None:

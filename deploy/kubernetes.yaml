@@ -30,7 +30,6 @@ spec:
   # When a pod is lost, the others exit too, and all come back and resume.
   backoffLimitPerIndex: 20
   maxFailedIndexes: 0
-  podReplacementPolicy: Failed
   podFailurePolicy:
     rules:
       # Bad input would fail again.

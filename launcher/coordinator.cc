@@ -170,10 +170,11 @@ void Coordinator::save(const std::filesystem::path& folder) {
   wait_for_all();
 }
 
-void Coordinator::start_save(const std::filesystem::path& folder) {
+void Coordinator::start_save(const std::filesystem::path& folder, bool copy) {
   rpc::Command command;
   command.mutable_save()->set_folder(std::filesystem::absolute(folder));
   command.mutable_save()->set_background(true);
+  command.mutable_save()->set_copy(copy);
   for (int rank = 0; rank < crew_.ranks(); ++rank) crew_.send(rank, command);
 }
 

@@ -71,9 +71,9 @@ class Coordinator {
   // Returns when every rank's share of a checkpoint is on the disk. It is not yet committed. May be
   // declined.
   void save(const std::filesystem::path& folder);
-  // The same in two parts, between which steps go on: each rank copies its share at once, and
-  // writes it in the background. Any thread may call the second, and must before the next save.
-  void start_save(const std::filesystem::path& folder);
+  // The same in two parts. Any thread may call the second, and must before the next save. With
+  // `copy`, each rank copies its share at once, and steps go on while that is written.
+  void start_save(const std::filesystem::path& folder, bool copy);
   void finish_save();
   // Loads a checkpoint that suits the plan. Declined, with nothing changed, if any part is damaged.
   void restore(const std::filesystem::path& folder, bool with_state);

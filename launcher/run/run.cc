@@ -170,28 +170,28 @@ bool Run::saves_after(int64_t step) const {
 
 void Run::save_in_background() {
   finish_save();
-  start_save(/*warns=*/true);
+  start_save(/*in_background=*/true);
 }
 
 SaveOutcome Run::save(bool again) {
   finish_save();
   if (!again && !last_saved_.checkpoint.empty() && last_saved_.step == step_) return last_saved_;
-  start_save(/*warns=*/false);
+  start_save(/*in_background=*/false);
   return finish_save();
 }
 
-void Run::start_save(bool warns) {
+void Run::start_save(bool in_background) {
   RunState state = job_->state;
   state.step = last_tried_ = step_;
   state.samples_seen = step_ * job_->batch;
   const fs::path draft = draft_folder(settings_.out);
   const int64_t taken = requests_.take();
   const bool has_metrics = folder_->flush_metrics();
-  coordinator_->start_save(draft);
+  coordinator_->start_save(draft, /*copy=*/in_background);
   saving_ = std::async(std::launch::async, [=, this] {
     SaveOutcome outcome = commit(draft, state, has_metrics);
     if (!outcome.error.empty() && crew_->failure()) return outcome;
-    if (!outcome.error.empty() && warns)
+    if (!outcome.error.empty() && in_background)
       warn(fmt::format("step {} was not saved, and training goes on: {}", state.step,
                        outcome.error));
     requests_.answer(taken, outcome);

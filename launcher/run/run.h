@@ -82,7 +82,7 @@ class Run {
   std::string status_json();
   void obey_requests();
   void enter(RunPhase phase, const std::string& error = "");
-  void start_save(bool warns);
+  void start_save(bool in_background);
   SaveOutcome commit(const std::filesystem::path& draft, const RunState& state, bool has_metrics);
   SaveOutcome finish_save();
   void note_checkpoint(int64_t step);

@@ -122,7 +122,7 @@ Crew& Launcher::start(int ranks, DeviceKind device, const fs::path& logs) {
   } catch (const Fault& fault) {
     if (site_.hosts.empty()) throw;
     end_workers();
-    throw Fault(explain_failed_start(fault.what()));
+    throw Fault(examine_failed_start(fault.what(), ranks));
   }
   return *crew_;
 }
@@ -164,14 +164,21 @@ void Launcher::begin(const fs::path& logs) {
   kept_.emplace(kept, [crew = crew_](const std::string& what) { crew->lose_process(what); });
 }
 
-std::string Launcher::explain_failed_start(const std::string& why) {
+std::string Launcher::examine_failed_start(const std::string& why, int ranks) {
   const std::vector<std::string> problems =
       probe_hosts(site_, fs::absolute(settings_.out), [this] { poll(); });
   std::vector<std::string> lines;
+  std::vector<Host> sound;
+  int slots = 0;
   for (size_t i = 0; i < problems.size(); ++i) {
-    if (!problems[i].empty())
+    if (problems[i].empty()) {
+      slots += sound.emplace_back(site_.hosts[i]).slots;
+    } else {
       lines.push_back(fmt::format("the host {} {}", site_.hosts[i].name, problems[i]));
+    }
   }
+  // Spare slots take the place of those hosts at the next start.
+  if (slots >= ranks) site_.hosts = sound;
   return lines.empty() ? why : fmt::to_string(fmt::join(lines, "\n"));
 }
 

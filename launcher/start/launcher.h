@@ -46,7 +46,7 @@ class Launcher {
 
  private:
   void begin(const std::filesystem::path& logs);
-  std::string explain_failed_start(const std::string& why);
+  std::string examine_failed_start(const std::string& why, int ranks);
 
   Site site_;
   RunSettings settings_;

@@ -57,7 +57,7 @@ void Rank::obey(const Command& command, std::string_view attachment) {
     sides_.erase(command.forget().plan());
     return;
   }
-  if (command.save().background()) return save_in_background(command.save().folder());
+  if (command.save().background()) return save_apart(command.save());
   rpc::Report answer;
   answer.mutable_done();
   std::string why_not;
@@ -200,28 +200,35 @@ void Rank::read(const Command::Read& read) {
       .read(port_kind(read.ports()), send, PortNames(read.names().begin(), read.names().end()));
 }
 
-void Rank::save_in_background(const std::string& folder) {
-  enter(Doing::kSaving);
-  if (saving_.valid()) saving_.get();
-  std::vector<Piece> copies;
-  executor().read_share([&](Piece piece) { copies.push_back(std::move(piece)); });
-  gauges_.set_writing_checkpoint(true);
-  saving_ = std::async(std::launch::async, [this, folder, copies = std::move(copies)]() mutable {
+void Rank::save_apart(const Command::Save& save) {
+  const auto write = [this, folder = save.folder()](const PieceSource& pieces) {
     std::string why_not;
     try {
-      save_rank(folder, seat_.rank, [&](const std::function<void(Piece)>& take) {
-        for (Piece& piece : copies) take(std::move(piece));
-      });
+      save_rank(folder, seat_.rank, pieces);
     } catch (const std::exception& error) {
       why_not = error.what();
     }
-    copies = {};
     note(why_not.empty() ? "saved its share of " + folder : "could not save: " + why_not);
     gauges_.set_writing_checkpoint(false);
     rpc::Report report;
     report.mutable_saved();
     uplink_.send(report, why_not);
-  });
+  };
+  enter(Doing::kSaving);
+  if (saving_.valid()) saving_.get();
+  gauges_.set_writing_checkpoint(true);
+  if (save.copy()) {
+    std::vector<Piece> copies;
+    executor().read_share([&](Piece piece) { copies.push_back(std::move(piece)); });
+    saving_ = std::async(std::launch::async, [write, copies = std::move(copies)]() mutable {
+      std::vector<Piece> own = std::move(copies);
+      write([&](const auto& take) {
+        for (Piece& piece : own) take(std::move(piece));
+      });
+    });
+  } else {
+    write([&](const auto& take) { executor().read_share(take); });
+  }
   enter(Doing::kIdle);
 }
 

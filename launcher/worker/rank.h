@@ -42,7 +42,7 @@ class Rank {
   void write(int plan);
   void step(const rpc::Command::Step& step, rpc::Report& answer);
   void read(const rpc::Command::Read& read);
-  void save_in_background(const std::string& folder);
+  void save_apart(const rpc::Command::Save& save);
   void restore(const rpc::Command::Restore& restore);
   void examine(bool cuda, rpc::Report& answer);
   void measure(const rpc::Command::Measure& measure, rpc::Report& answer);

@@ -12,13 +12,14 @@ from runs import (
     PROGRAM,
     SMALL_GPT,
     Command,
+    checkpoints_of,
     figures_of,
     shardwright,
     status_of,
     steps_of,
     wait_until,
 )
-from small import as_task, matches, script
+from small import as_task, matches, resumed, script
 
 
 def nothing_is_left(hosts):
@@ -63,6 +64,20 @@ def test_a_cut_link_is_named_and_its_worker_leaves(hosts, model):
     assert re.search(r"rank 1 \(pid \d+ on node2\) is frozen or unreachable", printed)
     workers = lambda: [each for each in hosts.processes().values() if " worker " in each]  # noqa: E731
     wait_until(lambda: not workers(), "the worker beyond the cut to leave", 12)
+
+
+def test_a_spare_host_takes_the_place_of_a_lost_one(hosts, model):
+    out = hosts.shared / "run"
+    flags = ["--hostfile", hosts.hostfile, "--hang-timeout", 3, "--start-timeout", 30]
+    flags += ["--devices", 2, "--restarts", 2, "--save-every", 20]
+    with model.start(out, *flags, within=hosts.on(HEAD)) as job:
+        job.wait_for(lambda: checkpoints_of(hosts.seen(out)), "a checkpoint")
+        hosts.set_link("node1", up=False)
+        resumed(job)
+        workers = status_of(out, hosts.on(HEAD))["workers"]
+        assert [worker["host"] for worker in workers] == ["node2", "node3"]
+        shardwright("stop", out, within=hosts.on(HEAD))
+    matches(figures_of(hosts.seen(out)), model.alone(steps_of(hosts.seen(out))))
 
 
 def test_ranks_that_answer_but_cannot_reach_each_other(hosts, model):

@@ -85,8 +85,10 @@ TEST(Status, ReadsAStoredRunOfVersionOne) {
   const Json status = run_for_json({"status", test_data("launcher/run-v1")});
   EXPECT_EQ(status.at("state"), "done");
   EXPECT_EQ(status.at("step"), 2);
-  EXPECT_THAT(run_command({"status", test_data("launcher/run-v1")}).output,
-              HasSubstr("done, at step 2 of 2"));
+  for (const char* command : {"status", "top"}) {
+    EXPECT_THAT(run_command({command, test_data("launcher/run-v1")}).output,
+                HasSubstr("done, at step 2 of 2"));
+  }
 }
 
 TEST(Plan, PrintsItsFiguresAsJson) {

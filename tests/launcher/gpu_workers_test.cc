@@ -52,5 +52,20 @@ TEST_F(GpuWorkers, AKilledOneEndsTheJob) {
   EXPECT_TRUE(all_end(family));
 }
 
+TEST_F(GpuWorkers, AbortAndRestartAfterOneIsKilledOrFrozen) {
+  const Variables flags = {
+      {"--device", "cuda"}, {"--devices", "2"}, {"--deterministic", ""}, {"--steps", "300"}};
+  const Json last = Training(flags, kShared).finish().metrics().back();
+  for (const int signal : {SIGKILL, SIGSTOP}) {
+    Variables with_restart = {
+        {"--restarts", "1"}, {"--save-every", "2"}, {"--keep-last", "1"}, {"--hang-timeout", "20"}};
+    with_restart.insert(flags.begin(), flags.end());
+    Training run(with_restart, kShared);
+    ASSERT_EQ(kill(run.wait_for_step(5).status().at("workers")[1].at("pid"), signal), 0);
+    EXPECT_EQ(run.finish().metrics().back().at("loss"), last.at("loss"));
+    EXPECT_EQ(run.status().at("restarts"), 1);
+  }
+}
+
 }  // namespace
 }  // namespace shardwright::internal

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <csignal>
 #include <future>
+#include <numeric>
 
 #include "core/graph.h"
 #include "core/ops.h"
@@ -81,29 +82,40 @@ TEST(Job, TrainsOnTensorsAboveTheMessageLimit) {
 
 // Each stage scales by a weight of 1, and the last adds the first's result, which skips the one
 // between. Sends between processes are synchronous, whatever their size.
-TEST(Job, StagesThatBothSendFirstFinish) {
-  constexpr int kStages = 3;
-  constexpr int kMicroBatches = 3;
-  for (int64_t bytes : {int64_t{16}, int64_t{64} << 20}) {
-    const int64_t width = bytes / size_of(DType::kFloat64);
-    const Graph graph;
-    Tensor x = ops::broadcast_to(graph.input("x", {kMicroBatches, 1}, DType::kFloat64),
-                                 {kMicroBatches, width});
-    Tensor first;
-    for (int stage = 0; stage < kStages; ++stage) {
-      x = ops::Mul().set_stage(stage)(
-          x, graph.parameter(std::to_string(stage), Array(DType::kFloat64, {}, {1})));
-      if (stage == 0) first = x;
-    }
-    Job job = launch(
-        plan((x + first).sum(),
-             {.optimizer = optim::SGD{}, .devices = kStages, .num_micro_batches = kMicroBatches}));
-    const Arrays gradients =
-        job.gradients({{"x", Array(DType::kFloat64, {kMicroBatches, 1}, {1, 2, 3})}});
-    EXPECT_EQ(gradients.at("0").get(0), 12 * width);
-    EXPECT_EQ(gradients.at("1").get(0), 6 * width);
-    EXPECT_EQ(gradients.at("2").get(0), 6 * width);
+// The first stage's result also goes straight to the last. Every weight is 1.
+void expect_pipeline_finishes(int stages, int micro_batches, int64_t bytes) {
+  SCOPED_TRACE(testing::Message() << stages << " stages, " << micro_batches << " micro-batches");
+  const int64_t width = bytes / size_of(DType::kFloat64);
+  const Graph graph;
+  Tensor x = ops::broadcast_to(graph.input("x", {micro_batches, 1}, DType::kFloat64),
+                               {micro_batches, width});
+  Tensor first;
+  for (int stage = 0; stage < stages; ++stage) {
+    x = ops::Mul().set_stage(stage)(
+        x, graph.parameter(std::to_string(stage), Array(DType::kFloat64, {}, {1})));
+    if (stage == 0) first = x;
   }
+  Job job = launch(
+      plan((x + first).sum(),
+           {.optimizer = optim::SGD{}, .devices = stages, .num_micro_batches = micro_batches}));
+  std::vector<double> feed(micro_batches);
+  std::iota(feed.begin(), feed.end(), 1);
+  const Arrays gradients = job.gradients({{"x", Array(DType::kFloat64, {micro_batches, 1}, feed)}});
+  const int64_t sum = width * micro_batches * (micro_batches + 1) / 2;
+  for (int stage = 0; stage < stages; ++stage)
+    EXPECT_EQ(gradients.at(std::to_string(stage)).get(0), stage == 0 ? 2 * sum : sum);
+}
+
+TEST(Job, StagesThatBothSendFirstFinish) {
+  for (int stages = 2; stages <= 5; ++stages) {
+    for (int micro_batches = 1; micro_batches <= 8; ++micro_batches)
+      expect_pipeline_finishes(stages, micro_batches, 16);
+  }
+}
+
+TEST(Job, StagesThatBothSendLargeValuesFirstFinish) {
+  for (const auto& [stages, micro_batches] : {std::pair(2, 8), std::pair(3, 3), std::pair(5, 1)})
+    expect_pipeline_finishes(stages, micro_batches, int64_t{64} << 20);
 }
 
 TEST(Job, RunsAForwardOnlyPlan) {
