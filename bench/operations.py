@@ -79,7 +79,7 @@ def saving(out: Path) -> None:
 
 def polling(out: Path) -> None:
     def turn(poll: Callable[[], object], pid: int) -> tuple[int, int, float]:
-        """Polls for 0.6 s. Gives the steps within that, and the coordinator's share of the cores."""
+        """Polls for 0.6 s. Gives the steps in that, and the coordinator's share of the cores."""
         first, used, began = steps_of(out), processor_seconds(pid), time.monotonic()
         for number in range(6):
             poll()

@@ -141,7 +141,9 @@ class Soak:
         ]
 
         calm = self.hosts.shared / "calm"
-        with Command(PROGRAM, *self.train, "--steps", steps, "--out", calm, within=self.head) as job:
+        with Command(
+            PROGRAM, *self.train, "--steps", steps, "--out", calm, within=self.head
+        ) as job:
             job.process.wait()
             job.finish()
         calm = self.hosts.seen(calm)

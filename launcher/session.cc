@@ -78,15 +78,21 @@ Session::~Session() {
 }
 
 void Session::start_alone(const LaunchOptions& options) {
-  RunSettings settings = options.run;
+  const RunSettings& settings = options.run;
   if (settings.resume || settings.save_every != 0 || settings.keep_last != 0 ||
       !settings.hostfile.empty() || settings.metrics_port) {
     throw ValueError(
         "resume, save_every, keep_last, hostfile and metrics_port need `out`, the "
         "folder of the run");
   }
-  settings.local = true;
-  const Site site = find_site(settings, options.program);
+  Site site = find_site(settings, options.program);
+  if (site.task && site.task->number == 0 && host_.devices() > 1) {
+    warn(
+        fmt::format("each of the {} tasks of {} is starting a job of its own. Give `out` for one "
+                    "job over them all, or `local` if that is meant.",
+                    site.task->count, site.task->scheduler));
+  }
+  site.task.reset();
   check_site(site, host_.devices(), planned().data->device);
   own_launcher_.emplace(site, settings, HubHooks(), options.poll);
   crew_ = &own_launcher_->start(host_.devices(), planned().data->device, options.log_directory);

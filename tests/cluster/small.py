@@ -19,7 +19,9 @@ def loss_of(width=16, name="up", stages=1):
     x = g.input("x", (12, 8), "float64")
     w1 = g.parameter("w1", (8, width), sw.init.normal(0.5), dtype="float64")
     w2 = g.parameter("w2", (width, 4), sw.init.normal(0.5), dtype="float64")
-    hidden = ops.dropout(ops.gelu(ops.MatMul().set_prim_instance_name(name).set_stage(0)(x, w1)), 0.2)
+    hidden = ops.dropout(
+        ops.gelu(ops.MatMul().set_prim_instance_name(name).set_stage(0)(x, w1)), 0.2
+    )
     y = ops.MatMul().set_stage(stages - 1)(hidden, w2)
     return ((y - g.input("y", (12, 4), "float64")) ** 2).mean()
 
@@ -105,4 +107,10 @@ def as_task(number, count, launch="a"):
 
 def mpirun(count):
     flags = ["--oversubscribe", "--bind-to", "none", "--mca", "oob_tcp_if_include", "lo"]
-    return ["mpirun", *(["--allow-run-as-root"] if os.getuid() == 0 else []), *flags, "-n", str(count)]
+    return [
+        "mpirun",
+        *(["--allow-run-as-root"] if os.getuid() == 0 else []),
+        *flags,
+        "-n",
+        str(count),
+    ]

@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,7 +26,10 @@ def test_saves_follow_the_schedule_and_old_ones_go(model, out):
     model.run(out, "--steps", 7, "--save-every", 3, "--devices", 2)
     assert checkpoints_of(out) == [3, 6, 7]
     model.run(out, "--steps", 12, "--save-every", 2, "--keep-last", 2, "--resume")
-    assert sorted(path.name for path in out.glob("checkpoints/*")) == ["step-00000010", "step-00000012"]
+    assert sorted(path.name for path in out.glob("checkpoints/*")) == [
+        "step-00000010",
+        "step-00000012",
+    ]
     assert "Done" in model.run(out, "--steps", 12, "--resume")
     assert "already at step 12" in model.run(out, "--steps", 11, "--resume", status=2)
     assert status_of(out)["checkpoint_step"] == 12
@@ -66,7 +70,9 @@ def test_the_place_in_the_data_is_kept(model, out, tmp_path):
     assert figures_of(tmp_path / "broken") == figures_of(tmp_path / "straight")
     text.write_bytes(b"~" + text.read_bytes()[1:])
     assert "other data" in shardwright(*train, "--out", tmp_path / "broken", status=2)
-    assert "batch size" in shardwright(*train, "--global-batch", 4, "--out", tmp_path / "broken", status=2)
+    assert "batch size" in shardwright(
+        *train, "--global-batch", 4, "--out", tmp_path / "broken", status=2
+    )
 
 
 def test_a_checkpoint_of_another_run_is_refused(model, out, tmp_path):
@@ -81,7 +87,9 @@ def test_a_checkpoint_of_another_run_is_refused(model, out, tmp_path):
     assert "other data" in model.run(out, "--resume", status=2)
     assert before == {file: file.read_bytes() for file in out.rglob("*") if file.is_file()}
     np.save(model.files["x"], samples)
-    assert "lr=0.001, and this job has lr=0.5" in model.run(out, "--resume", "--lr", 0.5, "--steps", 3)
+    assert "lr=0.001, and this job has lr=0.5" in model.run(
+        out, "--resume", "--lr", 0.5, "--steps", 3
+    )
 
 
 def test_a_damaged_checkpoint_is_named_and_passed_over(model, out):
@@ -159,12 +167,14 @@ def test_training_goes_on_during_a_save_and_after_a_failed_one(model, out, tmp_p
 
 def test_a_rank_loads_only_its_share(out):
     g = sw.Graph()
-    weights = [g.parameter(f"w{i}", (4096, 4096), sw.init.normal(1)).shard((4, 1)) for i in range(8)]
+    weights = [
+        g.parameter(f"w{i}", (4096, 4096), sw.init.normal(1)).shard((4, 1)) for i in range(8)
+    ]
     plan = sw.plan([w.sum() for w in weights], devices=4)
     share = (512 << 20) // 4
 
     def memory(job, field):
-        status = [open(f"/proc/{pid}/status").read() for pid in job.worker_pids]  # noqa: PTH123, SIM115
+        status = [Path(f"/proc/{pid}/status").read_text() for pid in job.worker_pids]
         return np.array([int(text.split(field + ":")[1].split()[0]) << 10 for text in status])
 
     with sw.launch(plan, "cpu") as job:

@@ -86,7 +86,9 @@ def test_the_manifests_suit_kubernetes_and_the_command(tmp_path):
     assert pod["subdomain"] == service["metadata"]["name"]
     tasks = int(container["env"][0]["value"])
     assert tasks == job["spec"]["completions"] == job["spec"]["parallelism"]
-    words = [str(ROOT / "deploy" / word) if word == "job.toml" else word for word in container["args"]]
+    words = [
+        str(ROOT / "deploy" / word) if word == "job.toml" else word for word in container["args"]
+    ]
     devices = int(words[words.index("--devices") + 1])
     assert devices == tasks * container["resources"]["limits"]["nvidia.com/gpu"]
     # Every flag is taken, and the job is planned, before its data is missed.

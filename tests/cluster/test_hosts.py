@@ -28,7 +28,9 @@ def nothing_is_left(hosts):
 
 @pytest.mark.parametrize("parallel", ["dp=3", "tp=2,pp=2"])
 def test_a_hostfile_job_matches_one_device(hosts, tmp_path, parallel):
-    hosts.hostfile.write_bytes(b"\xef\xbb\xbf# all three\r\nnode1\r\n\r\nnode2 slots=1\r\nnode3:1\r\n")
+    hosts.hostfile.write_bytes(
+        b"\xef\xbb\xbf# all three\r\nnode1\r\n\r\nnode2 slots=1\r\nnode3:1\r\n"
+    )
     train = ["train", *SMALL_GPT, "--precision", "fp64", "--steps", 4]
     out = hosts.shared / "run"
     flags = ["--hostfile", hosts.hostfile, "--parallel", parallel, "--tls", "--out", out]
@@ -115,7 +117,15 @@ def test_a_bad_host_fails_the_start_with_its_cause(hosts, model, tmp_path):
 
 def test_doctor_names_the_odd_one_out(hosts, tmp_path):
     def doctor(status):
-        flags = ["--hostfile", hosts.hostfile, "--folder", hosts.shared, "--device", "cpu", "--json"]
+        flags = [
+            "--hostfile",
+            hosts.hostfile,
+            "--folder",
+            hosts.shared,
+            "--device",
+            "cpu",
+            "--json",
+        ]
         findings = json.loads(shardwright("doctor", *flags, status=status, within=hosts.on(HEAD)))
         return {host["host"]: host for host in findings["hosts"]}
 
@@ -151,7 +161,9 @@ def test_pods_of_an_indexed_job(hosts, model):
 
     def pods(stack, *more):
         return [
-            stack.enter_context(model.start(out, *flags, *more, within=hosts.on(name), env=as_task(number, 3)))
+            stack.enter_context(
+                model.start(out, *flags, *more, within=hosts.on(name), env=as_task(number, 3))
+            )
             for number, name in reversed(list(enumerate(hosts.nodes)))
         ][::-1]
 
@@ -179,7 +191,9 @@ def test_pods_that_do_not_share_their_out(hosts, model):
         model.start(*flags, within=hosts.on("node2"), env=as_task(1, 2)) as second,
     ):
         assert re.search(r"task 1 on node2 does not see .* must share --out", second.finish(1))
-        assert re.search(r"did not join within 3 seconds: 1\. Every host must share", first.finish(1))
+        assert re.search(
+            r"did not join within 3 seconds: 1\. Every host must share", first.finish(1)
+        )
     assert list(hosts.seen(hosts.shared).iterdir()) == []
 
 

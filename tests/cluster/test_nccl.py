@@ -16,7 +16,9 @@ class Double:
         for name in ("bin", "lib", "wire"):
             (folder / name).mkdir(parents=True)
         self.program = shutil.copy(PROGRAM, folder / "bin")
-        (folder / "lib/libshardwright_nccl.so").symlink_to(ROOT / "build/lib/libshardwright_nccl.so")
+        (folder / "lib/libshardwright_nccl.so").symlink_to(
+            ROOT / "build/lib/libshardwright_nccl.so"
+        )
         (folder / "lib/libshardwright_cuda.so").symlink_to(BUILT / "libtest_gpu.so")
         self.env = {"LD_PRELOAD": BUILT / "libtest_nvidia.so", "DOUBLE_FOLDER": folder / "wire"}
         self.model = Model(folder, stages=2)
@@ -51,9 +53,13 @@ def test_start_abort_and_restart(double, model, out, fault):
         running(job, out, 3)
         job.process.terminate()
         printed = job.finish(75)
-    assert re.search(r"warning: rank 1 .*\nThe others were:\n  ranks? 0.*: waiting in (all_reduce|send)", printed)
+    assert re.search(
+        r"warning: rank 1 .*\nThe others were:\n  ranks? 0.*: waiting in (all_reduce|send)", printed
+    )
     first, second = dict.fromkeys(job for job, _, _ in double.events("init"))
-    assert sorted(double.events("init")) == sorted((job, rank, rank) for job in (first, second) for rank in range(4))
+    assert sorted(double.events("init")) == sorted(
+        (job, rank, rank) for job in (first, second) for rank in range(4)
+    )
     assert sorted(double.events("abort")) == [(first, rank, rank) for rank in (0, 2, 3)]
     assert sorted(double.events("destroy")) == [(second, rank, rank) for rank in range(4)]
     matches(figures_of(out), model.alone(steps_of(out)))

@@ -55,12 +55,16 @@ def slurm(as_root, tmp_path):
         path = f"PATH={PROGRAM.parent}:{os.environ['PATH']}:/usr/sbin"
         within = [*hosts.on(HEAD), f"SLURM_CONF={tmp_path}/slurm.conf", path]
         files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed")]
-        munge = Command("munged", "-F", "--force", f"--socket={folder}/munge.socket", *files, within=within)
+        munge = Command(
+            "munged", "-F", "--force", f"--socket={folder}/munge.socket", *files, within=within
+        )
         munge.wait_for(hosts.seen(folder / "munge.socket").exists, "its socket")
         controller = Command("slurmctld", "-D", within=within)
         nodes = [Command("slurmd", "-D", "-N", name, within=within) for name in ("n1", "n2")]
         with munge, controller, nodes[0], nodes[1]:
-            controller.wait_for(lambda: run(within, "sinfo", "-h", "-o", "%D %T") == "2 idle\n", "nodes")
+            controller.wait_for(
+                lambda: run(within, "sinfo", "-h", "-o", "%D %T") == "2 idle\n", "nodes"
+            )
             yield within
 
 
@@ -71,7 +75,9 @@ def run(within, *words):
 
 
 def test_slurm_with_a_requeue(slurm, model, out, tmp_path):
-    with model.start(tmp_path / "plain", "--steps", 5, within=[*slurm, "srun", "-N2", "-n4"]) as job:
+    with model.start(
+        tmp_path / "plain", "--steps", 5, within=[*slurm, "srun", "-N2", "-n4", "--mpi=pmix"]
+    ) as job:
         assert job.finish().count("Training") == 1
     matches(figures_of(tmp_path / "plain"), model.alone(5))
     assert len(status_of(tmp_path / "plain")["workers"]) == 4
@@ -80,7 +86,9 @@ def test_slurm_with_a_requeue(slurm, model, out, tmp_path):
     config.write_text("steps = 1_000_000_000\n")
     log = tmp_path / "slurm.log"
     flags = [*model.train[1:], "--out", out, "--config", config]
-    number = run(slurm, "sbatch", "--parsable", "-o", log, ROOT / "deploy/train.sbatch", *flags).strip()
+    number = run(
+        slurm, "sbatch", "--parsable", "-o", log, ROOT / "deploy/train.sbatch", *flags
+    ).strip()
     wait_until(lambda: steps_of(out), "a step")
     assert len(status_of(out, slurm)["workers"]) == 2
     run(slurm, "scancel", "--signal=USR1", number)
@@ -117,7 +125,9 @@ def test_mpirun_restarts_a_worker_in_its_task(model, out):
 
 
 def test_every_task_hears_of_bad_input(model, out):
-    assert "3 tasks, but the job has 4" in model.run(out, "--devices", 4, status=2, within=mpirun(3))
+    assert "3 tasks, but the job has 4" in model.run(
+        out, "--devices", 4, status=2, within=mpirun(3)
+    )
     assert not out.exists()
     model.run(out, "--steps", 1)
     assert "already holds a run" in model.run(out, status=2, within=mpirun(2))
@@ -125,13 +135,29 @@ def test_every_task_hears_of_bad_input(model, out):
 
 def test_local_keeps_tasks_apart(model, tmp_path):
     words = [PROGRAM, *model.train, "--local", "--devices", 2, "--steps", 2, "--out"]
-    with Command("sh", "-c", f'exec "$@" {tmp_path}/$OMPI_COMM_WORLD_RANK', "sh", *words, within=mpirun(2)) as job:
+    with Command(
+        "sh", "-c", f'exec "$@" {tmp_path}/$OMPI_COMM_WORLD_RANK', "sh", *words, within=mpirun(2)
+    ) as job:
         job.finish()
     assert figures_of(tmp_path / "0") == figures_of(tmp_path / "1") != []
 
 
+def test_a_script_with_no_out_stays_in_its_task(model):
+    code = f"""
+import shardwright as sw
+loss, = sw.load("{model.folder}/model.sw").outputs()
+print(sw.launch(sw.plan(loss, sw.optim.SGD(), devices=2), "cpu"))
+"""
+    with Command(sys.executable, "-c", code, within=mpirun(2)) as job:
+        printed = job.finish()
+    assert printed.count("<Job of 2 cpu") == 2
+    assert printed.count("a job of its own") == 1
+
+
 def test_doctor_under_mpirun(tmp_path):
-    printed = shardwright("doctor", "--device", "cpu", "--json", "--folder", tmp_path, within=mpirun(3))
+    printed = shardwright(
+        "doctor", "--device", "cpu", "--json", "--folder", tmp_path, within=mpirun(3)
+    )
     findings = json.loads(printed)
     assert findings["ok"]
     assert findings["hosts"][0]["ranks"] == [0, 1, 2]

@@ -44,7 +44,9 @@ PROMETHEUS = ROOT / "build/prometheus/usr/bin"
 
 
 def get(url, token=None, trust=None):
-    request = urllib.request.Request(url, headers={"Authorization": f"Bearer {token}"} if token else {})
+    request = urllib.request.Request(
+        url, headers={"Authorization": f"Bearer {token}"} if token else {}
+    )
     handlers = [urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trust)]
     return urllib.request.build_opener(*handlers).open(request).read().decode()
 
@@ -62,7 +64,10 @@ def test_every_rpc_needs_the_token(model, out, flags):
                 assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED, path
             health = health_pb2_grpc.HealthStub(client.channel)
             request = health_pb2.HealthCheckRequest()
-            for answer in (health.Check(request, metadata=client.metadata), next(health.Watch(request, metadata=client.metadata))):
+            for answer in (
+                health.Check(request, metadata=client.metadata),
+                next(health.Watch(request, metadata=client.metadata)),
+            ):
                 assert answer.status == health_pb2.HealthCheckResponse.SERVING
         if flags:
             plain = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
@@ -92,7 +97,9 @@ def test_a_worker_answers_while_it_is_stuck(model, out):
         assert status.activity.step == status.last_step.step + 1
         memory = worker.call("GetMemory")
         assert memory.arena_bytes == first["planned"]["arena_bytes"] < memory.resident_bytes
-        assert re.search(r"waiting in all_reduce.*\n.*no answer for \d+ s", shardwright("status", out))
+        assert re.search(
+            r"waiting in all_reduce.*\n.*no answer for \d+ s", shardwright("status", out)
+        )
         printed = shardwright("trace", out, "--timeout", 1, "-o", out / "stuck.json")
         assert "rank 1 on" in printed
         assert "now waiting in all_reduce" in (out / "stuck.json").read_text()
@@ -127,7 +134,11 @@ def test_perfetto_reads_a_trace_of_all_ranks(tmp_path, out):
     size = trace.ByteSize()
     trace.DiscardUnknownFields()
     assert trace.ByteSize() == size
-    tracks = {p.track_descriptor.uuid: p.track_descriptor for p in trace.packet if p.HasField("track_descriptor")}
+    tracks = {
+        p.track_descriptor.uuid: p.track_descriptor
+        for p in trace.packet
+        if p.HasField("track_descriptor")
+    }
     names, stacks, times = {}, {}, {}
     for packet in trace.packet:
         if not packet.HasField("track_event"):
@@ -172,7 +183,9 @@ def test_prometheus_scrapes_what_the_dashboard_shows(tmp_path, out):
     if not PROMETHEUS.exists():
         pytest.skip("Prometheus is not unpacked")
     model = Model(tmp_path / 'a "b" \\ {c}\nd')
-    with model.start(out, "--devices", 2, "--metrics-port", 0, "--save-every", 50, "--keep-last", 1) as job:
+    with model.start(
+        out, "--devices", 2, "--metrics-port", 0, "--save-every", 50, "--keep-last", 1
+    ) as job:
         url = running(job, out)["metrics_url"]
         job.wait_for(lambda: checkpoints_of(out), "a checkpoint")
         token = (out / "job.token").read_text()
@@ -180,12 +193,19 @@ def test_prometheus_scrapes_what_the_dashboard_shows(tmp_path, out):
         for wrong in (None, token[:-1]):
             with pytest.raises(urllib.error.HTTPError, match="401"):
                 get(url, wrong)
-        subprocess.run([PROMETHEUS / "promtool", "check", "metrics"], input=get(url, token), text=True, check=True)
+        subprocess.run(
+            [PROMETHEUS / "promtool", "check", "metrics"],
+            input=get(url, token),
+            text=True,
+            check=True,
+        )
         target = urllib.parse.urlsplit(url)
         assert "in use" in model.run(tmp_path / "second", "--metrics-port", target.port, status=2)
 
         config = (ROOT / "deploy/prometheus.yml").read_text().replace("5s", "200ms")
-        config = config.replace("localhost:9464", target.netloc).replace("/data/runs/gpt2", str(out))
+        config = config.replace("localhost:9464", target.netloc).replace(
+            "/data/runs/gpt2", str(out)
+        )
         (tmp_path / "prometheus.yml").write_text(config)
         with socket.create_server(("127.0.0.1", 0)) as free:
             address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -193,10 +213,14 @@ def test_prometheus_scrapes_what_the_dashboard_shows(tmp_path, out):
 
         def query(expression):
             with contextlib.suppress(OSError):
-                answer = get(f"http://{address}/api/v1/query?query={urllib.parse.quote(expression)}")
+                answer = get(
+                    f"http://{address}/api/v1/query?query={urllib.parse.quote(expression)}"
+                )
                 return json.loads(answer)["data"]["result"]
 
-        with Command(PROMETHEUS / "prometheus", *flags, f"--web.listen-address={address}") as server:
+        with Command(
+            PROMETHEUS / "prometheus", *flags, f"--web.listen-address={address}"
+        ) as server:
             (info,) = server.wait_for(lambda: query("shardwright_info"), "a scrape")
             assert str(model.folder) in info["metric"]["job_description"]
             (loss,) = query("shardwright_loss")
@@ -204,7 +228,9 @@ def test_prometheus_scrapes_what_the_dashboard_shows(tmp_path, out):
             assert min(abs(line["loss"] / scraped - 1) for line in metrics_of(out)) < 1e-14
             assert len(query("shardwright_worker_compute_seconds")) == 2
             for panel in json.loads((ROOT / "deploy/grafana.json").read_text())["panels"]:
-                assert query(panel["targets"][0]["expr"].replace("$job", "shardwright")), panel["title"]
+                assert query(panel["targets"][0]["expr"].replace("$job", "shardwright")), panel[
+                    "title"
+                ]
 
 
 def test_a_given_token_and_tls_guard_the_metrics(model, out):

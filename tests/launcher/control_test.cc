@@ -156,6 +156,23 @@ TEST(DisagreeingRanks, AWorkerOfAnotherVersionIsRefused) {
   EXPECT_FALSE(worker.receive().has_value());
 }
 
+TEST(DisagreeingRanks, ATaskOfAnotherLaunchOrVersionIsRefused) {
+  Hub hub({.tasks = 2, .launch = "ours"});
+  const auto refusal = [&](const std::string& launch, const std::string& its_version) {
+    TaskUplink task(hub.endpoint());
+    rpc::TaskReport report;
+    report.mutable_hello()->set_launch(launch);
+    report.mutable_hello()->set_version(its_version);
+    report.mutable_hello()->set_task(1);
+    task.send(report);
+    return task.receive() ? "it was admitted" : task.finish().why;
+  };
+  EXPECT_THAT(refusal("theirs", version()), HasSubstr("another job"));
+  EXPECT_NO_THROW(hub.throw_if_failed());
+  EXPECT_THAT(refusal("ours", "0.0.9"), HasSubstr("0.0.9"));
+  EXPECT_THAT([&] { hub.throw_if_failed(); }, ThrowsMessage<Error>(HasSubstr("task 1")));
+}
+
 // Two stages of one rank each, with two tensors going from the first to the second.
 PlanData two_stages() {
   const Graph graph;
