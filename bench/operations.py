@@ -78,41 +78,45 @@ def saving(out: Path) -> None:
 
 
 def polling(out: Path) -> None:
-    def turn(poll: Callable[[], object], pid: int) -> tuple[int, int, float]:
-        """Polls for 0.6 s. Gives the steps in that, and the coordinator's share of the cores."""
-        first, used, began = steps_of(out), processor_seconds(pid), time.monotonic()
-        for number in range(6):
+    """A cost of 1% would be lost in the noise, so RPCs come 50 times a second and count a fifth."""
+
+    def turn(poll: Callable[[], object], rate: int, pid: int) -> tuple[int, int, float, float]:
+        """Gives the steps in 0.6 s of polls, and the coordinator's and this client's seconds."""
+        first, began = steps_of(out), time.monotonic()
+        server, client = processor_seconds(pid), time.process_time()
+        for number in range(rate * 6 // 10):
             poll()
-            time.sleep(max(began + (number + 1) / 10 - time.monotonic(), 0))
-        share = (processor_seconds(pid) - used) / (time.monotonic() - began)
-        return first + 1, steps_of(out), share / len(os.sched_getaffinity(0))
+            time.sleep(max(began + (number + 1) / rate - time.monotonic(), 0))
+        server, client = processor_seconds(pid) - server, time.process_time() - client
+        return first + 1, steps_of(out), server, client
 
     with training(out, "--global-batch", 2, "--seq", 64) as job:
         worker = Client(out, status_of(out)["workers"][0]["address"])
-        polls: dict[str, Callable[[], object]] = {
-            "nothing": lambda: None,
-            "the coordinator": Client(out).method("GetStatus"),
-            "a worker": worker.method("GetStatus"),
-            "with a new `status` process": lambda: shardwright("status", out),
+        polls: dict[str, tuple[Callable[[], object], int]] = {
+            "nothing": (lambda: None, 10),
+            "the coordinator": (Client(out).method("GetStatus"), 50),
+            "a worker": (worker.method("GetStatus"), 50),
+            "with a new `status` process": (lambda: shardwright("status", out), 10),
         }
-        turns: dict[str, list[tuple[int, int, float]]] = {name: [] for name in polls}
+        turns: dict[str, list[tuple[int, int, float, float]]] = {name: [] for name in polls}
         dice = random.Random(0)
-        for _ in range(120):
+        for _ in range(80):
             for name in dice.sample(list(polls), len(polls)):
-                turns[name].append(turn(polls[name], job.process.pid))
+                turns[name].append(turn(*polls[name], job.process.pid))
     times = np.array([line["step_ms"] for line in metrics_of(out)])
     figures = {
-        name: np.array([(times[first:last].mean(), share) for first, last, share in each])
+        name: np.array([(times[first:last].mean(), *used) for first, last, *used in each])
         for name, each in turns.items()
     }
     calm = figures.pop("nothing")
     for name, polled in figures.items():
-        extra = 100 * (polled[:, 0] - calm[:, 0]) / calm[:, 0].mean()
-        cores = 100 * np.mean(polled[:, 1] - calm[:, 1])
-        error = extra.std(ddof=1) / np.sqrt(len(extra))
+        extra = 100 * (polled - calm) * 10 / polls[name][1]
+        steps = extra[:, 0] / calm[:, 0].mean()
+        server, client = extra[:, 1:].mean(axis=0) / 0.6 / len(os.sched_getaffinity(0))
         print(
-            f"Polling {name} ten times a second lengthens a step by {extra.mean():.1f}% "
-            f"± {error:.1f}, and the coordinator takes {cores:.2f}% more of the cores"
+            f"Polling {name} ten times a second lengthens a step by {steps.mean():.1f}% ± "
+            f"{steps.std(ddof=1) / np.sqrt(len(steps)):.1f}. Of the cores, the coordinator takes "
+            f"{server:.2f}% more, and this client {client:.2f}%"
         )
 
 

@@ -30,14 +30,14 @@ def wait_until(condition: Callable[[], T | None], what: str, seconds: float = 24
 
 
 class Command:
-    """It is killed at the end of a `with` block."""
+    """It is killed at the end of a `with` block, or when this process dies."""
 
     def __init__(
         self, *words: object, within: Sequence[str] = (), env: Mapping[str, object] | None = None
     ) -> None:
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*within, *map(str, words)],
+            ["setpriv", "--pdeathsig=KILL", *within, *map(str, words)],
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
