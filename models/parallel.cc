@@ -14,8 +14,8 @@ namespace {
 
 constexpr int kMaxDegree = 65536;
 constexpr std::array<std::string_view, 3> kRecomputeNames = {"none", "selective", "full"};
-constexpr std::array<std::string_view, 6> kKeys = {
-    "dp", "tp", "pp", "num_micro_batches", "micro_batch_size", "recompute"};
+constexpr std::array<std::string_view, 8> kKeys = {
+    "dp", "tp", "pp", "num_micro_batches", "micro_batch_size", "recompute", "zero", "zero_group"};
 
 class Settings {
  public:
@@ -46,6 +46,14 @@ class Settings {
                        may_be_open ? ", or -1" : "", text));
     }
     return value;
+  }
+
+  int zero() const {
+    if (!has("zero")) return 0;
+    const std::string& text = values_.at("zero");
+    if (text.size() != 1 || text[0] < '0' || text[0] > '3')
+      fail(fmt::format("zero is 0, 1, 2 or 3, not \"{}\"", text));
+    return text[0] - '0';
   }
 
   Recompute recompute() const {
@@ -142,14 +150,24 @@ Parallel parse_parallel(std::string_view text, int devices, int64_t global_batch
   if (settings.automatic()) return {.automatic = true, .dp = std::max(devices, 1)};
   Parallel parallel{.recompute = settings.recompute()};
   fill_degrees(settings, devices, parallel);
+  parallel.zero = settings.zero();
+  if (settings.has("zero_group")) {
+    parallel.zero_group = settings.number("zero_group");
+    if (parallel.zero == 0 || parallel.dp % parallel.zero_group != 0)
+      settings.fail(
+          fmt::format("zero_group needs a zero of 1 to 3, and must divide dp={}", parallel.dp));
+  }
   parallel.num_micro_batches = micro_batches(settings, parallel, global_batch);
   return parallel;
 }
 
 std::string to_string(const Parallel& parallel) {
-  return fmt::format("dp={},tp={},pp={},num_micro_batches={},recompute={}", parallel.dp,
-                     parallel.tp, parallel.pp, parallel.num_micro_batches,
-                     kRecomputeNames.at(static_cast<size_t>(parallel.recompute)));
+  std::string text = fmt::format("dp={},tp={},pp={},num_micro_batches={},recompute={}", parallel.dp,
+                                 parallel.tp, parallel.pp, parallel.num_micro_batches,
+                                 kRecomputeNames.at(static_cast<size_t>(parallel.recompute)));
+  if (parallel.zero > 0) text += fmt::format(",zero={}", parallel.zero);
+  if (parallel.zero_group > 0) text += fmt::format(",zero_group={}", parallel.zero_group);
+  return text;
 }
 
 }  // namespace shardwright::models

@@ -21,6 +21,8 @@ struct Parallel {
   int pp = 1;
   int num_micro_batches = 1;
   Recompute recompute = Recompute::kNone;
+  int zero = 0;
+  int zero_group = 0;
 };
 
 // Reads "auto" or a list such as "dp=2,tp=-1,micro_batch_size=4", and fills in what it leaves
@@ -31,7 +33,7 @@ Parallel parse_parallel(std::string_view text, int devices, int64_t global_batch
 std::string to_string(const Parallel& parallel);
 
 // Writes `shard`, `set_stage` and `recompute` marks, and nothing else. Plan the model with
-// dp * tp * pp devices and `num_micro_batches`.
+// dp * tp * pp devices, `num_micro_batches`, `zero` and `zero_group`.
 void mark(const LanguageModel& model, const Parallel& parallel);
 
 }  // namespace shardwright::models

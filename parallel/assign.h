@@ -15,6 +15,14 @@ enum class Reason : uint8_t {
   kFollowsUsers
 };
 
+// What ZeRO has made of a node's result.
+struct ZeroShard {
+  enum class Of : uint8_t { kNothing, kWeight, kGradient };
+
+  Of of = Of::kNothing;
+  AxisList axes = {};  // Those that it has added to a gradient's cut.
+};
+
 struct Assigned {
   std::shared_ptr<const Rule> rule;
   Cut cut;
@@ -22,6 +30,7 @@ struct Assigned {
   // Whether no output has a second reader, so that a partial sum may pass on. It is settled before
   // recomputation moves readers, because a copy must round as its original did.
   bool read_once = false;
+  ZeroShard shard = {};
 };
 
 // For each node.

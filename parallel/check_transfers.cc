@@ -26,7 +26,16 @@ void check_meaning(const Transfer& transfer) {
     sound = transfer.from.partial == transfer.to.partial &&
             transfer.group == exchange_group(transfer.from, transfer.to);
   } else {
-    const std::vector<Move> moves = reshard(transfer.from, transfer.to);
+    // A reduce-scatter may leave a sum over other axes, or over time, for later.
+    TensorLayout from = transfer.from;
+    TensorLayout to = transfer.to;
+    const std::optional<AxisList> reduced = subtract(from.partial, to.partial);
+    if (transfer.kind == TransferKind::kReduceScatter && reduced && !has_time(*reduced) &&
+        (to.partial.empty() || to.combiner == from.combiner)) {
+      from.partial = *reduced;
+      to = {.dims = to.dims};
+    }
+    const std::vector<Move> moves = reshard(from, to);
     sound = moves.size() == 1 && moves[0].kind == transfer.kind && moves[0].group == transfer.group;
   }
   if (!sound) {

@@ -19,9 +19,10 @@ struct Flow {
 
 class Partitioner {
  public:
-  Partitioner(const Ir& ir, const Assignment& assignment, int micro_batches)
+  Partitioner(const Ir& ir, const Assignment& assignment, int micro_batches, int zero)
       : ir_(ir),
         assignment_(assignment),
+        zero_(zero),
         readers_(readers(ir)),
         builder_(micro_batches, ir.nodes.size()),
         made_(ir.values.size(), -1) {}
@@ -148,17 +149,33 @@ class Partitioner {
     return {};
   }
 
+  // At level 3, work in the loop gathers a weight for itself, in each pass and micro-batch.
+  int fetch_operand(int n, int slot, const TensorLayout& layout) {
+    const Node& node = ir_.nodes[n];
+    const int value = node.inputs[slot];
+    const bool is_passing =
+        zero_ == 3 && assignment_[ir_.values[value].node].shard.of == ZeroShard::Of::kWeight &&
+        node.origin.role <= Role::kBackward && layout.partial.empty() &&
+        (!builder_.looped() || is_free(ir_, node) || has_time(axes_of(assignment_[n].cut)));
+    if (is_passing) return builder_.borrow(made_[value], layout, node.origin);
+    const ZeroShard& shard = assignment_[n].shard;
+    if (shard.of != ZeroShard::Of::kGradient) return fetch(value, layout, node.origin);
+    const int scattered =
+        builder_.scatter(made_[value], layout, shard.axes, zero_ >= 2, node.origin);
+    return builder_.convert(scattered, layout, node.origin);
+  }
+
   int fetch_input(int n, int slot, const Flow& flow) {
     const Node& node = ir_.nodes[n];
     TensorLayout layout = input_layout(*assignment_[n].rule, assignment_[n].cut, slot);
     if (std::find(flow.slots.begin(), flow.slots.end(), slot) == flow.slots.end()) {
-      return fetch(node.inputs[slot], layout, node.origin);
+      return fetch_operand(n, slot, layout);
     }
     // An addend that is not partial over some of the axes is added on one rank along them.
     const AxisList own = without_time(passing(n, slot));
     const std::optional<AxisList> missing = subtract(flow.devices, own);
     layout.partial = as_set(joined(missing ? own : AxisList(), flow.time));
-    const int value = fetch(node.inputs[slot], layout, node.origin);
+    const int value = fetch_operand(n, slot, layout);
     const AxisList replicated = missing.value_or(flow.devices);
     return replicated.empty() ? value : builder_.add_once(value, replicated, node.origin);
   }
@@ -183,6 +200,7 @@ class Partitioner {
     }
     const std::vector<int> made = builder_.add(std::move(node), assignment_[n].cut, dtypes, layouts,
                                                is_free(ir_, ir_.nodes[n]));
+    if (assignment_[n].shard.of == ZeroShard::Of::kWeight) builder_.move_to_prologue(made[0]);
     for (size_t k = 0; k < made.size(); ++k) made_[outputs[k]] = made[k];
     if (ir_.nodes[n].op->is(kContraction)) reduce_at_once(ir_.nodes[n], layouts[0]);
   }
@@ -200,6 +218,7 @@ class Partitioner {
 
   const Ir& ir_;
   const Assignment& assignment_;
+  int zero_;
   std::vector<std::vector<int>> readers_;
   SpreadBuilder builder_;
   std::vector<int> made_;  // For each value, the spread one; -1 if it is made on demand.
@@ -210,8 +229,8 @@ class Partitioner {
 }  // namespace
 
 Spread partition(const Ir& ir, const Assignment& assignment, const std::vector<SpreadPort>& results,
-                 int micro_batches) {
-  return Partitioner(ir, assignment, micro_batches).run(results);
+                 int micro_batches, int zero) {
+  return Partitioner(ir, assignment, micro_batches, zero).run(results);
 }
 
 }  // namespace shardwright::internal

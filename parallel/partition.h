@@ -1,6 +1,7 @@
 // From a graph for one device and its cuts to the graph that every rank of a stage runs.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -41,10 +42,17 @@ struct SpreadPort {
   int value = 0;
 };
 
+// ZeRO's transfers, whose large end must not stay in memory. Only a few are under way at once.
+enum class Pace : uint8_t {
+  kGather,   // Starts a little before its turn.
+  kScatter,  // Is waited for a little after its start.
+};
+
 struct Spread {
   std::vector<SpreadValue> values;
   std::vector<SpreadNode> nodes;
   std::vector<Transfer> transfers;
+  std::map<int, Pace> paced;  // By transfer.
   std::vector<SpreadPort> ports;
   // The launch arguments that its nodes' bodies already use.
   std::vector<Argument> arguments;
@@ -53,6 +61,6 @@ struct Spread {
 // Puts a transfer wherever a value is needed in another layout or on another stage; nothing else
 // makes collectives. `results` name the values of `ir` that are read after a step.
 Spread partition(const Ir& ir, const Assignment& assignment, const std::vector<SpreadPort>& results,
-                 int micro_batches);
+                 int micro_batches, int zero);
 
 }  // namespace shardwright::internal

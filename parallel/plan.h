@@ -41,6 +41,11 @@ struct PlanOptions {
   bool fused_attention = true;
   // Whether a GPU must repeat its results bit for bit, at some cost in time. A CPU always does.
   bool deterministic = false;
+  // ZeRO. At 1, ranks that would hold the same parameter each keep a part of it and of its
+  // optimizer's state, and gather it once a step. At 2 they never hold whole gradients for long,
+  // and at 3 nor whole weights.
+  int zero = 0;
+  int zero_group = 0;  // The most ranks that share one copy; 0 for all.
 };
 
 struct CollectiveInfo {

@@ -15,6 +15,7 @@
 #include "parallel/recompute.h"
 #include "parallel/side_plan.h"
 #include "parallel/stages.h"
+#include "parallel/zero.h"
 
 namespace shardwright::internal {
 namespace {
@@ -27,6 +28,15 @@ void check_request(const Ir& graph, const std::vector<int>& outputs, const PlanO
   if (options.num_micro_batches < 1 || options.num_micro_batches > kMaxMicroBatches) {
     throw ValueError(fmt::format("num_micro_batches must be from 1 to {}, not {}", kMaxMicroBatches,
                                  options.num_micro_batches));
+  }
+  if (options.zero < 0 || options.zero > 3)
+    throw ValueError(fmt::format("zero must be from 0 to 3, not {}", options.zero));
+  if (options.zero_group < 0 ||
+      (options.zero_group > 0 &&
+       (options.zero == 0 || options.devices % options.zero_group != 0))) {
+    throw ValueError(
+        fmt::format("zero_group={} needs a zero of 1 to 3, and must divide the {} devices",
+                    options.zero_group, options.devices));
   }
   const TensorType& loss = graph.type(outputs[0]);
   if (options.optimizer && (!loss.shape.empty() || !is_float(loss.dtype))) {
@@ -87,6 +97,7 @@ class Planner {
     advance(drop_unused(std::move(*ir_), result_values(), training_));
 
     Assignment assignment = assign_cuts(*ir_, pinned.pins, data.stage_ranks, data.micro_batches);
+    if (options_.zero > 0) cut_storage(*ir_, assignment, options_.zero, options_.zero_group);
     if (planned_.side) {
       planned_.outputs.resize(planned_.side->outputs);
       results_.resize(planned_.side->outputs);
@@ -100,7 +111,7 @@ class Planner {
       advance(std::move(recomputed.graph));
       assignment = std::move(recomputed.assignment);
     }
-    Spread spread = partition(*ir_, assignment, results_, data.micro_batches);
+    Spread spread = partition(*ir_, assignment, results_, data.micro_batches, options_.zero);
     advance_loss_gradient(spread);
     const TaskGraph tasks = group_tasks(spread, stages);
     const auto order = order_tasks(tasks, data.micro_batches, options_.pipeline_schedule);

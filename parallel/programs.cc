@@ -36,6 +36,9 @@ struct Context {
   }
 };
 
+// About one layer's matrix, bias and norm.
+constexpr size_t kPacedAtOnce = 4;
+
 bool in_loop(Moment moment) {
   return moment.phase == Phase::kForward || moment.phase == Phase::kBackward;
 }
@@ -111,7 +114,8 @@ class ProgramBuilder {
     if (!is_new) return entry->second;
     Task task{slot.moment.phase, {}};
     if (slot.kind == Slot::Kind::kCompute) {
-      task.instructions = instructions_of(compute_calls(slot.moment, micro_batch));
+      task.instructions =
+          instructions_of(with_early_gathers(compute_calls(slot.moment, micro_batch)));
     } else if (slot.kind == Slot::Kind::kStart) {
       for (int n : context_.tasks.links[slot.link].nodes) {
         task.instructions.push_back(
@@ -174,15 +178,48 @@ class ProgramBuilder {
     return calls;
   }
 
+  bool has_pace(int id, Pace pace) const {
+    const Call& call = program_.calls[id];
+    if (call.kind != CallKind::kTransfer) return false;
+    const auto found = spread_.paced.find(static_cast<int>(attr<int64_t>(call.attrs, "transfer")));
+    return found != spread_.paced.end() && found->second == pace;
+  }
+
+  // Each gather takes the place of one a few before it. That depends on the transfers alone, so
+  // every program of a stage keeps one order. What they read was ready before the task.
+  std::vector<int> with_early_gathers(const std::vector<int>& calls) const {
+    std::vector<int> gathers;
+    std::ranges::copy_if(calls, std::back_inserter(gathers),
+                         [&](int id) { return has_pace(id, Pace::kGather); });
+    std::vector<int> ordered;
+    size_t due = kPacedAtOnce - 1;
+    size_t started = 0;
+    for (int id : calls) {
+      if (!has_pace(id, Pace::kGather)) {
+        ordered.push_back(id);
+        continue;
+      }
+      for (++due; started < std::min(due, gathers.size()); ++started)
+        ordered.push_back(gathers[started]);
+    }
+    return ordered;
+  }
+
   // A transfer runs beside the calls that follow it, up to the first that reads its result.
   std::vector<Instruction> instructions_of(const std::vector<int>& calls) const {
     std::vector<Instruction> instructions;
     std::map<int, int> running;  // By the buffer of its result.
+    const auto wait_for = [&](int buffer) {
+      if (const auto found = running.extract(buffer))
+        instructions.push_back({Instruction::Kind::kWait, found.mapped()});
+    };
+    std::vector<int> scattered;  // Buffers.
     for (int id : calls) {
       const Call& call = program_.calls[id];
-      for (const View& input : call.inputs) {
-        if (const auto found = running.extract(input.buffer))
-          instructions.push_back({Instruction::Kind::kWait, found.mapped()});
+      for (const View& input : call.inputs) wait_for(input.buffer);
+      if (has_pace(id, Pace::kScatter)) {
+        if (scattered.size() >= kPacedAtOnce) wait_for(scattered[scattered.size() - kPacedAtOnce]);
+        scattered.push_back(call.outputs[0].buffer);
       }
       const bool is_transfer = call.kind == CallKind::kTransfer;
       instructions.push_back(

@@ -160,13 +160,9 @@ int SpreadBuilder::move(int value, const Move& move, int stage, const Origin& re
     if ((*this)[made].layout == move.to && (*this)[made].stage == stage) return made;
   }
   const SpreadValue from = (*this)[value];
-  Node node{.op = &builtin_op("Transfer"),
-            .attrs = {{"transfer", std::ssize(spread_.transfers)}},
-            .inputs = {value},
-            .origin = reader};
-  node.origin.stage = from.stage;
   const bool enters_loop = is_cut_in_time(move.to) && !is_cut_in_time(from.layout);
   const bool leaves_loop = is_cut_in_time(from.layout) && !is_cut_in_time(move.to);
+  const Node node{.op = &builtin_op("Transfer"), .inputs = {value}, .origin = reader};
   // Without a loop, a parameter is resharded where it is read, and does not wait in memory.
   const bool with_reader =
       enters_loop || (!looped_ && stage == from.stage && from.ready == Moment());
@@ -174,14 +170,22 @@ int SpreadBuilder::move(int value, const Move& move, int stage, const Origin& re
   Moment ready = leaves_loop ? Moment{Phase::kEpilogue} : moment;
   if (stage != from.stage && (moment.phase == Phase::kPrologue || moment.phase == Phase::kEpilogue))
     ++ready.round;
+  return converted_[value].emplace_back(add_transfer(value, move, stage, reader, moment, ready));
+}
 
+int SpreadBuilder::add_transfer(int value, const Move& move, int stage, const Origin& reader,
+                                Moment moment, Moment ready) {
+  const SpreadValue from = (*this)[value];
   const auto transfer = static_cast<int>(spread_.transfers.size());
+  Node node{.op = &builtin_op("Transfer"),
+            .attrs = {{"transfer", int64_t{transfer}}},
+            .inputs = {value},
+            .origin = reader};
+  node.origin.stage = from.stage;
   spread_.transfers.push_back({move.kind, reader.name, moment.phase, from.dtype, from.layout,
                                move.to, from.stage, stage, move.group});
-  const int result =
-      append({std::move(node), {}, moment, false, transfer}, {from.dtype, move.to, stage, ready});
-  converted_[value].push_back(result);
-  return result;
+  return append({std::move(node), {}, moment, false, transfer},
+                {from.dtype, move.to, stage, ready});
 }
 
 int SpreadBuilder::reshard_in_stage(int value, const TensorLayout& layout, const Origin& reader) {
@@ -213,6 +217,38 @@ int SpreadBuilder::convert(int value, const TensorLayout& layout, const Origin& 
         move(value, {TransferKind::kSend, sent, exchange_group(now(), sent)}, reader.stage, reader);
   }
   return reshard_in_stage(value, layout, reader);
+}
+
+int SpreadBuilder::borrow(int value, const TensorLayout& layout, const Origin& reader) {
+  const std::vector<Move> moves = reshard((*this)[value].layout, layout);
+  if (moves.size() != 1 || is_cut_in_time(layout) || (*this)[value].stage != reader.stage)
+    return convert(value, layout, reader);
+  std::vector<int>& copies = borrowed_[{value, reader.role}];
+  for (int copy : copies) {
+    if ((*this)[copy].layout == layout) return copy;
+  }
+  spread_.paced[static_cast<int>(spread_.transfers.size())] = Pace::kGather;
+  const Moment moment{phase_of(reader.role)};
+  return copies.emplace_back(add_transfer(value, moves[0], reader.stage, reader, moment, moment));
+}
+
+int SpreadBuilder::scatter(int value, const TensorLayout& layout, const AxisList& axes,
+                           bool at_once, const Origin& reader) {
+  if (!at_once && has_time((*this)[value].layout.partial)) value = accumulate(value);
+  const TensorLayout from = (*this)[value].layout;
+  std::optional<AxisList> rest = subtract(without_time(from.partial), as_set(axes));
+  if (!rest || is_cut_in_time(from)) return value;
+  const std::vector<Move> moves = reshard(with_partial(from, axes), layout);
+  if (moves.size() != 1 || moves[0].kind != TransferKind::kReduceScatter) return value;
+  if (has_time(from.partial)) rest->push_back(from.partial.back());
+  if (at_once) spread_.paced[static_cast<int>(spread_.transfers.size())] = Pace::kScatter;
+  const Moment moment = (*this)[value].ready;
+  return add_transfer(value, {moves[0].kind, with_partial(layout, *rest), moves[0].group},
+                      (*this)[value].stage, reader, moment, moment);
+}
+
+void SpreadBuilder::move_to_prologue(int value) {
+  spread_.nodes[(*this)[value].node].moment = spread_.values[value].ready = {};
 }
 
 int SpreadBuilder::preserve(int value, Origin origin) {

@@ -18,6 +18,8 @@ class SpreadBuilder {
 
   const SpreadValue& operator[](int value) const { return spread_.values[value]; }
 
+  bool looped() const { return looped_; }
+
   // Adds a node on its origin's stage, as early as its inputs allow, and returns its outputs.
   // Throws a PlanError if it is in the loop over micro-batches but an input is ready only after it.
   std::vector<int> add(Node node, Cut cut, const std::vector<DType>& dtypes,
@@ -30,6 +32,15 @@ class SpreadBuilder {
   // `value` in `layout` on the stage of `reader`. `layout` is partial only over axes that `value`
   // is partial over, and then has the same cuts. Each conversion is made once.
   int convert(int value, const TensorLayout& layout, const Origin& reader);
+
+  // The same for a weight, but made in the reader's own pass, and for that pass alone.
+  int borrow(int value, const TensorLayout& layout, const Origin& reader);
+  // Reduces a gradient over `axes` into the cuts of `layout`, as far as it is a sum over them. Any
+  // other sum is left for `convert`. With `at_once` it does so in each micro-batch, and not after.
+  int scatter(int value, const TensorLayout& layout, const AxisList& axes, bool at_once,
+              const Origin& reader);
+  // For the one result of a node that reads only a parameter.
+  void move_to_prologue(int value);
 
   // `value`, or a copy of it if it lasts from step to step, and so may be updated.
   int preserve(int value, Origin origin);
@@ -45,12 +56,15 @@ class SpreadBuilder {
   int accumulate(int value);
   int cast(int value, DType dtype);
   int move(int value, const Move& move, int stage, const Origin& reader);
+  int add_transfer(int value, const Move& move, int stage, const Origin& reader, Moment moment,
+                   Moment ready);
   int reshard_in_stage(int value, const TensorLayout& layout, const Origin& reader);
   [[noreturn]] void refuse_loop(const Node& node, int late_value) const;
 
   bool looped_;
   Spread spread_;
   std::map<int, std::vector<int>> converted_;  // For each value, those made from it by one step.
+  std::map<std::pair<int, Role>, std::vector<int>> borrowed_;
 };
 
 }  // namespace shardwright::internal

@@ -122,17 +122,22 @@ void bind_graph(nb::module_& module) {
 }
 
 // The logits and the loss; and the devices and micro-batches to plan them with.
-std::tuple<Tensor, Tensor, int, int> preset(const std::string& name, std::optional<int64_t> batch,
-                                            std::optional<int64_t> seq, uint64_t seed,
-                                            const std::string& degrees, int devices) {
+std::tuple<Tensor, Tensor, int, int, int, int> preset(const std::string& name,
+                                                      std::optional<int64_t> batch,
+                                                      std::optional<int64_t> seq, uint64_t seed,
+                                                      const std::string& degrees, int devices) {
   models::Config config = models::preset(name);
   config.batch = batch.value_or(config.batch);
   config.seq = seq.value_or(config.seq);
   const models::LanguageModel model = models::build(config, seed);
   const models::Parallel parallel = models::parse_parallel(degrees, devices, config.batch);
   models::mark(model, parallel);
-  return {model.logits, model.loss, parallel.dp * parallel.tp * parallel.pp,
-          parallel.num_micro_batches};
+  return {model.logits,
+          model.loss,
+          parallel.dp * parallel.tp * parallel.pp,
+          parallel.num_micro_batches,
+          parallel.zero,
+          parallel.zero_group};
 }
 
 }  // namespace

@@ -17,7 +17,8 @@ DeviceKind device_named(std::string_view name) {
 void make_options(PlanOptions* self, const std::optional<Optimizer>& optimizer, double clip_norm,
                   int devices, int num_micro_batches, const std::string& mode,
                   const std::string& schedule, const std::string& device,
-                  const std::string& precision, const std::string& attention, bool deterministic) {
+                  const std::string& precision, const std::string& attention, bool deterministic,
+                  int zero, int zero_group) {
   new (self) PlanOptions{
       .optimizer = optimizer ? std::optional(optimizer->optimizer) : std::nullopt,
       .clip_norm = clip_norm,
@@ -38,7 +39,9 @@ void make_options(PlanOptions* self, const std::optional<Optimizer>& optimizer, 
                                       {"fp64", Precision::kFp64}}),
       .fused_attention =
           choose<bool>("the attention", attention, {{"fused", true}, {"unfused", false}}),
-      .deterministic = deterministic};
+      .deterministic = deterministic,
+      .zero = zero,
+      .zero_group = zero_group};
 }
 
 // As `plan`, but only the snapshot, which reads the graph, is taken with the GIL.

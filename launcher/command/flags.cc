@@ -97,7 +97,8 @@ void add_device_flags(CLI::App& app, JobFlags& job) {
   add_count_and_kind(app, job, "the degrees' product,\nor the tasks or slots");
   app.add_option("--parallel", job.parallel,
                  "auto, or a list of dp=N, tp=N, pp=N (one may be -1),\n"
-                 "num_micro_batches=N or micro_batch_size=N, and\n"
+                 "num_micro_batches=N or micro_batch_size=N,\n"
+                 "zero=0|1|2|3, zero_group=N, and\n"
                  "recompute=none|selective|full [auto: batch-parallel]")
       ->type_name("LIST");
   add_choice(app, "--precision", job.precision,

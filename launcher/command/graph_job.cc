@@ -44,7 +44,7 @@ models::Parallel degrees_of(const JobFlags& flags, int64_t batch) {
     throw ValueError(
         "tp, pp and recompute write the marks of a preset, and a graph has its own. Give "
         "--devices, "
-        "and num_micro_batches or micro_batch_size in --parallel.");
+        "and num_micro_batches, micro_batch_size or zero in --parallel.");
   }
   return parallel;
 }

@@ -100,7 +100,9 @@ ModelJob resolve(const JobFlags& flags, int64_t default_steps) {
       .device = cuda ? DeviceKind::kCuda : DeviceKind::kCpu,
       .precision = flags.precision.value_or(cuda ? Precision::kBf16Mixed : Precision::kFp32),
       .fused_attention = flags.fused_attention,
-      .deterministic = flags.deterministic};
+      .deterministic = flags.deterministic,
+      .zero = job.parallel.zero,
+      .zero_group = job.parallel.zero_group};
   return job;
 }
 
@@ -133,7 +135,8 @@ std::string describe(const std::string& model, const ModelJob& job) {
 
 std::string parallel_text(const ModelJob& job) {
   if (std::holds_alternative<models::Config>(job.model)) return models::to_string(job.parallel);
-  return fmt::format("marks,num_micro_batches={}", job.parallel.num_micro_batches);
+  return fmt::format("marks,num_micro_batches={}{}", job.parallel.num_micro_batches,
+                     job.parallel.zero > 0 ? fmt::format(",zero={}", job.parallel.zero) : "");
 }
 
 const PlanData& data_of(const Plan& plan) { return *PlanAccess::get(plan).data; }

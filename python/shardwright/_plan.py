@@ -138,12 +138,11 @@ def _options(
     attention: object,
     deterministic: object,
     zero: object,
+    zero_group: object,
     memory: object,
 ) -> _core.PlanOptions:
     if not isinstance(optimizer, optim.SGD | optim.AdamW | None):
         _checks.refuse(optimizer, "optimizer", "a sw.optim.SGD or a sw.optim.AdamW")
-    if zero is not None and _checks.integer(zero, "zero") != 0:
-        raise ValueError(f"zero={zero} is not supported: this release has only zero=0")
     if memory is not None:
         raise ValueError(
             "memory= is not supported: this release does not search for a plan that fits. "
@@ -160,6 +159,8 @@ def _options(
         _checks.text(precision, "precision"),
         _checks.text(attention, "attention"),
         _checks.flag(deterministic, "deterministic"),
+        0 if zero is None else _checks.integer(zero, "zero", 32),
+        0 if zero_group is None else _checks.integer(zero_group, "zero_group", 32),
     )
 
 
@@ -177,6 +178,7 @@ def plan(
     attention: str = "fused",
     deterministic: bool = False,
     zero: int | None = None,
+    zero_group: int | None = None,
     memory: int | None = None,
 ) -> Plan:
     """Plans a training step on the first of `outputs`, a scalar loss; or, with no optimizer, a
@@ -185,6 +187,7 @@ def plan(
     `mode` is "semi_auto", "auto", "data_parallel" or "stand_alone"; `pipeline_schedule` is "1f1b"
     or "gpipe"; `precision` is "fp32", "bf16-mixed" or "fp64"; `attention` is "fused" or "unfused".
     With `deterministic`, a GPU repeats its results bit for bit, as a CPU always does.
+    `zero` is the level of ZeRO, from 0 to 3, and `zero_group` the most ranks that share one copy.
     With no `device`, the plan is for the CPU, and `sw.launch` plans again if it finds enough GPUs.
     What cannot be planned raises `sw.PlanError`.
     """
@@ -201,6 +204,7 @@ def plan(
         attention=attention,
         deterministic=deterministic,
         zero=zero,
+        zero_group=zero_group,
         memory=memory,
     )
     handle = _core.plan([tensor._handle for tensor in wanted], options)

@@ -11,7 +11,8 @@ __all__ = ["LanguageModel", "preset", "preset_names"]
 class LanguageModel:
     """Its inputs are "tokens" and "targets", int32 [batch, seq]. A target of -100 is ignored.
 
-    Plan it with its `devices` and `num_micro_batches`, which `parallel=` decides.
+    Plan it with its `devices`, `num_micro_batches`, `zero` and `zero_group`, which `parallel=`
+    decides.
     """
 
     graph: _graph.Graph
@@ -19,6 +20,8 @@ class LanguageModel:
     loss: _tensor.Tensor
     devices: int
     num_micro_batches: int
+    zero: int = 0
+    zero_group: int = 0
 
 
 def preset_names() -> list[str]:
@@ -40,7 +43,7 @@ def preset(
     `parallel` takes what the command's `--parallel` takes, such as "dp=2,tp=2", and only writes
     marks. A degree of -1 needs `devices`.
     """
-    logits, loss, count, micro_batches = _core.preset(
+    logits, loss, *options = _core.preset(
         _checks.text(name, "name"),
         None if batch is None else _checks.integer(batch, "batch"),
         None if seq is None else _checks.integer(seq, "seq"),
@@ -49,4 +52,4 @@ def preset(
         0 if devices is None else _checks.integer(devices, "devices", 31, signed=False),
     )
     graph = _graph.of(loss.graph)
-    return LanguageModel(graph, graph._tensor(logits), graph._tensor(loss), count, micro_batches)
+    return LanguageModel(graph, graph._tensor(logits), graph._tensor(loss), *options)

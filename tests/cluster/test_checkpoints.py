@@ -47,7 +47,7 @@ def test_resuming_on_any_layout(tmp_path):
     sizes = [file.stat().st_size for file in tmp_path.glob("half/checkpoints/*/rank-*")]
     assert len(sizes) == 4
     assert max(sizes) < 1.1 * min(sizes)
-    for parallel in ("dp=4", "tp=2,pp=2", "dp=3", "dp=1"):
+    for parallel in ("dp=4", "tp=2,pp=2", "dp=3", "dp=1", "dp=2,zero=3"):
         shutil.copytree(tmp_path / "half", tmp_path / parallel)
         matches(train(parallel, 6, parallel), straight)
     assert figures_of(tmp_path / "dp=4") == straight

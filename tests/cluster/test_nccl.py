@@ -74,7 +74,9 @@ def test_an_abort_that_hangs_holds_nothing_up(double, out):
 
 
 def test_local_rank_three_with_one_gpu_visible(double, model, out):
-    with double.start(out, "--steps", 3, within=mpirun(4), CUDA_VISIBLE_DEVICES=3) as job:
+    with double.start(
+        out, "--steps", 3, "--parallel", "dp=4,zero=3", within=mpirun(4), CUDA_VISIBLE_DEVICES=3
+    ) as job:
         job.finish()
     assert sorted(row[1:] for row in double.events("init")) == [(rank, 0) for rank in range(4)]
     matches(figures_of(out), model.alone(3))

@@ -29,7 +29,8 @@ class GpuWorkers : public testing::Test {
 
 TEST_F(GpuWorkers, MatchOneDeviceInFloat32) {
   const std::vector<double> want = train({{"--precision", "fp32"}});
-  for (const char* parallel : {"dp=2", "tp=2", "pp=2", "dp=4", "dp=2,tp=2", "tp=2,pp=2"}) {
+  for (const char* parallel :
+       {"dp=2", "tp=2", "pp=2", "dp=4", "dp=2,tp=2", "tp=2,pp=2", "dp=2,zero=3"}) {
     EXPECT_THAT(train({{"--precision", "fp32"}, {"--parallel", parallel}}),
                 testing::Pointwise(testing::DoubleNear(1e-3), want))
         << parallel;

@@ -106,6 +106,31 @@ INSTANTIATE_TEST_SUITE_P(Workers, Spread,
                                           testing::Bool()),
                          case_name);
 
+INSTANTIATE_TEST_SUITE_P(Zero, Spread,
+                         testing::Values(Case{"gpt2-mini", "dp=2,pp=3,zero=1", true},
+                                         Case{"llama-mini", "dp=3,zero=2", true},
+                                         Case{"gpt2-mini", "dp=3,zero=3", false},
+                                         Case{"gpt2-mini", "dp=2,tp=2,pp=2,zero=3", true},
+                                         Case{"llama-mini", "dp=2,tp=2,zero=2", false},
+                                         Case{"llama-mini", "dp=4,zero=3,zero_group=2", true}),
+                         case_name);
+
+TEST(DividedWork, MemoryFallsWithTheLevelAndTheDegreeOfZero) {
+  const auto resident = [](int dp, int zero) {
+    const std::string parallel =
+        "num_micro_batches=2,dp=" + std::to_string(dp) + ",zero=" + std::to_string(zero);
+    const Json workers = train("gpt2-mini", parallel, 2)->status().at("workers");
+    expect_work_as_planned(workers);
+    return largest(workers, "peak_resident_bytes");
+  };
+  // Each step down divides one more copy of the 3.2 million float64 weights, or of their gradients.
+  constexpr int64_t kCopy = 3'200'000 * 8;
+  const std::array by_level = {resident(4, 0), resident(4, 1), resident(4, 2), resident(4, 3)};
+  for (int level = 1; level <= 3; ++level)
+    EXPECT_LT(by_level[level], by_level[level - 1] - kCopy / 3) << level;
+  EXPECT_LT(by_level[3], resident(2, 3) - kCopy / 2);
+}
+
 TEST(DividedWork, MemoryAndFlopsFallWithTheDegree) {
   const Json whole = one_device("gpt2-mini").status().at("workers");
   for (const std::string axis : {"tp", "pp"}) {

@@ -28,11 +28,16 @@ Plan plan_of(RandomCase& random) {
 }
 
 // Returns the number of cases that ran with micro-batches.
-uint64_t check_cases(uint64_t first, uint64_t count, const internal::DeviceFactory& make_device) {
+uint64_t check_cases(uint64_t first, uint64_t count, const internal::DeviceFactory& make_device,
+                     bool zero = false) {
   uint64_t looped = 0;
   for (uint64_t seed = first; seed < first + count; ++seed) {
     try {
       RandomCase random = random_case(seed);
+      if (zero) {
+        random.options.zero = 1 + static_cast<int>(seed % 3);
+        if (seed % 4 == 0 && random.options.devices % 2 == 0) random.options.zero_group = 2;
+      }
       const Plan spread = plan_of(random);
       looped += random.options.num_micro_batches > 1 ? 1 : 0;
       const Verification result =
@@ -53,6 +58,11 @@ TEST(Property, RandomGraphsWithRandomMarksMatchOneDevice) {
       check_cases(setting("SHARDWRIGHT_FIRST_CASE", 0), count, internal::make_reference_device);
   // Half the cases ask for micro-batches, and refusing them all would be no way to pass.
   EXPECT_GE(looped, count / 3);
+}
+
+TEST(Property, SoDoTheyAtEachLevelOfZero) {
+  check_cases(setting("SHARDWRIGHT_FIRST_CASE", 2000000), setting("SHARDWRIGHT_CASES", 450),
+              internal::make_reference_device, /*zero=*/true);
 }
 
 TEST(Property, SoDoTheirCompiledKernels) {
@@ -77,6 +87,7 @@ TEST(Property, MixedPrecisionPlansForBothDevicesAndStaysNearFloat64) {
     RandomCase random = random_case(seed);
     const double exact = FirstStep(plan_of(random), random.feeds).loss();
     random.options.precision = Precision::kBf16Mixed;
+    random.options.zero = static_cast<int>(seed % 4);
     EXPECT_NEAR(FirstStep(plan_of(random), random.feeds).loss(), exact,
                 0.05 * (2 + std::abs(exact)));
 

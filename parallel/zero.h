@@ -1,0 +1,14 @@
+// ZeRO's layout: parameters, their gradients and the optimizer's state, cut across the ranks that
+// would otherwise hold the same. The partitioner then gives them their lifetimes.
+#pragma once
+
+#include "parallel/assign.h"
+
+namespace shardwright::internal {
+
+// `group` is the most ranks that share one copy, or 0 for all. Below level 3, only parameters that
+// are trained are cut. A parameter stays as it is if no dimension has a row for each rank, or if
+// the graph itself writes to it.
+void cut_storage(Ir& ir, Assignment& assignment, int level, int group);
+
+}  // namespace shardwright::internal
