@@ -68,13 +68,8 @@ Session::Session(const Plan& plan, const LaunchOptions& options)
 
 Session::~Session() {
   if (!run_ || run_ended_) return;
-  try {
-    crew_->throw_if_failed();
-    run_->wait_for_save();
-    run_->finish(RunPhase::kDone);
-  } catch (const std::exception& error) {
-    run_->finish(RunPhase::kFailed, error.what());
-  }
+  const std::optional<std::string> why = crew_->failure();
+  run_->finish(why ? RunPhase::kFailed : RunPhase::kDone, why.value_or(""));
 }
 
 void Session::start_alone(const LaunchOptions& options) {

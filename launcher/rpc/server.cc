@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 #include <google/protobuf/descriptor.pb.h>
+#include <grpc/health/v1/health.grpc.pb.h>
+#include <grpc/reflection/v1alpha/reflection.grpc.pb.h>
 #include <grpc/support/log.h>
 #include <grpcpp/grpcpp.h>
 
@@ -10,8 +12,6 @@
 #include <thread>
 
 #include "core/error.h"
-#include "grpc/health/v1/health.grpc.pb.h"
-#include "grpc/reflection/v1alpha/reflection.grpc.pb.h"
 #include "launcher/rpc/wire.h"
 
 namespace shardwright::internal {

@@ -111,10 +111,10 @@ void Run::rewind(int64_t step) {
   status_.rewind(step);
 }
 
-// A save that every rank has written is still committed.
+// A save that is under way is finished first, as far as the workers can.
 void Run::end_workers() {
   if (saving_.valid()) {
-    if (saving_.wait_for(0s) == std::future_status::timeout) crew_->fail("the job has ended");
+    while (saving_.wait_for(50ms) == std::future_status::timeout) obey_requests();
     if (const SaveOutcome outcome = saving_.get(); outcome.error.empty()) last_saved_ = outcome;
   }
   coordinator_.reset();

@@ -65,10 +65,6 @@ class Run {
   void save_in_background();
   // The same, and waits for it, unless `again` is false and this step has been saved.
   SaveOutcome save(bool again);
-  // Waits for the save that is under way, if there is one, and calls no `poll` meanwhile.
-  void wait_for_save() const {
-    if (saving_.valid()) saving_.wait();
-  }
   // The newest that this run has saved or found. Its folder is empty if there is none.
   SaveOutcome last_checkpoint() const { return last_saved_; }
 

@@ -67,7 +67,7 @@ def test_a_loss_that_is_not_finite_is_neither_saved_nor_restarted(model, out):
     printed = model.run(out, "--lr", 1e300, "--restarts", 3, "--save-every", 1, status=1)
     assert "not finite at step 2" in printed
     assert "Restart" not in printed
-    assert set(checkpoints_of(out)) <= {1}
+    assert checkpoints_of(out) == [1]
 
 
 def test_a_slow_compile_or_save_trips_nothing(model, out, tmp_path):

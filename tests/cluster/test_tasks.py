@@ -34,6 +34,7 @@ SlurmdParameters=config_overrides
 ReturnToService=2
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool-%n
+TmpFS={folder}/tmp-%n
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd-%n.pid
 NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=7001 CPUs=2
@@ -48,7 +49,7 @@ def slurm(as_root, tmp_path):
     with Hosts(tmp_path, 0) as hosts:
         hosts.run(HEAD, "hostname", "localhost")
         folder = hosts.shared
-        for name in ("state", "spool-n1", "spool-n2"):
+        for name in ("state", "spool-n1", "spool-n2", "tmp-n1", "tmp-n2"):
             hosts.seen(folder / name).mkdir()
         (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(folder=folder))
         hosts.seen(folder / "munge.key").write_bytes(os.urandom(128))
