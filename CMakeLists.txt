@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(Shardwright VERSION 0.3.0 LANGUAGES C CXX)
+project(Shardwright VERSION 0.4.0 LANGUAGES C CXX)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

@@ -41,6 +41,7 @@ bench-operations: everything .venv/test-installed test-programs
 
 bench-fine-tune: everything .venv/bench-installed
 	.venv/bin/python bench/fine_tune.py $(ARGS)
+	$(if $(ARGS),,.venv/bin/python bench/prepare.py)
 
 bench-planning: command
 	.venv/bin/python bench/planning.py $(ARGS)

@@ -39,7 +39,9 @@ enum class CallKind : uint8_t {
   kMatMul,
   // (q[b, s, h, d], k[b, t, kv, d], v[b, t, kv, d]) -> (o[b, s, h, d], lse[b, h, s]), with
   // attributes "scale" (double) and "causal" (bool, s == t). Head i uses key head i / (h / kv).
-  // Last strides are 1. lse is dense, and float32 unless the rest is float64.
+  // Last strides are 1. lse is dense, and float32 unless the rest is float64. A causal one may have
+  // one more input, the last, which is dense and hides keys. On a CPU it is each query's first key,
+  // int64 [b, s]. On a GPU it is added to the scores, and is [b, s, 1, t] of q's type.
   kAttention,
   // (q, k, v, o, lse, do) -> (dq, dk, dv), likewise.
   kAttentionGrad,
@@ -71,6 +73,11 @@ struct Call {
 // Whether the call has this attribute, and it is true. On a GPU, products and attention take
 // "deterministic": no algorithm is chosen by timing, and none uses atomics.
 bool has_flag(const Call& call, std::string_view name);
+
+// Whether attention, or its gradient, has the input that hides keys.
+inline bool hides_keys(const Call& call) {
+  return call.inputs.size() == (call.kind == CallKind::kAttention ? 4 : 7);
+}
 
 // The bytes that a call must read and write, each element counted once.
 int64_t memory_bytes(const Call& call);

@@ -9,6 +9,7 @@
 
 #include "core/error.h"
 #include "launcher/predict.h"
+#include "launcher/tokenizer_check.h"
 #include "parallel/side_plan.h"
 #include "runtime/checkpoint_folder.h"
 
@@ -149,6 +150,15 @@ StepResult Session::step(const Arrays& feeds, const StepOptions& options) {
 
 std::shared_ptr<const DataSource> Session::check_data(const data::Dataset& dataset) {
   require_optimizer("fit");
+  if (const auto* tokens = std::get_if<data::Tokens>(&dataset)) {
+    const std::vector<std::string> paths(tokens->paths.begin(), tokens->paths.end());
+    check_tokenizers(*planned().graph, paths);
+    if (has_documents(paths) && !planned().inputs.contains("positions")) {
+      warn(
+          "the data's documents will attend to each other, as the graph has no input "
+          "\"positions\". Make the model with packed=True.");
+    }
+  }
   return std::make_shared<const DataSource>(
       check_dataset(planned(), dataset, [this] { crew_->poll(); }).source);
 }

@@ -8,6 +8,7 @@
 #include "core/optim.h"
 #include "launcher/job.h"
 #include "models/language_model.h"
+#include "models/lora.h"
 #include "models/parallel.h"
 #include "parallel/plan.h"
 #include "runtime/dataset.h"

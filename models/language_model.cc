@@ -2,7 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
+#include <map>
 #include <numbers>
 
 #include "core/ops.h"
@@ -58,6 +60,8 @@ void check(const Config& c) {
     throw ValueError(
         "rotary scaling needs a factor above 0, and a kept period no longer than the slowed one");
   }
+  if (!c.windows.empty() && (std::ssize(c.windows) != c.layers || std::ranges::min(c.windows) < 0))
+    throw ValueError("windows has one for each layer, and none is negative");
   if (c.experts != 0 && (c.family != Family::kLlama || c.top_k < 1 || c.top_k > c.experts ||
                          !(c.capacity_factor > 0))) {
     throw ValueError(
@@ -71,22 +75,28 @@ class Builder {
       : c_(config), graph_(std::move(graph)), gpt2_(c_.family == Family::kGpt2) {}
 
   Tensor logits(const Tensor& tokens) {
+    if (c_.packed) positions_ = graph_.input("positions", tokens.shape(), DType::kInt32);
     const Layers top(graph_);
     const Tensor table = top.parameter("embed.weight", {c_.vocab, c_.width}, init::normal(kStddev));
     Tensor x = named("embed", ops::embedding(tokens, table));
     if (gpt2_) {
       Tensor rows = top.parameter("positions.weight", {std::max(c_.seq, c_.positions), c_.width},
                                   init::normal(kStddev));
-      if (c_.positions > c_.seq)
-        rows = named("position_rows", ops::embedding(graph_.arange(c_.seq), rows));
+      if (c_.packed || c_.positions > c_.seq) {
+        rows = named("position_rows",
+                     ops::embedding(c_.packed ? positions_ : graph_.arange(c_.seq), rows));
+      }
       x = named("positions", x + rows);
     } else {
       make_angles();
     }
+    x = dropped(x, c_.embedding_dropout);
+    for (int64_t layer = 0; layer < c_.layers; ++layer) make_starts(internal::window_of(c_, layer));
     if (c_.experts > 0) balance_ = graph_.full({c_.batch}, 0);
     for (int64_t layer = 0; layer < c_.layers; ++layer) {
-      x = top.within(fmt::format("blocks.{}", layer),
-                     [&](const Layers& layers) { return block(layers, x); });
+      x = top.within(fmt::format("blocks.{}", layer), [&](const Layers& layers) {
+        return block(layers, x, starts_[internal::window_of(c_, layer)]);
+      });
     }
     x = norm(top, "norm", x);
     const Tensor head =
@@ -136,22 +146,51 @@ class Builder {
     return factors;
   }
 
+  // Rotations depend only on the distance between tokens, so theirs need not start again.
+  void make_starts(int64_t window) {
+    if (starts_.contains(window) || (window == 0 && !c_.packed)) return;
+    const Graph::Scope scope(graph_, window == 0 ? "starts" : fmt::format("window{}", window));
+    const Tensor most = graph_.full(
+        {c_.batch, c_.seq}, static_cast<double>(window > 0 ? window - 1 : c_.seq), DType::kInt32);
+    starts_[window] =
+        graph_.arange(c_.seq, DType::kInt32) - (c_.packed ? ops::minimum(positions_, most) : most);
+  }
+
+  static Tensor dropped(const Tensor& x, double p) {
+    return p == 0 ? x : named("dropout", ops::dropout(x, p));
+  }
+
+  // `starts` may be empty.
+  Tensor mix(const std::vector<Tensor>& qkv, const Tensor& starts) const {
+    if (c_.attention_dropout == 0) {
+      return starts ? ops::packed_attention(qkv[0], qkv[1], qkv[2], starts)
+                    : ops::attention(qkv[0], qkv[1], qkv[2], true);
+    }
+    std::vector<Operand> inputs(qkv.begin(), qkv.end());
+    if (starts) {
+      inputs.emplace_back(starts.reshape({c_.batch, 1, c_.seq, 1}) <=
+                          graph_.arange(c_.seq, DType::kInt32));
+    }
+    return ops::MaskedAttention(true, 0, c_.attention_dropout).apply(inputs)[0];
+  }
+
   Tensor norm(const Layers& layers, const std::string& name, const Tensor& x) const {
     return gpt2_ ? layers.layer_norm(name, x, c_.norm_eps) : layers.rms_norm(name, x, c_.norm_eps);
   }
 
-  Tensor block(const Layers& layers, const Tensor& input) {
+  Tensor block(const Layers& layers, const Tensor& input, const Tensor& starts) {
     Tensor normed = norm(layers, "norm1", input);
     const Tensor x = named("residual", input + layers.within("attn", [&](const Layers& inner) {
-      return attention(inner, normed);
+      return dropped(attention(inner, normed, starts), c_.residual_dropout);
     }));
     normed = norm(layers, "norm2", x);
     return named("output", x + layers.within("mlp", [&](const Layers& inner) {
-      return c_.experts > 0 ? mixture(inner, normed) : mlp(inner, normed);
+      return dropped(c_.experts > 0 ? mixture(inner, normed) : mlp(inner, normed),
+                     c_.residual_dropout);
     }));
   }
 
-  Tensor attention(const Layers& layers, const Tensor& x) const {
+  Tensor attention(const Layers& layers, const Tensor& x, const Tensor& starts) const {
     const auto heads = [&](const Tensor& flat) {
       return flat.reshape({c_.batch, c_.seq, -1, head_size()});
     };
@@ -172,7 +211,7 @@ class Builder {
       };
       qkv = {rotated("q", c_.heads), rotated("k", c_.kv_heads), projected("v", c_.kv_heads)};
     }
-    const Tensor mixed = named("mix", ops::attention(qkv[0], qkv[1], qkv[2], true));
+    const Tensor mixed = named("mix", mix(qkv, starts));
     return layers.linear("out", mixed.reshape({c_.batch, c_.seq, c_.heads * head_size()}), c_.width,
                          gpt2_ || c_.out_bias, residual_stddev());
   }
@@ -215,6 +254,8 @@ class Builder {
   const Config& c_;
   Graph graph_;
   bool gpt2_;
+  Tensor positions_;
+  std::map<int64_t, Tensor> starts_;  // Each query's first key, by window.
   Tensor cos_;
   Tensor sin_;
   Tensor balance_;  // Of each sequence, summed over the layers so far.

@@ -46,9 +46,18 @@ struct Config {
   double rope_factor = 1;
   double rope_kept_period = 0;
   double rope_slowed_period = 0;
+  // For each layer, the most keys that a query sees, or 0 for all. Empty if none has a window.
+  std::vector<int64_t> windows = {};
+  // Whether a sequence may hold several documents, which then do not attend to each other.
+  bool packed = false;
+  // Of the embeddings, the attention weights, and what each layer adds to the residual stream.
+  double embedding_dropout = 0;
+  double attention_dropout = 0;
+  double residual_dropout = 0;
 };
 
-// Its inputs are "tokens" and "targets", int32 [batch, seq]. A target of -100 is ignored.
+// Its inputs are "tokens" and "targets", int32 [batch, seq]. A target of -100 is ignored. A packed
+// one also has "positions": each token's place in its document, from 0 at the start of a sequence.
 struct LanguageModel {
   Config config;
   Graph graph;

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "core/graph.h"
+#include "models/language_model.h"
 
 namespace shardwright::models::internal {
 
@@ -33,6 +34,13 @@ class Layers {
   Graph graph_;
   std::string prefix_;
 };
+
+// 0 if the layer has none that is shorter than a sequence.
+inline int64_t window_of(const Config& config, int64_t layer) {
+  return layer < std::ssize(config.windows) && config.windows[layer] < config.seq
+             ? config.windows[layer]
+             : 0;
+}
 
 // Names the primitive that made `x`.
 Tensor named(const std::string& name, const Tensor& x);

@@ -3,6 +3,7 @@
 
 #include <numeric>
 
+#include "models/layers.h"
 #include "models/parallel.h"
 
 namespace shardwright::models {
@@ -56,8 +57,16 @@ class Cuts {
     const Layout heads({p_.dp, p_.ep, cp_kv, p_.cp / cp_kv, kv, p_.tp / kv},
                        {"dp", "ep", "cp_kv", "cp_group", "kv", "group"});
     const Sharding keys = heads({batch_, "None", {"kv", "cp_kv"}, "None"});
-    shard("blocks.*.attn.mix",
-          {heads({batch_, "None", {"kv", "cp_kv", "group", "cp_group"}, "None"}), keys, keys});
+    const Sharding queries = heads({batch_, "None", {"kv", "cp_kv", "group", "cp_group"}, "None"});
+    const std::vector<Primitive> mixes = model_.graph.primitives("blocks.*.attn.mix");
+    for (int64_t layer = 0; layer < std::ssize(mixes); ++layer) {
+      Strategy inputs = {queries, keys, keys};
+      if (config_.packed || internal::window_of(config_, layer) > 0) {
+        inputs.push_back(config_.attention_dropout == 0 ? heads({batch_, "None"})
+                                                        : heads({batch_, "None", "None", "None"}));
+      }
+      mixes[layer].shard(inputs);
+    }
     if (!p_.sp && p_.cp == 1) return;
     // These would otherwise follow the cut of the sequence.
     shard("blocks.*.attn.q", {stream_, columns_});

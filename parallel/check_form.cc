@@ -117,6 +117,7 @@ bool has_operands(const Call& call, const std::vector<size_t>& inputs,
 
 bool fits_its_kind(const PlanData& plan, const Call& call) {
   const bool attends = has_attr<bool>(call, "causal") && has_attr<double>(call, "scale");
+  const size_t mask = plan.device == DeviceKind::kCuda ? 4 : 2;
   switch (call.kind) {
     case CallKind::kGenerated:
       return true;
@@ -126,9 +127,11 @@ bool fits_its_kind(const PlanData& plan, const Call& call) {
     case CallKind::kMatMul:
       return has_operands(call, {3, 3}, {3}) || has_operands(call, {3, 3, 1}, {3});
     case CallKind::kAttention:
-      return attends && has_operands(call, {4, 4, 4}, {4, 3});
+      return attends &&
+             (has_operands(call, {4, 4, 4}, {4, 3}) || has_operands(call, {4, 4, 4, mask}, {4, 3}));
     case CallKind::kAttentionGrad:
-      return attends && has_operands(call, {4, 4, 4, 4, 3, 4}, {4, 4, 4});
+      return attends && (has_operands(call, {4, 4, 4, 4, 3, 4}, {4, 4, 4}) ||
+                         has_operands(call, {4, 4, 4, 4, 3, 4, mask}, {4, 4, 4}));
     case CallKind::kScatterAdd:
       return has_operands(call, {1, 2}, {2});
     case CallKind::kTransfer:

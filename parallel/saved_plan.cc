@@ -24,15 +24,42 @@ int nodes_needed(const Planned& planned) {
   return planned.graph->values[*std::ranges::max_element(planned.outputs)].node + 1;
 }
 
-uint64_t hash_of_graph(const Planned& planned) {
+// The nodes that a file numbers, and their hash.
+struct Outline {
+  std::vector<int> nodes;
+  uint64_t hash = 0;
+};
+
+// The plan of a graph with no dropout also serves that graph with some. `as_if_none` describes it
+// so: attention is then fused, and has a second output.
+Outline outline_of(const Planned& planned, bool as_if_none = false) {
+  const Ir& graph = *planned.graph;
+  Outline outline;
   std::string text;
+  std::vector<int> numbers(graph.values.size());
+  int values = 0;
   for (int n = 0; n < nodes_needed(planned); ++n) {
-    const Node& node = planned.graph->nodes[n];
-    text += fmt::format("{}({})", node.op->name, fmt::join(node.inputs, ","));
-    for (int output : node.outputs)
-      text += fmt::format("[{}]", fmt::join(planned.graph->type(output).shape, ","));
+    const Node& node = graph.nodes[n];
+    std::vector<int> inputs = node.inputs;
+    for (int& input : inputs) input = numbers[input];
+    if (as_if_none && node.op->name == "Dropout") {
+      numbers[node.outputs[0]] = inputs[0];
+      continue;
+    }
+    const bool fused = as_if_none && node.op->name == "MaskedAttention" && inputs.size() == 3;
+    outline.nodes.push_back(n);
+    text += fmt::format("{}({})", fused ? "Attention" : node.op->name, fmt::join(inputs, ","));
+    for (int output : node.outputs) {
+      text += fmt::format("[{}]", fmt::join(graph.type(output).shape, ","));
+      numbers[output] = values++;
+    }
+    if (!fused) continue;
+    const Shape& shape = graph.type(node.outputs[0]).shape;
+    text += fmt::format("[{},{},{}]", shape[0], shape[2], shape[1]);
+    ++values;
   }
-  return stored_hash(text);
+  outline.hash = stored_hash(text);
+  return outline;
 }
 
 proto::Choices read_file(const std::filesystem::path& path) {
@@ -93,7 +120,7 @@ void save_plan(const Plan& plan, const std::filesystem::path& path, const ModelF
   proto::Choices stored;
   stored.set_format(std::string(kFormat));
   stored.set_version(kFormatVersion);
-  stored.set_graph_hash(hash_of_graph(planned));
+  stored.set_graph_hash(outline_of(planned).hash);
   for (int n = 0; n < nodes_needed(planned); ++n) {
     const Node& node = planned.graph->nodes[n];
     const bool obeyed =
@@ -139,9 +166,13 @@ SavedChoices read_choices(const std::filesystem::path& path, PlanOptions options
 
 Plan plan_as_saved(const std::filesystem::path& path, Planned request) {
   const proto::Choices stored = read_file(path);
-  if (stored.graph_hash() != hash_of_graph(request))
+  Outline outline = outline_of(request);
+  if (stored.graph_hash() != outline.hash) outline = outline_of(request, /*as_if_none=*/true);
+  if (stored.graph_hash() != outline.hash) {
     refuse_file(path,
-                "is the plan of another graph, or of this one at another batch or sequence length");
+                "is the plan of another graph, or of this one at another batch or sequence length, "
+                "or with other adapters or packing");
+  }
   const auto graph = std::make_shared<Ir>(*request.graph);
   const std::span nodes = std::span(graph->nodes).first(nodes_needed(request));
   for (Node& node : nodes) {
@@ -152,8 +183,9 @@ Plan plan_as_saved(const std::filesystem::path& path, Planned request) {
     node.marks->stage = -1;
   }
   for (const proto::Choices::Marks& marks : stored.marks()) {
-    if (marks.node() >= nodes.size()) refuse_file(path, "marks a node that the graph lacks");
-    Node& node = nodes[marks.node()];
+    if (marks.node() >= outline.nodes.size())
+      refuse_file(path, "marks a node that the graph lacks");
+    Node& node = nodes[outline.nodes[marks.node()]];
     node.origin.recompute = marks.recompute() && node.op->assigned.empty();
     if (!node.marks) node.marks = std::make_shared<Marks>();
     node.marks->in_strategy = load_strategy(marks.in_strategy());

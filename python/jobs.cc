@@ -68,7 +68,8 @@ void fit(Job& job, const Dataset& data, int64_t steps, const nb::callable& repor
 }
 
 std::string export_job(Job& job, const Plan& plan, const std::string& folder,
-                       const std::optional<ElementType>& type, const std::string& tokenizer) {
+                       const std::optional<ElementType>& type, const std::string& tokenizer,
+                       bool adapter) {
   const internal::Ir& graph = *internal::PlanAccess::get(plan).graph;
   std::vector<std::string> names;
   for (const auto& [name, value] : graph.sources) {
@@ -76,7 +77,9 @@ std::string export_job(Job& job, const Plan& plan, const std::string& folder,
   }
   return internal::hf::export_model(
       graph.provenance, names, [&](const std::string& name) { return job.parameter(name); }, folder,
-      {type ? std::optional(type->dtype) : std::nullopt, tokenizer});
+      {.dtype = type ? std::optional(type->dtype) : std::nullopt,
+       .tokenizer = tokenizer,
+       .adapter = adapter});
 }
 
 OwnJob launch_job(const Plan& plan, const std::string& log_directory, const RunSettings& run) {
@@ -137,7 +140,7 @@ void bind_jobs(nb::module_& module) {
       .def("set_parameters", released<Arrays>(&Job::set_parameters))
       .def("save", released<std::string>(&Job::save))
       .def("export",
-           released<Plan, std::string, std::optional<ElementType>, std::string>(export_job))
+           released<Plan, std::string, std::optional<ElementType>, std::string, bool>(export_job))
       .def("checkpoint", released<>([](Job& job) { return job.checkpoint().string(); }))
       .def("load", released<std::string>(&Job::load))
       .def("load_parameters", released<std::string>(&Job::load_parameters))

@@ -1,6 +1,7 @@
 // The built-in models, and those of Hugging Face.
-#include "core/ir.h"
 #include "models/hf/source.h"
+#include "models/hf/tokenizer.h"
+#include "models/lora.h"
 #include "models/parallel.h"
 #include "python/binding.h"
 
@@ -13,14 +14,30 @@ namespace hf = internal::hf;
 using Marked = std::tuple<Tensor, Tensor, int, int, int, int, int, std::string>;
 using Size = std::optional<int64_t>;
 
-models::Config sized(models::Config config, Size batch, Size seq) {
-  config.batch = batch.value_or(config.batch);
-  config.seq = seq.value_or(config.seq);
+// What `preset` and `from_pretrained` are both told.
+struct Request {
+  Size batch;
+  Size seq;
+  uint64_t seed = 0;
+  std::string degrees;
+  int devices = 0;
+  bool packed = false;
+  std::optional<double> dropout;
+  std::optional<Lora> lora;
+};
+
+models::Config adjusted(models::Config config, const Request& request) {
+  config.batch = request.batch.value_or(config.batch);
+  config.seq = request.seq.value_or(config.seq);
+  config.packed = request.packed;
+  if (request.dropout) hf::set_dropout(config, *request.dropout);
   return config;
 }
 
-Marked marked(const models::LanguageModel& model, const std::string& degrees, int devices) {
-  const models::Parallel parallel = models::parse_parallel(degrees, devices, model.config.batch);
+Marked marked(models::LanguageModel model, const Request& request) {
+  if (request.lora) model = add_lora(model, *request.lora);
+  const models::Parallel parallel =
+      models::parse_parallel(request.degrees, request.devices, model.config.batch);
   models::mark(model, parallel);
   return {model.logits,
           model.loss,
@@ -32,25 +49,32 @@ Marked marked(const models::LanguageModel& model, const std::string& degrees, in
           std::string(internal::name_of(parallel.pipeline_schedule))};
 }
 
-Marked preset(const std::string& name, Size batch, Size seq, uint64_t seed,
-              const std::string& degrees, int devices) {
-  const models::LanguageModel model = models::build(sized(models::preset(name), batch, seq), seed);
-  internal::GraphAccess::ir(model.graph)->provenance = hf::record_of(model.config);
-  return marked(model, degrees, devices);
+Marked preset(const std::string& name, const Request& request) {
+  return marked(hf::build_preset(adjusted(models::preset(name), request), request.seed), request);
 }
 
-// With a warning, or else an empty text.
-std::pair<Marked, std::string> pretrained(const std::string& path, Size batch, Size seq,
-                                          uint64_t seed, const std::string& degrees, int devices) {
-  const hf::Source source = hf::open_source(path, /*only_shapes=*/false);
-  return {marked(hf::build(source, sized(source.description.config, batch, seq), seed), degrees,
-                 devices),
-          hf::warning_for(source)};
+Marked pretrained(const std::string& path, const std::string& hub_name, const Request& request) {
+  hf::Source source = hf::open_source(path, /*only_shapes=*/false);
+  source.name = hub_name;
+  return marked(hf::build(source, adjusted(source.description.config, request), request.seed),
+                request);
 }
 
 }  // namespace
 
 void bind_models(nb::module_& module) {
+  using nb::arg;
+  nb::class_<Lora>(module, "Lora")
+      .def(nb::init<int64_t, double, double, std::vector<std::string>>());
+  nb::class_<Request>(module, "ModelRequest")
+      .def(nb::init<Size, Size, uint64_t, std::string, int, bool, std::optional<double>,
+                    std::optional<Lora>>(),
+           arg("batch").none(), arg("seq").none(), arg("seed"), arg("degrees"), arg("devices"),
+           arg("packed"), arg("dropout").none(), arg("lora").none());
+  module.def("add_lora", nb::overload_cast<const std::vector<Tensor>&, const Lora&>(add_lora));
+  module.def("vocabulary_hash", [](const std::string& path, int64_t count) {
+    return hf::vocabulary_hash(path, count);
+  });
   module.def("preset_names", models::preset_names);
   module.def("preset", preset);
   module.def("pretrained", pretrained);

@@ -28,9 +28,10 @@ void check_text(const std::filesystem::path& path, std::string_view text, int64_
         fmt::format("is neither UTF-8 text (byte {} is zero) nor a .npy or .bin token file", at));
   }
   if (vocab != kByteVocab && vocab != kAnyVocab) {
-    refuse_file(path, fmt::format("is text, which only a model with a vocabulary of 256 reads. "
-                                  "This model's is {}, so it needs a .npy or .bin token file",
-                                  vocab));
+    refuse_file(path,
+                fmt::format("is text, which only a model with a vocabulary of 256 reads. "
+                            "This model's is {}, so it needs tokens, as from `shardwright prepare`",
+                            vocab));
   }
 }
 

@@ -9,6 +9,7 @@
 
 #include "core/files.h"
 #include "runtime/npy.h"
+#include "runtime/prepared.h"
 
 namespace shardwright::internal {
 namespace {
@@ -149,13 +150,15 @@ std::vector<fs::path> token_files(const std::vector<std::string>& paths) {
   const std::set<fs::path> named(paths.begin(), paths.end());
   std::vector<fs::path> files;
   for (const fs::path path : paths) {
-    if (!can_be_found(path)) {
+    if (const auto tokens = prepared_tokens(path)) {
+      if (*tokens == path || !named.contains(*tokens)) files.push_back(*tokens);
+    } else if (!can_be_found(path)) {
       const bool is_prefix = find_file(path, "idx").has_value();
       files.push_back(is_prefix ? find_file(path, "bin").value_or(path) : path);
     } else if (lower_extension(path) == ".idx") {
-      const auto tokens = find_file(prefix_of(path), "bin");
-      if (!tokens) refuse_file(path, "is an index with no .bin file beside it");
-      if (!named.contains(*tokens)) files.push_back(*tokens);
+      const auto bin = find_file(prefix_of(path), "bin");
+      if (!bin) refuse_file(path, "is an index with no .bin file beside it");
+      if (!named.contains(*bin)) files.push_back(*bin);
     } else {
       files.push_back(path);
     }

@@ -21,7 +21,7 @@ struct TokenEncoding {
 };
 
 // The files that hold the tokens of `paths`. A Megatron pair may be named by either file, by both,
-// or by their common prefix.
+// or by their common prefix; prepared data by its folder, or by all the files in it.
 std::vector<std::filesystem::path> token_files(const std::vector<std::string>& paths);
 
 // None for a file that is not named or headed as one of the binary formats. A malformed one is a

@@ -28,9 +28,10 @@ CheckedData check(const Planned& planned, const data::Tokens& tokens, const Poll
   if (planned.inputs.empty()) throw ValueError("the plan has no input for token files to feed");
   for (const auto& [name, type] : planned.inputs) {
     const std::string what = describe_source(graph, name);
-    if (name != "tokens" && name != "targets") {
+    if (name != "tokens" && name != "targets" && name != "positions") {
       throw ValueError(what +
-                       ": token files feed only the inputs \"tokens\" and \"targets\". Name it so, "
+                       ": token files feed only the inputs \"tokens\" and \"targets\", and "
+                       "\"positions\" if it is packed. Name it so, "
                        "or give a .npy file for each input.");
     }
     if (type.shape.size() != 2 || !is_integer(type.dtype) || batch_dim_of(graph, name) > 0) {
@@ -45,11 +46,17 @@ CheckedData check(const Planned& planned, const data::Tokens& tokens, const Poll
     }
     options.batch = type.shape[0];
     options.seq = type.shape[1];
-    if (highest_of(type.dtype) < static_cast<uint64_t>(options.vocab))
+    if (name != "positions" && highest_of(type.dtype) < static_cast<uint64_t>(options.vocab))
       options.vocab = static_cast<int64_t>(highest_of(type.dtype)) + 1;
   }
-  for (const IdRange& range : planned.id_ranges)
-    options.vocab = std::min(options.vocab, range.count);
+  for (const IdRange& range : planned.id_ranges) {
+    if (range.input != "positions") options.vocab = std::min(options.vocab, range.count);
+  }
+  if (planned.inputs.contains("positions")) {
+    const Array last = Array::of<int64_t>({}, {options.seq - 1});
+    check_elements(graph, "positions", last, "a sequence's positions");
+    check_ids(planned, "positions", last, "a sequence's positions");
+  }
   return {options, options.batch, TokenData(options).validate(poll)};
 }
 

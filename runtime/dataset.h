@@ -10,7 +10,8 @@
 
 namespace shardwright::data {
 
-// Token files or text, for a graph with the inputs "tokens" and "targets".
+// Prepared data, token files or text, for a graph with the inputs "tokens" and "targets". To keep
+// prepared documents apart it also needs "positions", as a packed language model has.
 struct Tokens {
   std::vector<std::filesystem::path> paths;
   uint64_t seed = 0;

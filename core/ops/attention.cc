@@ -11,6 +11,12 @@
 namespace shardwright::internal {
 namespace {
 
+// The first keys that queries see, if they are given, are the last input.
+template <typename Inputs>
+bool has_starts(const Inputs& inputs) {
+  return inputs.size() == 4 || inputs.size() == 7;
+}
+
 Types attention_types(const Types& inputs, const Attrs& attrs) {
   const Shape& q = inputs[0].shape;
   const Shape& k = inputs[1].shape;
@@ -29,6 +35,13 @@ Types attention_types(const Types& inputs, const Attrs& attrs) {
     throw ValueError(
         fmt::format("causal attention needs as many keys as queries, not {} and {}", k[1], q[1]));
   }
+  if (has_starts(inputs)) {
+    require_integer("starts", inputs[3].dtype);
+    if (inputs[3].shape != Shape{q[0], q[1]} || !attr<bool>(attrs, "causal")) {
+      throw ValueError(fmt::format("starts has shape {}, but must be [batch, seq], {}, and causal",
+                                   to_string(inputs[3].shape), to_string(Shape{q[0], q[1]})));
+    }
+  }
   return {inputs[0], {widen(inputs[0].dtype), {q[0], q[2], q[1]}}};
 }
 
@@ -46,32 +59,37 @@ Rule attention_rule(const Types& inputs, const Types& /*outputs*/) {
   const Rule::Dims queries = {{batch}, {seq}, head, {size}};
   const Rule::Dims keys = {{batch}, {rule.add(k[1], false)}, {key_head}, {size}};
   rule.inputs = {queries, keys, keys};
+  if (has_starts(inputs)) rule.inputs.push_back({{batch}, {seq}});
   rule.outputs = {queries, {{batch}, head, {seq}}};
   return rule;
 }
 
 Rule attention_grad_rule(const Types& inputs, const Types& outputs) {
   Rule rule = attention_rule(inputs, outputs);
-  const std::vector<Rule::Dims> forward_inputs = rule.inputs;
-  rule.inputs.insert(rule.inputs.end(), {rule.outputs[0], rule.outputs[1], rule.outputs[0]});
-  rule.outputs = forward_inputs;
+  rule.inputs.insert(rule.inputs.begin() + 3, {rule.outputs[0], rule.outputs[1], rule.outputs[0]});
+  rule.outputs.assign(rule.inputs.begin(), rule.inputs.begin() + 3);
   return rule;
 }
 
 // The pure expansion's view of its operands. Letters: batch, key head, group, seq, keys (t), size.
 struct Unfused {
-  Unfused(const Tensor& q, const Tensor& k, const Attrs& attrs)
-      : shape(q.shape()),
-        key_heads(k.shape()[2]),
+  Unfused(const Tensors& x, const Attrs& attrs)
+      : shape(x[0].shape()),
+        key_heads(x[1].shape()[2]),
         group(key_heads == 0 ? 0 : shape[2] / key_heads),
         scale(attr<double>(attrs, "scale")),
-        narrow(q.dtype()),
+        narrow(x[0].dtype()),
         wide(widen(narrow)),
-        scores(product("bskgd,btkd->bkgst", grouped(q), k, wide) * scale) {
+        scores(product("bskgd,btkd->bkgst", grouped(x[0]), x[1], wide) * scale) {
     if (!attr<bool>(attrs, "causal")) return;
-    const Tensor position = iota(q, shape[1], DType::kInt32);
-    scores = ops::where(position <= position.reshape({shape[1], 1}), scores,
-                        -std::numeric_limits<double>::infinity());
+    const Tensor key = iota(x[0], shape[1], DType::kInt32);
+    const Tensor query = key.reshape({shape[1], 1});
+    Tensor seen = key <= query;
+    if (has_starts(x)) {
+      const Tensor starts = x.back().reshape({shape[0], 1, 1, shape[1], 1});
+      seen = ops::logical_and(seen, ops::logical_or(starts <= key, query <= key));
+    }
+    scores = ops::where(seen, scores, -std::numeric_limits<double>::infinity());
   }
 
   Tensor grouped(const Tensor& x) const {
@@ -89,7 +107,7 @@ struct Unfused {
 };
 
 Tensors pure_attention(const Tensors& x, const Attrs& attrs) {
-  const Unfused u(x[0], x[1], attrs);
+  const Unfused u(x, attrs);
   const Tensor top = u.scores.max({-1}, true);
   const Tensor weights = ops::exp(u.scores - top);
   const Tensor total = weights.sum({-1}, true);
@@ -100,7 +118,7 @@ Tensors pure_attention(const Tensors& x, const Attrs& attrs) {
 }
 
 Tensors pure_attention_grad(const Tensors& x, const Attrs& attrs) {
-  const Unfused u(x[0], x[1], attrs);
+  const Unfused u(x, attrs);
   const Tensor dy = u.grouped(x[5]);
   const Tensor weights = ops::exp(u.scores - x[4].reshape(u.row_shape()));
   const Tensor by_weight = product("bskgd,btkd->bkgst", dy, x[2], u.wide);
@@ -143,35 +161,45 @@ Tensor turn(const Tensor& x, const Tensor& cos, const Tensor& sin, double direct
 }  // namespace
 
 void declare_attention(OpList& op) {
-  // Its second output is each row's log-sum-exp.
-  op("Attention")
+  // The second output is each row's log-sum-exp.
+  const auto declare = [&](const char* name) -> Op& {
+    return op(name)
+        .attr("scale", 0.0)
+        .traits(kMatrix)
+        .completes([](const Types& inputs, Attrs& attrs) {
+          if (attr<double>(attrs, "scale") != 0 || inputs[0].shape.empty()) return;
+          attrs["scale"] = 1 / std::sqrt(static_cast<double>(inputs[0].shape.back()));
+        })
+        .stated(attention_types, attention_rule)
+        .composite(pure_attention)
+        .saves(1)
+        .gradient([](const Backward& b) {
+          Tensors inputs = b.inputs;
+          inputs.insert(inputs.begin() + 3, {b.outputs[0], b.outputs[1], b.dy()});
+          return apply(
+              TensorAccess::ir(b.x()),
+              {.op = &builtin_op("AttentionGrad"), .attrs = b.attrs, .inputs = values_of(inputs)});
+        });
+  };
+  declare("Attention")
       .inputs({"q", "k", "v"})
       .doc(
           "softmax(q k' * scale) v, without storing the scores. q is [batch, seq, heads, size], "
-          "and "
-          "k and v [batch, keys, kv_heads, size], where kv_heads divides heads. With no scale, or "
-          "0, it is 1 / sqrt(size). The batch and the heads can be cut.")
+          "and k and v [batch, keys, kv_heads, size], where kv_heads divides heads. With no scale, "
+          "or 0, it is 1 / sqrt(size). The batch and the heads can be cut.")
       .settings("bool causal=False, float scale=None")
-      .function("attention")
-      .attr("scale", 0.0)
-      .traits(kMatrix)
-      .completes([](const Types& inputs, Attrs& attrs) {
-        if (attr<double>(attrs, "scale") != 0 || inputs[0].shape.empty()) return;
-        attrs["scale"] = 1 / std::sqrt(static_cast<double>(inputs[0].shape.back()));
-      })
-      .stated(attention_types, attention_rule)
-      .composite(pure_attention)
-      .saves(1)
-      .gradient([](const Backward& b) {
-        Tensors inputs = b.inputs;
-        inputs.insert(inputs.end(), {b.outputs[0], b.outputs[1], b.dy()});
-        return apply(
-            TensorAccess::ir(b.x()),
-            {.op = &builtin_op("AttentionGrad"), .attrs = b.attrs, .inputs = values_of(inputs)});
-      });
+      .function("attention");
+  declare("PackedAttention")
+      .inputs({"q", "k", "v", "starts"})
+      .doc(
+          "Causal attention for packed documents or a sliding window. Query t of a sample sees "
+          "itself, and the keys before it from starts[sample, t] on.")
+      .settings("float scale=None")
+      .function("packed_attention")
+      .attr("causal", true);
 
   op("AttentionGrad")
-      .inputs({"q", "k", "v", "y", "lse", "dy"})
+      .inputs({"q", "k", "v", "y", "lse", "dy", "starts?"})
       .stated(
           [](const Types& x, const Attrs&) {
             return Types{x[0], x[1], x[2]};

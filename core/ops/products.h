@@ -54,6 +54,15 @@ inline Tensor attention(const Operand& q, const Operand& k, const Operand& v, bo
   return Attention(causal, scale)(q, k, v);
 }
 
+// Causal, where query t of a sample sees no key before starts[sample, t].
+struct PackedAttention : Primitive {
+  explicit PackedAttention(double scale = 0) : Primitive("PackedAttention", {{"scale", scale}}) {}
+};
+inline Tensor packed_attention(const Operand& q, const Operand& k, const Operand& v,
+                               const Operand& starts, double scale = 0) {
+  return PackedAttention(scale).apply({q, k, v, starts})[0];
+}
+
 // `apply` gives these two a mask as a fourth input.
 struct MaskedAttention : Primitive {
   explicit MaskedAttention(bool causal = false, double scale = 0, double dropout_p = 0)

@@ -1,5 +1,6 @@
 // Attention a block of queries at a time. A block's scores stay in the cache and are never stored,
-// and under a causal mask a block meets only the keys up to its last query.
+// and under a causal mask a block meets only the keys that one of its queries sees.
+#include <algorithm>
 #include <limits>
 
 #include "kernels/cpu/blas.h"
@@ -60,10 +61,11 @@ class Attention : public Kernel {
     T* scratch;
   };
 
-  // Some queries, and the keys that the last of them sees.
+  // Some queries, and the keys that any of them sees.
   struct Block {
     int64_t begin;
     int64_t rows;
+    int64_t first_key;
     int64_t keys;
   };
 
@@ -99,19 +101,35 @@ class Attention : public Kernel {
     }
   }
 
-  Block block_at(int64_t begin) const {
-    const int64_t rows = std::min(kBlock, queries_ - begin);
-    return {begin, rows, causal_ ? begin + rows : keys_};
+  int64_t first_key(const Head& head, int64_t query) const {
+    if (!hides_keys(call_)) return 0;
+    const auto* starts = reinterpret_cast<const int64_t*>(head.operands.inputs.back());
+    return std::clamp<int64_t>(starts[head.sample * queries_ + query], 0, query);
+  }
+
+  Block block_at(const Head& head, int64_t begin) const {
+    const int64_t end = std::min(begin + kBlock, queries_);
+    int64_t first = begin;
+    for (int64_t query = begin; query < end; ++query)
+      first = std::min(first, first_key(head, query));
+    return {begin, end - begin, first, (causal_ ? end : keys_) - first};
+  }
+
+  Matrix<T> transposed(const Head& head, Input slot, const Block& block) const {
+    return {transposed(head, slot).row(0) + block.first_key, pitch()};
   }
 
   // Minus infinity where a key is masked, and in the padding.
   Matrix<T> scores_of(const Head& head, const Block& block) const {
+    constexpr T kHidden = -std::numeric_limits<T>::infinity();
     const Matrix<T> scores{head.scratch, padded(block.keys)};
     multiply<T>({block.rows, block.keys, width_}, input(head, kQuery).from(block.begin),
-                transposed(head, kKey), scores, false, scale_);
+                transposed(head, kKey, block), scores, false, scale_);
     for (int64_t i = 0; i < block.rows; ++i) {
-      std::fill(scores.row(i) + (causal_ ? block.begin + i + 1 : keys_), scores.row(i + 1),
-                -std::numeric_limits<T>::infinity());
+      const int64_t query = block.begin + i;
+      std::fill_n(scores.row(i), first_key(head, query) - block.first_key, kHidden);
+      std::fill(scores.row(i) + (causal_ ? query + 1 - block.first_key : keys_), scores.row(i + 1),
+                kHidden);
     }
     return scores;
   }
@@ -119,36 +137,44 @@ class Attention : public Kernel {
   void forward(const Head& head) const {
     T* sums = log_sum_exp(head, head.operands.outputs[1]);
     for (int64_t begin = 0; begin < queries_; begin += kBlock) {
-      const Block block = block_at(begin);
+      const Block block = block_at(head, begin);
       const Matrix<T> weights = scores_of(head, block);
       for (int64_t i = 0; i < block.rows; ++i) {
         sums[begin + i] = softmax_row({weights.row(i), weights.row(i + 1)});
       }
-      multiply<T>({block.rows, width_, block.keys}, weights, input(head, kValue),
-                  output(head, 0).from(begin), false);
+      multiply<T>({block.rows, width_, block.keys}, weights,
+                  input(head, kValue).from(block.first_key), output(head, 0).from(begin), false);
     }
   }
 
-  // The last block meets every key, so it goes first and starts the keys' and values' gradients.
+  // Unless keys are hidden, the last block meets them all. So it goes first, and starts the keys'
+  // and values' gradients.
   void backward(const Head& head, bool first) const {
+    if (first && hides_keys(call_)) {
+      for (const Input slot : {kKey, kValue}) {
+        for (int64_t t = 0; t < keys_; ++t) std::fill_n(output(head, slot).row(t), width_, T{0});
+      }
+      first = false;
+    }
     const T* sums = log_sum_exp(head, head.operands.inputs[kLogSumExp]);
     for (int64_t begin = (queries_ - 1) / kBlock * kBlock; begin >= 0; begin -= kBlock) {
-      const Block block = block_at(begin);
+      const Block block = block_at(head, begin);
       const Matrix<T> weights = scores_of(head, block);
       const Matrix<T> slopes{weights.row(block.rows), weights.row_stride};
       const Matrix<T> incoming = input(head, kResultGradient).from(begin);
-      multiply<T>({block.rows, block.keys, width_}, incoming, transposed(head, kValue), slopes,
-                  false);
+      multiply<T>({block.rows, block.keys, width_}, incoming, transposed(head, kValue, block),
+                  slopes, false);
       for (int64_t i = 0; i < block.rows; ++i) {
         std::fill(slopes.row(i) + block.keys, slopes.row(i + 1), T{0});
         softmax_row_gradient({weights.row(i), weights.row(i + 1)}, sums[begin + i], slopes.row(i));
       }
       const ProductSize by_key{block.keys, width_, block.rows};
-      multiply<T>({block.rows, width_, block.keys}, slopes, input(head, kKey),
+      multiply<T>({block.rows, width_, block.keys}, slopes, input(head, kKey).from(block.first_key),
                   output(head, kQuery).from(begin), false, scale_);
-      multiply<T>(by_key, slopes.transposed(), input(head, kQuery).from(begin), output(head, kKey),
-                  !first, scale_);
-      multiply<T>(by_key, weights.transposed(), incoming, output(head, kValue), !first);
+      multiply<T>(by_key, slopes.transposed(), input(head, kQuery).from(begin),
+                  output(head, kKey).from(block.first_key), !first, scale_);
+      multiply<T>(by_key, weights.transposed(), incoming,
+                  output(head, kValue).from(block.first_key), !first);
       first = false;
     }
   }

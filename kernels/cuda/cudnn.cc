@@ -50,11 +50,12 @@ void describe_tensor(fe::graph::Tensor_attributes& tensor, const View& view) {
 }
 
 template <typename Options>
-Options options_of(const Call& call) {
+Options options_of(const Call& call, const CudnnTensor& last_input) {
   Options options;
   options.set_name("attention")
       .set_attn_scale(static_cast<float>(attr<double>(call.attrs, "scale")))
       .set_causal_mask(attr<bool>(call.attrs, "causal"));
+  if (hides_keys(call)) options.set_bias(last_input);
   return options;
 }
 
@@ -73,11 +74,11 @@ void describe_graph(fe::graph::Graph& graph, const Call& call) {
   }
   std::vector<CudnnTensor> out;
   if (call.kind == CallKind::kAttention) {
-    auto options = options_of<fe::graph::SDPA_attributes>(call);
+    auto options = options_of<fe::graph::SDPA_attributes>(call, in.back());
     const auto results = graph.sdpa(in[0], in[1], in[2], options.set_generate_stats(true));
     out.assign(results.begin(), results.end());
   } else {
-    auto options = options_of<fe::graph::SDPA_backward_attributes>(call);
+    auto options = options_of<fe::graph::SDPA_backward_attributes>(call, in.back());
     options.set_deterministic_algorithm(has_flag(call, "deterministic"));
     const auto results =
         graph.sdpa_backward(in[0], in[1], in[2], in[3], /*dO=*/in[5], /*stats=*/in[4], options);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/body.h"
 #include "kernels/attention_workspace.h"
 #include "kernels/fuse/expansion.h"
 
@@ -12,6 +13,7 @@ namespace {
 // cuDNN reads 16 bytes at a time.
 constexpr int64_t kCudnnAlignment = 8;
 constexpr int64_t kCudnnLargestHead = 256;
+constexpr int64_t kCudnnBiasTile = 64;
 
 bool is_log_sum_exp(const View& view) { return view.shape.size() == 3; }
 
@@ -29,9 +31,17 @@ bool fit_strides(View& view, int64_t alignment) {
          std::all_of(view.strides.begin(), view.strides.end() - 1, fits);
 }
 
-bool cudnn_applies(const View& query, Emitter& emitter) {
+bool cudnn_applies(const Call& call, Emitter& emitter) {
+  const View& query = call.inputs[0];
   // cuDNN has no gradient for a single position.
   if (query.dtype != DType::kBFloat16 || query.shape[1] == 1) return false;
+  if (hides_keys(call) && query.shape[1] % kCudnnBiasTile != 0) {
+    emitter.warn(
+        fmt::format("packed attention over {} tokens stores its scores: the fused kernel needs a "
+                    "multiple of {}",
+                    query.shape[1], kCudnnBiasTile));
+    return false;
+  }
   const int64_t width = query.shape.back();
   if (width % kCudnnAlignment == 0 && width <= kCudnnLargestHead) return true;
   emitter.warn(fmt::format(
@@ -39,6 +49,25 @@ bool cudnn_applies(const View& query, Emitter& emitter) {
       "up to {}",
       width, kCudnnAlignment, kCudnnLargestHead));
   return false;
+}
+
+// cuDNN hides keys by adding to their scores.
+View bias_from(const View& starts, DType dtype, Emitter& emitter) {
+  const std::vector<TensorType> inputs = {{starts.dtype, starts.shape}};
+  const Attrs none;
+  Body body(inputs, none, 0);
+  const Shape shape = {starts.shape[0], starts.shape[1], 1, starts.shape[1]};
+  const Exprs at = body.indices(shape);
+  const Expr first = binary(Code::kMin, cast(body.load(0, {at[0], at[1]}), DType::kInt64), at[1]);
+  // A whole tile of minus infinity would make its running maximum subtract to NaN.
+  constexpr double kHidden = -1e30;
+  body.store(at,
+             select(at[3] < first, body.constant(kHidden, DType::kFloat32),
+                    body.constant(0, DType::kFloat32)),
+             dtype);
+  View bias = emitter.temporary(dtype, shape);
+  emitter.emit({.inputs = {starts}, .outputs = {bias}, .body = body.compute()});
+  return bias;
 }
 
 }  // namespace
@@ -51,14 +80,17 @@ bool expand_attention(Call call, Emitter& emitter) {
   }
   const bool cuda = emitter.target().device == DeviceKind::kCuda;
   if (!emitter.target().fused_attention || element_count(call.inputs[1].shape) == 0 ||
-      (cuda && !cudnn_applies(query, emitter))) {
+      (cuda && !cudnn_applies(call, emitter))) {
     return false;
   }
 
   const DType wide = query.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
   const DType dtype = cuda ? query.dtype : wide;
   for (View& view : call.inputs) {
-    if (is_log_sum_exp(view)) {
+    if (is_integer(view.dtype)) {
+      view =
+          cuda ? bias_from(view, dtype, emitter) : emitter.dense(view, DType::kInt64, view.shape);
+    } else if (is_log_sum_exp(view)) {
       view = emitter.dense(view, wide, view.shape);
     } else if (view.dtype != dtype || !fit_strides(view, cuda ? kCudnnAlignment : 1)) {
       view = emitter.dense_copy(view, dtype);

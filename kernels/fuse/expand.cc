@@ -87,9 +87,9 @@ class Expander {
       expand_body(node);
     } else if (op == "Reshape") {
       expand_reshape(node);
-    } else if (op == "Attention" || op == "AttentionGrad") {
+    } else if (op == "Attention" || op == "PackedAttention" || op == "AttentionGrad") {
       Call call =
-          call_of(node, op == "Attention" ? CallKind::kAttention : CallKind::kAttentionGrad);
+          call_of(node, op == "AttentionGrad" ? CallKind::kAttentionGrad : CallKind::kAttention);
       call.attrs = node.attrs;
       if (!expand_attention(std::move(call), emitter_)) expand_composition(node);
     } else {

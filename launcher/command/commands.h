@@ -12,6 +12,7 @@
 #include "launcher/exit_status.h"
 #include "launcher/run_settings.h"
 #include "models/hf/export.h"
+#include "models/lora.h"
 #include "parallel/plan.h"
 
 namespace shardwright::internal {
@@ -40,6 +41,9 @@ struct JobFlags {
   int64_t memory = 0;  // Bytes a device; 0 if not given.
   std::string cluster;
   std::string plan;  // A saved one.
+  std::optional<double> dropout;
+  Lora lora = {.rank = 0};  // Of rank 0, there is none.
+  std::vector<std::string> val_data;
   // Not flags: whether the job is only planned, and whether all its workers are on this host.
   bool only_planned = false;
   bool on_this_host = true;
@@ -61,7 +65,6 @@ struct RunFlags {
   RunSettings settings;  // With no `out`, the run gets a new folder under runs/.
   int restarts = 0;
   bool profile = false;
-  std::vector<std::string> val_data;
   int64_t eval_every = 0;  // 0: only before the first step and after the last.
   int64_t eval_batches = 100;
 };

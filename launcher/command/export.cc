@@ -12,7 +12,7 @@
 namespace shardwright::internal {
 namespace {
 
-// A preset's checkpoint has only its sizes.
+// A preset's checkpoint may have only its sizes.
 std::string record_in(const Attrs& model) {
   if (model.contains(kProvenance)) return attr<std::string>(model, kProvenance);
   if (!model.contains("layers") || model.contains("experts")) return "";

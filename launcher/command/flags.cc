@@ -73,8 +73,8 @@ void add_model_flags(CLI::App& app, JobFlags& job) {
                      fmt::join(models::preset_names(), ", ")))
       ->type_name("NAME|FILE");
   app.add_option("--data", job.data,
-                 "Token files; text for a model of 256 tokens; or\nINPUT=FILE.npy for each input "
-                 "of a graph")
+                 "Prepared data or token files; text for a model of 256\ntokens; or INPUT=FILE.npy "
+                 "for each input of a graph")
       ->type_name("FILE");
   app.add_option("--loss", job.loss, "A graph's tensor to train on [its first scalar output]")
       ->type_name("NAME");
@@ -84,6 +84,25 @@ void add_model_flags(CLI::App& app, JobFlags& job) {
                       "Tokens in a sequence [the model's]");
   add_number<uint64_t>(app, "--seed", job.seed, 0, UINT64_MAX,
                        "Of the first weights and the samples' order [0]");
+}
+
+void add_tuning_flags(CLI::App& app, JobFlags& job) {
+  app.option_defaults()->group("Fine-tuning");
+  const auto read = [&](const std::string& text) {
+    job.dropout = read_number("--dropout", text, 0.0, 1.0);
+  };
+  app.add_option_function<std::string>("--dropout", read, "In place of the model's own")
+      ->type_name("X");
+  add_number<int64_t>(app, "--lora-rank", job.lora.rank, 1, 4096,
+                      "Freeze the model, and train adapters of this rank");
+  add_number(app, "--lora-alpha", job.lora.alpha, 1e-6, 1e6,
+             "Their scale, times the rank [twice the rank]");
+  add_number(app, "--lora-dropout", job.lora.dropout, 0.0, 1.0, "Of their inputs [0]");
+  app.add_option("--lora-targets", job.lora.targets,
+                 "Their layers, as in q_proj,v_proj [all but the head]")
+      ->delimiter(',')
+      ->type_name("LIST")
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
 }
 
 void add_count_and_kind(CLI::App& app, JobFlags& job, const std::string& usual_count) {
@@ -156,6 +175,7 @@ CLI::App& add_job_command(CLI::App& app, const std::string& name, const std::str
                           JobFlags& job, int64_t default_steps) {
   CLI::App& command = *app.add_subcommand(name, help);
   add_model_flags(command, job);
+  add_tuning_flags(command, job);
   add_device_flags(command, job);
   add_optimizer_flags(command, job, default_steps);
   command.option_defaults()->group("Options");
@@ -188,7 +208,7 @@ void add_host_flags(CLI::App& app, RunSettings& settings) {
               "For the workers to start [120 on one host, 30 on\nseveral, 900 on Kubernetes]");
 }
 
-void add_train_flags(CLI::App& app, RunFlags& run) {
+void add_train_flags(CLI::App& app, JobFlags& job, RunFlags& run) {
   RunSettings& settings = run.settings;
   add_host_flags(app, settings);
   app.option_defaults()->group("The run");
@@ -210,7 +230,7 @@ void add_train_flags(CLI::App& app, RunFlags& run) {
       ->type_name("N");
   app.add_flag("--profile", run.profile, "Time each kernel, in every step but the first");
   app.option_defaults()->group("Validation");
-  app.add_option("--val-data", run.val_data, "Token files to report the loss and perplexity on")
+  app.add_option("--val-data", job.val_data, "Token files to report the loss and perplexity on")
       ->type_name("FILE")
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
   add_number<int64_t>(app, "--eval-every", run.eval_every, 0, kMaxSteps,
@@ -252,12 +272,14 @@ void add_export(CLI::App& app, ExportFlags& flags) {
   command.add_option("--tokenizer", flags.options.tokenizer, "Its folder [the model's]")
       ->type_name("DIR");
   add_size(command, "--shard-size", flags.options.shard_bytes, "The most in one file [5GiB]");
+  command.add_flag("--adapter", flags.options.adapter,
+                   "Only LoRA's matrices, for peft [merge them]");
 }
 
 void add_public_commands(CLI::App& app, Flags& flags) {
   CLI::App& train = add_job_command(app, "train", "Train a model on worker processes", flags.job,
                                     kDefaultTrainSteps);
-  add_train_flags(train, flags.run);
+  add_train_flags(train, flags.job, flags.run);
   CLI::App& plan = add_job_command(app, "plan", "Print how a job would be spread, and its cost",
                                    flags.job, kDefaultTrainSteps);
   plan.add_flag("--kernels", flags.plan.kernels,
@@ -278,6 +300,7 @@ void add_public_commands(CLI::App& app, Flags& flags) {
   add_memory(calibrate, flags.job);
   calibrate.add_option("-o,--output,--out", flags.cluster_file, "[cluster.toml]")
       ->type_name("FILE");
+  app.add_subcommand("prepare", "Tokenize text, JSON Lines or Parquet, for train --data");
   add_export(app, flags.exported);
   app.add_subcommand("generate", "Continue a text with an export, or a Hugging Face model");
   CLI::App& status = add_run_command(app, "status", "Show a run, during it or after it", flags);
@@ -340,7 +363,8 @@ void apply_config(CLI::App& app, CLI::App& command, Flags& flags) {
       refuse(fmt::format("\"{:.60}\" is not a flag", entry.flag.substr(2)));
     CLI::Option* option = command.get_option_no_throw(entry.flag);
     if (option == nullptr || option->count() > 0) continue;
-    if (entry.values.size() != 1 && entry.flag != "--data" && entry.flag != "--val-data")
+    if (entry.values.size() != 1 && entry.flag != "--data" && entry.flag != "--val-data" &&
+        entry.flag != "--lora-targets")
       refuse(entry.flag + " takes one value");
     if (option->get_expected_min() == 0 && entry.values[0] != "true" && entry.values[0] != "false")
       refuse(entry.flag + " takes true or false");

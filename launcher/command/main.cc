@@ -42,7 +42,8 @@ std::string with_config_line(const std::string& what, const std::vector<ConfigEn
 }
 
 int run(int argc, char** argv) {
-  if (argc > 1 && std::string_view(argv[1]) == "generate")
+  if (const std::string_view first = argc > 1 ? argv[1] : "";
+      first == "generate" || first == "prepare")
     run_in_python(argv[1], {argv + 2, argv + argc});
   const std::optional<Flags> flags = parse_flags(argc, argv);
   try {

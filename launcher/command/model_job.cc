@@ -15,6 +15,7 @@
 #include "parallel/planned.h"
 #include "parallel/saved_plan.h"
 #include "parallel/search/search.h"
+#include "runtime/data.h"
 
 namespace shardwright::internal {
 namespace {
@@ -46,6 +47,9 @@ Attrs attrs_of(const models::Config& config) {
                  {"norm_eps", config.norm_eps}};
   if (config.experts > 0) attrs.insert({{"experts", config.experts}, {"top_k", config.top_k}});
   if (config.rope_factor != 1) attrs["rope_factor"] = config.rope_factor;
+  if (config.rope_slowed_period != 0)
+    attrs["rope_periods"] = std::vector{config.rope_kept_period, config.rope_slowed_period};
+  if (!config.windows.empty()) attrs["windows"] = config.windows;
   return attrs;
 }
 
@@ -79,7 +83,10 @@ std::optional<hf::Source> source_of(const JobFlags& flags) {
       std::filesystem::is_directory(path, ignored))
     return hf::open_source(path, flags.only_planned);
   if (!is_hub_name(flags.model)) return std::nullopt;
-  return hf::open_source(fetch_from_hub(flags.model, !flags.only_planned), flags.only_planned);
+  hf::Source source =
+      hf::open_source(fetch_from_hub(flags.model, !flags.only_planned), flags.only_planned);
+  source.name = flags.model;
+  return source;
 }
 
 bool is_graph_file(const std::string& model) {
@@ -88,11 +95,16 @@ bool is_graph_file(const std::string& model) {
 
 ModelJob model_job(const JobFlags& flags) {
   std::optional<hf::Source> source = source_of(flags);
-  if (!source && is_graph_file(flags.model)) return graph_job(flags);
+  if (!source && is_graph_file(flags.model)) {
+    if (flags.dropout) throw ValueError("--dropout is for a preset or a Hugging Face model");
+    return graph_job(flags);
+  }
   models::Config config = source ? source->description.config : models::preset(flags.model);
   if (!flags.loss.empty()) throw ValueError("--loss is for a graph's file; a preset has its own");
   if (flags.seq > 0) config.seq = flags.seq;
   if (flags.global_batch > 0) config.batch = flags.global_batch;
+  if (flags.dropout) hf::set_dropout(config, *flags.dropout);
+  config.packed = has_documents(flags.data) || has_documents(flags.val_data);
   return {.model = config,
           .batch = config.batch,
           .seq = config.seq,
@@ -191,12 +203,23 @@ bool fixes_device_count(const std::string& parallel) {
          strcasestr(parallel.c_str(), "auto") == nullptr;
 }
 
+std::vector<std::string> all_data(const JobFlags& flags) {
+  std::vector<std::string> paths = flags.data;
+  paths.insert(paths.end(), flags.val_data.begin(), flags.val_data.end());
+  return paths;
+}
+
 ModelJob resolve(JobFlags flags, int64_t default_steps) {
   if (!flags.plan.empty()) take_saved(flags);
   if (!flags.cluster.empty()) take_cluster(flags);
   ModelJob job = model_job(flags);
   job.name = flags.model;
   job.saved_plan = flags.plan;
+  if (flags.lora.rank > 0) {
+    job.lora = flags.lora;
+  } else if (flags.lora.alpha != 0 || flags.lora.dropout != 0 || !flags.lora.targets.empty()) {
+    throw ValueError("--lora-alpha, --lora-dropout and --lora-targets need --lora-rank");
+  }
   job.seed = flags.seed;
   job.steps = flags.steps > 0 ? flags.steps : default_steps;
   const bool cuda = flags.device ? flags.device == DeviceKind::kCuda : cuda_device_count() > 0;
@@ -222,11 +245,13 @@ Plan plan_job(const ModelJob& job) {
   const bool searches = job.options.mode == Mode::kAuto;
   Planned request;
   if (const auto* loss = std::get_if<Tensor>(&job.model)) {
-    request = request_for({*loss}, job.options);
+    request =
+        request_for(job.lora ? add_lora({*loss}, *job.lora) : std::vector{*loss}, job.options);
   } else {
     const auto& config = std::get<models::Config>(job.model);
-    const models::LanguageModel model =
-        job.source ? hf::build(*job.source, config, job.seed) : models::build(config, job.seed);
+    models::LanguageModel model =
+        job.source ? hf::build(*job.source, config, job.seed) : hf::build_preset(config, job.seed);
+    if (job.lora) model = add_lora(model, *job.lora);
     if (!searches) models::mark(model, job.parallel);
     request = request_for({model.loss}, job.options);
     request.parallel = models::to_string(job.parallel);
@@ -235,10 +260,12 @@ Plan plan_job(const ModelJob& job) {
   return searches ? search_plan(std::move(request)) : fulfil(std::move(request));
 }
 
-RunState initial_state(const ModelJob& job, uint64_t data_hash) {
+RunState initial_state(const ModelJob& job, const Plan& plan, uint64_t data_hash) {
   const auto* config = std::get_if<models::Config>(&job.model);
   Attrs model = config != nullptr ? attrs_of(*config) : Attrs{{"family", std::string("graph")}};
-  if (job.source && config != nullptr) model[kProvenance] = hf::record_of(*job.source, *config);
+  if (const std::string& record = PlanAccess::get(plan).graph->provenance; !record.empty())
+    model[kProvenance] = record;
+  if (job.lora) model["lora_alpha"] = job.lora->alpha_or_default();
   return {.seed = job.seed,
           .model = std::move(model),
           .settings = settings_of(job),

@@ -27,10 +27,14 @@ struct ModelJob {
   std::string name;  // Of the model.
   std::string saved_plan;
   std::optional<hf::Source> source;  // Of a model that is no preset and no graph.
+  std::optional<Lora> lora;
 };
 
 // Whether a list of degrees says how many devices there are.
 bool fixes_device_count(const std::string& parallel);
+
+// --data and --val-data.
+std::vector<std::string> all_data(const JobFlags& flags);
 
 // Flags that make no job are a ValueError. It is quick: it reads no data, and plans nothing.
 ModelJob resolve(JobFlags flags, int64_t default_steps);
@@ -40,7 +44,7 @@ ModelJob resolve(JobFlags flags, int64_t default_steps);
 Plan plan_job(const ModelJob& job);
 
 // What a checkpoint records of the job, before its first step.
-RunState initial_state(const ModelJob& job, uint64_t data_hash);
+RunState initial_state(const ModelJob& job, const Plan& plan, uint64_t data_hash);
 
 // "gpt2-mini on 4 cpu devices in fp32, 8 x 256 tokens a step: dp=2,tp=2,pp=1,..."
 std::string describe(const ModelJob& job, const Plan& plan);

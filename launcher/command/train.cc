@@ -13,6 +13,7 @@
 #include "launcher/command/validation.h"
 #include "launcher/run/resume.h"
 #include "launcher/run/run.h"
+#include "launcher/tokenizer_check.h"
 #include "parallel/planned.h"
 
 namespace shardwright::internal {
@@ -49,6 +50,8 @@ CheckedJob check_job(const JobFlags& flags, const RunFlags& run, const Site& sit
   if (flags.data.empty() && !PlanAccess::get(plan).inputs.empty()) {
     throw ValueError("--data is required. See shardwright train --help.");
   }
+  if (std::holds_alternative<data::Tokens>(job.data))
+    check_tokenizers(*PlanAccess::get(plan).graph, all_data(flags));
   CheckedData data = check_dataset(PlanAccess::get(plan), job.data, poll);
   check_site(site, plan.devices(), job.options.device);
   const std::vector<RankCost> costs = costs_of(plan);
@@ -57,15 +60,13 @@ CheckedJob check_job(const JobFlags& flags, const RunFlags& run, const Site& sit
     require_fit(judge_fit(costs, DeviceKind::kCpu, 0));
 
   std::optional<Validation> validation;
-  if (!run.val_data.empty()) {
+  if (!flags.val_data.empty()) {
     if (std::holds_alternative<Tensor>(job.model))
       throw ValueError(
           "--val-data is for a preset or a Hugging Face model; for a graph, use job.evaluate");
-    validation.emplace(plan, run.val_data, run.eval_batches, poll);
+    validation.emplace(plan, flags.val_data, run.eval_batches, poll);
   }
-  if (const std::string warning = job.source ? hf::warning_for(*job.source) : ""; !warning.empty())
-    warn(warning);
-  RunState state = initial_state(job, data.hash);
+  RunState state = initial_state(job, plan, data.hash);
   if (const uint64_t hash = hash_floats(data.source); hash != 0)
     state.settings[kFloatHashSetting] = fmt::format("{:016x}", hash);
   return {{plan, describe(job, plan), job.steps, job.batch, job.seq, state},
@@ -212,7 +213,7 @@ int train_command(JobFlags flags, RunFlags run_flags) {
   if (run_flags.profile && flags.steps == 1) {
     throw ValueError("--profile times the steps after the first, so it needs --steps of 2 or more");
   }
-  if (run_flags.eval_every > 0 && run_flags.val_data.empty())
+  if (run_flags.eval_every > 0 && flags.val_data.empty())
     throw ValueError("--eval-every needs --val-data");
   RunSettings& settings = run_flags.settings;
   if (settings.resume && settings.out.empty()) throw ValueError("--resume needs the run's --out");

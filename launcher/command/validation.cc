@@ -5,8 +5,6 @@
 namespace shardwright::internal {
 namespace {
 
-constexpr int32_t kIgnored = -100;
-
 // Not the plan's own loss, which may also balance experts.
 Plan plan_of_cross_entropy(const Plan& host) {
   const std::shared_ptr<const Ir>& graph = PlanAccess::get(host).graph;
@@ -34,23 +32,22 @@ void Validation::begin(Coordinator& coordinator) {
 }
 
 double Validation::loss(Coordinator& coordinator, int64_t step) const {
-  const Shape shape = {options_.batch, options_.seq};
-  const auto seq = static_cast<size_t>(options_.seq);
   double sum = 0;
+  double count = 0;
   for (int64_t first = 0; first < samples_; first += options_.batch) {
-    const int64_t rows = std::min(options_.batch, samples_ - first);
-    std::vector<int32_t> tokens(element_count(shape));
-    std::vector<int32_t> targets(tokens.size(), kIgnored);
-    data_.read(first * options_.seq, std::span(tokens).first(rows * seq));
-    data_.read(first * options_.seq + 1, std::span(targets).first(rows * seq));
-    const Arrays feeds = {{"tokens", Array::of(shape, tokens)},
-                          {"targets", Array::of(shape, targets)}};
+    const Reader reader = data_.reader_in_order(first, samples_);
+    Arrays feeds;
+    for (const auto& [name, type] : PlanAccess::get(plan_).inputs)
+      feeds[name] = reader(name, whole_box(type.shape));
+    const std::vector<double> targets = feeds.at("targets").values();
+    const auto valid =
+        static_cast<double>(std::ssize(targets) - std::ranges::count(targets, kIgnoredTarget));
     coordinator.start_step({.step = step + 1, .feeds = &feeds, .update = false, .plan = number_});
     coordinator.finish_step();
-    sum += coordinator.read(PortKind::kOutput, {}, number_).begin()->second.get(0) *
-           static_cast<double>(rows);
+    sum += coordinator.read(PortKind::kOutput, {}, number_).begin()->second.get(0) * valid;
+    count += valid;
   }
-  return sum / static_cast<double>(samples_);
+  return sum / std::max(count, 1.0);
 }
 
 }  // namespace shardwright::internal

@@ -55,6 +55,13 @@ class Settings {
     return value;
   }
 
+  double probability(const char* key, double usual) const {
+    const double value = get(key, usual);
+    if (value < 0 || value >= 1)
+      refuse_file(path_, fmt::format("needs {} to be from 0 to below 1", key));
+    return value;
+  }
+
   // The first is what its absence means.
   void require(const char* key, const std::vector<Json>& known) const {
     const Json value = get(key, known[0]);
@@ -69,10 +76,6 @@ class Settings {
   Json json_;
   bool only_shapes_;
 };
-
-void note_dropout(const Settings& file, const char* key, double usual, Description& model) {
-  if (file.get(key, usual) != 0) model.dropouts.emplace_back(key);
-}
 
 Description gpt2(const Settings& file) {
   file.require("activation_function", {"gelu_new", "gelu_pytorch_tanh"});
@@ -92,8 +95,9 @@ Description gpt2(const Settings& file) {
                      .batch = kUsualBatch,
                      .norm_eps = file.positive("layer_norm_epsilon", 1e-5)},
                     {}};
-  for (const char* key : {"attn_pdrop", "embd_pdrop", "resid_pdrop"})
-    note_dropout(file, key, 0.1, model);
+  model.config.embedding_dropout = file.probability("embd_pdrop", 0.1);
+  model.config.attention_dropout = file.probability("attn_pdrop", 0.1);
+  model.config.residual_dropout = file.probability("resid_pdrop", 0.1);
   return model;
 }
 
@@ -135,7 +139,7 @@ Description like_llama(const Settings& file, int64_t kv_heads, int64_t head_size
                      .head_size = file.has("head_dim") ? file.size("head_dim") : head_size},
                     {}};
   read_rotary(file, model.config);
-  note_dropout(file, "attention_dropout", 0, model);
+  model.config.attention_dropout = file.probability("attention_dropout", 0);
   return model;
 }
 
@@ -146,22 +150,34 @@ Description llama(const Settings& file) {
   return model;
 }
 
-// A window that is not named is 4,096, and one that is null is none.
-int64_t window_of(const Settings& file) {
-  const bool is_null = file.json().contains("sliding_window") && !file.has("sliding_window");
-  return is_null ? 0 : file.size("sliding_window", 4096);
+// For the layers from `first` on. One that is not named is 4,096, and one that is null is none.
+void read_windows(const Settings& file, int64_t first, models::Config& config) {
+  if (file.json().contains("sliding_window") && !file.has("sliding_window")) return;
+  const int64_t window = file.size("sliding_window", 4096);
+  for (int64_t layer = 0; layer < config.layers; ++layer)
+    config.windows.push_back(layer < first ? 0 : window);
+  config.seq = std::min(config.seq, window);
+}
+
+void read_qwen_windows(const Settings& file, models::Config& config) {
+  if (!file.get("use_sliding_window", false)) return;
+  const auto types = file.get("layer_types", std::vector<std::string>());
+  read_windows(file, types.empty() ? file.get<int64_t>("max_window_layers", 28) : 0, config);
+  for (size_t layer = 0; layer < std::min(types.size(), config.windows.size()); ++layer) {
+    if (types[layer] != "sliding_attention") config.windows[layer] = 0;
+  }
 }
 
 Description mistral(const Settings& file) {
   Description model = like_llama(file, 8);
-  model.window = window_of(file);
+  read_windows(file, 0, model.config);
   return model;
 }
 
 Description qwen2(const Settings& file) {
   Description model = like_llama(file, 32);
   model.config.qkv_bias = true;
-  if (file.get("use_sliding_window", false)) model.window = window_of(file);
+  read_qwen_windows(file, model.config);
   return model;
 }
 
@@ -169,7 +185,7 @@ Description qwen3(const Settings& file) {
   Description model = like_llama(file, 32, 128);
   model.config.qkv_bias = model.config.out_bias = file.get("attention_bias", false);
   model.config.qk_norm = true;
-  if (file.get("use_sliding_window", false)) model.window = window_of(file);
+  read_qwen_windows(file, model.config);
   return model;
 }
 
@@ -193,10 +209,14 @@ Json read_json(const std::filesystem::path& path, size_t most_bytes) {
   return json;
 }
 
-Description read_config(const std::filesystem::path& path, bool only_shapes) {
+Description read_config(const std::filesystem::path& path, bool only_shapes, bool bare) {
   static const std::map<std::string, Description (*)(const Settings&)> kFamilies = {
       {"gpt2", gpt2}, {"llama", llama}, {"mistral", mistral}, {"qwen2", qwen2}, {"qwen3", qwen3}};
-  const Settings file(path, read_json(path, kMostConfigBytes), only_shapes);
+  Json json = read_json(path, kMostConfigBytes);
+  if (bare && json["model_type"] == "gpt2") {
+    for (const char* key : {"attn_pdrop", "embd_pdrop", "resid_pdrop"}) json.emplace(key, 0.0);
+  }
+  const Settings file(path, std::move(json), only_shapes);
   const auto type = file.get<std::string>("model_type", "");
   const auto family = kFamilies.find(type);
   if (family == kFamilies.end()) {
@@ -210,7 +230,6 @@ Description read_config(const std::filesystem::path& path, bool only_shapes) {
   file.require("is_causal", {true});
   Description model = family->second(file);
   model.json = file.json().dump();
-  if (model.window > 0) model.config.seq = std::min(model.config.seq, model.window);
   return model;
 }
 

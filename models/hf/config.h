@@ -10,14 +10,12 @@ namespace shardwright::internal::hf {
 
 struct Description {
   models::Config config;
-  std::string json;                        // All of the file's settings.
-  int64_t window = 0;                      // The most keys that a query sees, or 0 for all.
-  std::vector<std::string> dropouts = {};  // The settings of dropout that are not 0.
+  std::string json;  // All of the file's settings.
 };
 
 // A setting that changes what the model computes, and that the built-in models lack, is a
-// ValueError, unless `only_shapes` matter.
-Description read_config(const std::filesystem::path& path, bool only_shapes);
+// ValueError, unless `only_shapes` matter. A `bare` file has only the dropout that it names.
+Description read_config(const std::filesystem::path& path, bool only_shapes, bool bare);
 
 // For a preset without experts.
 std::string config_json(const models::Config& config);

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/safetensors.h"
+#include "models/hf/adapter.h"
 #include "models/hf/names.h"
 #include "models/hf/source.h"
 
@@ -45,27 +46,59 @@ void add_derived(const Json& record, std::vector<Exported>& tensors) {
   }
   for (const auto& [key, value] : weights) {
     if (!is_derived(key) || !keys.contains(key)) continue;
-    tensors.push_back(
-        {key, value.dtype, [value = value] {
-           const MappedFile file(value.path);
-           const auto bytes =
-               file.bytes().substr(value.offset, element_count(value.shape) * size_of(value.dtype));
-           return Array::from_bytes(value.dtype, value.shape, std::as_bytes(std::span(bytes)));
-         }});
+    tensors.push_back({key, value.dtype, [value = value] {
+                         const MappedFile file(value.path);
+                         const std::string_view bytes = bytes_of(value, file);
+                         return Array::from_bytes(value.dtype, value.shape,
+                                                  std::as_bytes(std::span(bytes)));
+                       }});
   }
+}
+
+models::Family family_of(const Json& record) {
+  return record.at("config").at("model_type") == "gpt2" ? models::Family::kGpt2
+                                                        : models::Family::kLlama;
+}
+
+using Read = std::function<Array(const std::string&)>;
+
+std::vector<Exported> list_adapters(const Json& record, const std::vector<std::string>& parameters,
+                                    const Read& read, std::optional<DType> dtype) {
+  if (!record.contains("lora"))
+    throw ValueError("the model was trained without LoRA, so it has no adapter to export");
+  if (record.at("dtypes").empty())
+    throw ValueError("the model began with random weights, which an adapter would leave behind");
+  std::vector<Exported> tensors;
+  for (const std::string& name : parameters) {
+    if (!is_adapter(name)) continue;
+    tensors.push_back({adapter_key(family_of(record), name), dtype.value_or(DType::kFloat32),
+                       [&read, name] { return transposed(read(name)); }});
+  }
+  return tensors;
+}
+
+Read with_adapters_merged(const Json& record, const std::vector<std::string>& parameters,
+                          const Read& read) {
+  if (!record.contains("lora")) return read;
+  const Json& lora = record.at("lora");
+  const double scale = lora.at("alpha").get<double>() / lora.at("rank").get<double>();
+  return [&, scale](const std::string& name) {
+    const std::string a = layer_of(name).append(kLoraA);
+    if (!name.ends_with(".weight") || std::ranges::find(parameters, a) == parameters.end())
+      return read(name);
+    return merged(read(name), read(a), read(layer_of(name).append(kLoraB)), scale);
+  };
 }
 
 // The widest types come first, which keeps every tensor aligned.
 std::vector<Exported> list_tensors(const Json& record, const std::vector<std::string>& parameters,
-                                   const std::function<Array(const std::string&)>& read,
-                                   std::optional<DType> dtype) {
-  const auto family = record.at("config").at("model_type") == "gpt2" ? models::Family::kGpt2
-                                                                     : models::Family::kLlama;
+                                   const Read& read, std::optional<DType> dtype) {
   const Json& dtypes = record.at("dtypes");
   const bool tied = std::ranges::find(parameters, "head.weight") == parameters.end();
   std::vector<Exported> tensors;
   for (const std::string& name : parameters) {
-    const Key key = key_of(family, record.at("prefix"), name);
+    if (is_adapter(name)) continue;
+    const Key key = key_of(family_of(record), record.at("prefix"), name);
     const auto add = [&](const std::string& as) {
       tensors.push_back({as, dtype.value_or(type_named(dtypes.value(as, ""))), [&read, name, key] {
                            return key.transposed ? transposed(read(name)) : read(name);
@@ -127,20 +160,32 @@ void copy_files(const fs::path& from, const fs::path& to, std::span<const char* 
   }
 }
 
-void write_folder(const Json& record, const std::vector<Exported>& tensors,
-                  const fs::path& tokenizer, const fs::path& folder, const ExportOptions& options) {
+void write_model(const Json& record, const std::vector<std::string>& parameters, const Read& read,
+                 const fs::path& folder, const ExportOptions& options) {
+  Json config = record.at("config");
+  if (options.dtype || record.at("dtypes").empty())
+    config["dtype"] = config["torch_dtype"] = to_string(options.dtype.value_or(DType::kFloat32));
+  write_atomically(folder / "config.json", config.dump(2) + "\n");
+  const Read whole = with_adapters_merged(record, parameters, read);
+  write_weights(list_tensors(record, parameters, whole, options.dtype), folder,
+                options.shard_bytes);
+}
+
+void write_adapter(const Json& record, const std::vector<std::string>& parameters, const Read& read,
+                   const fs::path& folder, const ExportOptions& options) {
+  write_weights(list_adapters(record, parameters, read, options.dtype), folder, INT64_MAX);
+  move_file(folder / kWeightsName, folder / "adapter_model.safetensors");
+  write_atomically(folder / "adapter_config.json",
+                   adapter_config(record, family_of(record), parameters));
+}
+
+void write_folder(const fs::path& folder, const std::function<void(const fs::path&)>& fill) {
   std::error_code error;
   const fs::path draft = folder.string() + ".partial-" + random_name();
   if (!fs::create_directories(draft, error))
     refuse_file(folder, "cannot be made: " + error.message());
   const absl::Cleanup discard = [&] { fs::remove_all(draft, error); };
-  Json config = record.at("config");
-  if (options.dtype || record.at("dtypes").empty())
-    config["dtype"] = config["torch_dtype"] = to_string(options.dtype.value_or(DType::kFloat32));
-  write_atomically(draft / "config.json", config.dump(2) + "\n");
-  copy_files(tokenizer, draft, kTokenizerFiles);
-  copy_files(tokenizer, draft, kOtherFiles);
-  write_weights(tensors, draft, options.shard_bytes);
+  fill(draft);
   sync_folder(draft);
   move_file(draft, folder);
   sync_folder(folder.parent_path());
@@ -172,8 +217,11 @@ std::string export_model(const std::string& record, const std::vector<std::strin
                                    : options.tokenizer;
     fs::path target = fs::weakly_canonical(fs::absolute(folder));
     if (!target.has_filename()) target = target.parent_path();
-    write_folder(parsed, list_tensors(parsed, parameters, read, options.dtype), tokenizer, target,
-                 options);
+    write_folder(target, [&](const fs::path& draft) {
+      copy_files(tokenizer, draft, kTokenizerFiles);
+      copy_files(tokenizer, draft, kOtherFiles);
+      (options.adapter ? write_adapter : write_model)(parsed, parameters, read, draft, options);
+    });
     return tokenizer.empty() || has_tokenizer(tokenizer)
                ? ""
                : fmt::format("the export has no tokenizer, as \"{}\" has none", tokenizer.string());

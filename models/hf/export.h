@@ -15,6 +15,7 @@ struct ExportOptions {
   std::filesystem::path tokenizer =
       {};  // Its folder. By default, the one that the model came from.
   int64_t shard_bytes = int64_t{5} << 30;
+  bool adapter = false;  // Only LoRA's matrices, for `peft`. Otherwise they are merged.
 };
 
 // Holds one parameter at a time. `folder` must be new or empty, and appears only when it is whole.

@@ -23,10 +23,8 @@ std::string prefix_of(const Source& source) {
 }
 
 bool is_same(const FileValue& a, const FileValue& b) {
-  if (a.shape != b.shape || a.dtype != b.dtype) return false;
-  const auto size = static_cast<size_t>(element_count(a.shape) * size_of(a.dtype));
-  return MappedFile(a.path).bytes().substr(a.offset, size) ==
-         MappedFile(b.path).bytes().substr(b.offset, size);
+  return a.shape == b.shape && a.dtype == b.dtype &&
+         bytes_of(a, MappedFile(a.path)) == bytes_of(b, MappedFile(b.path));
 }
 
 // A tied model's table may be stored under either name, or both.
@@ -77,10 +75,10 @@ void give_weights(const Source& source, const Graph& graph) {
 Source open_source(const fs::path& path, bool only_shapes) {
   std::error_code ignored;
   if (!fs::is_directory(path, ignored))
-    return {read_config(path, only_shapes), fs::absolute(path).parent_path()};
+    return {read_config(path, only_shapes, /*bare=*/true), fs::absolute(path).parent_path()};
   if (!is_there(path / "config.json"))
     refuse_file(path, "has no config.json. To start from a run's folder, export it first");
-  Source source{read_config(path / "config.json", only_shapes), fs::absolute(path)};
+  Source source{read_config(path / "config.json", only_shapes, /*bare=*/false), fs::absolute(path)};
   models::Config& config = source.description.config;
   if (config.family == models::Family::kGpt2) config.positions = config.seq;
   config.seq = std::min(config.seq, kLongestUsualSeq);
@@ -91,24 +89,23 @@ Source open_source(const fs::path& path, bool only_shapes) {
 }
 
 models::LanguageModel build(const Source& source, const models::Config& config, uint64_t seed) {
-  if (const int64_t window = source.description.window; window > 0 && config.seq > window) {
-    throw ValueError(fmt::format(
-        "the model has a sliding_window of {0}, which Shardwright lacks, so a sequence may "
-        "have at most {0} tokens, and not {1}",
-        window, config.seq));
-  }
   models::LanguageModel model = models::build(config, seed);
   if (!source.weights.empty()) give_weights(source, model.graph);
   GraphAccess::ir(model.graph)->provenance = record_of(source, config);
   return model;
 }
 
-std::string warning_for(const Source& source) {
-  const std::vector<std::string>& keys = source.description.dropouts;
-  return keys.empty()
-             ? ""
-             : fmt::format("the model trains without the dropout that its config.json has in {}",
-                           fmt::join(keys, ", "));
+models::LanguageModel build_preset(const models::Config& config, uint64_t seed) {
+  models::LanguageModel model = models::build(config, seed);
+  GraphAccess::ir(model.graph)->provenance = record_of(config);
+  return model;
+}
+
+void set_dropout(models::Config& config, double p) {
+  if (!(p >= 0 && p < 1)) throw ValueError(fmt::format("dropout is from 0 to below 1, not {}", p));
+  config.attention_dropout = p;
+  if (config.family == models::Family::kGpt2)
+    config.embedding_dropout = config.residual_dropout = p;
 }
 
 std::string record_of(const Source& source, const models::Config& config) {
@@ -117,6 +114,7 @@ std::string record_of(const Source& source, const models::Config& config) {
                  {"folder", source.folder.string()},
                  {"prefix", prefix_of(source)},
                  {"dtypes", Json::object()}};
+  if (!source.name.empty()) record["name"] = source.name;
   if (config.family == models::Family::kGpt2)
     record["config"]["n_positions"] = std::max(config.positions, config.seq);
   for (const auto& [key, value] : source.weights) record["dtypes"][key] = to_string(value.dtype);

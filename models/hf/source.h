@@ -11,7 +11,8 @@ constexpr int kRecordVersion = 1;
 struct Source {
   Description description;
   std::filesystem::path folder;
-  Weights weights = {};  // With none, they are random.
+  Weights weights = {};   // With none, they are random.
+  std::string name = {};  // On the hub, if it came from there.
 };
 
 // With `only_shapes`, a folder's weights are not looked at.
@@ -19,9 +20,11 @@ Source open_source(const std::filesystem::path& path, bool only_shapes);
 
 // `config` is the source's, with any batch and sequence.
 models::LanguageModel build(const Source& source, const models::Config& config, uint64_t seed);
+// The same for a preset, so that it too can be exported.
+models::LanguageModel build_preset(const models::Config& config, uint64_t seed);
 
-// Empty, or how training it differs from training in `transformers`.
-std::string warning_for(const Source& source);
+// Sets each kind of dropout that the model's family has.
+void set_dropout(models::Config& config, double p);
 
 // What an export needs beside the parameters, as JSON. docs/formats.md has its keys.
 std::string record_of(const Source& source, const models::Config& config);

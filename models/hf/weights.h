@@ -5,6 +5,7 @@
 #include <map>
 
 #include "core/file_value.h"
+#include "core/files.h"
 
 namespace shardwright::internal::hf {
 
@@ -12,6 +13,11 @@ constexpr const char* kWeightsName = "model.safetensors";
 constexpr const char* kIndexName = "model.safetensors.index.json";
 
 using Weights = std::map<std::string, FileValue>;
+
+// `file` is the value's.
+inline std::string_view bytes_of(const FileValue& value, const MappedFile& file) {
+  return file.bytes().substr(value.offset, element_count(value.shape) * size_of(value.dtype));
+}
 
 // Where each tensor lies; it reads only headers. Whatever is wrong is a ValueError.
 Weights find_weights(const std::filesystem::path& folder);

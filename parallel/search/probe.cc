@@ -9,7 +9,9 @@
 namespace shardwright::internal {
 namespace {
 
-bool is_attention(const Node& node) { return node.op->name.starts_with("Attention"); }
+bool is_attention(const Node& node) {
+  return node.op->name.starts_with("Attention") || node.op->name == "PackedAttention";
+}
 
 double bytes_of(const Ir& ir, int value) { return static_cast<double>(ir.type(value).bytes()); }
 

@@ -10,6 +10,7 @@ from shardwright._dtype import DType
 from shardwright._graph import Graph, Layer, load
 from shardwright._job import Job, StepResult, launch
 from shardwright._layout import Layout, Sharding
+from shardwright._lora import LoRA
 from shardwright._plan import Collective, Plan, Verification, forward, load_plan, plan
 from shardwright._primitive import Primitive
 from shardwright._tensor import Tensor
@@ -23,6 +24,7 @@ __all__ = [
     "Job",
     "Layer",
     "Layout",
+    "LoRA",
     "Plan",
     "PlanError",
     "Primitive",

@@ -47,17 +47,21 @@ def _feeds(batch: Any, graph: Graph) -> Any:
     return dict(zip(names, arrays, strict=True))
 
 
+def redraw_seconds() -> float:
+    """For a bar. A log or a pipe, which keeps every redraw, gets few of them."""
+    live = "ipykernel" in sys.modules or getattr(sys.stderr, "isatty", bool)()
+    return 0.1 if live else 10
+
+
 class Progress:
-    """A bar on standard error. A log or a pipe, which keeps every redraw, gets few of them."""
+    """A bar on standard error."""
 
     def __init__(self, total: int | None, shown: bool) -> None:
         self._bar = None
         if _checks.flag(shown, "progress") and sys.stderr is not None and not _closed(sys.stderr):
             from tqdm import tqdm
 
-            live = "ipykernel" in sys.modules or getattr(sys.stderr, "isatty", bool)()
-            interval = 0.1 if live else 10
-            self._bar = tqdm(total=total, unit="step", mininterval=interval, miniters=1)
+            self._bar = tqdm(total=total, unit="step", mininterval=redraw_seconds(), miniters=1)
 
     def advance(self, loss: float) -> None:
         if self._bar is not None:

@@ -1,18 +1,17 @@
 """`shardwright generate`, which the command runs as a program."""
 
 import argparse
-import json
 import sys
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer
 
 import shardwright as sw
 from shardwright import _hub, ops
 from shardwright._arrays import NDArray
+from shardwright._text.chat import Template
+from shardwright._text.vocabulary import Vocabulary
 
 
 def pick(
@@ -30,8 +29,7 @@ def pick(
 def continuation(folder: Path, prompt: Sequence[int], flags: argparse.Namespace) -> Iterator[int]:
     """There is no cache of keys, so each token runs the whole sequence."""
     seq = len(prompt) + flags.max_tokens - 1
-    with warnings.catch_warnings(action="ignore"):  # Dropout is off anyway.
-        model = sw.models.from_pretrained(folder, batch=1, seq=seq)
+    model = sw.models.from_pretrained(folder, batch=1, seq=seq, dropout=0)
     last = ops.Gather(axis=1)(model.logits, model.graph.input("last", (), "int32"))
     tokens = np.zeros((1, seq + 1), np.int32)
     tokens[0, : len(prompt)] = prompt
@@ -45,29 +43,18 @@ def continuation(folder: Path, prompt: Sequence[int], flags: argparse.Namespace)
             yield int(tokens[0, at])
 
 
-def end_tokens(folder: Path) -> set[int]:
-    for path in (folder / "generation_config.json", folder / "config.json"):
-        if path.exists() and (ids := json.loads(path.read_bytes()).get("eos_token_id")) is not None:
-            return set(ids) if isinstance(ids, list) else {ids}
-    return set()
-
-
-def read_tokenizer(folder: Path) -> Tokenizer:
-    path = folder / "tokenizer.json"
-    try:
-        return Tokenizer.from_str(path.read_text("utf-8-sig"))
-    except Exception as error:  # The library raises no narrower kind.
-        raise ValueError(f'the tokenizer "{path}" cannot be read: {error}') from error
-
-
 def generate(flags: argparse.Namespace) -> None:
     folder = Path(flags.model if Path(flags.model).exists() else _hub.fetch(flags.model))
-    tokenizer = read_tokenizer(folder)
-    tokens = list(tokenizer.encode(flags.prompt).ids)
-    if not tokens:
+    vocabulary = Vocabulary(str(folder))
+    tokenizer, text = vocabulary.tokenizer, flags.prompt
+    if flags.chat:
+        text = Template(vocabulary).prompt([{"role": "user", "content": text}])
+    prompt = tokenizer.encode(text, add_special_tokens=not flags.chat).ids
+    if not prompt:
         raise ValueError("--prompt has no tokens")
-    ends, shown = end_tokens(folder), ""
-    for token in continuation(folder, tuple(tokens), flags):
+    tokens = [] if flags.chat else list(prompt)
+    ends, shown = vocabulary.end_tokens(), ""
+    for token in continuation(folder, prompt, flags):
         if token in ends:
             break
         tokens.append(token)
@@ -81,6 +68,7 @@ def main() -> int:
     parser = argparse.ArgumentParser("shardwright generate", description="Continue a text")
     parser.add_argument("model", help="an export, or a Hugging Face folder or name")
     parser.add_argument("--prompt", required=True)
+    parser.add_argument("--chat", action="store_true", help="answer it as a user's turn")
     parser.add_argument("--max-tokens", type=int, default=50, help="to add [50]")
     parser.add_argument("--temperature", type=float, default=0, help="[0: always the likeliest]")
     parser.add_argument("--top-k", type=int, default=0, help="draw from so many [0: all]")

@@ -8,14 +8,16 @@ _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 _TOKENIZER = ["tokenizer*", "*_tokens*.json", "vocab.json", "merges.txt", "chat_template.jinja"]
 
 
-def fetch(name: str, *, weights: bool = True) -> str:
+def fetch(name: str, *, weights: bool = True, tokenizer: bool = False) -> str:
     """Its folder in the hub's cache. No pickle and no code is fetched."""
     # Importing it takes longer than importing all of this package.
     from huggingface_hub import snapshot_download
 
     patterns = ["config.json"]
     if weights:
-        patterns += ["generation_config.json", *_WEIGHTS, *_TOKENIZER]
+        patterns += ["generation_config.json", *_WEIGHTS]
+    if weights or tokenizer:
+        patterns += _TOKENIZER
     try:
         return snapshot_download(name, allow_patterns=patterns)
     except Exception as error:  # Its HTTP library's have no common base.

@@ -200,12 +200,18 @@ class Job(Handle[_core.Job]):
             workers.save(_checks.path(folder, "folder"))
 
     def export(
-        self, folder: PathLike, *, dtype: object = None, tokenizer: PathLike | None = None
+        self,
+        folder: PathLike,
+        *,
+        dtype: object = None,
+        tokenizer: PathLike | None = None,
+        adapter: bool = False,
     ) -> None:
         """Writes a model from `sw.models` as a new folder that `transformers` loads.
 
         By default each tensor has the type in which it was imported, and the tokenizer's files
-        come from the model's own folder.
+        come from the model's own folder. LoRA's matrices are merged into the weights, or with
+        `adapter` are written alone, for `peft`.
         """
         with self._workers() as workers:
             warning = workers.export(
@@ -213,6 +219,7 @@ class Job(Handle[_core.Job]):
                 _checks.path(folder, "folder"),
                 None if dtype is None else _dtype.to_core(dtype),
                 "" if tokenizer is None else _checks.path(tokenizer, "tokenizer"),
+                _checks.flag(adapter, "adapter"),
             )
         if warning:
             warnings.warn(warning, stacklevel=2)

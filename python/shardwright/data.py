@@ -30,7 +30,10 @@ def _make(handle: _core.Dataset, text: str) -> Dataset:
 
 
 def tokens(paths: _checks.PathLike | _abc.Iterable[_checks.PathLike], seed: int = 0) -> Dataset:
-    """Token files or text, for a graph with the inputs "tokens" and "targets"."""
+    """Prepared data, token files or text, for a graph with the inputs "tokens" and "targets".
+
+    To keep prepared documents apart it also needs "positions", as a `packed` model has.
+    """
     given = paths if isinstance(paths, _abc.Iterable) and not isinstance(paths, str) else [paths]
     files = [_checks.path(path, "each of paths") for path in given]
     seed = _checks.integer(seed, "seed", signed=False)

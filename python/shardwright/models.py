@@ -2,11 +2,10 @@
 
 import dataclasses as _dataclasses
 import os as _os
-import warnings as _warnings
 from pathlib import Path as _Path
 from typing import Any as _Any
 
-from shardwright import _checks, _core, _graph, _tensor
+from shardwright import _checks, _core, _graph, _lora, _tensor
 
 __all__ = ["LanguageModel", "from_pretrained", "preset", "preset_names"]
 
@@ -42,14 +41,19 @@ def preset(
     seed: int = 0,
     parallel: str | None = None,
     devices: int | None = None,
+    packed: bool = False,
+    dropout: float | None = None,
+    lora: _lora.LoRA | None = None,
 ) -> LanguageModel:
     """A preset such as "gpt2-mini", with random weights.
 
     `parallel` takes what the command's `--parallel` takes, such as "dp=2,tp=2", and only writes
-    marks. A degree of -1 needs `devices`.
+    marks. A degree of -1 needs `devices`. A `packed` model keeps documents apart, and has a third
+    input, "positions": each token's place in its document. `dropout` replaces the model's own.
+    `lora` leaves out the head, and its targets may be named as in `transformers`.
     """
-    arguments = _arguments(batch, seq, seed, parallel, devices)
-    return _model(*_core.preset(_checks.text(name, "name"), *arguments))
+    request = _request(batch, seq, seed, parallel, devices, packed, dropout, lora)
+    return _model(*_core.preset(_checks.text(name, "name"), request))
 
 
 def from_pretrained(
@@ -60,33 +64,44 @@ def from_pretrained(
     seed: int = 0,
     parallel: str | None = None,
     devices: int | None = None,
+    packed: bool = False,
+    dropout: float | None = None,
+    lora: _lora.LoRA | None = None,
 ) -> LanguageModel:
     """A GPT-2, Llama, Mistral, Qwen2 or Qwen3, from its folder or its name on the Hugging Face hub.
 
     The weights stay in their files until a job starts, and each rank then reads its share. A bare
     config.json gives random weights. The other arguments are those of `preset`.
     """
-    arguments = _arguments(batch, seq, seed, parallel, devices)
+    request = _request(batch, seq, seed, parallel, devices, packed, dropout, lora)
     path = _checks.path(name, "name")
+    hub_name = ""
     if isinstance(name, str) and not _Path(name).exists() and not name.endswith(".json"):
         from shardwright import _hub  # The command runs it, so the package must not import it.
 
-        path = _checks.path(_hub.fetch(name), "name")
-    parts, warning = _core.pretrained(path, *arguments)
-    if warning:
-        _warnings.warn(warning, stacklevel=2)
-    return _model(*parts)
+        hub_name, path = name, _checks.path(_hub.fetch(name), "name")
+    return _model(*_core.pretrained(path, hub_name, request))
 
 
-def _arguments(
-    batch: int | None, seq: int | None, seed: int, parallel: str | None, devices: int | None
-) -> tuple[int | None, int | None, int, str, int]:
-    return (
+def _request(
+    batch: int | None,
+    seq: int | None,
+    seed: int,
+    parallel: str | None,
+    devices: int | None,
+    packed: bool,
+    dropout: float | None,
+    lora: _lora.LoRA | None,
+) -> _core.ModelRequest:
+    return _core.ModelRequest(
         None if batch is None else _checks.integer(batch, "batch"),
         None if seq is None else _checks.integer(seq, "seq"),
         _checks.integer(seed, "seed", signed=False),
         "auto" if parallel is None else _checks.text(parallel, "parallel"),
         0 if devices is None else _checks.integer(devices, "devices", 31, signed=False),
+        _checks.flag(packed, "packed"),
+        None if dropout is None else _checks.real(dropout, "dropout"),
+        None if lora is None else _checks.instance(lora, _lora.LoRA, "lora")._to_core(),
     )
 
 

@@ -21,6 +21,23 @@ Array gather(const View& view, const std::byte* from) {
   return array;
 }
 
+// What the CPU takes in place of cuDNN's bias: the first key of each query that it does not hide.
+Array starts_of(const Array& bias) {
+  const int64_t keys = bias.shape()[3];
+  Array starts(DType::kInt64, {bias.shape()[0], bias.shape()[1]});
+  for (int64_t row = 0; row < starts.size(); ++row) {
+    int64_t key = 0;
+    while (key < keys && bias.get(row * keys + key) < -1e4) ++key;
+    starts.set(row, static_cast<double>(key));
+  }
+  return starts;
+}
+
+bool has_bias(const Call& call) {
+  return (call.kind == CallKind::kAttention || call.kind == CallKind::kAttentionGrad) &&
+         hides_keys(call);
+}
+
 // Runs a library call on dense copies of its operands, none of them in a 16-bit float.
 class Widened final : public Kernel {
  public:
@@ -37,6 +54,11 @@ class Widened final : public Kernel {
     Operands wide{.arguments = operands.arguments};
     const std::vector<Array> inputs = widen(call_.inputs, operands.inputs, wide.inputs);
     const std::vector<Array> outputs = widen(call_.outputs, operands.outputs, wide.outputs);
+    Array starts;
+    if (has_bias(call_)) {
+      starts = starts_of(inputs.back());
+      wide.inputs.back() = starts.bytes().data();
+    }
     kernel_->launch(wide);
     for (size_t k = 0; k < outputs.size(); ++k) {
       const View& view = call_.outputs[k];

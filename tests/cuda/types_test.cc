@@ -61,6 +61,28 @@ void expect_float16_gradients(DeviceKind device, const DeviceFactory& factory) {
   }
 }
 
+// The first sample's second document starts past a whole tile of keys.
+Arrays packed_gradients(const PlanOptions& options, const DeviceFactory& factory) {
+  using shardwright::testing::random_array;
+  const Graph graph;
+  const Shape shape = {2, 192, 2, 16};
+  const auto weights = [&](const char* name, int seed) {
+    return graph.parameter(name, random_array(shape, seed, DType::kFloat32));
+  };
+  const Tensor y = ops::packed_attention(weights("q", 1), weights("k", 2), weights("v", 3),
+                                         graph.input("starts", {2, 192}, DType::kInt32));
+  Array starts(DType::kInt32, {2, 192});
+  for (int64_t t = 0; t < 192; ++t) {
+    starts.set(t, t < 131 ? 0 : 131);
+    starts.set(192 + t, static_cast<double>(t - t % 7));
+  }
+  const Plan planned = plan(ops::square(y).sum(), options);
+  EXPECT_THAT(planned.warnings(), ::testing::IsEmpty());
+  LocalJob job(planned, factory);
+  job.run({{"starts", starts}});
+  return job.read(PortKind::kGradient);
+}
+
 class EveryType : public OnRunner {};
 INSTANTIATE_TEST_SUITE_P(, EveryType,
                          ::testing::Values(Runner::kReference, Runner::kInterpreter,
@@ -69,6 +91,16 @@ INSTANTIATE_TEST_SUITE_P(, EveryType,
 
 TEST_P(EveryType, AgreesWithArithmetic) { expect_results(*make_device(GetParam())); }
 TEST(EveryTypeOnTheCpu, AgreesWithArithmetic) { expect_results(*make_cpu_device(2)); }
+
+TEST_P(EveryType, PackedAttentionInBfloat16IsLikeItsFormula) {
+  const Arrays expected = packed_gradients(
+      {.optimizer = optim::SGD{}, .precision = Precision::kFp64, .fused_attention = false}, {});
+  const Arrays actual = packed_gradients(
+      {.optimizer = optim::SGD{}, .device = DeviceKind::kCuda, .precision = Precision::kBf16Mixed},
+      [] { return make_device(GetParam()); });
+  for (const char* name : {"q", "k", "v"})
+    EXPECT_LE(relative_error(actual.at(name), expected.at(name)), 3e-2) << name;
+}
 
 TEST_P(EveryType, Float16Trains) {
   expect_float16_gradients(DeviceKind::kCuda, [] { return make_device(GetParam()); });

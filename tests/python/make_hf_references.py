@@ -1,6 +1,6 @@
 """Writes data/hf: a small random model of each family, and what `transformers` computes with it.
 
-It needs PyTorch and `transformers`, which the tests do not.
+It needs PyTorch, `transformers` and `peft`, which the tests do not.
 """
 
 import json
@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import peft
 import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -37,8 +38,38 @@ FAMILIES = {
 }  # fmt: skip
 
 
-def results(folder):
-    model = tf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64)
+WINDOWS = {
+    "mistral": {"sliding_window": 5},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1},
+}
+ADAPTERS = {"gpt2": "all-linear", "llama": ["q_proj", "v_proj", "down_proj"]}
+
+
+def load(folder):
+    return tf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64)
+
+
+def windowed_logits(family, tokens):
+    settings = json.loads((DATA / family / "config.json").read_text()) | WINDOWS[family]
+    settings.pop("layer_types", None)
+    config = type(FAMILIES[family][1])(**settings)
+    model = tf.AutoModelForCausalLM.from_pretrained(DATA / family, config=config).double()
+    return model(tokens).logits.detach().float().numpy()
+
+
+def adapted_results(family):
+    config = peft.LoraConfig(
+        r=3, lora_alpha=5, target_modules=ADAPTERS[family], task_type="CAUSAL_LM"
+    )
+    model = peft.get_peft_model(load(DATA / family), config)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data.copy_(torch.randn(parameter.shape) * 0.3)
+    found = {key: value.float() for key, value in peft.get_peft_model_state_dict(model).items()}
+    return {key: value.numpy() for key, value in found.items()} | results(model)
+
+
+def results(model):
     tokens, targets = torch.randint(37, (2, 4, 12))
     targets[0, :5] = -100
     found = {"tokens": tokens, "targets": targets, "logits": model(tokens).logits.detach().float()}
@@ -68,7 +99,12 @@ def main():
             DATA / name, max_shard_size="12KB" if name == "llama" else "1GB"
         )
         (DATA / name / "generation_config.json").unlink()
-        np.savez_compressed(DATA / f"{name}.npz", **results(DATA / name))
+        found = results(load(DATA / name))
+        if name in WINDOWS:
+            found["windowed"] = windowed_logits(name, torch.from_numpy(found["tokens"]))
+        np.savez_compressed(DATA / f"{name}.npz", **found)
+        if name in ADAPTERS:
+            np.savez_compressed(DATA / f"{name}-lora.npz", **adapted_results(name))
 
     letters = "abcdefghijklmnopqrstuvwxyz0123456789 "
     tokenizer = Tokenizer(models.WordLevel({letter: n for n, letter in enumerate(letters)}, " "))

@@ -1,69 +1,19 @@
 """Models from and to Hugging Face folders, against what make_hf_references.py stored."""
 
 import json
-import os
 import shutil
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors
 import safetensors.numpy
+from pretrained import DATA, changed, launch, load, logits_of, reference, run, tensors_in
 
 import shardwright as sw
 from shardwright._generate import pick
 
-DATA = Path(__file__).parent / "data/hf"
-COMMAND = Path(sw.__file__).parent / "bin/shardwright"
 FAMILIES = ["gpt2", "llama", "mistral", "qwen2", "qwen3"]
-OPTIMIZER = sw.optim.AdamW(0.01, (0.9, 0.999), 1e-3, weight_decay=0.1)
 
 pytestmark = pytest.mark.filterwarnings("ignore:the export has no tokenizer")
-
-
-def run(*words, status=0, **env):
-    result = subprocess.run(
-        [COMMAND, *map(str, words)],
-        capture_output=True,
-        text=True,
-        env=os.environ | {"HF_HUB_OFFLINE": "1"} | env,
-    )
-    assert result.returncode == status, result.stderr
-    return result.stdout + result.stderr
-
-
-def load(folder, **options):
-    return sw.models.from_pretrained(folder, **{"batch": 4, "seq": 12} | options)
-
-
-def launch(model):
-    options = {key: getattr(model, key) for key in ("devices", "num_micro_batches", "zero")}
-    return sw.launch(sw.plan(model.loss, OPTIMIZER, clip_norm=1, **options), "cpu")
-
-
-def reference(family):
-    stored = np.load(DATA / f"{family}.npz")
-    return stored, {name: stored[name].astype(np.int32) for name in ("tokens", "targets")}
-
-
-def logits_of(folder, feeds):
-    return sw.forward([load(folder).logits], {"tokens": feeds["tokens"]})[0]
-
-
-def tensors_in(folder):
-    files = folder.glob("*.safetensors")
-    return {
-        key: value for file in files for key, value in safetensors.deserialize(file.read_bytes())
-    }
-
-
-def changed(family, tmp_path, without=(), **settings):
-    folder = shutil.copytree(DATA / family, tmp_path / family, dirs_exist_ok=True)
-    config = json.loads((folder / "config.json").read_text()) | settings
-    config = {key: value for key, value in config.items() if key not in without}
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -233,8 +183,7 @@ def test_draws_follow_the_odds_within_the_top():
         ("llama", {"mlp_bias": False}, "no place"),
         ("llama", {"tie_word_embeddings": False}, 'no tensor "lm_head.weight"'),
         ("llama", {"intermediate_size": 20}, r"config.json makes it floats of shape \[20, 24\]"),
-        ("mistral", {"sliding_window": 8}, "sliding_window of 8"),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 8}, "sliding_window of 8"),
+        ("gpt2", {"resid_pdrop": 1}, "resid_pdrop"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"n_positions": 8}, "8 positions"),
     ],
@@ -244,9 +193,60 @@ def test_a_setting_that_is_lacking_or_wrong_is_named(family, settings, message, 
         load(changed(family, tmp_path, **settings))
 
 
-def test_dropout_is_named_in_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="resid_pdrop"):
-        load(changed("gpt2", tmp_path, resid_pdrop=0.1))
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("mistral", {"sliding_window": 5}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}),
+    ],
+)
+def test_a_sliding_window(family, settings, tmp_path):
+    stored, feeds = reference(family)
+    model = load(changed(family, tmp_path, ["layer_types"], **settings), parallel="dp=2,tp=2")
+    (logits,) = sw.forward([model.logits], {"tokens": feeds["tokens"]}, devices=4)
+    np.testing.assert_allclose(logits, stored["windowed"], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "key"),
+    [("gpt2", "attn_pdrop"), ("gpt2", "embd_pdrop"), ("gpt2", "resid_pdrop"),
+     ("llama", "attention_dropout")],
+)  # fmt: skip
+def test_dropout_acts_in_training_alone(family, key, tmp_path):
+    stored, feeds = reference(family)
+    folder, plain = changed(family, tmp_path, **{key: 0.3}), stored["steps"][0][0]
+    with launch(load(folder)) as job:
+        assert job.evaluate(feeds)[0] == pytest.approx(plain, 1e-5)
+        assert job.step(feeds).loss != pytest.approx(plain, 1e-4)
+    assert load(folder, dropout=0).graph.primitives("*dropout") == []
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mistral"])
+@pytest.mark.parametrize("dropout", [0, 0.2])
+def test_packing_adapters_and_dropout_match_one_device(family, dropout, tmp_path):
+    _, feeds = reference(family)
+    feeds["positions"] = (np.arange(12) % [[5], [12], [1], [7]]).astype(np.int32)
+    folder = changed(family, tmp_path, sliding_window=4)
+    options = {"packed": True, "dropout": dropout, "lora": sw.LoRA(2, dropout=dropout)}
+    for parallel in ["dp=2,pp=2,zero=3,recompute=full", "tp=3,sp=1", "cp=2,num_micro_batches=2"]:
+        model = load(folder, parallel=parallel, **options)
+        fixed = {key: getattr(model, key) for key in ("devices", "num_micro_batches", "zero")}
+        assert sw.plan(model.loss, sw.optim.SGD(0.5), **fixed).verify(feeds)
+    searched = sw.plan(load(folder, **options).loss, sw.optim.SGD(0.5), devices=4, mode="auto")
+    assert searched.verify(feeds)
+
+
+def test_a_plan_that_was_saved_without_dropout_serves_with_it(tmp_path):
+    model = load(DATA / "gpt2", parallel="tp=3,pp=2")
+    saved = sw.plan(model.loss, sw.optim.SGD(0.1), devices=6)
+    saved.save(tmp_path / "plan")
+    loaded = sw.load_plan(
+        tmp_path / "plan", load(DATA / "gpt2", dropout=0.1).loss, sw.optim.SGD(0.1)
+    )
+    for rank in range(6):
+        for name in ("blocks.0.attn.qkv.weight", "blocks.1.mlp.down.weight"):
+            assert loaded.boxes(name, rank) == saved.boxes(name, rank)
+    assert loaded.verify(reference("gpt2")[1])
 
 
 def test_damaged_and_unsafe_files_are_refused(tmp_path):

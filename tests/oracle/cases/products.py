@@ -17,6 +17,12 @@ def attention(q, k, v, mask=None, **options):
     return sdpa(*swapped, mask, enable_gqa=True, **options).transpose(1, 2)
 
 
+def packed_attention(q, k, v, starts):
+    at = torch.arange(q.shape[1])
+    seen = (at <= at[:, None]) & (at >= starts[..., None].minimum(at[:, None]))
+    return attention(q, k, v, seen[:, None])
+
+
 def rotary(x, cos, sin):
     a, b = x.chunk(2, -1)
     cos, sin = cos[:, None], sin[:, None]
@@ -74,5 +80,12 @@ CASES = [
         "scaled_dot_product_attention",
         *qkv(2, 2, 3, 3),
         is_causal=True,
+    ),
+    case(packed_attention, "packed_attention", *qkv(7, 7, 4, 2), whole(2, 7, low=-2, high=9)),
+    case(
+        packed_attention,
+        Class("PackedAttention"),
+        *qkv(70, 70, 1, 1),
+        torch.stack([torch.arange(70) // 37 * 37, torch.arange(70) - 4]).int(),
     ),
 ]

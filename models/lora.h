@@ -1,0 +1,31 @@
+// Low-rank adapters, as a rewrite of a graph.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "models/language_model.h"
+
+namespace shardwright {
+
+// A product x W becomes x W + dropout(x) A B * alpha / rank. For "up.weight", the new parameters
+// are "up.lora_a", [inputs, rank], and "up.lora_b", [rank, outputs], which starts at zero.
+struct Lora {
+  int64_t rank = 8;
+  double alpha = 0;  // 0 for twice the rank.
+  double dropout = 0;
+  // Shell patterns for the ends of the weights' names, such as "attn.q". By default, every
+  // trainable matrix that is used only as the right side of products.
+  std::vector<std::string> targets = {};
+
+  double alpha_or_default() const { return alpha != 0 ? alpha : 2 * static_cast<double>(rank); }
+};
+
+// The same tensors in a new graph, whose other parameters are frozen. It shares the old one's
+// marks. A target that matches no such matrix is a ValueError.
+std::vector<Tensor> add_lora(const std::vector<Tensor>& tensors, const Lora& lora);
+
+// The default leaves out the head, and a target may also be a name in `transformers`, as "q_proj".
+models::LanguageModel add_lora(const models::LanguageModel& model, const Lora& lora);
+
+}  // namespace shardwright

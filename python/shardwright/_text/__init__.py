@@ -1,0 +1,1 @@
+"""Between text and tokens: what `prepare` and `generate` are made of."""
