@@ -37,7 +37,8 @@ endif()
 
 # What `make` builds: all that can be installed.
 add_custom_target(command)
-foreach(target shardwright shardwright_shared shardwright_cuda shardwright_nccl shardwright_python)
+foreach(target shardwright shardwright_shared shardwright_cuda shardwright_cusolver shardwright_nccl
+    shardwright_python)
   if(TARGET ${target})
     add_dependencies(command ${target})
   endif()

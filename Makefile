@@ -9,7 +9,7 @@ SITE_PACKAGES := .venv/bin/python -c 'import sysconfig; print(sysconfig.get_path
 GPUS = $(if $(wildcard build/lib/libshardwright_cuda.so),$(shell nvidia-smi -L 2>/dev/null | grep -c ^GPU),0)
 DEMO_DEVICES ?= $(if $(filter 1,$(GPUS)),1,2)
 
-.PHONY: command demo test lint bundle bench bench-operations bench-planning bench-fine-tune docs everything configure packages test-programs clean
+.PHONY: command demo test lint bundle bench bench-operations bench-planning bench-fine-tune bench-extending docs everything configure packages test-programs clean
 .NOTPARALLEL:
 
 command: configure
@@ -42,6 +42,9 @@ bench-operations: everything .venv/test-installed test-programs
 bench-fine-tune: everything .venv/bench-installed
 	.venv/bin/python bench/fine_tune.py $(ARGS)
 	$(if $(ARGS),,.venv/bin/python bench/prepare.py)
+
+bench-extending: everything .venv/bench-installed
+	.venv/bin/python bench/extending.py $(ARGS)
 
 bench-planning: command
 	.venv/bin/python bench/planning.py $(ARGS)

@@ -7,7 +7,7 @@ source_folder=$(cd "$(dirname "$0")/.." && pwd)
 cd "$1"
 limit=$((50 << 20))
 # The host has its own C library, and NVIDIA's go with its driver.
-host_libraries='^(ld-linux.*|lib(c|m|mvec|dl|rt|pthread|resolv|util)\.so.*|lib(cu(da|dart|blas|dnn)|nv|nccl).*)$'
+host_libraries='^(ld-linux.*|lib(c|m|mvec|dl|rt|pthread|resolv|util)\.so.*|lib(cu(da|dart|blas|dnn|solver|sparse)|nv|nccl).*)$'
 
 root=bundle/shardwright
 rm -rf bundle bundle.tar.xz

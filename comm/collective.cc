@@ -141,6 +141,8 @@ void fold(DType dtype, Combiner combiner, const std::byte* from, std::byte* into
       return fold_by<Combiner::kMax>(dtype, from, into, count);
     case Combiner::kMin:
       return fold_by<Combiner::kMin>(dtype, from, into, count);
+    case Combiner::kCustom:
+      throw Error("a collective has no combining function of a user's");
   }
 }
 

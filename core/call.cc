@@ -86,8 +86,8 @@ View dense_view(int buffer, const TensorType& type) {
 }
 
 std::string describe(CallKind kind) {
-  constexpr std::array kNames = {"generated",      "copy",        "matmul",  "attention",
-                                 "attention_grad", "scatter_add", "transfer"};
+  constexpr std::array kNames = {"generated",   "copy",     "matmul", "attention", "attention_grad",
+                                 "scatter_add", "transfer", "lapack", "native"};
   return kNames.at(static_cast<size_t>(kind));
 }
 

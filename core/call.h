@@ -1,6 +1,7 @@
 // One launch on a device, as data.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -8,6 +9,10 @@
 #include "core/types.h"
 
 namespace shardwright::internal {
+
+namespace codegen {
+struct Nest;
+}  // namespace codegen
 
 // Elements of a buffer. Offset and strides count elements and are never negative. Every buffer
 // starts on a multiple of kBufferAlignment bytes.
@@ -23,8 +28,8 @@ struct View {
 
 constexpr int64_t kBufferAlignment = 256;
 
-// Every kind but kTransfer is a device's to run. No output of such a call is empty, and only
-// kGenerated may have an empty input.
+// Every kind but kTransfer and kNative is a device's to run. No output of such a call is empty, and
+// only kGenerated may have an empty input.
 enum class CallKind : uint8_t {
   // `body`, with one view for each input and each store. It reads `arguments`.
   kGenerated,
@@ -53,6 +58,13 @@ enum class CallKind : uint8_t {
   // Input 0 goes to other ranks and output 0 comes from them; both are dense and may be empty.
   // Attribute "transfer" is its number in the plan.
   kTransfer,
+  // Attribute "routine", on dense float32 or float64 [batch, columns, rows], which LAPACK takes as
+  // it lies, and int32 pivots [batch, n] that count from 1. "potrf": a -> its lower factor.
+  // "getrf": a -> (lu, pivots). "getrs": (b, lu, pivots) -> x. "getri", on a CPU: (lu, pivots) ->
+  // the inverse. A matrix that has no such result is an Error.
+  kLapack,
+  // A plug-in's expansion, on dense operands; see core/ops/custom.h for its attributes.
+  kNative,
 };
 
 struct Call {
@@ -66,6 +78,8 @@ struct Call {
   std::vector<int> arguments;
   // Scratch memory for the length of the call.
   int64_t workspace_bytes = 0;
+  // In place of `body`: the launches that a user has scheduled. No plan holds such a call.
+  std::shared_ptr<const std::vector<codegen::Nest>> nests;
 
   bool operator==(const Call&) const = default;
 };

@@ -2,9 +2,14 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
+#include <bit>
+#include <deque>
 #include <limits>
+#include <mutex>
 
+#include "core/error.h"
 #include "core/promotion.h"
 
 namespace shardwright::internal {
@@ -39,7 +44,69 @@ std::string describe_term(const Term& term) {
   }
 }
 
+bool is_sound(const Reducer& reducer) {
+  const auto& [terms, results, identities] = reducer;
+  const int64_t parts = std::ssize(results);
+  const auto has_type_of_part = [&](const Term& term, int64_t part) {
+    return term.type == identities[part % parts].type;
+  };
+  bool sound = parts >= 1 && parts <= kMaxComponents && std::ssize(identities) == parts;
+  for (int t = 0; sound && t < std::ssize(terms); ++t) {
+    const Term& term = terms[t];
+    const bool is_argument = term.code == Code::kArgument && term.integer >= 0 &&
+                             term.integer < 2 * parts && has_type_of_part(term, term.integer);
+    sound = (is_argument || term.code == Code::kConstant ||
+             (term.code >= Code::kCast && term.code <= Code::kSelect)) &&
+            term.args.size() == arity_of(term.code) &&
+            std::ranges::all_of(term.args, [t](int arg) { return arg >= 0 && arg < t; });
+  }
+  for (int part = 0; sound && part < parts; ++part) {
+    sound = results[part] >= 0 && results[part] < std::ssize(terms) &&
+            has_type_of_part(terms[results[part]], part) && !is_half(identities[part].type) &&
+            identities[part].code == Code::kConstant && identities[part].args.empty();
+  }
+  return sound;
+}
+
+// By their bits, since a NaN does not equal itself.
+bool is_same(Term a, Term b) {
+  const bool same_real = std::bit_cast<uint64_t>(a.real) == std::bit_cast<uint64_t>(b.real);
+  a.real = b.real = 0;
+  return same_real && a == b;
+}
+
 }  // namespace
+
+const Reducer* intern(const Reducer& reducer) {
+  if (!is_sound(reducer)) throw ValueError("a reduction's combining function is malformed");
+  static std::mutex mutex;
+  static auto* const kKnown = new std::deque<Reducer>();
+  const std::lock_guard lock(mutex);
+  const auto found = std::ranges::find_if(*kKnown, [&](const Reducer& known) {
+    return known.results == reducer.results &&
+           std::ranges::equal(known.terms, reducer.terms, is_same) &&
+           std::ranges::equal(known.identities, reducer.identities, is_same);
+  });
+  return found != kKnown->end() ? &*found : &kKnown->emplace_back(reducer);
+}
+
+bool are_siblings(const Term& a, const Term& b) {
+  return a.reducer != nullptr && a.reducer == b.reducer && a.integer == b.integer &&
+         a.args == b.args;
+}
+
+Term sibling_of(Term reduction, size_t component) {
+  if (reduction.reducer == nullptr) return reduction;
+  reduction.component = static_cast<uint8_t>(component);
+  reduction.type = reduction.reducer->identities[component].type;
+  return reduction;
+}
+
+size_t arity_of(Code code) {
+  if (code < Code::kLoad) return 0;
+  if (code <= Code::kNot) return 1;
+  return code <= Code::kOr ? 2 : 3;
+}
 
 std::vector<uint64_t> free_indices(const Compute& compute) {
   std::vector<uint64_t> masks;
@@ -64,6 +131,11 @@ Term identity_of(Combiner combiner, DType type) {
     term.integer = lowest ? lowest_of(type) : static_cast<int64_t>(highest_of(type));
   }
   return term;
+}
+
+Term identity_of(const Term& reduction) {
+  return reduction.reducer != nullptr ? reduction.reducer->identities[reduction.component]
+                                      : identity_of(reduction.combiner, reduction.type);
 }
 
 Code code_of(Combiner combiner) {

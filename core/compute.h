@@ -69,12 +69,15 @@ enum class Code : uint8_t {
   // (key, step, element) -> float64. See core/random.h.
   kUniform,
   kNormal,
-  // Folds its argument over the indices whose bits are set in `integer`, by `combiner`.
+  // Folds its argument over the indices whose bits are set in `integer`, by `combiner`. With a
+  // `reducer` it folds the tuple of its arguments, and is part number `component` of the result.
   kReduce,
 };
 
 // The numbers of some terms. A body is copied often, and this keeps that to one allocation.
 using TermList = absl::InlinedVector<int, 4>;
+
+struct Reducer;
 
 struct Term {
   Code code = Code::kConstant;
@@ -83,9 +86,50 @@ struct Term {
   int64_t integer = 0;
   double real = 0;
   Combiner combiner = Combiner::kSum;
+  uint8_t component = 0;
+  const Reducer* reducer = nullptr;  // Of Combiner::kCustom.
 
   bool operator==(const Term&) const = default;
 };
+
+// An associative and commutative function of two tuples. Its kArgument terms number the parts of
+// the first tuple, and then those of the second.
+struct Reducer {
+  std::vector<Term> terms;
+  TermList results;
+  std::vector<Term> identities;
+
+  // The same terms made by `make`, which gets each with its arguments replaced by what it made.
+  template <typename Value, typename Make>
+  std::vector<Value> apply(const std::vector<Value>& a, const std::vector<Value>& b,
+                           const Make& make) const {
+    std::vector<Value> made;
+    for (const Term& term : terms) {
+      std::vector<Value> args;
+      for (const int arg : term.args) args.push_back(made[arg]);
+      const auto part = static_cast<size_t>(term.integer);
+      made.push_back(term.code != Code::kArgument ? make(term, args)
+                     : part < a.size()            ? a[part]
+                                                  : b[part - a.size()]);
+    }
+    std::vector<Value> parts;
+    for (const int result : results) parts.push_back(made[result]);
+    return parts;
+  }
+};
+
+constexpr size_t kMaxComponents = 16;
+
+// One copy of each reducer, which lives as long as the process. A malformed one is a ValueError.
+const Reducer* intern(const Reducer& reducer);
+
+// Whether two reductions are parts of one tuple.
+bool are_siblings(const Term& a, const Term& b);
+// The part of the same tuple that has this number.
+Term sibling_of(Term reduction, size_t component);
+
+// How many arguments a term takes that is neither a load nor a reduction.
+size_t arity_of(Code code);
 
 // Writes term `value`, which has the output's type, at the subscripts `at`.
 struct Store {
@@ -116,6 +160,8 @@ std::vector<uint64_t> free_indices(const Compute& compute);
 
 // The constant that leaves a value unchanged under `combiner`.
 Term identity_of(Combiner combiner, DType type);
+// What a reduction of no elements gives.
+Term identity_of(const Term& reduction);
 
 // kAdd, kMax or kMin.
 Code code_of(Combiner combiner);

@@ -36,6 +36,8 @@ class Kernel {
   // Before the first launch, if at all: may time several ways to run the call, which leaves junk in
   // its outputs.
   virtual void tune(const Operands& /*operands*/) {}
+  // False if a launch does more than to queue work, so that Device::record may not have it.
+  virtual bool only_queues() const { return true; }
 };
 
 // A compute stream as its vendor's libraries know it.

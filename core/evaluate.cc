@@ -120,13 +120,17 @@ class Evaluator {
     }
     if (const auto known = reduced_.find({&term, place}); known != reduced_.end())
       return known->second;
-    const Term identity = identity_of(term.combiner, term.type);
-    const Term step{.code = code_of(term.combiner), .type = term.type};
-    Scalar total{identity.real, identity.integer};
+    std::vector<Scalar> total;
+    for (size_t part = 0; part < term.args.size(); ++part) {
+      const Term identity = identity_of(sibling_of(term, part));
+      total.push_back({identity.real, identity.integer});
+    }
+    std::vector<Scalar> next(total.size());
     for_each(term.integer, [&] {
-      total = evaluate_operation(step, term.type, {total, value_of(term.args[0])});
+      for (size_t part = 0; part < next.size(); ++part) next[part] = value_of(term.args[part]);
+      total = combine(term, total, next);
     });
-    return reduced_[{&term, place}] = total;
+    return reduced_[{&term, place}] = total[term.component];
   }
 
   Scalar compute(const Term& term) {

@@ -158,10 +158,10 @@ class Reader {
 
   // The planner's own ops trust their attributes, so a file may not name them.
   static const Op& users_op(const std::string& name) {
-    static const std::set<std::string_view> kSources = {"Input",    "Parameter", "Buffer",
-                                                        "Constant", "Full",      "Iota"};
+    static const std::set<std::string_view> kUndocumented = {
+        "Input", "Parameter", "Buffer", "Constant", "Full", "Iota", "Custom"};
     const Op& op = builtin_op(name);
-    if (op.doc_text.empty() && !kSources.contains(name)) {
+    if (op.doc_text.empty() && !kUndocumented.contains(name)) {
       throw ValueError(fmt::format("a graph cannot hold the op {}", name));
     }
     return op;
@@ -192,13 +192,13 @@ class Reader {
     const Op& op = users_op(stored.op());
     std::vector<int> inputs;
     for (const Stored::Result& input : stored.inputs()) inputs.push_back(value_of(input));
+    const Attrs attrs = load_attrs(stored.attrs());
     const Origin origin{.name = stored.name(),
-                        .op = op.name,
+                        .op = shown_name(op, attrs),
                         .location = location_at(item(stored_.files(), stored.file(), "file"),
                                                 static_cast<int>(stored.line())),
                         .key = stored.key()};
-    const auto alone = apply_alone({.op = &op, .attrs = load_attrs(stored.attrs())},
-                                   graph_->types(inputs), origin);
+    const auto alone = apply_alone({.op = &op, .attrs = attrs}, graph_->types(inputs), origin);
     Node node = std::move(alone->nodes.back());
     Types types = alone->types(node.outputs);
     node.inputs = std::move(inputs);

@@ -65,7 +65,7 @@ std::string describe(const Ir& ir) {
     std::vector<std::string> outputs;
     for (int id : node.outputs)
       outputs.push_back(fmt::format("%{}: {}", id, describe(ir.type(id))));
-    text += fmt::format("{} = {}({}{})", fmt::join(outputs, ", "), node.op->name,
+    text += fmt::format("{} = {}({}{})", fmt::join(outputs, ", "), shown_name(*node.op, node.attrs),
                         node.inputs.empty() ? "" : "%", fmt::join(node.inputs, ", %"));
     if (node.marks) {
       if (!node.marks->instance_name.empty()) text += fmt::format(" \"{}\"", name_of(node));

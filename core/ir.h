@@ -30,6 +30,7 @@ struct Origin {
   int stage = -1;
   int round = 0;  // Once stages are blocks of ranks: its turn among the stages of its block.
   bool recompute = false;
+  bool pure = false;  // Its own body is to run, and no library.
   bool kept = false;  // A mark says that it is not to be recomputed.
   // Shared by a forward node, the nodes that it opens into, and the nodes of its gradient.
   int family = -1;

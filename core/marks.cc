@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "core/op.h"
+#include "core/ops/custom.h"
 
 namespace shardwright::internal {
 namespace {
@@ -45,6 +46,9 @@ void freeze(Node& node, const Inherited& layer) {
   static const Marks kNone;
   const Marks& marks = node.marks ? *node.marks : kNone;
   node.origin = origin_of(node);
+  if (const auto chosen = marks.attrs.find(kExpansionAttr);
+      chosen != marks.attrs.end() && chosen->second)
+    node.attrs[kExpansionAttr] = chosen->second.value_or(false);
   node.origin.segment = layer.segment;
   node.origin.recompute = marks.recompute.value_or(layer.segment >= 0) && node.op->assigned.empty();
   node.origin.kept = !marks.recompute.value_or(!layer.kept);

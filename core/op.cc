@@ -11,6 +11,7 @@
 #include "core/catalog.h"
 #include "core/marks.h"
 #include "core/memo.h"
+#include "core/ops/custom.h"
 #include "core/random.h"
 #include "core/rule.h"
 
@@ -116,13 +117,13 @@ void check_assigned(const Ir& ir, const Node& node) {
 }
 
 Origin new_origin(const Ir& ir, const Node& node, Location location) {
-  Origin origin{.op = node.op->name, .location = location};
+  Origin origin{.op = shown_name(*node.op, node.attrs), .location = location};
   if (node.op->is(kSource)) {
     // By name, so that adding a node to a model leaves its first weights as they were.
     origin.name = attr<std::string>(node.attrs, "name");
     origin.key = random_key(ir.seed, origin.name);
   } else {
-    origin.name = fmt::format("{}{}_{}", ir.scope, node.op->name, ir.nodes.size());
+    origin.name = fmt::format("{}{}_{}", ir.scope, origin.op, ir.nodes.size());
     origin.key = random_key(ir.seed, fmt::format("${}", ir.nodes.size()));
   }
   return origin;
@@ -250,6 +251,10 @@ const Op& builtin_op(std::string_view name) {
   const auto found = by_name.find(name);
   if (found == by_name.end()) throw ValueError(fmt::format("there is no op \"{}\"", name));
   return *found->second;
+}
+
+const std::string& shown_name(const Op& op, const Attrs& attrs) {
+  return attrs.contains(kNameAttr) ? attr<std::string>(attrs, kNameAttr) : op.name;
 }
 
 Tensors apply(const std::shared_ptr<Ir>& ir, Node node, Location location) {

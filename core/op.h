@@ -110,6 +110,7 @@ struct Op {
   std::function<Tensors(const Tensors&, const Attrs&)> composite_fn;
   std::function<Types(const Types&, const Attrs&)> types_fn;
   std::function<Rule(const Types&, const Types&)> rule_fn;
+  std::function<Rule(const Types&, const Attrs&)> node_rule_fn;  // From inputs and attributes.
   std::function<Tensors(const Backward&)> gradient_fn;
   int saved = 0;
   std::vector<std::vector<int>> linear_groups;
@@ -126,6 +127,9 @@ struct Op {
 // Every op of the library, and one of them by name. An unknown name is a ValueError.
 const std::vector<Op>& builtin_ops();
 const Op& builtin_op(std::string_view name);
+
+// The op's name, or that which a user gave to an op of their own.
+const std::string& shown_name(const Op& op, const Attrs& attrs);
 
 // Adds a node to `ir` and returns all its outputs. `node` needs only its op, attributes and inputs.
 // Inputs that the op does not accept are a ValueError or a TypeError.

@@ -7,6 +7,7 @@
 #include "core/ops/elementwise.h"
 #include "core/ops/experts.h"
 #include "core/ops/layers.h"
+#include "core/ops/linalg.h"
 #include "core/ops/products.h"
 #include "core/ops/reductions.h"
 #include "core/ops/structure.h"

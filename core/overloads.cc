@@ -272,8 +272,9 @@ bool accepts(const Callable& function, const Arguments& arguments) {
 }
 
 Tensors apply(const Primitive& primitive, const Arguments& arguments) {
-  const Op& op = builtin_op(primitive.name());
-  const Callable instance{op.name + "()", {{&op, inputs_and_settings(op, Kind::kOperand)}}};
+  const Op& op = PrimitiveAccess::op(primitive);
+  const Callable instance{primitive.name() + "()",
+                          {{&op, inputs_and_settings(op, Kind::kOperand)}}};
   const Overload& overload = instance.overloads[0];
   const Match match(overload, arguments, Absent::kUnset);
   if (!match.fits()) refuse(instance, arguments, {match.misfit()});

@@ -6,6 +6,7 @@
 
 #include "core/marks.h"
 #include "core/op.h"
+#include "core/ops/custom.h"
 #include "core/promotion.h"
 #include "core/settings.h"
 
@@ -74,6 +75,17 @@ std::optional<Attr> trailing_number(const internal::Op& op, const std::vector<Op
   return as_number(inputs.back());
 }
 
+std::string trace(const Primitive& primitive, const internal::Tracer& tracer,
+                  const internal::Types& inputs, Location at) {
+  try {
+    return tracer(inputs);
+  } catch (const ValueError& error) {
+    throw ValueError(title(primitive, at) + ": " + error.what());
+  } catch (const TypeError& error) {
+    throw TypeError(title(primitive, at) + ": " + error.what());
+  }
+}
+
 }  // namespace
 
 Primitive::Primitive(std::string_view op, Attrs attrs)
@@ -81,7 +93,7 @@ Primitive::Primitive(std::string_view op, Attrs attrs)
       attrs_(std::move(attrs)),
       marks_(std::make_shared<internal::Marks>()) {}
 
-const std::string& Primitive::name() const { return op_->name; }
+const std::string& Primitive::name() const { return internal::shown_name(*op_, attrs_); }
 const std::string& Primitive::instance_name() const { return marks_->instance_name; }
 const Strategy& Primitive::in_strategy() const { return marks_->in_strategy; }
 const Strategy& Primitive::out_strategy() const { return marks_->out_strategy; }
@@ -109,6 +121,12 @@ Primitive Primitive::set_stage(int stage) const {
 
 Primitive Primitive::recompute(bool mode) const {
   marks_->recompute = mode;
+  return *this;
+}
+
+Primitive Primitive::set_expansion(const std::string& name) const {
+  internal::check_user_name(name);
+  marks_->attrs[internal::kExpansionAttr] = name;
   return *this;
 }
 
@@ -164,6 +182,10 @@ Attrs Primitive::attrs() const {
     if (value) all.emplace(name, *value);
   }
   all.insert(op_->defaults.begin(), op_->defaults.end());
+  if (attrs_.contains(internal::kNameAttr)) {
+    for (const char* own : {internal::kNameAttr, internal::kDefinitionAttr, "dtype"})
+      all.erase(own);
+  }
   return all;
 }
 
@@ -205,6 +227,8 @@ std::vector<Tensor> Primitive::apply(const std::vector<Operand>& inputs) const {
     node.inputs.push_back(number ? add_number(ir, *number, dtype, input.location)
                                  : TensorAccess::value(std::get<Tensor>(input.value)));
   }
+  if (tracer_)
+    node.attrs[internal::kDefinitionAttr] = trace(*this, *tracer_, ir->types(node.inputs), at);
   std::vector<Tensor> outputs = internal::apply(ir, std::move(node), at);
   outputs.resize(outputs.size() - op_->saved);
   return outputs;

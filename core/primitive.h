@@ -16,6 +16,8 @@ namespace internal {
 struct Marks;
 struct Op;
 struct PrimitiveAccess;
+// Gives the definition of a user's op for the inputs of one node.
+using Tracer = std::function<std::string(const std::vector<TensorType>&)>;
 }  // namespace internal
 
 // Given a primitive's inputs: the tensor that can stand for its result, if there is one.
@@ -34,6 +36,8 @@ class Primitive {
   Primitive set_stage(int stage) const;
   // Computes the result again in the backward pass, with the same bits, instead of keeping it.
   Primitive recompute(bool mode = true) const;
+  // Chooses how its library runs it, as "pure". The planner refuses one that does not apply.
+  Primitive set_expansion(const std::string& name) const;
   // Names it in plans and errors, and for Graph::primitives.
   Primitive set_prim_instance_name(std::string name) const;
   // Names its inputs and outputs in plans and errors.
@@ -79,6 +83,7 @@ class Primitive {
   const internal::Op* op_;
   Attrs attrs_;
   std::shared_ptr<internal::Marks> marks_;
+  std::shared_ptr<const internal::Tracer> tracer_;
 };
 
 namespace internal {
@@ -92,6 +97,11 @@ struct PrimitiveAccess {
   static void override_check_elim(const Primitive& primitive, CheckElim function) {
     primitive.override_check_elim(std::move(function));
   }
+  static Primitive traced(Primitive primitive, Tracer tracer) {
+    primitive.tracer_ = std::make_shared<const Tracer>(std::move(tracer));
+    return primitive;
+  }
+  static const Op& op(const Primitive& primitive) { return *primitive.op_; }
   // The op's own answer, whatever a subclass says.
   static std::optional<Tensor> builtin_check_elim(const Primitive& primitive,
                                                   const std::vector<Tensor>& inputs);

@@ -1,6 +1,8 @@
 #include "core/rule.h"
 
+#include <algorithm>
 #include <numeric>
+#include <set>
 
 #include "core/op.h"
 
@@ -110,11 +112,38 @@ class DimClasses {
   std::vector<int> parent_;
 };
 
+// The classes that one kernel could not be given just a part of.
+std::set<int> whole_classes(const Ir& ir, const DimClasses& classes) {
+  std::set<int> whole;
+  for (const Node& part : ir.nodes) {
+    if (part.inputs.empty()) continue;
+    Rule rule = rule_of(ir, part);
+    std::vector<bool> used(part.body->terms.size());
+    for (const Term& term : part.body->terms) {
+      for (const int arg : term.args) used[arg] = true;
+    }
+    for (const Store& store : part.body->stores) used[store.value] = true;
+    for (size_t t = 0; t < used.size(); ++t) {
+      const Term& term = part.body->terms[t];
+      if (used[t] && term.code == Code::kPosition) rule.indices[term.integer].cuttable = false;
+    }
+    const auto visit = [&](int value, const Rule::Dims& dims) {
+      for (size_t d = 0; d < dims.size(); ++d) {
+        if (!rule.indices[dims[d][0]].cuttable || std::ranges::count(rule.outputs[0], dims[d]) == 0)
+          whole.insert(classes.find(value, d));
+      }
+    };
+    for (size_t k = 0; k < part.inputs.size(); ++k) visit(part.inputs[k], rule.inputs[k]);
+    for (size_t k = 0; k < part.outputs.size(); ++k) visit(part.outputs[k], rule.outputs[k]);
+  }
+  return whole;
+}
+
 // A composite's rule says only which dimensions go together; its parts decide how a cut is run.
-Rule rule_of_composite(const Node& node, const Types& inputs) {
-  const Opened opened = open_alone(*node.op, inputs, node.attrs);
+Rule rule_of_composite(const Opened& opened, size_t inputs, bool is_one_kernel) {
   DimClasses classes(*opened.ir);
   for (const Node& part : opened.ir->nodes) classes.join(part, rule_of(*opened.ir, part));
+  const std::set<int> whole = is_one_kernel ? whole_classes(*opened.ir, classes) : std::set<int>();
   Rule rule;
   std::map<int, int> index_of_class;
   const auto dims = [&](int value) {
@@ -122,21 +151,37 @@ Rule rule_of_composite(const Node& node, const Types& inputs) {
     const Shape& shape = opened.ir->type(value).shape;
     for (size_t d = 0; d < shape.size(); ++d) {
       const auto [entry, is_new] = index_of_class.try_emplace(classes.find(value, d));
-      if (is_new) entry->second = rule.add(shape[d]);
+      if (is_new) entry->second = rule.add(shape[d], !whole.contains(entry->first));
       result.push_back({entry->second});
     }
     return result;
   };
-  for (int value = 0; value < std::ssize(inputs); ++value) rule.inputs.push_back(dims(value));
+  for (int value = 0; value < inputs; ++value) rule.inputs.push_back(dims(value));
   for (int value : opened.outputs) rule.outputs.push_back(dims(value));
   return rule;
 }
 
 }  // namespace
 
+Rule rule_of_whole(const Opened& opened, size_t inputs) {
+  Rule rule = rule_of_composite(opened, inputs, true);
+  for (int index = 0; index < std::ssize(rule.indices); ++index) {
+    const auto count = [&](const Rule::Dims& dims) {
+      return std::ranges::count(dims, std::vector{index});
+    };
+    rule.indices[index].cuttable &=
+        std::ranges::all_of(rule.outputs,
+                            [&](const Rule::Dims& dims) { return count(dims) == 1; }) &&
+        std::ranges::all_of(rule.inputs, [&](const Rule::Dims& dims) { return count(dims) <= 1; });
+  }
+  return rule;
+}
+
 Rule rule_of(const Ir& ir, const Node& node) {
   const Types inputs = ir.types(node.inputs);
-  if (node.op->opens() && !node.op->rule_fn) return rule_of_composite(node, inputs);
+  if (node.op->node_rule_fn) return node.op->node_rule_fn(inputs, node.attrs);
+  if (node.op->opens() && !node.op->rule_fn)
+    return rule_of_composite(open_alone(*node.op, inputs, node.attrs), inputs.size(), false);
   const Types outputs = ir.types(node.outputs);
   return node.op->rule_fn ? node.op->rule_fn(inputs, outputs)
                           : rule_of_body(*node.body, inputs, outputs);

@@ -30,4 +30,9 @@ struct Rule {
 // From the node's body, from what its op states, or from the ops that it is composed of.
 Rule rule_of(const Ir& ir, const Node& node);
 
+struct Opened;
+// That of a composition which runs as one kernel on each shard. An index can be cut only if no part
+// reduces it, or reads its position or across it.
+Rule rule_of_whole(const Opened& opened, size_t inputs);
+
 }  // namespace shardwright::internal

@@ -224,4 +224,16 @@ Scalar evaluate_operation(const Term& term, DType argument_type,
   }
 }
 
+std::vector<Scalar> combine(const Term& reduction, const std::vector<Scalar>& a,
+                            const std::vector<Scalar>& b) {
+  const Reducer* reducer = reduction.reducer;
+  if (reducer == nullptr)
+    return {arithmetic(code_of(reduction.combiner), reduction.type, a[0], b[0])};
+  return reducer->apply(a, b, [&](const Term& term, std::vector<Scalar> args) {
+    if (args.empty()) return Scalar{term.real, term.integer};
+    args.resize(3);
+    return evaluate_operation(term, reducer->terms[term.args[0]].type, {args[0], args[1], args[2]});
+  });
+}
+
 }  // namespace shardwright::internal

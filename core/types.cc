@@ -59,7 +59,7 @@ std::string describe(const TensorType& type) {
 }
 
 std::string describe(Combiner combiner) {
-  constexpr std::array kNames = {"sum", "max", "min"};
+  constexpr std::array kNames = {"sum", "max", "min", "custom"};
   return kNames.at(static_cast<size_t>(combiner));
 }
 
@@ -74,7 +74,9 @@ std::string describe(const Attrs& attrs) {
     }
   };
   std::vector<std::string> parts;
-  for (const auto& [name, value] : attrs) parts.push_back(name + "=" + std::visit(text, value));
+  for (const auto& [name, value] : attrs) {
+    if (name != kDefinitionAttr) parts.push_back(name + "=" + std::visit(text, value));
+  }
   return fmt::format("{}", fmt::join(parts, ", "));
 }
 

@@ -79,8 +79,11 @@ struct TensorType {
   bool operator==(const TensorType&) const = default;
 };
 
-// How partial results become one.
-enum class Combiner : uint8_t { kSum, kMax, kMin };
+// How partial results become one. No collective takes kCustom, which is a reduction's own function.
+enum class Combiner : uint8_t { kSum, kMax, kMin, kCustom };
+
+// The attribute that holds the expressions of a user's op, as bytes.
+inline constexpr const char* kDefinitionAttr = "$definition";
 
 // "float32[2, 3]", "sum".
 std::string describe(const TensorType& type);

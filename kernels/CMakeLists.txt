@@ -7,7 +7,7 @@ find_library(XXHASH_LIBRARY xxhash REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cc */*.cc)
 list(FILTER sources EXCLUDE REGEX "/cuda/[^/]*$")
 shardwright_library(kernels SOURCES ${sources}
-  USES shardwright_core ${OPENBLAS_LIBRARY} ${XXHASH_LIBRARY} ${CMAKE_DL_LIBS})
+  USES shardwright_core ${LAPACKE_LIBRARY} ${OPENBLAS_LIBRARY} ${XXHASH_LIBRARY} ${CMAKE_DL_LIBS})
 target_include_directories(shardwright_kernels SYSTEM PRIVATE ${OPENBLAS_INCLUDE_DIR})
 
 # Its loops become vector code only with these, in any build type. None changes a NaN's fate.

@@ -10,6 +10,7 @@ set_source_files_properties(rpc/wire.cc PROPERTIES
 
 file(GLOB command_sources CONFIGURE_DEPENDS command/*.cc)
 add_executable(shardwright ${command_sources})
+# The shared library comes first, so that the command and its plug-ins have one registry.
 target_link_libraries(shardwright PRIVATE
-  shardwright_launcher shardwright_models CLI11::CLI11 PkgConfig::TOML)
+  shardwright_shared shardwright_launcher shardwright_models CLI11::CLI11 PkgConfig::TOML)
 target_precompile_headers(shardwright PRIVATE ${standard_headers})

@@ -4,6 +4,7 @@
 
 #include "core/array.h"
 #include "core/error.h"
+#include "core/ops/custom.h"
 #include "core/promotion.h"
 #include "parallel/check.h"
 #include "parallel/factors.h"
@@ -50,6 +51,7 @@ void check_layout(const PlanData& plan, const TensorLayout& layout) {
     }
   }
   require(count <= static_cast<double>(kMaxElements), "a tensor is too large");
+  require(layout.combiner != Combiner::kCustom, "a collective has no such combiner");
   check_axes(plan, joined(cut_axes(layout), layout.partial));
 }
 
@@ -67,11 +69,16 @@ void check_view(const Program& program, const View& view, std::string_view name)
           "a view reaches past its buffer", name);
 }
 
-size_t arity_of(const Call& call, const Term& term) {
-  if (term.code == Code::kLoad) return call.inputs[term.integer].shape.size();
-  if (term.code < Code::kLoad) return 0;
-  if (term.code <= Code::kNot || term.code == Code::kReduce) return 1;
-  return term.code <= Code::kOr ? 2 : 3;
+bool has_its_arguments(const Call& call, const Term& term) {
+  const size_t count = term.args.size();
+  if ((term.combiner == Combiner::kCustom) != (term.reducer != nullptr)) return false;
+  if (term.reducer != nullptr) {
+    return term.code == Code::kReduce && count == term.reducer->results.size() &&
+           term.component < count && term.type == identity_of(term).type;
+  }
+  if (term.code == Code::kReduce) return count == 1 && term.component == 0;
+  return count ==
+         (term.code == Code::kLoad ? call.inputs[term.integer].shape.size() : arity_of(term.code));
 }
 
 void check_body(const Call& call) {
@@ -88,7 +95,7 @@ void check_body(const Call& call) {
             (term.code != Code::kArgument || within(term.integer, call.arguments)) &&
             (term.code != Code::kLoad || within(term.integer, call.inputs)) &&
             (term.code != Code::kReduce || term.integer >> body.extents.size() == 0) &&
-            term.args.size() == arity_of(call, term);
+            has_its_arguments(call, term);
   }
   for (size_t k = 0; sound && k < body.stores.size(); ++k) {
     const Store& store = body.stores[k];
@@ -115,6 +122,29 @@ bool has_operands(const Call& call, const std::vector<size_t>& inputs,
                     has_ndim);
 }
 
+bool fits_its_routine(const Call& call) {
+  if (!has_attr<std::string>(call, "routine") || call.outputs.empty()) return false;
+  const View& result = call.outputs[0];
+  if (result.shape.size() != 3 || !is_float(result.dtype) || is_half(result.dtype)) return false;
+  const int64_t batch = result.shape[0];
+  const int64_t n = result.shape[2];
+  const TensorType square{result.dtype, {batch, n, n}};
+  const TensorType pivots{DType::kInt32, {batch, n}};
+  const auto are = [](const std::vector<View>& views, const std::vector<TensorType>& types) {
+    return std::ranges::equal(views, types, [](const View& view, const TensorType& type) {
+      return view.dtype == type.dtype && view.shape == type.shape &&
+             view.strides == dense_strides(type.shape);
+    });
+  };
+  const auto& routine = attr<std::string>(call.attrs, "routine");
+  const TensorType sides{result.dtype, result.shape};
+  if (routine == "potrf") return are(call.inputs, {square}) && are(call.outputs, {square});
+  if (routine == "getrf") return are(call.inputs, {square}) && are(call.outputs, {square, pivots});
+  if (routine == "getri") return are(call.inputs, {square, pivots}) && are(call.outputs, {square});
+  return routine == "getrs" && are(call.inputs, {sides, square, pivots}) &&
+         are(call.outputs, {sides});
+}
+
 bool fits_its_kind(const PlanData& plan, const Call& call) {
   const bool attends = has_attr<bool>(call, "causal") && has_attr<double>(call, "scale");
   const size_t mask = plan.device == DeviceKind::kCuda ? 4 : 2;
@@ -134,6 +164,11 @@ bool fits_its_kind(const PlanData& plan, const Call& call) {
                          has_operands(call, {4, 4, 4, 4, 3, 4, mask}, {4, 4, 4}));
     case CallKind::kScatterAdd:
       return has_operands(call, {1, 2}, {2});
+    case CallKind::kLapack:
+      return fits_its_routine(call);
+    case CallKind::kNative:
+      return has_attr<std::string>(call, kLibraryAttr) && has_attr<std::string>(call, kNameAttr) &&
+             has_attr<std::string>(call, kExpansionAttr);
     case CallKind::kTransfer:
       break;
   }
@@ -143,7 +178,7 @@ bool fits_its_kind(const PlanData& plan, const Call& call) {
 
 // Whether a call whose operands fit its kind has types that the device's library takes.
 bool has_library_types(const Call& call, DeviceKind device) {
-  if (call.kind == CallKind::kGenerated || call.kind == CallKind::kTransfer) return true;
+  if (call.kind == CallKind::kGenerated || call.kind >= CallKind::kTransfer) return true;
   const DType first = call.inputs[0].dtype;
   const DType result = call.outputs[0].dtype;
   if (call.kind == CallKind::kCopy) return first == result;

@@ -118,12 +118,14 @@ class TaskLocaliser {
   void add(const SpreadNode& spread_node) {
     const Node& whole = spread_node.node;
     // An expansion reads the attributes only of a node that has no body.
-    Node node{
-        .op = whole.op,
-        .attrs = whole.body ? Attrs() : whole.attrs,
-        .inputs = whole.inputs,
-        .body = whole.body,
-        .origin = {.name = whole.origin.name, .op = whole.origin.op, .role = whole.origin.role}};
+    Node node{.op = whole.op,
+              .attrs = whole.body ? Attrs() : whole.attrs,
+              .inputs = whole.inputs,
+              .body = whole.body,
+              .origin = {.name = whole.origin.name,
+                         .op = whole.origin.op,
+                         .role = whole.origin.role,
+                         .pure = whole.origin.pure}};
     for (int& input : node.inputs) input = local_.at(input);
     Types types;
     for (int output : whole.outputs) types.push_back(type_of(output));

@@ -219,8 +219,11 @@ class Partitioner {
       TensorLayout& layout = layouts.emplace_back(layout_of(output));
       layout.partial = as_set(joined(joined(layout.partial, flow.devices), flow.time));
     }
-    const std::vector<int> made = builder_.add(std::move(node), assignment_[n].cut, dtypes, layouts,
-                                               is_free(ir_, ir_.nodes[n]));
+    const Cut& cut = assignment_[n].cut;
+    const std::vector<int> made =
+        layouts[0].combiner == Combiner::kCustom
+            ? builder_.add_custom(std::move(node), cut, dtypes, layouts[0])
+            : builder_.add(std::move(node), cut, dtypes, layouts, is_free(ir_, ir_.nodes[n]));
     if (assignment_[n].shard.of == ZeroShard::Of::kWeight) builder_.move_to_prologue(made[0]);
     for (size_t k = 0; k < made.size(); ++k) made_[outputs[k]] = made[k];
     if (ir_.nodes[n].op->is(kContraction)) reduce_at_once(ir_.nodes[n], layouts[0]);

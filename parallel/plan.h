@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <iosfwd>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -57,6 +58,8 @@ struct PlanOptions {
   int64_t memory = 0;
   // What kAuto may not choose. Any choice above that is not its default is fixed too.
   Degrees fixed = {};
+  // For a library, the expansion that its nodes take unless they are marked, as {"blas", "pure"}.
+  std::map<std::string, std::string> expansions = {};
 };
 
 struct CollectiveInfo {

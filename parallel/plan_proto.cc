@@ -25,24 +25,6 @@ struct Codec {
     return values;
   }
 
-  static void store(const Term& term, proto::Term* to) {
-    const auto& [code, type, args, integer, real, combiner] = term;
-    to->set_code(kStoredCodes.store(code));
-    to->set_type(kStoredDTypes.store(type));
-    store_numbers(args, to->mutable_args());
-    to->set_integer(integer);
-    to->set_real(real);
-    to->set_combiner(kStoredCombiners.store(combiner));
-  }
-  static Term load(const proto::Term& from) {
-    return {kStoredCodes.load(from.code()),
-            kStoredDTypes.load(from.type()),
-            TermList(from.args().begin(), from.args().end()),
-            from.integer(),
-            from.real(),
-            kStoredCombiners.load(from.combiner())};
-  }
-
   static void store(const Store& write, proto::Store* to) {
     const auto& [at, value] = write;
     store_numbers(at, to->mutable_at());
@@ -66,7 +48,8 @@ struct Codec {
   }
 
   static void store(const Call& call, proto::Call* to) {
-    const auto& [kind, name, attrs, inputs, outputs, body, arguments, workspace_bytes] = call;
+    const auto& [kind, name, attrs, inputs, outputs, body, arguments, workspace_bytes, nests] =
+        call;
     const auto& [extents, terms, stores] = body;
     to->set_kind(kStoredCalls.store(kind));
     to->set_name(name);
@@ -74,21 +57,21 @@ struct Codec {
     store(inputs, to->mutable_inputs());
     store(outputs, to->mutable_outputs());
     store_numbers(extents, to->mutable_extents());
-    store(terms, to->mutable_terms());
+    store_terms(terms, to->mutable_terms());
     store(stores, to->mutable_stores());
     store_numbers(arguments, to->mutable_arguments());
     to->set_workspace_bytes(workspace_bytes);
   }
   static Call load(const proto::Call& from) {
-    return {kStoredCalls.load(from.kind()),
-            from.name(),
-            load_attrs(from.attrs()),
-            load_all<View>(from.inputs()),
-            load_all<View>(from.outputs()),
-            {load_numbers(from.extents()), load_all<Term>(from.terms()),
-             load_all<Store>(from.stores())},
-            load_numbers(from.arguments()),
-            from.workspace_bytes()};
+    return {
+        kStoredCalls.load(from.kind()),
+        from.name(),
+        load_attrs(from.attrs()),
+        load_all<View>(from.inputs()),
+        load_all<View>(from.outputs()),
+        {load_numbers(from.extents()), load_terms(from.terms()), load_all<Store>(from.stores())},
+        load_numbers(from.arguments()),
+        from.workspace_bytes()};
   }
 
   static void store(const Axis& axis, proto::Axis* to) {

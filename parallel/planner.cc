@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/marks.h"
+#include "core/passes/expansions.h"
 #include "core/passes/passes.h"
 #include "parallel/cheap_values.h"
 #include "parallel/loss_gradient.h"
@@ -64,6 +65,9 @@ class Planner {
     planned_.warnings.insert(planned_.warnings.end(), pinned.warnings.begin(),
                              pinned.warnings.end());
     advance(std::move(pinned.graph));
+    expansions_ = choose_expansions(*ir_, options_.device, options_.precision, options_.expansions);
+    planned_.warnings.insert(planned_.warnings.end(), expansions_.warnings.begin(),
+                             expansions_.warnings.end());
     open(Opening::kProducts);
     advance(apply_precision(std::move(*ir_), options_.precision));
     if (options_.optimizer) {
@@ -209,13 +213,16 @@ class Planner {
         if (folded_[planned_.graph->values[output].node]) continue;
         const bool marked = obeys && node.marks && !node.marks->in_strategy.empty();
         planned_.decisions.push_back(
-            {planned_.graph->values[output].node, node.origin.name, node.op->name, stage, layout,
-             node.origin.recompute,
+            {planned_.graph->values[output].node, node.origin.name,
+             shown_name(*node.op, node.attrs), stage, layout, node.origin.recompute,
              marked && node.marks->searched
                  ? "searched"
                  : explain(marked ? Reason::kMarked : assignment[n].reason),
              node.marks ? describe(*node.marks) : ""});
         if (node.stand_in.value_or(-1) >= 0) planned_.decisions.back().reason += ", folded";
+        if (const auto chosen = expansions_.by_node.find(node.origin.name);
+            chosen != expansions_.by_node.end())
+          planned_.decisions.back().reason += ", runs as " + chosen->second;
       }
     }
   }
@@ -241,6 +248,7 @@ class Planner {
   std::vector<SpreadPort> results_;
   std::vector<Write> writes_;  // Those that have no Store yet.
   std::vector<bool> folded_;   // For each of the user's nodes.
+  ExpansionChoices expansions_;
 };
 
 }  // namespace

@@ -26,6 +26,11 @@ class SpreadBuilder {
   std::vector<int> add(Node node, Cut cut, const std::vector<DType>& dtypes,
                        const std::vector<TensorLayout>& layouts, bool free = false);
 
+  // The same for a reduction that is cut and has a combining function of its own. Its partial
+  // results are gathered, and then combined where they arrive.
+  std::vector<int> add_custom(Node node, Cut cut, const std::vector<DType>& dtypes,
+                              const TensorLayout& layout);
+
   // An input in one layout, which each rank reads for itself.
   int feed(const std::string& name, DType dtype, const TensorLayout& layout, int stage);
   void add_port(PortKind kind, std::string name, int value);

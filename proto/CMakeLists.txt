@@ -23,7 +23,8 @@ function(generate list root)
   set(${list} ${${list}} PARENT_SCOPE)
 endfunction()
 
-generate(proto_sources ${PROJECT_SOURCE_DIR} FILES proto/checkpoint proto/choices proto/graph proto/plan proto/types)
+generate(proto_sources ${PROJECT_SOURCE_DIR} FILES proto/checkpoint proto/choices proto/graph proto/plan
+  proto/terms proto/types)
 generate(rpc_sources ${PROJECT_SOURCE_DIR} FILES proto/perfetto proto/tensorboard)
 generate(rpc_sources ${PROJECT_SOURCE_DIR} SERVICE FILES proto/monitor proto/worker)
 generate(rpc_sources ${GRPC_PROTO_DIR} SERVICE

@@ -2,6 +2,7 @@
 #include <nanobind/ndarray.h>
 
 #include "core/array.h"
+#include "kernels/te/runner.h"
 #include "python/binding.h"
 
 namespace shardwright::python {
@@ -45,6 +46,28 @@ nb::ndarray<nb::numpy> view(Array& array) {
           nb::find(array),      nullptr,      to_dlpack(array.dtype())};
 }
 
+void borrow(Borrowed* self, const nb::ndarray<nb::ro>& given, bool writable) {
+  ArrayView view(const_cast<void*>(given.data()), from_dlpack(given.dtype()),
+                 Shape(given.shape_ptr(), given.shape_ptr() + given.ndim()));
+  internal::check_shape(view.shape, 0);
+  view.strides.assign(given.stride_ptr(), given.stride_ptr() + given.ndim());
+  view.gpu = given.device_type() == nb::device::cuda::value ? given.device_id() : -1;
+  view.writable = writable;
+  new (self) Borrowed{view, std::make_shared<nb::ndarray<nb::ro>>(given)};
+}
+
+// Any library takes it through DLPack.
+nb::ndarray<nb::array_api> empty_on_gpu(int gpu, ElementType type,
+                                        const std::vector<size_t>& shape) {
+  const int64_t bytes = element_count({shape.begin(), shape.end()}) * size_of(type.dtype);
+  internal::Buffer* buffer = internal::te::allocate_on_gpu(gpu, bytes).release();
+  const nb::capsule owner(buffer,
+                          [](void* held) noexcept { delete static_cast<internal::Buffer*>(held); });
+  return {
+      buffer->data(),          shape.size(), shape.data(), owner, nullptr, to_dlpack(type.dtype),
+      nb::device::cuda::value, gpu};
+}
+
 }  // namespace
 
 void bind_arrays(nb::module_& module) {
@@ -56,6 +79,8 @@ void bind_arrays(nb::module_& module) {
       .def_prop_ro("itemsize", [](ElementType self) { return size_of(self.dtype); });
 
   nb::class_<Array>(module, "Array")
+      .def("__init__", [](Array* self, ElementType type,
+                          const Shape& shape) { new (self) Array(type.dtype, shape); })
       .def("__init__", copy_in, nb::sig("def __init__(self, array: object, /) -> None"))
       .def_prop_ro("dtype", [](const Array& self) { return ElementType{self.dtype()}; })
       .def_prop_ro("shape", &Array::shape)
@@ -65,7 +90,25 @@ void bind_arrays(nb::module_& module) {
              if (self.size() != 1) throw ValueError("only a scalar can be repeated");
              return gather(self.dtype(), shape, self.bytes().data(), Shape(shape.size(), 0));
            })
-      .def("numpy", view, nb::sig("def numpy(self) -> typing.Any"));
+      .def("numpy", view, nb::sig("def numpy(self) -> typing.Any"))
+      .def(
+          "borrow",
+          [](Array& self) {
+            return Borrowed{self, nullptr};
+          },
+          nb::keep_alive<0, 1>());
+
+  nb::class_<Borrowed>(module, "Borrowed")
+      .def("__init__", borrow,
+           nb::sig("def __init__(self, array: object, writable: bool, /) -> None"))
+      .def_prop_ro("dtype", [](const Borrowed& self) { return ElementType{self.view.dtype}; })
+      .def_prop_ro("shape", [](const Borrowed& self) { return self.view.shape; })
+      .def_prop_ro("gpu", [](const Borrowed& self) { return self.view.gpu; });
+  module.def("stream_of_gpu",
+             [](int gpu) { return reinterpret_cast<uintptr_t>(internal::te::stream_of_gpu(gpu)); });
+  module.def(
+      "empty_on_gpu", empty_on_gpu,
+      nb::sig("def empty_on_gpu(gpu: int, dtype: DType, shape: list[int], /) -> typing.Any"));
 }
 
 }  // namespace shardwright::python

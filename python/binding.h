@@ -14,6 +14,7 @@
 #include <functional>
 #include <initializer_list>
 
+#include "core/array_view.h"
 #include "core/error.h"
 #include "core/optim.h"
 #include "core/types.h"
@@ -30,6 +31,8 @@ void bind_optimizers(nb::module_& module);
 void bind_plans(nb::module_& module);
 void bind_models(nb::module_& module);
 void bind_jobs(nb::module_& module);
+void bind_te(nb::module_& module);
+void bind_libraries(nb::module_& module);
 
 // An enumeration and a variant, as classes of Python's.
 struct ElementType {
@@ -37,6 +40,12 @@ struct ElementType {
 };
 struct Optimizer {
   optim::Optimizer optimizer;
+};
+
+// Another library's array, which it keeps alive.
+struct Borrowed {
+  ArrayView view;
+  std::shared_ptr<void> owner;
 };
 
 // None for what no attribute can hold. An integer past 64 bits is a ValueError.

@@ -103,6 +103,8 @@ NB_MODULE(_core, module) {
   bind_optimizers(module);
   bind_plans(module);
   bind_jobs(module);
+  bind_te(module);
+  bind_libraries(module);
 }
 
 }  // namespace shardwright::python

@@ -30,7 +30,8 @@ void make_options(PlanOptions* self, const std::optional<Optimizer>& optimizer, 
                   const std::optional<std::string>& schedule, const std::string& device,
                   const std::string& precision, const std::string& attention, bool deterministic,
                   std::optional<int> zero, std::optional<int> zero_group, int virtual_stages,
-                  const std::string& cluster, int64_t memory) {
+                  const std::string& cluster, int64_t memory,
+                  const std::map<std::string, std::string>& expansions) {
   const Degrees fixed = {
       .num_micro_batches = num_micro_batches,
       .zero = zero,
@@ -62,7 +63,8 @@ void make_options(PlanOptions* self, const std::optional<Optimizer>& optimizer, 
       .virtual_stages = virtual_stages,
       .cluster = cluster,
       .memory = memory,
-      .fixed = fixed};
+      .fixed = fixed,
+      .expansions = expansions};
 }
 
 // As `plan` and `load_plan`, but only the snapshot, which reads the graph, is taken with the GIL.

@@ -27,6 +27,7 @@ void override_check_elim(const Primitive& primitive) {
 
 // Numbers and settings may be among the arguments, so the call is tried in a graph of its own.
 std::optional<Tensor> builtin_check_elim(const Primitive& primitive, Arguments arguments) {
+  if (PrimitiveAccess::op(primitive).name == "Custom") return std::nullopt;
   const Graph trial;
   std::vector<Tensor> given;
   const auto replace = [&](Tensor& tensor) {
@@ -138,6 +139,7 @@ void bind_primitives(nb::module_& module) {
       .def("shard", &Primitive::shard)
       .def("set_stage", &Primitive::set_stage)
       .def("recompute", &Primitive::recompute)
+      .def("set_expansion", &Primitive::set_expansion)
       .def("set_prim_instance_name", &Primitive::set_prim_instance_name)
       .def("init_prim_io_names", &Primitive::init_prim_io_names)
       .def("add_prim_attr", add_prim_attr, nb::arg("name"), nb::arg("value").none())

@@ -138,8 +138,13 @@ void RankProgram::compile(Device& device) {
     if (!runs(entry)) continue;
     for (const Instruction& instruction : program_.tasks[entry.task].instructions) {
       const Call& call = program_.calls[instruction.call];
-      if (instruction.kind == Instruction::Kind::kLaunch && kernels_.try_emplace(&call).second)
-        calls.push_back(&call);
+      if (instruction.kind == Instruction::Kind::kLaunch && kernels_.try_emplace(&call).second) {
+        if (call.kind == CallKind::kNative) {
+          kernels_[&call] = (host_ != nullptr ? host_ : this)->natives_.prepare(call, device);
+        } else {
+          calls.push_back(&call);
+        }
+      }
       if (instruction.kind != Instruction::Kind::kStart) continue;
       std::unique_ptr<Route>& route = routes_[{instruction.call, entry.micro_batch}];
       if (route) continue;

@@ -12,6 +12,7 @@
 #include "core/device.h"
 #include "parallel/plan_data.h"
 #include "runtime/activity.h"
+#include "runtime/natives.h"
 
 namespace shardwright::internal {
 
@@ -83,6 +84,7 @@ class RankProgram {
   std::unique_ptr<Buffer> arena_;
   std::vector<std::byte*> starts_;  // Of each buffer.
   std::map<Run, std::unique_ptr<Route>> routes_;
+  Natives natives_;
   std::map<const Call*, std::shared_ptr<Kernel>> kernels_;
   std::map<Run, Exchange> exchanges_;
   std::vector<Step> init_;

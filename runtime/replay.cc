@@ -10,7 +10,10 @@ const std::vector<Step>& Replay::next() {
 }
 
 void Replay::record() {
-  const auto is_launch = [](const Step& step) { return std::holds_alternative<Launch>(step); };
+  const auto is_launch = [](const Step& step) {
+    const Launch* launch = std::get_if<Launch>(&step);
+    return launch != nullptr && launch->kernel->only_queues();
+  };
   for (auto first = original_.begin(); first != original_.end();) {
     const auto last = std::find_if_not(first, original_.end(), is_launch);
     record(first, last);

@@ -7,6 +7,7 @@
 
 #include "core/marks.h"
 #include "core/op.h"
+#include "core/ops/custom.h"
 #include "kernels/devices.h"
 #include "parallel/planned.h"
 #include "runtime/compare.h"
@@ -53,10 +54,15 @@ void compare(const Arrays& expected, const Arrays& actual,
   }
 }
 
-// The same graph with no recomputation, so that the reference shares as little as it can.
-std::shared_ptr<const Ir> plain(const Ir& graph) {
+// The same graph with no choice of expansions, which are for another device or type. The reference
+// also has no recomputation, so that it shares as little as it can.
+std::shared_ptr<const Ir> plain(const Ir& graph, bool is_reference) {
   auto copy = std::make_shared<Ir>(graph);
-  for (Node& node : copy->nodes) node.origin.recompute = false;
+  for (Node& node : copy->nodes) {
+    node.origin.recompute &= !is_reference;
+    node.attrs.erase(kExpansionAttr);
+    if (node.op->name == "Custom") node.attrs[kCheckingAttr] = is_reference;
+  }
   return copy;
 }
 
@@ -71,10 +77,13 @@ Verification compare_with_one_device(const Plan& plan, const Arrays& feeds, int 
   PlanOptions options = planned.options;
   options.device = DeviceKind::kCpu;
   options.precision = Precision::kFp64;
-  LocalJob spread(make_plan(planned.graph, planned.outputs, options), make_device, poll);
+  options.expansions.clear();
+  LocalJob spread(make_plan(plain(*planned.graph, false), planned.outputs, options), make_device,
+                  poll);
   options.mode = Mode::kStandAlone;
   options.num_micro_batches = 1;
-  LocalJob single(make_plan(plain(*planned.graph), planned.outputs, options), make_device, poll);
+  LocalJob single(make_plan(plain(*planned.graph, true), planned.outputs, options), make_device,
+                  poll);
 
   Verification result;
   for (int step = 1; step <= steps; ++step) {

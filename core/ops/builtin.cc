@@ -26,6 +26,8 @@ void declare_norms(OpList& op);
 void declare_losses(OpList& op);
 void declare_assignments(OpList& op);
 void declare_updates(OpList& op);
+void declare_linalg(OpList& op);
+void declare_custom(OpList& op);
 
 const std::vector<Op>& builtin_ops() {
   static const std::vector<Op> ops = [] {
@@ -46,6 +48,7 @@ const std::vector<Op>& builtin_ops() {
         {declare_lookups, "Look-ups"},
         {declare_products, "Products"},
         {declare_einsum, "Products"},
+        {declare_linalg, "Linear algebra"},
         {declare_attention, "Attention"},
         {declare_masked_attention, "Attention"},
         {declare_experts, "Top-k and experts"},
@@ -53,6 +56,7 @@ const std::vector<Op>& builtin_ops() {
         {declare_losses, "Losses"},
         {declare_assignments, "Assignments"},
         {declare_updates, "Updates"},
+        {declare_custom, "Custom"},
     };
     std::vector<Op> all;
     for (const auto& [declare, heading] : families) {

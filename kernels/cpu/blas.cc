@@ -38,16 +38,6 @@ namespace {
 }
 #endif
 
-// OpenBLAS's OpenMP build asks each calling thread how many threads it may use.
-void keep_blas_on_this_thread() {
-  thread_local bool done = false;
-  if (done) return;
-  static std::mutex mutex;
-  const std::lock_guard lock(mutex);
-  openblas_set_num_threads(1);
-  done = true;
-}
-
 blasint narrow(int64_t size) {
   if (size > std::numeric_limits<blasint>::max()) {
     throw Error(fmt::format("a matrix dimension of {} is more than BLAS can index", size));
@@ -78,6 +68,16 @@ constexpr auto gemm_for() {
 }
 
 }  // namespace
+
+// OpenBLAS's OpenMP build asks each calling thread how many threads it may use.
+void keep_blas_on_this_thread() {
+  thread_local bool done = false;
+  if (done) return;
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  openblas_set_num_threads(1);
+  done = true;
+}
 
 template <typename T>
 void multiply(ProductSize size, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool accumulate, T scale) {

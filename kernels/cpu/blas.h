@@ -25,6 +25,9 @@ struct ProductSize {
   int64_t k = 0;
 };
 
+// For whoever calls OpenBLAS by another way than `multiply`.
+void keep_blas_on_this_thread();
+
 // c[m, n] = scale a[m, k] b[k, n], added to c if `accumulate`. c's rows are contiguous. T is float
 // or double. A size or stride beyond BLAS's 32 bits is an Error.
 template <typename T>

@@ -112,7 +112,10 @@ class CpuDevice : public Device {
         return make_cpu_attention(call, context_);
       case CallKind::kScatterAdd:
         return make_cpu_scatter_add(call, context_);
+      case CallKind::kLapack:
+        return make_cpu_lapack(call, context_);
       case CallKind::kTransfer:
+      case CallKind::kNative:
         break;
     }
     throw Error(fmt::format("a device cannot run a {} call", describe(call.kind)));

@@ -44,5 +44,6 @@ std::shared_ptr<Kernel> make_cpu_matmul(const Call& call, CpuContext& context);
 // For kAttention and kAttentionGrad.
 std::shared_ptr<Kernel> make_cpu_attention(const Call& call, CpuContext& context);
 std::shared_ptr<Kernel> make_cpu_scatter_add(const Call& call, CpuContext& context);
+std::shared_ptr<Kernel> make_cpu_lapack(const Call& call, CpuContext& context);
 
 }  // namespace shardwright::internal

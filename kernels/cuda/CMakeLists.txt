@@ -15,3 +15,5 @@ target_include_directories(shardwright_cuda SYSTEM PRIVATE ${CUDNN_FRONTEND_INCL
 # Optimising the front end triples its compile time, and it only builds descriptors.
 set_source_files_properties(cudnn.cc PROPERTIES
   COMPILE_OPTIONS -O0 COMPILE_DEFINITIONS CUDNN_FRONTEND_SKIP_JSON_LIB)
+
+shardwright_module(cusolver SOURCES cusolver.cc gpu.cc USES shardwright_core CUDA::cusolver)

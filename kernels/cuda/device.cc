@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "core/module.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/module.h"
 #include "kernels/cuda/source.h"
@@ -99,6 +100,8 @@ class CudaDevice final : public Device {
   }
 
   std::shared_ptr<Kernel> library_kernel(const Call& call) {
+    // Its errors have the call's name, so it is not shared.
+    if (call.kind == CallKind::kLapack) return library_for(call.kind).prepare(call);
     const Call signature = signature_of(call);
     for (const auto& [known, kernel] : library_kernels_) {
       if (known == signature) return kernel;
@@ -112,7 +115,15 @@ class CudaDevice final : public Device {
   }
 
   Library& library_for(CallKind kind) {
-    if (kind == CallKind::kTransfer) throw Error("a transfer is not a device's to run");
+    if (kind == CallKind::kTransfer || kind == CallKind::kNative)
+      throw Error(fmt::format("a {} call is not a device's to run", describe(kind)));
+    if (kind == CallKind::kLapack) {
+      using Open = decltype(&shardwright_open_cusolver);
+      if (!cusolver_)
+        cusolver_.reset(
+            reinterpret_cast<Open>(module_symbol("cusolver", "shardwright_open_cusolver"))(gpu_));
+      return *cusolver_;
+    }
     std::unique_ptr<Library>& library = kind == CallKind::kMatMul ? cublas_ : cudnn_;
     if (!library) library = kind == CallKind::kMatMul ? open_cublas(gpu_) : open_cudnn(gpu_);
     return *library;
@@ -123,6 +134,7 @@ class CudaDevice final : public Device {
   size_t staged_ = 0;
   std::unique_ptr<Library> cublas_;
   std::unique_ptr<Library> cudnn_;
+  std::unique_ptr<Library> cusolver_;
   std::vector<std::pair<Call, std::shared_ptr<Kernel>>> library_kernels_;
 };
 

@@ -29,4 +29,7 @@ std::unique_ptr<Library> open_cublas(Gpu& gpu);
 // For kAttention and kAttentionGrad.
 std::unique_ptr<Library> open_cudnn(Gpu& gpu);
 
+// For kLapack. It is in a module of its own, so that only a job that needs cuSOLVER loads it.
+extern "C" Library* shardwright_open_cusolver(Gpu& gpu);
+
 }  // namespace shardwright::internal

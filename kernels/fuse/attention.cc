@@ -1,9 +1,8 @@
 // Chooses attention's fused expansion where the device has one, and fits the operands to it.
-#include <fmt/format.h>
-
 #include <algorithm>
 
 #include "core/body.h"
+#include "core/registry.h"
 #include "kernels/attention_workspace.h"
 #include "kernels/fuse/expansion.h"
 
@@ -12,8 +11,6 @@ namespace {
 
 // cuDNN reads 16 bytes at a time.
 constexpr int64_t kCudnnAlignment = 8;
-constexpr int64_t kCudnnLargestHead = 256;
-constexpr int64_t kCudnnBiasTile = 64;
 
 bool is_log_sum_exp(const View& view) { return view.shape.size() == 3; }
 
@@ -32,23 +29,11 @@ bool fit_strides(View& view, int64_t alignment) {
 }
 
 bool cudnn_applies(const Call& call, Emitter& emitter) {
-  const View& query = call.inputs[0];
-  // cuDNN has no gradient for a single position.
-  if (query.dtype != DType::kBFloat16 || query.shape[1] == 1) return false;
-  if (hides_keys(call) && query.shape[1] % kCudnnBiasTile != 0) {
-    emitter.warn(
-        fmt::format("packed attention over {} tokens stores its scores: the fused kernel needs a "
-                    "multiple of {}",
-                    query.shape[1], kCudnnBiasTile));
-    return false;
-  }
-  const int64_t width = query.shape.back();
-  if (width % kCudnnAlignment == 0 && width <= kCudnnLargestHead) return true;
-  emitter.warn(fmt::format(
-      "attention with heads of size {} stores its scores: the fused kernel needs a multiple of {} "
-      "up to {}",
-      width, kCudnnAlignment, kCudnnLargestHead));
-  return false;
+  const std::string why =
+      why_not_cudnn(call.inputs[0].dtype, call.inputs[0].shape, hides_keys(call));
+  if (!why.empty())
+    emitter.warn("attention falls back to the pure expansion, and stores its scores: " + why);
+  return why.empty();
 }
 
 // cuDNN hides keys by adding to their scores.

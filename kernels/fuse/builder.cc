@@ -142,13 +142,13 @@ int CallBuilder::reduction(Term term, const Shape& extents, const std::vector<Ad
   const int rank = static_cast<int>(call_.body.extents.size());
   int64_t bits = 0;
   for (int index : set_bits(term.integer)) {
-    if (extents[index] == 0) return add(identity_of(term.combiner, term.type));
+    if (extents[index] == 0) return add(identity_of(term));
     for (const Axis& axis : indices[index].axes) {
       if (axis.term < rank) bits |= int64_t{1} << axis.term;
     }
   }
   term.integer = bits;
-  return bits == 0 ? term.args[0] : add(term);
+  return bits == 0 ? term.args[term.component] : add(term);
 }
 
 CallBuilder::Imported CallBuilder::import(const Call& source, const std::vector<Address>& indices,

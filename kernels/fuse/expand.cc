@@ -91,7 +91,15 @@ class Expander {
       Call call =
           call_of(node, op == "AttentionGrad" ? CallKind::kAttentionGrad : CallKind::kAttention);
       call.attrs = node.attrs;
-      if (!expand_attention(std::move(call), emitter_)) expand_composition(node);
+      if (node.origin.pure || !expand_attention(std::move(call), emitter_))
+        expand_composition(node);
+    } else if (op == "Lapack") {
+      Call call = call_of(node, CallKind::kLapack);
+      call.attrs = node.attrs;
+      const std::vector<View> results = expand_lapack(std::move(call), emitter_);
+      for (size_t k = 0; k < results.size(); ++k) views_[node.outputs[k]] = results[k];
+    } else if (op == "Native") {
+      expand_native(node);
     } else {
       expand_composition(node);
     }
@@ -102,6 +110,16 @@ class Expander {
     call.attrs = node.attrs;
     View& sent = call.inputs[0];
     if (!is_empty(sent)) sent = emitter_.dense(sent, sent.dtype, sent.shape);
+    emitter_.emit(std::move(call));
+  }
+
+  void expand_native(const Node& node) {
+    Call call = call_of(node, CallKind::kNative);
+    call.attrs = node.attrs;
+    call.attrs.erase(kDefinitionAttr);
+    for (View& view : call.inputs) {
+      if (!is_empty(view)) view = emitter_.dense(view, view.dtype, view.shape);
+    }
     emitter_.emit(std::move(call));
   }
 
@@ -130,7 +148,7 @@ class Expander {
         views_[node.outputs[0]] = *view;
         return;
       }
-      if (expand_contraction(call, emitter_)) return;
+      if (!node.origin.pure && expand_contraction(call, emitter_)) return;
       if (node.op->is(kLookup) && expand_lookup(call, emitter_)) return;
     }
     emitter_.emit(std::move(call));
@@ -144,6 +162,7 @@ class Expander {
     for (int value : node.inputs) inputs.push_back(TensorAccess::make(graph_, value));
     const size_t first = graph_->nodes.size();
     graph_->origin = node.origin;
+    graph_->origin->pure = false;  // The parts are other libraries' nodes.
     const Tensors results = node.op->composite_fn(inputs, node.attrs);
     const std::vector<Node> parts(graph_->nodes.begin() + static_cast<int64_t>(first),
                                   graph_->nodes.end());

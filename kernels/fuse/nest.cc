@@ -123,9 +123,11 @@ Nest nest_of(const Call& call) {
   Nest nest{cuts_of(body.extents)};
   const uint64_t all = (uint64_t{1} << body.extents.size()) - 1;
   uint64_t reduced = 0;
+  const Term* last = nullptr;
   for (const Term& term : body.terms) {
     if (term.code != Code::kReduce) continue;
-    nest.irregular |= reduced != 0;
+    nest.irregular |= last != nullptr && !are_siblings(*last, term);
+    last = &term;
     reduced = term.integer;
   }
   for (const Store& store : body.stores) {

@@ -4,7 +4,7 @@
 #include <functional>
 #include <numeric>
 
-#include "kernels/schedule/term_pool.h"
+#include "core/term_pool.h"
 
 namespace shardwright::internal::codegen {
 namespace {
@@ -55,10 +55,10 @@ FlatBody without_unused_terms(const FlatBody& body) {
 
 int simplify_reduction(TermPool& pool, const Shape& extents, Term term) {
   for (const int index : members(term.integer)) {
-    if (extents[index] == 0) return pool.add(identity_of(term.combiner, term.type));
+    if (extents[index] == 0) return pool.add(identity_of(term));
     if (extents[index] == 1) term.integer &= ~static_cast<int64_t>(bit(index));
   }
-  return term.integer == 0 ? term.args[0] : pool.add(term);
+  return term.integer == 0 ? term.args[term.component] : pool.add(term);
 }
 
 }  // namespace

@@ -2,29 +2,65 @@
 
 namespace shardwright::internal::codegen {
 
-int combine(TermPool& pool, Combiner combiner, int a, int b) {
-  return pool.apply(code_of(combiner), {a, b});
+namespace {
+
+std::vector<int> shared_arrays(NestWriter& writer, const Partial& partial, int64_t size) {
+  std::vector<int> memories;
+  for (const int value : partial.values)
+    memories.push_back(writer.add_memory(Space::kShared, writer.pool()[value].type, size));
+  return memories;
 }
 
-int fold_array(NestWriter& writer, int memory, int64_t count, Combiner combiner) {
+}  // namespace
+
+void combine(TermPool& pool, Partial& partial, const std::vector<int>& other) {
+  std::vector<int>& values = partial.values;
+  if (partial.reducer != nullptr) {
+    values = partial.reducer->apply(values, other, [&](Term term, const std::vector<int>& args) {
+      term.args.assign(args.begin(), args.end());
+      return pool.add(std::move(term));
+    });
+    return;
+  }
+  for (size_t k = 0; k < values.size(); ++k)
+    values[k] = pool.apply(code_of(partial.combiner), {values[k], other[k]});
+}
+
+std::vector<int> read_all(NestWriter& writer, const std::vector<int>& memories, int offset) {
+  std::vector<int> values;
+  for (const int memory : memories) values.push_back(writer.read(memory, offset));
+  return values;
+}
+
+void write_all(NestWriter& writer, const std::vector<int>& memories, int offset,
+               const std::vector<int>& values) {
+  for (size_t k = 0; k < memories.size(); ++k) writer.write(memories[k], offset, values[k]);
+}
+
+Partial fold_array(NestWriter& writer, const std::vector<int>& memories, int64_t count,
+                   const Term& reduction) {
   TermPool& pool = writer.pool();
   const size_t depth = writer.depth();
+  Partial partial{{}, reduction.combiner, reduction.reducer};
   for (; count > 1; count = divide_up(count, 2)) {
     const int low = writer.begin_loop(pool.integer(count / 2), true);
-    const int a = writer.read(memory, low);
-    const int b = writer.read(memory, pool.multiply_add(low, 1, pool.integer(divide_up(count, 2))));
-    writer.write(memory, low, combine(pool, combiner, a, b));
+    partial.values = read_all(writer, memories, low);
+    const int high = pool.multiply_add(low, 1, pool.integer(divide_up(count, 2)));
+    combine(pool, partial, read_all(writer, memories, high));
+    write_all(writer, memories, low, partial.values);
     writer.end_to(depth);
   }
-  return writer.read(memory, pool.integer(0));
+  partial.values = read_all(writer, memories, pool.integer(0));
+  return partial;
 }
 
 void fold_threads(NestWriter& writer, std::vector<Partial>& partials, int thread, int64_t count) {
   TermPool& pool = writer.pool();
   for (int64_t distance = kWarpSize / 2; distance > 0; distance /= 2) {
     for (Partial& partial : partials) {
-      const int other = writer.shuffle(partial.value, distance);
-      partial.value = combine(pool, partial.combiner, partial.value, other);
+      std::vector<int> others;
+      for (const int value : partial.values) others.push_back(writer.shuffle(value, distance));
+      combine(pool, partial, others);
     }
   }
   const int64_t warps = count / kWarpSize;
@@ -33,22 +69,43 @@ void fold_threads(NestWriter& writer, std::vector<Partial>& partials, int thread
   const size_t depth = writer.depth();
   const int warp = pool.apply(Code::kDiv, {thread, pool.integer(kWarpSize)});
   const int lane = pool.apply(Code::kMod, {thread, pool.integer(kWarpSize)});
-  std::vector<int> memories;
+  std::vector<std::vector<int>> memories;
   writer.begin_if(pool.apply(Code::kEqual, {lane, pool.integer(0)}));
   for (const Partial& partial : partials) {
-    memories.push_back(writer.add_memory(Space::kShared, pool[partial.value].type, warps));
-    writer.write(memories.back(), warp, partial.value);
+    memories.push_back(shared_arrays(writer, partial, warps));
+    write_all(writer, memories.back(), warp, partial.values);
   }
   writer.end_to(depth);
   writer.barrier();
   for (size_t k = 0; k < partials.size(); ++k) {
-    partials[k].value = writer.read(memories[k], pool.integer(0));
-    for (int64_t other = 1; other < warps; ++other) {
-      const int value = writer.read(memories[k], pool.integer(other));
-      partials[k].value = combine(pool, partials[k].combiner, partials[k].value, value);
-    }
+    partials[k].values = read_all(writer, memories[k], pool.integer(0));
+    for (int64_t other = 1; other < warps; ++other)
+      combine(pool, partials[k], read_all(writer, memories[k], pool.integer(other)));
   }
   // The next row writes the same shared memory.
+  writer.barrier();
+}
+
+void fold_any_threads(NestWriter& writer, Partial& partial, int64_t count, int64_t stride,
+                      int64_t threads) {
+  TermPool& pool = writer.pool();
+  const int thread = pool.variable(kThreadVariable, {0, threads - 1});
+  const int place = pool.apply(
+      Code::kMod, {pool.apply(Code::kDiv, {thread, pool.integer(stride)}), pool.integer(count)});
+  const std::vector<int> memories = shared_arrays(writer, partial, threads);
+  write_all(writer, memories, thread, partial.values);
+  writer.barrier();
+  const size_t depth = writer.depth();
+  for (; count > 1; count = divide_up(count, 2)) {
+    writer.begin_if(pool.apply(Code::kLess, {place, pool.integer(count / 2)}));
+    partial.values = read_all(writer, memories, thread);
+    const int other = pool.multiply_add(pool.integer(divide_up(count, 2)), stride, thread);
+    combine(pool, partial, read_all(writer, memories, other));
+    write_all(writer, memories, thread, partial.values);
+    writer.end_to(depth);
+    writer.barrier();
+  }
+  partial.values = read_all(writer, memories, pool.multiply_add(place, -stride, thread));
   writer.barrier();
 }
 

@@ -7,19 +7,34 @@
 
 namespace shardwright::internal::codegen {
 
+// A reduction so far: a term for each part of its tuple.
 struct Partial {
-  int value = 0;
+  std::vector<int> values;
   Combiner combiner = Combiner::kSum;
+  const Reducer* reducer = nullptr;
 };
 
-int combine(TermPool& pool, Combiner combiner, int a, int b);
+// Combines `other` into a partial.
+void combine(TermPool& pool, Partial& partial, const std::vector<int>& other);
 
-// Folds the first `count` elements of a private array by halves, destroying them.
-int fold_array(NestWriter& writer, int memory, int64_t count, Combiner combiner);
+// One element of each of these arrays.
+std::vector<int> read_all(NestWriter& writer, const std::vector<int>& memories, int offset);
+void write_all(NestWriter& writer, const std::vector<int>& memories, int offset,
+               const std::vector<int>& values);
+
+// Folds the first `count` elements of private arrays, one for each part, by halves, destroying
+// them.
+Partial fold_array(NestWriter& writer, const std::vector<int>& memories, int64_t count,
+                   const Term& reduction);
 
 // Folds each partial over a group of `count` adjacent threads, and gives all of them the result.
 // The group is one warp, or a whole block of warps. `thread` is the term for a place in it.
 void fold_threads(NestWriter& writer, std::vector<Partial>& partials, int thread, int64_t count);
+
+// The same through shared memory, for any group: `count` threads, `stride` apart, in a block of
+// `threads`.
+void fold_any_threads(NestWriter& writer, Partial& partial, int64_t count, int64_t stride,
+                      int64_t threads);
 
 // The sum of exp(x - maximum) over the elements so far and `x`, from the `sum` and `maximum`
 // before.

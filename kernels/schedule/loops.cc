@@ -12,7 +12,8 @@ OpenLoops with_step(OpenLoops place, int loop, int value) {
 }
 
 bool has_tail(const Schedule& schedule, const Schedule::Relation& step) {
-  return step.is_split && schedule.extent(step.whole) % schedule.extent(step.inner) != 0;
+  return step.is_split &&
+         schedule.extent(step.outer) * schedule.extent(step.inner) > schedule.extent(step.whole);
 }
 
 }  // namespace
@@ -88,20 +89,9 @@ void Loops::run(int loop, const OpenLoops& outer,
 }
 
 std::vector<int> Loops::axis_values(const OpenLoops& place) {
-  std::vector<int> values(schedule_.axis_count(), -1);
-  for (const int loop : members(place.open)) values[schedule_.loops()[loop]] = place.values[loop];
-  const std::vector<Schedule::Relation>& relations = schedule_.relations();
-  for (auto step = relations.rbegin(); step != relations.rend(); ++step) {
-    if (!within(deciding_[step->whole], place.open)) continue;
-    const int64_t factor = schedule_.extent(step->inner);
-    if (step->is_split) {
-      values[step->whole] = pool_.multiply_add(values[step->outer], factor, values[step->inner]);
-    } else {
-      values[step->outer] = pool_.apply(Code::kDiv, {values[step->whole], pool_.integer(factor)});
-      values[step->inner] = pool_.apply(Code::kMod, {values[step->whole], pool_.integer(factor)});
-    }
-  }
-  return values;
+  std::vector<int> steps(schedule_.loops().size(), -1);
+  for (const int loop : members(place.open)) steps[loop] = place.values[loop];
+  return schedule_.axis_values(pool_, steps);
 }
 
 int Loops::offset(Bits loops, const OpenLoops& place) {

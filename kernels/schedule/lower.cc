@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <functional>
 #include <map>
 
 #include "core/error.h"
@@ -34,6 +35,7 @@ struct Goal {
   TermList needs;
   Kept array;
   int maximum_memory = -1;  // Of a running sum.
+  std::vector<int> parts;   // An accumulator's memory for each part of its tuple.
 };
 
 using Goals = std::vector<Goal>;
@@ -107,7 +109,7 @@ class Lowering {
       const Bits loops = own_loops(free_[store.at[0]] | free_[store.value]);
       (is_partial_store(k) ? partial_stores : stores)
           .push_back({Goal::Kind::kStore, k, loops, {store.at[0], store.value}});
-      if (is_partial_store(k)) accumulators.push_back(start(store.value, loops & ~blocks_));
+      if (is_partial_store(k)) accumulate(store.value, loops & ~blocks_, accumulators);
     }
     stores.insert(stores.end(), accumulators.begin(), accumulators.end());
     reach(stores, place);
@@ -207,7 +209,7 @@ class Lowering {
     require((folded & place.open & threads_) == 0, "a reduction lies in its own thread loop");
 
     Goals pass;
-    for (const int term : ready) pass.push_back(start(term, loops_of(term) & ~place.open));
+    for (const int term : ready) accumulate(term, loops_of(term) & ~place.open, pass);
     add_running_sums(goals, place, pass);
     const Goals accumulators = pass;
     const std::vector<bool> marks = needed(pass, place, false);
@@ -263,28 +265,55 @@ class Lowering {
             "a reduction over SIMD lanes must be factored");
     require((lanes | (folded & threads_)) == 0 || within(spanned, loops_.bound()),
             "a cached reduction cannot be factored within a block");
-    const Kept array = make_array(term, spanned | lanes);
+    Goal goal{Goal::Kind::kAccumulate, term, loops_of(term) | spanned | folded, reduction.args};
+    goal.array.loops = (spanned | lanes) & ~loops_.bound();
+    const int64_t size = loops_.steps(goal.array.loops);
+    std::vector<int> identities;
+    for (size_t part = 0; part < reduction.args.size(); ++part) {
+      const Term identity = identity_of(sibling_of(reduction, part));
+      goal.parts.push_back(writer_.add_memory(Space::kPrivate, identity.type, size));
+      identities.push_back(pool_.add(identity));
+    }
+    goal.array.memory = goal.parts[reduction.component];
     const size_t depth = writer_.depth();
-    const int element = writer_.begin_loop(pool_.integer(loops_.steps(array.loops)), true);
-    writer_.write(array.memory, element,
-                  pool_.add(identity_of(reduction.combiner, reduction.type)));
+    write_all(writer_, goal.parts, writer_.begin_loop(pool_.integer(size), true), identities);
     writer_.end_to(depth);
-    return {Goal::Kind::kAccumulate, term, loops_of(term) | spanned | folded, reduction.args,
-            array};
+    return goal;
+  }
+
+  // The parts of a tuple share one accumulator.
+  void accumulate(int term, Bits spanned, Goals& goals) {
+    const auto shares = [&](const Goal& goal) {
+      return are_siblings(body_.terms[goal.number], body_.terms[term]);
+    };
+    if (std::none_of(goals.begin(), goals.end(), shares)) goals.push_back(start(term, spanned));
+  }
+
+  // Makes a reduction known, with the other parts of its tuple.
+  void keep(int term, Place& place, const std::function<Kept(size_t)>& part) const {
+    for (int t = 0; t < body_.terms.size(); ++t) {
+      if (t == term || are_siblings(body_.terms[t], body_.terms[term]))
+        place.kept[t] = part(body_.terms[t].component);
+    }
   }
 
   // Folds lanes and threads, and makes the results known at `place`.
   void finish(const Goals& accumulators, Place& place) {
+    const auto keep_values = [&](int term, const Partial& partial) {
+      keep(term, place, [&](size_t part) { return Kept{.value = partial.values[part]}; });
+    };
     // Running sums come second, since they are rescaled by their finished maxima.
     for (const bool running : {false, true}) {
       std::vector<int> shared;
       std::vector<Partial> partials;
       for (const Goal& goal : accumulators) {
         if ((goal.maximum_memory >= 0) != running) continue;
-        place.kept[goal.number] = goal.array;
+        keep(goal.number, place, [&](size_t part) {
+          return Kept{goal.parts[part], goal.array.loops};
+        });
         if (!within(goal.array.loops, folded_loops(goal.number))) continue;
         const Partial partial = own_result(goal, place);
-        place.kept[goal.number] = {.value = partial.value};
+        keep_values(goal.number, partial);
         if (loops_.steps(folded_loops(goal.number) & threads_) == 1) continue;
         shared.push_back(goal.number);
         partials.push_back(partial);
@@ -292,19 +321,18 @@ class Lowering {
       if (shared.empty()) continue;
       const int loop = thread_loop(shared);
       fold_threads(writer_, partials, loops_.bound_value(loop), loops_.steps(bit(loop)));
-      for (size_t k = 0; k < shared.size(); ++k) place.kept[shared[k]].value = partials[k].value;
+      for (size_t k = 0; k < shared.size(); ++k) keep_values(shared[k], partials[k]);
     }
   }
 
   // One thread's result of a reduction.
   Partial own_result(const Goal& goal, const Place& place) {
-    const Combiner combiner = body_.terms[goal.number].combiner;
-    const int value =
-        fold_array(writer_, goal.array.memory, loops_.steps(goal.array.loops), combiner);
-    if (goal.maximum_memory < 0) return {value, combiner};
+    Partial partial =
+        fold_array(writer_, goal.parts, loops_.steps(goal.array.loops), body_.terms[goal.number]);
+    if (goal.maximum_memory < 0) return partial;
     const int own_maximum = writer_.read(goal.maximum_memory, pool_.integer(0));
     const int maximum = place.kept.at(phase_.schedule.running_sums().at(goal.number)).value;
-    return {rescale_running_sum(pool_, value, own_maximum, maximum), combiner};
+    return {{rescale_running_sum(pool_, partial.values[0], own_maximum, maximum)}};
   }
 
   // The one thread loop that these reductions fold.
@@ -320,16 +348,21 @@ class Lowering {
   }
 
   void perform(const Goal& goal, const std::vector<int>& values, const Place& place) {
-    int value = values[goal.needs.back()];
+    const int value = values[goal.needs.back()];
     if (goal.kind == Goal::Kind::kStore) return store(goal, values[goal.needs[0]], value);
     const int element = loops_.offset(goal.array.loops, place);
-    if (goal.kind == Goal::Kind::kAccumulate) {
-      const int old = writer_.read(goal.array.memory, element);
-      value = goal.maximum_memory < 0
-                  ? combine(pool_, body_.terms[goal.number].combiner, old, value)
-                  : grow_running_sum(pool_, old, writer_.read(goal.maximum_memory, element), value);
+    if (goal.kind == Goal::Kind::kKeep) return writer_.write(goal.array.memory, element, value);
+    const Term& reduction = body_.terms[goal.number];
+    Partial total{read_all(writer_, goal.parts, element), reduction.combiner, reduction.reducer};
+    if (goal.maximum_memory >= 0) {
+      const int maximum = writer_.read(goal.maximum_memory, element);
+      total.values = {grow_running_sum(pool_, total.values[0], maximum, value)};
+    } else {
+      std::vector<int> next;
+      for (const int need : goal.needs) next.push_back(values[need]);
+      combine(pool_, total, next);
     }
-    writer_.write(goal.array.memory, element, value);
+    write_all(writer_, goal.parts, element, total.values);
   }
 
   // Of the blocks and threads that have the same element, the first writes it.

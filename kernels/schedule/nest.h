@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "core/term_pool.h"
 #include "kernels/schedule/schedule.h"
-#include "kernels/schedule/term_pool.h"
 
 namespace shardwright::internal::codegen {
 

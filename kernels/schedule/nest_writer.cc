@@ -165,7 +165,7 @@ void NestWriter::define_one(int term) {
 std::optional<Statement> NestWriter::widen(Kind kind, int memory, int offset) {
   const int lane = scopes_.back().lane;
   const Memory accessed = memories_[memory];
-  if (lane < 0 || accessed.space == Space::kPrivate) return std::nullopt;
+  if (lane < 0 || accessed.space >= Space::kShared) return std::nullopt;
   Linear first = pool_.linear(offset);
   if (!first.factors.contains(lane) || first.factors[lane] != 1) return std::nullopt;
   first.factors.erase(lane);

@@ -63,6 +63,27 @@ std::vector<FlatBody> separate_stores(const Survey& survey) {
   return bodies;
 }
 
+// The term for each part of a reduction's tuple, or -1 for one that the body lacks.
+std::vector<int> tuple_of(const FlatBody& body, int reduction) {
+  std::vector<int> parts(body.terms[reduction].args.size(), -1);
+  for (int t = 0; t < body.terms.size(); ++t) {
+    if (t == reduction || are_siblings(body.terms[t], body.terms[reduction]))
+      parts[body.terms[t].component] = t;
+  }
+  return parts;
+}
+
+// A block's partial result is a whole tuple, even where only a part of the total is used.
+void complete_tuples(FlatBody& body) {
+  for (int t = 0; t < body.terms.size(); ++t) {
+    if (body.terms[t].reducer == nullptr) continue;
+    const std::vector<int> parts = tuple_of(body, t);
+    for (size_t part = 0; part < parts.size(); ++part) {
+      if (parts[part] < 0) body.append(sibling_of(body.terms[t], part));
+    }
+  }
+}
+
 // What can and cannot be done while blocks compute partial results.
 struct Division {
   std::vector<int> partial_reductions;
@@ -106,8 +127,9 @@ class Scheduler {
 
   ScheduledCall run() {
     while (!pending_.empty()) {
-      const Work work = std::move(pending_.back());
+      Work work = std::move(pending_.back());
       pending_.pop_back();
+      complete_tuples(work.body);
       schedule(work);
     }
     return std::move(result_);
@@ -191,8 +213,12 @@ class Scheduler {
       Term total = survey.body().terms[number];
       std::vector<int> order = region.indices;
       order.insert(order.begin(), part);
-      total.args = {
-          body.append({Code::kLoad, total.type, {body.append_offset(order)}, region.memory})};
+      const int offset = body.append_offset(order);
+      total.args.clear();
+      for (const int each : tuple_of(survey.body(), number)) {
+        total.args.push_back(body.append(
+            {Code::kLoad, survey.body().terms[each].type, {offset}, regions.at(each).memory}));
+      }
       total.integer = static_cast<int64_t>(bit(part));
       return body.append(total);
     };
@@ -245,6 +271,7 @@ ScheduledCall schedule_call(const Call& call, DeviceKind device) {
 }
 
 std::vector<Nest> lower_call(const Call& call, DeviceKind device) {
+  if (call.nests) return *call.nests;
   const ScheduledCall scheduled = schedule_call(call, device);
   std::vector<Nest> nests;
   for (const Phase& phase : scheduled.phases) {

@@ -23,6 +23,12 @@ Schedule::Relation Schedule::split(int loop, int64_t factor) {
   return parts;
 }
 
+Schedule::Relation Schedule::split_into(int loop, int64_t parts) {
+  const Relation made = split(loop, std::max<int64_t>(divide_up(extent(loop), parts), 1));
+  axes_[made.outer].extent = parts;
+  return made;
+}
+
 int Schedule::fuse(const std::vector<int>& loops) {
   if (loops.empty()) return *loops_.insert(loops_.begin(), add_axis(1));
   int outer = loops.front();
@@ -72,6 +78,21 @@ std::vector<Bits> Schedule::deciding_loops() const {
     }
   }
   return deciding;
+}
+
+std::vector<int> Schedule::axis_values(TermPool& pool, const std::vector<int>& steps) const {
+  std::vector<int> values(axes_.size(), -1);
+  for (size_t place = 0; place < loops_.size(); ++place) values[loops_[place]] = steps[place];
+  for (auto step = relations_.rbegin(); step != relations_.rend(); ++step) {
+    const int64_t factor = extent(step->inner);
+    if (step->is_split && values[step->outer] >= 0 && values[step->inner] >= 0) {
+      values[step->whole] = pool.multiply_add(values[step->outer], factor, values[step->inner]);
+    } else if (!step->is_split && values[step->whole] >= 0) {
+      values[step->outer] = pool.apply(Code::kDiv, {values[step->whole], pool.integer(factor)});
+      values[step->inner] = pool.apply(Code::kMod, {values[step->whole], pool.integer(factor)});
+    }
+  }
+  return values;
 }
 
 std::optional<int> Schedule::partial_loop() const {

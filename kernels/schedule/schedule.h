@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/term_pool.h"
 #include "kernels/schedule/flat_body.h"
 
 namespace shardwright::internal::codegen {
@@ -43,6 +44,8 @@ class Schedule {
 
   // The inner loop has `factor` steps. If that does not divide the extent, the tail is guarded.
   Relation split(int loop, int64_t factor);
+  // The same, where the outer loop has `parts` steps.
+  Relation split_into(int loop, int64_t parts);
   // One loop over these, outermost first. Of none, a loop with one step.
   int fuse(const std::vector<int>& loops);
   // Puts these loops first, in this order.
@@ -75,6 +78,8 @@ class Schedule {
   int position(int loop) const;
   // For each axis, the positions of the loops that decide its value.
   std::vector<Bits> deciding_loops() const;
+  // The term for each axis, from that for each loop. -1 stands for one that is not known.
+  std::vector<int> axis_values(TermPool& pool, const std::vector<int>& steps) const;
   // The factored block loop, of which there is at most one.
   std::optional<int> partial_loop() const;
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -44,6 +45,7 @@ struct JobFlags {
   std::optional<double> dropout;
   Lora lora = {.rank = 0};  // Of rank 0, there is none.
   std::vector<std::string> val_data;
+  std::map<std::string, std::string> expansions;  // By library.
   // Not flags: whether the job is only planned, and whether all its workers are on this host.
   bool only_planned = false;
   bool on_this_host = true;
@@ -89,6 +91,7 @@ int plan_command(JobFlags flags, const PlanFlags& wanted, bool json);
 int verify_command(JobFlags flags, bool json);
 int export_command(const ExportFlags& flags);
 int status_command(const std::filesystem::path& out, bool json);
+int libraries_command(bool json);
 int top_command(const std::filesystem::path& out);
 int trace_command(const std::filesystem::path& out, const TraceFlags& flags);
 int save_command(const std::filesystem::path& out, bool stop);

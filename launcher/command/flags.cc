@@ -145,6 +145,18 @@ void add_device_flags(CLI::App& app, JobFlags& job) {
              "[bf16-mixed on cuda, fp32 on cpu]");
   add_choice(app, "--attention", job.fused_attention, {{"fused", true}, {"unfused", false}},
              "unfused stores the scores [fused]");
+  const auto read_expansions = [&](const std::vector<std::string>& choices) {
+    for (const std::string& choice : choices) {
+      const size_t sign = choice.find('=');
+      if (sign == std::string::npos)
+        throw ValueError(fmt::format("--expansion takes LIBRARY=NAME, not \"{}\"", choice));
+      job.expansions[choice.substr(0, sign)] = choice.substr(sign + 1);
+    }
+  };
+  app.add_option_function<std::vector<std::string>>("--expansion", read_expansions,
+                                                    "How a library's nodes run, as in blas=pure")
+      ->type_name("LIBRARY=NAME")
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
   app.add_flag("--deterministic", job.deterministic,
                "A GPU repeats its results bit for bit, as a CPU does");
   add_choice(app, "--pipeline-schedule", job.pipeline_schedule,
@@ -260,6 +272,13 @@ CLI::App& add_host_command(CLI::App& app, const std::string& name, const std::st
   return command;
 }
 
+void add_plugins(CLI::App& app, Flags& flags) {
+  app.add_option("--plugin", flags.plugins,
+                 "A native library of nodes, which every host has at that path")
+      ->type_name("FILE")
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+}
+
 void add_export(CLI::App& app, ExportFlags& flags) {
   CLI::App& command = *app.add_subcommand("export", "Write a checkpoint as a Hugging Face folder");
   command.add_option("FROM", flags.from, "A run's --out, or a checkpoint")
@@ -317,7 +336,10 @@ void add_public_commands(CLI::App& app, Flags& flags) {
   add_run_command(app, "save", "Make a run save a checkpoint, and wait for it", flags);
   add_run_command(app, "stop", "Make a run save a checkpoint and exit with 75", flags);
 
-  for (CLI::App* command : {&plan, &verify, &doctor, &status})
+  CLI::App& libraries =
+      *app.add_subcommand("libraries", "List the libraries, and what can run here");
+  for (CLI::App* command : {&train, &plan, &verify, &libraries}) add_plugins(*command, flags);
+  for (CLI::App* command : {&plan, &verify, &doctor, &status, &libraries})
     command->add_flag("--json", flags.json, "Print JSON");
   for (CLI::App* command : {&train, &plan, &verify, &doctor}) {
     command
@@ -337,6 +359,7 @@ void add_hidden_commands(CLI::App& app, Flags& flags) {
   worker.add_option("--attempt", flags.worker.attempt);
   worker.add_option("--ranks", flags.worker.ranks);
   worker.add_option("--patience", flags.worker.patience);
+  add_plugins(worker, flags);
   worker.add_flag("--under-mpirun", flags.worker.under_mpirun);
   worker.add_option("--siblings", flags.worker.siblings);
   worker.add_option("--first-rank", flags.worker.first_rank);
@@ -363,8 +386,7 @@ void apply_config(CLI::App& app, CLI::App& command, Flags& flags) {
       refuse(fmt::format("\"{:.60}\" is not a flag", entry.flag.substr(2)));
     CLI::Option* option = command.get_option_no_throw(entry.flag);
     if (option == nullptr || option->count() > 0) continue;
-    if (entry.values.size() != 1 && entry.flag != "--data" && entry.flag != "--val-data" &&
-        entry.flag != "--lora-targets")
+    if (entry.values.size() != 1 && option->get_expected_max() <= 1)
       refuse(entry.flag + " takes one value");
     if (option->get_expected_min() == 0 && entry.values[0] != "true" && entry.values[0] != "false")
       refuse(entry.flag + " takes true or false");

@@ -3,6 +3,7 @@
 #include <iostream>
 
 #include "core/error.h"
+#include "core/library.h"
 #include "launcher/command/flags.h"
 #include "launcher/command/python.h"
 
@@ -12,6 +13,8 @@ namespace {
 int dispatch(const Flags& flags) {
   const std::string& command = flags.command;
   const std::filesystem::path& out = flags.run.settings.out;
+  for (const std::string& plugin : flags.plugins) load_plugin(plugin);
+  if (command == "libraries") return libraries_command(flags.json);
   if (command == "train") return train_command(flags.job, flags.run);
   if (command == "plan") return plan_command(flags.job, flags.plan, flags.json);
   if (command == "calibrate")

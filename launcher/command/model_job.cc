@@ -233,7 +233,8 @@ ModelJob resolve(JobFlags flags, int64_t default_steps) {
       .precision = flags.precision.value_or(cuda ? Precision::kBf16Mixed : Precision::kFp32),
       .fused_attention = flags.fused_attention,
       .deterministic = flags.deterministic,
-      .cluster = flags.cluster};
+      .cluster = flags.cluster,
+      .expansions = flags.expansions};
   if (flags.cluster.empty() && !cuda && flags.on_this_host)
     job.options.cluster = fmt::format("cpu:1x{}", usable_cores());
   cluster_of(job.options);

@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "core/registry.h"
 #include "launcher/worker/worker_log.h"
 
 namespace shardwright::internal {
@@ -50,6 +51,8 @@ Arguments worker_command(const std::filesystem::path& program, const WorkerOptio
                      flag("attempt", options.attempt),
                      flag("ranks", options.ranks),
                      flag("patience", options.patience)};
+  for (const std::filesystem::path& plugin : loaded_plugins())
+    words.push_back(flag("plugin", plugin.string()));
   if (options.under_mpirun) {
     words.emplace_back("--under-mpirun");
   } else {

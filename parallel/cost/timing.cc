@@ -118,6 +118,12 @@ double Timing::call(const Call& call) const {
     return launch() +
            attention(flops, real(call.inputs[1].shape[1]), size_of(call.inputs[0].dtype));
   }
+  if (call.kind == CallKind::kLapack) {
+    // Between a third and two thirds of a product's work, at a lower rate.
+    const Shape& x = call.outputs[0].shape;
+    return launch() + product({real(x[0]), real(x[1]), real(x[2]), real(x[2])},
+                              size_of(call.outputs[0].dtype));
+  }
   return launch() + loops(real(memory_bytes(call)), operations_of(call.body));
 }
 

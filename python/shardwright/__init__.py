@@ -3,7 +3,22 @@
 from shardwright import _loader  # noqa: F401
 
 # isort: split
-from shardwright import data, init, lr, models, nn, ops, optim
+from shardwright import (
+    comm,
+    data,
+    init,
+    lapack,
+    library,
+    linalg,
+    lr,
+    models,
+    nn,
+    ops,
+    optim,
+    pblas,
+    reductions,
+    te,
+)
 from shardwright._core import VERSION as _VERSION
 from shardwright._core import Error, PlanError
 from shardwright._dtype import DType
@@ -14,10 +29,21 @@ from shardwright._lora import LoRA
 from shardwright._plan import Collective, Plan, Verification, forward, load_plan, plan
 from shardwright._primitive import Primitive
 from shardwright._tensor import Tensor
+from shardwright._user_op import register_op
+from shardwright.comm import Communicator
+from shardwright.library import libraries, load_plugin, register_library
+from shardwright.reductions import create_reduction_func
 
 __version__: str = _VERSION
+
+# As in NumPy. `import *` leaves them out, since some would hide Python's own.
+all, any, sum, prod = reductions.all, reductions.any, reductions.sum, reductions.prod
+mean, count_nonzero = reductions.mean, reductions.count_nonzero
+nanmean, nanvar, nanstd = reductions.nanmean, reductions.nanvar, reductions.nanstd
+
 __all__ = [
     "Collective",
+    "Communicator",
     "DType",
     "Error",
     "Graph",
@@ -32,16 +58,28 @@ __all__ = [
     "StepResult",
     "Tensor",
     "Verification",
+    "comm",
+    "create_reduction_func",
     "data",
     "forward",
     "init",
+    "lapack",
     "launch",
+    "libraries",
+    "library",
+    "linalg",
     "load",
     "load_plan",
+    "load_plugin",
     "lr",
     "models",
     "nn",
     "ops",
     "optim",
+    "pblas",
     "plan",
+    "reductions",
+    "register_library",
+    "register_op",
+    "te",
 ]

@@ -16,7 +16,7 @@ class SupportsDLPack(Protocol):
 NDArray: TypeAlias = "np.ndarray[Any, Any]"
 ArrayLike: TypeAlias = "NDArray | SupportsDLPack | np.generic | Sequence[Any] | float"
 
-_HOST_DEVICES = (1, 3)  # DLPack's numbers for ordinary and for pinned memory.
+HOST_DEVICES = (1, 3)  # DLPack's numbers for ordinary and for pinned memory.
 
 
 def is_array(value: object) -> bool:
@@ -54,7 +54,7 @@ def to_core(value: Any, what: str) -> _core.Array:
 
 
 def _from_dlpack(value: Any, what: str) -> _core.Array:
-    if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] not in _HOST_DEVICES:
+    if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] not in HOST_DEVICES:
         raise ValueError(f"{what} is on an accelerator. Copy it to the host first")
     # PyTorch exports no tensor that needs a gradient.
     exported = value.detach() if hasattr(value, "detach") else value

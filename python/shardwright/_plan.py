@@ -169,6 +169,7 @@ def _options(
     memory: object,
     virtual_stages: object,
     cluster: object,
+    expansions: object,
 ) -> _core.PlanOptions:
     if not isinstance(optimizer, optim.SGD | optim.AdamW | None):
         _checks.refuse(optimizer, "optimizer", "a sw.optim.SGD or a sw.optim.AdamW")
@@ -195,6 +196,10 @@ def _options(
         count(virtual_stages, "virtual_stages") or 0,
         "" if cluster is None else _checks.path(cluster, "cluster"),
         int(limit),
+        {
+            _checks.text(library, "a library"): _checks.text(name, "an expansion")
+            for library, name in _checks.mapping(expansions or {}, "expansions").items()
+        },
     )
 
 
@@ -216,6 +221,7 @@ def plan(
     memory: float | None = None,
     virtual_stages: int | None = None,
     cluster: str | os.PathLike[str] | None = None,
+    expansions: Mapping[str, str] | None = None,
 ) -> Plan:
     """Plans a training step on the first of `outputs`, a scalar loss; or, with no optimizer, a
     forward pass with dropout off.
@@ -225,6 +231,7 @@ def plan(
     `attention` is "fused" or "unfused". "auto" searches each choice that is None for the least step
     time on `cluster`, such as "h100:8x8" or a file. `memory` is the most that `peak_bytes` may be.
     `virtual_stages` is how many stages each block of ranks runs.
+    `expansions` says how each library's nodes run, as {"blas": "pure"}.
     With `deterministic`, a GPU repeats its results bit for bit, as a CPU always does.
     `zero` is the level of ZeRO, from 0 to 3, and `zero_group` the most ranks that share one copy.
     With no `device`, the plan is for the CPU, and `sw.launch` plans again if it finds enough GPUs.
@@ -247,6 +254,7 @@ def plan(
         memory=memory,
         virtual_stages=virtual_stages,
         cluster=cluster,
+        expansions=expansions,
     )
     handle = _core.plan([tensor._handle for tensor in wanted], options)
     return _adopted(handle, wanted[0].graph, device if cluster is None else handle.device)

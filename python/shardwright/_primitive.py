@@ -66,7 +66,7 @@ class Primitive(Handle[_core.Primitive]):
     @property
     def attrs(self) -> dict[str, Any]:
         """A copy of its settings and added attributes. Each is also a Python attribute."""
-        return {name: _python_attr(value) for name, value in self._handle.attrs.items()}
+        return {name: python_attr(value) for name, value in self._handle.attrs.items()}
 
     @property
     def in_strategy(self) -> _layout.Strategy | None:
@@ -106,6 +106,12 @@ class Primitive(Handle[_core.Primitive]):
     def recompute(self, mode: bool = True) -> Self:
         """Computes the result again in the backward pass, with the same bits."""
         self._handle.recompute(_checks.flag(mode, f"{self.name}'s recompute mode"))
+        return self
+
+    @located
+    def set_expansion(self, name: str) -> Self:
+        """Chooses how its library runs it, as "pure". Planning refuses one that does not apply."""
+        self._handle.set_expansion(_checks.text(name, "an expansion"))
         return self
 
     @located
@@ -178,7 +184,7 @@ def _core_attr(value: object) -> object:
     return plain
 
 
-def _python_attr(value: object) -> object:
+def python_attr(value: object) -> object:
     if isinstance(value, str) and value.startswith(_LITERAL):
         with contextlib.suppress(ValueError, SyntaxError):
             return ast.literal_eval(value.removeprefix(_LITERAL))

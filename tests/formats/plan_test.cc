@@ -87,6 +87,26 @@ PlanData sample_plan() {
   return plan;
 }
 
+// What data/plan-v2.bin holds: the same, and what that version adds.
+PlanData second_sample_plan() {
+  PlanData plan = sample_plan();
+  const Reducer* reducer =
+      intern({{{.code = Code::kArgument}, {.code = Code::kArgument, .integer = 3}},
+              {0, 1},
+              {{.integer = 39}, {}}});
+  plan.stages[1].programs.push_back({.calls = {{.kind = CallKind::kLapack},
+                                               {.kind = CallKind::kNative},
+                                               {.body = {.terms = {{Code::kReduce,
+                                                                    DType::kInt64,
+                                                                    {40, 41},
+                                                                    1,
+                                                                    0,
+                                                                    Combiner::kCustom,
+                                                                    1,
+                                                                    reducer}}}}}});
+  return plan;
+}
+
 auto parsing(const std::string& bytes) {
   return [=] { parse_plan(bytes); };
 }
@@ -95,9 +115,13 @@ TEST(PlanFormat, Version1StillLoads) {
   EXPECT_TRUE(parse_plan(file_contents(test_data("formats/plan-v1.bin"))) == sample_plan());
 }
 
+TEST(PlanFormat, Version2StillLoads) {
+  EXPECT_TRUE(parse_plan(file_contents(test_data("formats/plan-v2.bin"))) == second_sample_plan());
+}
+
 TEST(PlanFormat, DISABLED_WriteStoredFile) {
   write_atomically(test_data(fmt::format("formats/plan-v{}.bin", kPlanFormatVersion)),
-                   serialize_plan(sample_plan()));
+                   serialize_plan(second_sample_plan()));
 }
 
 TEST(PlanFormat, KeepsEveryField) {
@@ -120,8 +144,8 @@ TEST(PlanFormat, EveryTruncationAndFlippedByteIsRefused) {
 
 TEST(PlanFormat, ForeignAndNewerDataIsRefused) {
   EXPECT_THAT(parsing("hello"), refuses<PlanError>("not a Shardwright plan"));
-  EXPECT_THAT(parsing("\x0a\x10shardwright-plan\x10\x02"),
-              refuses<PlanError>("version 2", "up to 1"));
+  EXPECT_THAT(parsing("\x0a\x10shardwright-plan\x10\x03"),
+              refuses<PlanError>("version 3", "up to 2"));
 }
 
 TEST(PlanFormat, AnUnknownEnumValueIsRefused) {

@@ -1,13 +1,14 @@
-#include "kernels/schedule/term_pool.h"
+#include "core/term_pool.h"
 
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <functional>
 #include <numeric>
 
 #include "core/promotion.h"
 
-namespace shardwright::internal::codegen {
+namespace shardwright::internal {
 namespace {
 
 // Sums below this cannot overflow however they are regrouped. Larger ones are left as written.
@@ -30,9 +31,35 @@ Interval truth(bool always, bool never) { return {always ? 1 : 0, never ? 0 : 1}
 
 }  // namespace
 
+Interval range_of_subscript(Code code, Interval a, Interval b) {
+  const auto size = [](Interval x) {
+    return std::max(std::abs(static_cast<double>(x.low)), std::abs(static_cast<double>(x.high)));
+  };
+  const auto corners = [&](const auto& function) {
+    const auto [low, high] = std::minmax({function(a.low, b.low), function(a.low, b.high),
+                                          function(a.high, b.low), function(a.high, b.high)});
+    return Interval{low, high};
+  };
+  if ((code == Code::kMod || code == Code::kFloorMod) && b.low > 0)
+    return {0, a.low >= 0 ? std::min(a.high, b.high - 1) : b.high - 1};
+  if ((code == Code::kDiv || code == Code::kFloorDiv) && b.low > 0)
+    return corners([](int64_t x, int64_t n) { return x / n - (x % n < 0 ? 1 : 0); });
+  if (code == Code::kMin) return {std::min(a.low, b.low), std::min(a.high, b.high)};
+  if (code == Code::kMax) return {std::max(a.low, b.low), std::max(a.high, b.high)};
+  if (code == Code::kMul && size(a) * size(b) < kSafeMagnitude) return corners(std::multiplies<>());
+  if (code == Code::kAbs && size(a) < kSafeMagnitude)
+    return {std::max({a.low, -a.high, int64_t{0}}), std::max(-a.low, a.high)};
+  return {};
+}
+
 int TermPool::add(Term term) {
   if (term.code == Code::kConstant) {
     return is_float(term.type) ? real(term.real, term.type) : integer(term.integer, term.type);
+  }
+  if ((term.code == Code::kFloorDiv || term.code == Code::kFloorMod) &&
+      term.type == DType::kInt64 && ranges_[term.args[0]].low >= 0 &&
+      ranges_[term.args[1]].low > 0) {
+    term.code = term.code == Code::kFloorDiv ? Code::kDiv : Code::kMod;
   }
   if (std::optional<Linear> sum = as_linear(term)) return from_linear(*sum);
   if (std::optional<int> same = divide(term)) return *same;
@@ -63,6 +90,10 @@ int TermPool::multiply_add(int a, int64_t factor, int b) {
   return apply(Code::kAdd, {apply(Code::kMul, {a, integer(factor)}), b});
 }
 
+int TermPool::clamp(int term, Interval range) {
+  return apply(Code::kMax, {apply(Code::kMin, {term, integer(range.high)}), integer(range.low)});
+}
+
 int TermPool::from_linear(Linear sum) {
   while (cancel_division(sum)) {
   }
@@ -91,10 +122,10 @@ std::optional<int64_t> TermPool::constant(int term) const {
 
 int TermPool::intern(Term term, Interval range, std::optional<Linear> sum) {
   const int next = static_cast<int>(terms_.size());
-  const auto [place, is_new] =
-      numbers_.try_emplace({term.code, term.type, term.args, term.integer,
-                            std::bit_cast<uint64_t>(term.real), term.combiner},
-                           next);
+  const auto [place, is_new] = numbers_.try_emplace(
+      {term.code, term.type, term.args, term.integer, std::bit_cast<uint64_t>(term.real),
+       term.combiner, term.component, term.reducer},
+      next);
   if (is_new) {
     terms_.push_back(std::move(term));
     ranges_.push_back(range);
@@ -241,7 +272,7 @@ Interval TermPool::range_of(const Term& term) const {
     case Code::kMod:
       return b.low > 0 ? Interval{a.low >= 0 ? 0 : 1 - b.high, b.high - 1} : whole;
     default:
-      return whole;
+      return term.type == DType::kInt64 ? range_of_subscript(term.code, a, b) : whole;
   }
 }
 
@@ -260,4 +291,4 @@ double TermPool::magnitude(int term) const {
   return total;
 }
 
-}  // namespace shardwright::internal::codegen
+}  // namespace shardwright::internal

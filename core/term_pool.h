@@ -10,7 +10,7 @@
 
 #include "core/compute.h"
 
-namespace shardwright::internal::codegen {
+namespace shardwright::internal {
 
 // The values that an integer or bool term can take, both ends included. Those of a uint64 are
 // its bits.
@@ -18,6 +18,9 @@ struct Interval {
   int64_t low = std::numeric_limits<int64_t>::min();
   int64_t high = std::numeric_limits<int64_t>::max();
 };
+
+// What a product, a quotient, a remainder, an extreme or a magnitude of int64s can be.
+Interval range_of_subscript(Code code, Interval a, Interval b);
 
 // A constant plus multiples of terms that are not themselves sums.
 struct Linear {
@@ -42,6 +45,8 @@ class TermPool {
   // a * factor + b.
   int multiply_add(int a, int64_t factor, int b);
   int from_linear(Linear sum);
+  // The term, kept within `range`.
+  int clamp(int term, Interval range);
 
   const Term& operator[](int term) const { return terms_[term]; }
   const std::vector<Term>& terms() const { return terms_; }
@@ -50,7 +55,8 @@ class TermPool {
   std::optional<int64_t> constant(int term) const;
 
  private:
-  using Key = std::tuple<Code, DType, TermList, int64_t, uint64_t, Combiner>;
+  using Key =
+      std::tuple<Code, DType, TermList, int64_t, uint64_t, Combiner, uint8_t, const Reducer*>;
 
   int intern(Term term, Interval range, std::optional<Linear> sum = std::nullopt);
   std::optional<Linear> as_linear(const Term& term) const;
@@ -68,4 +74,4 @@ class TermPool {
   std::map<Key, int> numbers_;
 };
 
-}  // namespace shardwright::internal::codegen
+}  // namespace shardwright::internal

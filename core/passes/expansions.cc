@@ -1,0 +1,175 @@
+#include "core/passes/expansions.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+
+#include "core/op.h"
+#include "core/ops/custom.h"
+#include "core/registry.h"
+#include "proto/terms.pb.h"
+
+namespace shardwright::internal {
+namespace {
+
+struct Candidate {
+  std::string name;
+  std::string why_not;
+  bool is_native = false;
+};
+
+using Candidates = std::vector<Candidate>;
+
+// In any letter case.
+bool is_named(const std::string& name, const std::string& asked) {
+  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
+  return std::ranges::equal(name, asked, {}, lower, lower);
+}
+
+const Candidate* find(const Candidates& candidates, const std::string& name) {
+  const auto found = std::ranges::find_if(
+      candidates, [&](const Candidate& each) { return is_named(each.name, name); });
+  return found == candidates.end() ? nullptr : &*found;
+}
+
+class Chooser {
+ public:
+  Chooser(const Ir& ir, DeviceKind device, Precision precision,
+          const std::map<std::string, std::string>& defaults)
+      : ir_(ir), device_(device), precision_(precision), defaults_(defaults) {}
+
+  void choose(Node& node) {
+    if (node.op->name == "Custom") return choose_custom(node);
+    const bool is_asked = node.attrs.contains(kExpansionAttr);
+    if (!is_asked && defaults_.empty() &&
+        !(node.op->is(kMatrix) && !is_float(ir_.type(node.outputs[0]).dtype)))
+      return;
+    const auto [library, entry] = library_of_op(node.op->name);
+    Candidates candidates;
+    if (entry == nullptr) {
+      candidates.push_back({kPure});
+    } else {
+      const Site site = site_of(node);
+      for (const Expansion& expansion : entry->expansions)
+        candidates.push_back({expansion.name, why_not(expansion, site)});
+    }
+    const Candidate* asked =
+        find_asked(node, candidates, library == nullptr ? "" : library->name, "");
+    node.origin.pure = asked != nullptr && asked->name == kPure;
+    if (asked == nullptr && library != nullptr && library->name == "blas" &&
+        !is_float(ir_.type(node.outputs[0]).dtype)) {
+      result_.warnings.push_back(
+          describe(node.origin) +
+          ": it falls back to the pure expansion, which is slow: BLAS multiplies only floats");
+    }
+    node.attrs.erase(kExpansionAttr);
+  }
+
+  // A choice that no node could take is a misspelling, unless its library has it.
+  ExpansionChoices finish() {
+    for (const auto& [name, expansion] : defaults_) {
+      if (taken_.contains(name)) continue;
+      const Library library = find_library(name);
+      std::set<std::string> names;
+      for (const LibraryNode& node : library.nodes) {
+        if (node.body) names.insert(kPure);
+        for (const Expansion& each : node.expansions) names.insert(each.name);
+      }
+      const std::string& asked = expansion;
+      if (std::ranges::any_of(names,
+                              [&](const std::string& each) { return is_named(each, asked); }))
+        continue;
+      throw ValueError(fmt::format(R"(the library "{}" has no expansion "{}", only {})", name,
+                                   expansion, fmt::join(names, ", ")));
+    }
+    return std::move(result_);
+  }
+
+ private:
+  // With the types that the precision pass will give it.
+  Site site_of(const Node& node) const {
+    Site site{.device = device_, .settings = node.attrs};
+    for (auto [dtype, shape] : ir_.types(node.inputs)) {
+      if (precision_ == Precision::kFp64 && is_float(dtype)) dtype = DType::kFloat64;
+      if (precision_ == Precision::kBf16Mixed && node.op->is(kMatrix) && dtype == DType::kFloat32)
+        dtype = DType::kBFloat16;
+      site.inputs.push_back({dtype, shape});
+    }
+    return site;
+  }
+
+  const Candidate* find_asked(const Node& node, const Candidates& candidates,
+                              const std::string& library, std::string name) {
+    const bool is_own = node.attrs.contains(kExpansionAttr);
+    const auto given = defaults_.find(library);
+    if (given != defaults_.end()) name = given->second;
+    if (is_own) name = attr<std::string>(node.attrs, kExpansionAttr);
+    const Candidate* asked = find(candidates, name);
+    if (asked == nullptr && !is_own) return nullptr;
+    if (!is_own) taken_.insert(library);
+    if (asked != nullptr && asked->why_not.empty()) return asked;
+    std::vector<std::string> others;
+    for (const Candidate& each : candidates) {
+      if (each.why_not.empty()) others.push_back(each.name);
+    }
+    throw PlanError(fmt::format(
+        "{}: the expansion \"{}\"{} does not apply: {}. Those that do: {}.", describe(node.origin),
+        name, is_own ? "" : ", its library's default,",
+        asked == nullptr ? "it has none of that name" : asked->why_not, fmt::join(others, ", ")));
+  }
+
+  void choose_custom(Node& node) {
+    proto::Definition stored;
+    stored.ParseFromString(attr<std::string>(node.attrs, kDefinitionAttr));
+    const bool is_retyped =
+        precision_ == Precision::kFp64 && std::ranges::any_of(node.inputs, [&](int input) {
+          return is_float(ir_.type(input).dtype) && ir_.type(input).dtype != DType::kFloat64;
+        });
+    Candidates candidates;
+    for (const proto::Definition::Expansion& each : stored.expansions()) {
+      Candidate& candidate = candidates.emplace_back(Candidate{
+          each.name(), device_ == DeviceKind::kCpu ? each.why_not_on_cpu() : each.why_not_on_cuda(),
+          !each.has_body()});
+      if (!candidate.is_native || !candidate.why_not.empty()) continue;
+      if (is_retyped) candidate.why_not = "fp64 changes the types that it was checked for";
+      if (!is_registered(stored.library()))
+        candidate.why_not = "its plug-in is not loaded; give --plugin, or call load_plugin";
+    }
+    candidates.push_back({kPure});
+    const bool checks = node.attrs.contains(kCheckingAttr);
+    const char* const reference = checks && attr<bool>(node.attrs, kCheckingAttr) ? kPure : "";
+    const Candidate* chosen = find_asked(node, candidates, stored.library(),
+                                         checks ? reference : stored.default_expansion());
+    node.origin.pure = chosen != nullptr && stored.library().empty();
+    if (chosen == nullptr) chosen = &*std::ranges::find(candidates, "", &Candidate::why_not);
+    node.attrs[kExpansionAttr] = chosen->name;
+    if (chosen->is_native || stored.has_gradient()) node.op = &builtin_op("CustomWhole");
+    if (!stored.library().empty()) result_.by_node[node.origin.name] = chosen->name;
+  }
+
+  bool is_registered(const std::string& name) {
+    const auto [known, is_new] = registered_.try_emplace(name);
+    if (is_new) known->second = std::ranges::count(libraries(), name, &Library::name) > 0;
+    return known->second;
+  }
+
+  const Ir& ir_;
+  DeviceKind device_;
+  Precision precision_;
+  const std::map<std::string, std::string>& defaults_;
+  std::set<std::string> taken_;
+  std::map<std::string, bool> registered_;
+  ExpansionChoices result_;
+};
+
+}  // namespace
+
+ExpansionChoices choose_expansions(Ir& ir, DeviceKind device, Precision precision,
+                                   const std::map<std::string, std::string>& defaults) {
+  Chooser chooser(ir, device, precision, defaults);
+  for (Node& node : ir.nodes) chooser.choose(node);
+  return chooser.finish();
+}
+
+}  // namespace shardwright::internal

@@ -1,0 +1,23 @@
+// Chooses how each node of a library is run.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/ir.h"
+
+namespace shardwright::internal {
+
+struct ExpansionChoices {
+  std::map<std::string, std::string> by_node;  // For the nodes of users' libraries.
+  std::vector<std::string> warnings;
+};
+
+// The node's own choice, else its library's in `defaults`, else the one that the library was
+// registered with, else the best that applies. One that was asked for and does not apply is a
+// PlanError. Nodes keep their inputs and outputs.
+ExpansionChoices choose_expansions(Ir& ir, DeviceKind device, Precision precision,
+                                   const std::map<std::string, std::string>& defaults);
+
+}  // namespace shardwright::internal

@@ -1,0 +1,35 @@
+// Looking things up in the registered libraries.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/library.h"
+
+namespace shardwright::internal {
+
+inline constexpr const char* kPure = "pure";
+
+std::vector<Library> builtin_libraries();
+
+// The library and the node that a built-in op belongs to. Both are null if it has none.
+std::pair<const Library*, const LibraryNode*> library_of_op(const std::string& op);
+
+// Each is a ValueError if there is none of that name.
+Library find_library(const std::string& name);
+const LibraryNode& find_node(const Library& library, const std::string& name);
+
+// The environments that an expansion needs, each after those that it needs itself.
+std::vector<Environment> environments_of(const std::vector<std::string>& names);
+
+// Why one of its environments cannot be had on this host, or nothing.
+std::string why_not_here(const Expansion& expansion);
+// Why its kind of device or its `check_op` rules out a site, or nothing.
+std::string why_not(const Expansion& expansion, const Site& site);
+
+// Why cuDNN cannot run attention on queries of this type, or nothing.
+std::string why_not_cudnn(DType dtype, const Shape& query, bool packed);
+
+std::vector<std::filesystem::path> loaded_plugins();
+
+}  // namespace shardwright::internal
