@@ -64,7 +64,7 @@ packages:
 
 # Prometheus is only unpacked, since its package would start a server.
 test-programs:
-	@$(INSTALL) iproute2 munge slurm-client slurmctld slurmd
+	@$(INSTALL) iproute2 libonnx-testdata munge slurm-client slurmctld slurmd
 	@test -d build/prometheus || ! command -v apt-get >/dev/null || (cd build && \
 	  apt-get -qq -o APT::Sandbox::User=root download prometheus && dpkg --extract prometheus_*.deb prometheus && rm prometheus_*.deb)
 

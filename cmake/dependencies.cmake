@@ -45,6 +45,8 @@ need(PROMETHEUS_FOUND prometheus-cpp-dev)
 need(TOML_FOUND libtomlplusplus-dev)
 find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATH_SUFFIXES share/grpc-proto)
 need(GRPC_PROTO_DIR grpc-proto)
+find_path(ONNX_PROTO_DIR onnx/onnx.proto)
+need(ONNX_PROTO_DIR libonnx-dev)
 find_package(OpenSSL 3 QUIET)
 need(OpenSSL_FOUND libssl-dev)
 

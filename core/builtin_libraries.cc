@@ -43,13 +43,17 @@ std::vector<Library> builtin_libraries() {
   const std::vector<std::string> collectives = {"all_reduce", "reduce",         "broadcast",
                                                 "all_gather", "reduce_scatter", "all_to_all",
                                                 "send",       "receive"};
+  const Expansion by_blas{"BLAS", {"OpenBLAS"}, kCpu};
+  Library dnn =
+      library("dnn", {"blas"}, {"attention"}, {by_blas, vendor("cuDNN", kCuda, check_cudnn), pure});
+  dnn.nodes.push_back(
+      {.name = "convolution", .expansions = {by_blas, vendor("cuDNN", kCuda), pure}});
   return {
       library("standard", {}, {"reduce", "copy", "fill", "transpose"}, {pure}),
       library(
           "blas", {}, {"matmul", "batched_matmul", "einsum"},
           {vendor("OpenBLAS", kCpu, why_not_blas), vendor("cuBLASLt", kCuda, why_not_blas), pure}),
-      library("dnn", {"blas"}, {"attention"},
-              {{"BLAS", {"OpenBLAS"}, kCpu}, vendor("cuDNN", kCuda, check_cudnn), pure}),
+      dnn,
       library("lapack", {}, {"getrf", "getrs", "getri", "potrf"},
               {vendor("LAPACKE", kCpu), vendor("cuSOLVER", kCuda)}),
       library("linalg", {"lapack", "blas"}, {"cholesky", "solve", "inv", "tensordot"},
@@ -72,6 +76,7 @@ std::pair<const Library*, const LibraryNode*> library_of_op(const std::string& o
         {"batched_matmul", {"BatchMatMul"}},
         {"einsum", {"Einsum", "TensorDot", "Contract"}},
         {"attention", {"Attention", "PackedAttention"}},
+        {"convolution", {"Conv", "ConvTranspose"}},
         {"getrf", {"Getrf", "Solve", "Inv"}},
         {"getrs", {"Getrs"}},
         {"getri", {"Getri"}},

@@ -4,6 +4,8 @@
 
 #include <array>
 
+#include "core/convolution.h"
+
 namespace shardwright::internal {
 namespace {
 
@@ -67,6 +69,7 @@ int64_t matrix_flops(const Call& call) {
   if (call.kind == CallKind::kMatMul) {
     return 2 * element_count(call.outputs[0].shape) * call.inputs[0].shape[2];
   }
+  if (call.kind == CallKind::kConvolve) return 2 * element_count(Convolution(call).as_product());
   if (call.kind != CallKind::kAttention && call.kind != CallKind::kAttentionGrad) return 0;
   // The forward pass has two products and the backward pass four; scores made again do not count.
   const int64_t products = call.kind == CallKind::kAttention ? 2 : 4;
@@ -87,7 +90,7 @@ View dense_view(int buffer, const TensorType& type) {
 
 std::string describe(CallKind kind) {
   constexpr std::array kNames = {"generated",   "copy",     "matmul", "attention", "attention_grad",
-                                 "scatter_add", "transfer", "lapack", "native"};
+                                 "scatter_add", "transfer", "lapack", "native",    "convolve"};
   return kNames.at(static_cast<size_t>(kind));
 }
 

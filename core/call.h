@@ -53,7 +53,8 @@ enum class CallKind : uint8_t {
   // (ids[n], rows[n, width]) -> table[height, width], all dense. Row i is added to table row
   // ids[i] - argument 0, in the order of i, and skipped if that is outside the table. The table is
   // first zeroed, unless attribute "accumulate". ids are int32 or int64. rows has the table's type,
-  // float32 or float64, or is bfloat16 for a float32 table.
+  // float32 or float64, or is bfloat16 for a float32 table. With attribute "largest", each element
+  // is instead the largest that it is given, or minus infinity.
   kScatterAdd,
   // Input 0 goes to other ranks and output 0 comes from them; both are dense and may be empty.
   // Attribute "transfer" is its number in the plan.
@@ -65,6 +66,9 @@ enum class CallKind : uint8_t {
   kLapack,
   // A plug-in's expansion, on dense operands; see core/ops/custom.h for its attributes.
   kNative,
+  // Two of a convolution's three tensors -> the other; core/convolution.h has its attributes. All
+  // are dense and of one type, which is a 16-bit float only on a GPU.
+  kConvolve,
 };
 
 struct Call {

@@ -41,6 +41,7 @@ enum class Kind : uint8_t {
   kInts,     // "int[]": a list of integers, or one. As the last parameter it may be spread out.
   kDType,    // "dtype": a DType, or its name.
   kPairs,    // "pairs": a list of pairs of integers, which the attribute holds end to end.
+  kFloats,   // "float[]": a list of floats, or one. Integers are converted.
 };
 
 // What fits no kind. It keeps its type's name for the error.

@@ -58,9 +58,10 @@ uint64_t Graph::seed() const { return ir_->seed; }
 
 Tensor Graph::add_source(std::string_view op, const std::string& name, Attrs attrs,
                          Location at) const {
-  // The planner's own tensors are named with these two characters.
-  if (name.empty() || name.find_first_of("$:") != std::string::npos) {
-    throw ValueError(title(op, name, at) + ": a name must not be empty, or hold '$' or ':'");
+  if (!internal::is_free_name(name)) {
+    throw ValueError(title(op, name, at) +
+                     ": a name must not be empty, hold '$', or end in :exp_avg, :exp_avg_sq or "
+                     ":momentum_buffer");
   }
   if (const auto taken = ir_->sources.find(name); taken != ir_->sources.end()) {
     throw ValueError(fmt::format("{}: the graph already has that name, from {}. Choose another.",

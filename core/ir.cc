@@ -47,6 +47,15 @@ bool is_variable(const Node& node) {
   return node.op->is(kSource) && (node.op->name == "Parameter" || node.op->name == "Buffer");
 }
 
+bool is_state_name(std::string_view name) {
+  return name.ends_with(":exp_avg") || name.ends_with(":exp_avg_sq") ||
+         name.ends_with(":momentum_buffer");
+}
+
+bool is_free_name(std::string_view name) {
+  return !name.empty() && name.find('$') == std::string_view::npos && !is_state_name(name);
+}
+
 std::string describe(const Location& location) {
   if (location.line <= 0) return "";
   const std::string_view path = location.file;

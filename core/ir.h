@@ -104,6 +104,11 @@ std::vector<std::pair<int, int>> assignments_of(const Node& node);
 // Whether the node is a parameter or a buffer.
 bool is_variable(const Node& node);
 
+// Whether it is the name of an optimizer's state, as in "w:exp_avg".
+bool is_state_name(std::string_view name);
+// Whether a user's tensor may have it. The planner's own hold '$', or are a state's.
+bool is_free_name(std::string_view name);
+
 // `train.cc:41: `, or nothing for an unknown place.
 std::string describe(const Location& location);
 // `train.cc:41: MatMul "blocks.3.mlp.down"`, which begins an error.

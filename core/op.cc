@@ -95,8 +95,10 @@ Types infer(const Ir& ir, Node& node) {
 Types infer_checked(const Ir& ir, Node& node) {
   try {
     Types types = infer(ir, node);
-    // A slice may be empty, and so may what is computed from it. Inputs and constants may not.
-    for (const TensorType& type : types) check_shape(type.shape, node.inputs.empty() ? 1 : 0);
+    // A slice may be empty, and so may what is computed from it. Constants may not, nor inputs that
+    // are read.
+    const bool needs_elements = node.inputs.empty() && !node.attrs.contains("fixed");
+    for (const TensorType& type : types) check_shape(type.shape, needs_elements ? 1 : 0);
     return types;
   } catch (const ValueError& error) {
     throw ValueError(describe(origin_of(node)) + ": " + error.what());

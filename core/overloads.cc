@@ -232,6 +232,13 @@ std::optional<Attr> as_attr(Kind kind, const Given& argument) {
       if (integer != nullptr) return Shape{*integer};
       fits = get_attr<Shape>(argument) != nullptr;
       break;
+    case Kind::kFloats:
+      if (const auto one = as_attr(Kind::kFloat, argument))
+        return std::vector{std::get<double>(*one)};
+      if (const auto* list = get_attr<Shape>(argument))
+        return std::vector<double>(list->begin(), list->end());
+      fits = get_attr<std::vector<double>>(argument) != nullptr;
+      break;
     case Kind::kDType:
       if (text != nullptr) return dtype_named(*text);
       fits = get_attr<DType>(argument) != nullptr;

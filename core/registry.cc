@@ -23,11 +23,18 @@ struct Registry {
   std::vector<std::filesystem::path> plugins;
 };
 
+std::vector<Library (*)()>& added_builtins() {
+  static std::vector<Library (*)()> makers;
+  return makers;
+}
+
 Registry& registry() {
   static Registry* const kRegistry = [] {
     auto* made = new Registry();
     for (Library& library : builtin_libraries())
       made->libraries.push_back(std::make_shared<const Library>(std::move(library)));
+    for (const auto make : added_builtins())
+      made->libraries.push_back(std::make_shared<const Library>(make()));
     made->builtin = made->libraries.size();
     return made;
   }();
@@ -118,6 +125,11 @@ class LibraryCheck {
 };
 
 }  // namespace
+
+bool add_builtin_library(Library (*make)()) {
+  added_builtins().push_back(make);
+  return true;
+}
 
 Library find_library(const std::string& name) {
   std::vector<std::string> names;

@@ -11,6 +11,8 @@ namespace shardwright::internal {
 inline constexpr const char* kPure = "pure";
 
 std::vector<Library> builtin_libraries();
+// Adds one that a folder above core/ declares. For the initialiser of a static variable.
+bool add_builtin_library(Library (*make)());
 
 // The library and the node that a built-in op belongs to. Both are null if it has none.
 std::pair<const Library*, const LibraryNode*> library_of_op(const std::string& op);

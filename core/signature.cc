@@ -11,9 +11,9 @@ namespace shardwright::internal {
 namespace {
 
 // In the order of Kind.
-constexpr std::array<std::string_view, 12> kKindNames = {
-    "Tensor", "Operand", "Tensor[]", "Tensor...", "number", "bool",
-    "int",    "float",   "str",      "int[]",     "dtype",  "pairs"};
+constexpr std::array<std::string_view, 13> kKindNames = {
+    "Tensor", "Operand", "Tensor[]", "Tensor...", "number", "bool",   "int",
+    "float",  "str",     "int[]",    "dtype",     "pairs",  "float[]"};
 
 // The parts between the commas that are outside brackets.
 std::vector<std::string> split_list(std::string_view text) {

@@ -10,9 +10,10 @@ shardwright_library(kernels SOURCES ${sources}
   USES shardwright_core ${LAPACKE_LIBRARY} ${OPENBLAS_LIBRARY} ${XXHASH_LIBRARY} ${CMAKE_DL_LIBS})
 target_include_directories(shardwright_kernels SYSTEM PRIVATE ${OPENBLAS_INCLUDE_DIR})
 
-# Its loops become vector code only with these, in any build type. None changes a NaN's fate.
-set_source_files_properties(cpu/softmax_rows.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON
-  COMPILE_OPTIONS "-O3;-fopenmp-simd;-fno-math-errno;-fno-trapping-math")
+# Their loops become vector code only with these, in any build type. None changes a NaN's fate.
+set_source_files_properties(cpu/softmax_rows.cc cpu/convolution.cc
+  PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS
+  "-O3;-fopenmp-simd;-fno-math-errno;-fno-trapping-math")
 
 if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cuda/CMakeLists.txt)
   add_subdirectory(cuda)

@@ -45,7 +45,8 @@ void finish_generated(Call& call, DeviceKind device, Memo<Call, int64_t>& memo) 
 void make_deterministic(Call& call) {
   if (matrix_flops(call) == 0) return;
   call.attrs["deterministic"] = true;
-  if (call.kind != CallKind::kMatMul) call.workspace_bytes = cudnn_attention_workspace_bytes(call);
+  if (call.kind == CallKind::kAttention || call.kind == CallKind::kAttentionGrad)
+    call.workspace_bytes = cudnn_attention_workspace_bytes(call);
 }
 
 }  // namespace

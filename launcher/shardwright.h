@@ -12,6 +12,7 @@
 #include "launcher/job.h"
 #include "models/language_model.h"
 #include "models/lora.h"
+#include "models/onnx/onnx.h"
 #include "models/parallel.h"
 #include "parallel/plan.h"
 #include "runtime/communicator.h"

@@ -1,1 +1,1 @@
-shardwright_library(models SOURCES *.cc hf/*.cc USES shardwright_core)
+shardwright_library(models SOURCES *.cc hf/*.cc onnx/*.cc USES shardwright_core absl::strings)

@@ -3,9 +3,11 @@
 #include <algorithm>
 
 #include "core/array.h"
+#include "core/convolution.h"
 #include "core/error.h"
 #include "core/ops/custom.h"
 #include "core/promotion.h"
+#include "kernels/fuse/views.h"
 #include "parallel/check.h"
 #include "parallel/factors.h"
 #include "parallel/plan.h"
@@ -145,6 +147,21 @@ bool fits_its_routine(const Call& call) {
          are(call.outputs, {sides});
 }
 
+bool is_a_convolution(const Call& call, DeviceKind device) {
+  if (call.inputs.size() != 2 || call.outputs.size() != 1) return false;
+  const DType dtype = call.outputs[0].dtype;
+  const auto fits = [&](const View& view) {
+    return view.dtype == dtype && element_count(view.shape) > 0 && fuse::is_contiguous(view);
+  };
+  try {
+    const Convolution sizes(call);
+  } catch (const std::exception&) {
+    return false;
+  }
+  return is_float(dtype) && (!is_half(dtype) || device == DeviceKind::kCuda) &&
+         std::ranges::all_of(call.inputs, fits) && fits(call.outputs[0]);
+}
+
 bool fits_its_kind(const PlanData& plan, const Call& call) {
   const bool attends = has_attr<bool>(call, "causal") && has_attr<double>(call, "scale");
   const size_t mask = plan.device == DeviceKind::kCuda ? 4 : 2;
@@ -166,6 +183,8 @@ bool fits_its_kind(const PlanData& plan, const Call& call) {
       return has_operands(call, {1, 2}, {2});
     case CallKind::kLapack:
       return fits_its_routine(call);
+    case CallKind::kConvolve:
+      return is_a_convolution(call, plan.device);
     case CallKind::kNative:
       return has_attr<std::string>(call, kLibraryAttr) && has_attr<std::string>(call, kNameAttr) &&
              has_attr<std::string>(call, kExpansionAttr);

@@ -38,6 +38,21 @@ std::optional<std::pair<int64_t, std::string>> find_unsound(const Array& array,
                                          : find(array.values_as<int64_t>());
 }
 
+// An imported input that decided a shape keeps its example's value.
+void check_fixed(const Ir& graph, const std::string& name, const Array& feed) {
+  const int value = graph.sources.at(name);
+  const Attrs& attrs = graph.producer(value).attrs;
+  if (!attrs.contains("fixed")) return;
+  const Array given = feed.cast(graph.type(value).dtype);
+  const Attr numbers =
+      is_float(given.dtype()) ? Attr(given.values()) : Attr(given.values_as<int64_t>());
+  if (numbers == attrs.at("fixed")) return;
+  throw ValueError(
+      fmt::format("{}: the graph was imported for one value of it ({}), and its feed has another. "
+                  "Import the model again with that as the example.",
+                  describe_source(graph, name), describe(Attrs{{name, attrs.at("fixed")}})));
+}
+
 }  // namespace
 
 std::vector<IdRange> find_id_ranges(const Planned& planned) {
@@ -135,7 +150,10 @@ void check_needed_feeds(const Planned& planned, const Arrays& feeds) {
 }
 
 void check_feeds(const Planned& planned, const Arrays& feeds) {
-  for (const auto& [name, feed] : feeds) check_input_name(*planned.graph, name);
+  for (const auto& [name, feed] : feeds) {
+    check_input_name(*planned.graph, name);
+    check_fixed(*planned.graph, name, feed);
+  }
   check_needed_feeds(planned, feeds);
 }
 

@@ -18,6 +18,7 @@ inline constexpr auto kStoredCalls = enum_table<CallKind, proto::Call::Kind>(
                         {CallKind::kScatterAdd, proto::Call::SCATTER_ADD},
                         {CallKind::kTransfer, proto::Call::TRANSFER},
                         {CallKind::kLapack, proto::Call::LAPACK},
+                        {CallKind::kConvolve, proto::Call::CONVOLVE},
                         {CallKind::kNative, proto::Call::NATIVE},
                     });
 

@@ -25,6 +25,7 @@ endfunction()
 
 generate(proto_sources ${PROJECT_SOURCE_DIR} FILES proto/checkpoint proto/choices proto/graph proto/plan
   proto/terms proto/types)
+generate(proto_sources ${ONNX_PROTO_DIR} FILES onnx/onnx)
 generate(rpc_sources ${PROJECT_SOURCE_DIR} FILES proto/perfetto proto/tensorboard)
 generate(rpc_sources ${PROJECT_SOURCE_DIR} SERVICE FILES proto/monitor proto/worker)
 generate(rpc_sources ${GRPC_PROTO_DIR} SERVICE

@@ -30,6 +30,7 @@ void bind_catalog(nb::module_& module);
 void bind_optimizers(nb::module_& module);
 void bind_plans(nb::module_& module);
 void bind_models(nb::module_& module);
+void bind_onnx(nb::module_& module);
 void bind_jobs(nb::module_& module);
 void bind_te(nb::module_& module);
 void bind_libraries(nb::module_& module);

@@ -44,6 +44,7 @@ TYPES = {
     "float": "_Number",
     "str": "builtins.str",
     "int[]": "_Int | Sequence[_Int]",
+    "float[]": "float | Sequence[float]",
     "pairs": "Sequence[Sequence[_Int]]",
     "dtype": "DTypeLike",
 }

@@ -98,6 +98,7 @@ NB_MODULE(_core, module) {
   bind_arrays(module);
   bind_graphs(module);
   bind_models(module);
+  bind_onnx(module);
   bind_primitives(module);
   bind_catalog(module);
   bind_optimizers(module);

@@ -10,6 +10,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/ir.h"
 #include "runtime/checkpoint_manifest.h"
 #include "runtime/checkpoint_series.h"
 
@@ -149,7 +150,7 @@ void require_suitable(const fs::path& folder, const Checkpoint& checkpoint, cons
   };
   check_all(PortKind::kParameter);
   for (const auto& [name, type] : checkpoint.tensors()) {
-    if (name.find(':') == std::string::npos && !wanted.contains(name))
+    if (!is_state_name(name) && !wanted.contains(name))
       refuse(fmt::format("it holds the parameter \"{}\", which the graph lacks", name));
   }
   if (!with_state) return;

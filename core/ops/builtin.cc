@@ -17,8 +17,12 @@ void declare_slices(OpList& op);
 void declare_padding(OpList& op);
 void declare_joins(OpList& op);
 void declare_lookups(OpList& op);
+void declare_scatters(OpList& op);
 void declare_products(OpList& op);
 void declare_einsum(OpList& op);
+void declare_convolutions(OpList& op);
+void declare_pooling(OpList& op);
+void declare_resizing(OpList& op);
 void declare_attention(OpList& op);
 void declare_masked_attention(OpList& op);
 void declare_experts(OpList& op);
@@ -46,8 +50,12 @@ const std::vector<Op>& builtin_ops() {
         {declare_padding, "Slices and padding"},
         {declare_joins, "Joining and splitting"},
         {declare_lookups, "Look-ups"},
+        {declare_scatters, "Look-ups"},
         {declare_products, "Products"},
         {declare_einsum, "Products"},
+        {declare_convolutions, "Convolution, pooling and resizing"},
+        {declare_pooling, "Convolution, pooling and resizing"},
+        {declare_resizing, "Convolution, pooling and resizing"},
         {declare_linalg, "Linear algebra"},
         {declare_attention, "Attention"},
         {declare_masked_attention, "Attention"},

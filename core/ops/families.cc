@@ -107,6 +107,17 @@ Tensor placed(const Tensor& x, int64_t axis, int64_t start, int64_t size, int64_
                {{"axis", axis}, {"start", start}, {"size", size}, {"step", step}, {"fill", fill}});
 }
 
+Tensor along_axis(const Tensor& values, int64_t axis, const Tensor& x) {
+  Shape shape = values.shape();
+  shape.resize(shape.size() + x.ndim() - 1 - axis, 1);
+  return values.reshape(shape);
+}
+
+Expr nearest_within(Expr place, int64_t size) {
+  return binary(Code::kMin, binary(Code::kMax, place, place.body->integer(0)),
+                place.body->integer(size - 1));
+}
+
 const Attr& number_in(const Attrs& attrs, const std::string& name) {
   const auto found = attrs.find(name);
   if (found == attrs.end()) throw TypeError(fmt::format("it needs the number `{}`", name));

@@ -56,6 +56,10 @@ Tensor strided(const Tensor& x, int64_t axis, int64_t start, int64_t length, int
 // The inverse: a dimension of `size` elements, with `fill` in all the other places.
 Tensor placed(const Tensor& x, int64_t axis, int64_t start, int64_t size, int64_t step = 1,
               const Attr& fill = false);
+// `values` shaped to broadcast against `x`, with its last dimension along `axis`.
+Tensor along_axis(const Tensor& values, int64_t axis, const Tensor& x);
+// The subscript into `size` elements that is nearest to `place`.
+Expr nearest_within(Expr place, int64_t size);
 
 // An attribute that holds a bool, an integer or a float, and the same as an operand.
 const Attr& number_in(const Attrs& attrs, const std::string& name);

@@ -32,14 +32,31 @@ struct Lookup {
   Expr matches;
 };
 
-Expr masked_sum(Body& body, const Lookup& lookup, const Exprs& from, const Exprs& over) {
+Expr masked(Body& body, Combiner combiner, const Lookup& lookup, const Exprs& from,
+            const Exprs& over) {
   const Expr element = body.load(0, from);
-  return body.reduce(Combiner::kSum, select(lookup.matches, element, like(element, 0)), over);
+  const Expr none = combiner == Combiner::kSum ? like(element, 0)
+                                               : body.add(identity_of(combiner, element.type()));
+  return body.reduce(combiner, select(lookup.matches, element, none), over);
 }
 
 void gather_body(Body& body) {
   const Lookup lookup(body, body.shape(0));
-  body.store(lookup.rows, masked_sum(body, lookup, lookup.table, {lookup.row}), body.dtype(0));
+  body.store(lookup.rows, masked(body, Combiner::kSum, lookup, lookup.table, {lookup.row}),
+             body.dtype(0));
+}
+
+// For each row of a scatter, what `table` has where it went.
+Tensor looked_up(const Backward& b, const Tensor& table) {
+  return apply(attr<bool>(b.attrs, "along") ? "Pick" : "Gather", {table, b.inputs[1]},
+               {{"axis", attr<int64_t>(b.attrs, "axis")}});
+}
+
+// Ties share it.
+Tensor scatter_max_gradient(const Backward& b) {
+  const Tensor wins = ops::equal(b.x(), looked_up(b, b.y()));
+  const Tensor ties = apply("ScatterAdd", {wins.astype(b.x().dtype()), b.inputs[1]}, b.attrs);
+  return ops::where(wins, looked_up(b, b.dy() / ops::maximum(ties, 1)), 0);
 }
 
 Tensor gather_gradient(const Backward& b) {
@@ -130,15 +147,21 @@ void declare_lookups(OpList& op) {
       .function("index_select .index_select", "Tensor x:table, int axis, Tensor index:ids")
       .takes_ids(from_zero);
   lookup("Pick", true);
-  op("ScatterAdd")
-      .inputs({"rows", "ids"})
-      .attr("along", false)
-      .traits(kLookup)
-      .body([](Body& body) {
-        const Lookup meeting(body, body.get<Shape>("shape"));
-        body.store(meeting.table, masked_sum(body, meeting, meeting.rows, meeting.ids),
-                   body.dtype(0));
-      });
+  const auto scatter = [&](const char* name, Combiner combiner) -> Op& {
+    return op(name)
+        .inputs({"rows", "ids"})
+        .attr("along", false)
+        .traits(kLookup)
+        .body([combiner](Body& body) {
+          const Lookup meeting(body, body.get<Shape>("shape"));
+          body.store(meeting.table, masked(body, combiner, meeting, meeting.rows, meeting.ids),
+                     body.dtype(0));
+        });
+  };
+  scatter("ScatterAdd", Combiner::kSum).gradient([](const Backward& b) {
+    return looked_up(b, b.dy());
+  });
+  scatter("ScatterMax", Combiner::kMax).gradient(scatter_max_gradient);
   op("Take")
       .inputs({"x", "indices"})
       .doc("Gather, where negative indices count from the end. With no axis, x is flattened.")

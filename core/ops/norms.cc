@@ -110,31 +110,59 @@ Tensor group_norm(const Tensors& inputs, const Attrs& attrs) {
   return affine(norm(x[0].reshape(shape)).reshape(x[0].shape()), x);
 }
 
+Axes all_but_channels(const Tensor& x) {
+  Axes axes(x.ndim());
+  std::iota(axes.begin(), axes.end(), 0);
+  axes.erase(axes.begin() + 1);
+  return axes;
+}
+
+// Also gives the batch's mean and variance.
+Tensors standardise(const Tensors& x, const Attrs& attrs) {
+  const Axes axes = all_but_channels(x[0]);
+  const Tensor mean = x[0].mean(axes, true);
+  const Tensor variance = ops::square(x[0] - mean).mean(axes, true);
+  const Tensor scale = ops::rsqrt(variance + attr<double>(attrs, "eps"));
+  return {converted(affine((x[0] - mean) * scale, x), x[0].dtype()), mean, variance, scale};
+}
+
+// The two sums that x's gradient needs are the gradients of the weight and the bias.
+Tensors standardise_gradient(const Backward& b) {
+  const Axes axes = all_but_channels(b.x());
+  const Tensor& scale = b.outputs[3];
+  const Tensor normed = (b.x() - b.outputs[1]) * scale;
+  const Tensor shift = b.dy().sum(axes, true);
+  const Tensor slope = (b.dy() * normed).sum(axes, true);
+  const int64_t count = element_count(b.x().shape()) / element_count(scale.shape());
+  const Tensor gain = b.inputs.size() > 1 ? scale * b.inputs[1] : scale;
+  Tensors grads = {(b.dy() - shift / count - normed * (slope / count)) * gain};
+  if (b.inputs.size() > 1) grads.push_back(slope.reshape(b.inputs[1].shape()));
+  if (b.inputs.size() > 2) grads.push_back(shift.reshape(b.inputs[2].shape()));
+  return grads;
+}
+
 Tensors batch_norm(const Tensors& inputs, const Attrs& attrs) {
   const Tensors x = by_channel(inputs);
   require_float("running_mean", x[1].dtype());
   require_float("running_var", x[2].dtype());
-  const auto normed = [&](const Tensor& mean, const Tensor& variance) {
-    const Tensor scale = ops::rsqrt(variance + attr<double>(attrs, "eps"));
-    return converted(affine((x[0] - mean) * scale, x, 3), x[0].dtype());
-  };
   if (!attr<bool>(attrs, "training")) {
-    return {normed(x[1], x[2]), ops::identity(inputs[1]), ops::identity(inputs[2])};
+    const Tensor scale = ops::rsqrt(x[2] + attr<double>(attrs, "eps"));
+    return {converted(affine((x[0] - x[1]) * scale, x, 3), x[0].dtype()), ops::identity(inputs[1]),
+            ops::identity(inputs[2])};
   }
-  Axes axes = {0};
-  double count = static_cast<double>(x[0].shape()[0]);
-  for (int64_t d = 2; d < x[0].ndim(); ++d) {
-    axes.push_back(d);
-    count *= static_cast<double>(x[0].shape()[d]);
-  }
-  const Tensor mean = x[0].mean(axes, true);
-  const Tensor variance = ops::square(x[0] - mean).mean(axes, true);
+  Tensors learned = x;
+  learned.erase(learned.begin() + 1, learned.begin() + 3);
+  const Tensors found =
+      apply(TensorAccess::ir(x[0]),
+            {.op = &builtin_op("Standardise"), .attrs = attrs, .inputs = values_of(learned)});
+  const double count =
+      static_cast<double>(element_count(x[0].shape())) / static_cast<double>(x[0].shape()[1]);
+  const double unbiased = attr<bool>(attrs, "unbiased") ? count / std::max(count - 1, 1.0) : 1;
   const auto blended = [&](const Tensor& running, const Tensor& now) {
     const Tensor change = now.detach().reshape(running.shape()) - running;
     return converted(running + change * attr<double>(attrs, "momentum"), running.dtype());
   };
-  return {normed(mean, variance), blended(inputs[1], mean),
-          blended(inputs[2], variance * (count / std::max(count - 1, 1.0)))};
+  return {found[0], blended(inputs[1], found[1]), blended(inputs[2], found[2] * unbiased)};
 }
 
 Tensor dropout(const Tensors& x, const Attrs& attrs) {
@@ -220,12 +248,17 @@ void declare_norms(OpList& op) {
           "Normalises each channel of x[batch, channels, ...] over the whole batch, on all "
           "devices, "
           "so it allows no micro-batches. A training step updates the two buffers; evaluation uses "
-          "them.")
-      .settings("bool training=True, float momentum=0.1, float eps=1e-5")
+          "them. With `unbiased`, the variance that it keeps is divided by the count less 1.")
+      .settings("bool training=True, float momentum=0.1, float eps=1e-5, bool unbiased=True")
       .function("batch_norm")
       .composite(batch_norm)
       .saves(2)
       .assigns({1, 2});
+  op("Standardise")
+      .inputs({"x", "weight?", "bias?"})
+      .composite(standardise)
+      .saves(3)
+      .gradient(standardise_gradient);
   op("Normalize")
       .inputs({"x"})
       .doc("x divided by its p-norm along `axis`, or by eps if that is larger.")

@@ -31,10 +31,7 @@ class Attention : public Kernel {
         width_(call.inputs[kQuery].shape[3]),
         keys_(call.inputs[kKey].shape[1]),
         key_heads_(call.inputs[kKey].shape[2]) {
-    const size_t bytes = 2 * (kBlock + width_) * pitch() * sizeof(T);
-    for (std::vector<std::byte>& scratch : context.scratch) {
-      scratch.resize(std::max(scratch.size(), bytes));
-    }
+    context.reserve_scratch(2 * (kBlock + width_) * pitch() * sizeof(T));
   }
 
   // A task of the gradient has all the heads that add to one key head's.

@@ -114,6 +114,8 @@ class CpuDevice : public Device {
         return make_cpu_scatter_add(call, context_);
       case CallKind::kLapack:
         return make_cpu_lapack(call, context_);
+      case CallKind::kConvolve:
+        return make_cpu_convolution(call, context_);
       case CallKind::kTransfer:
       case CallKind::kNative:
         break;

@@ -21,6 +21,10 @@ struct CpuContext {
     return std::clamp<int64_t>(operations / kOperationsForAThread, 1, pool.threads());
   }
 
+  void reserve_scratch(size_t bytes) {
+    for (std::vector<std::byte>& own : scratch) own.resize(std::max(own.size(), bytes));
+  }
+
   ThreadPool pool;
   // For each thread. Making a kernel grows it to what that kernel's launches need.
   std::vector<std::vector<std::byte>> scratch;
@@ -45,5 +49,6 @@ std::shared_ptr<Kernel> make_cpu_matmul(const Call& call, CpuContext& context);
 std::shared_ptr<Kernel> make_cpu_attention(const Call& call, CpuContext& context);
 std::shared_ptr<Kernel> make_cpu_scatter_add(const Call& call, CpuContext& context);
 std::shared_ptr<Kernel> make_cpu_lapack(const Call& call, CpuContext& context);
+std::shared_ptr<Kernel> make_cpu_convolution(const Call& call, CpuContext& context);
 
 }  // namespace shardwright::internal

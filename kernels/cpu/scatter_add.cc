@@ -1,4 +1,7 @@
 // Each thread owns some rows of the table and scans all the ids, so every sum is in their order.
+#include <cmath>
+#include <limits>
+
 #include "kernels/cpu/library.h"
 
 namespace shardwright::internal {
@@ -11,6 +14,7 @@ class ScatterAdd : public Kernel {
       : call_(call),
         pool_(context.pool),
         accumulate_(has_flag(call, "accumulate")),
+        largest_(has_flag(call, "largest")),
         count_(call.inputs[0].shape[0]),
         height_(call.outputs[0].shape[0]),
         width_(call.outputs[0].shape[1]),
@@ -23,7 +27,8 @@ class ScatterAdd : public Kernel {
  private:
   void fill(const Operands& operands, Range own) const {
     T* table = reinterpret_cast<T*>(operands.outputs[0]);
-    if (!accumulate_) std::fill(table + own.begin * width_, table + own.end * width_, T{0});
+    const T none = largest_ ? -std::numeric_limits<T>::infinity() : 0;
+    if (!accumulate_) std::fill(table + own.begin * width_, table + own.end * width_, none);
     const int64_t first = operands.arguments.empty() ? 0 : operands.arguments[0];
     const bool wide_ids = call_.inputs[0].dtype == DType::kInt64;
     for (int64_t i = 0; i < count_; ++i) {
@@ -36,7 +41,11 @@ class ScatterAdd : public Kernel {
   }
 
   void add_row(const std::byte* rows, int64_t i, T* sum) const {
-    if (call_.inputs[1].dtype == DType::kBFloat16) {
+    if (largest_) {
+      const T* row = reinterpret_cast<const T*>(rows) + i * width_;
+      for (int64_t j = 0; j < width_; ++j)
+        sum[j] = std::isnan(row[j]) ? row[j] : std::max(sum[j], row[j]);
+    } else if (call_.inputs[1].dtype == DType::kBFloat16) {
       const uint16_t* row = reinterpret_cast<const uint16_t*>(rows) + i * width_;
       for (int64_t j = 0; j < width_; ++j) sum[j] += from_bfloat16(row[j]);
     } else {
@@ -48,6 +57,7 @@ class ScatterAdd : public Kernel {
   const Call& call_;
   ThreadPool& pool_;
   bool accumulate_;
+  bool largest_;
   int64_t count_;
   int64_t height_;
   int64_t width_;

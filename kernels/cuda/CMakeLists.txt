@@ -9,7 +9,8 @@ target_sources(shardwright_kernels PRIVATE load.cc)
 add_library(shardwright_nvrtc STATIC compile.cc resources.cc)
 target_link_libraries(shardwright_nvrtc PUBLIC shardwright_kernels CUDA::nvrtc)
 
-shardwright_module(cuda SOURCES compiled.cc cublas.cc cudnn.cc device.cc gpu.cc recording.cc
+shardwright_module(cuda
+  SOURCES compiled.cc convolution.cc cublas.cc cudnn.cc device.cc gpu.cc recording.cc
   USES shardwright_nvrtc CUDA::cublasLt nvidia::cudnn)
 target_include_directories(shardwright_cuda SYSTEM PRIVATE ${CUDNN_FRONTEND_INCLUDE_DIR})
 # Optimising the front end triples its compile time, and it only builds descriptors.

@@ -163,6 +163,7 @@ class Cudnn final : public Library {
   }
 
   std::shared_ptr<Kernel> prepare(const Call& call) override {
+    if (call.kind == CallKind::kConvolve) return prepare_convolution(gpu_, handle_.get(), call);
     return std::make_shared<Attention>(gpu_, handle_.get(), call);
   }
 

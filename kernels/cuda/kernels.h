@@ -7,6 +7,8 @@
 
 #include "kernels/cuda/gpu.h"
 
+struct cudnnContext;
+
 namespace shardwright::internal {
 
 // Through NVRTC, for calls that `has_cuda_source`.
@@ -26,8 +28,9 @@ class Library {
 // For kMatMul.
 std::unique_ptr<Library> open_cublas(Gpu& gpu);
 
-// For kAttention and kAttentionGrad.
+// For kAttention, kAttentionGrad and kConvolve.
 std::unique_ptr<Library> open_cudnn(Gpu& gpu);
+std::shared_ptr<Kernel> prepare_convolution(Gpu& gpu, cudnnContext* handle, const Call& call);
 
 // For kLapack. It is in a module of its own, so that only a job that needs cuSOLVER loads it.
 extern "C" Library* shardwright_open_cusolver(Gpu& gpu);

@@ -23,10 +23,14 @@ __device__ float widen(unsigned short bfloat16) { return __uint_as_float((unsign
 __device__ float widen(float value) { return value; }
 __device__ double widen(double value) { return value; }
 
+// What changes no sum, or no maximum.
+__device__ Sum nothing() { return kLargest ? (Sum)__uint_as_float(0xff800000u) : (Sum)-0.0; }
+__device__ Sum combine(Sum a, Sum b) { return !kLargest ? a + b : b > a || b != b ? b : a; }
+
 extern "C" __global__ void clear_table(OPERANDS) {
   const long long step = (long long)gridDim.x * blockDim.x;
   for (long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x; i < kHeight * kWidth; i += step) {
-    table[i] = 0;
+    table[i] = kLargest ? nothing() : 0;
   }
 }
 
@@ -79,7 +83,7 @@ extern "C" __global__ void add_runs(OPERANDS) {
   if (row == kHeight || (start > 0 && sorted[start - 1] >> 32 == row)) return;
   const long long step = (long long)gridDim.y * blockDim.x;
   for (long long column = blockIdx.y * blockDim.x + threadIdx.x; column < kWidth; column += step) {
-    Sum sum = kAccumulate ? table[row * kWidth + column] : 0;
+    Sum sum = kAccumulate ? table[row * kWidth + column] : kLargest ? nothing() : 0;
     // A frequent token's run is long, so several of its loads are kept in flight.
     const int kAhead = 8;
     bool more = true;
@@ -89,10 +93,10 @@ extern "C" __global__ void add_runs(OPERANDS) {
       for (int j = 0; j < kAhead; ++j) {
         const Key key = next + j < kCount ? sorted[next + j] : ~0ull;
         more = key >> 32 == row;
-        ahead[j] = more ? widen(rows[(key & 0xffffffff) * kWidth + column]) : (Sum)-0.0;
+        ahead[j] = more ? widen(rows[(key & 0xffffffff) * kWidth + column]) : nothing();
       }
 #pragma unroll
-      for (int j = 0; j < kAhead; ++j) sum += ahead[j];
+      for (int j = 0; j < kAhead; ++j) sum = combine(sum, ahead[j]);
     }
     table[row * kWidth + column] = sum;
   }
@@ -121,13 +125,14 @@ CudaSource scatter_add_source(const Call& call) {
   const bool accumulate = has_flag(call, "accumulate");
   CudaSource source;
   source.text = fmt::format(
-      "typedef {} Id;\ntypedef {} Sum;\ntypedef {} Row;\nconstexpr bool kAccumulate = {};\n"
+      "typedef {} Id;\ntypedef {} Sum;\ntypedef {} Row;\nconstexpr bool kAccumulate = {}, kLargest "
+      "= {};\n"
       "constexpr long long kCount = {}, kHeight = {}, kWidth = {}, kTile = {}, kKeys = {};\n"
       "#define ARGUMENT{}\n{}",
       call.inputs[0].dtype == DType::kInt32 ? "int" : "long long",
       call.outputs[0].dtype == DType::kFloat32 ? "float" : "double",
-      call.inputs[1].dtype == DType::kBFloat16 ? "unsigned short" : "Sum", accumulate, count,
-      height, width, kTile, padded_keys(call),
+      call.inputs[1].dtype == DType::kBFloat16 ? "unsigned short" : "Sum", accumulate,
+      has_flag(call, "largest"), count, height, width, kTile, padded_keys(call),
       call.arguments.empty() ? "\nconstexpr long long first_row = 0;" : " , long long first_row",
       kScatterAddKernels);
   if (!accumulate) {

@@ -114,8 +114,9 @@ class Folder {
       const View& sum = steps_.list[add].call.outputs[0];
       const int writer = writers_[result.buffer];
       if (writer < 0 || result.dtype != sum.dtype || !is_only_use_of_all(result)) continue;
-      const CallKind kind = steps_.list[writer].call.kind;
-      if (kind == CallKind::kMatMul || kind == CallKind::kScatterAdd) {
+      const Call& call = steps_.list[writer].call;
+      if (call.kind == CallKind::kMatMul ||
+          (call.kind == CallKind::kScatterAdd && !has_flag(call, "largest"))) {
         found.push_back({add, writer, sum, (*sides)[1 - side]});
       }
     }

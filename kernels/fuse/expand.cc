@@ -93,6 +93,11 @@ class Expander {
       call.attrs = node.attrs;
       if (node.origin.pure || !expand_attention(std::move(call), emitter_))
         expand_composition(node);
+    } else if (op.starts_with("Convolve")) {
+      Call call = call_of(node, CallKind::kConvolve);
+      call.attrs = node.attrs;
+      const bool is_pure = node.origin.pure && std::ranges::none_of(call.inputs, is_empty);
+      is_pure ? expand_composition(node) : expand_convolution(std::move(call), emitter_);
     } else if (op == "Lapack") {
       Call call = call_of(node, CallKind::kLapack);
       call.attrs = node.attrs;

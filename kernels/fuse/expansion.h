@@ -54,6 +54,9 @@ bool expand_lookup(const Call& node, Emitter& emitter);
 // `call` is a kAttention or kAttentionGrad over any views. False asks for the pure expansion.
 bool expand_attention(Call call, Emitter& emitter);
 
+// `call` is a kConvolve over any views.
+void expand_convolution(Call call, Emitter& emitter);
+
 // `call` is a kLapack over a node's row-major operands. Gives where each of its results lies.
 std::vector<View> expand_lapack(Call call, Emitter& emitter);
 

@@ -18,17 +18,19 @@ struct Lookup {
   // The table's index, and the launch argument that is added to it, if any.
   int index = 0;
   std::vector<int> arguments;
+  bool largest = false;  // In place of the sum.
 };
 
 std::optional<Lookup> match(const Compute& body) {
   const Term& sum = uncast(body, body.stores[0].value);
-  if (sum.code != Code::kReduce || sum.combiner != Combiner::kSum) return std::nullopt;
+  if (sum.code != Code::kReduce || sum.combiner > Combiner::kMax) return std::nullopt;
   const Term& select = uncast(body, sum.args[0]);
   if (select.code != Code::kSelect) return std::nullopt;
   const Term& equal = body.terms[select.args[0]];
   if (equal.code != Code::kEqual) return std::nullopt;
 
   Lookup lookup{static_cast<uint64_t>(sum.integer), equal.args[0], equal.args[1], select.args[1]};
+  lookup.largest = sum.combiner == Combiner::kMax;
   if (uncast(body, lookup.id).code != Code::kLoad) std::swap(lookup.id, lookup.position);
   const Term& position = body.terms[lookup.position];
   TermList parts{lookup.position};
@@ -63,6 +65,37 @@ void expand_gather(const Call& node, const Lookup& lookup, Emitter& emitter) {
   emitter.emit(builder.finish({}));
 }
 
+// Where each id is for one element: its place in the flattened table.
+View flat_ids(const Call& node, const Lookup& lookup, const std::vector<int>& across,
+              Emitter& emitter) {
+  const Shape& extents = node.body.extents;
+  CallBuilder builder(extents);
+  std::vector<Address> indices = builder.indices();
+  indices[lookup.index] = {};
+  const std::vector<int> terms = builder.import(node, indices).terms;
+  const int row = builder.arithmetic(Code::kSub, terms[lookup.id], terms[lookup.position]);
+  // An id outside the table then gives a place just outside the flattened one.
+  int place =
+      builder.arithmetic(Code::kMin, builder.arithmetic(Code::kMax, row, builder.integer(-1)),
+                         builder.integer(extents[lookup.index]));
+  for (const int index : across) {
+    place = builder.arithmetic(Code::kMul, place, builder.integer(extents[index]));
+    if (extents[index] > 1) place = builder.arithmetic(Code::kAdd, place, index);
+  }
+  std::vector<int> order = set_bits(lookup.summed);
+  order.insert(order.end(), across.begin(), across.end());
+  Address address;
+  int64_t count = 1;
+  for (auto index = order.rbegin(); index != order.rend(); count *= extents[*index++]) {
+    if (extents[*index] > 1)
+      address.axes.insert(address.axes.begin(), {*index, extents[*index], count});
+  }
+  View ids = emitter.temporary(DType::kInt64, {count});
+  builder.store(ids, address, place);
+  emitter.emit(builder.finish({}));
+  return ids;
+}
+
 bool expand_scatter_add(const Call& node, const Lookup& lookup, Emitter& emitter) {
   const Compute& body = node.body;
   const Term& id = uncast(body, lookup.id);
@@ -72,8 +105,8 @@ bool expand_scatter_add(const Call& node, const Lookup& lookup, Emitter& emitter
   const std::optional<View> ids = accesses.load(id);
   const std::optional<View> rows = accesses.load(value);
   const std::optional<View> table = accesses.store(0);
-  const uint64_t ids_vary = free_indices(body)[lookup.id];
-  if (!ids || !rows || !table || (ids_vary & ~lookup.summed) != 0) return false;
+  const bool by_element = (free_indices(body)[lookup.id] & ~lookup.summed) != 0;
+  if (!ids || !rows || !table) return false;
 
   const std::vector<int> summed = set_bits(lookup.summed);
   const std::vector<int> across = by_stride(
@@ -86,17 +119,21 @@ bool expand_scatter_add(const Call& node, const Lookup& lookup, Emitter& emitter
   const int64_t width = element_count(pick(*table, across).shape);
   const View wanted = pick(*table, before_across({lookup.index}));
   const DType sum_type = uncast(body, body.stores[0].value).type;
-  const bool widens = rows->dtype == DType::kBFloat16 && sum_type == DType::kFloat32;
+  const bool widens =
+      rows->dtype == DType::kBFloat16 && sum_type == DType::kFloat32 && !lookup.largest;
   const DType id_type = ids->dtype == DType::kInt32 ? DType::kInt32 : DType::kInt64;
   const bool in_place = wanted.dtype == sum_type && is_contiguous(wanted);
   const View written = in_place ? wanted : emitter.temporary(sum_type, wanted.shape);
 
   Call call{.kind = CallKind::kScatterAdd, .attrs = {{"accumulate", false}}};
-  call.arguments = lookup.arguments;
-  call.inputs = {emitter.dense(pick(*ids, summed), id_type, {count}),
+  if (lookup.largest) call.attrs["largest"] = true;
+  if (!by_element) call.arguments = lookup.arguments;
+  const int64_t parts = by_element ? width : 1;
+  call.inputs = {by_element ? flat_ids(node, lookup, across, emitter)
+                            : emitter.dense(pick(*ids, summed), id_type, {count}),
                  emitter.dense(pick(*rows, before_across(summed)), widens ? rows->dtype : sum_type,
-                               {count, width})};
-  call.outputs = {emitter.dense(written, sum_type, {wanted.shape[0], width})};
+                               {count * parts, width / parts})};
+  call.outputs = {emitter.dense(written, sum_type, {wanted.shape[0] * parts, width / parts})};
   emitter.emit(std::move(call));
   if (!in_place) emitter.copy(written, wanted);
   return true;

@@ -5,6 +5,7 @@
 
 #include <iostream>
 
+#include "core/ir.h"
 #include "launcher/command/model_job.h"
 #include "launcher/process.h"
 #include "runtime/checkpoint_folder.h"
@@ -38,7 +39,7 @@ int export_command(const ExportFlags& flags) {
   Checkpoint checkpoint(find_checkpoint(flags.from));
   std::vector<std::string> parameters;
   for (const auto& [name, type] : checkpoint.tensors()) {
-    if (name.find_first_of("$:") == std::string::npos) parameters.push_back(name);
+    if (is_free_name(name)) parameters.push_back(name);
   }
   const auto read = [&](const std::string& name) {
     return checkpoint.read(name, whole_box(checkpoint.tensors().at(name).shape));

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/convolution.h"
 #include "parallel/plan.h"
 
 namespace shardwright::internal {
@@ -117,6 +118,11 @@ double Timing::call(const Call& call) const {
     const double flops = real(matrix_flops(call)) * (call.kind == CallKind::kAttention ? 1 : 1.25);
     return launch() +
            attention(flops, real(call.inputs[1].shape[1]), size_of(call.inputs[0].dtype));
+  }
+  if (call.kind == CallKind::kConvolve) {
+    const Shape s = Convolution(call).as_product();
+    return launch() +
+           product({real(s[0]), real(s[1]), real(s[2]), real(s[3])}, size_of(call.inputs[0].dtype));
   }
   if (call.kind == CallKind::kLapack) {
     // Between a third and two thirds of a product's work, at a lower rate.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/convolution.h"
 #include "core/op.h"
 #include "core/passes/passes.h"
 #include "parallel/cut.h"
@@ -144,6 +145,13 @@ class Counter {
       work.attention_flops += (node.origin.role == Role::kForward ? 4 : 10) * probe_.keys *
                               static_cast<double>(element_count(ir_.type(node.inputs[0]).shape)) /
                               (attr<bool>(node.attrs, "causal") ? 2 : 1);
+    } else if (node.op->name.starts_with("Convolve")) {
+      const Shape sizes =
+          Convolution(node.attrs, ir_.type(node.inputs[0]).shape, ir_.type(node.inputs[1]).shape,
+                      ir_.type(node.outputs[0]).shape)
+              .as_product();
+      const std::vector<double> s(sizes.begin(), sizes.end());
+      work.products.push_back({s[0], s[1], s[2], s[3]});
     } else if (is_generated(node)) {
       work.operations += operations_of(*node.body);
     } else if (node.body && !node.op->is(kLookup)) {
@@ -190,11 +198,10 @@ ProductIndices product_indices(const Rule& rule) {
   for (int index = 0; index < std::ssize(rule.indices); ++index) {
     const bool in_a = has_index(rule.inputs[0], index);
     const bool in_b = has_index(rule.inputs[1], index);
-    (!has_index(rule.outputs[0], index) ? by.k
-     : in_a == in_b                     ? by.batch
-     : in_a                             ? by.m
-                                        : by.n)
-        .push_back(index);
+    const bool in_result = has_index(rule.outputs[0], index);
+    // A convolution's image is not summed over. Its places are those of the result.
+    if (in_a && !in_b && !in_result && !rule.indices[index].cuttable) continue;
+    (!in_result ? by.k : in_a && in_b ? by.batch : in_b ? by.n : by.m).push_back(index);
   }
   return by;
 }

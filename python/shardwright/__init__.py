@@ -13,6 +13,7 @@ from shardwright import (
     lr,
     models,
     nn,
+    onnx,
     ops,
     optim,
     pblas,
@@ -22,6 +23,7 @@ from shardwright import (
 from shardwright._core import VERSION as _VERSION
 from shardwright._core import Error, PlanError
 from shardwright._dtype import DType
+from shardwright._from_torch import TorchModel, from_torch
 from shardwright._graph import Graph, Layer, load
 from shardwright._job import Job, StepResult, launch
 from shardwright._layout import Layout, Sharding
@@ -57,11 +59,13 @@ __all__ = [
     "Sharding",
     "StepResult",
     "Tensor",
+    "TorchModel",
     "Verification",
     "comm",
     "create_reduction_func",
     "data",
     "forward",
+    "from_torch",
     "init",
     "lapack",
     "launch",
@@ -74,6 +78,7 @@ __all__ = [
     "lr",
     "models",
     "nn",
+    "onnx",
     "ops",
     "optim",
     "pblas",

@@ -96,6 +96,7 @@ PlanData second_sample_plan() {
               {{.integer = 39}, {}}});
   plan.stages[1].programs.push_back({.calls = {{.kind = CallKind::kLapack},
                                                {.kind = CallKind::kNative},
+                                               {.kind = CallKind::kConvolve},
                                                {.body = {.terms = {{Code::kReduce,
                                                                     DType::kInt64,
                                                                     {40, 41},

@@ -1,0 +1,85 @@
+// An ONNX file as plain values. Only file.cc sees its protobuf messages.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "core/array.h"
+
+namespace shardwright::internal::onnx {
+
+struct Subgraph;
+
+// A tensor of the file, or why there is no array for it.
+struct Stored {
+  std::shared_ptr<const Array> array;
+  std::string problem;
+};
+
+// In a function: the caller's attribute of this name.
+struct Reference {
+  std::string name;
+};
+
+// The first is of a kind that no supported operator takes.
+using Attribute =
+    std::variant<std::monostate, int64_t, double, std::string, Shape, std::vector<double>,
+                 std::vector<std::string>, Stored, std::shared_ptr<const Subgraph>, Reference>;
+using Attributes = std::map<std::string, Attribute>;
+
+struct Operation {
+  std::string op;  // With its domain and a dot before it, unless that is the default one.
+  std::string name;
+  std::vector<std::string> inputs;  // An empty name is one that is left out.
+  std::vector<std::string> outputs;
+  Attributes attributes;
+};
+
+struct Declared {
+  struct Dimension {
+    int64_t size = -1;  // If it is open.
+    std::string name;
+  };
+
+  std::string name;
+  DType dtype = DType::kFloat32;
+  std::optional<std::vector<Dimension>> shape;
+  std::string problem;
+};
+
+struct Subgraph {
+  std::vector<Declared> inputs;
+  std::vector<std::string> outputs;
+  std::vector<std::pair<std::string, Stored>> initializers;
+  std::vector<Operation> operations;
+};
+
+struct Function {
+  Subgraph body;
+  Attributes defaults;
+  int64_t opset = 0;
+};
+
+struct File {
+  Subgraph graph;
+  int64_t opset = 0;
+  std::map<std::string, Function> functions;
+  // The file's message without the data of `graph.initializers`.
+  std::string skeleton;
+  bool has_external_data = false;
+};
+
+// The element type of that number in ONNX, or a ValueError.
+DType dtype_numbered(int64_t number);
+
+File read_file(const std::filesystem::path& path);
+// `values` take the place of initialisers. If the file had external data, or is too large without,
+// that goes beside it.
+void write_file(const File& file, const std::filesystem::path& path, const Arrays& values);
+
+}  // namespace shardwright::internal::onnx

@@ -1,0 +1,236 @@
+#include "models/onnx/walk.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace shardwright::internal::onnx {
+namespace {
+
+constexpr int kDeepest = 64;
+constexpr int64_t kMostNodes = 1 << 19;
+
+std::vector<const Subgraph*> subgraphs_of(const Operation& operation) {
+  std::vector<const Subgraph*> found;
+  for (const auto& [name, value] : operation.attributes) {
+    if (const auto* graph = std::get_if<std::shared_ptr<const Subgraph>>(&value))
+      found.push_back(graph->get());
+  }
+  return found;
+}
+
+// Its inputs, and what its graphs take from around them.
+std::set<std::string> names_read(const Operation& operation) {
+  std::set<std::string> all(operation.inputs.begin(), operation.inputs.end());
+  for (const Subgraph* graph : subgraphs_of(operation)) {
+    std::set<std::string> inner(graph->outputs.begin(), graph->outputs.end());
+    for (const Operation& part : graph->operations) inner.merge(names_read(part));
+    for (const Declared& input : graph->inputs) inner.erase(input.name);
+    for (const auto& [name, value] : graph->initializers) inner.erase(name);
+    for (const Operation& part : graph->operations) {
+      for (const std::string& output : part.outputs) inner.erase(output);
+    }
+    all.merge(inner);
+  }
+  return all;
+}
+
+// Each after those that it reads, and otherwise as the file has them.
+std::vector<const Operation*> in_order(const Subgraph& graph) {
+  std::map<std::string, const Operation*> makers;
+  for (const Operation& operation : graph.operations) {
+    for (const std::string& output : operation.outputs)
+      require(output.empty() || makers.emplace(output, &operation).second,
+              fmt::format("two nodes give \"{}\"", output));
+  }
+  std::vector<const Operation*> order;
+  std::map<const Operation*, bool> is_done;  // False while it is on the path.
+  std::vector<std::pair<const Operation*, std::set<std::string>>> path;
+  const auto enter = [&](const Operation* operation) {
+    const auto [state, is_new] = is_done.try_emplace(operation, false);
+    if (is_new) path.emplace_back(operation, names_read(*operation));
+    if (is_new || state->second) return;
+    std::string cycle = '"' + operation->name + '"';
+    for (auto step = path.rbegin(); step->first != operation; ++step)
+      cycle += " -> \"" + step->first->name + '"';
+    throw ValueError(fmt::format("its nodes form a cycle: {} -> \"{}\"", cycle, operation->name));
+  };
+  for (const Operation& operation : graph.operations) {
+    for (enter(&operation); !path.empty();) {
+      auto& [last, unseen] = path.back();
+      if (unseen.empty()) {
+        is_done[order.emplace_back(last)] = true;
+        path.pop_back();
+      } else if (const auto maker = makers.find(unseen.extract(unseen.begin()).value());
+                 maker != makers.end()) {
+        enter(maker->second);
+      }
+    }
+  }
+  return order;
+}
+
+class Survey {
+ public:
+  explicit Survey(const File& file) : file_(file) {
+    for (left_ = {{&file.graph, file.opset}}; !left_.empty();) {
+      const auto [graph, opset] = left_.back();
+      left_.pop_back();
+      for (const Operation& operation : graph->operations) visit(operation, opset);
+    }
+  }
+
+  std::map<std::string, std::vector<std::string>> nodes_by_problem;
+
+ private:
+  void visit(const Operation& operation, int64_t opset) {
+    for (const Subgraph* graph : subgraphs_of(operation)) left_.emplace_back(graph, opset);
+    if (const auto function = file_.functions.find(operation.op);
+        function != file_.functions.end()) {
+      if (called_.insert(operation.op).second)
+        left_.emplace_back(&function->second.body, function->second.opset);
+    } else if (const std::string why = why_unsupported(operation.op, opset); !why.empty()) {
+      nodes_by_problem[operation.op + " " + why].push_back('"' + operation.name + '"');
+    }
+  }
+
+  const File& file_;
+  std::vector<std::pair<const Subgraph*, int64_t>> left_;
+  std::set<std::string> called_;
+};
+
+struct Frame {
+  const Subgraph& graph;
+  int64_t opset;
+  const Frame* outer = nullptr;  // Whose values it sees.
+  Attributes arguments = {};     // Of the function that it is in.
+  std::string prefix = {};       // Of its nodes' names.
+  int depth = 0;
+  std::map<std::string, Tensor> values = {};
+};
+
+class Walker {
+ public:
+  Walker(const File& file, const Graph& graph, Constants& constants, Location at)
+      : file_(file), graph_(graph), constants_(constants), at_(at) {}
+
+  Tensors run(Frame frame) {
+    require(frame.depth <= kDeepest,
+            fmt::format("its graphs and functions nest past the limit of {}", kDeepest));
+    count_node();
+    auto [order, is_new] = orders_.try_emplace(&frame.graph);
+    if (is_new) order->second = in_order(frame.graph);
+    for (const Operation* operation : order->second) add(*operation, frame);
+    Tensors outputs;
+    for (const std::string& name : frame.graph.outputs) outputs.push_back(value(name, frame));
+    return outputs;
+  }
+
+ private:
+  void count_node() {
+    if (++visited_ > kMostNodes || GraphAccess::ir(graph_)->nodes.size() > kMostNodes)
+      throw ValueError(
+          fmt::format("with its loops and functions written out, it is past the limit of {} nodes",
+                      kMostNodes));
+  }
+
+  Tensor value(const std::string& name, const Frame& innermost) const {
+    if (name.empty()) return {};
+    for (const Frame* frame = &innermost; frame != nullptr; frame = frame->outer) {
+      if (const auto found = frame->values.find(name); found != frame->values.end())
+        return found->second;
+      for (const auto& [stored_name, stored] : frame->graph.initializers) {
+        if (stored_name != name) continue;
+        require(stored.array != nullptr,
+                fmt::format("the initialiser \"{}\": {}", name, stored.problem));
+        return constant_of(graph_, *stored.array);
+      }
+    }
+    throw ValueError(
+        fmt::format("\"{}\" is read, but no node, input or initialiser gives it", name));
+  }
+
+  // An input that is left out is empty.
+  Tensors call(Frame frame, const Tensors& inputs) {
+    const std::vector<Declared>& declared = frame.graph.inputs;
+    require(inputs.size() <= declared.size(),
+            fmt::format("\"{}\" is given {} inputs, but takes {}", frame.prefix, inputs.size(),
+                        declared.size()));
+    for (size_t i = 0; i < declared.size(); ++i)
+      frame.values[declared[i].name] = i < inputs.size() ? inputs[i] : Tensor();
+    return run(std::move(frame));
+  }
+
+  static Operation resolved(Operation operation, const Frame& frame) {
+    operation.name.insert(0, frame.prefix);
+    std::erase_if(operation.attributes, [&](const auto& entry) {
+      const auto* reference = std::get_if<Reference>(&entry.second);
+      return reference != nullptr && !frame.arguments.contains(reference->name);
+    });
+    for (auto& [name, value] : operation.attributes) {
+      if (const auto* reference = std::get_if<Reference>(&value))
+        value = Attribute(frame.arguments.at(reference->name));
+    }
+    return operation;
+  }
+
+  void add(const Operation& given, Frame& frame) {
+    count_node();
+    const Operation operation = resolved(given, frame);
+    Tensors inputs;
+    for (const std::string& name : operation.inputs) inputs.push_back(value(name, frame));
+    Tensors outputs;
+    if (const auto found = file_.functions.find(operation.op); found != file_.functions.end()) {
+      const Function& function = found->second;
+      Attributes arguments = operation.attributes;
+      arguments.insert(function.defaults.begin(), function.defaults.end());
+      outputs = call({function.body, function.opset, nullptr, arguments, operation.name + ".",
+                      frame.depth + 1},
+                     inputs);
+      require(outputs.size() >= operation.outputs.size(),
+              fmt::format("\"{}\" has more outputs than its function", operation.name));
+    } else {
+      int turn = 0;
+      const auto run_subgraph = [&](const Subgraph& graph, const Tensors& values) {
+        return call({graph, frame.opset, &frame, frame.arguments,
+                     fmt::format("{}.{}.", operation.name, turn++), frame.depth + 1},
+                    values);
+      };
+      outputs = expand(graph_, operation, frame.opset, inputs, constants_, run_subgraph, at_);
+    }
+    for (size_t k = 0; k < operation.outputs.size(); ++k)
+      frame.values[operation.outputs[k]] = outputs[k];
+  }
+
+  const File& file_;
+  const Graph& graph_;
+  Constants& constants_;
+  Location at_;
+  std::map<const Subgraph*, std::vector<const Operation*>> orders_;
+  int64_t visited_ = 0;
+};
+
+}  // namespace
+
+void check_operators(const File& file) {
+  constexpr size_t kMostShown = 20;
+  require(file.opset <= shardwright::onnx::latest_opset(),
+          fmt::format("it is of opset {}, and the latest that is supported is {}", file.opset,
+                      shardwright::onnx::latest_opset()));
+  std::string lines;
+  for (const auto& [problem, nodes] : Survey(file).nodes_by_problem) {
+    lines +=
+        fmt::format("\n  {}: {}", problem,
+                    fmt::join(std::span(nodes).first(std::min(nodes.size(), kMostShown)), ", "));
+    if (nodes.size() > kMostShown) lines += fmt::format(" and {} more", nodes.size() - kMostShown);
+  }
+  require(lines.empty(), "it has unsupported operators, in these nodes:" + lines);
+}
+
+Tensors expand_file(const File& file, const Graph& graph, std::map<std::string, Tensor> sources,
+                    Constants& constants, Location at) {
+  return Walker(file, graph, constants, at)
+      .run({.graph = file.graph, .opset = file.opset, .values = std::move(sources)});
+}
+
+}  // namespace shardwright::internal::onnx
