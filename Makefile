@@ -9,7 +9,7 @@ SITE_PACKAGES := .venv/bin/python -c 'import sysconfig; print(sysconfig.get_path
 GPUS = $(if $(wildcard build/lib/libshardwright_cuda.so),$(shell nvidia-smi -L 2>/dev/null | grep -c ^GPU),0)
 DEMO_DEVICES ?= $(if $(filter 1,$(GPUS)),1,2)
 
-.PHONY: command demo test lint bundle bench bench-operations bench-planning bench-fine-tune bench-extending docs everything configure packages test-programs clean
+.PHONY: command demo test lint bundle bench bench-operations bench-planning bench-fine-tune bench-extending bench-importing docs everything configure packages test-programs clean
 .NOTPARALLEL:
 
 command: configure
@@ -46,11 +46,15 @@ bench-fine-tune: everything .venv/bench-installed
 bench-extending: everything .venv/bench-installed
 	.venv/bin/python bench/extending.py $(ARGS)
 
+bench-importing: everything .venv/bench-installed
+	.venv/bin/python bench/importing.py $(ARGS)
+
 bench-planning: command
 	.venv/bin/python bench/planning.py $(ARGS)
 
-docs: command
+docs: command .venv/test-installed
 	.venv/bin/python -P python/make_reference.py >docs/ops.md
+	.venv/bin/python -P python/make_operators.py >docs/operators.md
 
 everything: configure
 	@cmake --build --preset default --parallel $(JOBS)

@@ -12,7 +12,9 @@ from typing import Any
 from onnx import defs, helper
 
 # In the order of DType.
-ELEMENT_TYPES = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float double"
+ELEMENT_TYPES = (
+    "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float double"
+)
 ENDINGS = {"Single": "", "Optional": "?", "Variadic": "*"}
 
 

@@ -52,3 +52,11 @@ def test_the_readmes_commands_run_in_order(tmp_path):
     assert commands
     for command in commands:
         run(BUILD / "bin/shardwright", *shlex.split(command, comments=True), cwd=tmp_path)
+
+
+@pytest.mark.parametrize("example", ["resnet", "bert", "bert_onnx", "recommender"])
+def test_imported_examples_agree_with_pytorch(example, tmp_path):
+    output = run(sys.executable, ROOT / f"examples/imported/{example}.py", "--small", cwd=tmp_path)
+    differences = re.findall(r"(\S+) in (?:outputs|gradients|losses|weights)", output)
+    assert len(differences) == 8
+    assert max(map(float, differences)) < 1e-8

@@ -77,7 +77,9 @@ def test_the_node_chooses_then_the_plan_then_the_library_then_the_best():
     licensed = sw.library.environment(type("Licensed", (), {"check": lambda: "no licence"}))
     sw.library.expansion(add, name="paid", environments=[licensed])(plus(1))
     sw.library.expansion(
-        add, name="even", check_op=lambda site: site.inputs[0].shape[0] % 2 and "it is odd" or None
+        add,
+        name="even",
+        check_op=lambda site: (site.inputs[0].shape[0] % 2 and "it is odd") or None,
     )(plus(2))
     sw.library.expansion(add, name="any")(plus(3))
 

@@ -3,17 +3,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from shardwright import _core
 
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_reference_page_is_current():
-    script = ROOT / "python/make_reference.py"
-    made = subprocess.run(
-        [sys.executable, "-P", script], check=True, capture_output=True, text=True
-    )
-    assert (ROOT / "docs/ops.md").read_text() == made.stdout, "Run make docs"
+@pytest.mark.parametrize(("script", "page"), [("reference", "ops"), ("operators", "operators")])
+def test_the_generated_pages_are_current(script, page):
+    command = [sys.executable, "-P", ROOT / f"python/make_{script}.py"]
+    made = subprocess.check_output(command, text=True)
+    assert (ROOT / f"docs/{page}.md").read_text() == made, "Run make docs"
 
 
 def test_cpp_has_every_class():
@@ -26,5 +27,5 @@ def test_cpp_has_every_class():
 
 
 def test_the_import_leaves_numpy_for_later():
-    script = "import sys, shardwright; print({'numpy', 'tqdm'} & set(sys.modules))"
+    script = "import sys, shardwright; print({'numpy', 'torch', 'tqdm'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

@@ -46,3 +46,24 @@ class Embedding(Leaf):
 
     def forward(self, x: Tensor) -> Tensor:
         return self._apply(self.weight, x)
+
+
+class EmbeddingBag(Leaf):
+    """The 'mean', 'sum' or 'max' of the rows of `weight` that each row of ids[..., bag] names."""
+
+    @located
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        mode: str = "mean",
+        padding_idx: int | None = None,
+        init: "Init | None" = None,
+    ) -> None:
+        super().__init__("EmbeddingBag", mode=mode, padding_idx=padding_idx)
+        shape = (size(num_embeddings, "num_embeddings"), size(embedding_dim, "embedding_dim"))
+        self.weight = Parameter(shape, normal() if init is None else init)
+
+    def forward(self, x: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
+        return self._apply(self.weight, x, per_sample_weights)

@@ -1,0 +1,31 @@
+"""Prints docs/operators.md from the importers' own tables."""
+
+import textwrap
+from collections.abc import Iterable
+
+import shardwright as sw
+from shardwright._torch import table, walk  # noqa: F401
+
+
+def paragraph(items: Iterable[str]) -> str:
+    return textwrap.fill(", ".join(items) + ".", 100).replace("~", " ")
+
+
+def main() -> None:
+    onnx = sw.onnx.operators()
+    aten = sorted({name.split(".")[1] for name in table.TRANSLATIONS})
+    print(
+        "# Operators that can be imported",
+        "`python/make_operators.py` writes this page. [Importing](importing.md) has the limits.",
+        "## ONNX",
+        f"Each of these {len(onnx)} is supported from the opset beside it to {sw.onnx.LATEST_OPSET}.",
+        paragraph(f"`{name}`~({since})" for name, since in onnx.items()),
+        "## PyTorch",
+        "These of ATen, and every operator that PyTorch's exporter decomposes into them.",
+        paragraph(f"`{name}`" for name in aten),
+        sep="\n\n",
+    )
+
+
+if __name__ == "__main__":
+    main()

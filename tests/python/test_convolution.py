@@ -1,0 +1,49 @@
+"""Sizes that span the CPU kernels' blocks, and the layers, against PyTorch."""
+
+import pytest
+import torch
+from common import close, normal
+
+import shardwright as sw
+from shardwright import nn
+
+CASES = [
+    ("Conv2d", (3, 40, 17, 19), (40, 36, 3), {"padding": 1}),
+    ("Conv2d", (70, 32, 9, 6), (32, 48, 3), {"padding": (0, 2), "bias": False}),
+    ("Conv2d", (2, 64, 12, 12), (64, 64, 3), {"padding": "same", "groups": 2}),
+    ("Conv2d", (4, 6, 33, 30), (6, 8, 7), {"stride": 2, "padding": 3}),
+    ("Conv2d", (2, 6, 9, 9), (6, 12, (2, 3)), {"padding": "same", "dilation": 3, "groups": 6}),
+    ("Conv1d", (2, 300, 500), (300, 4, 1), {}),
+    ("Conv3d", (2, 4, 7, 8, 9), (4, 6, (2, 3, 4)), {"stride": (2, 1, 3), "padding": 1}),
+    ("ConvTranspose1d", (2, 4, 9), (4, 6, 3), {"stride": 3, "output_padding": 2, "groups": 2}),
+    ("ConvTranspose2d", (2, 32, 10, 11), (32, 32, 3), {"padding": 1}),
+    ("ConvTranspose3d", (2, 2, 3, 4, 5), (2, 4, 2), {"stride": 2}),
+]
+
+
+@pytest.mark.filterwarnings("ignore:Using padding")
+@pytest.mark.parametrize(("layer", "shape", "sizes", "settings"), CASES)
+def test_results_and_gradients(layer, shape, sizes, settings):
+    g = sw.Graph()
+    y = getattr(nn, layer)(*sizes, **settings)(g.parameter("x", normal(*shape)))
+    dy = normal(*y.shape, seed=1)
+    with sw.launch(sw.plan((y * dy).sum(), sw.optim.SGD(), precision="fp64"), "cpu") as job:
+        result, gradients, weights = job.evaluate({}, y), job.gradients(), job.parameters()
+    peer = getattr(torch.nn, layer)(*sizes, **settings).double()
+    given = {name: torch.tensor(value, requires_grad=True) for name, value in weights.items()}
+    own = {name.split(".")[-1]: value for name, value in given.items() if name != "x"}
+    expected = torch.func.functional_call(peer, own, given["x"], strict=True)
+    expected.backward(torch.tensor(dy))
+    close(result, expected.detach().numpy(), 1e-10)
+    for name, value in given.items():
+        close(gradients[name], value.grad.numpy(), 1e-10)
+
+
+def test_pools_and_bags():
+    x, ids, table = normal(2, 3, 7, 8), [[0, 2, 2], [1, 4, 0]], normal(5, 3)
+    g = sw.Graph()
+    for layer, settings in (("MaxPool", (3, 2, 1)), ("AvgPool", (2,)), ("AdaptiveAvgPool", (3,))):
+        expected = getattr(torch.nn, f"{layer}2d")(*settings)(torch.tensor(x))
+        close(sw.forward(getattr(nn, layer)(*settings)(g.constant(x))), expected.numpy())
+    bags = nn.EmbeddingBag(5, 3, mode="sum", init=table)(g.constant(ids))
+    close(sw.forward(bags), table[ids].sum(1), 1e-6)
