@@ -8,6 +8,7 @@
 #include "core/ops/custom.h"
 #include "core/promotion.h"
 #include "kernels/fuse/views.h"
+#include "kernels/winograd_sizes.h"
 #include "parallel/check.h"
 #include "parallel/factors.h"
 #include "parallel/plan.h"
@@ -155,6 +156,10 @@ bool is_a_convolution(const Call& call, DeviceKind device) {
   };
   try {
     const Convolution sizes(call);
+    if (has_flag(call, "winograd") &&
+        (!suits_winograd(sizes) ||
+         call.workspace_bytes < WinogradSizes(sizes).workspace * size_of(dtype)))
+      return false;
   } catch (const std::exception&) {
     return false;
   }

@@ -18,7 +18,7 @@ def main() -> None:
         "# Operators that can be imported",
         "`python/make_operators.py` writes this page. [Importing](importing.md) has the limits.",
         "## ONNX",
-        f"Each of these {len(onnx)} is supported from the opset beside it to {sw.onnx.LATEST_OPSET}.",
+        f"These {len(onnx)} are supported from the opset beside each to {sw.onnx.LATEST_OPSET}.",
         paragraph(f"`{name}`~({since})" for name, since in onnx.items()),
         "## PyTorch",
         "These of ATen, and every operator that PyTorch's exporter decomposes into them.",

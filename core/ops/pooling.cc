@@ -21,7 +21,6 @@ struct Windows {
   }
 
   int64_t last() const { return (count - 1) * stride + (taps - 1) * dilation - before; }
-  DType tap_type() const { return taps <= UINT8_MAX ? DType::kUInt8 : DType::kInt32; }
 
   int64_t axis, size, count, taps, stride, dilation, before;
 };
@@ -90,7 +89,8 @@ void max_body(Body& body) {
     return reader.read(tap, if_it_wins, none);
   });
   body.store(reader.at, top, body.dtype(0));
-  body.store(reader.at, winner, reader.windows.tap_type());
+  // A byte would make a vector of 64 elements, and leave most of an image's row to scalar code.
+  body.store(reader.at, winner, DType::kInt32);
 }
 
 // Each element sums the windows that hold it or, given the winners, those that it won.

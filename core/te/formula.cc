@@ -117,11 +117,15 @@ internal::Tensors add_stages(const Tensors& outputs,
     if (inputs.empty()) inputs.push_back(scalar(beside, false, DType::kBool));
     proto::Formula::Operation stored;
     store(*op, numbers, stored);
+    // A reduction is rounded only once it is complete, which may be on other ranks.
+    for (int k = 0; k < stored.dtypes_size() && stored.reduced_size() > 0; ++k)
+      stored.set_dtypes(k, kStoredDTypes.store(widen(op->dtypes[k])));
     const internal::Tensors made =
         apply(TensorAccess::ir(beside), {.op = &builtin_op("Stage"),
                                          .attrs = {{kDefinitionAttr, stored.SerializeAsString()}},
                                          .inputs = values_of(inputs)});
-    for (size_t k = 0; k < made.size(); ++k) known[{op.get(), k}] = made[k];
+    for (size_t k = 0; k < made.size(); ++k)
+      known[{op.get(), k}] = converted(made[k], op->dtypes[k]);
   }
   internal::Tensors results;
   for (const Tensor& output : outputs) results.push_back(known.at(key_of(output)));

@@ -115,7 +115,8 @@ class CpuDevice : public Device {
       case CallKind::kLapack:
         return make_cpu_lapack(call, context_);
       case CallKind::kConvolve:
-        return make_cpu_convolution(call, context_);
+        return has_flag(call, "winograd") ? make_cpu_winograd(call, context_)
+                                          : make_cpu_convolution(call, context_);
       case CallKind::kTransfer:
       case CallKind::kNative:
         break;

@@ -50,5 +50,7 @@ std::shared_ptr<Kernel> make_cpu_attention(const Call& call, CpuContext& context
 std::shared_ptr<Kernel> make_cpu_scatter_add(const Call& call, CpuContext& context);
 std::shared_ptr<Kernel> make_cpu_lapack(const Call& call, CpuContext& context);
 std::shared_ptr<Kernel> make_cpu_convolution(const Call& call, CpuContext& context);
+// For a convolution with the flag "winograd".
+std::shared_ptr<Kernel> make_cpu_winograd(const Call& call, CpuContext& context);
 
 }  // namespace shardwright::internal

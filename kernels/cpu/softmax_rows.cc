@@ -3,13 +3,11 @@
 #include <cmath>
 #include <limits>
 
+#include "kernels/cpu/vector_code.h"
+
 // glibc has a vector expf, but declares it only under -ffast-math, which would lose NaNs.
 #if defined(__x86_64__) && !defined(__clang__)
 extern "C" [[gnu::simd("notinbranch")]] float expf(float) noexcept;
-#define SHARDWRIGHT_FOR_EACH_CPU \
-  [[gnu::target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")]]
-#else
-#define SHARDWRIGHT_FOR_EACH_CPU
 #endif
 
 namespace shardwright::internal {

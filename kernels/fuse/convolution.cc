@@ -1,6 +1,7 @@
 // Fits a convolution's operands to the device's library.
 #include "core/promotion.h"
 #include "kernels/fuse/expansion.h"
+#include "kernels/winograd_sizes.h"
 
 namespace shardwright::internal::fuse {
 
@@ -18,6 +19,10 @@ void expand_convolution(Call call, Emitter& emitter) {
   // cuDNN's fastest engines first put all three in another order. It gets those that fit.
   constexpr int64_t kSpareBytes = 1 << 20;
   call.workspace_bytes = cuda ? 2 * memory_bytes(call) + kSpareBytes : 0;
+  if (const Convolution sizes(call); !cuda && suits_winograd(sizes)) {
+    call.attrs["winograd"] = true;
+    call.workspace_bytes = WinogradSizes(sizes).workspace * size_of(dtype);
+  }
   emitter.emit(call);
   if (wanted.dtype != dtype) emitter.copy(call.outputs[0], wanted);
 }

@@ -121,8 +121,10 @@ double Timing::call(const Call& call) const {
   }
   if (call.kind == CallKind::kConvolve) {
     const Shape s = Convolution(call).as_product();
-    return launch() +
-           product({real(s[0]), real(s[1]), real(s[2]), real(s[3])}, size_of(call.inputs[0].dtype));
+    // Winograd's maps cost more than the quarter of the products that is left.
+    const double share = has_flag(call, "winograd") ? 0.6 : 1;
+    return launch() + share * product({real(s[0]), real(s[1]), real(s[2]), real(s[3])},
+                                      size_of(call.inputs[0].dtype));
   }
   if (call.kind == CallKind::kLapack) {
     // Between a third and two thirds of a product's work, at a lower rate.

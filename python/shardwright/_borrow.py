@@ -39,7 +39,7 @@ def to_read(value: Any, what: str, *, dense: bool) -> _core.Borrowed:
 
 
 class Result:
-    """Where a kernel writes what belongs in `out`. `finish` brings it there, if that is elsewhere."""
+    """Where a kernel writes what belongs in `out`. If elsewhere, `finish` brings it there."""
 
     def __init__(self, out: Any, dtype: _core.DType, what: str) -> None:
         self._out, self._spare = out, None

@@ -140,7 +140,7 @@ def _node_class(name: str, library: Callable[[], str], doc: str | None) -> type[
 
 
 def node(body: Body | None = None, *, name: str | None = None, grad: Body | None = None) -> Any:
-    """Makes a class of primitives from a function, as `register_op` does. Its expansion is "pure"."""
+    """Makes a class of primitives, as `register_op` does, with the expansion "pure"."""
     if body is None:
         return lambda later: node(later, name=name, grad=grad)
     title = name or body.__name__
@@ -174,7 +174,7 @@ def _names(environments: Sequence[Any]) -> list[str]:
 
 
 def environment(declaration: type[Any]) -> type[Any]:
-    """Declares a class. It may have `needs`, a list of others, and `check()`: why it cannot be had."""
+    """Declares a class. It may have `needs`, a list of others, and `check()`: why it is absent."""
     needs = _names(getattr(declaration, "needs", ()))
 
     def check() -> str:
@@ -232,5 +232,5 @@ def libraries() -> dict[str, Library]:
 
 @located
 def load_plugin(path: str | os.PathLike[str]) -> None:
-    """Loads a native library of nodes. Workers that are launched later load it from the same path."""
+    """Loads a native library of nodes. Workers launched later load it from the same path."""
     _core.load_plugin(_checks.path(path, "path"))

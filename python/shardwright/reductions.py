@@ -88,7 +88,8 @@ def _options(
     )
 
 
-_NAMES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 int64 uint64 float16 bfloat16 float32 float64"
+_NAMES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 int64 uint64"
+_NAMES += " float16 bfloat16 float32 float64"
 _LETTERS = dict(zip("?bBhHiIlLqQeEfd", _NAMES.split(), strict=True))
 
 
@@ -134,7 +135,7 @@ def create_reduction_func(
 ) -> ReductionFunc:
     """Gives `f(a, axis=None, dtype=None, out=None, keepdims=False)`.
 
-    A routine is four C texts: the map, of `in0`; the combining expression, of `a` and `b`; the final
+    A routine is four C texts: the map, of `in0`; the combination, of `a` and `b`; the final
     map, `out0 = ...`; and the accumulator's type. `preamble` may define functions for them.
     `parameters` are further keywords of `f`, with their defaults, which they see as doubles.
     """

@@ -208,7 +208,8 @@ def test_gradients_through_a_combining_function():
 
 
 def test_expressions_mean_what_they_do_in_c():
-    preamble = "\ufeff// Helpers\r\ntemplate <typename T> __device__ T twice(const T& x) { return x + x; }\r\n"
+    preamble = "\ufeff// Helpers\r\n"
+    preamble += "template <typename T> __device__ T twice(const T& x) { return x + x; }\r\n"
     preamble += "/* and */ inline long cut(double x) { return twice(x); }"
     for text, expected in {
         "in0 / 2 * 10 + in0 % 2": -31,
@@ -262,7 +263,8 @@ def test_a_fault_is_given_with_its_column(routine, preamble, reason):
 
 
 def test_the_parser_refuses_or_accepts_any_text():
-    words = "in0 a b f 1 0 2.5f 0x 1e 9999999999999999999999 ( ) ( ) { } [ ] , ; ? : . + - * / % << >> & | ^ ~ ! < == && ="
+    words = "in0 a b f 1 0 2.5f 0x 1e 9999999999999999999999 ( ) ( ) { } [ ] , ;"
+    words += " ? : . + - * / % << >> & | ^ ~ ! < == && ="
     words = [
         *words.split(),
         "long",

@@ -88,7 +88,7 @@ def test_a_skewed_read_needs_a_boundary(boundary):
     s[b].compute_at(s[c], s[c].op.axis[1])
     if boundary is None:
         with pytest.raises(
-            ValueError, match='reads "B" out of bounds: on axis 0 from 0 to 510, .* 255'
+            ValueError, match=r'reads "B" out of bounds: on axis 0 from 0 to 510, .* 255'
         ):
             te.lower(s, [a, c])
         return
@@ -385,7 +385,7 @@ def test_a_cuda_function_runs_on_a_gpu():
     s[c].bind(thread, "threadIdx.x")
     out = np.zeros(c.shape, np.float32)
     if why := sw.libraries()["blas"].nodes["matmul"]["cuBLASLt"]:
-        with pytest.raises(sw.Error, match="GPU|CUDA"):
+        with pytest.raises(sw.Error, match=r"GPU|CUDA"):
             te.build(te.lower(s, [a, b, c]), "cuda")(floats(33, 17), floats(17, 65), out)
         pytest.skip(why)
     te.build(te.lower(s, [a, b, c]), "cuda")(floats(33, 17), floats(17, 65), out)

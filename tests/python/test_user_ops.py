@@ -208,7 +208,7 @@ def test_it_fuses_with_its_neighbours_and_a_product_goes_to_blas(tmp_path):
         text = run(
             "plan", "--model", tmp_path / "model.sw", "--device", "cpu", "--kernels", "--json"
         )
-        rows = [row for stage in json.loads(text)["kernels"] for row in stage["rows"]]
+        rows = json.loads(text)["kernels"]
         return sorted(row["kind"] for row in rows if row["phase"] == "forward")
 
     assert calls(RmsNorm(), Product()) == calls(ops.rms_norm, ops.matmul)

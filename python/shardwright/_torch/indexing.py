@@ -47,10 +47,10 @@ def index(n: Use, x: Any, indices: list[Any]) -> Any:
         dims = [list(one.shape).index(one.numel()) - one.ndim for one in indices if one.numel() > 1]
         if dims == sorted(set(dims)):
             return ops.reshape(x, n.shape)
-    if len(indices) == 2 and whole[0] and getattr(indices[1], "shape", ()) == x.shape[:1]:
-        if indices[0].ndim == 1:
-            rows = ops.reshape(n.tensor(indices[1]), x.shape[:1] + (1,) * (x.ndim - 1))
-            return ops.squeeze(ops.take_along_axis(x, rows, 1), 1)
+    shapes = [getattr(one, "shape", None) for one in indices]
+    if whole[0] and shapes == [x.shape[:1]] * 2:
+        rows = ops.reshape(n.tensor(indices[1]), x.shape[:1] + (1,) * (x.ndim - 1))
+        return ops.squeeze(ops.take_along_axis(x, rows, 1), 1)
     return x[tuple(slice(None) if one is None else one for one in _subscripts(n, indices))]
 
 

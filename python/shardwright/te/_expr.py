@@ -107,11 +107,9 @@ def to_core(value: Any) -> _core.Expr:
         return value._handle
     if isinstance(value, bool) or _checks.is_numpy(value, "bool_"):
         return _core.Expr.number(bool(value))
-    if isinstance(value, numbers.Real):
-        return _core.Expr.number(
-            int(value) if isinstance(value, numbers.Integral) else float(value)
-        )
-    _checks.refuse(value, "an operand", "an expression or a number, such as A[i]")
+    if not isinstance(value, numbers.Real):
+        _checks.refuse(value, "an operand", "an expression or a number, such as A[i]")
+    return _core.Expr.number(int(value) if isinstance(value, numbers.Integral) else float(value))
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:

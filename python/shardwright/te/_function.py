@@ -22,7 +22,7 @@ class Lowered:
 
 
 class Function:
-    """Takes an array for each tensor, and fills those that are computed. The first call compiles."""
+    """Takes an array for each tensor, and fills the computed ones. The first call compiles."""
 
     def __init__(self, handle: _core.Function, tensors: list[_core.TeTensor]) -> None:
         self._handle, self._tensors = handle, tensors
@@ -40,7 +40,7 @@ class Function:
 
     @located
     def interpret(self, *arrays: Any) -> None:
-        """The same with no compiler and no GPU, checking every access, thread and barrier. It is slow."""
+        """The same, slowly, with no compiler or GPU. It checks every access and barrier."""
         self._run(arrays, interprets=True)
 
     def _run(self, arrays: Sequence[Any], *, interprets: bool) -> None:

@@ -40,7 +40,7 @@ class Stage:
     def split(
         self, axis: Axis, factor: int | None = None, nparts: int | None = None
     ) -> tuple[Axis, Axis]:
-        """(outer, inner): the inner has `factor` steps, or the outer `nparts`. A tail is guarded."""
+        """(outer, inner): the inner has `factor` steps, or the outer `nparts`. Tails are safe."""
         if (factor is None) == (nparts is None):
             raise TypeError("split takes either a factor or nparts")
         split = self._handle.split if nparts is None else self._handle.split_into
@@ -127,7 +127,7 @@ class Schedule:
 
     @located
     def rfactor(self, tensor: Tensor, axis: Axis) -> Tensor:
-        """A new stage with a partial result for each step of a reduced loop, along its first axis."""
+        """A new stage, whose first axis has a partial result for each step of a reduced loop."""
         return Tensor(self._handle.rfactor(_one(tensor), _loop(axis)))
 
 

@@ -100,7 +100,7 @@ def compute(
     dtype: "_dtype.DTypeLike | None" = None,
     boundary: str | None = None,
 ) -> Any:
-    """The tensor whose element at (i, j) is `fcompute(i, j)`. If that is a tuple, a tuple of them."""
+    """The tensor whose element at (i, j) is `fcompute(i, j)`. A tuple gives a tuple of them."""
     sizes, signature = _checks.shape(shape), inspect.signature(fcompute)
     try:
         signature.bind(*sizes)
