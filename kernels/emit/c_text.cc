@@ -110,10 +110,11 @@ std::optional<std::string> integer_format(const Term& term, bool may_wrap) {
       return sign + "_mod({0}, {1})";
     case Code::kPow:
       return sign + "_pow({0}, {1})";
+    // GCC vectorises no comparison of bools.
     case Code::kMax:
-      return "{0} > {1} ? {0} : {1}";
+      return term.type == DType::kBool ? "{0} | {1}" : "{0} > {1} ? {0} : {1}";
     case Code::kMin:
-      return "{0} < {1} ? {0} : {1}";
+      return term.type == DType::kBool ? "{0} & {1}" : "{0} < {1} ? {0} : {1}";
     default:
       return std::nullopt;
   }

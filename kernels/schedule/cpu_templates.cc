@@ -11,6 +11,7 @@ constexpr int64_t kLanes = 16;            // One AVX-512 register of floats, or 
 constexpr int64_t kMostPartials = 64;
 constexpr int64_t kWidestColumnBlock = 2048;
 constexpr int64_t kMostUnrolled = 4;
+constexpr int64_t kMostStreams = 8;  // That a core prefetches at once.
 
 using LoopList = std::vector<int>;
 
@@ -46,6 +47,9 @@ class CpuTemplates {
         split_row();
         break;
       case Template::kColumn:
+        rows_ <= kMostStreams&& columns_ >= kMostPartials* kTaskElements ? short_column()
+                                                                         : column();
+        break;
       case Template::kSplitColumn:
         column();
         break;
@@ -88,7 +92,9 @@ class CpuTemplates {
 
   void column() {
     const bool splits = pattern_.kind == Template::kSplitColumn;
-    const int64_t width = splits ? kWidestColumnBlock : kTaskElements / rows_;
+    // Memory gives wide blocks faster, so they widen while enough tasks are left.
+    const int64_t width =
+        splits ? kWidestColumnBlock : std::max(kTaskElements / rows_, columns_ / kMostPartials);
     const Tiling tiling = tile_columns(std::clamp(width, 4 * kLanes, kWidestColumnBlock));
     LoopList rows = splits ? share_rows(kTaskElements / columns_, true) : fuse_runs(pattern_.rows);
     LoopList tasks = tiling.outer;
@@ -98,6 +104,18 @@ class CpuTemplates {
     }
     arrange(tasks, joined(rows, tiling.inner));
     vectorize_last(tiling.inner);
+    for (const int term : survey_.reductions()) schedule_.cache(term, rows.front());
+  }
+
+  // A few long rows are read side by side.
+  void short_column() {
+    Tiling tiling = tile_columns(kTaskElements);
+    const int64_t width = std::min(schedule_.extent(tiling.inner.back()), 4 * kLanes);
+    const Schedule::Relation parts = schedule_.split(tiling.inner.back(), width);
+    tiling.inner.back() = parts.outer;
+    const LoopList rows = fuse_runs(pattern_.rows);
+    arrange(tiling.outer, joined(joined(tiling.inner, rows), {parts.inner}));
+    schedule_.vectorize(parts.inner);
     for (const int term : survey_.reductions()) schedule_.cache(term, rows.front());
   }
 

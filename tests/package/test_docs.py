@@ -54,7 +54,7 @@ def test_the_readmes_commands_run_in_order(tmp_path):
         run(BUILD / "bin/shardwright", *shlex.split(command, comments=True), cwd=tmp_path)
 
 
-@pytest.mark.parametrize("example", ["resnet", "bert", "bert_onnx", "recommender"])
+@pytest.mark.parametrize("example", ["resnet", "bert", "bert_onnx", "large_tables"])
 def test_imported_examples_agree_with_pytorch(example, tmp_path):
     output = run(sys.executable, ROOT / f"examples/imported/{example}.py", "--small", cwd=tmp_path)
     differences = re.findall(r"(\S+) in (?:outputs|gradients|losses|weights)", output)
