@@ -34,7 +34,15 @@ def tokenizer_seconds(file: str, megabytes: int) -> float:
 def prepare(source: Path, tokenizer: Path) -> tuple[float, float]:
     """The whole command's seconds, and its peak in MiB."""
     began = time.monotonic()
-    command = [PROGRAM, "prepare", source, "--tokenizer", tokenizer, "--out", f"{source}.out"]
+    command: list[str | Path] = [
+        PROGRAM,
+        "prepare",
+        source,
+        "--tokenizer",
+        tokenizer,
+        "--out",
+        f"{source}.out",
+    ]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status != 0:

@@ -9,8 +9,8 @@ namespace {
 using Names = std::vector<std::string>;
 
 onnx::Node node_of(const std::string& op, const std::vector<std::optional<Tensor>>& inputs,
-                   const nb::dict& attributes, size_t outputs, int64_t opset,
-                   const std::string& name) {
+                   const nb::typed<nb::dict, nb::str, nb::any>& attributes, size_t outputs,
+                   int64_t opset, const std::string& name) {
   onnx::Node node{.op = op, .outputs = outputs, .opset = opset, .name = name};
   for (const std::optional<Tensor>& input : inputs) node.inputs.push_back(input.value_or(Tensor()));
   for (const auto& [key, value] : attributes) {
@@ -34,7 +34,7 @@ nb::list rows_of(const std::vector<onnx::Schema::Parameter>& parameters) {
   return rows;
 }
 
-nb::tuple schema_of(const std::string& op, int64_t opset) {
+nb::typed<nb::tuple, nb::any, nb::ellipsis> schema_of(const std::string& op, int64_t opset) {
   const onnx::Schema& schema = onnx::schema(op, opset);
   nb::list attributes;
   for (const auto& [name, one] : schema.attributes)

@@ -2,7 +2,7 @@
 
 import argparse
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ def difference(ours: Arrays, theirs: Arrays) -> float:
 class Reference:
     """`run(module, feeds)` gives the outputs and the loss."""
 
-    def __init__(self, module: Any, run: Callable[..., Any], batches: list[Arrays]) -> None:
+    def __init__(self, module: Any, run: Callable[..., Any], batches: Sequence[Arrays]) -> None:
         self.batches = batches
         module = copy.deepcopy(module).double()
         fed = [{name: torch.from_numpy(x) for name, x in batch.items()} for batch in batches]

@@ -56,7 +56,7 @@ def index(n: Use, x: Any, indices: list[Any]) -> Any:
 
 def _subscripts(n: Use, indices: list[Any]) -> list[Any]:
     """A mask that is a constant becomes the places where it is true."""
-    found = []
+    found: list[Any] = []
     for one in indices:
         is_mask = isinstance(one, torch.Tensor) and one.dtype == torch.bool
         found += map(n.tensor, one.nonzero(as_tuple=True) if is_mask else [one])
@@ -112,7 +112,7 @@ def embedding_bag(n: Use, table: Any, ids: Any, offsets: Any, *settings: Any) ->
     by_frequency, mode, _, weights, with_end, padding = settings
     require(not by_frequency, "scale_grad_by_freq")
     table, ids, weights = map(n.tensor, (table, ids, weights))
-    how = {"mode": ("sum", "mean", "max")[mode]}
+    how: dict[str, Any] = {"mode": ("sum", "mean", "max")[mode]}
     how |= {"padding_idx": padding} if padding is not None and padding >= 0 else {}
     bags = n.shape[0]
     if isinstance(offsets, torch.Tensor) and bags > 0 and ids.size % bags == 0 < ids.size:

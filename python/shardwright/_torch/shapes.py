@@ -49,7 +49,7 @@ def sliced(n: Use, x: Tensor, dim: int, start: int | None, end: int | None, step
 @translates("slice_scatter")
 def with_slice(
     n: Use, x: Tensor, source: Tensor, dim: int, start: int | None, end: int | None, step: int
-) -> Tensor:
+) -> Any:
     places = range(x.shape[dim])[start:end:step]
     if not places:
         return x
