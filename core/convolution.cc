@@ -2,7 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "core/ops/families.h"
+#include "core/checks.h"
+#include "core/error.h"
 
 namespace shardwright::internal {
 

@@ -146,19 +146,6 @@ std::vector<bool> chosen_dims(const Axes& axes, size_t ndim) {
   return chosen;
 }
 
-const std::string& choice_in(const Attrs& attrs, const std::string& name,
-                             const std::vector<std::string_view>& choices) {
-  const auto& given = attr<std::string>(attrs, name);
-  if (std::find(choices.begin(), choices.end(), given) != choices.end()) return given;
-  throw ValueError(fmt::format(R"({} must be one of "{}", not "{}")", name,
-                               fmt::join(choices, R"(", ")"), given));
-}
-
-int64_t checked_count(std::string_view what, int64_t count, int64_t least, int64_t most) {
-  if (count >= least && count <= most) return count;
-  throw ValueError(fmt::format("{} must be from {} to {}, not {}", what, least, most, count));
-}
-
 void require_float(std::string_view input, DType dtype) {
   if (!is_float(dtype)) {
     throw TypeError(fmt::format("{} must be a float tensor, not {}. Convert it with astype.", input,

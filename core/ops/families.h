@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/body.h"
+#include "core/checks.h"
 #include "core/op.h"
 #include "core/ops.h"
 #include "core/promotion.h"
@@ -68,12 +69,6 @@ Operand operand_of(const Attr& number);
 int64_t axis_of(const Attrs& attrs, size_t ndim);
 // For each dimension, whether `axes` has it. No axes means all.
 std::vector<bool> chosen_dims(const Axes& axes, size_t ndim);
-// A string attribute, or a ValueError unless it is one of `choices`.
-const std::string& choice_in(const Attrs& attrs, const std::string& name,
-                             const std::vector<std::string_view>& choices);
-// A size or a count, or a ValueError unless it is from `least` to `most`.
-int64_t checked_count(std::string_view what, int64_t count, int64_t least,
-                      int64_t most = int64_t{1} << 48);
 
 // Throws a TypeError unless the input is a float, or is an integer.
 void require_float(std::string_view input, DType dtype);

@@ -119,7 +119,7 @@ internal::Tensors add_stages(const Tensors& outputs,
     store(*op, numbers, stored);
     // A reduction is rounded only once it is complete, which may be on other ranks.
     for (int k = 0; k < stored.dtypes_size() && stored.reduced_size() > 0; ++k)
-      stored.set_dtypes(k, kStoredDTypes.store(widen(op->dtypes[k])));
+      stored.set_dtypes(k, kStoredDTypes.store(widen(op->terms[op->results[k]].type)));
     const internal::Tensors made =
         apply(TensorAccess::ir(beside), {.op = &builtin_op("Stage"),
                                          .attrs = {{kDefinitionAttr, stored.SerializeAsString()}},
@@ -135,7 +135,12 @@ internal::Tensors add_stages(const Tensors& outputs,
 Tensors load_stage(const Attrs& attrs, const Tensors& inputs) {
   proto::Formula::Operation stored;
   stored.ParseFromString(attr<std::string>(attrs, kDefinitionAttr));
-  return load(stored, inputs, false);
+  Tensors outputs = load(stored, inputs, false);
+  for (const Tensor& input : op_of(outputs[0]).inputs) {
+    if (std::ranges::find(inputs, key_of(input), key_of) == inputs.end())
+      throw ValueError("an expression is malformed");
+  }
+  return outputs;
 }
 
 void write_stage(Body& body) {

@@ -43,7 +43,7 @@ def to_core(value: Any, what: str) -> _core.Array:
     kind = array.dtype.kind
     if kind == "V" and array.dtype.name == "bfloat16":  # As the package ml_dtypes defines it.
         return _core.Array(array.astype(np.float32)).cast(_core.DType("bfloat16"))
-    if kind not in "biuf" or array.itemsize > 8:
+    if kind not in "biuf" or array.itemsize > 8 or array.dtype.type.__module__ != "numpy":
         raise TypeError(
             f"{what} must be an array of bools, integers or floats of up to 64 bits, "
             f"not a {type(value).__name__} of {array.dtype.name}"

@@ -16,6 +16,7 @@ class Double:
         for name in ("bin", "lib", "wire"):
             (folder / name).mkdir(parents=True)
         self.program = shutil.copy(PROGRAM, folder / "bin")
+        shutil.copy(ROOT / "build/lib/libshardwright.so", folder / "lib")
         (folder / "lib/libshardwright_nccl.so").symlink_to(
             ROOT / "build/lib/libshardwright_nccl.so"
         )

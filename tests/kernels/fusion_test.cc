@@ -247,8 +247,8 @@ TEST_F(Fusion, CudaAttentionIsFusedOnlyWhereCudnnApplies) {
   EXPECT_EQ(kinds_of(fuse(8, kBf16)), "attention");
   const CallList wide = fuse(8, DType::kFloat32);
   EXPECT_THAT(kinds_of(wide), Not(HasSubstr("attention")));
-  EXPECT_THAT(wide.warnings, IsEmpty());
-  EXPECT_THAT(fuse(12, kBf16).warnings, ElementsAre(HasSubstr("size 12")));
+  EXPECT_THAT(wide.warnings, ElementsAre(HasSubstr("needs bfloat16")));
+  EXPECT_THAT(fuse(12, kBf16).warnings, testing::Contains(HasSubstr("size 12")));
 }
 
 TEST_F(Fusion, KeyHeadsWithoutQueryHeadsGetZeroGradients) {

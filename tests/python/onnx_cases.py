@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from common import TYPES
 from onnx import numpy_helper
 
 import shardwright as sw
@@ -36,7 +37,7 @@ def read_tensors(folder, side, declared):
 
 def by_name(graph, arrays):
     pairs = zip(graph.input, arrays, strict=False)
-    return {one.name: x for one, x in pairs if isinstance(x, np.ndarray) and x.dtype.kind in "biuf"}
+    return {one.name: x for one, x in pairs if isinstance(x, np.ndarray) and x.dtype.name in TYPES}
 
 
 def debian_cases():

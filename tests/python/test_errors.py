@@ -77,6 +77,7 @@ class Fuzzer:
                 ["", "none", "sum", "reflect", "wrap", "...i,...i", "ii->i", "i,j->", "...", "é"]
             ),
             "int[]": lambda: [self.integer() for _ in range(choose([0, 1, 1, 2, 2, 4, 20]))],
+            "float[]": lambda: [choose([0.5, 2, 0, -1, 1e30, math.nan])] * choose([0, 1, 2]),
             "pairs": lambda: [(self.integer(), self.integer())] * choose([1, 2]),
             "dtype": lambda: choose(["bool", "uint16", "bfloat16"]),
             "junk": lambda: choose(

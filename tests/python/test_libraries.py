@@ -114,7 +114,17 @@ def test_the_command_lists_the_libraries_and_why_not():
     listed = {
         library["name"]: library["nodes"] for library in json.loads(run("libraries", "--json"))
     }
-    assert listed.keys() == {"standard", "blas", "dnn", "lapack", "linalg", "pblas", "mpi", "nccl"}
+    assert listed.keys() == {
+        "standard",
+        "blas",
+        "dnn",
+        "lapack",
+        "linalg",
+        "pblas",
+        "mpi",
+        "nccl",
+        "onnx",
+    }
     assert listed["standard"].keys() == {"reduce", "copy", "fill", "transpose"}
     assert listed["mpi"].keys() == listed["nccl"].keys()
     assert [each["name"] for each in listed["lapack"]["getrf"]] == ["LAPACKE", "cuSOLVER"]
