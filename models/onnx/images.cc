@@ -183,7 +183,13 @@ class Resizer {
     if (placing_ == "tf_half_pixel_for_nn") return {0.5, length(i), exact, 0};
     if ((placing_ == "align_corners" || placing_ == "pytorch_half_pixel") && sizes_[i] == 1)
       return {.span = 0};
-    if (placing_ == "align_corners") return {0, length(i) - 1, exact - 1, 0};
+    if (placing_ == "align_corners") {
+      const auto size = static_cast<double>(sizes_[i]);
+      require(std::abs(exact - size) < 1e-4 || n_.opset >= 19,
+              "before opset 19, ONNX's text and its tests disagree on align_corners where a scale "
+              "gives no whole size. Give sizes, or use a later opset");
+      return {0, length(i) - 1, size - 1, 0};
+    }
     const double lost =
         placing_ == "half_pixel_symmetric" ? 1 - static_cast<double>(sizes_[i]) / exact : 0;
     return {0.5, length(i), exact, length(i) / 2 * lost - 0.5};

@@ -87,9 +87,11 @@ Tensors batch_norm(Use& n) {
 Tensor local_response_norm(Use& n) {
   const int64_t size = checked_count("size", n.integer("size"), 1);
   const Shape shape = n[0].shape();
-  const Tensor squares = ops::square(n[0]).reshape({shape[0], 1, shape[axes_from(1, n[0])[0]], -1});
+  const Tensor x = converted(n[0], widen(n[0].dtype()));
+  const Tensor squares = ops::square(x).reshape({shape[0], 1, shape[axes_from(1, x)[0]], -1});
   const Tensor mean = ops::AvgPool({size, 1}, {{1}, {(size - 1) / 2, 0, size / 2, 0}})(squares);
-  return n[0] / ops::pow(n.real("bias") + n.real("alpha") * mean.reshape(shape), n.real("beta"));
+  const Tensor base = n.real("bias") + n.real("alpha") * mean.reshape(shape);
+  return converted(x / ops::pow(base, n.real("beta")), n[0].dtype());
 }
 
 Tensors dropout(Use& n) {

@@ -42,7 +42,7 @@ Tensor dequantised(Use& n) {
 Tensors dynamically_quantised(Use& n) {
   const Tensor lowest = ops::minimum(n[0].min(), 0);
   const Tensor range = ops::maximum(n[0].max(), 0) - lowest;
-  const Tensor scale = ops::where(range > 0, range, 1) / UINT8_MAX;
+  const Tensor scale = ops::where(range > 0, range / UINT8_MAX, 1);
   const Tensor zero = saturated(-lowest / scale, 0, DType::kUInt8);
   return {saturated(n[0] / scale, zero, DType::kUInt8), scale, zero};
 }
