@@ -48,7 +48,7 @@ bool is_sound(const Reducer& reducer) {
   const auto& [terms, results, identities] = reducer;
   const int64_t parts = std::ssize(results);
   const auto has_type_of_part = [&](const Term& term, int64_t part) {
-    return term.type == identities[part % parts].type;
+    return term.type == reducer.identities[part % parts].type;
   };
   bool sound = parts >= 1 && parts <= kMaxComponents && std::ssize(identities) == parts;
   for (int t = 0; sound && t < std::ssize(terms); ++t) {

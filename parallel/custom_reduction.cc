@@ -35,7 +35,7 @@ std::shared_ptr<const Compute> combining(Term reduction, const Types& parts) {
 std::vector<int> SpreadBuilder::add_custom(Node node, Cut cut, const std::vector<DType>& dtypes,
                                            const TensorLayout& layout) {
   AxisList axes = layout.partial;
-  std::ranges::stable_partition(axes, &Axis::is_time);
+  std::stable_partition(axes.begin(), axes.end(), [](const Axis& axis) { return axis.is_time(); });
   TensorLayout apart{.dims = layout.dims};
   apart.dims.insert(apart.dims.begin(), {Factor{block_count(axes), axes}});
   TensorLayout together = apart;

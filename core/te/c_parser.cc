@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <set>
+#include <span>
 
 #include "core/error.h"
 #include "core/te/c_arithmetic.h"

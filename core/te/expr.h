@@ -22,9 +22,8 @@ constexpr int kMaxDepth = 2000;
 // Types meet as those of graph tensors do, and a number takes the type of what it meets.
 class Expr {
  public:
-  template <typename T>
-  requires std::is_arithmetic_v<T> Expr(
-      T number)  // NOLINT(google-explicit-constructor): a number is an expression.
+  template <typename T, typename = std::enable_if_t<std::is_arithmetic_v<T>>>
+  Expr(T number)  // NOLINT(google-explicit-constructor): a number is an expression.
       : Expr(of_number(std::is_same_v<T, bool>       ? Attr(static_cast<bool>(number))
                        : std::is_floating_point_v<T> ? Attr(static_cast<double>(number))
                        : std::is_signed_v<T>         ? Attr(static_cast<int64_t>(number))

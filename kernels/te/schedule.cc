@@ -94,7 +94,9 @@ Axis Stage::fuse(const Axes& loops) const {
   if (loops.empty()) state_->refuse("fuse", "it needs at least one loop");
   std::vector<int> numbers;
   for (const Axis& loop : loops) numbers.push_back(unmarked_loop(*state_, loop, "fuse"));
-  if (std::ranges::search(state_->loops, numbers).empty())
+  const auto& all = state_->loops;
+  if (numbers.empty() ||
+      std::search(all.begin(), all.end(), numbers.begin(), numbers.end()) == all.end())
     state_->refuse("fuse",
                    "the loops must be neighbours, given from the outermost. Reorder them first");
   if (std::ranges::any_of(

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 #include <google/protobuf/io/zero_copy_stream_impl.h>
 #include <google/protobuf/unknown_field_set.h>
+#include <onnx/onnx.pb.h>
 
 #include <algorithm>
 #include <climits>
@@ -12,7 +13,6 @@
 
 #include "core/error.h"
 #include "core/files.h"
-#include <onnx/onnx.pb.h>
 
 namespace shardwright::internal::onnx {
 namespace {

@@ -55,7 +55,8 @@ Tensor range(Use& n) {
   if (span <= 0) return filled(n.graph, {0}, 0, n[0].dtype());
   const Tensor steps = n.graph.arange(static_cast<int64_t>(std::ceil(span)),
                                       is_float(n[0].dtype()) ? DType::kFloat64 : DType::kInt64);
-  return is_float(n[0].dtype()) ? steps * step + start : steps * n.integer(2) + n.integer(0);
+  return is_float(n[0].dtype()) ? steps * step + start
+                                : steps * n.integer(2) + n.integer(size_t{0});
 }
 
 Tensor eye_like(Use& n) {
@@ -67,7 +68,7 @@ Tensor eye_like(Use& n) {
 
 // a - b cos(t) + c cos(2 t), over one turn.
 Tensor window(Use& n, double a, double b, double c) {
-  const int64_t size = n.integer(0);
+  const int64_t size = n.integer(size_t{0});
   const auto period = static_cast<double>(n.flag("periodic") ? size : size - 1);
   const Tensor angle = n.graph.arange(size, DType::kFloat64) * (2 * std::numbers::pi / period);
   return (a - b * ops::cos(angle) + c * ops::cos(2 * angle))

@@ -58,7 +58,8 @@ def export(module: Any, example_inputs: Any) -> Exported:
             "Choose with torch.where instead. PyTorch's error, above, has the line"
         ) from error
     except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"PyTorch cannot export the module: {error}") from error
+        hint = ". Turn the model's use_cache off" if "Cache'> in output" in str(error) else ""
+        raise ValueError(f"PyTorch cannot export the module{hint}: {error}") from error
     finally:
         hook.remove()
     if custom:
