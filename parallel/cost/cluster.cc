@@ -97,7 +97,7 @@ Cluster sized(Cluster cluster, int nodes, int per_node) {
 }  // namespace
 
 int64_t reserve_bytes(DeviceKind device) {
-  return device == DeviceKind::kCuda ? int64_t{2} << 30 : int64_t{43} << 20;
+  return device == DeviceKind::kCuda ? int64_t{2} << 30 : int64_t{49} << 20;
 }
 
 std::optional<Cluster> preset_node(std::string_view kind) {
