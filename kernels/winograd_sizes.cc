@@ -1,11 +1,12 @@
 #include "kernels/winograd_sizes.h"
 
+#include "kernels/schedule/flat_body.h"
+
 namespace shardwright::internal {
 namespace {
 
+using codegen::divide_up;
 using enum Convolution::Part;
-
-int64_t parts_of(int64_t size, int64_t most) { return (size + most - 1) / most; }
 
 }  // namespace
 
@@ -21,13 +22,13 @@ bool suits_winograd(const Convolution& c) {
 }
 
 WinogradSizes::WinogradSizes(const Convolution& c)
-    : down(parts_of(c.shapes[kY][2], kTile)),
-      across(parts_of(c.shapes[kY][3], kTile)),
+    : down(divide_up(c.shapes[kY][2], kTile)),
+      across(divide_up(c.shapes[kY][3], kTile)),
       tiles(c.batch() * down * across),
-      chunks(std::max<int64_t>(parts_of(tiles, 256), 1)) {
+      chunks(std::max<int64_t>(divide_up(tiles, 256), 1)) {
   for (const Convolution::Part part : {kX, kW, kY}) {
-    const int64_t patches = part == kW ? c.channels() : parts_of(tiles, chunks);
-    const int64_t pitch = parts_of(patches, kLanes) * kLanes;
+    const int64_t patches = part == kW ? c.channels() : divide_up(tiles, chunks);
+    const int64_t pitch = divide_up(patches, kLanes) * kLanes;
     // One more vector keeps the rows out of each other's cache sets.
     values[part] = {workspace, int64_t{kSide} * kSide * pitch + kLanes, pitch};
     workspace += values[part].row_stride * (part == kX ? c.channels() : c.outputs());

@@ -82,7 +82,7 @@ std::map<std::string, Function, std::less<>> list_functions() {
       {"logical_or", {2, [](X x) { return truth(x[0]) | truth(x[1]); }}},
       {"rsqrt", {1, [](X x) { return 1 / operate(Code::kSqrt, x); }}},
       {"sigmoid", {1, [](X x) { return logistic(x[0].astype(as_float(x[0].dtype()))); }}},
-      {"isnan", {1, [](X x) { return x.front() != x.back(); }}},
+      {"isnan", {1, [](X x) { return x[0] != x[0]; }}},  // NOLINT(misc-redundant-expression)
   };
   std::map<std::string, Code> codes = {
       {"negative", Code::kNeg},       {"logical_not", Code::kNot},

@@ -4,17 +4,17 @@
 
 #include "kernels/cpu/blas.h"
 #include "kernels/cpu/library.h"
+#include "kernels/schedule/flat_body.h"
 
 namespace shardwright::internal {
 namespace {
 
+using codegen::divide_up;
 using enum Convolution::Part;
 using Triple = std::array<int64_t, kMostSpatialDims>;
 
 constexpr int64_t kBlockRows = 256;
 constexpr int64_t kBlockColumns = 448;
-
-int64_t parts_of(int64_t size, int64_t most) { return (size + most - 1) / most; }
 
 Triple in_three_dimensions(const Shape& numbers, int64_t fill) {
   Triple all = {fill, fill, fill};
@@ -42,7 +42,7 @@ class Convolve : public Kernel {
         threads_(context.threads_for(element_count(c_.as_product()) / 16)) {
     context.reserve_scratch((kBlockRows + c_.outputs()) * kBlockColumns * sizeof(T));
     if (c_.wanted == kW)
-      copies_.resize((shares(c_.groups() * parts_of(rows_, kBlockRows), columns_) - 1) *
+      copies_.resize((shares(c_.groups() * divide_up(rows_, kBlockRows), columns_) - 1) *
                      element_count(c_.shapes[kW]));
   }
 
@@ -71,7 +71,7 @@ class Convolve : public Kernel {
 
   template <typename Work>
   static void in_parts(Range range, int64_t most, const Work& work) {
-    const int64_t parts = parts_of(range.size(), most);
+    const int64_t parts = divide_up(range.size(), most);
     for (int64_t i = 0; i < parts; ++i) {
       const Range part = part_of(range.size(), parts, i);
       work(Range{range.begin + part.begin, range.begin + part.end});
@@ -80,7 +80,7 @@ class Convolve : public Kernel {
 
   // How many parts of each of `tasks` give every thread work.
   int64_t shares(int64_t tasks, int64_t most) const {
-    return std::min(parts_of(threads_, tasks), most);
+    return std::min(divide_up(threads_, tasks), most);
   }
 
   Matrix<T> weights(T* all, int64_t group) const {
@@ -89,7 +89,7 @@ class Convolve : public Kernel {
 
   void forward() {
     const int64_t parts =
-        std::min(parts_of(parts_of(columns_, kBlockColumns), threads_) * threads_, columns_);
+        std::min(divide_up(divide_up(columns_, kBlockColumns), threads_) * threads_, columns_);
     context_.pool.run(c_.groups() * parts, [&](int64_t task, int thread) {
       const Block b = block(task / parts, part_of(columns_, parts, task % parts), thread);
       in_parts({0, rows_}, kBlockRows, [&](Range rows) {
@@ -105,7 +105,7 @@ class Convolve : public Kernel {
   // Patches overlap, so a task has some channels of whole samples to itself.
   void to_image() {
     const int64_t runs =
-        std::min(c_.batch(), parts_of(parts_of(columns_, kBlockColumns), threads_) * threads_);
+        std::min(c_.batch(), divide_up(divide_up(columns_, kBlockColumns), threads_) * threads_);
     const int64_t parts = shares(c_.groups() * runs, c_.channels());
     context_.pool.run(c_.groups() * runs * parts, [&](int64_t task, int thread) {
       const int64_t group = task / parts / runs;
@@ -128,11 +128,11 @@ class Convolve : public Kernel {
 
   // Few weights leave threads idle. Those then sum other columns, each into its own copy.
   void to_weights() {
-    const int64_t blocks = parts_of(rows_, kBlockRows);
+    const int64_t blocks = divide_up(rows_, kBlockRows);
     const int64_t size = element_count(c_.shapes[kW]);
     const int64_t copies = 1 + std::ssize(copies_) / size;
     const int64_t parts =
-        copies > 1 ? blocks : std::min(parts_of(blocks, threads_) * threads_, rows_);
+        copies > 1 ? blocks : std::min(divide_up(blocks, threads_) * threads_, rows_);
     context_.pool.run(c_.groups() * parts * copies, [&](int64_t task, int thread) {
       const int64_t copy = task % copies;
       const int64_t group = task / copies / parts;
@@ -189,7 +189,7 @@ class Convolve : public Kernel {
         const bool inside =
             from[0] >= 0 && from[0] < image_[0] && from[1] >= 0 && from[1] < image_[1];
         const auto before = [&](int64_t end) {
-          return inside ? std::clamp<int64_t>(parts_of(end - from[2], step), 0, count) : 0;
+          return inside ? std::clamp<int64_t>(divide_up(end - from[2], step), 0, count) : 0;
         };
         const Range valid = {before(0), before(image_[2])};
         const int64_t start =

@@ -6,11 +6,13 @@
 #include "kernels/cpu/blas.h"
 #include "kernels/cpu/library.h"
 #include "kernels/cpu/vector_code.h"
+#include "kernels/schedule/flat_body.h"
 #include "kernels/winograd_sizes.h"
 
 namespace shardwright::internal {
 namespace {
 
+using codegen::divide_up;
 using enum Convolution::Part;
 
 constexpr int kSide = WinogradSizes::kSide;
@@ -157,7 +159,7 @@ class Winograd : public Kernel {
     const Shape& shape = c_.shapes[part];
     const int64_t side = kSides[part];
     const int64_t pixels = shape[2] * shape[3];
-    std::vector<int64_t> places((patches.size() + kLanes - 1) / kLanes * side * side * kLanes, -1);
+    std::vector<int64_t> places(divide_up(patches.size(), kLanes) * side * side * kLanes, -1);
     for (int64_t i = 0; i < patches.size(); ++i) {
       const int64_t patch = patches.begin + i;
       int64_t start = patch * pixels;

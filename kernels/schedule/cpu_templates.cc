@@ -47,9 +47,6 @@ class CpuTemplates {
         split_row();
         break;
       case Template::kColumn:
-        rows_ <= kMostStreams&& columns_ >= kMostPartials* kTaskElements ? short_column()
-                                                                         : column();
-        break;
       case Template::kSplitColumn:
         column();
         break;
@@ -92,6 +89,8 @@ class CpuTemplates {
 
   void column() {
     const bool splits = pattern_.kind == Template::kSplitColumn;
+    if (!splits && rows_ <= kMostStreams && columns_ >= kMostPartials * kTaskElements)
+      return short_column();
     // Memory gives wide blocks faster, so they widen while enough tasks are left.
     const int64_t width =
         splits ? kWidestColumnBlock : std::max(kTaskElements / rows_, columns_ / kMostPartials);

@@ -70,6 +70,11 @@ def constant(graph: Graph, value: Any) -> Tensor:
     return stored if stored.shape == shape else ops.broadcast_to(stored, shape)
 
 
+def in_graph(graph: Graph, value: Any) -> Any:
+    """A tensor of PyTorch's becomes a constant, and all else stays."""
+    return constant(graph, value) if isinstance(value, torch.Tensor) else value
+
+
 @dataclasses.dataclass
 class Use:
     """One call of an operator. `result` is PyTorch's first, with a shape and a type and no data."""
@@ -88,7 +93,7 @@ class Use:
         return name_of(self.result.dtype)
 
     def tensor(self, value: Any) -> Any:
-        return constant(self.graph, value) if isinstance(value, torch.Tensor) else value
+        return in_graph(self.graph, value)
 
     def typed(self, value: Any) -> Tensor:
         """A tensor or a number, as a tensor of the result's type."""

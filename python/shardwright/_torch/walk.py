@@ -15,7 +15,7 @@ from shardwright._graph import Graph
 from shardwright._tensor import Tensor
 from shardwright._torch import elementwise, indexing, layers, losses, reductions, shapes
 from shardwright._torch.export import STOP_GRADIENT, Exported
-from shardwright._torch.table import TRANSLATIONS, Use, constant, converted, name_of, require
+from shardwright._torch.table import TRANSLATIONS, Use, converted, in_graph, name_of, require
 
 __all__ = ["Walk", "elementwise", "indexing", "layers", "losses", "reductions", "shapes"]
 
@@ -96,19 +96,19 @@ class Walk:
     def _add_outputs(self, names: list[str]) -> list[Tensor]:
         outputs = []
         for name, spec in zip(names, self._specs(OutputKind.USER_OUTPUT), strict=True):
-            value = self._tensor(self._values.get(spec.arg.name))
+            value = in_graph(self._graph, self._values.get(spec.arg.name))
             if isinstance(value, Tensor):
                 outputs.append(ops.Identity().set_prim_instance_name(name)(value))
         require(bool(outputs), "the module returns no tensor")
         for spec in self._specs(OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
             # BatchNorm assigns its own.
-            variable, value = self._state[spec.target], self._tensor(self._values[spec.arg.name])
+            variable, value = (
+                self._state[spec.target],
+                in_graph(self._graph, self._values[spec.arg.name]),
+            )
             if value is not variable:
                 ops.assign(variable, converted(value, variable.dtype))
         return outputs
-
-    def _tensor(self, value: Any) -> Any:
-        return constant(self._graph, value) if isinstance(value, torch.Tensor) else value
 
     def _call(self, node: Any) -> Any:
         """None stands for what could not be translated."""
@@ -163,7 +163,7 @@ class Walk:
         use = Use(self._graph, expected[0] if is_list else expected, layer)
         with self._graph.scope(scope) if scope else contextlib.nullcontext():
             if not translation.sees_constants:
-                args = trees.tree_map(self._tensor, args)
+                args = trees.tree_map(use.tensor, args)
             made = translation.function(use, *args)
             results = list(made) if isinstance(made, list | tuple) else [made]
             if not use.is_named and not any(results[0] is x for x in trees.tree_leaves(args)):
