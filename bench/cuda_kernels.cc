@@ -1,9 +1,11 @@
 // Lists what the compiler makes of each kernel of a preset's step on an H100. Needs no GPU.
 #include <fmt/format.h>
 
+#include <filesystem>
 #include <iostream>
 #include <set>
 
+#include "kernels/cuda/compile.h"
 #include "kernels/cuda/resources.h"
 #include "kernels/cuda/source.h"
 #include "models/language_model.h"
@@ -31,7 +33,7 @@ void print_call(const Call& call, const CudaSource& source) {
   }
 }
 
-void print_step(const std::string& preset) {
+void print_step(const std::string& preset, const std::filesystem::path& folder) {
   const Plan step =
       plan(models::build(models::preset(preset)).loss, {.optimizer = optim::AdamW{},
                                                         .clip_norm = 1,
@@ -46,7 +48,13 @@ void print_step(const std::string& preset) {
       const Call& call = program.calls[instruction.call];
       if (task.phase == Phase::kInit || !has_cuda_source(call)) continue;
       const CudaSource source = cuda_source(call);
-      if (seen.insert(source.text).second) print_call(call, source);
+      if (!seen.insert(source.text).second) continue;
+      print_call(call, source);
+      if (folder.empty() || memory_bytes(call) < 64 << 20) continue;
+      const std::string name = call.name.substr(0, call.name.find(','));
+      std::filesystem::copy(
+          compile_cubins({source.text}, kHopper).at(source.text),
+          folder / fmt::format("{:02} {} {}.cubin", seen.size(), describe(task.phase), name));
     }
   }
 }
@@ -55,9 +63,10 @@ void print_step(const std::string& preset) {
 }  // namespace shardwright::internal
 
 int main(int argc, char** argv) {
-  if (argc != 2) {
-    std::cerr << "usage: cuda_kernels PRESET\n";
+  if (argc != 2 && argc != 3) {
+    std::cerr << "usage: cuda_kernels PRESET [FOLDER], where FOLDER gets those that move 64 MiB or "
+                 "more\n";
     return 2;
   }
-  shardwright::internal::print_step(argv[1]);
+  shardwright::internal::print_step(argv[1], argc == 3 ? argv[2] : "");
 }

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "core/types.h"
@@ -52,6 +53,13 @@ class Communicator {
   // Starts after the work that is now queued on the device, and returns a ticket. The collective
   // and its memory stay untouched until that ticket's `wait`.
   virtual int64_t start(const Collective& collective) = 0;
+  // The same for several of one kind and group, as one where the transport can. Every member must
+  // join the same ones.
+  virtual int64_t start_together(std::span<const Collective* const> collectives) {
+    int64_t ticket = 0;
+    for (const Collective* collective : collectives) ticket = start(*collective);
+    return ticket;
+  }
   // Work queued on the device from now on runs after that collective, and all earlier ones.
   virtual void wait(int64_t ticket) = 0;
 

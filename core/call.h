@@ -89,7 +89,9 @@ struct Call {
 };
 
 // Whether the call has this attribute, and it is true. On a GPU, products and attention take
-// "deterministic": no algorithm is chosen by timing, and none uses atomics.
+// "deterministic": no algorithm is chosen by timing, and none uses atomics. Generated calls take
+// "quick_math": a float32 exp(x) may be off by 2 + 1.2 |x| units in the last place and 1 / x by
+// one, and both take subnormal numbers for 0.
 bool has_flag(const Call& call, std::string_view name);
 
 // Whether attention, or its gradient, has the input that hides keys.

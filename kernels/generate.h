@@ -17,6 +17,9 @@ struct CudaLaunch {
   std::string entry;  // An extern "C" __global__ function.
   std::array<uint32_t, 3> grid{1, 1, 1};
   std::array<uint32_t, 3> block{1, 1, 1};
+  int blocks_per_core = 0;  // The most that may run at once, or 0 for as many as fit.
+
+  auto operator<=>(const CudaLaunch&) const = default;
 };
 
 // A translation unit for NVRTC that includes nothing, and its launches in order. Every entry takes
@@ -25,9 +28,15 @@ struct CudaLaunch {
 struct CudaSource {
   std::string text;
   std::vector<CudaLaunch> launches;
+
+  auto operator<=>(const CudaSource&) const = default;
 };
 
 CudaSource generate_cuda(const Call& call);
+
+// That source, and then others that may be faster on some GPU. All give the same bits, in the same
+// workspace.
+std::vector<CudaSource> generate_cuda_ways(const Call& call);
 
 // Runs the loop nest that `device` would compile, on host memory: threads, shuffles and barriers
 // included, floats in float64, every access checked.

@@ -67,11 +67,14 @@ CallList expand_and_fuse(Ir graph, const std::vector<int>& outputs, const Target
   const bool cuda = target.device == DeviceKind::kCuda;
   if (cuda) apply(fuse::batch_steps);
   apply(fuse::fold_lone_additions);
+  fuse::chunk_rows(steps);
   CallList list{{}, std::move(steps.buffers), std::move(steps.warnings)};
   list.calls.reserve(steps.list.size());
   Memo<Call, int64_t> workspaces;
   for (fuse::Step& step : steps.list) {
     if (step.generated()) finish_generated(step.call, target.device, workspaces);
+    if (cuda && target.quick_math && step.generated() && step.role != Role::kInit)
+      step.call.attrs["quick_math"] = true;
     if (cuda && target.deterministic) make_deterministic(step.call);
     list.calls.push_back(std::move(step.call));
   }

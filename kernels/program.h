@@ -15,6 +15,8 @@ struct Target {
   bool fused_attention = true;
   // Gives a GPU's library calls the attribute "deterministic".
   bool deterministic = false;
+  // Gives a GPU's generated calls the attribute "quick_math", but for those that draw first values.
+  bool quick_math = false;
 };
 
 struct CallList {
@@ -24,6 +26,10 @@ struct CallList {
   std::vector<TensorType> buffers;
   std::vector<std::string> warnings;
 };
+
+// A large product's result, such as logits, need not exist all at once if every call that reads it
+// works row by row or sums over the rows. Gives how many rows those calls then take at a time.
+int64_t rows_in_chunk(int64_t rows, int64_t columns, DType dtype);
 
 // Chooses each node's expansion, turns views into strides, and fuses the pure nodes.
 //

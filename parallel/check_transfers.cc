@@ -6,6 +6,7 @@
 #include "parallel/check.h"
 #include "parallel/factors.h"
 #include "parallel/reshard.h"
+#include "parallel/route.h"
 
 namespace shardwright::internal {
 namespace {
@@ -62,9 +63,31 @@ void check_operands(const Transfer& transfer, const std::vector<View>& views, bo
                   expected ? describe(wanted) : "nothing"));
 }
 
+// Nothing comes between the starts of a bucket, which are all of one collective over one group.
+void check_buckets(const PlanData& plan, const Program& program) {
+  for (const Task& task : program.tasks) {
+    const auto started = [&](size_t i) -> const Transfer* {
+      if (i == task.instructions.size() || task.instructions[i].kind != Instruction::Kind::kStart)
+        return nullptr;
+      return &transfer_of(plan, program.calls[task.instructions[i].call]);
+    };
+    for (size_t i = 0; i < task.instructions.size(); ++i) {
+      const Transfer* transfer = started(i);
+      if (transfer == nullptr || !transfer->joins_next) continue;
+      const Transfer* next = started(i + 1);
+      if (next == nullptr || !is_named(next->kind) || next->kind != transfer->kind ||
+          next->group != transfer->group) {
+        refuse_plan(fmt::format("the bucket of the {} for \"{}\" has no end",
+                                describe(transfer->kind), transfer->name));
+      }
+    }
+  }
+}
+
 // The transfers that a rank starts, in order, once its operands and waits are known to be right.
 std::vector<Started> checked_starts(const PlanData& plan, int rank) {
   const Program& program = plan.program_of(rank);
+  check_buckets(plan, program);
   const int stage = rank / plan.stage_ranks;
   std::vector<Started> starts;
   std::set<std::pair<int, int>> running;

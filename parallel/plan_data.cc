@@ -107,10 +107,10 @@ std::string describe(const PlanData& plan) {
                   plan.stage_ranks, to_string(plan.device), plan.micro_batches);
   for (size_t i = 0; i < plan.transfers.size(); ++i) {
     const Transfer& transfer = plan.transfers[i];
-    text += fmt::format("transfer {}: {} {} \"{}\", stage {} {} -> stage {} {}\n", i,
+    text += fmt::format("transfer {}: {} {} \"{}\", stage {} {} -> stage {} {}{}\n", i,
                         describe(transfer.phase), describe(transfer.kind), transfer.name,
                         transfer.from_stage, describe(transfer.from), transfer.to_stage,
-                        describe(transfer.to));
+                        describe(transfer.to), transfer.joins_next ? ", with the next" : "");
   }
   for (size_t s = 0; s < plan.stages.size(); ++s) {
     text += fmt::format("stage {}\n", s);

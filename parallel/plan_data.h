@@ -32,6 +32,8 @@ struct Transfer {
   int from_stage = 0;
   int to_stage = 0;
   AxisList group;  // Only ranks that differ on these axes alone exchange anything.
+  // It is in a bucket with the next transfer that its ranks start, and they go as one collective.
+  bool joins_next = false;
 
   bool operator==(const Transfer&) const = default;
 };
@@ -90,6 +92,8 @@ enum class PortKind : uint8_t {
   kGradient,   // Readable after a step, under its parameter's name.
   kOutput,     // Readable after a step.
   kConstant,   // Written once, before the first step.
+  // A parameter in bfloat16, under its name. It is made in kInit, and kept up by the update.
+  kRounded,
 };
 
 // Names of the feed and the outputs that the planner adds.

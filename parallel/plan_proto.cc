@@ -109,7 +109,8 @@ struct Codec {
   }
 
   static void store(const Transfer& transfer, proto::Transfer* to) {
-    const auto& [kind, name, phase, dtype, source, target, from_stage, to_stage, group] = transfer;
+    const auto& [kind, name, phase, dtype, source, target, from_stage, to_stage, group,
+                 joins_next] = transfer;
     to->set_kind(kStoredTransfers.store(kind));
     to->set_name(name);
     to->set_phase(kStoredPhases.store(phase));
@@ -119,6 +120,7 @@ struct Codec {
     to->set_from_stage(from_stage);
     to->set_to_stage(to_stage);
     store(group, to->mutable_group());
+    to->set_joins_next(joins_next);
   }
   static Transfer load(const proto::Transfer& from) {
     return {kStoredTransfers.load(from.kind()),
@@ -129,7 +131,8 @@ struct Codec {
             load(from.to()),
             from.from_stage(),
             from.to_stage(),
-            load_all<Axis, AxisList>(from.group())};
+            load_all<Axis, AxisList>(from.group()),
+            from.joins_next()};
   }
 
   static void store(const Argument& argument, proto::Argument* to) {

@@ -8,6 +8,7 @@
 #include "core/marks.h"
 #include "core/passes/expansions.h"
 #include "core/passes/passes.h"
+#include "parallel/buckets.h"
 #include "parallel/cheap_values.h"
 #include "parallel/loss_gradient.h"
 #include "parallel/overlap.h"
@@ -15,6 +16,7 @@
 #include "parallel/planned.h"
 #include "parallel/programs.h"
 #include "parallel/recompute.h"
+#include "parallel/rounded_weights.h"
 #include "parallel/side_plan.h"
 #include "parallel/stages.h"
 #include "parallel/zero.h"
@@ -95,12 +97,19 @@ class Planner {
     fold_stages(*ir_, pipeline);
     Spread spread = partition(*ir_, assignment, results_,
                               {data.stage_ranks, data.micro_batches, rounds, options_.zero});
+    if (options_.optimizer && options_.precision == Precision::kBf16Mixed)
+      keep_rounded_weights(spread, blocks, data.micro_batches);
+    // A deferred gradient of the last product's weight needs all its rows.
+    if (!pipeline.defers()) delay_last_product(spread, rounds);
     advance_loss_gradient(spread, rounds);
     if (pipeline.defers()) defer_weight_gradients(spread, rounds);
     TaskGraph tasks = group_tasks(spread, blocks);
     overlap_weight_gradients(spread, tasks);
+    // MPI has no way to run several collectives as one.
+    if (options_.device == DeviceKind::kCuda) fill_buckets(spread, tasks);
     const auto order = order_tasks(tasks, pipeline);
-    const Target target{options_.device, options_.fused_attention, options_.deterministic};
+    const Target target{options_.device, options_.fused_attention, options_.deterministic,
+                        options_.precision == Precision::kBf16Mixed};
     for (std::string& warning : build_programs(spread, tasks, order, target, data)) {
       planned_.warnings.push_back(std::move(warning));
     }

@@ -5,6 +5,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "parallel/buckets.h"
 #include "parallel/factors.h"
 #include "parallel/in_place.h"
 #include "parallel/localise.h"
@@ -110,8 +111,9 @@ class ProgramBuilder {
     if (!is_new) return entry->second;
     Task task{slot.moment.phase, {}};
     if (slot.kind == Slot::Kind::kCompute) {
-      task.instructions = instructions_of(
-          with_late_sums(with_early_gathers(compute_calls(slot.moment, micro_batch)), slot.moment));
+      const std::vector<int> calls = with_whole_buckets(context_.plan, program_, slot.moment.phase,
+                                                        compute_calls(slot.moment, micro_batch));
+      task.instructions = instructions_of(with_late_sums(with_early_gathers(calls), slot.moment));
     } else if (slot.kind == Slot::Kind::kStart) {
       for (int n : context_.tasks.links[slot.link].nodes) {
         task.instructions.push_back(
@@ -247,9 +249,14 @@ class ProgramBuilder {
         instructions.push_back({Instruction::Kind::kWait, found.mapped()});
     };
     std::vector<int> scattered;  // Buffers.
-    for (int id : calls) {
+    size_t ready = 0;            // How many of the calls have their inputs.
+    for (size_t i = 0; i < calls.size(); ++i) {
+      const int id = calls[i];
       const Call& call = program_.calls[id];
-      for (const View& input : call.inputs) wait_for(input.buffer);
+      // No wait may come within a bucket.
+      for (; ready <= i || joins_next(context_.plan, program_.calls[calls[ready - 1]]); ++ready) {
+        for (const View& input : program_.calls[calls[ready]].inputs) wait_for(input.buffer);
+      }
       if (has_pace(id, Pace::kScatter)) {
         if (scattered.size() >= kPacedAtOnce) wait_for(scattered[scattered.size() - kPacedAtOnce]);
         scattered.push_back(call.outputs[0].buffer);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "core/boxes.h"
 #include "core/error.h"
@@ -88,12 +89,8 @@ struct Executor::State {
     if (const auto* start = std::get_if<Start>(&step)) {
       Exchange& exchange = *start->exchange;
       launch_all(exchange.before);
-      if (exchange.collective) {
-        activity->enter(Doing::kCommunicating, &calls[exchange.call]);
-        exchange.ticket = communicator.start(*exchange.collective);
-        if (computing != Doing::kComputing) activity->queue(exchange.ticket, calls[exchange.call]);
-        stats.bytes_sent += bytes_of(*exchange.collective, exchange.members);
-      }
+      if (exchange.collective) bucket.push_back(&exchange);
+      if (!exchange.joins_next && !bucket.empty()) start_bucket(stats);
       return {Instruction::Kind::kStart, exchange.call};
     }
     const Exchange& exchange = *std::get<Wait>(step).exchange;
@@ -104,6 +101,21 @@ struct Executor::State {
     }
     launch_all(exchange.after);
     return {Instruction::Kind::kWait, exchange.call};
+  }
+
+  void start_bucket(StepStats& stats) {
+    const Call& first = calls[bucket.front()->call];
+    activity->enter(Doing::kCommunicating, &first);
+    collectives.clear();
+    for (const Exchange* exchange : bucket) {
+      if (!exchange->collective) continue;
+      collectives.push_back(&*exchange->collective);
+      stats.bytes_sent += bytes_of(*exchange->collective, exchange->members);
+    }
+    const int64_t ticket = communicator.start_together(collectives);
+    for (Exchange* exchange : bucket) exchange->ticket = ticket;
+    if (computing != Doing::kComputing) activity->queue(ticket, first);
+    bucket.clear();
   }
 
   void run(const std::vector<Step>& steps, StepStats& stats) {
@@ -195,6 +207,9 @@ struct Executor::State {
   Replay gradients;
   Replay update;
   std::multimap<std::string_view, size_t> lasting;  // Ports by name.
+  bool was_written = false;       // From outside, since the parameters were last rounded.
+  std::vector<Exchange*> bucket;  // Those that wait to be started with a later one.
+  std::vector<const Collective*> collectives;
 };
 
 Executor::Executor(std::shared_ptr<const PlanData> plan, Device& device, Communicator& communicator,
@@ -238,6 +253,7 @@ StepStats Executor::run(int64_t step, const Reader& feeds, const RunOptions& opt
   }
   {
     const Timer timer(stats.compute_ms);
+    if (std::exchange(state_->was_written, false)) state_->run(state_->program.rounding(), stats);
     if (options.profile) {
       state_->run_timed(state_->program.gradients(), stats);
       if (options.update) state_->run_timed(state_->program.update(), stats);
@@ -245,6 +261,7 @@ StepStats Executor::run(int64_t step, const Reader& feeds, const RunOptions& opt
       state_->run(state_->gradients.next(), stats);
       if (options.update) state_->run(state_->update.next(), stats);
     }
+    if (options.meanwhile) options.meanwhile();
     state_->finish(stats);
   }
   stats.compute_ms -= stats.comm_wait_ms;
@@ -295,6 +312,7 @@ std::vector<Piece> Executor::read(PortKind kind, const PortNames& names) {
 
 void Executor::write(std::string_view name, const Reader& reader) {
   const auto [first, last] = state_->lasting.equal_range(name);
+  state_->was_written = true;
   for (auto port = first; port != last; ++port) state_->write_port(port->second, reader);
 }
 

@@ -67,6 +67,8 @@ struct RunOptions {
   bool update = true;
   std::optional<double> lr = std::nullopt;  // Stands for the optimizer's.
   bool profile = false;
+  // Work for the host, once the step is queued and while the device runs it.
+  std::function<void()> meanwhile = {};
 };
 
 class Executor {

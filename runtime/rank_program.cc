@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "parallel/check.h"
 #include "parallel/route.h"
@@ -62,9 +63,24 @@ RankProgram::RankProgram(const PlanData& plan, Device& device, Communicator& com
       }
     }
   }
+  find_rounding();
 }
 
 RankProgram::~RankProgram() = default;
+
+void RankProgram::find_rounding() {
+  const std::vector<Port>& ports = plan_.stages[stage_].ports;
+  std::set<int> rounded;
+  for (size_t p = 0; p < ports.size(); ++p) {
+    if (ports[p].kind == PortKind::kRounded) rounded.insert(program_.port_buffers[p]);
+  }
+  std::ranges::copy_if(init_, std::back_inserter(rounding_), [&](const Step& step) {
+    const Launch* launch = std::get_if<Launch>(&step);
+    return launch != nullptr &&
+           std::ranges::any_of(program_.calls[launch->call].outputs,
+                               [&](const View& view) { return rounded.contains(view.buffer); });
+  });
+}
 
 void RankProgram::check_ports() const {
   const std::vector<Port>& ports = plan_.stages[stage_].ports;
@@ -206,7 +222,8 @@ Exchange RankProgram::exchange_of(Run run) const {
   Exchange exchange{.call = run.first,
                     .before = launches_of(route.before),
                     .members = block_count(transfer.group),
-                    .after = launches_of(route.after)};
+                    .after = launches_of(route.after),
+                    .joins_next = transfer.joins_next};
   if (route.sends.empty() && route.receives.empty()) return exchange;
   Collective collective{.kind = collective_kind(transfer.kind),
                         .dtype = transfer.dtype,

@@ -33,6 +33,7 @@ struct Exchange {
   int64_t members = 1;
   int64_t ticket = 0;
   std::vector<Launch> after;
+  bool joins_next = false;
 };
 
 struct Start {
@@ -54,6 +55,8 @@ class RankProgram {
   ~RankProgram();
 
   const std::vector<Step>& init() const { return init_; }
+  // The part of `init` that rounds the parameters, to be run again when any has been written.
+  const std::vector<Step>& rounding() const { return rounding_; }
   // All of a step but its update.
   const std::vector<Step>& gradients() const { return gradients_; }
   const std::vector<Step>& update() const { return update_; }
@@ -71,6 +74,7 @@ class RankProgram {
   void compile(Device& device);
   bool runs(const Entry& entry) const;
   void check_ports() const;
+  void find_rounding();
   std::byte* address(int buffer, int micro_batch) const;
   Operands operands_of(Run run) const;
   Exchange exchange_of(Run run) const;
@@ -88,6 +92,7 @@ class RankProgram {
   std::map<const Call*, std::shared_ptr<Kernel>> kernels_;
   std::map<Run, Exchange> exchanges_;
   std::vector<Step> init_;
+  std::vector<Step> rounding_;
   std::vector<Step> gradients_;
   std::vector<Step> update_;
 };

@@ -1,4 +1,5 @@
 // NCCL's collectives, on a stream of their own that events order with the compute stream.
+#include <array>
 #include <atomic>
 #include <cstring>
 #include <deque>
@@ -106,17 +107,25 @@ class NcclCommunicator final : public Communicator {
     }
   }
 
-  int64_t start(const Collective& c) override {
-    check_collective(c, groups_, rank_, size_);
-    const bool reduces = c.kind == Kind::kAllReduce || c.kind == Kind::kReduceScatter;
-    if (reduces && is_integer(c.dtype) && size_of(c.dtype) == 2) {
-      throw ValueError("NCCL reduces no 16-bit integers, so it cannot start: " + describe(c));
+  int64_t start(const Collective& c) override { return start_together(std::array{&c}); }
+
+  // NCCL makes one launch of a group's calls.
+  int64_t start_together(std::span<const Collective* const> collectives) override {
+    for (const Collective* c : collectives) {
+      check_collective(*c, groups_, rank_, size_);
+      const bool reduces = c->kind == Kind::kAllReduce || c->kind == Kind::kReduceScatter;
+      if (reduces && is_integer(c->dtype) && size_of(c->dtype) == 2) {
+        throw ValueError("NCCL reduces no 16-bit integers, so it cannot start: " + describe(*c));
+      }
     }
+    const Collective& first = *collectives.front();
     use_gpu(ordinal_);
     check(cudaEventRecord(ready_.get(), compute_), "mark the compute stream");
     check(cudaStreamWaitEvent(stream_.get(), ready_.get(), 0), "wait for the compute stream");
-    session_.run(c.kind == Kind::kExchange ? NcclSession::kWorld : comms_[c.group],
-                 [&](ncclComm_t comm) { enqueue(c, comm, stream_.get()); });
+    session_.run(first.kind == Kind::kExchange ? NcclSession::kWorld : comms_[first.group],
+                 [&](ncclComm_t comm) {
+                   for (const Collective* c : collectives) enqueue(*c, comm, stream_.get());
+                 });
     if (spare_.empty()) retire_finished();
     if (spare_.empty()) spare_.push_back(make_event());
     pending_.push_back(std::move(spare_.back()));

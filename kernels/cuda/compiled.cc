@@ -4,6 +4,7 @@
 #include "kernels/cuda/compile.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/source.h"
+#include "kernels/tuning.h"
 
 namespace shardwright::internal {
 namespace {
@@ -19,38 +20,39 @@ Cubin load(const std::filesystem::path& cubin) {
 
 dim3 to_dim3(const std::array<uint32_t, 3>& sizes) { return {sizes[0], sizes[1], sizes[2]}; }
 
-class CompiledKernel final : public Kernel {
+// One source of a call, on the GPU.
+class Way {
  public:
-  CompiledKernel(Gpu& gpu, const Call& call, Cubin code, const std::vector<CudaLaunch>& launches)
-      : gpu_(gpu),
-        code_(std::move(code)),
-        action_("launch " + call.name),
-        uses_scratch_(cuda_scratch_bytes(call) > 0),
-        values_(call.inputs.size() + call.outputs.size() + 1 + call.arguments.size()) {
-    gpu.reserve_scratch(cuda_scratch_bytes(call));
-    for (uint64_t& value : values_) parameters_.push_back(&value);
+  Way(const Gpu& gpu, Cubin code, const std::vector<CudaLaunch>& launches)
+      : code_(std::move(code)) {
     for (const CudaLaunch& launch : launches) {
+      const std::string action = "load the kernel " + launch.entry;
       cudaKernel_t kernel = nullptr;
-      check(cudaLibraryGetKernel(&kernel, code_.get(), launch.entry.c_str()), action_);
+      check(cudaLibraryGetKernel(&kernel, code_.get(), launch.entry.c_str()), action);
       // This loads the code onto the GPU, which would otherwise stall the first step.
       cudaFuncAttributes attributes;
-      check(cudaFuncGetAttributes(&attributes, kernel), action_);
-      launches_.push_back({kernel, to_dim3(launch.grid), to_dim3(launch.block)});
+      check(cudaFuncGetAttributes(&attributes, kernel), action);
+      int padding = 0;
+      if (launch.blocks_per_core > 0) {
+        // Shared memory that nothing uses leaves a core no room for one more block.
+        const int room = gpu.attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
+        padding = room / (launch.blocks_per_core + 1);
+        // If this fails, so does the launch, and the way is passed over.
+        cudaKernelSetAttributeForDevice(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                        room / 2, gpu.ordinal());
+        cudaGetLastError();
+      }
+      launches_.push_back({kernel, to_dim3(launch.grid), to_dim3(launch.block), padding});
     }
   }
 
-  void launch(const Operands& operands) override {
-    auto value = values_.begin();
-    for (std::byte* input : operands.inputs) *value++ = reinterpret_cast<uint64_t>(input);
-    for (std::byte* output : operands.outputs) *value++ = reinterpret_cast<uint64_t>(output);
-    *value++ = reinterpret_cast<uint64_t>(uses_scratch_ ? gpu_.scratch() : operands.workspace);
-    for (const int64_t argument : operands.arguments) *value++ = argument;
-    cudaStream_t stream = gpu_.stream();
+  cudaError_t launch(void** parameters, cudaStream_t stream) const {
     for (const Launch& launch : launches_) {
-      check(cudaLaunchKernel(launch.kernel, launch.grid, launch.block, parameters_.data(),
-                             /*sharedMem=*/0, stream),
-            action_);
+      const cudaError_t status = cudaLaunchKernel(launch.kernel, launch.grid, launch.block,
+                                                  parameters, launch.padding, stream);
+      if (status != cudaSuccess) return status;
     }
+    return cudaSuccess;
   }
 
  private:
@@ -58,13 +60,71 @@ class CompiledKernel final : public Kernel {
     cudaKernel_t kernel;
     dim3 grid;
     dim3 block;
+    int padding;
   };
 
-  Gpu& gpu_;
   Cubin code_;
+  std::vector<Launch> launches_;
+};
+
+// What equal calls share.
+struct Ways {
+  std::vector<CudaSource> sources;
+  std::vector<Way> loaded;  // The first is in use.
+
+  std::string key() const {
+    std::string text;
+    for (const CudaSource& source : sources) {
+      text += source.text;
+      for (const CudaLaunch& launch : source.launches)
+        text += fmt::format("{} {};", launch.grid[0], launch.blocks_per_core);
+    }
+    return text;
+  }
+};
+
+class CompiledKernel final : public Kernel {
+ public:
+  CompiledKernel(Gpu& gpu, const Call& call, std::shared_ptr<Ways> ways)
+      : gpu_(gpu),
+        ways_(std::move(ways)),
+        action_("launch " + call.name),
+        uses_scratch_(cuda_scratch_bytes(call) > 0),
+        values_(call.inputs.size() + call.outputs.size() + 1 + call.arguments.size()) {
+    gpu.reserve_scratch(cuda_scratch_bytes(call));
+    for (uint64_t& value : values_) parameters_.push_back(&value);
+  }
+
+  void launch(const Operands& operands) override { check(launch(operands, 0), action_); }
+
+  void tune(const Operands& operands) override {
+    std::vector<Way>& loaded = ways_->loaded;
+    if (loaded.size() == 1) return;
+    const size_t best = fastest_way(gpu_.name() + ways_->key(), loaded.size(), [&](size_t way) {
+      bool works = true;
+      const double taken = gpu_.time([&] {
+        works = works && launch(operands, way) == cudaSuccess;
+        cudaGetLastError();
+      });
+      return works ? std::optional(taken) : std::nullopt;
+    });
+    loaded = {loaded[best]};
+  }
+
+ private:
+  cudaError_t launch(const Operands& operands, size_t way) {
+    auto value = values_.begin();
+    for (std::byte* input : operands.inputs) *value++ = reinterpret_cast<uint64_t>(input);
+    for (std::byte* output : operands.outputs) *value++ = reinterpret_cast<uint64_t>(output);
+    *value++ = reinterpret_cast<uint64_t>(uses_scratch_ ? gpu_.scratch() : operands.workspace);
+    for (const int64_t argument : operands.arguments) *value++ = argument;
+    return ways_->loaded[way].launch(parameters_.data(), gpu_.stream());
+  }
+
+  Gpu& gpu_;
+  std::shared_ptr<Ways> ways_;
   std::string action_;
   bool uses_scratch_;
-  std::vector<Launch> launches_;
   std::vector<uint64_t> values_;  // Every parameter is a pointer or an int64.
   std::vector<void*> parameters_;
 };
@@ -73,22 +133,25 @@ class CompiledKernel final : public Kernel {
 
 std::vector<std::shared_ptr<Kernel>> prepare_compiled(Gpu& gpu,
                                                       std::span<const Call* const> calls) {
+  std::map<CudaSource, std::shared_ptr<Ways>> distinct;
   std::vector<std::string> texts;
-  std::vector<std::vector<CudaLaunch>> launches;
+  std::vector<std::shared_ptr<Kernel>> kernels;
   for (const Call* call : calls) {
-    CudaSource source = cuda_source(*call);
-    texts.push_back(std::move(source.text));
-    launches.push_back(std::move(source.launches));
+    std::shared_ptr<Ways>& ways = distinct[cuda_source(*call)];
+    if (!ways) {
+      ways = std::make_shared<Ways>(Ways{cuda_ways(*call), {}});
+      for (const CudaSource& source : ways->sources) texts.push_back(source.text);
+    }
+    kernels.push_back(std::make_shared<CompiledKernel>(gpu, *call, ways));
   }
   use_gpu(gpu.ordinal());
-  std::map<std::string, Cubin> loaded;
+  std::map<std::string, Cubin> cubins;
   for (const auto& [text, cubin] : compile_cubins(texts, gpu.architecture())) {
-    loaded[text] = load(cubin);
+    cubins[text] = load(cubin);
   }
-  std::vector<std::shared_ptr<Kernel>> kernels;
-  for (size_t i = 0; i < calls.size(); ++i) {
-    kernels.push_back(
-        std::make_shared<CompiledKernel>(gpu, *calls[i], loaded.at(texts[i]), launches[i]));
+  for (const auto& [first, ways] : distinct) {
+    for (const CudaSource& source : ways->sources)
+      ways->loaded.emplace_back(gpu, cubins.at(source.text), source.launches);
   }
   return kernels;
 }

@@ -24,13 +24,15 @@ Gpu::Gpu(int ordinal) : ordinal_(ordinal) {
   stream_ = make_stream(/*priority=*/0);
 }
 
+int Gpu::attribute(cudaDeviceAttr which) const {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, ordinal_), "identify its GPU");
+  return value;
+}
+
 int Gpu::architecture() const {
-  const auto ask = [&](cudaDeviceAttr attribute) {
-    int value = 0;
-    check(cudaDeviceGetAttribute(&value, attribute, ordinal_), "identify its GPU");
-    return value;
-  };
-  return 10 * ask(cudaDevAttrComputeCapabilityMajor) + ask(cudaDevAttrComputeCapabilityMinor);
+  return 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+         attribute(cudaDevAttrComputeCapabilityMinor);
 }
 
 std::string Gpu::name() const {

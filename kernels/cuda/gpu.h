@@ -13,6 +13,7 @@ class Gpu {
   explicit Gpu(int ordinal);
 
   int ordinal() const { return ordinal_; }
+  int attribute(cudaDeviceAttr which) const;
   // 90 for sm_90.
   int architecture() const;
   std::string name() const;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 
 #include "core/error.h"
 
@@ -27,10 +28,22 @@ __device__ double widen(double value) { return value; }
 __device__ Sum nothing() { return kLargest ? (Sum)__uint_as_float(0xff800000u) : (Sum)-0.0; }
 __device__ Sum combine(Sum a, Sum b) { return !kLargest ? a + b : b > a || b != b ? b : a; }
 
+// A thread takes kLanes adjacent columns.
+template <typename T>
+struct alignas(sizeof(T) * kLanes > 16 ? 16 : sizeof(T) * kLanes) Pack { T lanes[kLanes]; };
+constexpr long long kPacks = kWidth / kLanes;
+
+__device__ Pack<Sum> cleared() {
+  Pack<Sum> pack;
+#pragma unroll
+  for (int lane = 0; lane < kLanes; ++lane) pack.lanes[lane] = kLargest ? nothing() : 0;
+  return pack;
+}
+
 extern "C" __global__ void clear_table(OPERANDS) {
   const long long step = (long long)gridDim.x * blockDim.x;
-  for (long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x; i < kHeight * kWidth; i += step) {
-    table[i] = kLargest ? nothing() : 0;
+  for (long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x; i < kHeight * kPacks; i += step) {
+    ((Pack<Sum>*)table)[i] = cleared();
   }
 }
 
@@ -82,23 +95,30 @@ extern "C" __global__ void add_runs(OPERANDS) {
   const Key row = sorted[start] >> 32;
   if (row == kHeight || (start > 0 && sorted[start - 1] >> 32 == row)) return;
   const long long step = (long long)gridDim.y * blockDim.x;
-  for (long long column = blockIdx.y * blockDim.x + threadIdx.x; column < kWidth; column += step) {
-    Sum sum = kAccumulate ? table[row * kWidth + column] : kLargest ? nothing() : 0;
+  for (long long column = blockIdx.y * blockDim.x + threadIdx.x; column < kPacks; column += step) {
+    Pack<Sum>* const total = (Pack<Sum>*)table + row * kPacks + column;
+    Pack<Sum> sum = kAccumulate ? *total : cleared();
     // A frequent token's run is long, so several of its loads are kept in flight.
     const int kAhead = 8;
-    bool more = true;
-    for (long long next = start; more; next += kAhead) {
-      Sum ahead[kAhead];
+    for (long long next = start, found = kAhead; found == kAhead; next += kAhead) {
+      Pack<Row> ahead[kAhead];
+      found = 0;
 #pragma unroll
       for (int j = 0; j < kAhead; ++j) {
         const Key key = next + j < kCount ? sorted[next + j] : ~0ull;
-        more = key >> 32 == row;
-        ahead[j] = more ? widen(rows[(key & 0xffffffff) * kWidth + column]) : nothing();
+        if (key >> 32 != row) continue;
+        ahead[j] = ((const Pack<Row>*)rows)[(key & 0xffffffff) * kPacks + column];
+        found = j + 1;
       }
 #pragma unroll
-      for (int j = 0; j < kAhead; ++j) sum = combine(sum, ahead[j]);
+      for (int j = 0; j < kAhead; ++j) {
+        if (j == found) break;
+#pragma unroll
+        for (int lane = 0; lane < kLanes; ++lane)
+          sum.lanes[lane] = combine(sum.lanes[lane], widen(ahead[j].lanes[lane]));
+      }
     }
-    table[row * kWidth + column] = sum;
+    *total = sum;
   }
 }
 )";
@@ -123,27 +143,31 @@ CudaSource scatter_add_source(const Call& call) {
                     call.name, count, height));
   }
   const bool accumulate = has_flag(call, "accumulate");
+  const int64_t lanes = std::gcd(std::gcd(16 / size_of(call.inputs[1].dtype), width),
+                                 std::gcd(call.inputs[1].offset, call.outputs[0].offset));
+  const int64_t packs = width / lanes;
   CudaSource source;
   source.text = fmt::format(
       "typedef {} Id;\ntypedef {} Sum;\ntypedef {} Row;\nconstexpr bool kAccumulate = {}, kLargest "
       "= {};\n"
-      "constexpr long long kCount = {}, kHeight = {}, kWidth = {}, kTile = {}, kKeys = {};\n"
+      "constexpr long long kCount = {}, kHeight = {}, kWidth = {}, kTile = {}, kKeys = "
+      "{};\nconstexpr int kLanes = {};\n"
       "#define ARGUMENT{}\n{}",
       call.inputs[0].dtype == DType::kInt32 ? "int" : "long long",
       call.outputs[0].dtype == DType::kFloat32 ? "float" : "double",
       call.inputs[1].dtype == DType::kBFloat16 ? "unsigned short" : "Sum", accumulate,
-      has_flag(call, "largest"), count, height, width, kTile, padded_keys(call),
+      has_flag(call, "largest"), count, height, width, kTile, padded_keys(call), lanes,
       call.arguments.empty() ? "\nconstexpr long long first_row = 0;" : " , long long first_row",
       kScatterAddKernels);
   if (!accumulate) {
-    const int64_t blocks = std::min<int64_t>(blocks_for(height * width, 16 * kThreads), 1 << 16);
+    const int64_t blocks = std::min<int64_t>(blocks_for(height * packs, 4 * kThreads), 1 << 16);
     source.launches.push_back(launch_of("clear_table", blocks, kThreads));
   }
   source.launches.push_back(launch_of("sort_tiles", padded_keys(call) / kTile, kTile / 2));
   source.launches.push_back(launch_of("merge_tiles", padded_keys(call) / kThreads, kThreads));
-  const int64_t threads = std::min(kThreads, blocks_for(width, 32) * 32);
+  const int64_t threads = std::min(kThreads, blocks_for(packs, 32) * 32);
   source.launches.push_back(
-      launch_of("add_runs", count, threads, std::min<int64_t>(blocks_for(width, threads), 16)));
+      launch_of("add_runs", count, threads, std::min<int64_t>(blocks_for(packs, threads), 16)));
   return source;
 }
 
@@ -171,6 +195,14 @@ bool has_cuda_source(const Call& call) {
 CudaSource cuda_source(const Call& call) {
   if (call.kind == CallKind::kScatterAdd) return scatter_add_source(call);
   return call.kind == CallKind::kCopy ? generate_cuda(as_generated(call)) : generate_cuda(call);
+}
+
+std::vector<CudaSource> cuda_ways(const Call& call) {
+  // A smaller call would be timed from the cache. One with no input draws first weights.
+  constexpr int64_t kWorthTiming = int64_t{64} << 20;
+  if (call.kind != CallKind::kGenerated || call.inputs.empty() || memory_bytes(call) < kWorthTiming)
+    return {cuda_source(call)};
+  return generate_cuda_ways(call);
 }
 
 int64_t cuda_scratch_bytes(const Call& call) {

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <map>
@@ -133,8 +134,8 @@ std::string format_of(const Term& term, Interval range) {
 
 class BodyPrinter {
  public:
-  BodyPrinter(const Nest& nest, DeviceKind device)
-      : nest_(nest), is_cuda_(device == DeviceKind::kCuda) {}
+  BodyPrinter(const Nest& nest, DeviceKind device, int ahead)
+      : nest_(nest), is_cuda_(device == DeviceKind::kCuda), ahead_(ahead) {}
 
   std::string run() {
     std::set<int> used;
@@ -148,7 +149,9 @@ class BodyPrinter {
   }
 
  private:
-  void line(const std::string& code) { text_.append(2 * depth_, ' ').append(code) += '\n'; }
+  void line(const std::string& code) {
+    text_.append(2 * (open_.size() + 1), ' ').append(code) += '\n';
+  }
 
   void declare(int number) {
     const Memory& memory = nest_.memories[number];
@@ -200,10 +203,27 @@ class BodyPrinter {
     return term.type == DType::kBool ? value + " != 0" : "(" + c_type(term.type) + ")" + value;
   }
 
+  // Where a GPU has one instruction for what C spells in several.
+  std::optional<std::string> cuda_form(const Term& term) const {
+    if (term.type != DType::kFloat32 || term.args.empty()) return std::nullopt;
+    const Term& first = nest_.terms[term.args[0]];
+    if (term.code == Code::kMax || term.code == Code::kMin) {
+      return fmt::format("{}({}, {})", term.code == Code::kMax ? "larger" : "smaller",
+                         name(term.args[0]), name(term.args[1]));
+    }
+    if (term.code == Code::kDiv && first.code == Code::kConstant && first.real == 1)
+      return fmt::format("reciprocal({})", name(term.args[1]));
+    if (term.code == Code::kCast && first.code == Code::kCast && first.type == DType::kBFloat16 &&
+        nest_.terms[first.args[0]].type == DType::kFloat32)
+      return fmt::format("through_bfloat16({})", name(first.args[0]));
+    return std::nullopt;
+  }
+
   std::string expression(int number) const {
     const Term& term = nest_.terms[number];
     if (term.code == Code::kIndex) return term.integer == kBlockVariable ? "block" : "thread";
     if (term.code == Code::kArgument) return fmt::format("arg{}", term.integer);
+    if (const auto special = is_cuda_ ? cuda_form(term) : std::nullopt) return *special;
     if (term.code == Code::kCast) return cast(term);
     std::array<std::string, 3> args;
     for (size_t k = 0; k < term.args.size(); ++k) {
@@ -224,6 +244,18 @@ class BodyPrinter {
     return fmt::format("{}[{}]", memory_name(nest_, s.memory), name(s.offset));
   }
 
+  void prefetch(const Statement& fetch) {
+    const auto loop = std::find_if(open_.rbegin(), open_.rend(),
+                                   [](const Statement* s) { return s->kind == Kind::kLoop; });
+    if (loop == open_.rend() || (*loop)->is_vector) return;
+    const int64_t distance = ahead_ * slope(nest_, fetch.offset, (*loop)->term).value_or(0);
+    if (distance == 0) return;
+    const std::string later = fmt::format("{} + {}ll", name(fetch.offset), distance);
+    line(fmt::format("if ({} + {} < {} && (unsigned long long)({}) < {}) prefetch(&{}[{}]);",
+                     name((*loop)->term), ahead_, name((*loop)->value), later,
+                     nest_.memories[fetch.memory].size, memory_name(nest_, fetch.memory), later));
+  }
+
   void print(const Statement& s) {
     switch (s.kind) {
       case Kind::kLet:
@@ -233,6 +265,8 @@ class BodyPrinter {
       case Kind::kWrite:
         return line(fmt::format("{} = {};", element(s), name(s.value)));
       case Kind::kFetch:
+        if (ahead_ > 0) prefetch(s);
+        [[fallthrough]];
       case Kind::kFlush:
         return line(fmt::format("{}<{}>({}, &{});", s.kind == Kind::kFetch ? "fetch" : "flush",
                                 s.width, memory_name(nest_, s.lanes), element(s)));
@@ -240,14 +274,14 @@ class BodyPrinter {
         if (s.is_vector) line(is_cuda_ ? "#pragma unroll" : "#pragma omp simd");
         line(fmt::format("for ({0} {1} = 0; {1} < {2}; ++{1}) {{",
                          is_narrow(s.value) ? "int" : "long long", name(s.term), name(s.value)));
-        ++depth_;
+        open_.push_back(&s);
         return;
       case Kind::kIf:
         line(fmt::format("if ({}) {{", name(s.value)));
-        ++depth_;
+        open_.push_back(&s);
         return;
       case Kind::kEnd:
-        --depth_;
+        open_.pop_back();
         return line("}");
       case Kind::kShuffle:
         return define(s.term,
@@ -259,8 +293,9 @@ class BodyPrinter {
 
   const Nest& nest_;
   bool is_cuda_;
+  int ahead_;
   std::string text_;
-  size_t depth_ = 1;
+  std::vector<const Statement*> open_;  // Loops and branches.
 };
 
 }  // namespace
@@ -283,8 +318,8 @@ std::string c_type(DType dtype) {
   return kNames.at(static_cast<size_t>(dtype));
 }
 
-std::string function_body(const Nest& nest, DeviceKind device) {
-  return BodyPrinter(nest, device).run();
+std::string function_body(const Nest& nest, DeviceKind device, int ahead) {
+  return BodyPrinter(nest, device, ahead).run();
 }
 
 }  // namespace shardwright::internal::codegen

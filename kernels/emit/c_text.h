@@ -12,8 +12,9 @@ namespace shardwright::internal::codegen {
 std::string c_type(DType dtype);
 
 // The arrays and statements of a nest, as the body of a function in which `block`, `thread`,
-// `workspace`, `in0`..., `out0`... and `arg0`... are defined.
-std::string function_body(const Nest& nest, DeviceKind device);
+// `workspace`, `in0`..., `out0`... and `arg0`... are defined. With `ahead`, a GPU's serial
+// loop asks the cache for the packs that it will fetch so many steps later.
+std::string function_body(const Nest& nest, DeviceKind device, int ahead = 0);
 
 // Definitions of the conversions, divisions and random functions that such bodies call. They need
 // the macro SW_FUNCTION, and the functions float_bits, bits_float, scalar_log, scalar_cos, sw_sqrt,

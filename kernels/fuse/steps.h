@@ -77,4 +77,8 @@ void batch_steps(Steps& steps);
 // may have two writers.
 void fold_lone_additions(Steps& steps);
 
+// Repeats a product and its readers for each chunk of rows; see `rows_in_chunk`. After it, a step
+// may write only a part of a buffer.
+void chunk_rows(Steps& steps);
+
 }  // namespace shardwright::internal::fuse

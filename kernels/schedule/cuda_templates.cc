@@ -9,6 +9,8 @@ namespace {
 
 constexpr int64_t kBlockThreads = 256;
 constexpr int64_t kMostRowThreads = 512;  // Leaves each thread 128 registers.
+// Such rows get twice the threads, so that fewer are under way and more of each stays in the cache.
+constexpr int64_t kVeryLongRow = 1 << 16;
 constexpr int64_t kMostLanes = 8;
 constexpr int64_t kMostPartials = 1024;
 constexpr int64_t kLeastRowsInPartial = 16;
@@ -33,9 +35,10 @@ std::optional<int> shifting_maximum(const Survey& survey, int sum) {
 
 class CudaTemplates {
  public:
-  CudaTemplates(const Survey& survey, const Pattern& pattern)
+  CudaTemplates(const Survey& survey, const Pattern& pattern, PackSize pack)
       : survey_(survey),
         pattern_(pattern),
+        pack_(pattern.kind == Template::kPointwise ? pack : PackSize::kUsual),
         columns_(survey.body().count(pattern.columns)),
         schedule_(survey.body().extents),
         rows_(schedule_.fuse(survey.ordered(pattern.rows))) {}
@@ -70,8 +73,9 @@ class CudaTemplates {
     if (loops.empty()) {
       loops.push_back(schedule_.fuse({}));
     } else if (const std::optional<int64_t> bytes = survey_.narrowest_element(runs.back().back())) {
-      lanes =
-          std::gcd(std::min(kWidestAccess / *bytes, kMostLanes), schedule_.extent(loops.back()));
+      lanes = std::min(kWidestAccess / *bytes, kMostLanes);
+      if (pack_ != PackSize::kUsual) lanes = pack_ == PackSize::kHalf ? lanes / 2 : lanes * 2;
+      lanes = std::gcd(lanes, schedule_.extent(loops.back()));
     }
     const Schedule::Relation parts = schedule_.split(loops.back(), lanes);
     loops.back() = parts.outer;
@@ -84,7 +88,8 @@ class CudaTemplates {
     const bool splits = pattern_.kind == Template::kRowAndColumn;
     // Column sums take registers too, so their threads hold fewer elements.
     const int64_t per_thread = splits ? 8 : columns_ <= 1024 ? 32 : 16;
-    const int64_t threads = std::min(whole_warps(divide_up(columns_, per_thread)), kMostRowThreads);
+    const int64_t most = !splits && columns_ > kVeryLongRow ? 2 * kMostRowThreads : kMostRowThreads;
+    const int64_t threads = std::min(whole_warps(divide_up(columns_, per_thread)), most);
     const Schedule::Relation rows =
         splits ? share_rows(kMostPartials) : spread(rows_, threads == kWarpSize ? 4 : 1);
     const Schedule::Relation columns = stride(packs_, threads);
@@ -94,6 +99,7 @@ class CudaTemplates {
       cache_between_passes(schedule_, survey_, pattern_, columns.outer, true);
       return;
     }
+    schedule_.store_backwards(columns.outer);
     for (const int sum : survey_.reductions()) {
       const std::optional<int> maximum = shifting_maximum(survey_, sum);
       if (maximum) schedule_.run_with_maximum(sum, *maximum);
@@ -153,6 +159,7 @@ class CudaTemplates {
 
   const Survey& survey_;
   const Pattern& pattern_;
+  PackSize pack_;
   int64_t columns_;
   Schedule schedule_;
   int rows_;
@@ -162,8 +169,8 @@ class CudaTemplates {
 
 }  // namespace
 
-Schedule schedule_for_cuda(const Survey& survey, const Pattern& pattern) {
-  return CudaTemplates(survey, pattern).run();
+Schedule schedule_for_cuda(const Survey& survey, const Pattern& pattern, PackSize pack) {
+  return CudaTemplates(survey, pattern, pack).run();
 }
 
 }  // namespace shardwright::internal::codegen

@@ -1,5 +1,8 @@
 #include "kernels/schedule/fold.h"
 
+#include <bit>
+#include <limits>
+
 namespace shardwright::internal::codegen {
 
 namespace {
@@ -9,6 +12,17 @@ std::vector<int> shared_arrays(NestWriter& writer, const Partial& partial, int64
   for (const int value : partial.values)
     memories.push_back(writer.add_memory(Space::kShared, writer.pool()[value].type, size));
   return memories;
+}
+
+// Over each run of `count` threads of a warp, where that is a power of two.
+void fold_lanes(NestWriter& writer, std::vector<Partial>& partials, int64_t count) {
+  for (int64_t distance = count / 2; distance > 0; distance /= 2) {
+    for (Partial& partial : partials) {
+      std::vector<int> others;
+      for (const int value : partial.values) others.push_back(writer.shuffle(value, distance));
+      combine(writer.pool(), partial, others);
+    }
+  }
 }
 
 }  // namespace
@@ -56,13 +70,7 @@ Partial fold_array(NestWriter& writer, const std::vector<int>& memories, int64_t
 
 void fold_threads(NestWriter& writer, std::vector<Partial>& partials, int thread, int64_t count) {
   TermPool& pool = writer.pool();
-  for (int64_t distance = kWarpSize / 2; distance > 0; distance /= 2) {
-    for (Partial& partial : partials) {
-      std::vector<int> others;
-      for (const int value : partial.values) others.push_back(writer.shuffle(value, distance));
-      combine(pool, partial, others);
-    }
-  }
+  fold_lanes(writer, partials, kWarpSize);
   const int64_t warps = count / kWarpSize;
   if (warps == 1 || partials.empty()) return;
 
@@ -77,11 +85,15 @@ void fold_threads(NestWriter& writer, std::vector<Partial>& partials, int thread
   }
   writer.end_to(depth);
   writer.barrier();
+  // Many warps' results take fewer instructions to shuffle than for every thread to read them all.
+  const bool shuffles = warps > 8 && std::has_single_bit(static_cast<uint64_t>(warps));
+  const int first = pool.apply(Code::kMod, {thread, pool.integer(shuffles ? warps : 1)});
   for (size_t k = 0; k < partials.size(); ++k) {
-    partials[k].values = read_all(writer, memories[k], pool.integer(0));
-    for (int64_t other = 1; other < warps; ++other)
+    partials[k].values = read_all(writer, memories[k], first);
+    for (int64_t other = 1; !shuffles && other < warps; ++other)
       combine(pool, partials[k], read_all(writer, memories[k], pool.integer(other)));
   }
+  if (shuffles) fold_lanes(writer, partials, warps);
   // The next row writes the same shared memory.
   writer.barrier();
 }
@@ -109,16 +121,11 @@ void fold_any_threads(NestWriter& writer, Partial& partial, int64_t count, int64
   writer.barrier();
 }
 
-// One exponential serves whichever of the two is larger. Equal infinities have no difference, so
-// equality is tested apart.
-int grow_running_sum(TermPool& pool, int sum, int maximum, int x) {
-  const int one = pool.real(1, pool[sum].type);
-  const int gap = pool.apply(Code::kAbs, {pool.apply(Code::kSub, {x, maximum})});
-  const int decay = pool.apply(Code::kExp, {pool.apply(Code::kNeg, {gap})});
-  const int ratio = pool.apply(Code::kSelect, {pool.apply(Code::kEqual, {x, maximum}), one, decay});
-  const int rescaled = pool.apply(Code::kAdd, {pool.apply(Code::kMul, {sum, ratio}), one});
-  return pool.apply(Code::kSelect, {pool.apply(Code::kLess, {maximum, x}), rescaled,
-                                    pool.apply(Code::kAdd, {sum, ratio})});
+int running_shift(TermPool& pool, int maximum) {
+  const DType type = pool[maximum].type;
+  const int lowest = pool.real(-std::numeric_limits<double>::infinity(), type);
+  return pool.apply(Code::kSelect,
+                    {pool.apply(Code::kEqual, {maximum, lowest}), pool.real(0, type), maximum});
 }
 
 int rescale_running_sum(TermPool& pool, int sum, int maximum, int new_maximum) {

@@ -36,9 +36,9 @@ void fold_threads(NestWriter& writer, std::vector<Partial>& partials, int thread
 void fold_any_threads(NestWriter& writer, Partial& partial, int64_t count, int64_t stride,
                       int64_t threads);
 
-// The sum of exp(x - maximum) over the elements so far and `x`, from the `sum` and `maximum`
-// before.
-int grow_running_sum(TermPool& pool, int sum, int maximum, int x);
+// What a running sum's elements are taken relative to: their maximum so far, or 0 while that is
+// minus infinity, from which no difference can be taken.
+int running_shift(TermPool& pool, int maximum);
 
 // A running sum relative to `maximum`, made relative to `new_maximum`.
 int rescale_running_sum(TermPool& pool, int sum, int maximum, int new_maximum);

@@ -53,7 +53,7 @@ int64_t Loops::steps(Bits loops) const {
 }
 
 void Loops::run(int loop, const OpenLoops& outer,
-                const std::function<void(const OpenLoops&)>& inside) {
+                const std::function<void(const OpenLoops&)>& inside, bool only_stores) {
   const size_t depth = writer_.depth();
   std::vector<int> guarded = guarded_axes(loop, outer.open | bit(loop));
   const auto step = [&](int value) {
@@ -79,6 +79,9 @@ void Loops::run(int loop, const OpenLoops& outer,
     step(bound_value(loop));
   } else if (axis(loop).kind == LoopKind::kUnrolled) {
     for (int64_t k = 0; k < extent; ++k) step(pool_.integer(k));
+  } else if (only_stores && axis(loop).stores_backwards) {
+    step(pool_.multiply_add(writer_.begin_loop(pool_.integer(extent)), -1,
+                            pool_.integer(extent - 1)));
   } else if (has_vector_tail(loop)) {
     // With the last step peeled off, both copies of the vector loop have constant lengths.
     if (extent > 1) repeat(pool_.integer(extent - 1));

@@ -28,7 +28,8 @@ class Loops {
 
   OpenLoops outside() const { return {0, std::vector<int>(schedule_.loops().size(), -1)}; }
   // Writes a loop with its tail guards, calling `inside` for each copy of its body.
-  void run(int loop, const OpenLoops& outer, const std::function<void(const OpenLoops&)>& inside);
+  void run(int loop, const OpenLoops& outer, const std::function<void(const OpenLoops&)>& inside,
+           bool only_stores = false);
 
   // The term for each axis, or -1 where a loop that decides it is not open.
   std::vector<int> axis_values(const OpenLoops& place);

@@ -25,17 +25,29 @@ struct Place : OpenLoops {
   std::map<int, Kept> kept;
 };
 
+// The private memory of a running sum.
+struct Running {
+  int maximum = -1;
+  int earlier_maximum = -1;  // Before the present pack.
+  Kept pack;
+};
+
 // Something to do once for each step of `loops`.
 struct Goal {
-  enum class Kind : uint8_t { kStore, kAccumulate, kKeep };
+  enum class Kind : uint8_t {
+    kStore,
+    kAccumulate,
+    kKeep,  // For later passes.
+    kHold,  // For a running sum, until the end of the pack.
+  };
 
   Kind kind = Kind::kStore;
   int number = 0;  // Of the store, or else of the term.
   Bits loops = 0;
   TermList needs;
   Kept array;
-  int maximum_memory = -1;  // Of a running sum.
-  std::vector<int> parts;   // An accumulator's memory for each part of its tuple.
+  std::optional<Running> running;
+  std::vector<int> parts;  // An accumulator's memory for each part of its tuple.
 };
 
 using Goals = std::vector<Goal>;
@@ -131,13 +143,12 @@ class Lowering {
       (closed == 0 ? here : deeper[std::countr_zero(closed)]).push_back(goal);
     }
     for (const auto& group : deeper) {
-      loops_.run(group.first, place, [&](const OpenLoops& inner) {
-        reach(group.second, {inner, place.kept});
-      });
+      const bool only_stores =
+          std::all_of(group.second.begin(), group.second.end(),
+                      [](const Goal& goal) { return goal.kind == Goal::Kind::kStore; });
+      const auto inside = [&](const OpenLoops& inner) { reach(group.second, {inner, place.kept}); };
+      loops_.run(group.first, place, inside, only_stores);
     }
-    // A running sum goes before its maximum, whose old value it needs.
-    std::stable_partition(here.begin(), here.end(),
-                          [](const Goal& goal) { return goal.maximum_memory >= 0; });
     for (const Goal& goal : here) perform(goal, values, place);
   }
 
@@ -211,7 +222,8 @@ class Lowering {
     Goals pass;
     for (const int term : ready) accumulate(term, loops_of(term) & ~place.open, pass);
     add_running_sums(goals, place, pass);
-    const Goals accumulators = pass;
+    Goals accumulators = pass;
+    std::erase_if(accumulators, [](const Goal& goal) { return goal.kind == Goal::Kind::kHold; });
     const std::vector<bool> marks = needed(pass, place, false);
     for (const auto& [term, loop] : phase_.schedule.caches()) {
       if (!marks[term] || body_.terms[term].code == Code::kReduce) continue;
@@ -242,11 +254,41 @@ class Lowering {
       });
       if (maximum == pass.end() || !marks[running.first]) continue;
       require(maximum->array.loops == 0, "a running maximum must be one value for each thread");
+      const int element = maximum->needs[0];
+      const DType type = body_.terms[element].type;
+      const Bits lanes = loops_.of_kind(LoopKind::kVector) & folded_loops(running.first);
+      const Running memories{maximum->array.memory, writer_.add_memory(Space::kPrivate, type, 1),
+                             make_array(element, lanes)};
+      writer_.write(memories.earlier_maximum, pool_.integer(0),
+                    pool_.add(identity_of(body_.terms[running.second])));
       Goal sum = start(running.first, 0);
-      sum.needs = maximum->needs;
-      sum.maximum_memory = maximum->array.memory;
+      require(sum.array.loops == 0, "a running sum must be one value for each thread");
+      pass.push_back({Goal::Kind::kHold, element, sum.loops, {element}, memories.pack});
+      sum.loops &= ~lanes;
+      sum.needs = {};
+      sum.running = memories;
       pass.push_back(sum);
     }
+  }
+
+  // Once the maximum includes a pack: rescales the sum so far, and adds the pack's elements.
+  void add_pack(int sum, const Running& running, const OpenLoops& place) {
+    const int zero = pool_.integer(0);
+    const int maximum = writer_.read(running.maximum, zero);
+    const int shift = running_shift(pool_, maximum);
+    writer_.write(sum, zero,
+                  rescale_running_sum(pool_, writer_.read(sum, zero),
+                                      writer_.read(running.earlier_maximum, zero), shift));
+    writer_.write(running.earlier_maximum, zero, maximum);
+    writer_.define(shift);
+    const std::function<void(const OpenLoops&)> add = [&](const OpenLoops& at) {
+      if (const Bits closed = running.pack.loops & ~at.open)
+        return loops_.run(std::countr_zero(closed), at, add);
+      const int x = writer_.read(running.pack.memory, loops_.offset(running.pack.loops, at));
+      const int power = pool_.apply(Code::kExp, {pool_.apply(Code::kSub, {x, shift})});
+      writer_.write(sum, zero, pool_.apply(Code::kAdd, {writer_.read(sum, zero), power}));
+    };
+    add(place);
   }
 
   // A thread holds only its own part of a term, so bound loops take no room.
@@ -307,7 +349,7 @@ class Lowering {
       std::vector<int> shared;
       std::vector<Partial> partials;
       for (const Goal& goal : accumulators) {
-        if ((goal.maximum_memory >= 0) != running) continue;
+        if (goal.running.has_value() != running) continue;
         keep(goal.number, place, [&](size_t part) {
           return Kept{goal.parts[part], goal.array.loops};
         });
@@ -329,8 +371,8 @@ class Lowering {
   Partial own_result(const Goal& goal, const Place& place) {
     Partial partial =
         fold_array(writer_, goal.parts, loops_.steps(goal.array.loops), body_.terms[goal.number]);
-    if (goal.maximum_memory < 0) return partial;
-    const int own_maximum = writer_.read(goal.maximum_memory, pool_.integer(0));
+    if (!goal.running) return partial;
+    const int own_maximum = writer_.read(goal.running->maximum, pool_.integer(0));
     const int maximum = place.kept.at(phase_.schedule.running_sums().at(goal.number)).value;
     return {{rescale_running_sum(pool_, partial.values[0], own_maximum, maximum)}};
   }
@@ -348,20 +390,17 @@ class Lowering {
   }
 
   void perform(const Goal& goal, const std::vector<int>& values, const Place& place) {
+    if (goal.running) return add_pack(goal.array.memory, *goal.running, place);
     const int value = values[goal.needs.back()];
     if (goal.kind == Goal::Kind::kStore) return store(goal, values[goal.needs[0]], value);
     const int element = loops_.offset(goal.array.loops, place);
-    if (goal.kind == Goal::Kind::kKeep) return writer_.write(goal.array.memory, element, value);
+    if (goal.kind != Goal::Kind::kAccumulate)
+      return writer_.write(goal.array.memory, element, value);
     const Term& reduction = body_.terms[goal.number];
     Partial total{read_all(writer_, goal.parts, element), reduction.combiner, reduction.reducer};
-    if (goal.maximum_memory >= 0) {
-      const int maximum = writer_.read(goal.maximum_memory, element);
-      total.values = {grow_running_sum(pool_, total.values[0], maximum, value)};
-    } else {
-      std::vector<int> next;
-      for (const int need : goal.needs) next.push_back(values[need]);
-      combine(pool_, total, next);
-    }
+    std::vector<int> next;
+    for (const int need : goal.needs) next.push_back(values[need]);
+    combine(pool_, total, next);
     write_all(writer_, goal.parts, element, total.values);
   }
 

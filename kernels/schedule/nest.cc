@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 namespace shardwright::internal::codegen {
 namespace {
 
@@ -59,6 +61,24 @@ std::string memory_name(const Nest& nest, int memory) {
   if (named.space == Space::kOutput) return fmt::format("out{}", named.place);
   if (named.space == Space::kWorkspace) return fmt::format("work{}", memory);
   return fmt::format("{}{}", named.space == Space::kShared ? "shared" : "local", memory);
+}
+
+std::optional<int64_t> slope(const Nest& nest, int term, int variable) {
+  if (term == variable) return 1;
+  const Term& made = nest.terms[term];
+  if (made.code == Code::kLoad) return std::nullopt;
+  std::vector<int64_t> slopes;
+  for (const int arg : made.args) {
+    const std::optional<int64_t> each = slope(nest, arg, variable);
+    if (!each) return std::nullopt;
+    slopes.push_back(*each);
+  }
+  if (std::all_of(slopes.begin(), slopes.end(), [](int64_t each) { return each == 0; })) return 0;
+  if (made.code == Code::kAdd) return slopes[0] + slopes[1];
+  if (made.code == Code::kSub) return slopes[0] - slopes[1];
+  if (made.code == Code::kMul && nest.terms[made.args[1]].code == Code::kConstant)
+    return slopes[0] * nest.terms[made.args[1]].integer;
+  return std::nullopt;
 }
 
 std::string describe(const Nest& nest) {

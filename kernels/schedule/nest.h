@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -54,6 +55,9 @@ struct Nest {
 
 // "in0", "out1", "work3", "shared4", "local5".
 std::string memory_name(const Nest& nest, int memory);
+
+// What one step of a loop's `variable` adds to an integer term, if that is a constant.
+std::optional<int64_t> slope(const Nest& nest, int term, int variable);
 
 std::string describe(const Nest& nest);
 

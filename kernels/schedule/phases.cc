@@ -121,7 +121,8 @@ Division divide_work(const Survey& survey, Bits shared) {
 
 class Scheduler {
  public:
-  Scheduler(const Call& call, DeviceKind device) : device_(device), result_{memories_of(call)} {
+  Scheduler(const Call& call, DeviceKind device, PackSize pack)
+      : device_(device), pack_(pack), result_{memories_of(call)} {
     push(cut_into_pieces(flatten(call)), true);
   }
 
@@ -161,7 +162,7 @@ class Scheduler {
     if (!pattern) return push(separate_stores(survey), work.may_split);
     Phase phase{describe(survey, *pattern), work.body,
                 device_ == DeviceKind::kCpu ? schedule_for_cpu(survey, *pattern)
-                                            : schedule_for_cuda(survey, *pattern)};
+                                            : schedule_for_cuda(survey, *pattern, pack_)};
     if (const std::optional<int> loop = phase.schedule.partial_loop()) {
       const Bits shared = pattern->kind == Template::kSplitRow ? pattern->columns : pattern->rows;
       const Division division = divide_work(survey, shared);
@@ -260,19 +261,20 @@ class Scheduler {
   }
 
   DeviceKind device_;
+  PackSize pack_;
   ScheduledCall result_;
   std::vector<Work> pending_;  // The next is last.
 };
 
 }  // namespace
 
-ScheduledCall schedule_call(const Call& call, DeviceKind device) {
-  return Scheduler(call, device).run();
+ScheduledCall schedule_call(const Call& call, DeviceKind device, PackSize pack) {
+  return Scheduler(call, device, pack).run();
 }
 
-std::vector<Nest> lower_call(const Call& call, DeviceKind device) {
+std::vector<Nest> lower_call(const Call& call, DeviceKind device, PackSize pack) {
   if (call.nests) return *call.nests;
-  const ScheduledCall scheduled = schedule_call(call, device);
+  const ScheduledCall scheduled = schedule_call(call, device, pack);
   std::vector<Nest> nests;
   for (const Phase& phase : scheduled.phases) {
     nests.push_back(lower(phase, scheduled.memories, device));

@@ -14,9 +14,9 @@ struct ScheduledCall {
 };
 
 // Depends on nothing but the body and the views' types, shapes, strides and alignments.
-ScheduledCall schedule_call(const Call& call, DeviceKind device);
+ScheduledCall schedule_call(const Call& call, DeviceKind device, PackSize pack = PackSize::kUsual);
 
 // One nest for each phase.
-std::vector<Nest> lower_call(const Call& call, DeviceKind device);
+std::vector<Nest> lower_call(const Call& call, DeviceKind device, PackSize pack = PackSize::kUsual);
 
 }  // namespace shardwright::internal::codegen

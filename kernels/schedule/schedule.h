@@ -21,6 +21,10 @@ enum class LoopKind : uint8_t {
 
 constexpr int64_t kWarpSize = 32;
 
+// What a GPU's thread takes of a pointwise body, beside the usual 16 bytes of its narrowest
+// operand.
+enum class PackSize : uint8_t { kUsual, kHalf, kDouble };
+
 // Axis i is at first the loop over index i. Splitting and fusing replace loops with new axes. Each
 // store and each reduction runs the loops of its own indices, in the schedule's order, and shares
 // them with its neighbours. A misused primitive throws a ValueError.
@@ -30,6 +34,7 @@ class Schedule {
     int64_t extent = 1;
     LoopKind kind = LoopKind::kSerial;
     bool factored = false;
+    bool stores_backwards = false;
   };
 
   // whole = outer * extent of inner + inner.
@@ -63,8 +68,11 @@ class Schedule {
   // accumulated there; any other term is saved by the first reduction that computes it.
   void cache(int term, int loop);
   // Accumulates `sum`, which is sum(exp(x - maximum)), in the same pass as `maximum`, which is
-  // max(x), by rescaling it whenever the maximum grows.
+  // max(x), by rescaling it after each pack of elements.
   void run_with_maximum(int sum, int maximum) { running_[sum] = maximum; }
+  // Runs a serial loop from its end where it only stores, so that what the pass before read last,
+  // and is likeliest to be cached, is read first.
+  void store_backwards(int loop) { axes_[loop].stores_backwards = true; }
 
   const Axis& axis(int number) const { return axes_[number]; }
   int64_t extent(int number) const { return axes_[number].extent; }

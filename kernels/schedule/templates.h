@@ -36,7 +36,7 @@ std::optional<Pattern> find_pattern(const Survey& survey, DeviceKind device, boo
 std::string describe(const Survey& survey, const Pattern& pattern);
 
 Schedule schedule_for_cpu(const Survey& survey, const Pattern& pattern);
-Schedule schedule_for_cuda(const Survey& survey, const Pattern& pattern);
+Schedule schedule_for_cuda(const Survey& survey, const Pattern& pattern, PackSize pack);
 
 // Caches, from `loop` inward, each value that one pass over a row computes and a later one uses.
 // A load is worth it only where the cache is registers.

@@ -28,6 +28,7 @@ std::string general_name(const std::string& names) {
 
 uint64_t form_of(Call call) {
   fuse::renumber_buffers(call);
+  fuse::for_each_view(call, [](View& view) { view.offset %= kBufferAlignment; });
   Hash hash = fuse::hash_of(call);
   fuse::for_each_view(call, [&](View& view) { hash.add(std::span<const int64_t>(view.shape)); });
   return hash.value();

@@ -91,7 +91,7 @@ void Rank::carry_out(const Command& command, std::string_view attachment, rpc::R
       return load_side(command.load_side().plan(), attachment);
     case Command::kUseData:
       enter(Doing::kReadingData);
-      data_ = open_data(load_source(command.use_data()));
+      data_.emplace(open_data(load_source(command.use_data())));
       return;
     case Command::kWrite:
       return write(command.write());
@@ -181,10 +181,14 @@ void Rank::step(const Command::Step& step, rpc::Report& answer) {
   const bool trains = step.plan() == 0 && step.update();
   const bool traced = trains && gauges_.is_traced(step.step());
   const auto began = Gauges::WallClock::now();
-  const RunOptions options{step.update(), step.lr() < 0 ? std::nullopt : std::optional(step.lr()),
-                           step.profile() || traced};
+  RunOptions options{step.update(), step.lr() < 0 ? std::nullopt : std::optional(step.lr()),
+                     step.profile() || traced};
+  ReadAhead* data = step.reads_files() && data_ ? &*data_ : nullptr;
+  // A CPU has done the step by then, and has no cores to spare.
+  if (data != nullptr && trains && device_->kind() == DeviceKind::kCuda)
+    options.meanwhile = [data] { data->read_next(); };
   const StepStats stats =
-      runner.run(step.step(), step.reads_files() ? data_(step.step()) : received(), options);
+      runner.run(step.step(), data != nullptr ? data->reader(step.step()) : received(), options);
   rpc::Report::Done& done = *answer.mutable_done();
   for (const Piece& piece : runner.read(PortKind::kOutput, kScalars))
     (*done.mutable_scalars())[piece.name] = piece.data.get(0);

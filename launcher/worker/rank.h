@@ -10,8 +10,8 @@
 
 #include "launcher/rpc/uplink.h"
 #include "launcher/worker/gauges.h"
-#include "runtime/data_source.h"
 #include "runtime/executor.h"
+#include "runtime/read_ahead.h"
 
 namespace shardwright::internal {
 
@@ -60,7 +60,7 @@ class Rank {
   std::vector<std::vector<int>> measured_groups_;
   std::optional<Executor> executor_;
   std::map<int, Executor> sides_;
-  StepReaders data_;
+  std::optional<ReadAhead> data_;
   std::map<std::string, Piece> received_;  // For the next Write or Step.
   std::future<void> saving_;
 };

@@ -169,9 +169,12 @@ double Timing::transfer(const Transfer& transfer) const {
   const auto bytes_of = [&](const TensorLayout& layout) {
     return real(size_of(transfer.dtype) * element_count(local_shape(layout, {})));
   };
-  if (transfer.from_stage == transfer.to_stage)
-    return collective(transfer.kind, std::max(bytes_of(transfer.from), bytes_of(transfer.to)),
-                      transfer.group);
+  if (transfer.from_stage == transfer.to_stage) {
+    const double bytes = std::max(bytes_of(transfer.from), bytes_of(transfer.to));
+    // A bucket pays its launch and its latency once.
+    return collective(transfer.kind, bytes, transfer.group) -
+           (transfer.joins_next ? collective(transfer.kind, 0, transfer.group) : 0);
+  }
   return message(bytes_of(transfer.to), int64_t{transfer.from_stage} * stage_ranks_,
                  int64_t{transfer.to_stage} * stage_ranks_);
 }

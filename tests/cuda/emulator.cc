@@ -217,8 +217,8 @@ class Threads {
 
 class Emulated final : public Kernel {
  public:
-  explicit Emulated(const Call& call)
-      : source_(cuda_source(call)),
+  Emulated(const Call& call, CudaSource source)
+      : source_(std::move(source)),
         library_(compile_and_load(source_)),
         scratch_(cuda_scratch_bytes(call), std::byte{0xff}) {}
 
@@ -256,6 +256,10 @@ bool can_emulate() {
   return found;
 }
 
-std::shared_ptr<Kernel> emulate(const Call& call) { return std::make_shared<Emulated>(call); }
+std::shared_ptr<Kernel> emulate(const Call& call) { return emulate(call, cuda_source(call)); }
+
+std::shared_ptr<Kernel> emulate(const Call& call, CudaSource source) {
+  return std::make_shared<Emulated>(call, std::move(source));
+}
 
 }  // namespace shardwright::internal

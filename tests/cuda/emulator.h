@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "core/device.h"
+#include "kernels/generate.h"
 
 namespace shardwright::internal {
 
@@ -13,5 +14,7 @@ bool can_emulate();
 // Compiles the call's `cuda_source` as C++. A block's threads take turns between barriers and
 // shuffles, so a missing barrier gives wrong numbers. A misaligned access traps.
 std::shared_ptr<Kernel> emulate(const Call& call);
+// The same for another of its sources.
+std::shared_ptr<Kernel> emulate(const Call& call, CudaSource source);
 
 }  // namespace shardwright::internal

@@ -129,22 +129,29 @@ TEST(Replay, RunsEachStretchBetweenTransfersAsOneFromTheSecondTime) {
 class LargeLogits : public OnRunner {};
 INSTANTIATE_TEST_SUITE_P(, LargeLogits, testing::Values(Runner::kGpu), runner_name);
 
-// Logits [48, 1024, 50257] have more than 2^31 elements.
+// Each row's loss. A maximum down the rows keeps the logits from being taken in chunks.
+Plan losses_of_whole_logits(int64_t batch, int64_t seq) {
+  const Graph graph;
+  const Tensor logits = ops::matmul(graph.input("x", {batch, seq, 8}),
+                                    graph.parameter("w", {8, 50257}, init::normal(1)));
+  const Tensor targets = graph.input("targets", {batch, seq}, DType::kInt32);
+  return plan({ops::CrossEntropy(-100, "none")(logits, targets), logits.max({0, 1})},
+              {.device = DeviceKind::kCuda});
+}
+
+TEST(Traffic, TheLargeLogitsHaveOverTwoToThe31Elements) {
+  EXPECT_GT(losses_of_whole_logits(48, 1024).peak_bytes(), int64_t{4} << 31);
+}
+
 TEST_P(LargeLogits, TheLastRowsLossIsThatOfTheRowAlone) {
   const auto last_loss = [](int64_t batch, int64_t seq) {
-    const Graph graph;
-    const Tensor logits = ops::matmul(graph.input("x", {batch, seq, 8}),
-                                      graph.parameter("w", {8, 50257}, init::normal(1)));
-    const Tensor targets = graph.input("targets", {batch, seq}, DType::kInt32);
-    const Tensor losses = ops::CrossEntropy(-100, "none")(logits, targets);
-    LocalJob job(plan(losses, {.device = DeviceKind::kCuda}),
-                 [] { return make_device(GetParam()); });
+    LocalJob job(losses_of_whole_logits(batch, seq), [] { return make_device(GetParam()); });
     Arrays feeds = {{"x", Array(DType::kFloat32, {batch, seq, 8})},
                     {"targets", Array(DType::kInt32, {batch, seq})}};
     feeds["x"].set(batch * seq * 8 - 1, 2);
     feeds["targets"].set(batch * seq - 1, 50256);
     job.run(feeds);
-    return job.read(PortKind::kOutput).begin()->second.get(batch * seq - 1);
+    return job.read(PortKind::kOutput).at(output_name(0)).get(batch * seq - 1);
   };
   EXPECT_NEAR(last_loss(48, 1024), last_loss(1, 1), 1e-4);
 }

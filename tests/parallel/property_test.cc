@@ -88,6 +88,21 @@ TEST(Property, SoDoTheyUnderEachSchedule) {
   EXPECT_GE(folded, count / 20);
 }
 
+// A GPU's plan has buckets, and in float64 the reference kernels can run its calls.
+TEST(Property, SoDoTheirPlansForGpus) {
+  int bucketed = 0;
+  const uint64_t count = setting("SHARDWRIGHT_CASES", 200);
+  check_cases(setting("SHARDWRIGHT_FIRST_CASE", 5000000), count, internal::make_reference_device,
+              [&](RandomCase& random, uint64_t seed) {
+                random.options.device = DeviceKind::kCuda;
+                random.options.zero = static_cast<int>(seed % 4);
+                const Plan spread = plan_of(random);
+                bucketed += std::ranges::any_of(internal::PlanAccess::get(spread).data->transfers,
+                                                &internal::Transfer::joins_next);
+              });
+  EXPECT_GE(bucketed, count / 10);
+}
+
 // Links are quick beside the kernels, so that even these small graphs are worth cutting.
 TEST(Property, SoDoThePlansThatTheSearchPicksUnderRandomMemoryLimits) {
   const internal::ScratchFolder folder;

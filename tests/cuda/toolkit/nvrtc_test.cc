@@ -59,6 +59,16 @@ TEST(Nvrtc, LargeKernelsStayInRegistersAndMoveSixteenBytesAtATime) {
   EXPECT_GE(checked, 20);
 }
 
+TEST(Nvrtc, CompilesEveryWayOfTheLargeKernels) {
+  std::vector<std::string> texts;
+  for (const Call& call : distinct_kernels("gpt2-124m")) {
+    const std::vector<CudaSource> ways = cuda_ways(call);
+    for (size_t way = 1; way < ways.size(); ++way) texts.push_back(ways[way].text);
+  }
+  EXPECT_THAT(texts, testing::Contains(HasSubstr(") prefetch(&in0[")));
+  EXPECT_GE(compile_cubins(texts, kHopper).size(), 10);
+}
+
 TEST(Nvrtc, CompilesEveryOperationInEveryType) {
   std::vector<Call> calls;
   for (const TypeCase& each : type_cases()) calls.push_back(each.call);
