@@ -9,11 +9,11 @@ from pathlib import Path
 
 from matplotlib import rcParams
 from matplotlib.figure import Figure
-from run import OURS, STEP, Table
+from run import LLM_C, OURS, STEP, Table
 
 
 def label_of(side: str) -> str:
-    if side == OURS:
+    if side in (OURS, LLM_C):
         return side
     return "PyTorch eager" if side == "eager" else f"torch.compile, {side}"
 
@@ -42,7 +42,7 @@ def main() -> None:
         panel.invert_yaxis()
         panel.set_title(title, loc="left", fontsize=10, fontweight="bold")
         panel.spines[["top", "right"]].set_visible(False)
-    panels[-1].set_xlabel("Steps a second, over those of PyTorch's fastest mode")
+    panels[-1].set_xlabel("Steps a second, over those of the fastest peer")
     figure.savefig(options.picture, metadata={"Date": None, "Creator": None})
 
 

@@ -4,7 +4,7 @@
 #     bench/gpu.sh FOLDER [PART...]
 #
 # Each part's output goes to FOLDER/PART.log. A part that fails does not stop the others. PYTHON
-# names an interpreter that has PyTorch and NumPy.
+# names an interpreter that has PyTorch and NumPy. LLM_C, if set, names llm.c's train_gpt2cu.
 set -uo pipefail
 
 bench=$(cd "$(dirname "$0")" && pwd)
@@ -28,7 +28,9 @@ profile() {
   done
 }
 curve() { "$python" "$bench/curve.py" gpt2-124m --device cuda; }
-speed() { "$python" "$bench/run.py" --device cuda --json "$out/speed.json"; }
+speed() {
+  "$python" "$bench/run.py" --device cuda --json "$out/speed.json" ${LLM_C:+--llm-c "$LLM_C"}
+}
 
 parts=(kernels workers sanitizer profile curve speed)
 usage="usage: bench/gpu.sh FOLDER [PART...], where the parts are: ${parts[*]}"

@@ -3,6 +3,7 @@
     python bench/run.py                        # the two mini models on the CPU
     python bench/run.py --devices 2            # two workers, against DDP
     python bench/run.py --device cuda          # the three larger workloads
+    python bench/run.py --device cuda --llm-c path/to/train_gpt2cu
 
 docs/performance.md has the method.
 """
@@ -16,11 +17,13 @@ import tempfile
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
+import llm_c_step
 from contender import Contender, gpu_used_bytes, running
 from ours import HERE, PROGRAMS, Trainer
 from workloads import WORKLOADS
 
 OURS = "Shardwright"
+LLM_C = "llm.c"
 STEP = "step, ms"
 WARM_UP_STEPS = 6  # The first, and five more.
 ENDLESS = 10**6
@@ -43,7 +46,10 @@ class Contest:
         self.options = options
         self.trainer = Trainer(WORKLOADS[name], options.device, folder)
         self.idle_gpu_bytes = gpu_used_bytes() if options.device == "cuda" else None
-        self.table: Table = {side: {} for side in (OURS, *options.modes)}
+        self.peers = list(options.modes)
+        if options.llm_c and WORKLOADS[name].preset == llm_c_step.PRESET:
+            self.peers.append(LLM_C)
+        self.table: Table = {side: {} for side in (OURS, *self.peers)}
         self.turns: dict[str, list[list[float]]] = {side: [] for side in self.table}
 
     def start(self, side: str) -> AbstractContextManager[Contender]:
@@ -53,6 +59,10 @@ class Contest:
             command = self.trainer.command(out, ENDLESS, "--devices", str(devices))
             return running(command, self.trainer.environment, metrics)
         command = [sys.executable]
+        length = ["--steps", str(ENDLESS), "--metrics", str(metrics)]
+        if side == LLM_C:
+            command += [llm_c_step.__file__, self.name, str(self.options.llm_c)]
+            return running([*command, *length], {}, metrics)
         environment = {"TORCHINDUCTOR_CACHE_DIR": str(self.trainer.folder / side)}
         if devices > 1:
             command += ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
@@ -60,8 +70,7 @@ class Contest:
             threads = max(1, len(os.sched_getaffinity(0)) // devices)
             environment |= {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
         command += [str(HERE / "torch_step.py"), self.name, "--device", self.options.device]
-        command += ["--mode", side, "--steps", str(ENDLESS), "--metrics", str(metrics)]
-        return running(command, environment, metrics)
+        return running([*command, "--mode", side, *length], environment, metrics)
 
     def start_cold(self, side: str) -> None:
         with self.start(side) as contender:
@@ -97,7 +106,7 @@ class Contest:
 
     def show(self) -> None:
         table = self.table
-        fastest = min(self.options.modes, key=lambda mode: table[mode][STEP])
+        fastest = min(self.peers, key=lambda peer: table[peer][STEP])
         print(f"\n{self.name} on {self.options.devices} {self.options.device}".ljust(29), end="")
         print(*(f"{side:>16}" for side in table), f"  {fastest} / ours", sep="")
         for label, ours in table[OURS].items():
@@ -118,6 +127,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--modes", nargs="+", choices=DEFAULT_MODES["cuda"], help="eager, or torch.compile's [all]"
     )
+    parser.add_argument("--llm-c", type=Path, help="llm.c's train_gpt2cu, as one more peer")
     parser.add_argument("--turns", type=int, default=15, help="of each side [15]")
     parser.add_argument("--steps", type=int, default=3, help="timed steps in a turn [3]")
     parser.add_argument("--json", type=Path, help="also write the figures here, for chart.py")
@@ -130,6 +140,8 @@ def parse_options() -> argparse.Namespace:
             parser.error(f"there is no workload {name}; there are {', '.join(WORKLOADS)}")
     if min(options.steps, options.turns, options.devices) < 1:
         parser.error("--steps, --turns and --devices must be at least 1")
+    if options.llm_c and (options.devices > 1 or not os.access(options.llm_c, os.X_OK)):
+        parser.error("--llm-c takes a program, and one device")
     if not (PROGRAMS / "shardwright").is_file():
         parser.error(f"{PROGRAMS / 'shardwright'} is missing; run make")
     return options
