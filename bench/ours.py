@@ -37,9 +37,18 @@ class Trainer:
     def new_out(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.folder))
 
+    def subcommand(self, name: str) -> list[str]:
+        command = [str(PROGRAMS / "shardwright"), name, "--model", self.workload.preset]
+        return [*command, "--global-batch", str(self.workload.batch), "--device", self.device]
+
+    def planned_bytes(self, devices: int) -> int:
+        """The workers' arenas and reserves."""
+        command = [*self.subcommand("plan"), "--devices", str(devices), "--json"]
+        plan = json.loads(subprocess.check_output(command))
+        return int(devices * (plan["peak_bytes"] + plan["reserve_bytes"]))
+
     def command(self, out: Path, steps: int, *flags: str) -> list[str]:
-        command = [str(PROGRAMS / "shardwright"), "train", "--model", self.workload.preset]
-        command += ["--global-batch", str(self.workload.batch), "--device", self.device]
+        command = self.subcommand("train")
         command += ["--data", str(self.data), "--lr", str(LEARNING_RATE)]
         return [*command, "--steps", str(steps), "--out", str(out), *flags]
 

@@ -112,6 +112,9 @@ class Contest:
         for label, ours in table[OURS].items():
             figures = "".join(f"{column[label]:16.1f}" for column in table.values())
             print(f"{label:28}{figures}{table[fastest][label] / ours:10.2f}")
+        if self.idle_gpu_bytes is not None:
+            planned = self.trainer.planned_bytes(self.options.devices) / 2**20
+            print(f"{'the plan and reserve, MiB':28}{planned:16.1f}")
         pairs = zip(self.turns[fastest], self.turns[OURS], strict=True)
         ratios = sorted(statistics.median(peer) / statistics.median(ours) for peer, ours in pairs)
         print("the step's ratio by turn:", *(f"{ratio:.2f}" for ratio in ratios), flush=True)

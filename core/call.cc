@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <array>
+#include <map>
 
 #include "core/convolution.h"
 
@@ -50,11 +51,20 @@ bool has_flag(const Call& call, std::string_view name) {
 
 int64_t memory_bytes(const Call& call) {
   const std::vector<int64_t> loaded = bytes_loaded(call);
-  int64_t bytes = 0;
+  // Views of one buffer may overlap, but together hold no more than lies up to the furthest's end.
+  struct Read {
+    int64_t bytes = 0;
+    int64_t end = 0;
+  };
+  std::map<int, Read> reads;
   for (size_t k = 0; k < call.inputs.size(); ++k) {
     const int64_t whole = distinct_bytes(call.inputs[k]);
-    bytes += call.kind == CallKind::kGenerated ? std::min(whole, loaded[k]) : whole;
+    Read& read = reads[call.inputs[k].buffer];
+    read.bytes += call.kind == CallKind::kGenerated ? std::min(whole, loaded[k]) : whole;
+    read.end = std::max(read.end, reach(call.inputs[k]));
   }
+  int64_t bytes = 0;
+  for (const auto& [buffer, read] : reads) bytes += std::min(read.bytes, read.end);
   const bool accumulates = has_flag(call, "accumulate");
   for (const View& view : call.outputs) {
     int64_t written = distinct_bytes(view);

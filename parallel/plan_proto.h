@@ -8,7 +8,7 @@
 
 namespace shardwright::internal {
 
-constexpr int kPlanFormatVersion = 2;
+constexpr int kPlanFormatVersion = 3;
 
 // Equal plans give equal bytes. A plan of 2 GiB or more is a PlanError.
 std::string serialize_plan(const PlanData& plan);

@@ -80,6 +80,14 @@ TEST(Traffic, AGatedActivationMovesOnlyItsOperandsAndResults) {
   EXPECT_THAT(tensors_moved, testing::ElementsAre(3, 5));
 }
 
+TEST(Traffic, ATensorThatIsReadThroughTwoViewsCountsOnce) {
+  const Graph graph;
+  const Tensor x = graph.input("x", {kWidth, kWidth});
+  const Plan step = plan(x * ops::transpose(x, {1, 0}), {.device = DeviceKind::kCuda});
+  ASSERT_THAT(program_of(step).calls, SizeIs(1));
+  EXPECT_EQ(memory_bytes(program_of(step).calls[0]), 2 * kWidth * kWidth * 4);
+}
+
 TEST(Traffic, EqualLayersShareTheOptimizersLaunches) {
   const Plan few = classifier(1);
   const Plan many = classifier(18);

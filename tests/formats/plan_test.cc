@@ -108,6 +108,14 @@ PlanData second_sample_plan() {
   return plan;
 }
 
+// What data/plan-v3.bin holds, likewise.
+PlanData third_sample_plan() {
+  PlanData plan = second_sample_plan();
+  plan.transfers[1].joins_next = true;
+  plan.stages[0].ports.push_back({PortKind::kRounded, "port", DType::kBFloat16, {}});
+  return plan;
+}
+
 auto parsing(const std::string& bytes) {
   return [=] { parse_plan(bytes); };
 }
@@ -120,9 +128,13 @@ TEST(PlanFormat, Version2StillLoads) {
   EXPECT_TRUE(parse_plan(file_contents(test_data("formats/plan-v2.bin"))) == second_sample_plan());
 }
 
+TEST(PlanFormat, Version3StillLoads) {
+  EXPECT_TRUE(parse_plan(file_contents(test_data("formats/plan-v3.bin"))) == third_sample_plan());
+}
+
 TEST(PlanFormat, DISABLED_WriteStoredFile) {
   write_atomically(test_data(fmt::format("formats/plan-v{}.bin", kPlanFormatVersion)),
-                   serialize_plan(second_sample_plan()));
+                   serialize_plan(third_sample_plan()));
 }
 
 TEST(PlanFormat, KeepsEveryField) {
@@ -145,8 +157,8 @@ TEST(PlanFormat, EveryTruncationAndFlippedByteIsRefused) {
 
 TEST(PlanFormat, ForeignAndNewerDataIsRefused) {
   EXPECT_THAT(parsing("hello"), refuses<PlanError>("not a Shardwright plan"));
-  EXPECT_THAT(parsing("\x0a\x10shardwright-plan\x10\x03"),
-              refuses<PlanError>("version 3", "up to 2"));
+  EXPECT_THAT(parsing("\x0a\x10shardwright-plan\x10\x04"),
+              refuses<PlanError>("version 4", "up to 3"));
 }
 
 TEST(PlanFormat, AnUnknownEnumValueIsRefused) {
