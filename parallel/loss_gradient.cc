@@ -38,11 +38,12 @@ std::optional<int> stage_of_loss(const Spread& spread) {
   return spread.values[loss->value].stage;
 }
 
-// A weight that is gathered for each pass would be there twice.
+// A weight that is gathered for each pass would be there twice, and so would a recomputed result.
 bool is_worth_delaying(const Spread& spread, const Node& product) {
   const SpreadValue& result = spread.values[product.outputs[0]];
   const Shape shape = local_shape(result.layout, {});
-  if (!product.body || shape.size() < 2 || shape.back() == 0) return false;
+  if (!product.body || product.origin.recompute || shape.size() < 2 || shape.back() == 0)
+    return false;
   const int64_t rows = element_count(shape) / shape.back();
   const auto is_gathered = [&](int value) {
     for (int n = spread.values[value].node; n >= 0;) {

@@ -56,12 +56,16 @@ std::vector<bool> stages_with_room(const Spread& spread, int stages) {
 
 class Rounder {
  public:
-  explicit Rounder(Spread& spread) : spread_(spread), read_late_(spread.values.size()) {
+  Rounder(Spread& spread, bool looped)
+      : spread_(spread), kept_(spread.values.size()), read_late_(spread.values.size()) {
     for (const SpreadPort& port : spread.ports) {
       if (port.kind == PortKind::kParameter) weights_[port.value].name = port.name;
       read_late_[root_of(spread, port.value)] = true;
     }
     for (SpreadNode& node : spread.nodes) {
+      if (!node.free && (looped ? node.moment.in_loop() : node.moment.phase == Phase::kBackward)) {
+        for (int input : node.node.inputs) kept_[root_of(spread, input)] = true;
+      }
       if (node.moment.phase != Phase::kUpdate) continue;
       for (int input : node.node.inputs) read_late_[root_of(spread, input)] = true;
       if (node.node.op->overwritten.empty()) continue;
@@ -81,7 +85,7 @@ class Rounder {
     const auto weight = weights_.find(cast.node.inputs[0]);
     const int copy = cast.node.outputs[0];
     if (weight == weights_.end() || spread_.values[copy].dtype != DType::kBFloat16 ||
-        read_late_[copy])
+        !kept_[copy] || read_late_[copy])
       return;
     cast.moment = kRounding;
     cast.node.origin.role = Role::kInit;
@@ -111,6 +115,7 @@ class Rounder {
   }
 
   Spread& spread_;
+  std::vector<bool> kept_;       // Until the backward pass, in any case.
   std::vector<bool> read_late_;  // In the update or after it, when a copy has its next value.
   std::map<int, Weight> weights_;
   std::map<Body, Body> bodies_;
@@ -121,7 +126,7 @@ class Rounder {
 void keep_rounded_weights(Spread& spread, int stages, int micro_batches) {
   const std::vector<bool> has_room =
       micro_batches > 1 ? std::vector(stages, true) : stages_with_room(spread, stages);
-  Rounder rounder(spread);
+  Rounder rounder(spread, micro_batches > 1);
   for (SpreadNode& node : spread.nodes) {
     if (has_room[node.node.origin.stage]) rounder.keep(node);
   }

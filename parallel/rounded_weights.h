@@ -6,8 +6,8 @@
 namespace shardwright::internal {
 
 // The cast of a parameter moves to kInit, and its result becomes a kRounded port and one more
-// output of the parameter's update. Such copies last for ever, so a stage keeps its casts if its
-// memory peaks at the end of the backward pass, when it would otherwise have none.
+// output of the parameter's update. Such a copy lasts for ever, so the cast stays where it is
+// unless the copy would be in memory at its stage's peak anyway.
 void keep_rounded_weights(Spread& spread, int stages, int micro_batches);
 
 }  // namespace shardwright::internal

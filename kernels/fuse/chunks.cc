@@ -69,6 +69,16 @@ std::optional<int64_t> row_pitch(const View& view, int dim) {
   return view.strides[dim];
 }
 
+// A hidden layer is at most about four times as wide as its input, and is mostly kept anyway.
+std::optional<int64_t> chunk_of(const Call& call) {
+  constexpr int64_t kLeastWidening = 5;
+  if (call.kind != CallKind::kMatMul) return std::nullopt;
+  const Shape& shape = call.outputs[0].shape;
+  if (shape[0] != 1 || shape[2] < kLeastWidening * call.inputs[0].shape[2]) return std::nullopt;
+  const int64_t chunk = rows_in_chunk(shape[1], shape[2], call.outputs[0].dtype);
+  return chunk < shape[1] ? std::optional(chunk) : std::nullopt;
+}
+
 class Chunker {
  public:
   Chunker(Steps& steps, size_t first)
@@ -112,14 +122,14 @@ class Chunker {
       if (std::ranges::any_of(call.outputs, large)) return false;
       if (step != first_ && std::ranges::none_of(call.inputs, large)) continue;
       const std::optional<RowDims> dims = row_dims(call);
-      if (!dims || !admit(call, *dims, step == first_)) return false;
+      if (!dims || !admit(call, *dims)) return false;
       members_[step] = *dims;
     }
     return true;
   }
 
   // A chunk may read of another member's result only the same rows.
-  bool admit(const Call& call, const RowDims& dims, bool is_first) {
+  bool admit(const Call& call, const RowDims& dims) {
     for (size_t k = 0; k < call.inputs.size(); ++k) {
       const auto written = pitches_.find(call.inputs[k].buffer);
       if (written == pitches_.end()) continue;
@@ -129,8 +139,10 @@ class Chunker {
       const View& view = call.outputs[k];
       const std::optional<int64_t> pitch = row_pitch(view, dims[call.inputs.size() + k]);
       if (pitches_.try_emplace(view.buffer, pitch).first->second != pitch) return false;
-      if (pitch != columns_ || steps_.kept[view.buffer] || has_flag(call, "accumulate")) continue;
-      if (is_first || call.kind == CallKind::kGenerated) large_.insert(view.buffer);
+      if (pitch != columns_) continue;
+      // A whole result could have been written over a whole product, but not over its chunks.
+      if (steps_.kept[view.buffer] || has_flag(call, "accumulate")) return false;
+      large_.insert(view.buffer);
     }
     return !large_.empty();
   }
@@ -212,12 +224,8 @@ class Chunker {
 
 void chunk_rows(Steps& steps) {
   for (size_t step = 0; step < steps.list.size();) {
-    const Call& call = steps.list[step].call;
-    const bool is_one_product = call.kind == CallKind::kMatMul && call.outputs[0].shape[0] == 1;
-    const Shape shape = is_one_product ? call.outputs[0].shape : Shape{1, 1, 1};
-    const int64_t chunk =
-        is_one_product ? rows_in_chunk(shape[1], shape[2], call.outputs[0].dtype) : 1;
-    step = chunk < shape[1] ? Chunker(steps, step).run(chunk) : step + 1;
+    const std::optional<int64_t> chunk = chunk_of(steps.list[step].call);
+    step = chunk ? Chunker(steps, step).run(*chunk) : step + 1;
   }
 }
 

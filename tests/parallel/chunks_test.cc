@@ -103,6 +103,12 @@ TEST(Chunks, ServeAForwardPlanToo) {
   EXPECT_LT(plan(Model().loss()).peak_bytes(), 0.53 * kLogitsBytes);
 }
 
+TEST(Chunks, AreNotAddedToAGradientThatIsKeptWhole) {
+  const Plan step =
+      plan(Model(2 * kRows).loss(), {.optimizer = optim::SGD{}, .devices = 2, .zero = 3});
+  EXPECT_LT(step.peak_bytes(), 1.02 * kLogitsBytes);
+}
+
 TEST(Chunks, AreNotTakenOfLogitsThatAreNeededWhole) {
   const PlanOptions training{.optimizer = optim::SGD{}};
   const Model model;

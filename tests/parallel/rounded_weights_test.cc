@@ -60,9 +60,14 @@ TEST(RoundedWeights, FollowEveryUpdateAndEveryWrite) {
 }
 
 TEST(RoundedWeights, AreKeptOnlyWhereThePeakOfMemoryHasRoom) {
-  const PlanOptions options{.optimizer = optim::AdamW{}, .precision = Precision::kBf16Mixed};
-  EXPECT_EQ(copies_in(plan(loss_of(Graph(), 64), options)), 2);
+  PlanOptions options{.optimizer = optim::AdamW{}, .precision = Precision::kBf16Mixed};
+  // The backward pass does not read the first weight.
+  EXPECT_EQ(copies_in(plan(loss_of(Graph(), 64), options)), 1);
   EXPECT_EQ(copies_in(plan(loss_of(Graph(), 8), options)), 0);
+  // Nor does any pass read a shard that is gathered once a step.
+  options.devices = options.num_micro_batches = 2;
+  options.zero = 1;
+  EXPECT_EQ(copies_in(plan(loss_of(Graph(), 64), options)), 0);
 }
 
 TEST(RoundedWeights, OneThatIsAnOutputIsReadAsTheStepFoundIt) {
