@@ -17,28 +17,13 @@ void number_arguments(Call& call) {
   }
 }
 
-// Only the partial results of reductions need any.
-int64_t workspace_bytes(const Call& call, DeviceKind device, Memo<Call, int64_t>& memo) {
-  if (std::none_of(call.body.terms.begin(), call.body.terms.end(),
-                   [](const Term& term) { return term.code == Code::kReduce; })) {
-    return 0;
-  }
-  Call nameless{.inputs = call.inputs,
-                .outputs = call.outputs,
-                .body = call.body,
-                .arguments = call.arguments};
-  fuse::renumber_buffers(nameless);
-  return fuse::remembered(
-      memo, nameless, [&](const Call& each) { return generated_workspace_bytes(each, device); });
-}
-
-void finish_generated(Call& call, DeviceKind device, Memo<Call, int64_t>& memo) {
+void finish_generated(Call& call, WorkspaceSizes& workspaces) {
   if (fuse::is_plain_copy(call)) {
     call.kind = CallKind::kCopy;
     call.body = {};
   } else {
     number_arguments(call);
-    call.workspace_bytes = workspace_bytes(call, device, memo);
+    call.workspace_bytes = workspaces.of(call);
   }
 }
 
@@ -50,6 +35,21 @@ void make_deterministic(Call& call) {
 }
 
 }  // namespace
+
+// Only the partial results of reductions need any.
+int64_t WorkspaceSizes::of(const Call& call) {
+  if (std::none_of(call.body.terms.begin(), call.body.terms.end(),
+                   [](const Term& term) { return term.code == Code::kReduce; })) {
+    return 0;
+  }
+  Call nameless{.inputs = call.inputs,
+                .outputs = call.outputs,
+                .body = call.body,
+                .arguments = call.arguments};
+  fuse::renumber_buffers(nameless);
+  return fuse::remembered(
+      memo_, nameless, [&](const Call& each) { return generated_workspace_bytes(each, device_); });
+}
 
 CallList expand_and_fuse(Ir graph, const std::vector<int>& outputs, const Target& target) {
   fuse::Steps steps = fuse::expand(std::move(graph), outputs, target);
@@ -70,9 +70,9 @@ CallList expand_and_fuse(Ir graph, const std::vector<int>& outputs, const Target
   fuse::chunk_rows(steps);
   CallList list{{}, std::move(steps.buffers), std::move(steps.warnings)};
   list.calls.reserve(steps.list.size());
-  Memo<Call, int64_t> workspaces;
+  WorkspaceSizes workspaces(target.device);
   for (fuse::Step& step : steps.list) {
-    if (step.generated()) finish_generated(step.call, target.device, workspaces);
+    if (step.generated()) finish_generated(step.call, workspaces);
     if (cuda && target.quick_math && step.generated() && step.role != Role::kInit)
       step.call.attrs["quick_math"] = true;
     if (cuda && target.deterministic) make_deterministic(step.call);

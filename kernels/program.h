@@ -6,6 +6,7 @@
 
 #include "core/call.h"
 #include "core/ir.h"
+#include "core/memo.h"
 
 namespace shardwright::internal {
 
@@ -25,6 +26,18 @@ struct CallList {
   // that no call names needs no memory.
   std::vector<TensorType> buffers;
   std::vector<std::string> warnings;
+};
+
+// The scratch memory that generated calls need. Equal layers are scheduled once.
+class WorkspaceSizes {
+ public:
+  explicit WorkspaceSizes(DeviceKind device) : device_(device) {}
+
+  int64_t of(const Call& call);
+
+ private:
+  DeviceKind device_;
+  Memo<Call, int64_t> memo_;
 };
 
 // A large product's result, such as logits, need not exist all at once if every call that reads it

@@ -8,6 +8,7 @@
 #include "core/ops/custom.h"
 #include "core/promotion.h"
 #include "kernels/fuse/views.h"
+#include "kernels/program.h"
 #include "kernels/winograd_sizes.h"
 #include "parallel/check.h"
 #include "parallel/factors.h"
@@ -220,7 +221,7 @@ bool has_library_types(const Call& call, DeviceKind device) {
   return is_half(first) ? on_cuda && widen(result) == DType::kFloat32 : is_wide && first == result;
 }
 
-void check_call(const PlanData& plan, const Program& program, size_t c) {
+void check_call(const PlanData& plan, const Program& program, size_t c, WorkspaceSizes& sizes) {
   const Call& call = program.calls[c];
   for (const View& view : call.inputs) check_view(program, view, call.name);
   for (const View& view : call.outputs) check_view(program, view, call.name);
@@ -228,7 +229,10 @@ void check_call(const PlanData& plan, const Program& program, size_t c) {
     require(within(argument, plan.arguments), "a launch argument does not exist", call.name);
   require(fits_its_kind(plan, call), "its operands do not fit its kind", call.name);
   require(has_library_types(call, plan.device), "its types do not fit its kind", call.name);
-  if (call.kind == CallKind::kGenerated) check_body(call);
+  if (call.kind == CallKind::kGenerated) {
+    check_body(call);
+    require(sizes.of(call) <= call.workspace_bytes, "its workspace is too small", call.name);
+  }
   const int workspace = program.workspaces[c];
   require(workspace == -1 ? call.workspace_bytes == 0
                           : within(workspace, program.buffers) &&
@@ -236,7 +240,8 @@ void check_call(const PlanData& plan, const Program& program, size_t c) {
           "its workspace is too small", call.name);
 }
 
-void check_program(const PlanData& plan, const Stage& stage, const Program& program) {
+void check_program(const PlanData& plan, const Stage& stage, const Program& program,
+                   WorkspaceSizes& sizes) {
   require(program.arena_bytes >= 0 && program.arena_bytes <= kMaxArenaBytes,
           "the arena's size is out of range");
   for (const Allocation& buffer : program.buffers) {
@@ -252,7 +257,7 @@ void check_program(const PlanData& plan, const Stage& stage, const Program& prog
           "a program's lists differ in length");
   for (int buffer : program.port_buffers)
     require(within(buffer, program.buffers), "a port has no buffer");
-  for (size_t c = 0; c < program.calls.size(); ++c) check_call(plan, program, c);
+  for (size_t c = 0; c < program.calls.size(); ++c) check_call(plan, program, c, sizes);
   for (const Task& task : program.tasks) {
     for (const Instruction& instruction : task.instructions) {
       require(within(instruction.call, program.calls) &&
@@ -286,10 +291,11 @@ void check_form(const PlanData& plan) {
     require(global_shape(transfer.from) == global_shape(transfer.to),
             "its two layouts differ in shape", transfer.name);
   }
+  WorkspaceSizes sizes(plan.device);
   for (const Stage& stage : plan.stages) {
     for (const Port& port : stage.ports) check_layout(plan, port.layout);
     for (const Factor& factor : stage.uneven) check_factor(plan, factor);
-    for (const Program& program : stage.programs) check_program(plan, stage, program);
+    for (const Program& program : stage.programs) check_program(plan, stage, program, sizes);
   }
 }
 

@@ -126,6 +126,16 @@ TEST(Check, RefusesBufferRaces) {
               refuses<PlanError>("still being received"));
 }
 
+TEST(Check, RefusesLessWorkspaceThanAKernelWrites) {
+  const Graph graph;
+  const Tensor x = graph.input("x", {1 << 20});
+  const Tensor loss = (x * graph.parameter("w", {1 << 20}, init::ones())).sum();
+  PlanData data = *internal::PlanAccess::get(plan(loss, {.optimizer = optim::SGD{}})).data;
+  EXPECT_NO_THROW(check_plan(data));
+  for (Call& call : data.stages[0].programs[0].calls) call.workspace_bytes /= 2;
+  EXPECT_THAT([&] { check_plan(data); }, refuses<PlanError>("workspace is too small"));
+}
+
 TEST(Check, RefusesNumbersThatNameNothing) {
   const auto program = [](PlanData& data) -> Program& { return data.stages[0].programs[0]; };
   EXPECT_THAT(checking([&](PlanData& data) { program(data).order[1].task = 999; }),
