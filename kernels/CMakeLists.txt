@@ -12,6 +12,7 @@ target_include_directories(shardwright_kernels SYSTEM PRIVATE ${OPENBLAS_INCLUDE
 
 # Their loops become vector code only with these, in any build type. None changes a NaN's fate.
 set_source_files_properties(cpu/softmax_rows.cc cpu/convolution.cc cpu/winograd.cc
+  cpu/small_product.cc
   PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS
   "-O3;-fopenmp-simd;-fno-math-errno;-fno-trapping-math")
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <limits>
 
-#include "kernels/cpu/blas.h"
 #include "kernels/cpu/library.h"
+#include "kernels/cpu/small_product.h"
 #include "kernels/cpu/softmax_rows.h"
 
 namespace shardwright::internal {
@@ -120,8 +120,8 @@ class Attention : public Kernel {
   Matrix<T> scores_of(const Head& head, const Block& block) const {
     constexpr T kHidden = -std::numeric_limits<T>::infinity();
     const Matrix<T> scores{head.scratch, padded(block.keys)};
-    multiply<T>({block.rows, block.keys, width_}, input(head, kQuery).from(block.begin),
-                transposed(head, kKey, block), scores, false, scale_);
+    multiply_small<T>({block.rows, block.keys, width_}, input(head, kQuery).from(block.begin),
+                      transposed(head, kKey, block), scores, false, scale_);
     for (int64_t i = 0; i < block.rows; ++i) {
       const int64_t query = block.begin + i;
       std::fill_n(scores.row(i), first_key(head, query) - block.first_key, kHidden);
@@ -139,8 +139,9 @@ class Attention : public Kernel {
       for (int64_t i = 0; i < block.rows; ++i) {
         sums[begin + i] = softmax_row({weights.row(i), weights.row(i + 1)});
       }
-      multiply<T>({block.rows, width_, block.keys}, weights,
-                  input(head, kValue).from(block.first_key), output(head, 0).from(begin), false);
+      multiply_small<T>({block.rows, width_, block.keys}, weights,
+                        input(head, kValue).from(block.first_key), output(head, 0).from(begin),
+                        false);
     }
   }
 
@@ -159,19 +160,20 @@ class Attention : public Kernel {
       const Matrix<T> weights = scores_of(head, block);
       const Matrix<T> slopes{weights.row(block.rows), weights.row_stride};
       const Matrix<T> incoming = input(head, kResultGradient).from(begin);
-      multiply<T>({block.rows, block.keys, width_}, incoming, transposed(head, kValue, block),
-                  slopes, false);
+      multiply_small<T>({block.rows, block.keys, width_}, incoming, transposed(head, kValue, block),
+                        slopes, false);
       for (int64_t i = 0; i < block.rows; ++i) {
         std::fill(slopes.row(i) + block.keys, slopes.row(i + 1), T{0});
         softmax_row_gradient({weights.row(i), weights.row(i + 1)}, sums[begin + i], slopes.row(i));
       }
       const ProductSize by_key{block.keys, width_, block.rows};
-      multiply<T>({block.rows, width_, block.keys}, slopes, input(head, kKey).from(block.first_key),
-                  output(head, kQuery).from(begin), false, scale_);
-      multiply<T>(by_key, slopes.transposed(), input(head, kQuery).from(begin),
-                  output(head, kKey).from(block.first_key), !first, scale_);
-      multiply<T>(by_key, weights.transposed(), incoming,
-                  output(head, kValue).from(block.first_key), !first);
+      multiply_small<T>({block.rows, width_, block.keys}, slopes,
+                        input(head, kKey).from(block.first_key), output(head, kQuery).from(begin),
+                        false, scale_);
+      multiply_small<T>(by_key, slopes.transposed(), input(head, kQuery).from(begin),
+                        output(head, kKey).from(block.first_key), !first, scale_);
+      multiply_small<T>(by_key, weights.transposed(), incoming,
+                        output(head, kValue).from(block.first_key), !first);
       first = false;
     }
   }

@@ -38,6 +38,13 @@ namespace {
 }
 #endif
 
+// Asked to overwrite c, these kernels first clear it one number at a time, which takes a
+// twentieth of a training step.
+bool clears_slowly() {
+  static const bool is_zen = std::string_view(openblas_get_corename()) == "Zen";
+  return is_zen;
+}
+
 blasint narrow(int64_t size) {
   if (size > std::numeric_limits<blasint>::max()) {
     throw Error(fmt::format("a matrix dimension of {} is more than BLAS can index", size));
@@ -84,6 +91,10 @@ void multiply(ProductSize size, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool accu
   keep_blas_on_this_thread();
   const Layout left = layout_of(a, size.k);
   const Layout right = layout_of(b, size.n);
+  if (!accumulate && clears_slowly()) {
+    for (int64_t i = 0; i < size.m; ++i) std::fill_n(c.row(i), size.n, T{0});
+    accumulate = true;
+  }
   // OpenBLAS packs a panel of all the rows, in a buffer that the worker's reserve must cover.
   constexpr int64_t kMostRows = 2048;
   for (int64_t row = 0; row < size.m; row += kMostRows) {

@@ -162,8 +162,8 @@ struct AttentionByLoops {
 };
 
 void check_attention(DType dtype, bool causal, int64_t queries, int64_t keys, double scale) {
-  const Shape q{2, queries, 4, 5};
-  const Shape k{2, keys, 2, 5};
+  const Shape q{2, queries, 4, 21};
+  const Shape k{2, keys, 2, 21};
   Buffers buffers;
   Call grad{.kind = CallKind::kAttentionGrad, .attrs = {{"causal", causal}, {"scale", scale}}};
   grad.inputs = {buffers.add(dtype, q),
