@@ -21,14 +21,15 @@ namespace {
 
 #ifdef __x86_64__
 // OpenBLAS picks its kernels by the processor's model, and takes one that is newer than itself for
-// a model of twenty years ago, which makes a step four times as slow. It is then made to pick
-// again, before any thread starts.
+// a model of twenty years ago, which makes a step four times as slow. Its kernels for Zen clear a
+// result one number at a time. In both cases it is made to pick again, before any thread starts.
 [[gnu::constructor]] void pick_kernels_by_instruction_set() {
   constexpr const char* kChoice = "OPENBLAS_CORETYPE";
   const std::string_view picked = openblas_get_corename();
   __builtin_cpu_init();
-  if ((picked != "Prescott" && picked != "Barcelona") || !__builtin_cpu_supports("avx2") ||
-      std::getenv(kChoice) != nullptr || gotoblas_dynamic_init == nullptr) {
+  if ((picked != "Prescott" && picked != "Barcelona" && picked != "Zen") ||
+      !__builtin_cpu_supports("avx2") || std::getenv(kChoice) != nullptr ||
+      gotoblas_dynamic_init == nullptr) {
     return;
   }
   setenv(kChoice, __builtin_cpu_supports("avx512vl") ? "SkylakeX" : "Haswell", 0);
@@ -37,13 +38,6 @@ namespace {
   unsetenv(kChoice);
 }
 #endif
-
-// Asked to overwrite c, these kernels first clear it one number at a time, which takes a
-// twentieth of a training step.
-bool clears_slowly() {
-  static const bool is_zen = std::string_view(openblas_get_corename()) == "Zen";
-  return is_zen;
-}
 
 blasint narrow(int64_t size) {
   if (size > std::numeric_limits<blasint>::max()) {
@@ -91,10 +85,6 @@ void multiply(ProductSize size, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool accu
   keep_blas_on_this_thread();
   const Layout left = layout_of(a, size.k);
   const Layout right = layout_of(b, size.n);
-  if (!accumulate && clears_slowly()) {
-    for (int64_t i = 0; i < size.m; ++i) std::fill_n(c.row(i), size.n, T{0});
-    accumulate = true;
-  }
   // OpenBLAS packs a panel of all the rows, in a buffer that the worker's reserve must cover.
   constexpr int64_t kMostRows = 2048;
   for (int64_t row = 0; row < size.m; row += kMostRows) {
