@@ -39,6 +39,20 @@ function(shardwright_test name)
   endif()
 endfunction()
 
+# shardwright_on_fake_gpus(PROGRAM GPUS FILTER...) runs the cases of each GoogleTest filter under
+# with-fake-gpus, as the test PROGRAM.OnFakeGpus.FILTER. It fails if a case skips, or if none runs.
+function(shardwright_on_fake_gpus program gpus)
+  foreach(filter ${ARGN})
+    set(test ${program}.OnFakeGpus.${filter})
+    add_test(NAME ${test} COMMAND ${PROJECT_BINARY_DIR}/bin/with-fake-gpus ${gpus}
+      $<TARGET_FILE:${program}> --gtest_filter=${filter})
+    set_tests_properties(${test} PROPERTIES
+      ENVIRONMENT SHARDWRIGHT_CACHE=${PROJECT_BINARY_DIR}/kernel-cache
+      FAIL_REGULAR_EXPRESSION "\\[  SKIPPED \\];Running 0 tests"
+      DISABLED $<NOT:$<BOOL:${SHARDWRIGHT_HAS_CUDA}>>)
+  endforeach()
+endfunction()
+
 # shardwright_pytest(NAME) makes the test NAME.FILE.FUNCTION of each function or class at the top of
 # a test_*.py in this folder. They are listed when ctest starts.
 function(shardwright_pytest name)
