@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <fstream>
 #include <thread>
+#include <utility>
 
 #include "core/cuda/handles.h"
 #include "kernels/cache.h"
@@ -18,6 +19,12 @@ constexpr unsigned kMaxCompilers = 16;
 void check(nvrtcResult result) {
   if (result == NVRTC_SUCCESS) return;
   throw Error(fmt::format("NVRTC failed: {}", nvrtcGetErrorString(result)));
+}
+
+std::pair<int, int> nvrtc_version() {
+  std::pair<int, int> version;
+  check(nvrtcVersion(&version.first, &version.second));
+  return version;
 }
 
 void destroy_program(nvrtcProgram program) { nvrtcDestroyProgram(&program); }
@@ -59,9 +66,7 @@ Program compile(const std::string& text, const std::vector<std::string>& flags) 
 
 std::filesystem::path cached_cubin(const std::string& text, int architecture) {
   const std::vector<std::string> flags = flags_for(architecture);
-  int major = 0;
-  int minor = 0;
-  check(nvrtcVersion(&major, &minor));
+  const auto [major, minor] = nvrtc_version();
   const std::string key =
       fmt::format("nvrtc {}.{} {}\n{}", major, minor, fmt::join(flags, " "), text);
   return cached_file(key, ".cubin", [&](const std::filesystem::path& temporary) {
@@ -92,6 +97,8 @@ std::map<std::string, std::filesystem::path> compile_cubins(const std::vector<st
 CompilerReport compiler_report(const std::string& text, int architecture) {
   std::vector<std::string> flags = flags_for(architecture);
   flags.emplace_back("--ptxas-options=--verbose");
+  // From 12.9 on NVRTC has a cache of its own, and a hit does not run the assembler.
+  if (nvrtc_version() >= std::pair(12, 9)) flags.emplace_back("--no-cache");
   const Program program = compile(text, flags);
   return {log_of(program), result_of(program.get(), nvrtcGetPTXSize, nvrtcGetPTX)};
 }
