@@ -1,4 +1,6 @@
-target_sources(shardwright_kernels PRIVATE source.cc)
+target_sources(shardwright_kernels PRIVATE source.cc
+  handwritten/attention.cc handwritten/handwritten.cc handwritten/matmul.cc
+  handwritten/scatter_add.cc handwritten/tiles.cc)
 if(NOT SHARDWRIGHT_HAS_CUDA)
   target_sources(shardwright_kernels PRIVATE absent.cc)
   return()
@@ -10,7 +12,7 @@ add_library(shardwright_nvrtc STATIC compile.cc resources.cc)
 target_link_libraries(shardwright_nvrtc PUBLIC shardwright_kernels CUDA::nvrtc)
 
 shardwright_module(cuda
-  SOURCES compiled.cc convolution.cc cublas.cc cudnn.cc device.cc gpu.cc recording.cc
+  SOURCES compiled.cc cublas.cc cudnn.cc device.cc fallback.cc gpu.cc recording.cc
   USES shardwright_nvrtc CUDA::cublasLt nvidia::cudnn)
 target_include_directories(shardwright_cuda SYSTEM PRIVATE ${CUDNN_FRONTEND_INCLUDE_DIR})
 # Optimising the front end triples its compile time, and it only builds descriptors.

@@ -147,10 +147,14 @@ class MatMul final : public Kernel {
     const int wanted = has_flag(call, "deterministic") ? 1 : kAlgorithmsToTime;
     algorithms_.resize(wanted);
     int found = 0;
-    check(cublasLtMatmulAlgoGetHeuristic(handle_, product_.get(), b_.get(), a_.get(), c_.get(),
-                                         c_.get(), handle, wanted, algorithms_.data(), &found));
-    if (found == 0) throw Error("cuBLASLt has no algorithm for it");
+    const cublasStatus_t status =
+        cublasLtMatmulAlgoGetHeuristic(handle_, product_.get(), b_.get(), a_.get(), c_.get(),
+                                       c_.get(), handle, wanted, algorithms_.data(), &found);
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED) throw Unsupported("cuBLASLt does not support it");
+    check(status);
     algorithms_.resize(found);
+    std::erase_if(algorithms_, [](const auto& one) { return one.state != CUBLAS_STATUS_SUCCESS; });
+    if (algorithms_.empty()) throw Unsupported("cuBLASLt has no algorithm for it");
   }
 
   Gpu& gpu_;

@@ -1,9 +1,12 @@
 // The CUDA device: copies to and from the host, and who runs each call.
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <set>
 
 #include "core/module.h"
+#include "kernels/cuda/fallback.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/module.h"
 #include "kernels/cuda/source.h"
@@ -24,6 +27,13 @@ Call signature_of(Call call) {
     }
   }
   return call;
+}
+
+// Such as "matmul of float32[1, 8, 4], float32[1, 4, 2]".
+std::string shapes_of(const Call& call) {
+  std::vector<std::string> types;
+  for (const View& view : call.inputs) types.push_back(describe({view.dtype, view.shape}));
+  return fmt::format("{} of {}", describe(call.kind), fmt::join(types, ", "));
 }
 
 class CudaDevice final : public Device {
@@ -81,6 +91,18 @@ class CudaDevice final : public Device {
   void mark_time() override { gpu_.mark_time(); }
   std::vector<double> take_intervals() override { return gpu_.take_intervals(); }
 
+  void before_timing(const std::function<void()>& prepare) override { gpu_.before_timing(prepare); }
+
+  // The pattern crosses the bus once, and is then doubled on the GPU.
+  void fill(std::byte* to, size_t bytes, std::span<const std::byte> pattern) override {
+    upload(to, pattern.first(std::min(bytes, pattern.size())));
+    for (size_t done = pattern.size(); done < bytes; done *= 2) {
+      check(cudaMemcpyAsync(to + done, to, std::min(done, bytes - done), cudaMemcpyDeviceToDevice,
+                            gpu_.stream()),
+            "copy within its GPU");
+    }
+  }
+
   std::shared_ptr<Kernel> record(const std::function<void()>& launches) override {
     const char* wanted = std::getenv("SHARDWRIGHT_CUDA_GRAPHS");
     return wanted != nullptr && std::string_view(wanted) == "0" ? nullptr
@@ -107,11 +129,26 @@ class CudaDevice final : public Device {
       if (known == signature) return kernel;
     }
     try {
-      library_kernels_.emplace_back(signature, library_for(call.kind).prepare(signature));
+      library_kernels_.emplace_back(signature, prepare_or_fall_back(call, signature));
     } catch (const Error& error) {
       throw Error(fmt::format("cannot prepare {}: {}", describe(call), error.what()));
     }
     return library_kernels_.back().second;
+  }
+
+  std::shared_ptr<Kernel> prepare_or_fall_back(const Call& call, const Call& signature) {
+    Library& library = library_for(call.kind);
+    try {
+      return library.prepare(signature);
+    } catch (const Unsupported& refusal) {
+      const Fallback fallback = fall_back(gpu_, library, signature);
+      const std::string what = shapes_of(call);
+      if (reported_.insert(what + fallback.how).second) {
+        fmt::print(stderr, "shardwright: warning: the {}, first in \"{}\", runs {}: {}\n", what,
+                   call.name, fallback.how, refusal.what());
+      }
+      return fallback.kernel;
+    }
   }
 
   Library& library_for(CallKind kind) {
@@ -136,6 +173,7 @@ class CudaDevice final : public Device {
   std::unique_ptr<Library> cudnn_;
   std::unique_ptr<Library> cusolver_;
   std::vector<std::pair<Call, std::shared_ptr<Kernel>>> library_kernels_;
+  std::set<std::string> reported_;  // The fallbacks that have had their warning.
 };
 
 std::unique_ptr<Device> make_device(int ordinal) { return std::make_unique<CudaDevice>(ordinal); }

@@ -14,6 +14,7 @@ Graph capture(cudaStream_t stream, const std::function<void()>& launches) {
     launches();
   } catch (...) {
     cudaStreamEndCapture(stream, &graph);
+    cudaGetLastError();  // A capture that was broken fails to end, which no later call should see.
     const Graph abandoned(graph);
     throw;
   }

@@ -6,13 +6,14 @@
 
 namespace shardwright::internal {
 
-// True of kGenerated, kCopy and kScatterAdd.
+// True of kGenerated, kCopy and kScatterAdd, which always run as CUDA text of our own.
 bool has_cuda_source(const Call& call);
+// For those, and for a matmul, attention or convolution that its library has refused.
 CudaSource cuda_source(const Call& call);
 // That, and then the others that are worth timing against it; see `generate_cuda_ways`.
 std::vector<CudaSource> cuda_ways(const Call& call);
 
-// What such a call needs as its workspace from the device, where the plan gives it none.
+// What such a call needs as its workspace from the device, or 0 if the plan's is enough.
 int64_t cuda_scratch_bytes(const Call& call);
 
 }  // namespace shardwright::internal

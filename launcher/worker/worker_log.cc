@@ -67,7 +67,7 @@ std::string tail_of(const std::filesystem::path& log, std::streamoff from) {
 std::string last_error_in(const std::filesystem::path& log) {
   const std::string tail = tail_of(log);
   const std::string line = tail.substr(tail.rfind('\n') + 1);
-  return line.starts_with(kNoteMark) ? "" : line;
+  return line.starts_with(kNoteMark) || line.starts_with("shardwright: warning: ") ? "" : line;
 }
 
 }  // namespace shardwright::internal

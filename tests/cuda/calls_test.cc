@@ -2,13 +2,14 @@
 #include <numeric>
 
 #include "core/error.h"
-#include "kernels/cuda/source.h"
 #include "kernels/devices.h"
 #include "tests/cuda/harness.h"
 #include "tests/cuda/library_calls.h"
 
 namespace shardwright::internal {
 namespace {
+
+using enum DType;
 
 class CompiledCall : public OnRunner {};
 class LibraryCall : public OnRunner {};
@@ -18,22 +19,6 @@ INSTANTIATE_TEST_SUITE_P(, CompiledCall, testing::Values(Runner::kEmulator, Runn
 INSTANTIATE_TEST_SUITE_P(, LibraryCall, testing::Values(Runner::kGpu), runner_name);
 INSTANTIATE_TEST_SUITE_P(, Memory, testing::Values(Runner::kGpu), runner_name);
 
-// The sums have the same order, so they have the same bits.
-TEST_P(CompiledCall, ScatterAdd) {
-  for (const Call& call : scatter_adds()) {
-    expect_like_reference(GetParam(), call, random_contents(call), 0);
-  }
-}
-
-TEST_P(CompiledCall, ScatterAddOfOneIdAndOfFarOnes) {
-  const Call call = scatter_adds()[2];
-  Contents contents = random_contents(call);
-  // The low 32 bits of the far ids name a row of the table.
-  const std::array<double, 4> ids = {9, 9, 0x1p32 + 9, 9 - 0x1p32};
-  for (int64_t i = 0; i < contents[0].size(); ++i) contents[0].set(i, ids[i % ids.size()]);
-  expect_like_reference(GetParam(), call, contents, 0);
-}
-
 TEST_P(CompiledCall, Copy) {
   for (const Call& call : copies()) {
     Contents contents = random_contents(call);
@@ -42,30 +27,28 @@ TEST_P(CompiledCall, Copy) {
   }
 }
 
-TEST(ScatterAddOnCuda, RefusesATableThatItsKeysCannotNumber) {
-  Call call = scatter_adds()[0];
-  call.outputs[0].shape[0] = int64_t{1} << 31;
-  EXPECT_THROW(cuda_source(call), ValueError);
+void expect_right_matmuls(Runner runner, DType from, DType to) {
+  for (const Call& call : matmuls(from, to)) expect_right(runner, call);
 }
 
-// TF32 would miss the bound for float32 by a factor of a hundred.
-TEST_P(LibraryCall, MatMul) {
-  const std::map<DType, double> tolerances = {
-      {DType::kBFloat16, 1e-2}, {DType::kFloat32, 5e-6}, {DType::kFloat64, 1e-13}};
-  for (const Call& call : matmuls()) {
-    expect_like_reference(GetParam(), call, random_contents(call),
-                          tolerances.at(call.outputs[0].dtype));
-  }
+TEST_P(LibraryCall, MatMulInFloat32) { expect_right_matmuls(GetParam(), kFloat32, kFloat32); }
+TEST_P(LibraryCall, MatMulInFloat64) { expect_right_matmuls(GetParam(), kFloat64, kFloat64); }
+TEST_P(LibraryCall, MatMulInBfloat16) { expect_right_matmuls(GetParam(), kBFloat16, kBFloat16); }
+TEST_P(LibraryCall, MatMulInFloat16) { expect_right_matmuls(GetParam(), kFloat16, kFloat16); }
+TEST_P(LibraryCall, MatMulFromBfloat16ToFloat32) {
+  expect_right_matmuls(GetParam(), kBFloat16, kFloat32);
 }
 
-TEST_P(LibraryCall, Attention) {
-  const std::vector<Call> calls = attentions();
-  for (size_t i = 0; i < calls.size(); i += 2) {
-    const Contents start = random_contents(calls[i + 1]);
-    expect_like_reference(GetParam(), calls[i], start, 2e-2);
-    expect_like_reference(GetParam(), calls[i + 1], run_call(Runner::kReference, calls[i], start),
-                          3e-2);
-  }
+TEST_P(LibraryCall, CausalAttention) {
+  expect_right(GetParam(), attention({.query = {2, 256, 4, 64}, .kv_heads = 4}));
+}
+
+TEST_P(LibraryCall, GroupedAttention) {
+  expect_right(GetParam(), attention({.query = {2, 128, 8, 32}, .kv_heads = 2}));
+}
+
+TEST_P(LibraryCall, AttentionWithNoMask) {
+  expect_right(GetParam(), attention({.query = {1, 100, 4, 128}, .causal = false}));
 }
 
 TEST_P(Memory, CopiesLargerThanTheStagingArriveWhole) {

@@ -2,12 +2,44 @@
 
 #include <cmath>
 
+#include "core/convolution.h"
 #include "kernels/attention_workspace.h"
 
 namespace shardwright::internal {
 namespace {
 
 using enum DType;
+
+// With `pad` elements before it and after each row or column.
+View matrix(int buffer, DType dtype, const Shape& shape, bool transposed, int64_t pad) {
+  const int64_t leading = shape[transposed ? 1 : 2] + pad;
+  const int64_t batch = leading * shape[transposed ? 2 : 1];
+  return {buffer, dtype, pad, shape, {batch, transposed ? 1 : leading, transposed ? leading : 1}};
+}
+
+// Each sample's second document starts after three quarters of it, less the sample's number.
+void hide_other_documents(Array& bias, const Shape& shape) {
+  for (int64_t i = 0; i < bias.size(); ++i) {
+    const int64_t key = i % shape[3];
+    const int64_t query = i / shape[3] % shape[1];
+    const int64_t start = shape[1] * 3 / 4 - i / (shape[1] * shape[3]);
+    bias.set(i, query >= start && key < start ? -1e30 : 0);
+  }
+}
+
+void expect_near(const RunCall& run, const Call& call, const Contents& start, double tolerance) {
+  SCOPED_TRACE(describe(call));
+  const Contents expected = run_call(Runner::kReference, call, start);
+  Contents actual;
+  ASSERT_NO_THROW(actual = run(call, start));
+  for (const View& view : call.outputs) {
+    // Attention's log-sum-exp is float32, and is held to more than its other results.
+    EXPECT_LE(relative_error(actual.at(view.buffer), expected.at(view.buffer)),
+              view.dtype == kFloat32 ? std::min(tolerance, 1e-3) : tolerance);
+  }
+}
+
+}  // namespace
 
 Call scatter_add(DType ids, DType rows, const Shape& sizes, bool accumulate, bool has_argument) {
   return {.kind = CallKind::kScatterAdd,
@@ -17,54 +49,7 @@ Call scatter_add(DType ids, DType rows, const Shape& sizes, bool accumulate, boo
           .arguments = std::vector<int>(has_argument ? 1 : 0)};
 }
 
-// With `pad` elements before it and after each row or column.
-View matrix(int buffer, DType dtype, const Shape& shape, bool transposed, int64_t pad) {
-  const int64_t leading = shape[transposed ? 1 : 2] + pad;
-  const int64_t batch = leading * shape[transposed ? 2 : 1];
-  return {buffer, dtype, pad, shape, {batch, transposed ? 1 : leading, transposed ? leading : 1}};
-}
-
-// `sizes` is [batch, m, n, k]. The bits of `form`: a transposed, b transposed, bias, accumulate.
-Call matmul(DType from, DType to, const Shape& sizes, int form, int64_t pad) {
-  Call call{.kind = CallKind::kMatMul,
-            .attrs = {{"accumulate", (form & 8) != 0}},
-            .inputs = {matrix(0, from, {sizes[0], sizes[1], sizes[3]}, (form & 1) != 0, pad),
-                       matrix(1, from, {sizes[0], sizes[3], sizes[2]}, (form & 2) != 0, pad)},
-            .outputs = {matrix(2, to, {sizes[0], sizes[1], sizes[2]}, false, pad)}};
-  if ((form & 4) != 0) call.inputs.push_back({3, to, pad, {sizes[2]}, {1}});
-  return call;
-}
-
-// Queries, keys and values lie side by side, as one projection leaves them.
-void add_attention(std::vector<Call>& calls, const Shape& query, int64_t kv_heads, bool causal) {
-  const int64_t width = query[3];
-  const int64_t row = (query[2] + 2 * kv_heads) * width;
-  const auto projections = [&](int buffer) {
-    const Shape key = {query[0], query[1], kv_heads, width};
-    const Shape strides = {query[1] * row, row, width, 1};
-    return std::vector<View>{{buffer, kBFloat16, 0, query, strides},
-                             {buffer, kBFloat16, query[2] * width, key, strides},
-                             {buffer, kBFloat16, (query[2] + kv_heads) * width, key, strides}};
-  };
-  Call forward{.kind = CallKind::kAttention,
-               .attrs = {{"scale", 4 / std::sqrt(static_cast<double>(width))}, {"causal", causal}},
-               .inputs = projections(0),
-               .outputs = {dense_view(1, {kBFloat16, query}),
-                           dense_view(2, {kFloat32, {query[0], query[2], query[1]}})}};
-  Call backward = forward;
-  backward.kind = CallKind::kAttentionGrad;
-  backward.inputs.insert(backward.inputs.end(), forward.outputs.begin(), forward.outputs.end());
-  backward.inputs.push_back(dense_view(3, {kBFloat16, query}));
-  backward.outputs = projections(4);
-  for (Call* call : {&forward, &backward}) {
-    call->workspace_bytes = cudnn_attention_workspace_bytes(*call);
-    calls.push_back(*call);
-  }
-}
-
-}  // namespace
-
-// The sizes are [ids, height, width]. Ids go up to 200, so short tables skip some.
+// Ids go up to 200, so short tables skip some.
 std::vector<Call> scatter_adds() {
   return {scatter_add(kInt32, kFloat32, {1, 200, 1}, false, false),
           scatter_add(kInt32, kBFloat16, {2048, 150, 40}, false, true),
@@ -84,32 +69,96 @@ std::vector<Call> copies() {
           copy({0, kFloat64, 2, {}, {}}, {})};
 }
 
-std::vector<Call> matmuls() {
+Call matmul(DType from, DType to, const Shape& sizes, int form, int64_t pad) {
+  Call call{
+      .kind = CallKind::kMatMul,
+      .attrs = {{"accumulate", (form & kAccumulating) != 0}},
+      .inputs = {matrix(0, from, {sizes[0], sizes[1], sizes[3]}, (form & kTransposedA) != 0, pad),
+                 matrix(1, from, {sizes[0], sizes[3], sizes[2]}, (form & kTransposedB) != 0, pad)},
+      .outputs = {matrix(2, to, {sizes[0], sizes[1], sizes[2]}, false, pad)}};
+  if ((form & kWithBias) != 0) call.inputs.push_back({3, to, pad, {sizes[2]}, {1}});
+  return call;
+}
+
+std::vector<Call> matmuls(DType from, DType to) {
   std::vector<Call> calls;
-  const std::vector<std::pair<DType, DType>> types = {
-      {kFloat32, kFloat32}, {kFloat64, kFloat64}, {kBFloat16, kBFloat16}, {kBFloat16, kFloat32}};
-  for (const auto& [from, to] : types) {
-    for (int form = 0; form < 16; ++form)
-      calls.push_back(matmul(from, to, {1, 64, 96, 128}, form, 0));
-    for (const int form : {0, 7, 9, 14}) {
-      for (const Shape& sizes : {Shape{3, 5, 7, 11}, {1, 1, 9, 4}, {2, 9, 1, 4}, {1, 6, 5, 1}}) {
-        calls.push_back(matmul(from, to, sizes, form, form % 2));
-      }
+  for (int form = 0; form < 16; ++form) calls.push_back(matmul(from, to, {1, 64, 96, 128}, form));
+  for (const int form : {0, 7, 9, 14}) {
+    for (const Shape& sizes : {Shape{3, 5, 7, 11}, {1, 1, 9, 4}, {2, 9, 1, 4}, {1, 6, 5, 1}}) {
+      calls.push_back(matmul(from, to, sizes, form, form % 2));
     }
-    for (const int shared : {0, 1}) {
-      calls.push_back(matmul(from, to, {4, 16, 24, 32}, 0, 0));
-      calls.back().inputs[shared].strides[0] = 0;
-    }
+  }
+  for (const int shared : {0, 1}) {
+    calls.push_back(matmul(from, to, {4, 16, 24, 32}, 0));
+    calls.back().inputs[shared].strides[0] = 0;
   }
   return calls;
 }
 
-std::vector<Call> attentions() {
-  std::vector<Call> calls;
-  add_attention(calls, {2, 256, 4, 64}, 4, true);
-  add_attention(calls, {2, 128, 8, 32}, 2, true);
-  add_attention(calls, {1, 100, 4, 128}, 1, false);
-  return calls;
+// Queries, keys and values lie side by side, as one projection leaves them.
+AttentionCalls attention(const AttentionForm& form) {
+  const Shape& query = form.query;
+  const int64_t width = query[3];
+  const Shape key = {query[0], form.keys == 0 ? query[1] : form.keys, form.kv_heads, width};
+  const int64_t row = (query[2] + 2 * key[2]) * width;
+  const Shape strides = {std::max(query[1], key[1]) * row, row, width, 1};
+  const auto projections = [&](int buffer) {
+    return std::vector<View>{{buffer, kBFloat16, 0, query, strides},
+                             {buffer, kBFloat16, query[2] * width, key, strides},
+                             {buffer, kBFloat16, (query[2] + key[2]) * width, key, strides}};
+  };
+  Call forward{
+      .kind = CallKind::kAttention,
+      .attrs = {{"scale", 4 / std::sqrt(static_cast<double>(width))}, {"causal", form.causal}},
+      .inputs = projections(0),
+      .outputs = {dense_view(1, {kBFloat16, query}),
+                  dense_view(2, {kFloat32, {query[0], query[2], query[1]}})}};
+  Call backward = forward;
+  backward.kind = CallKind::kAttentionGrad;
+  backward.inputs.insert(backward.inputs.end(), forward.outputs.begin(), forward.outputs.end());
+  backward.inputs.push_back(dense_view(3, {kBFloat16, query}));
+  backward.outputs = projections(4);
+  for (Call* call : {&forward, &backward}) {
+    if (form.packed)
+      call->inputs.push_back(dense_view(5, {kBFloat16, {query[0], query[1], 1, key[1]}}));
+    call->workspace_bytes = cudnn_attention_workspace_bytes(*call);
+  }
+  return {forward, backward};
+}
+
+std::vector<Call> convolutions(DType dtype, const Shape& x, const Shape& w, const Attrs& attrs) {
+  const size_t dims = x.size() - 2;
+  Shape y = {x[0], w[0]};
+  for (size_t d = 0; d < dims; ++d) {
+    const auto number = [&](const char* name) { return per_dimension(attrs, name, dims, 0)[d]; };
+    y.push_back(window_count(x[d + 2] + 2 * number("padding"), w[d + 2], number("stride"),
+                             number("dilation")));
+  }
+  const auto giving = [&](std::string wanted, const Shape& a, const Shape& b, const Shape& result) {
+    Call call{.kind = CallKind::kConvolve,
+              .attrs = attrs,
+              .inputs = {dense_view(0, {dtype, a}), dense_view(1, {dtype, b})},
+              .outputs = {dense_view(2, {dtype, result})}};
+    call.attrs["wanted"] = std::move(wanted);
+    call.workspace_bytes = 2 * memory_bytes(call) + (1 << 20);
+    return call;
+  };
+  return {giving("y", x, w, y), giving("x", y, w, x), giving("w", x, y, w)};
+}
+
+// TF32 would miss the bound for float32 by a factor of a hundred.
+void expect_right(const RunCall& run, const Call& call) {
+  const std::map<DType, double> tolerances = {
+      {kBFloat16, 1e-2}, {kFloat16, 2e-3}, {kFloat32, 5e-6}, {kFloat64, 1e-13}};
+  expect_near(run, call, random_contents(call), tolerances.at(call.outputs[0].dtype));
+}
+
+void expect_right(const RunCall& run, const AttentionCalls& calls, double tolerance) {
+  const auto& [forward, backward] = calls;
+  Contents start = random_contents(backward);
+  if (hides_keys(forward)) hide_other_documents(start.at(5), forward.inputs.back().shape);
+  expect_near(run, forward, start, std::min(tolerance, 2e-2));
+  expect_near(run, backward, run_call(Runner::kReference, forward, start), tolerance);
 }
 
 }  // namespace shardwright::internal

@@ -18,12 +18,13 @@ class Ops : public OnRunner {
 INSTANTIATE_TEST_SUITE_P(, Ops, testing::Values(Runner::kInterpreter, Runner::kGpu), runner_name);
 
 TEST_P(Ops, AgreeWithPyTorchInFloat32) {
-  for (const std::string& family : op_families()) check(family, Precision::kFp32);
+  for (const std::string& family : op_families())
+    EXPECT_NO_THROW(check(family, Precision::kFp32)) << family;
 }
 
 TEST_P(Ops, ProductsAndLayersAgreeInMixedPrecision) {
   for (const char* family : {"products", "layers", "structure"})
-    check(family, Precision::kBf16Mixed);
+    EXPECT_NO_THROW(check(family, Precision::kBf16Mixed)) << family;
 }
 
 }  // namespace

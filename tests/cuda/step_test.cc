@@ -5,6 +5,7 @@
 #include "runtime/local_job.h"
 #include "tests/cuda/harness.h"
 #include "tests/cuda/model_calls.h"
+#include "tests/cuda/refusals.h"
 
 namespace shardwright::internal {
 namespace {
@@ -88,6 +89,31 @@ TEST_P(Step, LlamaInMixedPrecision) {
 TEST_P(Step, Gpt2InFloat64) { expect_like_cpu(Family::kGpt2, Precision::kFp64, "dp=1"); }
 
 TEST_P(Step, LlamaInFloat32) { expect_like_cpu(Family::kLlama, Precision::kFp32, "dp=1"); }
+
+// The second and third steps replay the fallbacks from CUDA graphs.
+class RefusedStep : public Step {
+ protected:
+  void SetUp() override { skip_unless_fake(); }
+
+  // Returns the warnings.
+  static std::string train_refusing(const char* refused) {
+    const Refusals refusals(refused);
+    testing::internal::CaptureStderr();
+    EXPECT_NO_THROW(expect_like_cpu(Family::kGpt2, Precision::kBf16Mixed, "dp=1"));
+    return testing::internal::GetCapturedStderr();
+  }
+};
+INSTANTIATE_TEST_SUITE_P(, RefusedStep, testing::Values(Runner::kGpu), runner_name);
+
+TEST_P(RefusedStep, TrainsWithNoEpilogue) {
+  EXPECT_THAT(train_refusing("epilogue"), testing::HasSubstr("bias added by a separate kernel"));
+}
+
+TEST_P(RefusedStep, TrainsWithNeitherLibrary) {
+  EXPECT_THAT(train_refusing("matmul,attention"),
+              testing::AllOf(testing::HasSubstr("the matmul of"),
+                             testing::HasSubstr("the attention_grad of")));
+}
 
 // Threads share only host memory, so a GPU cannot run this.
 class SpreadStep : public Step {};

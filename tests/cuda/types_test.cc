@@ -16,7 +16,10 @@ void expect_results(Device& device) {
   for (const TypeCase& each : cases) calls.push_back(&each.call);
   const std::vector<std::shared_ptr<Kernel>> kernels = device.prepare(calls);
   for (size_t c = 0; c < cases.size(); ++c) {
-    const Contents contents = run_kernel(device, *kernels[c], *calls[c], cases[c].start);
+    Contents contents;
+    EXPECT_NO_THROW(contents = run_kernel(device, *kernels[c], *calls[c], cases[c].start))
+        << calls[c]->name;
+    if (contents.empty()) continue;
     for (size_t k = 0; k < cases[c].results.size(); ++k) {
       const auto& [name, expected, tolerance] = cases[c].results[k];
       const Numbers actual = numbers_of(contents.at(calls[c]->outputs[k].buffer));
@@ -65,16 +68,16 @@ void expect_float16_gradients(DeviceKind device, const DeviceFactory& factory) {
 Arrays packed_gradients(const PlanOptions& options, const DeviceFactory& factory) {
   using shardwright::testing::random_array;
   const Graph graph;
-  const Shape shape = {2, 192, 2, 16};
+  const Shape shape = {2, 256, 2, 16};
   const auto weights = [&](const char* name, int seed) {
     return graph.parameter(name, random_array(shape, seed, DType::kFloat32));
   };
   const Tensor y = ops::packed_attention(weights("q", 1), weights("k", 2), weights("v", 3),
-                                         graph.input("starts", {2, 192}, DType::kInt32));
-  Array starts(DType::kInt32, {2, 192});
-  for (int64_t t = 0; t < 192; ++t) {
+                                         graph.input("starts", {2, 256}, DType::kInt32));
+  Array starts(DType::kInt32, {2, 256});
+  for (int64_t t = 0; t < 256; ++t) {
     starts.set(t, t < 131 ? 0 : 131);
-    starts.set(192 + t, static_cast<double>(t - t % 7));
+    starts.set(256 + t, static_cast<double>(t - t % 7));
   }
   const Plan planned = plan(ops::square(y).sum(), options);
   EXPECT_THAT(planned.warnings(), ::testing::IsEmpty());

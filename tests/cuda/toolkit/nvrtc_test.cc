@@ -41,6 +41,33 @@ TEST(Nvrtc, CompilesEveryKernelOfLlamaMini) { expect_compiled(distinct_kernels("
 TEST(Nvrtc, CompilesScatterAdds) { expect_compiled(scatter_adds()); }
 TEST(Nvrtc, CompilesCopies) { expect_compiled(copies()); }
 
+// A model's sizes, the widest heads, and tensors that need 64-bit offsets.
+TEST(Nvrtc, FallbacksStayInRegisters) {
+  const auto [forward, backward] =
+      attention({.query = {2, 8192, 16, 256}, .kv_heads = 8, .packed = true});
+  const Attrs window = {{"stride", Shape{2}}, {"padding", Shape{1}}, {"dilation", Shape{1}}};
+  std::vector<Call> calls =
+      convolutions(DType::kBFloat16, {256, 64, 56, 56}, {128, 64, 3, 3}, window);
+  calls.insert(calls.end(),
+               {forward, backward,
+                matmul(DType::kBFloat16, DType::kBFloat16, {1, 49152, 50257, 768}, kWithBias)});
+  for (const Call& call : calls) {
+    const CudaSource source = cuda_source(call);
+    const std::map<std::string, Resources> entries = resources_of(source.text, kHopper);
+    for (const CudaLaunch& launch : source.launches) {
+      EXPECT_GT(entries.at(launch.entry).registers, 0) << describe(call);
+      EXPECT_EQ(entries.at(launch.entry).stack_bytes, 0) << launch.entry << ", " << describe(call);
+    }
+  }
+}
+
+// NVRTC's own cache needs a driver, so only there can the second report be empty.
+TEST(Nvrtc, ReportsRegistersForATextThatItHasSeenBefore) {
+  const CudaSource source = cuda_source(copies()[0]);
+  for (int time = 0; time < 2; ++time)
+    EXPECT_GT(resources_of(source.text, kHopper).at(source.launches[0].entry).registers, 0);
+}
+
 TEST(Nvrtc, LargeKernelsStayInRegistersAndMoveSixteenBytesAtATime) {
   int checked = 0;
   for (const char* preset : {"gpt2-124m", "llama-1b"}) {
