@@ -16,10 +16,6 @@ std::string why_not_blas(const Site& site) {
   return std::ranges::any_of(site.inputs, is_real) ? "" : "it multiplies only floats";
 }
 
-std::string check_cudnn(const Site& site) {
-  return why_not_cudnn(site.inputs[0].dtype, site.inputs[0].shape, site.inputs.size() > 3);
-}
-
 Expansion vendor(const char* name, DeviceKind device, std::string (*check)(const Site&) = nullptr) {
   return {name, {name}, device, check};
 }
@@ -44,8 +40,8 @@ std::vector<Library> builtin_libraries() {
                                                 "all_gather", "reduce_scatter", "all_to_all",
                                                 "send",       "receive"};
   const Expansion by_blas{"BLAS", {"OpenBLAS"}, kCpu};
-  Library dnn =
-      library("dnn", {"blas"}, {"attention"}, {by_blas, vendor("cuDNN", kCuda, check_cudnn), pure});
+  // Whether cuDNN's attention applies depends on the GPU too, so the planner asks `why_not_cudnn`.
+  Library dnn = library("dnn", {"blas"}, {"attention"}, {by_blas, vendor("cuDNN", kCuda), pure});
   dnn.nodes.push_back(
       {.name = "convolution", .expansions = {by_blas, vendor("cuDNN", kCuda), pure}});
   return {
@@ -94,15 +90,24 @@ std::pair<const Library*, const LibraryNode*> library_of_op(const std::string& o
   return found == kByOp.end() ? std::pair<const Library*, const LibraryNode*>() : found->second;
 }
 
-std::string why_not_cudnn(DType dtype, const Shape& query, bool packed) {
+int64_t largest_cudnn_head(int architecture, bool with_gradient) {
+  const int major = architecture / 10;
+  if (major < 8) return 0;
+  // Ampere and Blackwell have larger heads too, but no gradient for them.
+  return major == 9 || (major <= 10 && !with_gradient) ? 256 : 128;
+}
+
+std::string why_not_cudnn(DType dtype, const Shape& query, bool packed, int64_t largest_head) {
   // cuDNN reads 16 bytes at a time.
   constexpr int64_t kAlignment = 8;
-  constexpr int64_t kLargestHead = 256;
-  constexpr int64_t kBiasTile = 64;
-  if (query.back() % kAlignment != 0 || query.back() > kLargestHead) {
+  // With a bias, a sequence that ends in half a tile of keys can get NaN for a gradient.
+  constexpr int64_t kBiasTile = 128;
+  if (largest_head == 0) return "the fused kernel needs an Ampere GPU or a later one";
+  if (query.back() % kAlignment != 0 || query.back() > largest_head) {
     return fmt::format(
-        "its heads are of size {}, and the fused kernel needs a multiple of {} up to {}",
-        query.back(), kAlignment, kLargestHead);
+        "its heads are of size {}, and on this GPU the fused kernel needs a multiple of {} up to "
+        "{}",
+        query.back(), kAlignment, largest_head);
   }
   if (dtype != DType::kBFloat16) return "the fused kernel needs bfloat16, as under bf16-mixed";
   if (query[1] == 1) return "the fused kernel needs more than one position";

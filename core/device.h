@@ -1,6 +1,7 @@
 // What the runtime needs from a back end.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -69,6 +70,14 @@ class Device {
   virtual void mark_time() = 0;
   // Waits for the readings since the last call, and gives the milliseconds from each to the next.
   virtual std::vector<double> take_intervals() = 0;
+
+  // From now on it calls `prepare` whenever a kernel's `tune` is about to time something.
+  virtual void before_timing(const std::function<void()>& /*prepare*/) {}
+  // Writes `pattern` to `to` again and again, until `bytes` are written.
+  virtual void fill(std::byte* to, size_t bytes, std::span<const std::byte> pattern) {
+    for (size_t done = 0; done < bytes; done += pattern.size())
+      upload(to + done, pattern.first(std::min(pattern.size(), bytes - done)));
+  }
 
   // One kernel, of no operands, that queues what `launches` does, and more cheaply. Those launches
   // have all run before, and do not run now. Null where the device would gain nothing.

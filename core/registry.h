@@ -29,8 +29,10 @@ std::string why_not_here(const Expansion& expansion);
 // Why its kind of device or its `check_op` rules out a site, or nothing.
 std::string why_not(const Expansion& expansion, const Site& site);
 
+// The largest head of cuDNN's attention on an architecture, such as 90 for sm_90.
+int64_t largest_cudnn_head(int architecture, bool with_gradient);
 // Why cuDNN cannot run attention on queries of this type, or nothing.
-std::string why_not_cudnn(DType dtype, const Shape& query, bool packed);
+std::string why_not_cudnn(DType dtype, const Shape& query, bool packed, int64_t largest_head);
 
 std::vector<std::filesystem::path> loaded_plugins();
 

@@ -18,6 +18,8 @@ struct Target {
   bool deterministic = false;
   // Gives a GPU's generated calls the attribute "quick_math", but for those that draw first values.
   bool quick_math = false;
+  // On a GPU, attention with larger heads takes the pure expansion. This default is Hopper's.
+  int64_t largest_head = 256;
 };
 
 struct CallList {

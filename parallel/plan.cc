@@ -100,10 +100,19 @@ const std::shared_ptr<internal::Ir>& internal::graph_of(const std::vector<Tensor
   return graph;
 }
 
+// A cluster's file is read here once, and not again for each of a search's trials or a side plan.
+PlanOptions internal::with_gpu_of_cluster(PlanOptions options) {
+  if (options.cluster.empty()) return options;
+  const Cluster cluster = find_cluster(options.cluster);
+  if (cluster.device == DeviceKind::kCuda)
+    options.gpu = {cluster.name, cluster.architecture, cluster.memory};
+  return options;
+}
+
 internal::Planned internal::request_for(const std::vector<Tensor>& outputs,
                                         const PlanOptions& options) {
   const std::shared_ptr<Ir>& graph = graph_of(outputs);
-  return {.options = options,
+  return {.options = with_gpu_of_cluster(options),
           .graph = snapshot(graph),
           .live_graph = graph,
           .outputs = values_of(outputs)};

@@ -10,6 +10,8 @@
 #include <vector>
 
 #include "core/degrees.h"
+#include "core/device_choice.h"
+#include "core/gpu_facts.h"
 #include "core/optim.h"
 #include "core/tensor.h"
 
@@ -38,7 +40,9 @@ struct PlanOptions {
   int num_micro_batches = 1;
   Mode mode = Mode::kSemiAuto;
   PipelineSchedule pipeline_schedule = PipelineSchedule::kOneFOneB;
-  DeviceKind device = DeviceKind::kCpu;
+  // If none is given, the plan is for the CPU, and on a host with a GPU `launch` and `forward`
+  // plan again for that.
+  DeviceChoice device = {};
   Precision precision = Precision::kFp32;
   bool fused_attention = true;
   // Whether a GPU must repeat its results bit for bit, at some cost in time. A CPU always does.
@@ -51,8 +55,8 @@ struct PlanOptions {
   // How many stages each block of ranks runs: with n blocks, stage s is on block s % n. 0 means 1,
   // or under kInterleaved the fewest that let the devices divide among the blocks.
   int virtual_stages = 0;
-  // The machines that times are predicted for: "h100:8x8", or a cluster's file. By default H100s
-  // in nodes of 8, or a CPU core for each rank.
+  // The machines that times are predicted for: "h100:8x8", or a cluster's file. By default nodes
+  // of 8 of `gpu`, or a CPU core for each rank.
   std::string cluster = {};
   // The most that `peak_bytes` may be, or 0 for no limit but that of the cluster in kAuto.
   int64_t memory = 0;
@@ -60,6 +64,10 @@ struct PlanOptions {
   Degrees fixed = {};
   // For a library, the expansion that its nodes take unless they are marked, as {"blas", "pure"}.
   std::map<std::string, std::string> expansions = {};
+  // The GPU that a plan with no `cluster` is for; by default an H100. Its architecture decides
+  // which kernels there are, and its memory is the limit in kAuto. A plan's own options have its
+  // cluster's.
+  std::optional<GpuFacts> gpu = std::nullopt;
 };
 
 struct CollectiveInfo {

@@ -40,6 +40,7 @@ struct Planned {
   std::optional<Side> side;
   bool one_stage = false;  // Whether all marked stages share all the devices.
   bool is_trial = false;   // One of a search's, which is checked only if it wins.
+  int64_t gpu_memory = 0;  // If it is not 0, a search takes each GPU to have so much.
   // If a search chose its options, and marked its graph.
   std::shared_ptr<const SearchReport> search;
   std::string parallel;  // The degrees that its marks stand for, if those are known.
@@ -65,8 +66,14 @@ inline std::string output_name(size_t index) { return "$output" + std::to_string
 // The graph of a plan's outputs, which must be at least one, and all of that graph.
 const std::shared_ptr<Ir>& graph_of(const std::vector<Tensor>& outputs);
 
+// The options, with the `gpu` of the cluster that they name, if any.
+PlanOptions with_gpu_of_cluster(PlanOptions options);
+
 // For the graph and its marks as they now are.
 Planned request_for(const std::vector<Tensor>& outputs, const PlanOptions& options);
+
+// The largest head that the plan's GPU has fused attention for.
+int64_t largest_fused_head(const PlanOptions& options);
 
 // Throws a ValueError for an option out of range, and a PlanError for a loss that is no scalar.
 void check_request(const Ir& graph, const std::vector<int>& outputs, const PlanOptions& options);

@@ -8,8 +8,10 @@
 #include "core/marks.h"
 #include "core/passes/expansions.h"
 #include "core/passes/passes.h"
+#include "core/registry.h"
 #include "parallel/buckets.h"
 #include "parallel/cheap_values.h"
+#include "parallel/cost/cluster.h"
 #include "parallel/loss_gradient.h"
 #include "parallel/overlap.h"
 #include "parallel/pins.h"
@@ -67,7 +69,8 @@ class Planner {
     planned_.warnings.insert(planned_.warnings.end(), pinned.warnings.begin(),
                              pinned.warnings.end());
     advance(std::move(pinned.graph));
-    expansions_ = choose_expansions(*ir_, options_.device, options_.precision, options_.expansions);
+    expansions_ = choose_expansions(*ir_, options_.device, options_.precision,
+                                    largest_fused_head(options_), options_.expansions);
     planned_.warnings.insert(planned_.warnings.end(), expansions_.warnings.begin(),
                              expansions_.warnings.end());
     open(Opening::kProducts);
@@ -109,7 +112,7 @@ class Planner {
     if (options_.device == DeviceKind::kCuda) fill_buckets(spread, tasks);
     const auto order = order_tasks(tasks, pipeline);
     const Target target{options_.device, options_.fused_attention, options_.deterministic,
-                        options_.precision == Precision::kBf16Mixed};
+                        options_.precision == Precision::kBf16Mixed, largest_fused_head(options_)};
     for (std::string& warning : build_programs(spread, tasks, order, target, data)) {
       planned_.warnings.push_back(std::move(warning));
     }
@@ -262,6 +265,11 @@ class Planner {
 
 }  // namespace
 
+int64_t largest_fused_head(const PlanOptions& options) {
+  return largest_cudnn_head(options.gpu ? options.gpu->architecture : kDefaultArchitecture,
+                            /*with_gradient=*/options.optimizer.has_value());
+}
+
 void check_request(const Ir& graph, const std::vector<int>& outputs, const PlanOptions& options) {
   if (options.devices < 1 || options.devices > kMaxDevices) {
     throw ValueError(
@@ -286,6 +294,11 @@ void check_request(const Ir& graph, const std::vector<int>& outputs, const PlanO
   }
   if (options.memory < 0)
     throw ValueError(fmt::format("memory must be a number of bytes, not {}", options.memory));
+  if (options.gpu && (options.gpu->architecture < 1 || options.gpu->memory_bytes < 0)) {
+    throw ValueError(fmt::format(
+        "a gpu needs an architecture, such as 90 for sm_90, and bytes of memory, not {} and {}",
+        options.gpu->architecture, options.gpu->memory_bytes));
+  }
   const TensorType& loss = graph.type(outputs[0]);
   if (options.optimizer && (!loss.shape.empty() || !is_float(loss.dtype))) {
     throw PlanError(
@@ -314,6 +327,7 @@ Plan make_plan(std::shared_ptr<const Ir> graph, std::vector<int> outputs,
 
 Plan make_forward_plan(const std::shared_ptr<const Ir>& graph, const std::vector<int>& outputs,
                        PlanOptions options) {
+  options = with_gpu_of_cluster(std::move(options));
   options.optimizer.reset();
   try {
     return make_plan(graph, outputs, options);

@@ -255,8 +255,8 @@ StepStats Executor::run(int64_t step, const Reader& feeds, const RunOptions& opt
     const Timer timer(stats.compute_ms);
     if (std::exchange(state_->was_written, false)) state_->run(state_->program.rounding(), stats);
     if (options.profile) {
-      state_->run_timed(state_->program.gradients(), stats);
-      if (options.update) state_->run_timed(state_->program.update(), stats);
+      state_->run_timed(state_->program.gradients().steps, stats);
+      if (options.update) state_->run_timed(state_->program.update().steps, stats);
     } else {
       state_->run(state_->gradients.next(), stats);
       if (options.update) state_->run(state_->update.next(), stats);

@@ -8,6 +8,8 @@
 
 #include "parallel/check.h"
 #include "parallel/route.h"
+#include "parallel/stretches.h"
+#include "runtime/tuner.h"
 
 namespace shardwright::internal {
 namespace {
@@ -32,29 +34,42 @@ RankProgram::RankProgram(const PlanData& plan, Device& device, Communicator& com
       stage_(communicator.rank() / plan.stage_ranks),
       rank_(communicator.rank() % plan.stage_ranks),
       host_(host),
-      groups_(host != nullptr ? host->groups_ : std::make_shared<std::vector<AxisList>>()),
-      starts_(program_.buffers.size()) {
+      groups_(host != nullptr ? host->groups_ : std::make_shared<std::vector<AxisList>>()) {
   // First, so that a rank that fails below leaves none waiting for it.
   activity.enter(Doing::kConnecting);
   connect(communicator);
   activity.enter(Doing::kCompiling);
   check_ports();
   if (host_ != nullptr) borrow_parameters();
-  allocate(device);
+  arena_ = std::make_unique<Arena>(plan_, communicator.rank(), device, borrowed_);
   compile(device);
+  list_steps(device);
+  find_rounding();
+}
+
+RankProgram::~RankProgram() = default;
+
+void RankProgram::list_steps(Device& device) {
+  const std::vector<std::vector<LaunchStretch>> by_task = launch_stretches(plan_, program_);
+  Tuner tuner(device, borrowed_);
   for (const Entry& entry : program_.order) {
     if (!runs(entry)) continue;
     const Task& task = program_.tasks[entry.task];
-    std::vector<Step>& steps = task.phase == Phase::kInit     ? init_
+    auto& [steps, stretches] = task.phase == Phase::kInit     ? init_
                                : task.phase == Phase::kUpdate ? update_
                                                               : gradients_;
+    for (const LaunchStretch& stretch : by_task[entry.task]) {
+      stretches.push_back({std::ssize(steps) + stretch.first,
+                           stretch.count,
+                           {stretch.number, entry.micro_batch % stretch.period}});
+    }
     for (const Instruction& instruction : task.instructions) {
       const Run run = {instruction.call, entry.micro_batch};
       const Call& call = program_.calls[instruction.call];
       if (instruction.kind == Instruction::Kind::kLaunch) {
         Launch launch{kernels_.at(&call).get(), operands_of(run), matrix_flops(call), run.first};
         // Nothing is in the arena yet.
-        launch.kernel->tune(launch.operands);
+        tuner.tune(*launch.kernel, call, launch.operands);
         steps.emplace_back(std::move(launch));
       } else if (instruction.kind == Instruction::Kind::kStart) {
         steps.emplace_back(Start{&(exchanges_[run] = exchange_of(run))});
@@ -63,10 +78,7 @@ RankProgram::RankProgram(const PlanData& plan, Device& device, Communicator& com
       }
     }
   }
-  find_rounding();
 }
-
-RankProgram::~RankProgram() = default;
 
 void RankProgram::find_rounding() {
   const std::vector<Port>& ports = plan_.stages[stage_].ports;
@@ -74,7 +86,7 @@ void RankProgram::find_rounding() {
   for (size_t p = 0; p < ports.size(); ++p) {
     if (ports[p].kind == PortKind::kRounded) rounded.insert(program_.port_buffers[p]);
   }
-  std::ranges::copy_if(init_, std::back_inserter(rounding_), [&](const Step& step) {
+  std::ranges::copy_if(init_.steps, std::back_inserter(rounding_), [&](const Step& step) {
     const Launch* launch = std::get_if<Launch>(&step);
     return launch != nullptr &&
            std::ranges::any_of(program_.calls[launch->call].outputs,
@@ -123,24 +135,7 @@ void RankProgram::borrow_parameters() {
     const auto found = lent.find(ports[p].name);
     if (found == lent.end() || hosts[found->second] != ports[p])
       refuse_plan(fmt::format("\"{}\" does not lie as the running plan has it", ports[p].name));
-    starts_[program_.port_buffers[p]] = host_->port_address(found->second, 0);
-  }
-}
-
-// A parameter shares its memory with nothing, so the arena closes up where a borrowed one would be.
-void RankProgram::allocate(Device& device) {
-  std::map<int64_t, int64_t> gaps = {{0, 0}};  // By their ends: the bytes of all gaps up to there.
-  for (size_t b = 0; b < starts_.size(); ++b) {
-    const Allocation& buffer = program_.buffers[b];
-    if (starts_[b] != nullptr) gaps[buffer.offset + buffer.bytes] += buffer.bytes;
-  }
-  int64_t saved = 0;
-  for (auto& [end, bytes] : gaps) bytes = saved += bytes;
-  arena_ = device.allocate(std::max(program_.arena_bytes - saved, kBufferAlignment));
-  for (size_t b = 0; b < starts_.size(); ++b) {
-    const int64_t offset = program_.buffers[b].offset;
-    if (starts_[b] == nullptr)
-      starts_[b] = arena_->data() + offset - std::prev(gaps.upper_bound(offset))->second;
+    borrowed_[program_.port_buffers[p]] = host_->port_address(found->second, 0);
   }
 }
 
@@ -176,24 +171,20 @@ void RankProgram::compile(Device& device) {
   for (size_t i = 0; i < calls.size(); ++i) kernels_[calls[i]] = std::move(kernels[i]);
 }
 
-std::byte* RankProgram::address(int buffer, int micro_batch) const {
-  const Allocation& allocation = program_.buffers[buffer];
-  return starts_[buffer] + (offset_of(allocation, micro_batch) - allocation.offset);
-}
-
 Operands RankProgram::operands_of(Run run) const {
   const auto [id, t] = run;
   const Call& call = program_.calls[id];
   Operands operands;
   for (const View& view : call.inputs)
-    operands.inputs.push_back(first_element(address(view.buffer, t), view));
+    operands.inputs.push_back(first_element(arena_->address(view.buffer, t), view));
   for (const View& view : call.outputs)
-    operands.outputs.push_back(first_element(address(view.buffer, t), view));
+    operands.outputs.push_back(first_element(arena_->address(view.buffer, t), view));
   for (int number : call.arguments) {
     const Argument& argument = plan_.arguments[number];
     operands.arguments.push_back(argument.constant + block_of(argument.block, {rank_, t}).begin);
   }
-  if (program_.workspaces[id] >= 0) operands.workspace = address(program_.workspaces[id], t);
+  if (program_.workspaces[id] >= 0)
+    operands.workspace = arena_->address(program_.workspaces[id], t);
   return operands;
 }
 

@@ -12,6 +12,7 @@
 #include "core/device.h"
 #include "parallel/plan_data.h"
 #include "runtime/activity.h"
+#include "runtime/arena.h"
 #include "runtime/natives.h"
 
 namespace shardwright::internal {
@@ -46,6 +47,22 @@ struct Wait {
 
 using Step = std::variant<Launch, Start, Wait>;
 
+// Steps that run again and again.
+struct StepList {
+  // Launches that are worth recording as one. Those with the same key have the same kernels and
+  // operands.
+  struct Stretch {
+    using Key = std::pair<int, int>;
+
+    int64_t first = 0;
+    int64_t count = 0;
+    Key key;
+  };
+
+  std::vector<Step> steps;
+  std::vector<Stretch> stretches;  // In order.
+};
+
 class RankProgram {
  public:
   // Connects the communicator. The arguments outlive the program. That of a side plan has a
@@ -54,15 +71,15 @@ class RankProgram {
               RankProgram* host);
   ~RankProgram();
 
-  const std::vector<Step>& init() const { return init_; }
+  const std::vector<Step>& init() const { return init_.steps; }
   // The part of `init` that rounds the parameters, to be run again when any has been written.
   const std::vector<Step>& rounding() const { return rounding_; }
   // All of a step but its update.
-  const std::vector<Step>& gradients() const { return gradients_; }
-  const std::vector<Step>& update() const { return update_; }
+  const StepList& gradients() const { return gradients_; }
+  const StepList& update() const { return update_; }
 
   std::byte* port_address(size_t port, int micro_batch) const {
-    return address(program_.port_buffers[port], micro_batch);
+    return arena_->address(program_.port_buffers[port], micro_batch);
   }
 
  private:
@@ -70,12 +87,11 @@ class RankProgram {
 
   void connect(Communicator& communicator);
   void borrow_parameters();
-  void allocate(Device& device);
   void compile(Device& device);
+  void list_steps(Device& device);
   bool runs(const Entry& entry) const;
   void check_ports() const;
   void find_rounding();
-  std::byte* address(int buffer, int micro_batch) const;
   Operands operands_of(Run run) const;
   Exchange exchange_of(Run run) const;
 
@@ -85,16 +101,16 @@ class RankProgram {
   int rank_;  // Within the stage.
   RankProgram* host_;
   std::shared_ptr<std::vector<AxisList>> groups_;  // Those of the communicator, so the host's too.
-  std::unique_ptr<Buffer> arena_;
-  std::vector<std::byte*> starts_;  // Of each buffer.
+  std::map<int, std::byte*> borrowed_;             // The host's parameters, by their buffers here.
+  std::unique_ptr<Arena> arena_;
   std::map<Run, std::unique_ptr<Route>> routes_;
   Natives natives_;
   std::map<const Call*, std::shared_ptr<Kernel>> kernels_;
   std::map<Run, Exchange> exchanges_;
-  std::vector<Step> init_;
+  StepList init_;
   std::vector<Step> rounding_;
-  std::vector<Step> gradients_;
-  std::vector<Step> update_;
+  StepList gradients_;
+  StepList update_;
 };
 
 }  // namespace shardwright::internal

@@ -1,46 +1,44 @@
 #include "runtime/replay.h"
 
 #include <algorithm>
+#include <span>
 
 namespace shardwright::internal {
 
 const std::vector<Step>& Replay::next() {
   if (++runs_ == 2) record();
-  return recordings_.empty() ? original_ : shortened_;
+  return shortened_.empty() ? original_.steps : shortened_;
 }
 
 void Replay::record() {
-  const auto is_launch = [](const Step& step) {
-    const Launch* launch = std::get_if<Launch>(&step);
-    return launch != nullptr && launch->kernel->only_queues();
-  };
-  for (auto first = original_.begin(); first != original_.end();) {
-    const auto last = std::find_if_not(first, original_.end(), is_launch);
-    record(first, last);
-    first = std::find_if(last, original_.end(), is_launch);
-    shortened_.insert(shortened_.end(), last, first);
+  const std::vector<Step>& steps = original_.steps;
+  auto copied = steps.begin();
+  for (const StepList::Stretch& stretch : original_.stretches) {
+    Kernel* recording = recording_of(stretch);
+    if (recording == nullptr) continue;
+    const auto first = steps.begin() + stretch.first;
+    shortened_.insert(shortened_.end(), copied, first);
+    copied = first + stretch.count;
+    int64_t flops = 0;
+    for (auto step = first; step != copied; ++step) flops += std::get<Launch>(*step).matrix_flops;
+    shortened_.emplace_back(Launch{.kernel = recording, .matrix_flops = flops});
   }
-  if (recordings_.empty()) shortened_ = {};
+  if (!shortened_.empty()) shortened_.insert(shortened_.end(), copied, steps.end());
 }
 
-void Replay::record(Cursor first, Cursor last) {
-  constexpr int kWorthRecording = 3;
-  const auto launches = [&] {
-    for (auto step = first; step != last; ++step) {
-      const Launch& launch = std::get<Launch>(*step);
-      launch.kernel->launch(launch.operands);
-    }
-  };
-  std::shared_ptr<Kernel> recording =
-      last - first < kWorthRecording ? nullptr : device_.record(launches);
-  if (!recording) {
-    shortened_.insert(shortened_.end(), first, last);
-    return;
+Kernel* Replay::recording_of(const StepList::Stretch& stretch) {
+  const auto [entry, is_new] = recordings_.try_emplace(stretch.key);
+  const auto steps = std::span(original_.steps).subspan(stretch.first, stretch.count);
+  const auto queues = [](const Step& step) { return std::get<Launch>(step).kernel->only_queues(); };
+  if (is_new && std::ranges::all_of(steps, queues)) {
+    entry->second = device_.record([&] {
+      for (const Step& step : steps) {
+        const auto& launch = std::get<Launch>(step);
+        launch.kernel->launch(launch.operands);
+      }
+    });
   }
-  int64_t flops = 0;
-  for (auto step = first; step != last; ++step) flops += std::get<Launch>(*step).matrix_flops;
-  shortened_.emplace_back(Launch{.kernel = recording.get(), .matrix_flops = flops});
-  recordings_.push_back(std::move(recording));
+  return entry->second.get();
 }
 
 }  // namespace shardwright::internal

@@ -1,6 +1,7 @@
 // A list of steps that a device comes to run from recordings.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -11,23 +12,22 @@ namespace shardwright::internal {
 class Replay {
  public:
   // Both outlive it.
-  Replay(const std::vector<Step>& steps, Device& device) : original_(steps), device_(device) {}
+  Replay(const StepList& list, Device& device) : original_(list), device_(device) {}
 
   // What to run now. The first time, that is the steps themselves, so that libraries load what they
-  // need. Later, each stretch of launches between transfers is one, where the device can record it.
+  // need. Later, each of the list's stretches is one launch, where the device can record it.
   const std::vector<Step>& next();
 
  private:
-  using Cursor = std::vector<Step>::const_iterator;
-
   void record();
-  void record(Cursor first, Cursor last);
+  Kernel* recording_of(const StepList::Stretch& stretch);
 
-  const std::vector<Step>& original_;
+  const StepList& original_;
   Device& device_;
   int64_t runs_ = 0;
   std::vector<Step> shortened_;
-  std::vector<std::shared_ptr<Kernel>> recordings_;
+  // Null for a stretch that could not be recorded.
+  std::map<StepList::Stretch::Key, std::shared_ptr<Kernel>> recordings_;
 };
 
 }  // namespace shardwright::internal

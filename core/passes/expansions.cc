@@ -35,9 +35,13 @@ const Candidate* find(const Candidates& candidates, const std::string& name) {
 
 class Chooser {
  public:
-  Chooser(const Ir& ir, DeviceKind device, Precision precision,
+  Chooser(const Ir& ir, DeviceKind device, Precision precision, int64_t largest_head,
           const std::map<std::string, std::string>& defaults)
-      : ir_(ir), device_(device), precision_(precision), defaults_(defaults) {}
+      : ir_(ir),
+        device_(device),
+        precision_(precision),
+        largest_head_(largest_head),
+        defaults_(defaults) {}
 
   void choose(Node& node) {
     if (node.op->name == "Custom") return choose_custom(node);
@@ -51,8 +55,14 @@ class Chooser {
       candidates.push_back({kPure});
     } else {
       const Site site = site_of(node);
-      for (const Expansion& expansion : entry->expansions)
-        candidates.push_back({expansion.name, why_not(expansion, site)});
+      for (const Expansion& expansion : entry->expansions) {
+        std::string why = why_not(expansion, site);
+        if (why.empty() && entry->name == "attention" && expansion.device == DeviceKind::kCuda) {
+          const auto& [dtype, query] = site.inputs[0];
+          why = why_not_cudnn(dtype, query, /*packed=*/site.inputs.size() > 3, largest_head_);
+        }
+        candidates.push_back({expansion.name, why});
+      }
     }
     const Candidate* asked =
         find_asked(node, candidates, library == nullptr ? "" : library->name, "");
@@ -157,6 +167,7 @@ class Chooser {
   const Ir& ir_;
   DeviceKind device_;
   Precision precision_;
+  int64_t largest_head_;
   const std::map<std::string, std::string>& defaults_;
   std::set<std::string> taken_;
   std::map<std::string, bool> registered_;
@@ -166,8 +177,9 @@ class Chooser {
 }  // namespace
 
 ExpansionChoices choose_expansions(Ir& ir, DeviceKind device, Precision precision,
+                                   int64_t largest_head,
                                    const std::map<std::string, std::string>& defaults) {
-  Chooser chooser(ir, device, precision, defaults);
+  Chooser chooser(ir, device, precision, largest_head, defaults);
   for (Node& node : ir.nodes) chooser.choose(node);
   return chooser.finish();
 }

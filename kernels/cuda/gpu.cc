@@ -86,6 +86,7 @@ std::vector<double> Gpu::take_intervals() {
 
 double Gpu::time(const std::function<void()>& launches) {
   constexpr int kRuns = 5;
+  if (before_timing_) before_timing_();
   launches();
   mark_time();
   for (int run = 0; run < kRuns; ++run) {

@@ -34,6 +34,7 @@ class Gpu {
   std::vector<double> take_intervals();
   // The least of a few runs after the first, in milliseconds.
   double time(const std::function<void()>& launches);
+  void before_timing(const std::function<void()>& prepare) { before_timing_ = prepare; }
 
   // Waits for the compute stream. See Device::watch.
   void synchronize() const;
@@ -47,6 +48,7 @@ class Gpu {
   std::shared_ptr<Buffer> scratch_;
   int64_t scratch_bytes_ = 0;
   std::function<void()> watch_;
+  std::function<void()> before_timing_;
 };
 
 }  // namespace shardwright::internal

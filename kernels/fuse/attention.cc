@@ -29,8 +29,8 @@ bool fit_strides(View& view, int64_t alignment) {
 }
 
 bool cudnn_applies(const Call& call, Emitter& emitter) {
-  const std::string why =
-      why_not_cudnn(call.inputs[0].dtype, call.inputs[0].shape, hides_keys(call));
+  const std::string why = why_not_cudnn(call.inputs[0].dtype, call.inputs[0].shape,
+                                        hides_keys(call), emitter.target().largest_head);
   if (!why.empty())
     emitter.warn("attention falls back to the pure expansion, and stores its scores: " + why);
   return why.empty();

@@ -84,13 +84,11 @@ Measured measure(const Visit& visit, const Plan& plan) {
   return measured;
 }
 
-// It gives what is not measured, such as a GPU's memory.
+// It gives what is not measured. A host that only coordinates may have no GPU to ask.
 Cluster nearest_preset(DeviceKind device) {
-  const std::string gpus = device == DeviceKind::kCuda ? describe_gpus() : "";
-  for (const char* kind : {"A100", "H200"}) {
-    if (gpus.find(kind) != std::string::npos) return preset_node(kind).value();
-  }
-  return preset_node(device == DeviceKind::kCuda ? "h100" : "cpu").value();
+  if (device == DeviceKind::kCpu) return preset_node("cpu").value();
+  const std::optional<GpuFacts> gpu = local_gpu();
+  return gpu ? node_of(*gpu) : preset_node("h100").value();
 }
 
 class Calibration {

@@ -49,6 +49,7 @@ struct JobFlags {
   // Not flags: whether the job is only planned, and whether all its workers are on this host.
   bool only_planned = false;
   bool on_this_host = true;
+  bool has_worker_here = true;  // So this host's GPUs show what the job's are.
 };
 
 // What `plan` alone is told.

@@ -28,6 +28,7 @@ struct ModelJob {
   std::string saved_plan;
   std::optional<hf::Source> source;  // Of a model that is no preset and no graph.
   std::optional<Lora> lora;
+  int64_t gpu_memory = 0;  // --memory, if the devices are GPUs.
 };
 
 // Whether a list of degrees says how many devices there are.
@@ -59,11 +60,14 @@ struct Fit {
   std::string reason;  // What is needed, and what there is.
 };
 
-// Whether each rank's arena, and a reserve for its process and libraries, fit in `memory` bytes.
-// If that is 0, CPU ranks must together fit this host, and each GPU rank 80 GB.
-Fit judge_fit(const std::vector<RankCost>& costs, DeviceKind device, int64_t memory,
-              std::string_view source = "--memory is");
-// The same for --memory, or else for the cluster's; and what a search has to say of a miss.
+// What a worker needs beside its arena: for its process and libraries, and on a GPU for the plan's
+// CUDA graphs and NCCL's buffers.
+int64_t reserve_of(const Plan& plan);
+
+// Whether the arenas and reserves of CPU ranks together fit this host.
+Fit judge_fit_on_this_host(const std::vector<RankCost>& costs);
+// Whether each rank's fit --memory, or else a device of the cluster, or else the plan's GPU or this
+// host; and what a search has to say of a miss.
 Fit judge_fit(const Plan& plan, const std::vector<RankCost>& costs, const JobFlags& flags);
 
 }  // namespace shardwright::internal

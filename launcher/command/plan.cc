@@ -10,6 +10,7 @@
 #include "launcher/command/kernel_table.h"
 #include "launcher/command/model_job.h"
 #include "launcher/exit_status.h"
+#include "parallel/cost/overhead.h"
 #include "parallel/explain/explanation.h"
 #include "parallel/saved_plan.h"
 
@@ -71,6 +72,15 @@ void add_explanation(const Explanation& why, Json& answer) {
   }
 }
 
+void add_reserve(const Plan& plan, Json& answer) {
+  const Overhead overhead = overhead_of(data_of(plan), cluster_of(plan.options()));
+  answer["reserve"] = {{"process", reserve_bytes(plan.options().device)},
+                       {"cuda_graphs", overhead.graph_bytes},
+                       {"nccl", overhead.nccl_bytes}};
+  answer["cuda_graphs"] = {{"count", overhead.graphs.graphs},
+                           {"launches", overhead.graphs.launches}};
+}
+
 void write_files(const Plan& plan, const ModelJob& job, const JobFlags& flags,
                  const PlanFlags& wanted) {
   try {
@@ -98,13 +108,14 @@ int plan_command(JobFlags flags, const PlanFlags& wanted, bool json) {
                    {"fit_reason", fit.reason},
                    {"step_seconds", nullptr},
                    {"peak_bytes", plan.peak_bytes()},
-                   {"reserve_bytes", reserve_bytes(job.options.device)},
+                   {"reserve_bytes", reserve_of(plan)},
                    {"planning_seconds", planning.count()},
                    {"parallel", plan.parallel()},
                    {"devices", plan.devices()},
                    {"device", to_string(job.options.device)},
                    {"precision", to_string(job.options.precision)},
                    {"warnings", plan.warnings()}};
+    add_reserve(plan, answer);
     add_explanation(Explanation(plan), answer);
     answer["ranks"] = ranks_as_json(plan, costs);
     if (wanted.kernels) answer["kernels"] = Json::parse(KernelTable(data_of(plan)).to_json());

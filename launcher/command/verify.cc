@@ -48,7 +48,7 @@ void require_room_to_verify(const Plan& plan, ModelJob job) {
   job.options.mode = Mode::kStandAlone;
   job.options.num_micro_batches = 1;
   costs.push_back(costs_of(plan_job(job))[0]);
-  if (const Fit fit = judge_fit(costs, DeviceKind::kCpu, 0); !fit.fits) {
+  if (const Fit fit = judge_fit_on_this_host(costs); !fit.fits) {
     throw ValueError(fmt::format(
         "this job is too large to verify here: {}. Try a smaller --global-batch, --seq or model.",
         fit.reason));

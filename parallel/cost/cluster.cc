@@ -16,11 +16,12 @@ constexpr int kDgxGpus = 8;
 
 // Each node has NVSwitch, and an InfiniBand port for each GPU. Rates are below the data sheets' by
 // what products, copies and NCCL's rings lose under sustained load; docs/planning.md has the
-// method.
+// method. Memory is the total that nvidia-smi shows.
 Cluster a100() {
   return {.name = "a100",
           .devices_per_node = kDgxGpus,
-          .memory = 80'000'000'000,
+          .memory = int64_t{81'920} << 20,
+          .architecture = 80,
           .rates = {.matrix_16 = 235e12,
                     .matrix_32 = 18e12,
                     .matrix_64 = 18e12,
@@ -41,6 +42,8 @@ Cluster a100() {
 Cluster h100() {
   Cluster cluster = a100();
   cluster.name = "h100";
+  cluster.memory = int64_t{81'559} << 20;
+  cluster.architecture = 90;
   cluster.rates.matrix_16 = 735e12;
   cluster.rates.matrix_32 = 50e12;
   cluster.rates.matrix_64 = 55e12;
@@ -60,7 +63,7 @@ Cluster h100() {
 Cluster h200() {
   Cluster cluster = h100();
   cluster.name = "h200";
-  cluster.memory = 141'000'000'000;
+  cluster.memory = int64_t{143'771} << 20;
   cluster.rates.bandwidth = 3.9e12;
   return cluster;
 }
@@ -107,6 +110,17 @@ std::optional<Cluster> preset_node(std::string_view kind) {
   return std::nullopt;
 }
 
+Cluster node_of(const GpuFacts& gpu) {
+  // An H100 has at most 94 GB, and the later cards that have more also have quicker memory.
+  constexpr int64_t kLargestH100 = int64_t{100} << 30;
+  Cluster cluster = gpu.architecture < kDefaultArchitecture ? a100()
+                    : gpu.memory_bytes <= kLargestH100      ? h100()
+                                                            : h200();
+  cluster.architecture = gpu.architecture;
+  cluster.memory = gpu.memory_bytes;
+  return cluster;
+}
+
 Cluster find_cluster(const std::string& name) {
   if (is_there(name)) return read_cluster(name);
   static const std::regex kForm(R"(\s*(\w+):(\d+)[xX](\d+)\s*)");
@@ -130,10 +144,12 @@ Cluster find_cluster(const std::string& name) {
   return sized(*node, static_cast<int>(nodes), static_cast<int>(per_node));
 }
 
-Cluster find_cluster(const std::string& name, DeviceKind device, int devices) {
+Cluster find_cluster(const std::string& name, DeviceKind device, int devices,
+                     const std::optional<GpuFacts>& gpu) {
   if (name.empty()) {
     if (device == DeviceKind::kCpu) return sized(cpu(), 1, devices);
-    return sized(h100(), (devices + kDgxGpus - 1) / kDgxGpus, std::min(devices, kDgxGpus));
+    return sized(gpu ? node_of(*gpu) : h100(), (devices + kDgxGpus - 1) / kDgxGpus,
+                 std::min(devices, kDgxGpus));
   }
   Cluster cluster = find_cluster(name);
   if (cluster.device != device) {

@@ -5,9 +5,13 @@
 #include <string>
 #include <vector>
 
+#include "core/gpu_facts.h"
 #include "core/types.h"
 
 namespace shardwright::internal {
+
+// That of an H100, which a GPU is taken to be if nothing says otherwise.
+constexpr int kDefaultArchitecture = 90;
 
 // The links that join `devices` neighbouring devices.
 struct Level {
@@ -45,8 +49,9 @@ struct Cluster {
   DeviceKind device = DeviceKind::kCuda;
   int nodes = 1;
   int devices_per_node = 1;
-  int cores = 0;       // Of a CPU node, which its workers share.
-  int64_t memory = 0;  // Of a GPU or of a CPU node; 0 if it is not known.
+  int cores = 0;         // Of a CPU node, which its workers share.
+  int64_t memory = 0;    // Of a GPU or of a CPU node; 0 if it is not known.
+  int architecture = 0;  // Of a GPU: 90 for sm_90.
   Rates rates = {};
   // Within a node, and then outwards.
   std::vector<Level> levels = {};
@@ -54,19 +59,24 @@ struct Cluster {
   int devices() const { return nodes * devices_per_node; }
 };
 
-// What a worker holds beside its arena: code, libraries' buffers, and on a GPU the context.
+// What a worker of any plan holds beside its arena: code and libraries' buffers. On a GPU that
+// includes the context, and the part of the card's memory that the driver keeps from CUDA.
+// parallel/cost/overhead.h has what a plan adds to it.
 int64_t reserve_bytes(DeviceKind device);
 
 // "h100:8x8", or the path of a file. Anything wrong is a ValueError, with a file's line and key.
 Cluster find_cluster(const std::string& name);
-// The same, or with no name, one that is just large enough.
-Cluster find_cluster(const std::string& name, DeviceKind device, int devices);
+// The same, or with no name, one that is just large enough, and whose GPUs are `gpu`.
+Cluster find_cluster(const std::string& name, DeviceKind device, int devices,
+                     const std::optional<GpuFacts>& gpu = std::nullopt);
 
-// The largest arena that each of so many ranks can have, or 0 if that is not known.
+// What each of so many ranks has for its arena and its plan's overhead, or 0 if that is not known.
 int64_t room_for_arena(const Cluster& cluster, int ranks);
 
 // One node of a kind such as "h100", if there is such a kind.
 std::optional<Cluster> preset_node(std::string_view kind);
+// One node of such GPUs, with the rates and links of the preset that is most like them.
+Cluster node_of(const GpuFacts& gpu);
 Cluster read_cluster(const std::string& path);
 std::string to_toml(const Cluster& cluster);
 

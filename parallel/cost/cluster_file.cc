@@ -110,6 +110,16 @@ void read_link(Section link, Level& level) {
   link.finish();
 }
 
+// `calibrate` gives every GPU the kind "h100". In those of its files that have no architecture, an
+// A100 shows by its count of processors.
+void read_architecture(Section& top, Cluster& cluster) {
+  constexpr int kOldest = 50;
+  constexpr int kNewest = 999;
+  const Cluster a100 = preset_node("a100").value();
+  if (cluster.rates.processors == a100.rates.processors) cluster.architecture = a100.architecture;
+  top.read("architecture", cluster.architecture, kOldest, kNewest);
+}
+
 // Those between a node and the whole cluster.
 void read_groups(const Section& top, const toml::node& groups, Cluster& cluster) {
   if (!groups.is_array_of_tables() || groups.as_array()->size() > kMostLevels)
@@ -157,6 +167,7 @@ Cluster read_cluster(const std::string& path) {
       rates.read(key.name, cluster.rates.*key.field, key.least, key.most);
     rates.finish();
   }
+  if (cluster.device == DeviceKind::kCuda) read_architecture(top, cluster);
   if (const toml::node* node = top.take("node"))
     read_link(top.section(*node, "node"), cluster.levels.front());
   if (const toml::node* node = top.take("network"))
@@ -172,6 +183,7 @@ std::string to_toml(const Cluster& cluster) {
       fmt::format("version = {}\nkind = \"{}\"\nnodes = {}\ndevices_per_node = {}\n",
                   kFormatVersion, cpu ? "cpu" : "h100", cluster.nodes, cluster.devices_per_node);
   if (cpu) text += fmt::format("cores = {}\n", cluster.cores);
+  if (!cpu) text += fmt::format("architecture = {}\n", cluster.architecture);
   text += fmt::format("memory = {}\n\n[rates]\n", cluster.memory);
   for (const RateKey& key : kRateKeys)
     text += fmt::format("{} = {:.4g}\n", key.name,

@@ -28,9 +28,9 @@ Explanation::Explanation(const Plan& plan)
       memory(fullest_memory_use(*PlanAccess::get(plan).data)) {}
 
 std::string Explanation::why_it_lost(const Rival& rival) const {
-  if (search->limit > 0 && rival.bytes > search->limit)
+  if (rival.limit > 0 && rival.bytes > rival.limit)
     return fmt::format("{} past the memory limit",
-                       show_bytes(static_cast<double>(rival.bytes - search->limit)));
+                       show_bytes(static_cast<double>(rival.bytes - rival.limit)));
   const double more = rival.time.total() - time.total();
   if (more <= 0) return "no quicker";
   const auto own = parts_of(time);

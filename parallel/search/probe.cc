@@ -5,7 +5,9 @@
 #include "core/convolution.h"
 #include "core/op.h"
 #include "core/passes/passes.h"
+#include "core/registry.h"
 #include "parallel/cut.h"
+#include "parallel/planned.h"
 
 namespace shardwright::internal {
 namespace {
@@ -50,6 +52,16 @@ Alone set_apart(const Ir& ir, const Node& node, const std::vector<bool>& wanted,
                           : alone.ir->append(std::move(copy), ir.types(node.outputs));
   alone.outputs.resize(alone.outputs.size() - node.op->saved);
   return alone;
+}
+
+// Whether attention runs as one kernel, by the rule of kernels/fuse/attention.cc.
+bool fuses(const Ir& ir, const Node& attention, const PlanOptions& options) {
+  if (!options.fused_attention) return false;
+  const TensorType& query = ir.type(attention.inputs[0]);
+  return options.device == DeviceKind::kCpu ||
+         why_not_cudnn(query.dtype, query.shape, /*packed=*/attention.inputs.size() > 3,
+                       largest_fused_head(options))
+             .empty();
 }
 
 // As a device with no fused kernel would.
@@ -228,9 +240,11 @@ Probe probe(const Ir& ir, const Node& node, const std::vector<bool>& wanted,
     for (int index = 0; index < std::ssize(result.inner); ++index)
       result.inner[index] = follow_cut(*alone.ir, rules, result.rule, index);
   }
-  const bool fuses = options.fused_attention && (options.device == DeviceKind::kCpu ||
-                                                 options.precision == Precision::kBf16Mixed);
-  if (!fuses && std::ranges::any_of(alone.ir->nodes, is_attention)) {
+  const auto is_unfused = [&](const Node& part) {
+    return is_attention(part) && part.op->name != "AttentionGrad" &&
+           !fuses(*alone.ir, part, options);
+  };
+  if (std::ranges::any_of(alone.ir->nodes, is_unfused)) {
     alone.advance(open_attention(*alone.ir));
     alone.open(Opening::kAll);
   }

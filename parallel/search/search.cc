@@ -9,6 +9,7 @@
 #include <set>
 
 #include "core/units.h"
+#include "parallel/cost/overhead.h"
 #include "parallel/search/marking.h"
 
 namespace shardwright::internal {
@@ -54,18 +55,27 @@ PlanOptions chosen(PlanOptions options, const Degrees& degrees) {
   return options;
 }
 
+// What a limit leaves for an arena. 0 is no limit.
+int64_t left_of(int64_t limit, int64_t overhead) {
+  return limit == 0 ? 0 : std::max<int64_t>(limit - overhead, 1);
+}
+
 struct Trial {
   const Candidate* candidate = nullptr;
   std::optional<Plan> plan = std::nullopt;
   std::exception_ptr refusal = nullptr;
   StepTime time = {};
-  int64_t bytes = 0;
+  int64_t bytes = 0;     // Of its arena.
+  int64_t overhead = 0;  // What else of it counts against the limit.
+
+  int64_t needed() const { return bytes + overhead; }
 };
 
 class Search {
  public:
+  // Candidates are listed for estimates within `listing_limit`, and trials must be within `limit`.
   Search(const Planned& request, const Sketch& sketch, const Degrees& fixed, const Cluster& cluster,
-         int64_t limit, bool quick)
+         int64_t limit, int64_t listing_limit, bool quick)
       : request_(request),
         sketch_(sketch),
         cluster_(cluster),
@@ -76,13 +86,20 @@ class Search {
                             kNodesToTry / std::max<int64_t>(std::ssize(sketch.ir->nodes), 1),
                             kTrialsAtOnce, kMostTrials) /
                             kTrialsAtOnce),
-        found_(list_candidates(sketch, request.options, fixed, cluster, limit, thorough_)),
+        found_(list_candidates(sketch, request.options, fixed, cluster, listing_limit, thorough_)),
         tried_(found_.list.size()) {}
 
   const Candidates& found() const { return found_; }
   const std::vector<Trial>& trials() const { return trials_; }
   bool fits(const Trial& trial) const {
-    return trial.plan && (limit_ == 0 || trial.bytes <= limit_);
+    return trial.plan && (limit_ == 0 || trial.needed() <= limit_);
+  }
+  // The largest estimate that would fit, by the worst that the trials have shown.
+  int64_t corrected_limit() const {
+    int64_t overhead = 0;
+    for (const Trial& trial : trials_) overhead = std::max(overhead, trial.overhead);
+    const double room = static_cast<double>(left_of(limit_, overhead)) / shortfall_;
+    return static_cast<int64_t>(std::ceil(room));
   }
 
   // The best that fits, if any does. It goes on past its budget only for want of that.
@@ -112,7 +129,8 @@ class Search {
     if (least != nullptr && !tried_[least - found_.list.data()]) record(attempt(*least));
     const Trial* nearest = nullptr;
     for (const Trial& trial : trials_) {
-      if (trial.plan && (nearest == nullptr || trial.bytes < nearest->bytes)) nearest = &trial;
+      if (trial.plan && (nearest == nullptr || trial.needed() < nearest->needed()))
+        nearest = &trial;
     }
     return nearest;
   }
@@ -124,7 +142,8 @@ class Search {
     std::vector<Rival> all;
     for (const Trial& trial : trials_) {
       if (trial.plan && &trial != &winner)
-        all.push_back({parallel_text(trial.candidate->degrees), trial.time, trial.bytes, true});
+        all.push_back({parallel_text(trial.candidate->degrees), trial.time, trial.bytes, true,
+                       left_of(limit_, trial.overhead)});
     }
     std::set<int> families;
     for (const Trial& trial : trials_) families.insert(trial.candidate->family);
@@ -134,7 +153,7 @@ class Search {
                                    : each.estimate.time.total() > winner.time.total();
       if (loses && !is_refused(each) && families.insert(each.family).second)
         all.push_back({parallel_text(each.degrees), each.estimate.time,
-                       static_cast<int64_t>(each.estimate.bytes), false});
+                       static_cast<int64_t>(each.estimate.bytes), false, limit_});
     }
     std::ranges::stable_sort(all, {}, [](const Rival& rival) { return rival.time.total(); });
     std::set<std::string> seen = {parallel_text(winner.candidate->degrees)};
@@ -148,6 +167,7 @@ class Search {
   struct Ratios {
     double seconds = 1;
     double bytes = 1;
+    int64_t overhead = 0;  // Estimates leave it out, so it is added.
   };
 
   Trial attempt(const Candidate& candidate) const {
@@ -160,6 +180,9 @@ class Search {
       const Plan& plan = trial.plan.emplace(fulfil(std::move(request)));
       trial.time = simulate(*PlanAccess::get(plan).data, cluster_);
       trial.bytes = plan.peak_bytes();
+      // The options' `memory` limits the arena alone, and a device's has to hold the rest too.
+      if (request_.options.memory == 0)
+        trial.overhead = overhead_of(*PlanAccess::get(plan).data, cluster_).bytes();
     } catch (const PlanError&) {
       trial.plan.reset();
       trial.refusal = std::current_exception();
@@ -172,10 +195,12 @@ class Search {
     if (trial.plan) {
       const Ratios own = {
           trial.time.total() / candidate.estimate.time.total(),
-          static_cast<double>(trial.bytes) / std::max(candidate.estimate.bytes, 1.0)};
+          static_cast<double>(trial.bytes) / std::max(candidate.estimate.bytes, 1.0),
+          trial.overhead};
       const auto [entry, is_new] = ratios_.try_emplace(candidate.family, own);
-      entry->second = {std::min(entry->second.seconds, own.seconds), own.bytes};
+      entry->second = {std::min(entry->second.seconds, own.seconds), own.bytes, own.overhead};
       least_ratio_ = std::min(least_ratio_, own.seconds);
+      least_overhead_ = std::min(least_overhead_.value_or(own.overhead), own.overhead);
       if (!fits(trial)) shortfall_ = std::max(shortfall_, own.bytes);
     } else if (candidate.pipeline.micro_batches > 1) {
       refuses_loop_ = true;  // As for a batch norm, which needs the whole batch at once.
@@ -209,10 +234,13 @@ class Search {
       const Candidate& each = found_.list[c];
       if (tried_[c] || is_refused(each) || busy.contains(each.family)) continue;
       Ratios ratios = {(least_ratio_ == HUGE_VAL ? 1 : least_ratio_) * doubt,
-                       is_late ? shortfall_ : doubt};
+                       is_late ? shortfall_ : doubt, is_late ? least_overhead_.value_or(0) : 0};
       if (const auto known = ratios_.find(each.family); known != ratios_.end() && !thorough_)
-        ratios = {known->second.seconds * (1 + doubt) / 2, known->second.bytes};
-      if (limit_ > 0 && each.estimate.bytes * ratios.bytes > static_cast<double>(limit_)) continue;
+        ratios = {known->second.seconds * (1 + doubt) / 2, known->second.bytes,
+                  known->second.overhead};
+      if (limit_ > 0 &&
+          each.estimate.bytes * ratios.bytes > static_cast<double>(limit_ - ratios.overhead))
+        continue;
       if (const double seconds = each.estimate.time.total() * ratios.seconds; seconds < least) {
         least = seconds;
         found = c;
@@ -234,8 +262,19 @@ class Search {
   std::map<int, Ratios> ratios_;  // By family.
   double least_ratio_ = HUGE_VAL;
   double shortfall_ = 1;
+  std::optional<int64_t> least_overhead_;
   bool refuses_loop_ = false;
 };
+
+// Runs a new `search`. Leaner candidates are listed only where the others seem not to fit, but
+// estimates leave overhead out and may be too low. So if nothing fits, it lists a second time.
+const Trial* run_search(std::optional<Search>& search, const Planned& request, const Sketch& sketch,
+                        const Degrees& fixed, const Cluster& cluster, int64_t limit, bool quick) {
+  const Trial* winner = search.emplace(request, sketch, fixed, cluster, limit, limit, quick).run();
+  const int64_t corrected = search->corrected_limit();
+  if (winner != nullptr || corrected >= limit || search->refuses_micro_batches()) return winner;
+  return search.emplace(request, sketch, fixed, cluster, limit, corrected, quick).run();
+}
 
 // Of the counts 2^n and 3 * 2^n, on more nodes of the same kind. It stops where more no longer
 // help.
@@ -253,10 +292,11 @@ int fewest_devices(Planned request, const Sketch& sketch, Degrees fixed, Cluster
     if (devices > kMaxDevices) break;
     if (sketch.marked_stages > 0 && devices % sketch.marked_stages != 0) continue;
     cluster.nodes = (devices + cluster.devices_per_node - 1) / cluster.devices_per_node;
-    Search search(request, sketch, fixed, cluster, limit, /*quick=*/true);
-    if (search.run() != nullptr) return devices;
+    std::optional<Search> search;
+    if (run_search(search, request, sketch, fixed, cluster, limit, /*quick=*/true) != nullptr)
+      return devices;
     const double before = least;
-    for (const Candidate& each : search.found().list) least = std::min(least, each.estimate.bytes);
+    for (const Candidate& each : search->found().list) least = std::min(least, each.estimate.bytes);
     idle = least < before * kHelps ? 0 : idle + 1;
   }
   return 0;
@@ -285,7 +325,7 @@ Plan finished(const Plan& trial, SearchReport report) {
 }  // namespace
 
 Cluster cluster_of(const PlanOptions& options) {
-  return find_cluster(options.cluster, options.device, options.devices);
+  return find_cluster(options.cluster, options.device, options.devices, options.gpu);
 }
 
 std::string parallel_text(const Degrees& degrees) {
@@ -300,23 +340,24 @@ Plan search_plan(Planned request) {
   PlanOptions checked = request.options;
   checked.zero = fixed.zero.value_or(1);
   check_request(*request.graph, request.outputs, checked);
-  const Cluster cluster = cluster_of(request.options);
-  report.limit = request.options.memory > 0 ? request.options.memory
-                                            : room_for_arena(cluster, request.options.devices);
+  Cluster cluster = cluster_of(request.options);
+  if (request.gpu_memory > 0) cluster.memory = request.gpu_memory;
+  const int64_t limit = request.options.memory > 0
+                            ? request.options.memory
+                            : room_for_arena(cluster, request.options.devices);
   const Sketch sketch = sketch_of(*request.graph, request.outputs, request.options);
-  std::optional<Search> search(std::in_place, request, sketch, fixed, cluster, report.limit,
-                               /*quick=*/false);
-  const Trial* winner = search->run();
+  std::optional<Search> search;
+  const Trial* winner = run_search(search, request, sketch, fixed, cluster, limit, /*quick=*/false);
   if (search->refuses_micro_batches() && !fixed.num_micro_batches && !fixed.micro_batch_size) {
     fixed.num_micro_batches = 1;
-    winner = search.emplace(request, sketch, fixed, cluster, report.limit, /*quick=*/false).run();
+    winner = run_search(search, request, sketch, fixed, cluster, limit, /*quick=*/false);
   }
   if (winner == nullptr) winner = search->nearest_miss();
   if (winner == nullptr) refuse_request(request, fixed, *search);
   report.degrees = winner->candidate->degrees;
+  report.limit = left_of(limit, winner->overhead);
   report.fits = search->fits(*winner);
-  if (!report.fits)
-    report.fewest_devices = fewest_devices(request, sketch, fixed, cluster, report.limit);
+  if (!report.fits) report.fewest_devices = fewest_devices(request, sketch, fixed, cluster, limit);
   report.rivals = search->rivals(*winner);
   report.considered = search->found().considered;
   report.simulated = static_cast<int>(search->trials().size());

@@ -13,6 +13,7 @@ struct Rival {
   StepTime time;
   int64_t bytes = 0;
   bool simulated = false;  // Otherwise its figures are estimates.
+  int64_t limit = 0;       // Of its arena; 0 for none.
 };
 
 struct SearchReport {
@@ -21,7 +22,7 @@ struct SearchReport {
   PlanOptions options;
 
   Degrees degrees;
-  int64_t limit = 0;  // Of an arena; 0 for none.
+  int64_t limit = 0;  // Of the plan's arena; 0 for none.
   bool fits = true;
   int fewest_devices = 0;  // If it does not: the fewest found on which a plan would, or 0.
   std::vector<Rival> rivals;

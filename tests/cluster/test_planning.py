@@ -49,9 +49,31 @@ def test_a_miss_is_an_answer_with_the_devices_that_would_do():
     miss = plan(*job, "--devices", 2)
     assert not miss["fits"]
     assert "The nearest is" in miss["fit_reason"]
-    # 16 bytes for each of 1.24e9 weights, in the 5.9 GB beside the reserve.
+    # 16 bytes for each of 1.24e9 weights, in the 5 GB or so beside the reserve.
     assert 4 <= miss["fewest_devices"] <= 8
     assert plan(*job, "--devices", miss["fewest_devices"])["fits"]
+
+
+def test_micro_batches_share_cuda_graphs_and_the_reserve_counts_them():
+    job = ["--model", "llama3-8b", "--device", "cuda"]
+    job += ["--parallel", "tp=8,sp=1,num_micro_batches=128"]
+    answer = plan(*job)
+    # The 32 layers have six stretches each between their collectives, whatever the micro-batches.
+    assert 32 * 6 <= answer["cuda_graphs"]["count"] <= 32 * 7
+    reserve = answer["reserve"]
+    assert reserve["cuda_graphs"] >= 10_000 * answer["cuda_graphs"]["launches"] > 0
+    assert reserve["nccl"] > 0
+    assert sum(reserve.values()) == answer["reserve_bytes"]
+
+
+def test_a_gpu_must_hold_the_arena_and_the_whole_reserve(tmp_path):
+    saved = tmp_path / "a.plan"
+    answer = plan(*MINI, "--cluster", "h100:1x2", "--parallel", "dp=2", "--save", saved)
+    needed = answer["peak_bytes"] + answer["reserve_bytes"]
+    for memory, fits in [(needed, True), (needed - 1, False)]:
+        assert plan("--plan", saved, "--memory", memory)["fits"] == fits
+        (tmp_path / "c.toml").write_text(f"kind = 'h100'\nmemory = {memory}\n")
+        assert plan("--plan", saved, "--cluster", tmp_path / "c.toml")["fits"] == fits
 
 
 def test_auto_trains_inside_a_limit_that_data_parallelism_exceeds(tmp_path):

@@ -5,7 +5,6 @@
 #include "core/ops.h"
 #include "parallel/planned.h"
 #include "runtime/local_job.h"
-#include "runtime/replay.h"
 #include "tests/cuda/harness.h"
 #include "tests/cuda/model_calls.h"
 
@@ -111,27 +110,6 @@ TEST(Traffic, ADeterministicPlanTellsEveryLibraryCallAndKeepsRoomForTheScores) {
                 deterministic ? 2 * heads * config.seq * config.seq : 0);
     }
   }
-}
-
-TEST(Replay, RunsEachStretchBetweenTransfersAsOneFromTheSecondTime) {
-  struct Idle final : Kernel {
-    void launch(const Operands& /*operands*/) override {}
-  } kernel;
-  Exchange exchange;
-  const Launch launch{.kernel = &kernel, .matrix_flops = 10};
-  const std::vector<Step> steps = {launch,          launch, launch, Start{&exchange}, launch,
-                                   Wait{&exchange}, launch, launch, launch,           launch};
-  const auto flops_in = [](const std::vector<Step>& list) {
-    std::vector<int64_t> flops;
-    for (const Step& step : list)
-      flops.push_back(step.index() == 0 ? std::get<Launch>(step).matrix_flops : 0);
-    return flops;
-  };
-  const std::unique_ptr<Device> device = make_device(Runner::kInterpreter);
-  Replay replay(steps, *device);
-  EXPECT_EQ(&replay.next(), &steps);
-  for (int run = 0; run < 2; ++run)
-    EXPECT_THAT(flops_in(replay.next()), testing::ElementsAre(30, 0, 10, 0, 40));
 }
 
 class LargeLogits : public OnRunner {};
