@@ -1,9 +1,14 @@
-// Fused attention, through cuDNN. Its front end is slow to compile, so only this file includes it.
+// Fused (flash) attention and convolutions, through cuDNN's graph API. Its front end is slow to
+// compile, so only this file includes it.
+//
+// cuDNN knows a call's operands by number, from 1: the inputs, and then the outputs.
 #include <cudnn_frontend.h>
 
+#include <numeric>
 #include <unordered_map>
 #include <utility>
 
+#include "core/convolution.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/tuning.h"
 
@@ -11,27 +16,44 @@ namespace shardwright::internal {
 namespace {
 
 namespace fe = cudnn_frontend;
-using CudnnTensor = std::shared_ptr<fe::graph::Tensor_attributes>;
+using fe::graph::Graph;
+using fe::graph::Tensor_attributes;
+using CudnnTensors = std::vector<std::shared_ptr<Tensor_attributes>>;
 
-// Earlier releases need the output and its gradient to have the same strides.
-constexpr size_t kOldestCudnn = 90501;
+// With earlier releases, the front end copies sequence lengths from a temporary for attention's
+// gradient, and a CUDA graph would replay that copy from freed memory.
+constexpr size_t kOldestCudnn = 91501;
 // Each may have to be compiled first.
-constexpr int64_t kEnginesToTime = 3;
+constexpr int kEnginesToTime = 3;
+// No engine gains from a pointer that is a multiple of more bytes.
+constexpr int64_t kWidestAccess = 16;
 
 void check(cudnnStatus_t status) {
   if (status == CUDNN_STATUS_SUCCESS) return;
   throw Error(fmt::format("cuDNN failed: {}", cudnnGetErrorString(status)));
 }
 
-void check(fe::error_t status) {
-  if (status.is_bad()) throw Error("cuDNN failed: " + status.get_message());
+void check_supported(fe::error_t status) {
+  if (status.is_good()) return;
+  const std::string why = status.get_message();
+  throw Unsupported("cuDNN refuses it: " + why.substr(0, why.find('\n')));
 }
 
-// Gives a tensor the view's type, and its shape and strides in cuDNN's order: [b, h, s, d].
-void describe_tensor(fe::graph::Tensor_attributes& tensor, const View& view) {
+std::string version_text(size_t version) {
+  return fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+}
+
+fe::DataType_t type_of(DType dtype) {
+  if (dtype == DType::kFloat16) return fe::DataType_t::HALF;
+  if (dtype == DType::kBFloat16) return fe::DataType_t::BFLOAT16;
+  return dtype == DType::kFloat32 ? fe::DataType_t::FLOAT : fe::DataType_t::DOUBLE;
+}
+
+// Gives a tensor the view's shape and strides in cuDNN's order: [batch, head, position, width].
+void describe_attention_tensor(Tensor_attributes& tensor, const View& view) {
   if (view.shape.size() == 3) {
     const Shape shape = {view.shape[0], view.shape[1], view.shape[2], 1};
-    tensor.set_data_type(fe::DataType_t::FLOAT).set_dim(shape).set_stride(dense_strides(shape));
+    tensor.set_dim(shape).set_stride(dense_strides(shape));
     return;
   }
   // A dimension of extent 1 may come with any stride, but cuDNN checks it like the others.
@@ -42,101 +64,217 @@ void describe_tensor(fe::graph::Tensor_attributes& tensor, const View& view) {
   }
   if (view.dtype != DType::kBFloat16 ||
       (view.offset | strides[0] | strides[1] | strides[2]) % 8 != 0) {
-    throw Error("cuDNN's attention needs bfloat16 heads that start on multiples of 16 bytes");
+    throw Unsupported("cuDNN's attention needs bfloat16 heads that start on multiples of 16 bytes");
   }
-  tensor.set_data_type(fe::DataType_t::BFLOAT16)
-      .set_dim({view.shape[0], view.shape[2], view.shape[1], view.shape[3]})
+  tensor.set_dim({view.shape[0], view.shape[2], view.shape[1], view.shape[3]})
       .set_stride({strides[0], strides[2], strides[1], strides[3]});
 }
 
 template <typename Options>
-Options options_of(const Call& call, const CudnnTensor& last_input) {
+Options attention_options(const Call& call, const CudnnTensors& in) {
   Options options;
   options.set_name("attention")
       .set_attn_scale(static_cast<float>(attr<double>(call.attrs, "scale")))
       .set_causal_mask(attr<bool>(call.attrs, "causal"));
-  if (hides_keys(call)) options.set_bias(last_input);
+  if (hides_keys(call)) options.set_bias(in.back());
   return options;
 }
 
-// cuDNN knows the operands by number, from 1: the call's inputs, then its outputs.
-void describe_graph(fe::graph::Graph& graph, const Call& call) {
-  graph.set_io_data_type(fe::DataType_t::BFLOAT16)
-      .set_intermediate_data_type(fe::DataType_t::FLOAT)
-      .set_compute_data_type(fe::DataType_t::FLOAT);
-  int64_t number = 0;
-  std::vector<CudnnTensor> in;
-  for (const View& view : call.inputs) {
-    fe::graph::Tensor_attributes tensor;
-    tensor.set_uid(++number);
-    describe_tensor(tensor.set_name(fmt::format("input{}", number)), view);
-    in.push_back(graph.tensor(tensor));
-  }
-  std::vector<CudnnTensor> out;
+CudnnTensors add_attention(Graph& graph, const Call& call, const CudnnTensors& in) {
   if (call.kind == CallKind::kAttention) {
-    auto options = options_of<fe::graph::SDPA_attributes>(call, in.back());
+    auto options = attention_options<fe::graph::SDPA_attributes>(call, in);
     const auto results = graph.sdpa(in[0], in[1], in[2], options.set_generate_stats(true));
-    out.assign(results.begin(), results.end());
-  } else {
-    auto options = options_of<fe::graph::SDPA_backward_attributes>(call, in.back());
-    options.set_deterministic_algorithm(has_flag(call, "deterministic"));
-    const auto results =
-        graph.sdpa_backward(in[0], in[1], in[2], in[3], /*dO=*/in[5], /*stats=*/in[4], options);
-    out.assign(results.begin(), results.end());
+    return {results.begin(), results.end()};
   }
-  for (size_t i = 0; i < out.size(); ++i) {
-    describe_tensor(out[i]->set_output(true).set_uid(++number), call.outputs[i]);
-  }
+  auto options = attention_options<fe::graph::SDPA_backward_attributes>(call, in);
+  options.set_deterministic_algorithm(has_flag(call, "deterministic"));
+  const auto results =
+      graph.sdpa_backward(in[0], in[1], in[2], in[3], /*dO=*/in[5], /*stats=*/in[4], options);
+  return {results.begin(), results.end()};
 }
 
-class Attention final : public Kernel {
+// cuDNN takes two or three spatial dimensions, so a lone one gets another before it.
+Shape with_two_dimensions(Shape numbers, int first_spatial, int64_t fill) {
+  if (std::ssize(numbers) == first_spatial + 1)
+    numbers.insert(numbers.begin() + first_spatial, fill);
+  return numbers;
+}
+
+void describe_convolution_tensor(Tensor_attributes& tensor, const View& view) {
+  const Shape shape = with_two_dimensions(view.shape, 2, 1);
+  tensor.set_dim(shape).set_stride(dense_strides(shape));
+}
+
+template <typename Options>
+Options convolution_options(const Convolution& sizes) {
+  Options options;
+  options.set_name("convolution")
+      .set_padding(with_two_dimensions(sizes.padding, 0, 0))
+      .set_stride(with_two_dimensions(sizes.stride, 0, 1))
+      .set_dilation(with_two_dimensions(sizes.dilation, 0, 1));
+  return options;
+}
+
+// cuDNN infers the number of groups from the channels of x and w.
+CudnnTensors add_convolution(Graph& graph, const Call& call, const CudnnTensors& in) {
+  using namespace fe::graph;
+  const Convolution sizes(call);
+  if (sizes.wanted == Convolution::kY)
+    return {graph.conv_fprop(in[0], in[1], convolution_options<Conv_fprop_attributes>(sizes))};
+  if (sizes.wanted == Convolution::kX)
+    return {graph.conv_dgrad(in[0], in[1], convolution_options<Conv_dgrad_attributes>(sizes))};
+  return {graph.conv_wgrad(in[1], in[0], convolution_options<Conv_wgrad_attributes>(sizes))};
+}
+
+void describe_graph(Graph& graph, const Call& call) {
+  const bool convolves = call.kind == CallKind::kConvolve;
+  const DType dtype = call.inputs[0].dtype;
+  const fe::DataType_t sums = type_of(dtype == DType::kFloat64 ? dtype : DType::kFloat32);
+  graph.set_io_data_type(type_of(dtype))
+      .set_intermediate_data_type(sums)
+      .set_compute_data_type(sums);
+  int64_t number = 0;
+  const auto describe_tensor = [&](Tensor_attributes& tensor, const View& view) {
+    ++number;
+    tensor.set_uid(number)
+        .set_name(fmt::format("operand{}", number))
+        .set_data_type(type_of(view.dtype))
+        .set_alignment(std::gcd(view.offset * size_of(view.dtype), kWidestAccess));
+    (convolves ? describe_convolution_tensor : describe_attention_tensor)(tensor, view);
+  };
+  CudnnTensors in;
+  for (const View& view : call.inputs) {
+    Tensor_attributes tensor;
+    describe_tensor(tensor, view);
+    in.push_back(graph.tensor(tensor));
+  }
+  const CudnnTensors out = (convolves ? add_convolution : add_attention)(graph, call, in);
+  for (size_t i = 0; i < out.size(); ++i)
+    describe_tensor(out[i]->set_output(true), call.outputs[i]);
+}
+
+// The front end's graphs give every convolution scale factors of type float, where one in float64
+// needs them as doubles. Its older builders choose the type, so they make that operation again.
+class CallGraph final : public Graph {
  public:
-  Attention(Gpu& gpu, cudnnHandle_t handle, const Call& call)
+  fe::error_t rebuild_in_float64(cudnnHandle_t handle, const Convolution& sizes) {
+    const auto options = convolution_options<fe::graph::Conv_fprop_attributes>(sizes);
+    const int64_t rank = std::ssize(options.get_stride());
+    const fe::ConvDesc sliding = fe::ConvDescBuilder()
+                                     .setComputeType(fe::DataType_t::DOUBLE)
+                                     .setMathMode(fe::ConvolutionMode_t::CROSS_CORRELATION)
+                                     .setSpatialDimCount(rank)
+                                     .setSpatialStride(rank, options.get_stride().data())
+                                     .setPrePadding(rank, options.get_pre_padding().data())
+                                     .setPostPadding(rank, options.get_post_padding().data())
+                                     .setDilation(rank, options.get_dilation().data())
+                                     .build();
+    const auto tensor = [&](Convolution::Part part) -> const fe::Tensor& {
+      return *uid_to_tensors.at(std::ranges::find(sizes.order, part) - sizes.order.begin() + 1);
+    };
+    // In the order of Convolution::Part.
+    constexpr std::array kOperations = {
+        CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
+        CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR,
+        CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR};
+    operations = {std::make_shared<fe::Operation>(fe::OperationBuilder(kOperations[sizes.wanted])
+                                                      .setxDesc(tensor(Convolution::kX))
+                                                      .setwDesc(tensor(Convolution::kW))
+                                                      .setyDesc(tensor(Convolution::kY))
+                                                      .setcDesc(sliding)
+                                                      .build())};
+    return create_cudnn_operation_graph(handle);
+  }
+};
+
+// Strikes out the engines that would not compute what a convolution asks for, or within its memory.
+void restrict_convolution_engines(Graph& graph, const Call& call) {
+  using Note = fe::NumericalNote_t;
+  std::vector<Note> barred = {Note::DOWN_CONVERT_INPUTS};
+  // Tensor cores would round float32 to TF32.
+  if (call.inputs[0].dtype == DType::kFloat32) barred.push_back(Note::TENSOR_CORE);
+  if (has_flag(call, "deterministic")) barred.push_back(Note::NONDETERMINISTIC);
+  graph.deselect_numeric_notes(barred).deselect_workspace_greater_than(call.workspace_bytes);
+}
+
+// A call as a cuDNN graph. Its engines are numbered in the order of cuDNN's preference.
+class GraphKernel final : public Kernel {
+ public:
+  GraphKernel(Gpu& gpu, cudnnHandle_t handle, const Call& call)
       : gpu_(gpu),
         handle_(handle),
         key_(fmt::format("cuDNN {}: {}", cudnnGetVersion(), describe(call))),
         planned_bytes_(call.workspace_bytes),
         settled_(has_flag(call, "deterministic")) {
     describe_graph(graph_, call);
-    check(graph_.build(handle, {fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK}));
-    int64_t needed = 0;
-    check(graph_.get_workspace_size(needed));
-    // The plan's figure is made without a device, and an engine is free to want more.
-    uses_scratch_ = needed > planned_bytes_;
-    if (uses_scratch_) gpu.reserve_scratch(needed);
+    check_supported(graph_.validate());
+    check_supported(graph_.build_operation_graph(handle));
+    const bool convolves = call.kind == CallKind::kConvolve;
+    if (convolves && call.inputs[0].dtype == DType::kFloat64)
+      check_supported(graph_.rebuild_in_float64(handle, Convolution(call)));
+    // Its message is pages long, with the objections of every engine.
+    if (graph_.create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK}).is_bad())
+      throw Unsupported("cuDNN's heuristics find no engine for it");
+    if (convolves) restrict_convolution_engines(graph_, call);
+    choose_engine();
   }
 
-  void launch(const Operands& operands) override { check(execute(operands, engine_)); }
+  void launch(const Operands& operands) override {
+    fe::error_t status = execute(operands, engine_);
+    if (status.is_bad()) throw Error("cuDNN failed: " + status.get_message());
+  }
 
   void tune(const Operands& operands) override {
     if (std::exchange(settled_, true) || uses_scratch_) return;
-    const int64_t count = std::min(graph_.get_execution_plan_count(), kEnginesToTime);
-    const auto best = static_cast<int64_t>(fastest_way(gpu_.name() + key_, count, [&](size_t way) {
+    int timed = 0;
+    const auto time = [&](size_t way) -> std::optional<double> {
       const auto engine = static_cast<int64_t>(way);
-      bool works = builds(engine);
+      if (timed == kEnginesToTime || !fits(engine)) return std::nullopt;
+      ++timed;
+      bool works = true;
       const double taken = gpu_.time([&] { works = works && execute(operands, engine).is_good(); });
       return works ? std::optional(taken) : std::nullopt;
-    }));
-    if (builds(best)) engine_ = best;
+    };
+    const auto best = static_cast<int64_t>(
+        fastest_way(gpu_.name() + key_, graph_.get_execution_plan_count(), time));
+    if (fits(best)) engine_ = best;
   }
 
  private:
-  // Whether an engine applies, within the plan's workspace.
-  bool builds(int64_t engine) {
-    int64_t needed = 0;
-    return graph_.build_plan_at_index(engine).is_good() &&
-           graph_.get_workspace_size_plan_at_index(engine, needed).is_good() &&
-           needed <= planned_bytes_;
+  // Builds an engine's execution plan, once. Returns the bytes of its workspace if it applies.
+  std::optional<int64_t> build(int64_t engine) {
+    if (graph_.build_plan_at_index(engine).is_bad()) return std::nullopt;
+    return graph_.get_workspace_size_plan_at_index(engine);
   }
 
-  fe::error_t execute(const Operands& operands, std::optional<int64_t> engine) {
+  bool fits(int64_t engine) {
+    const std::optional<int64_t> needed = build(engine);
+    return needed && *needed <= planned_bytes_;
+  }
+
+  // Takes the first engine that fits the plan's workspace. That figure is made without a device,
+  // so if attention needs more, the engine that needs least gets memory outside the plan.
+  void choose_engine() {
+    std::optional<int64_t> least;
+    for (int64_t engine = 0; engine < graph_.get_execution_plan_count(); ++engine) {
+      const std::optional<int64_t> needed = build(engine);
+      if (!needed || (least && *least <= *needed)) continue;
+      least = needed;
+      engine_ = engine;
+      if (*least <= planned_bytes_) return;
+    }
+    if (!least) throw Unsupported("none of the engines that cuDNN offers for it applies");
+    uses_scratch_ = true;
+    gpu_.reserve_scratch(*least);
+  }
+
+  fe::error_t execute(const Operands& operands, int64_t engine) {
     use_gpu(gpu_.ordinal());
     int64_t number = 0;
     for (std::byte* input : operands.inputs) pointers_[++number] = input;
     for (std::byte* output : operands.outputs) pointers_[++number] = output;
     void* workspace = uses_scratch_ ? gpu_.scratch() : operands.workspace;
-    return engine ? graph_.execute_plan_at_index(handle_, pointers_, workspace, *engine)
-                  : graph_.execute(handle_, pointers_, workspace);
+    return graph_.execute_plan_at_index(handle_, pointers_, workspace, engine);
   }
 
   Gpu& gpu_;
@@ -145,8 +283,8 @@ class Attention final : public Kernel {
   int64_t planned_bytes_;
   bool settled_;
   bool uses_scratch_ = false;
-  fe::graph::Graph graph_;
-  std::optional<int64_t> engine_;  // None for the heuristic's.
+  CallGraph graph_;
+  int64_t engine_ = 0;
   std::unordered_map<int64_t, void*> pointers_;
 };
 
@@ -154,8 +292,10 @@ class Cudnn final : public Library {
  public:
   explicit Cudnn(Gpu& gpu) : gpu_(gpu) {
     if (cudnnGetVersion() < kOldestCudnn) {
-      throw Error(fmt::format("attention needs cuDNN 9.5.1 or later, not {}", cudnnGetVersion()));
+      throw Error(fmt::format("it needs cuDNN {} or later, and this process has loaded {}",
+                              version_text(kOldestCudnn), version_text(cudnnGetVersion())));
     }
+    use_gpu(gpu.ordinal());
     cudnnHandle_t handle = nullptr;
     check(cudnnCreate(&handle));
     handle_.reset(handle);
@@ -163,8 +303,8 @@ class Cudnn final : public Library {
   }
 
   std::shared_ptr<Kernel> prepare(const Call& call) override {
-    if (call.kind == CallKind::kConvolve) return prepare_convolution(gpu_, handle_.get(), call);
-    return std::make_shared<Attention>(gpu_, handle_.get(), call);
+    use_gpu(gpu_.ordinal());
+    return std::make_shared<GraphKernel>(gpu_, handle_.get(), call);
   }
 
  private:
