@@ -5,6 +5,7 @@
 #include <link.h>
 
 #include "core/error.h"
+#include "core/nvidia_libraries.h"
 
 namespace shardwright::internal {
 
@@ -24,15 +25,15 @@ std::filesystem::path installation() {
 void* module_symbol(const std::string& name, const char* symbol) {
   const std::filesystem::path file =
       installation() / "lib" / fmt::format("libshardwright_{}.so", name);
-  void* module = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* address = module != nullptr ? dlsym(module, symbol) : nullptr;
-  if (address == nullptr) {
-    throw Error(
-        fmt::format("cannot load the {} back end: {}. Libraries that it needs are looked for in "
-                    "LD_LIBRARY_PATH, then where they were when it was built.",
-                    name, dlerror()));
+  try {
+    load_nvidia_libraries_of(file);
+    void* module = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
+    void* address = module != nullptr ? dlsym(module, symbol) : nullptr;
+    if (address == nullptr) throw Error(dlerror());
+    return address;
+  } catch (const Error& error) {
+    throw Error(fmt::format("cannot load the {} back end: {}", name, error.what()));
   }
-  return address;
 }
 
 }  // namespace shardwright::internal

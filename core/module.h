@@ -10,7 +10,8 @@ namespace shardwright::internal {
 std::filesystem::path installation();
 
 // The address of `symbol` in the installation's lib/libshardwright_<name>.so. The module stays
-// loaded. Throws an Error that says why if it cannot be.
+// loaded, as do the libraries that core/nvidia_libraries.h finds for it. Throws an Error that says
+// why if it cannot be.
 void* module_symbol(const std::string& name, const char* symbol);
 
 }  // namespace shardwright::internal

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <thread>
 
+#include "core/nvidia_libraries.h"
 #include "launcher/job.h"
 #include "python/binding.h"
 
@@ -94,6 +95,9 @@ NB_MODULE(_core, module) {
   module.attr("VERSION") = SHARDWRIGHT_VERSION;
   module.def("finish_calls", finish_calls);
   module.def("forget_other_threads", [] { calls_under_way = 0; });
+  module.def("set_python_packages", [](const std::vector<std::string>& folders) {
+    internal::set_python_packages({folders, /*run_here=*/true});
+  });
   bind_errors(module);
   bind_arrays(module);
   bind_graphs(module);

@@ -91,7 +91,7 @@ Json as_json(const Findings& findings) {
 std::string as_text(const Findings& findings) {
   std::string text;
   for (const auto& [name, value] : usual_facts(findings.hosts))
-    text += fmt::format("{:<12} {}\n", name, printable(value));
+    text += fmt::format("{:<18} {}\n", name, printable(value));
   constexpr std::string_view kRow = "{:<24} {:<16} {:>12} {:>12}\n";
   text += "\n" + fmt::format(kRow, "host", "workers", "within", "with others");
   std::string problems;

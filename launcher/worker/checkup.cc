@@ -11,6 +11,8 @@
 #include "comm/transports.h"
 #include "core/array.h"
 #include "core/error.h"
+#include "core/module.h"
+#include "core/nvidia_libraries.h"
 #include "kernels/cpu/host_compiler.h"
 #include "kernels/devices.h"
 #include "launcher/host.h"
@@ -36,6 +38,20 @@ std::string or_why_not(const Find& find) {
   }
 }
 
+// Loads the modules, and says which of NVIDIA's libraries they got.
+void add_nvidia_libraries(std::map<std::string, std::string>& facts) {
+  facts["CUDA back end"] = or_why_not([] {
+    module_symbol("cuda", "shardwright_cuda_module");
+    return std::string("loads");
+  });
+  try {
+    module_symbol("cusolver", "shardwright_open_cusolver");
+  } catch (const Error& error) {
+    facts["cuSOLVER"] = fmt::format("none, so no factorisations: {}", error.what());
+  }
+  facts.merge(describe_nvidia_libraries());
+}
+
 }  // namespace
 
 std::map<std::string, std::string> host_facts(bool cuda) {
@@ -50,6 +66,7 @@ std::map<std::string, std::string> host_facts(bool cuda) {
       {"GPUs", (cuda && cuda_device_count() == 0 ? std::string(kUnusable) : "") + describe_gpus()}};
   if (cuda) {
     facts["NCCL"] = or_why_not(nccl_version);
+    add_nvidia_libraries(facts);
   } else {
     facts["MPI"] = mpi_version();
     facts["C compiler"] = or_why_not([] { return HostCompiler().version(); });
