@@ -52,7 +52,8 @@ void measure(int workers) {
   models::Config config = models::preset("gpt2-mini");
   config.batch = workers;
   const Plan training =
-      plan(models::build(config).loss, {.optimizer = optim::AdamW(), .devices = workers});
+      plan(models::build(config).loss,
+           {.optimizer = optim::AdamW(), .devices = workers, .device = DeviceKind::kCpu});
   const TemporaryFolder folder;
   write_atomically(folder.path() / "text", std::string(1000, 'x'));
   const LaunchOptions options{.program = running_executable(),

@@ -39,7 +39,9 @@ def tokens_in(folder: Path) -> torch.Tensor:
 
 def compare(name: str, tokenizer: Any, tokens: torch.Tensor) -> None:
     model = sw.models.from_pretrained(name, batch=1, seq=SEQ)
-    (logits,) = sw.forward([model.logits], {"tokens": tokens[None, :SEQ].int().numpy()})
+    (logits,) = sw.forward(
+        [model.logits], {"tokens": tokens[None, :SEQ].int().numpy()}, device="cpu"
+    )
     theirs = peer(name)
     expected = theirs(tokens[None, :SEQ]).logits.detach().numpy()
     print(f"Logits of up to {abs(expected).max():.0f} differ by {abs(logits - expected).max():.1e}")

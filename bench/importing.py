@@ -71,7 +71,8 @@ def load_onnx(feeds: Any) -> None:
     model = sw.onnx.load(path, dims=dims)
     feeds = {one.name: feeds[one.name] for one in model.inputs}
     (expected,) = onnxruntime.InferenceSession(path).run(None, feeds)
-    print(f"The outputs differ by {abs(sw.forward(model.outputs[0], feeds) - expected).max():.1e}")
+    computed = sw.forward(model.outputs[0], feeds, device="cpu")
+    print(f"The outputs differ by {abs(computed - expected).max():.1e}")
 
 
 def main() -> None:

@@ -42,10 +42,12 @@ int main() try {
   const sw::Tensor hidden = ops::GeLU().recompute()(up(x, w1) + b1);
   const sw::Tensor loss = ops::mse_loss(ops::MatMul().set_stage(1)(hidden, w2), y);
 
+  // It asks for the CPU so that it runs anywhere. Otherwise a host with GPUs must have enough.
   const sw::Plan plan = sw::plan(loss, {.optimizer = sw::optim::AdamW{.lr = 1e-2},
                                         .clip_norm = 1.0,
                                         .devices = 8,
-                                        .num_micro_batches = 4});
+                                        .num_micro_batches = 4,
+                                        .device = sw::DeviceKind::kCpu});
   std::cout << plan << '\n';
 
   std::mt19937 engine(0);

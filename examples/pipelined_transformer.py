@@ -61,7 +61,8 @@ for up in g.primitives("blocks.*.mlp.up"):
 optimizer = sw.optim.AdamW(
     sw.lr.cosine(1e-2, STEPS, warmup_steps=10), groups={"*norm*": {"weight_decay": 0}}
 )
-plan = sw.plan(loss, optimizer, clip_norm=1.0, devices=4, num_micro_batches=4)
+# It asks for the CPU so that it runs anywhere. Otherwise a host with GPUs must have enough.
+plan = sw.plan(loss, optimizer, clip_norm=1.0, devices=4, num_micro_batches=4, device="cpu")
 print("Largest difference from one device:", plan.verify(next(batches())).error)
 with sw.launch(plan) as job:
     job.fit(batches(), STEPS, callback=report)

@@ -30,7 +30,8 @@ score = Recommender()(g.input("user", BATCH, "int32"), g.input("item", BATCH, "i
 liked = g.input("liked", BATCH, "bool")
 loss = ops.binary_cross_entropy_with_logits(score, liked)
 accuracy = ((score > 0) == liked).mean()
-plan = sw.plan(loss, sw.optim.AdamW(lr=0.05), devices=3)
+# It asks for the CPU so that it runs anywhere. Otherwise a host with GPUs must have enough.
+plan = sw.plan(loss, sw.optim.AdamW(lr=0.05), devices=3, device="cpu")
 
 random = np.random.default_rng(0)
 tastes = random.normal(size=(USERS, 2)) @ random.normal(size=(2, ITEMS))

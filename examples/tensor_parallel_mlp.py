@@ -16,7 +16,8 @@ up = ops.MatMul().shard(((1, 1), (1, 4))).set_prim_instance_name("up")
 down = ops.MatMul().shard(((1, 4), (4, 1))).set_prim_instance_name("down")
 loss = ops.mse_loss(down(ops.gelu(up(x, w1)), w2), y)
 
-plan = sw.plan(loss, sw.optim.AdamW(lr=1e-2), devices=4)
+# It asks for the CPU so that it runs anywhere. Otherwise a host with GPUs must have enough.
+plan = sw.plan(loss, sw.optim.AdamW(lr=1e-2), devices=4, device="cpu")
 print(plan)
 
 random = np.random.default_rng(0)

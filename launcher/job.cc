@@ -10,6 +10,7 @@
 
 #include "core/error.h"
 #include "launcher/session.h"
+#include "runtime/plan_for_device.h"
 
 namespace shardwright {
 
@@ -172,7 +173,7 @@ void Job::close() {
 bool Job::closed() const { return !state_ || state_->gone; }
 
 Job launch(const Plan& plan, const LaunchOptions& options) {
-  return Job(std::make_unique<Job::State>(plan, options));
+  return Job(std::make_unique<Job::State>(internal::plan_for_device(plan), options));
 }
 
 }  // namespace shardwright

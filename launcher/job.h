@@ -128,8 +128,8 @@ class Job {
   std::unique_ptr<State> state_;
 };
 
-// Starts the workers, on the kind of device that the plan is for, and returns when they have
-// compiled the plan and hold its parameters.
+// Starts the workers, and returns when they have compiled the plan and hold its parameters. A plan
+// that asks for no kind of device gets GPUs on a host that has any, or is refused with the cause.
 Job launch(const Plan& plan, const LaunchOptions& options = {});
 
 }  // namespace shardwright

@@ -97,7 +97,8 @@ void Session::start_alone(const LaunchOptions& options) {
   site.task.reset();
   check_site(site, host_.devices(), planned().data->device);
   own_launcher_.emplace(site, settings, HubHooks(), options.poll);
-  crew_ = &own_launcher_->start(host_.devices(), planned().data->device, options.log_directory);
+  crew_ = &own_launcher_->start(host_.devices(), planned().options.device, options.log_directory,
+                                planned().options.deterministic);
   coordinator_ = &own_coordinator_.emplace(*crew_, planned().data);
   coordinator_->write_given(*planned().graph);
 }

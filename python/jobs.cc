@@ -3,7 +3,6 @@
 
 #include "core/op.h"
 #include "launcher/job.h"
-#include "launcher/start/site.h"
 #include "models/hf/export.h"
 #include "parallel/planned.h"
 #include "python/binding.h"
@@ -105,9 +104,6 @@ void bind_run_settings(nb::module_& module) {
       .def("__init__", make, arg("out"), arg("resume"), arg("save_every"), arg("keep_last"),
            arg("hostfile"), arg("local"), arg("address"), arg("port"), arg("metrics_port").none(),
            arg("tls"), arg("hang_timeout").none(), arg("start_timeout").none());
-  module.def("spans_hosts", [](const RunSettings& run) {
-    return !run.out.empty() && !internal::find_site(run, {}).is_local();
-  });
 }
 
 void bind_datasets(nb::module_& module) {

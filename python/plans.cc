@@ -1,11 +1,11 @@
 // Planning, and running a plan in this process.
 #include "core/marks.h"
 #include "core/op.h"
-#include "kernels/devices.h"
 #include "parallel/planned.h"
 #include "parallel/saved_plan.h"
 #include "parallel/search/search.h"
 #include "python/binding.h"
+#include "runtime/plan_for_device.h"
 #include "runtime/verify.h"
 
 namespace shardwright::python {
@@ -37,7 +37,6 @@ void make_options(PlanOptions* self, const std::optional<Optimizer>& optimizer, 
       .zero = zero,
       .zero_group = zero_group,
       .pipeline_schedule = schedule ? std::optional(schedule_named(*schedule)) : std::nullopt};
-  const bool is_implied = device.empty() && !cluster.empty();
   new (self) PlanOptions{
       .optimizer = optimizer ? std::optional(optimizer->optimizer) : std::nullopt,
       .clip_norm = clip_norm,
@@ -49,8 +48,9 @@ void make_options(PlanOptions* self, const std::optional<Optimizer>& optimizer, 
                             {"data_parallel", Mode::kDataParallel},
                             {"stand_alone", Mode::kStandAlone}}),
       .pipeline_schedule = fixed.pipeline_schedule.value_or(PipelineSchedule::kOneFOneB),
-      .device = is_implied ? internal::find_cluster(cluster).device
-                           : device_named(device.empty() ? "cpu" : device),
+      .device = !device.empty()    ? DeviceChoice(device_named(device))
+                : !cluster.empty() ? DeviceChoice(internal::find_cluster(cluster).device)
+                                   : DeviceChoice(),
       .precision = choose<Precision>("the precision", precision,
                                      {{"fp32", Precision::kFp32},
                                       {"bf16-mixed", Precision::kBf16Mixed},
@@ -65,6 +65,7 @@ void make_options(PlanOptions* self, const std::optional<Optimizer>& optimizer, 
       .memory = memory,
       .fixed = fixed,
       .expansions = expansions};
+  *self = without_gil([&] { return internal::with_device_chosen(*self); });
 }
 
 // As `plan` and `load_plan`, but only the snapshot, which reads the graph, is taken with the GIL.
@@ -86,19 +87,9 @@ Plan plan_forward(const std::vector<Tensor>& outputs, const PlanOptions& options
       [&] { return internal::make_forward_plan(graph, internal::values_of(outputs), options); });
 }
 
-// The same graph and marks for another kind of device.
-Plan for_device(const Plan& plan, const std::string& device) {
-  const internal::Planned& planned = internal::PlanAccess::get(plan);
-  if (device_named(device) == planned.options.device) return plan;
-  // A search is made again, from the user's own marks.
-  internal::Planned request = {
-      .options = planned.search ? planned.search->options : planned.options,
-      .graph = planned.search ? planned.search->graph : planned.graph,
-      .live_graph = planned.live_graph,
-      .outputs = planned.outputs};
-  request.options.device = device_named(device);
-  request.options.cluster.clear();
-  return without_gil([&] { return internal::plan_within_memory(request); });
+Plan for_device(const Plan& plan, const std::optional<std::string>& name) {
+  const DeviceChoice device = name ? DeviceChoice(device_named(*name)) : DeviceChoice();
+  return without_gil([&] { return internal::plan_for_device(plan, device); });
 }
 
 auto boxes(const Plan& plan, const Tensor& tensor, int rank) {
@@ -137,7 +128,7 @@ void bind_plans(nb::module_& module) {
       .def("to_html", &Plan::to_html)
       .def("marks", &Plan::marks)
       .def("save", [](const Plan& self, const std::string& path) { self.save(path); })
-      .def("for_device", for_device)
+      .def("for_device", for_device, nb::arg("device").none())
       .def("verify",
            [](const Plan& self, const Arrays& feeds, int steps) {
              const Verification result =
@@ -150,7 +141,6 @@ void bind_plans(nb::module_& module) {
   module.def("plan", plan_outputs);
   module.def("load_plan", load_saved);
   module.def("plan_forward", plan_forward);
-  module.def("gpu_count", [] { return without_gil(internal::cuda_device_count); });
 }
 
 }  // namespace shardwright::python

@@ -9,8 +9,10 @@
 #include "core/op.h"
 #include "core/ops/custom.h"
 #include "kernels/devices.h"
+#include "kernels/host_gpus.h"
 #include "parallel/planned.h"
 #include "runtime/compare.h"
+#include "runtime/plan_for_device.h"
 
 namespace shardwright {
 namespace internal {
@@ -127,22 +129,25 @@ std::vector<Array> forward(const std::vector<Tensor>& outputs, const Arrays& fee
 std::vector<Array> forward(const std::vector<Tensor>& outputs, const Arrays& feeds,
                            const PlanOptions& options) {
   const auto graph = internal::snapshot(internal::graph_of(outputs));
-  return forward(internal::make_forward_plan(graph, internal::values_of(outputs), options), feeds);
+  return forward(internal::make_forward_plan(graph, internal::values_of(outputs),
+                                             internal::with_device_chosen(options)),
+                 feeds);
 }
 
-std::vector<Array> forward(const Plan& plan, const Arrays& feeds,
+std::vector<Array> forward(const Plan& given, const Arrays& feeds,
                            const std::function<void()>& poll) {
+  const Plan plan = internal::plan_for_device(given);
   const internal::Planned& planned = internal::PlanAccess::get(plan);
   if (planned.options.optimizer)
     throw ValueError("forward needs a plan with no optimizer. Launch this one to train it.");
   internal::DeviceFactory make_device;
   if (planned.options.device == DeviceKind::kCuda) {
-    const int gpus = internal::cuda_device_count();
-    if (plan.devices() > 1 || gpus == 0) {
+    internal::require_gpus(plan.devices());
+    if (plan.devices() > 1) {
       throw ValueError(fmt::format(
-          "forward runs on the CPU or on one GPU, but the plan needs {} GPU(s) and this host has "
-          "{}. Plan for the CPU, or launch the plan and call evaluate.",
-          plan.devices(), gpus));
+          "forward runs on the CPU or on one GPU, but the plan needs {} GPUs. Launch it and call "
+          "evaluate, or ask for the CPU with device=\"cpu\".",
+          plan.devices()));
     }
     make_device = [] { return internal::make_cuda_device(0); };
   }

@@ -25,8 +25,8 @@ struct Verification {
 Verification verify(const Plan& plan, const Arrays& feeds, int steps = 1,
                     const std::function<void()>& poll = {});
 
-// Computes `outputs` on the CPU, with dropout off. Where the devices cannot be shared out among the
-// stages as the marks need, every stage runs on all of them.
+// Computes `outputs` with dropout off, on the kind of device that `launch` would choose. Where the
+// devices cannot be shared out among the stages as the marks need, every stage runs on all of them.
 std::vector<Array> forward(const std::vector<Tensor>& outputs, const Arrays& feeds,
                            int devices = 1);
 // The same under any options; their optimizer is ignored. A GPU can be used with one device only.

@@ -58,7 +58,8 @@ class Reference:
         **options: Any,
     ) -> Arrays:
         """Gives the trained parameters."""
-        plan = sw.plan(loss, sw.optim.SGD(RATE, momentum=MOMENTUM), precision="fp64", **options)
+        optimizer = sw.optim.SGD(RATE, momentum=MOMENTUM)
+        plan = sw.plan(loss, optimizer, device="cpu", precision="fp64", **options)
         with sw.launch(plan) as job:
             outputs = job.evaluate(self.batches[0], output)
             gradients = as_in_torch(job.gradients(self.batches[0]))

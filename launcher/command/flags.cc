@@ -110,7 +110,7 @@ void add_count_and_kind(CLI::App& app, JobFlags& job, const std::string& usual_c
   add_number(app, "--devices", job.devices, 1, kMaxDevices,
              fmt::format("How many, one worker each [{}]", usual_count));
   add_choice(app, "--device", job.device, {{"cpu", DeviceKind::kCpu}, {"cuda", DeviceKind::kCuda}},
-             "[cuda if this host has a GPU]");
+             "[cuda if this host has an NVIDIA GPU, even one that cannot be used]");
 }
 
 void add_size(CLI::App& app, const std::string& flag, int64_t& bytes, const std::string& help) {
@@ -364,6 +364,10 @@ void add_hidden_commands(CLI::App& app, Flags& flags) {
   worker.add_option("--siblings", flags.worker.siblings);
   worker.add_option("--first-rank", flags.worker.first_rank);
   worker.add_option("--first-local-rank", flags.worker.first_local_rank);
+  worker.add_flag("--device-by-default", flags.worker.device_by_default);
+  worker.add_flag("--deterministic", flags.worker.deterministic);
+  worker.add_option("--python-packages", flags.worker.python_packages)
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
 
   CLI::App& keeper = *app.add_subcommand("keeper")->group("");
   keeper.add_option("--scratch", flags.keeper.scratch)->required();

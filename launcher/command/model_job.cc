@@ -9,9 +9,11 @@
 #include "core/files.h"
 #include "core/units.h"
 #include "kernels/devices.h"
+#include "kernels/host_gpus.h"
 #include "launcher/command/graph_job.h"
 #include "launcher/command/python.h"
 #include "launcher/host.h"
+#include "parallel/cost/overhead.h"
 #include "parallel/planned.h"
 #include "parallel/saved_plan.h"
 #include "parallel/search/search.h"
@@ -19,8 +21,6 @@
 
 namespace shardwright::internal {
 namespace {
-
-constexpr int64_t kDefaultGpuMemory = 80'000'000'000;
 
 lr::Schedule schedule_of(const JobFlags& flags, int64_t steps) {
   if (flags.decay == lr::Schedule::Decay::kNone) return lr::constant(flags.lr, flags.warmup_steps);
@@ -152,16 +152,17 @@ void take_cluster(JobFlags& flags) {
                       : cluster.devices();
 }
 
-// What --memory, or else this host, leaves for an arena. 0 leaves that to the cluster.
+// What --memory, or else this host, leaves for a CPU worker's arena. 0 leaves that to the cluster.
+// What a GPU's memory leaves depends on the plan, so the search works it out.
 int64_t arena_limit(const JobFlags& flags, const PlanOptions& options) {
-  const bool is_here =
-      options.device == DeviceKind::kCpu && flags.cluster.empty() && flags.on_this_host;
+  if (options.device == DeviceKind::kCuda) return 0;
+  const bool is_here = flags.cluster.empty() && flags.on_this_host;
   const int64_t memory = flags.memory > 0 ? flags.memory
                          : is_here        ? memory_for_workers() / options.devices
                                           : 0;
-  // A CPU worker's reserve is what most take, and some take a little more.
-  const int64_t margin = options.device == DeviceKind::kCpu ? int64_t{5} << 20 : 0;
-  return memory == 0 ? 0 : std::max<int64_t>(memory - reserve_bytes(options.device) - margin, 1);
+  // The reserve is what most workers take, and some take a little more.
+  constexpr int64_t kMargin = int64_t{5} << 20;
+  return memory == 0 ? 0 : std::max<int64_t>(memory - reserve_bytes(options.device) - kMargin, 1);
 }
 
 // A list's open choices are searched where the flags say what to search for.
@@ -195,6 +196,16 @@ void choose_mode(const JobFlags& flags, ModelJob& job) {
   options.zero_group = parallel.zero_group;
 }
 
+Fit judge_fullest_rank(const Plan& plan, int64_t memory, std::string_view source) {
+  const int64_t reserve = reserve_of(plan);
+  const int64_t needed = plan.peak_bytes() + reserve;
+  return {
+      needed <= memory,
+      fmt::format("the fullest rank needs {}, with a reserve of {} a worker, and {} {}",
+                  show_bytes(static_cast<double>(needed)), show_bytes(static_cast<double>(reserve)),
+                  source, show_bytes(static_cast<double>(memory)))};
+}
+
 }  // namespace
 
 bool fixes_device_count(const std::string& parallel) {
@@ -222,14 +233,15 @@ ModelJob resolve(JobFlags flags, int64_t default_steps) {
   }
   job.seed = flags.seed;
   job.steps = flags.steps > 0 ? flags.steps : default_steps;
-  const bool cuda = flags.device ? flags.device == DeviceKind::kCuda : cuda_device_count() > 0;
+  const DeviceChoice device = flags.device ? DeviceChoice(*flags.device) : choose_device();
+  const bool cuda = device == DeviceKind::kCuda;
   job.options = {
       .optimizer = optim::AdamW{.lr = schedule_of(flags, job.steps),
                                 .betas = {0.9, 0.95},
                                 .weight_decay = flags.weight_decay},
       .clip_norm = flags.clip_norm,
       .devices = job.parallel.devices(),
-      .device = cuda ? DeviceKind::kCuda : DeviceKind::kCpu,
+      .device = device,
       .precision = flags.precision.value_or(cuda ? Precision::kBf16Mixed : Precision::kFp32),
       .fused_attention = flags.fused_attention,
       .deterministic = flags.deterministic,
@@ -237,6 +249,8 @@ ModelJob resolve(JobFlags flags, int64_t default_steps) {
       .expansions = flags.expansions};
   if (flags.cluster.empty() && !cuda && flags.on_this_host)
     job.options.cluster = fmt::format("cpu:1x{}", usable_cores());
+  if (flags.cluster.empty() && cuda && flags.has_worker_here) job.options.gpu = local_gpu();
+  if (cuda) job.gpu_memory = flags.memory;
   cluster_of(job.options);
   choose_mode(flags, job);
   return job;
@@ -257,6 +271,7 @@ Plan plan_job(const ModelJob& job) {
     request = request_for({model.loss}, job.options);
     request.parallel = models::to_string(job.parallel);
   }
+  request.gpu_memory = job.gpu_memory;
   if (!job.saved_plan.empty()) return plan_as_saved(job.saved_plan, std::move(request));
   return searches ? search_plan(std::move(request)) : fulfil(std::move(request));
 }
@@ -299,37 +314,41 @@ std::vector<RankCost> costs_of(const Plan& plan) {
   return costs;
 }
 
-Fit judge_fit(const std::vector<RankCost>& costs, DeviceKind device, int64_t memory,
-              std::string_view source) {
-  const int64_t reserve = reserve_bytes(device);
-  double total = 0;
-  double fullest = 0;
-  for (const RankCost& cost : costs) {
-    const auto bytes = static_cast<double>(cost.arena_bytes + reserve);
-    total += bytes;
-    fullest = std::max(fullest, bytes);
-  }
-  const bool shared = memory == 0 && device == DeviceKind::kCpu;
-  const double needed = shared ? total : fullest;
-  const auto there = static_cast<double>(shared       ? usable_memory()
-                                         : memory > 0 ? memory
-                                                      : kDefaultGpuMemory);
-  return {needed <= there, fmt::format("{} {}, with a reserve of {} a worker, and {} {}",
-                                       shared ? "the job needs" : "the fullest rank needs",
-                                       show_bytes(needed), show_bytes(static_cast<double>(reserve)),
-                                       shared       ? "this host has"
-                                       : memory > 0 ? source
-                                                    : "without --memory a GPU is taken to have",
-                                       show_bytes(there))};
+int64_t reserve_of(const Plan& plan) {
+  return reserve_bytes(plan.options().device) +
+         overhead_of(data_of(plan), cluster_of(plan.options())).bytes();
+}
+
+Fit judge_fit_on_this_host(const std::vector<RankCost>& costs) {
+  const auto reserve = static_cast<double>(reserve_bytes(DeviceKind::kCpu));
+  double needed = 0;
+  for (const RankCost& cost : costs) needed += static_cast<double>(cost.arena_bytes) + reserve;
+  const auto there = static_cast<double>(usable_memory());
+  return {needed <= there,
+          fmt::format("the job needs {}, with a reserve of {} a worker, and this host has {}",
+                      show_bytes(needed), show_bytes(reserve), show_bytes(there))};
 }
 
 Fit judge_fit(const Plan& plan, const std::vector<RankCost>& costs, const JobFlags& flags) {
-  const DeviceKind device = plan.options().device;
-  const int64_t room =
-      flags.cluster.empty() ? 0 : room_for_arena(cluster_of(plan.options()), plan.devices());
-  Fit fit = flags.memory > 0 || room == 0 ? judge_fit(costs, device, flags.memory)
-                                          : judge_fit(costs, device, room + reserve_bytes(device),
-                                                      "a device of the cluster has");
+  const PlanOptions& options = plan.options();
+  const bool cuda = options.device == DeviceKind::kCuda;
+  const Cluster cluster = cluster_of(options);
+  const int64_t room = room_for_arena(cluster, plan.devices());
+  Fit fit;
+  if (flags.memory > 0) {
+    fit = judge_fullest_rank(plan, flags.memory, "--memory is");
+  } else if (!flags.cluster.empty() && room > 0) {
+    fit = judge_fullest_rank(plan, cuda ? cluster.memory : room + reserve_bytes(options.device),
+                             "a device of the cluster has");
+  } else if (!cuda) {
+    fit = judge_fit_on_this_host(costs);
+  } else if (room == 0) {
+    fit = {true, "the cluster sets no limit to a GPU's memory"};
+  } else {
+    fit = judge_fullest_rank(plan, cluster.memory,
+                             options.gpu ? fmt::format("this host's {} has", options.gpu->name)
+                                         : "without --memory a GPU is taken to have");
+  }
   if (const auto& search = PlanAccess::get(plan).search; search && !fit.fits)
     fit.reason += "; " + describe_miss(plan, search->limit);
   return fit;

@@ -55,9 +55,10 @@ CheckedJob check_job(const JobFlags& flags, const RunFlags& run, const Site& sit
   CheckedData data = check_dataset(PlanAccess::get(plan), job.data, poll);
   check_site(site, plan.devices(), job.options.device);
   const std::vector<RankCost> costs = costs_of(plan);
-  if (flags.memory > 0 || !flags.cluster.empty()) require_fit(judge_fit(plan, costs, flags));
+  if (flags.memory > 0 || !flags.cluster.empty() || job.options.gpu)
+    require_fit(judge_fit(plan, costs, flags));
   if (job.options.device == DeviceKind::kCpu && site.is_local())
-    require_fit(judge_fit(costs, DeviceKind::kCpu, 0));
+    require_fit(judge_fit_on_this_host(costs));
 
   std::optional<Validation> validation;
   if (!flags.val_data.empty()) {
@@ -221,6 +222,7 @@ int train_command(JobFlags flags, RunFlags run_flags) {
   if (settings.out.empty()) settings.out = default_out(flags, site);
   if (site.task && site.task->number > 0) return follow_run(site, settings, {});
   flags.on_this_host = site.is_local();
+  flags.has_worker_here = site.is_local() || site.task.has_value();
   const bool is_counted = fixes_device_count(flags.parallel) || !flags.plan.empty() ||
                           (!flags.cluster.empty() && site.is_local());
   if (flags.devices == 0 && !is_counted) flags.devices = site.size();

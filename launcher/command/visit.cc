@@ -4,6 +4,7 @@
 
 #include "core/files.h"
 #include "kernels/devices.h"
+#include "kernels/host_gpus.h"
 #include "launcher/signals.h"
 
 namespace shardwright::internal {
@@ -36,12 +37,11 @@ class SharedFolder {
 int visit_hosts(const JobFlags& flags, RunSettings settings, const std::string& what,
                 const std::function<int(const Visit&)>& work) {
   Site site = find_site(settings, running_executable());
-  const bool cuda = flags.device ? flags.device == DeviceKind::kCuda : cuda_device_count() > 0;
-  const DeviceKind device = cuda ? DeviceKind::kCuda : DeviceKind::kCpu;
+  const DeviceChoice device = flags.device ? DeviceChoice(*flags.device) : choose_device();
+  const bool cuda = device == DeviceKind::kCuda;
   const int usual = !site.is_local() ? site.size() : cuda ? std::max(cuda_device_count(), 1) : 2;
   const int ranks = flags.devices > 0 ? flags.devices : usual;
-  // Another host's lack of GPUs is for its workers to report.
-  check_site(site, ranks, site.is_local() && cuda ? device : DeviceKind::kCpu);
+  check_site(site, ranks, device);
   if (!site.hosts.empty()) site.hosts = place_ranks(site.hosts, ranks);
   settings.out = fs::absolute(settings.out / (".shardwright-" + what + "-" +
                                               (site.task ? site.task->launch : random_name())));

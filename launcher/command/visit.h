@@ -9,7 +9,7 @@ namespace shardwright::internal {
 struct Visit {
   Launcher& launcher;
   std::filesystem::path folder;  // A temporary one that all hosts share.
-  DeviceKind device;
+  DeviceChoice device;
   int ranks;
   bool is_local;
   bool is_listed;  // Whether the hosts are a hostfile's.

@@ -115,7 +115,8 @@ void Run::begin(RunJob job) {
 Coordinator& Run::start_workers() {
   const Planned& planned = PlanAccess::get(job_->plan);
   sweep_checkpoints(settings_.out);
-  crew_ = &launcher_.start(planned.data->ranks(), planned.data->device, folder_->logs());
+  crew_ = &launcher_.start(planned.data->ranks(), planned.options.device, folder_->logs(),
+                           planned.options.deterministic);
   has_started_ = true;
   folder_->write_status(status_json());
   coordinator_.emplace(*crew_, planned.data);

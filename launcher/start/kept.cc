@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "core/nvidia_libraries.h"
 #include "core/registry.h"
 #include "launcher/worker/worker_log.h"
 
@@ -53,6 +54,10 @@ Arguments worker_command(const std::filesystem::path& program, const WorkerOptio
                      flag("patience", options.patience)};
   for (const std::filesystem::path& plugin : loaded_plugins())
     words.push_back(flag("plugin", plugin.string()));
+  for (const std::string& folder : python_packages().folders)
+    words.push_back(flag("python-packages", folder));
+  if (options.device_by_default) words.emplace_back("--device-by-default");
+  if (options.deterministic) words.emplace_back("--deterministic");
   if (options.under_mpirun) {
     words.emplace_back("--under-mpirun");
   } else {

@@ -109,9 +109,10 @@ void Launcher::wait_for_tasks() {
   }
 }
 
-Crew& Launcher::start(int ranks, DeviceKind device, const fs::path& logs) {
+Crew& Launcher::start(int ranks, DeviceChoice device, const fs::path& logs, bool deterministic) {
   end_workers();
   device_ = device;
+  deterministic_ = deterministic;
   crew_ = hub_.new_crew({.ranks = ranks,
                          .start_timeout = start_timeout(site_, settings_),
                          .hang_timeout = hang_timeout(settings_),
@@ -137,6 +138,8 @@ void Launcher::begin(const fs::path& logs) {
     command.mutable_begin()->set_ranks(ranks);
     command.mutable_begin()->set_mpi(mpi);
     command.mutable_begin()->set_hang_seconds(hang_timeout(settings_).count());
+    command.mutable_begin()->set_device_by_default(!device_.is_asked_for);
+    command.mutable_begin()->set_deterministic(deterministic_);
     return hub_.tasks().broadcast(command);
   }
 
@@ -149,7 +152,9 @@ void Launcher::begin(const fs::path& logs) {
                              .ranks = ranks,
                              .patience = patience(site_, settings_).count(),
                              .under_mpirun = mpi || !site_.is_local(),
-                             .siblings = ranks};
+                             .siblings = ranks,
+                             .device_by_default = !device_.is_asked_for,
+                             .deterministic = deterministic_};
   Arguments command = !site_.is_local() ? mpirun_on(place_ranks(site_.hosts, ranks), scratch)
                       : mpi             ? mpirun_here(ranks, scratch)
                                         : Arguments();

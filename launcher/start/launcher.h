@@ -34,7 +34,8 @@ class Launcher {
   void wait_for_tasks();
   // Ends any earlier workers, and returns when all the new ones have said hello. With no folder for
   // the logs, they are temporary.
-  Crew& start(int ranks, DeviceKind device, const std::filesystem::path& logs);
+  Crew& start(int ranks, DeviceChoice device, const std::filesystem::path& logs,
+              bool deterministic = false);
   // Returns when this host's have gone.
   void end_workers();
   void leave_out(const std::string& host);
@@ -58,7 +59,8 @@ class Launcher {
   int exit_status_ = kExitFailed;
 
   std::shared_ptr<Crew> crew_;
-  DeviceKind device_ = DeviceKind::kCpu;
+  DeviceChoice device_;
+  bool deterministic_ = false;
   std::optional<TemporaryFolder> scratch_;
   std::optional<Kept> kept_;
 };

@@ -7,7 +7,6 @@
 
 #include "core/error.h"
 #include "core/module.h"
-#include "kernels/devices.h"
 #include "launcher/process.h"
 #include "launcher/worker/gpus.h"
 #include "parallel/plan.h"
@@ -129,16 +128,9 @@ void check_site(const Site& site, int ranks, DeviceKind device) {
     throw ValueError(fmt::format("the job has {} devices, and one host runs at most {} workers",
                                  ranks, kMaxLocalWorkers));
   }
-  if (device == DeviceKind::kCuda) {
-    const int needed = workers_share_gpus() ? 1 : here;
-    if (const int gpus = cuda_device_count(); gpus < needed) {
-      throw ValueError(
-          fmt::format("the job is for cuda and needs {} GPU(s), but {} can be used on this host",
-                      needed, gpus));
-    }
-  } else if (ranks > 1 && !site.task) {
-    find_mpirun();
-  }
+  if (site.task) return;
+  require_devices(device, ranks);
+  if (device == DeviceKind::kCpu && ranks > 1) find_mpirun();
 }
 
 fs::path find_mpirun() {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "core/types.h"
+#include "core/device_choice.h"
 #include "launcher/run_settings.h"
 #include "launcher/start/hostfile.h"
 
@@ -37,7 +37,8 @@ struct Site {
 // Settings that make no sense are a ValueError. An empty `program` is found as LaunchOptions says.
 Site find_site(const RunSettings& settings, const std::filesystem::path& program);
 
-// A ValueError unless the site can run these workers, as far as this host can tell.
+// Throws unless the site can run these workers, as far as this host can tell. On several hosts,
+// each worker checks its own GPUs.
 void check_site(const Site& site, int ranks, DeviceKind device);
 
 // A ValueError if it is not on PATH.

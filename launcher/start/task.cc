@@ -77,7 +77,9 @@ class OwnWorkers {
                                               .patience = begin.hang_seconds(),
                                               .siblings = copies,
                                               .first_rank = task.number * copies,
-                                              .first_local_rank = task.local_number * copies});
+                                              .first_local_rank = task.local_number * copies,
+                                              .device_by_default = begin.device_by_default(),
+                                              .deterministic = begin.deterministic()});
     const auto lose = [&uplink = *attendance.uplink,
                        attempt = begin.attempt()](const std::string& what) {
       rpc::TaskReport report;

@@ -1,6 +1,8 @@
 // Which GPU a worker uses.
 #pragma once
 
+#include "core/device_choice.h"
+
 namespace shardwright::internal {
 
 // Whether $SHARDWRIGHT_SHARE_GPUS is 1, which lets a host run more workers than it has GPUs. That
@@ -8,7 +10,11 @@ namespace shardwright::internal {
 bool workers_share_gpus();
 
 // Called before the worker has a second thread, since it may set the environment.
-void prepare_gpu_worker(int rank);
+void prepare_gpu_worker(int rank, bool deterministic);
+
+// Throws unless this host can give so many workers that kind of device, by the rule of
+// kernels/host_gpus.h.
+void require_devices(DeviceChoice device, int workers);
 
 // For the worker that has this number on its host, among the GPUs that it can see. A scheduler may
 // have hidden all but its own.

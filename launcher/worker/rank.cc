@@ -4,6 +4,7 @@
 
 #include "comm/transports.h"
 #include "core/error.h"
+#include "core/nvidia_libraries.h"
 #include "core/types_proto.h"
 #include "kernels/devices.h"
 #include "launcher/host.h"
@@ -121,6 +122,7 @@ void Rank::load(std::string_view bytes, rpc::Report& answer) {
   if (seat_.ranks != plan->ranks()) {
     throw PlanError(fmt::format("the plan has {} ranks, not {}", plan->ranks(), seat_.ranks));
   }
+  require_devices({plan->device, !seat_.device_by_default}, seat_.siblings);
   plan_ = std::move(plan);
   if (seat_.rank == 0 && plan_->device == DeviceKind::kCuda && plan_->ranks() > 1) {
     answer.mutable_done()->set_nccl_id(make_nccl_id());
@@ -138,6 +140,7 @@ void Rank::connect(bool cuda, int threads, const std::string& nccl_id) {
       : cuda           ? make_nccl_communicator(nccl_id, seat_.rank, seat_.ranks, *device_)
                        : make_mpi_communicator();
   note(cuda ? fmt::format("uses GPU {}", gpu) : fmt::format("uses {} thread(s)", threads));
+  for (const auto& [name, where] : describe_nvidia_libraries()) note(name + " is " + where);
   const std::lock_guard lock(connecting_);
   communicator_ = std::move(communicator);
 }
@@ -262,6 +265,7 @@ void Rank::restore(const Command::Restore& restore) {
 }
 
 void Rank::examine(bool cuda, rpc::Report& answer) {
+  if (!cuda) require_devices({DeviceKind::kCpu, !seat_.device_by_default}, seat_.siblings);
   rpc::Report::Done& done = *answer.mutable_done();
   bool usable = true;
   for (const auto& [name, value] : host_facts(cuda)) {

@@ -19,8 +19,9 @@ namespace shardwright::internal {
 struct Seat {
   int rank = 0;
   int ranks = 1;
-  int local_rank = 0;  // Among the workers of its host.
-  int siblings = 1;    // The workers that share its cores, itself included.
+  int local_rank = 0;              // Among the workers of its host.
+  int siblings = 1;                // The workers that share its cores, itself included.
+  bool device_by_default = false;  // Whether nobody asked for the job's kind of device.
 };
 
 class Rank {

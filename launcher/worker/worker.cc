@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "core/error.h"
+#include "core/nvidia_libraries.h"
 #include "launcher/host.h"
 #include "launcher/process.h"
 #include "launcher/rpc/client.h"
@@ -147,8 +148,10 @@ void report_failure(Uplink& uplink, const std::exception& error) {
 }  // namespace
 
 void run_worker(const WorkerOptions& options) {
-  const Seat seat = find_seat(options);
-  prepare_gpu_worker(seat.rank);
+  Seat seat = find_seat(options);
+  seat.device_by_default = options.device_by_default;
+  prepare_gpu_worker(seat.rank, options.deterministic);
+  set_python_packages({options.python_packages});
   const Endpoint endpoint = find_coordinator(options);
   open_log(rank_log(options.logs, seat.rank));
   note(fmt::format("rank {} of Shardwright {} is pid {} on {}", seat.rank, version(), getpid(),

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <string>
+#include <vector>
 
 namespace shardwright::internal {
 
@@ -18,6 +19,10 @@ struct WorkerOptions {
   int siblings = 1;
   int first_rank = 0;
   int first_local_rank = 0;
+  // What it must know of the job before the plan comes.
+  bool device_by_default = false;
+  bool deterministic = false;
+  std::vector<std::string> python_packages = {};  // Those of the script that launched it.
 };
 
 // Returns when it is dismissed. If it loses the coordinator, it ends the process at once, since it

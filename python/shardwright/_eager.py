@@ -9,7 +9,7 @@ from shardwright._tensor import Tensor
 
 
 def apply(function: Callable[..., Any], operands: tuple[Any, ...], devices: int = 1) -> Any:
-    """With a tensor among the operands, adds to its graph. Otherwise computes the result now."""
+    """With a tensor among the operands, adds to its graph. Otherwise computes on the CPU, now."""
     beside = next((each.graph for each in operands if isinstance(each, Tensor)), None)
     graph = beside or Graph()
     results = function(
@@ -17,5 +17,5 @@ def apply(function: Callable[..., Any], operands: tuple[Any, ...], devices: int 
     )
     if beside is not None:
         return results
-    computed = forward(results, devices=devices)
+    computed = forward(results, devices=devices, device="cpu")
     return tuple(computed) if isinstance(results, tuple) else computed

@@ -286,9 +286,9 @@ def launch(
 ) -> Job:
     """Starts the workers, and returns when they are ready for a step.
 
-    With no `device` here or in `sw.plan`, they use GPUs if this host has one for each, or for a job
-    on several hosts, any. Each rank's log is kept in `log_directory`; by default the logs go when
-    the job does. The other arguments are the flags of `shardwright train`.
+    With no `device` here or in `sw.plan`, they use GPUs if this host has any, and a job that
+    cannot have one for each is refused. Each rank's log is kept in `log_directory`; by default the
+    logs go when the job does. The other arguments are the flags of `shardwright train`.
 
     With `out`, the job is a run that `shardwright top` and its kin can watch. When it is asked to
     stop, the next step saves and raises `SystemExit(75)`. Under srun, mpirun or Kubernetes it spans
@@ -296,7 +296,6 @@ def launch(
     call when the job ends.
     """
     handle = _checks.instance(plan, Plan, "plan")._handle
-    chosen = plan._fixed_device if device is None else device
     logs = _optional_path(log_directory, "log_directory")
     run = _core.RunSettings(
         out=_optional_path(out, "out"),
@@ -316,13 +315,11 @@ def launch(
         hang_timeout=_seconds(hang_timeout, "hang_timeout"),
         start_timeout=_seconds(start_timeout, "start_timeout"),
     )
-    if chosen is None:
-        needed = 1 if _core.spans_hosts(run) else plan.devices
-        chosen = "cuda" if _core.gpu_count() >= needed else "cpu"
-    if _checks.text(chosen, "device") != plan.device:
-        plan = object.__new__(Plan)._adopt(handle.for_device(chosen), plan._graph, chosen)
+    handle = handle.for_device(None if device is None else _checks.text(device, "device"))
+    if handle.device != plan.device:
+        plan = object.__new__(Plan)._adopt(handle, plan._graph)
     job = object.__new__(Job)
-    job._plan, job._handle = plan, _core.launch(plan._handle, logs, run)
+    job._plan, job._handle = plan, _core.launch(handle, logs, run)
     _jobs.add(job)
     return job
 

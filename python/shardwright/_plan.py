@@ -47,13 +47,12 @@ class Plan(Handle[_core.Plan]):
     """
 
     _graph: Graph
-    _fixed_device: str | None
 
     def __init__(self) -> None:
         raise TypeError("a Plan comes from sw.plan")
 
-    def _adopt(self, handle: _core.Plan, graph: Graph, fixed_device: str | None) -> Self:
-        self._handle, self._graph, self._fixed_device = handle, graph, fixed_device
+    def _adopt(self, handle: _core.Plan, graph: Graph) -> Self:
+        self._handle, self._graph = handle, graph
         return self
 
     @property
@@ -234,7 +233,7 @@ def plan(
     `expansions` says how each library's nodes run, as {"blas": "pure"}.
     With `deterministic`, a GPU repeats its results bit for bit, as a CPU always does.
     `zero` is the level of ZeRO, from 0 to 3, and `zero_group` the most ranks that share one copy.
-    With no `device`, the plan is for the CPU, and `sw.launch` plans again if it finds enough GPUs.
+    With no `device`, the plan is for the cluster's, or for GPUs if this host has any.
     What cannot be planned raises `sw.PlanError`.
     """
     wanted = tensors(outputs, "the outputs")
@@ -257,13 +256,13 @@ def plan(
         expansions=expansions,
     )
     handle = _core.plan([tensor._handle for tensor in wanted], options)
-    return _adopted(handle, wanted[0].graph, device if cluster is None else handle.device)
+    return _adopted(handle, wanted[0].graph)
 
 
-def _adopted(handle: _core.Plan, graph: Graph, fixed_device: str | None) -> Plan:
+def _adopted(handle: _core.Plan, graph: Graph) -> Plan:
     for message in handle.warnings:
         warn(message)
-    return object.__new__(Plan)._adopt(handle, graph, fixed_device)
+    return object.__new__(Plan)._adopt(handle, graph)
 
 
 def load_plan(
@@ -282,7 +281,7 @@ def load_plan(
     given = (plan.__kwdefaults__ or {}) | {"clip_norm": clip_norm, "cluster": cluster}
     handles = [tensor._handle for tensor in wanted]
     handle = _core.load_plan(_checks.path(path, "path"), handles, _options(optimizer, **given))
-    return _adopted(handle, wanted[0].graph, handle.device)
+    return _adopted(handle, wanted[0].graph)
 
 
 @overload
@@ -298,8 +297,9 @@ def forward(
 ) -> NDArray | list[NDArray]:
     """Computes a tensor, or a list of them, with dropout off. Ranks are threads.
 
-    `options` are those of `plan`. The device is the CPU, unless it is one GPU. Where the
-    devices cannot be shared out among the stages as the marks need, every stage runs on them all.
+    `options` are those of `plan`. It can use one GPU, so on a host that has any, several ranks need
+    `device="cpu"`. Where the devices cannot be shared out among the stages as the marks need, every
+    stage runs on them all.
     """
     wanted = [tensor._handle for tensor in tensors(outputs, "the outputs")]
     defaults = plan.__kwdefaults__ or {}

@@ -123,7 +123,9 @@ TEST(Forward, TurnsDropoutOffAndNeedsOnlyTheInputsThatItReads) {
   const Graph graph;
   const Tensor x = graph.input("x", {5});
   graph.input("unused", {1});
-  EXPECT_THAT(forward({ops::dropout(x) + 1}, {{"x", counting({5})}}, 2)[0].values(),
+  EXPECT_THAT(forward({ops::dropout(x) + 1}, {{"x", counting({5})}},
+                      {.devices = 2, .device = DeviceKind::kCpu})[0]
+                  .values(),
               ElementsAre(1, 2, 3, 4, 5));
 }
 

@@ -35,7 +35,9 @@ struct Linear {
     const Graph graph;
     y = ops::MatMul().shard({{1, devices}, {devices, 1}})(
         graph.input("x", x.shape(), DType::kFloat64), graph.parameter("w", w));
-    training.emplace(plan(y.sum(), {.optimizer = optim::SGD{.lr = 0.5}, .devices = devices}));
+    training.emplace(
+        plan(y.sum(),
+             {.optimizer = optim::SGD{.lr = 0.5}, .devices = devices, .device = DeviceKind::kCpu}));
   }
 
   Array gradient() const {
@@ -95,9 +97,10 @@ void expect_pipeline_finishes(int stages, int micro_batches, int64_t bytes) {
         x, graph.parameter(std::to_string(stage), Array(DType::kFloat64, {}, {1})));
     if (stage == 0) first = x;
   }
-  Job job = launch(
-      plan((x + first).sum(),
-           {.optimizer = optim::SGD{}, .devices = stages, .num_micro_batches = micro_batches}));
+  Job job = launch(plan((x + first).sum(), {.optimizer = optim::SGD{},
+                                            .devices = stages,
+                                            .num_micro_batches = micro_batches,
+                                            .device = DeviceKind::kCpu}));
   std::vector<double> feed(micro_batches);
   std::iota(feed.begin(), feed.end(), 1);
   const Arrays gradients = job.gradients({{"x", Array(DType::kFloat64, {micro_batches, 1}, feed)}});
@@ -120,7 +123,7 @@ TEST(Job, StagesThatBothSendLargeValuesFirstFinish) {
 
 TEST(Job, RunsAForwardOnlyPlan) {
   const Linear model(2, 3, 2, 3);
-  Job job = launch(plan({model.y, model.y.max()}, {.devices = 3}));
+  Job job = launch(plan({model.y, model.y.max()}, {.devices = 3, .device = DeviceKind::kCpu}));
   // [[-1, 0, 1], [2, 3, -1]] @ [[-1, 0], [1, 2], [3, 4]]
   EXPECT_THAT(job.outputs(model.feeds),
               testing::ElementsAre(Array(DType::kFloat64, {2, 2}, {4, 4, -2, 2}),

@@ -112,7 +112,9 @@ TEST(Pipeline, ForwardNeedsNoDevicesForStages) {
   const Tensor negated = ops::Neg().set_stage(1)(total);
   const Arrays feeds{{"x", filled({4}, 1)}, {"y", filled({4}, 2)}};
   for (int devices : {2, 4, 6})
-    EXPECT_THAT(forward({negated}, feeds, devices)[0].values(), ::testing::Each(-3));
+    EXPECT_THAT(
+        forward({negated}, feeds, {.devices = devices, .device = DeviceKind::kCpu})[0].values(),
+        ::testing::Each(-3));
 }
 
 TEST(Pipeline, RefusesMicroBatchesWhereTheLoopNeedsTheWholeBatch) {

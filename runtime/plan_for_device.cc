@@ -1,0 +1,46 @@
+#include "runtime/plan_for_device.h"
+
+#include "kernels/devices.h"
+#include "kernels/host_gpus.h"
+#include "parallel/planned.h"
+#include "parallel/search/search.h"
+
+namespace shardwright::internal {
+namespace {
+
+DeviceChoice device_for(const PlanOptions& options) {
+  return options.cluster.empty() ? choose_device(options.device)
+                                 : DeviceChoice(options.device.kind);
+}
+
+}  // namespace
+
+PlanOptions with_device_chosen(PlanOptions options) {
+  options.device = device_for(options);
+  if (options.device == DeviceKind::kCuda && options.cluster.empty() && !options.gpu)
+    options.gpu = local_gpu();
+  return options;
+}
+
+Plan plan_for_device(const Plan& plan, DeviceChoice device) {
+  const Planned& planned = PlanAccess::get(plan);
+  if (!device.is_asked_for) device = device_for(planned.options);
+  if (device.kind == planned.options.device.kind) {
+    if (device.is_asked_for == planned.options.device.is_asked_for) return plan;
+    Planned same = planned;
+    same.options.device = device;
+    return PlanAccess::make(std::make_shared<const Planned>(std::move(same)));
+  }
+  // A search is made again, from the user's own marks.
+  Planned request = {.options = planned.search ? planned.search->options : planned.options,
+                     .graph = planned.search ? planned.search->graph : planned.graph,
+                     .live_graph = planned.live_graph,
+                     .outputs = planned.outputs};
+  request.options.device = device;
+  request.options.cluster.clear();
+  request.options.gpu.reset();
+  request.options = with_device_chosen(request.options);
+  return plan_within_memory(std::move(request));
+}
+
+}  // namespace shardwright::internal
