@@ -27,15 +27,16 @@ spec:
   # These two and SHARDWRIGHT_TASKS are the number of pods.
   completions: 2
   parallelism: 2
-  # When a pod is lost, the others exit too, and all come back and resume.
+  # When a pod fails, the others exit too, and all come back and resume, after a growing pause. No
+  # status ends the Job at once: even 2, for bad input, may be a mount that is not there yet.
   backoffLimitPerIndex: 20
+  # The run needs every pod, so it is over when one has used up those tries.
   maxFailedIndexes: 0
   podFailurePolicy:
     rules:
-      # Bad input would fail again.
-      - action: FailJob
-        onExitCodes: {operator: In, values: [2]}
-      # Saved and stopped, as on an eviction.
+      # These use up no try: a pod that was evicted or lost its node, and one that saved and stopped.
+      - action: Ignore
+        onPodConditions: [{type: DisruptionTarget, status: "True"}]
       - action: Ignore
         onExitCodes: {operator: In, values: [75]}
   template:
@@ -48,7 +49,7 @@ spec:
         - name: train
           image: shardwright
           workingDir: /data
-          args: [train, --config, job.toml, --resume, --devices, "16",
+          args: [train, --config, job.toml, --resume, --device, cuda, --devices, "16",
                  --port, "7070", --metrics-port, "9464"]
           env:
             - {name: SHARDWRIGHT_TASKS, value: "2"}

@@ -13,11 +13,26 @@
 # Every task gets SIGUSR1 five minutes before the time limit. Allow for a step and a save.
 #SBATCH --signal=USR1@300
 set -u
+most_failures=3
 
-srun shardwright train --resume "$@"
+srun shardwright train --device cuda --resume "$@"
 status=$?
+((status != 0)) || exit 0
 
 # 75 means that the run has saved and stopped, so `shardwright stop` requeues it too. To end it for
-# good, use scancel, which also lets it save.
-if ((status == 75)); then scontrol requeue "$SLURM_JOB_ID"; fi
+# good, use scancel, which also lets it save. Any other failure may pass as well, be it a GPU that is
+# not ready or a mount that is not there yet. Those in a row are counted in the job's comment.
+comment=$(squeue --noheader --jobs "$SLURM_JOB_ID" --format %k)
+comment=${comment#"(null)"}
+failures=0
+if [[ $comment =~ ^(.*)\[failures:\ ([0-9]+)\]$ ]]; then
+  comment=${BASH_REMATCH[1]}
+  failures=${BASH_REMATCH[2]}
+fi
+failures=$((status == 75 ? 0 : failures + 1))
+if ((failures <= most_failures)) &&
+  { scontrol update JobId="$SLURM_JOB_ID" Comment="${comment}[failures: $failures]" || ((status == 75)); }
+then
+  scontrol requeue "$SLURM_JOB_ID"
+fi
 exit "$status"

@@ -5,7 +5,7 @@ import json
 import kubernetes_validate
 import pytest
 import yaml
-from runs import ROOT, checkpoints_of, figures_of, shardwright, status_of
+from runs import ROOT, Command, checkpoints_of, figures_of, shardwright, status_of
 
 
 def test_a_file_holds_any_flag_and_the_command_line_wins(model, out, tmp_path):
@@ -91,5 +91,33 @@ def test_the_manifests_suit_kubernetes_and_the_command(tmp_path):
     ]
     devices = int(words[words.index("--devices") + 1])
     assert devices == tasks * container["resources"]["limits"]["nvidia.com/gpu"]
+    assert words[words.index("--device") + 1] == "cuda"
+    # A mount that is late gives status 2, like bad input, so no status may end the Job for good.
+    assert {rule["action"] for rule in job["spec"]["podFailurePolicy"]["rules"]} == {"Ignore"}
     # Every flag is taken, and the job is planned, before its data is missed.
     assert "data/train.bin" in shardwright(*words, "--out", tmp_path / "run", status=2)
+
+
+def test_the_sbatch_script_requeues_all_but_the_fourth_failure_in_a_row(tmp_path):
+    """Slurm's commands are scripts here. test_tasks.py has a requeue under the real ones."""
+    (tmp_path / "comment").write_text("mine")
+    for name, script in {
+        "srun": 'echo "$@"; exit $STATUS',
+        "squeue": "cat $COMMENT",
+        "scontrol": '[ $1 = update ] && printf %s "${3#Comment=}" >$COMMENT || echo $1',
+    }.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+
+    def is_requeued(status):
+        env = {"PATH": f"{tmp_path}:/usr/bin:/bin", "SLURM_JOB_ID": 7, "STATUS": status}
+        env["COMMENT"] = tmp_path / "comment"
+        with Command("bash", ROOT / "deploy/train.sbatch", env=env) as script:
+            printed = script.finish(status)
+        assert "--device cuda" in printed
+        return "requeue" in printed
+
+    assert not is_requeued(0)
+    assert all(map(is_requeued, [1, 2, 1, 75, 75, 1, 1, 2]))
+    assert not is_requeued(1)
+    assert (tmp_path / "comment").read_text().startswith("mine")

@@ -101,6 +101,7 @@ def test_slurm_with_a_requeue(slurm, model, out, tmp_path):
     shown = run(slurm, "scontrol", "show", "job", number)
     assert "JobState=COMPLETED" in shown
     assert "Restarts=1" in shown
+    assert "Comment=[failures: 0]" in shown
     matches(figures_of(out), model.alone(saved + 5))
 
     # Slurm cancels by SIGTERM to every process.
