@@ -34,6 +34,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--json", type=Path, help="also write the figures here")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory(prefix="shardwright-bench-") as folder:
@@ -42,6 +43,8 @@ def main() -> None:
         rows = json.loads((run.out / "profile.json").read_text())
     print(run.output)
     copy = copy_bandwidth(options.device)
+    if options.json:
+        options.json.write_text(json.dumps({"copy_bytes_per_s": copy, "kernels": rows}))
     step_ms = sum(row["ms"] for row in rows)
     print(f"A copy moves {copy / 1e9:.0f} GB/s.\n{'kernel':50}{'of the step':>12}{'of a copy':>12}")
     rest_ms = 0.0

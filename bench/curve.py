@@ -89,6 +89,7 @@ def main() -> None:
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--json", type=Path, help="also write the losses here")
     options = parser.parse_args()
     steps, warm_up = options.steps, max(options.steps // 5, 1)
 
@@ -100,6 +101,9 @@ def main() -> None:
         peer = peer_losses(trainer, steps, warm_up)
 
     gaps = [abs(a - b) / b for a, b in zip(ours, peer, strict=True)]
+    if options.json:
+        figures = {"last_difference": gaps[-1], "ours": ours, "peer": peer}
+        options.json.write_text(json.dumps(figures))
     print(f"{'step':>6}{'Shardwright':>14}{'PyTorch':>12}{'difference':>12}")
     for step in sorted({1, *range(steps, 0, -max(1, steps // 10))}):
         print(f"{step:6}{ours[step - 1]:14.5f}{peer[step - 1]:12.5f}{gaps[step - 1]:12.4%}")

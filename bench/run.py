@@ -15,6 +15,7 @@ import statistics
 import sys
 import tempfile
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from pathlib import Path
 
 import llm_c_step
@@ -49,7 +50,8 @@ class Contest:
         self.peers = list(options.modes)
         if options.llm_c and WORKLOADS[name].preset == llm_c_step.PRESET:
             self.peers.append(LLM_C)
-        self.table: Table = {side: {} for side in (OURS, *self.peers)}
+        sides = [options.only] if options.only else [OURS, *self.peers]
+        self.table: Table = {side: {} for side in sides}
         self.turns: dict[str, list[list[float]]] = {side: [] for side in self.table}
 
     def start(self, side: str) -> AbstractContextManager[Contender]:
@@ -104,6 +106,15 @@ class Contest:
         self.show()
         return self.table
 
+    def run_alone(self, side: str) -> None:
+        """Writes its figures after each start, since its caller may run out of time."""
+        for measure in (partial(self.start_cold, side), partial(self.take_turns, [side])):
+            measure()
+            if side == OURS:
+                planned = self.trainer.planned_bytes(self.options.devices)
+                self.table[side]["the plan and reserve, MiB"] = planned / 2**20
+            self.options.json.write_text(json.dumps(self.table[side], indent=2) + "\n")
+
     def show(self) -> None:
         table = self.table
         fastest = min(self.peers, key=lambda peer: table[peer][STEP])
@@ -134,7 +145,16 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--turns", type=int, default=15, help="of each side [15]")
     parser.add_argument("--steps", type=int, default=3, help="timed steps in a turn [3]")
     parser.add_argument("--json", type=Path, help="also write the figures here, for chart.py")
+    parser.add_argument(
+        "--only",
+        choices=[OURS, LLM_C, *DEFAULT_MODES["cuda"]],
+        help="time one side of one workload, into --json",
+    )
     options = parser.parse_args()
+    if options.only and not (len(options.workloads) == 1 and options.json):
+        parser.error("--only takes one workload, and --json")
+    if options.only == LLM_C and not options.llm_c:
+        parser.error("--only llm.c needs --llm-c")
 
     options.workloads = options.workloads or DEFAULT_WORKLOADS[options.device]
     options.modes = options.modes or DEFAULT_MODES[options.device]
@@ -155,6 +175,9 @@ def main() -> None:
     tables = {}
     for name in options.workloads:
         with tempfile.TemporaryDirectory(prefix="shardwright-bench-") as folder:
+            if options.only:
+                Contest(name, options, Path(folder)).run_alone(options.only)
+                return
             title = f"{name}, {options.devices} {options.device.upper()} worker"
             tables[title + "s" * (options.devices > 1)] = Contest(name, options, Path(folder)).run()
         if options.json:

@@ -13,10 +13,13 @@ root=bundle/shardwright
 rm -rf bundle bundle.tar.xz
 mkdir -p "$root/lib"
 cp -RL bin share "$source_folder"/{bench,LICENSE} "$root"
+# The stand-ins for NVIDIA's libraries stay behind, and so do the programs that need them.
+rm -f "$root"/bin/{with-fake-gpus,fake_gpu_test,cudnn_test,cudnn_accepts}
 find "$root" -name __pycache__ -prune -exec rm -r {} +
 
 for module in lib/*.so*; do cp "$module" "$root/lib"; done
-ldd bin/* lib/*.so* | awk '$2 == "=>" && $3 ~ /^\// { print $1, $3 }' | sort -u |
+packed=("$root"/bin/* "$root"/lib/*)
+ldd "${packed[@]#"$root"/}" | awk '$2 == "=>" && $3 ~ /^\// { print $1, $3 }' | sort -u |
   while read -r name path; do
     [[ $name =~ $host_libraries ]] || cp -L "$path" "$root/lib/$name"
   done
