@@ -246,7 +246,9 @@ double relative_error(const Array& actual, const Array& expected) {
 void expect_like_reference(Runner runner, const Call& call, const Contents& start,
                            double tolerance) {
   const Contents expected = run_call(Runner::kReference, call, start);
-  const Contents actual = run_call(runner, call, start);
+  // An exception fails this call alone, and the cases after it still run.
+  Contents actual;
+  ASSERT_NO_THROW(actual = run_call(runner, call, start)) << describe(call);
   for (const View& view : call.outputs) {
     EXPECT_LE(relative_error(actual.at(view.buffer), expected.at(view.buffer)), tolerance)
         << "buffer " << view.buffer << " of " << describe(call);
