@@ -9,7 +9,7 @@ SITE_PACKAGES := .venv/bin/python -c 'import sysconfig; print(sysconfig.get_path
 GPUS = $(if $(wildcard build/lib/libshardwright_cuda.so),$(shell nvidia-smi -L 2>/dev/null | grep -c ^GPU),0)
 DEMO_DEVICES ?= $(if $(filter 1,$(GPUS)),1,2)
 
-.PHONY: command demo test lint bundle bench bench-operations bench-planning bench-fine-tune bench-extending bench-importing docs everything configure packages test-programs clean
+.PHONY: command demo test test-long gpu-coverage lint bundle bench bench-operations bench-planning bench-fine-tune bench-extending bench-importing docs everything configure packages test-programs clean
 .NOTPARALLEL:
 
 command: configure
@@ -18,10 +18,23 @@ command: configure
 demo: command
 	@find $(SOURCE_FOLDERS) -name '*.cc' -o -name '*.h' | LC_ALL=C sort | xargs cat >build/demo.txt
 	build/bin/shardwright train --model gpt2-mini --data build/demo.txt --devices $(DEMO_DEVICES) \
+	  --device $(if $(filter 0,$(GPUS)),cpu,cuda) \
 	  --steps 200 --lr 1e-3 --warmup-steps 20 --lr-schedule cosine
 
 test: everything .venv/test-installed test-programs
 	@ctest --preset default --parallel $(JOBS)
+
+test-long: everything .venv/test-installed
+	SHARDWRIGHT_CACHE=$(CURDIR)/build/kernel-cache .venv/bin/python -m pytest tests/long $(ARGS)
+
+# The next `make` builds without the counters again.
+gpu-coverage: configure .venv/test-installed
+	@$(INSTALL) gcovr
+	@cmake --preset default -DSHARDWRIGHT_COVERAGE=ON >/dev/null
+	@cmake --build --preset default --parallel $(JOBS)
+	@find build -name '*.gcda' -delete
+	@ctest --preset default --parallel $(JOBS) -R 'OnFakeGpus|^gpu\.|^Nvrtc\.|Cuda|Nccl'
+	gcovr --filter kernels/cuda/ --filter comm/nccl/ --fail-under-line 90 build/kernels build/comm
 
 lint: command .venv/lint-installed
 	@$(INSTALL) git clang-format-14 clang-tidy

@@ -40,10 +40,11 @@ function(shardwright_test name)
 endfunction()
 
 # shardwright_on_fake_gpus(PROGRAM GPUS FILTER...) runs the cases of each GoogleTest filter under
-# with-fake-gpus, as the test PROGRAM.OnFakeGpus.FILTER. It fails if a case skips, or if none runs.
+# with-fake-gpus, as the test PROGRAM.OnFakeGpus.FIRST_SUITE. It fails if a case skips or none runs.
 function(shardwright_on_fake_gpus program gpus)
   foreach(filter ${ARGN})
-    set(test ${program}.OnFakeGpus.${filter})
+    string(REGEX MATCH "^[A-Za-z]+" suite ${filter})
+    set(test ${program}.OnFakeGpus.${suite})
     add_test(NAME ${test} COMMAND ${PROJECT_BINARY_DIR}/bin/with-fake-gpus ${gpus}
       $<TARGET_FILE:${program}> --gtest_filter=${filter})
     set_tests_properties(${test} PROPERTIES

@@ -54,7 +54,7 @@ enum class CallKind : uint8_t {
   // ids[i] - argument 0, in the order of i, and skipped if that is outside the table. The table is
   // first zeroed, unless attribute "accumulate". ids are int32 or int64. rows has the table's type,
   // float32 or float64, or is bfloat16 for a float32 table. With attribute "largest", each element
-  // is instead the largest that it is given, or minus infinity.
+  // is instead the largest that it is given, or minus infinity. A GPU adds long runs in pieces.
   kScatterAdd,
   // Input 0 goes to other ranks and output 0 comes from them; both are dense and may be empty.
   // Attribute "transfer" is its number in the plan.

@@ -177,3 +177,22 @@ def test_an_old_cudnn_that_is_already_loaded_is_named(tmp_path):
         printed = script.finish(1)
     assert f"{old} is cuDNN 9.10.2" in printed
     assert "already loaded" in printed
+
+
+def test_every_call_that_needs_a_driver_has_its_stand_in():
+    """Any other would reach the real library, which has no GPU, and fail with no word of why."""
+    on_fake_gpus(1)
+
+    def symbols(file, which):
+        listed = subprocess.check_output(["nm", "--dynamic", which, file], text=True)
+        return {line.split()[-1].partition("@")[0] for line in listed.splitlines()}
+
+    need_no_driver = {"cudaGetErrorString", "ncclGetErrorString"}
+    # cuDNN's front end has these for features that we do not use.
+    unused = {"cudaEventCreate", "cudaGetDriverEntryPointByVersion", "cudaLibraryLoadData"}
+    defined = symbols(ROOT / "build/tests/fake_gpu/lib/libcuda.so.1", "--defined-only")
+    for module in ("cuda", "nccl", "cusolver"):
+        needed = symbols(ROOT / f"build/lib/libshardwright_{module}.so", "--undefined-only")
+        calls = {name for name in needed if name.startswith(("cuda", "nccl", "cusolver"))}
+        assert calls
+        assert calls - defined <= need_no_driver | unused
