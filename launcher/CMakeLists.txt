@@ -1,7 +1,7 @@
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
-shardwright_library(launcher SOURCES *.cc rpc/*.cc run/*.cc start/*.cc worker/*.cc
+shardwright_library(launcher SOURCES *.cc job/*.cc rpc/*.cc run/*.cc start/*.cc worker/*.cc
   USES shardwright_runtime shardwright_models shardwright_rpc nlohmann_json::nlohmann_json)
 target_link_libraries(shardwright_launcher PRIVATE
   PkgConfig::HTTPLIB PkgConfig::PMIX PkgConfig::PROMETHEUS OpenSSL::SSL)

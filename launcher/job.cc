@@ -9,7 +9,7 @@
 #include <thread>
 
 #include "core/error.h"
-#include "launcher/session.h"
+#include "launcher/job/session.h"
 #include "runtime/plan_for_device.h"
 
 namespace shardwright {

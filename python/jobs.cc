@@ -96,8 +96,18 @@ void bind_run_settings(nb::module_& module) {
                        const std::string& address, int port, std::optional<int> metrics_port,
                        bool tls, std::optional<double> hang_timeout,
                        std::optional<double> start_timeout) {
-    new (self) RunSettings{out,     resume, save_every,   keep_last, hostfile,     local,
-                           address, port,   metrics_port, tls,       hang_timeout, start_timeout};
+    new (self) RunSettings{.out = out,
+                           .resume = resume,
+                           .save_every = save_every,
+                           .keep_last = keep_last,
+                           .hostfile = hostfile,
+                           .local = local,
+                           .address = address,
+                           .port = port,
+                           .metrics_port = metrics_port,
+                           .tls = tls,
+                           .hang_timeout = hang_timeout,
+                           .start_timeout = start_timeout};
   };
   using nb::arg;
   nb::class_<RunSettings>(module, "RunSettings")

@@ -66,7 +66,6 @@ constexpr int64_t kDefaultVerifySteps = 2;
 // What `train` alone is told.
 struct RunFlags {
   RunSettings settings;  // With no `out`, the run gets a new folder under runs/.
-  int restarts = 0;
   bool profile = false;
   int64_t eval_every = 0;  // 0: only before the first step and after the last.
   int64_t eval_batches = 100;

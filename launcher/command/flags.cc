@@ -229,11 +229,23 @@ void add_train_flags(CLI::App& app, JobFlags& job, RunFlags& run) {
   app.add_flag("--resume", settings.resume,
                "Continue from its newest sound checkpoint, if it has one");
   add_number<int64_t>(app, "--save-every", settings.save_every, 0, kMaxSteps,
-                      "Steps between checkpoints [0: only at the end]");
+                      "Steps between checkpoints [0: by --save-minutes alone]");
+  add_number(app, "--save-minutes", settings.save_minutes, 0.0, kMostSeconds,
+             "The most minutes between checkpoints, or 0; the\nnewest two of these stay [10]");
   add_number<int64_t>(app, "--keep-last", settings.keep_last, 0, kMaxSteps,
-                      "Checkpoints to keep [0: all]");
-  add_number(app, "--restarts", run.restarts, 0, INT32_MAX,
+                      "How many of the other checkpoints stay [0: all]");
+  app.add_option("--init-from", settings.init_from,
+                 "A run or checkpoint whose weights and optimizer\nstate this new run starts from")
+      ->type_name("RUN");
+  add_number<int64_t>(
+      app, "--skip-bad-steps", settings.skip_bad_steps, 0, kMaxSteps,
+      "How many steps in a row that are not finite to\npass over [0: save, and stop]");
+  add_number(app, "--restarts", settings.restarts, 0, INT32_MAX,
              "How often to start again after a rank fails [0]");
+  add_number(app, "--min-devices", settings.min_devices, 1, kMaxDevices,
+             "After a lost host, plan again for the devices that\nremain, down to this many [all]");
+  add_number(app, "--stop-status", settings.stop_status, 0, 255,
+             "The exit status after `shardwright stop` [75]");
   const auto read_port = [&](const std::string& text) {
     settings.metrics_port = read_number("--metrics-port", text, 0, UINT16_MAX);
   };

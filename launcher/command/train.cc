@@ -7,10 +7,11 @@
 #include <iostream>
 
 #include "core/error.h"
+#include "launcher/command/check_job.h"
 #include "launcher/command/kernel_table.h"
 #include "launcher/command/model_job.h"
 #include "launcher/command/progress.h"
-#include "launcher/command/validation.h"
+#include "launcher/job/validation.h"
 #include "launcher/run/resume.h"
 #include "launcher/run/run.h"
 #include "launcher/tokenizer_check.h"
@@ -25,56 +26,6 @@ namespace fs = std::filesystem;
 // coordinator. A longer one would gain nothing, and would be slower to stop.
 constexpr std::chrono::milliseconds kShortStep(500);
 constexpr Seconds kLongestPause(30);
-
-// A job that nothing in its input stands against.
-struct CheckedJob {
-  RunJob run;
-  DataSource source;
-  const char* unit;  // What its rate counts.
-  std::optional<Validation> validation;
-};
-
-void require_fit(const Fit& fit) {
-  if (fit.fits) return;
-  throw ValueError(fmt::format(
-      "the job does not fit in memory: {}. Micro-batches, recompute, or a smaller --global-batch "
-      "or --seq need less; `shardwright plan` shows how much.",
-      fit.reason));
-}
-
-// The quick checks come first.
-CheckedJob check_job(const JobFlags& flags, const RunFlags& run, const Site& site,
-                     const std::function<void()>& poll) {
-  const ModelJob job = resolve(flags, kDefaultTrainSteps);
-  const Plan plan = plan_job(job);
-  if (flags.data.empty() && !PlanAccess::get(plan).inputs.empty()) {
-    throw ValueError("--data is required. See shardwright train --help.");
-  }
-  if (std::holds_alternative<data::Tokens>(job.data))
-    check_tokenizers(*PlanAccess::get(plan).graph, all_data(flags));
-  CheckedData data = check_dataset(PlanAccess::get(plan), job.data, poll);
-  check_site(site, plan.devices(), job.options.device);
-  const std::vector<RankCost> costs = costs_of(plan);
-  if (flags.memory > 0 || !flags.cluster.empty() || job.options.gpu)
-    require_fit(judge_fit(plan, costs, flags));
-  if (job.options.device == DeviceKind::kCpu && site.is_local())
-    require_fit(judge_fit_on_this_host(costs));
-
-  std::optional<Validation> validation;
-  if (!flags.val_data.empty()) {
-    if (std::holds_alternative<Tensor>(job.model))
-      throw ValueError(
-          "--val-data is for a preset or a Hugging Face model; for a graph, use job.evaluate");
-    validation.emplace(plan, flags.val_data, run.eval_batches, poll);
-  }
-  RunState state = initial_state(job, plan, data.hash);
-  if (const uint64_t hash = hash_floats(data.source); hash != 0)
-    state.settings[kFloatHashSetting] = fmt::format("{:016x}", hash);
-  return {{plan, describe(job, plan), job.steps, job.batch, job.seq, state},
-          std::move(data.source),
-          std::holds_alternative<data::Tokens>(job.data) || job.seq > 1 ? "tokens" : "samples",
-          std::move(validation)};
-}
 
 class Training {
  public:
@@ -115,9 +66,11 @@ class Training {
         return train();
       } catch (const Fault& fault) {
         // Workers that have never started will not at another try.
-        if (!run_.has_started() || !run_.stopped_by().empty() || restarts_ == flags_.restarts)
+        if (!run_.has_started() || !run_.stopped_by().empty() ||
+            restarts_ == flags_.settings.restarts)
           throw;
-        warn(fmt::format("{}\nRestart {} of {}.", fault.what(), restarts_ + 1, flags_.restarts));
+        warn(fmt::format("{}\nRestart {} of {}.", fault.what(), restarts_ + 1,
+                         flags_.settings.restarts));
         run_.prepare_restart(fault.what());
         back_off();
       }
@@ -141,9 +94,9 @@ class Training {
     run_steps(coordinator);
     // New workers would lose the steps that these hold, so it is the save that is tried again.
     for (SaveOutcome outcome; !(outcome = run_.save(/*again=*/false)).error.empty(); back_off()) {
-      if (restarts_ == flags_.restarts) throw Error(outcome.error);
+      if (restarts_ == flags_.settings.restarts) throw Error(outcome.error);
       warn(fmt::format("{}\nSaving again, as restart {} of {}.", outcome.error, restarts_ + 1,
-                       flags_.restarts));
+                       flags_.settings.restarts));
     }
   }
 

@@ -7,8 +7,8 @@
 
 #include "launcher/coordinator.h"
 #include "launcher/job.h"
+#include "launcher/job/side_plans.h"
 #include "launcher/run/run.h"
-#include "launcher/side_plans.h"
 
 namespace shardwright::internal {
 

@@ -1,4 +1,4 @@
-#include "launcher/side_plans.h"
+#include "launcher/job/side_plans.h"
 
 #include <fmt/format.h>
 

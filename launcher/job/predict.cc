@@ -1,4 +1,4 @@
-#include "launcher/predict.h"
+#include "launcher/job/predict.h"
 
 #include <fmt/format.h>
 

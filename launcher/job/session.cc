@@ -1,4 +1,4 @@
-#include "launcher/session.h"
+#include "launcher/job/session.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -8,7 +8,7 @@
 #include <csignal>
 
 #include "core/error.h"
-#include "launcher/predict.h"
+#include "launcher/job/predict.h"
 #include "launcher/tokenizer_check.h"
 #include "parallel/side_plan.h"
 #include "runtime/checkpoint_folder.h"

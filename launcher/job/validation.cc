@@ -1,4 +1,4 @@
-#include "launcher/command/validation.h"
+#include "launcher/job/validation.h"
 
 #include "parallel/side_plan.h"
 
