@@ -1,18 +1,68 @@
 #include "runtime/data.h"
 
 #include <fmt/format.h>
-#include <xxhash.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
+#include <map>
 #include <memory>
+#include <set>
 #include <utility>
 
 #include "core/boxes.h"
 #include "core/error.h"
 #include "core/random.h"
+#include "runtime/running_hash.h"
 #include "runtime/sample_order.h"
 
 namespace shardwright::internal {
+namespace {
+
+constexpr int64_t kStretch = 1 << 18;
+
+// Nothing predicts the first token of a document.
+void fill_targets(CorpusCursor& cursor, Range sample, int64_t column, std::span<int32_t> row) {
+  const int64_t first = sample.begin + column + 1;
+  std::ranges::fill(row, kIgnoredTarget);
+  row = row.first(std::clamp<int64_t>(sample.end - first, 0, std::ssize(row)));
+  cursor.read(first, row);
+  const int64_t end = first + std::ssize(row);
+  for (int64_t position = first; position < end;) {
+    const Range document = cursor.document_at(position);
+    if (position == document.begin) row[position - first] = kIgnoredTarget;
+    const Range part{position, std::min(document.end, end)};
+    const std::string trained = cursor.trained(part);
+    for (int64_t i = 0; i < std::ssize(trained); ++i) {
+      if (trained[i] == 0) row[position - first + i] = kIgnoredTarget;
+    }
+    position = part.end;
+  }
+}
+
+void fill_positions(CorpusCursor& cursor, Range sample, int64_t column, std::span<int32_t> row) {
+  Range document;
+  int64_t position = sample.begin + column;
+  for (int32_t& place : row) {
+    if (position >= document.end) document = cursor.document_at(position);
+    place = static_cast<int32_t>(position++ - std::max(document.begin, sample.begin));
+  }
+}
+
+// Checks a prepared folder's documents, and returns a hash of them and of its mask.
+uint64_t validate_documents(const TokenFile& file, const DataPoll& poll) {
+  if (!file.documents) return 0;
+  const uint64_t starts = DocumentIndex(*file.documents, file.size()).validate(poll);
+  if (!file.trained) return starts;
+  RunningHash hash(starts);
+  const OpenFile mask(file.trained->file);
+  for (int64_t offset = file.trained->offset; offset < mask.size(); offset += kStretch) {
+    if (poll) poll();
+    hash.add(mask.read(offset, kStretch));
+  }
+  return hash.value();
+}
+
+}  // namespace
 
 std::vector<Prepared> prepared_among(const std::vector<std::string>& paths) {
   std::vector<Prepared> found;
@@ -23,76 +73,73 @@ std::vector<Prepared> prepared_among(const std::vector<std::string>& paths) {
 }
 
 bool has_documents(const std::vector<std::string>& paths) {
-  const std::vector<Prepared> found = prepared_among(paths);
-  return !found.empty() && (found[0].documents() > 1 || token_files(paths).size() > 1);
+  const std::vector<std::filesystem::path> files = token_files(paths);
+  const auto first = std::ranges::find_if(
+      files, [](const std::filesystem::path& file) { return prepared_tokens(file).has_value(); });
+  return first != files.end() &&
+         (Prepared(first->parent_path()).documents() > 1 || files.size() > 1);
+}
+
+Corpus open_corpus(const DataOptions& options, const DataPoll& poll) {
+  if (options.paths.empty()) throw ValueError("no data file was given");
+  if (std::min({options.vocab, options.seq, options.batch}) < 1 || options.vocab > INT32_MAX) {
+    throw ValueError(
+        fmt::format("there is no data of {} sequences of {} tokens from a vocabulary of {}",
+                    options.batch, options.seq, options.vocab));
+  }
+  Corpus corpus;
+  for (const std::filesystem::path& path : token_files(options.paths)) {
+    if (poll) poll();
+    corpus.add(TokenFile(path, options.vocab, poll));
+  }
+  if (corpus.tokens() <= options.seq) {
+    throw ValueError(fmt::format(
+        "the data in \"{}\"{} is too short: it has {} tokens, and a sequence of {} needs {}",
+        options.paths[0], corpus.files.size() > 1 ? " and the other files" : "", corpus.tokens(),
+        options.seq, options.seq + uint64_t{1}));
+  }
+  if (std::ranges::any_of(corpus.files, [](const auto& file) { return file.trained.has_value(); }))
+    corpus.marks = mark_samples(corpus, options.seq, poll);
+  return corpus;
 }
 
 TokenData::TokenData(DataOptions options) : options_(std::move(options)) {
-  if (options_.paths.empty()) throw ValueError("no data file was given");
-  if (std::min({options_.vocab, options_.seq, options_.batch}) < 1 || options_.vocab > INT32_MAX) {
-    throw ValueError(
-        fmt::format("there is no data of {} sequences of {} tokens from a vocabulary of {}",
-                    options_.batch, options_.seq, options_.vocab));
-  }
-  for (const std::filesystem::path& path : token_files(options_.paths)) {
-    prepared_.emplace_back();
-    if (prepared_tokens(path)) prepared_.back().emplace(path.parent_path());
-    starts_.push_back(tokens() + files_.emplace_back(path, options_.vocab).size());
-  }
-  if (std::ranges::none_of(prepared_, &std::optional<Prepared>::has_value)) prepared_.clear();
-  if (tokens() <= options_.seq) {
-    throw ValueError(fmt::format(
-        "the data in \"{}\"{} is too short: it has {} tokens, and a sequence of {} needs {}",
-        options_.paths[0], files_.size() > 1 ? " and the other files" : "", tokens(), options_.seq,
-        options_.seq + uint64_t{1}));
-  }
-  if (std::ranges::any_of(prepared_, [](const auto& each) { return each && each->is_chat(); }))
-    cut_between_documents();
-}
-
-void TokenData::cut_between_documents() {
-  for (int64_t begin = 0; begin < tokens();) {
-    const int64_t most = std::min(begin + options_.seq + 1, tokens());
-    const int64_t end = most == tokens() ? most : document_at(most).begin;
-    cuts_.push_back({begin, end > begin ? end : most});
-    begin = end > begin ? end : most - 1;
-  }
+  if (!options_.corpus) options_.corpus = std::make_shared<const Corpus>(open_corpus(options_));
 }
 
 uint64_t TokenData::validate(const std::function<void()>& poll) const {
-  constexpr int64_t kStretch = 1 << 18;
-  const std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> hash(XXH3_createState(),
-                                                                      XXH3_freeState);
-  XXH3_64bits_reset(hash.get());
+  RunningHash hash;
   std::vector<int32_t> stretch;
-  for (const TokenFile& file : files_) {
+  for (const TokenFile& file : corpus().files) {
+    if (file.encoding.index) validate_index(*file.encoding.index, poll);
+    const OpenFile opened(file.file);
     for (int64_t position = 0; position < file.size(); position += kStretch) {
       if (poll) poll();
       stretch.resize(std::min(kStretch, file.size() - position));
-      file.read(position, stretch);
-      XXH3_64bits_update(hash.get(), stretch.data(), std::span(stretch).size_bytes());
+      file.read(opened, position, stretch);
+      hash.add(as_text(std::as_bytes(std::span(stretch))));
     }
   }
-  for (const std::optional<Prepared>& each : prepared_) {
-    const uint64_t rest = each ? each->validate() : 0;
-    XXH3_64bits_update(hash.get(), &rest, sizeof rest);
+  if (corpus().has_prepared) {
+    for (const TokenFile& file : corpus().files) hash.add(validate_documents(file, poll));
   }
-  return XXH3_64bits_digest(hash.get());
+  return hash.value();
 }
 
 Reader TokenData::reader(int64_t step) const {
   if (step < 1) throw ValueError(fmt::format("there is no step {}: they count from 1", step));
-  return reader_of(
-      [this, step](int64_t row) { return shuffled((step - 1) * options_.batch + row); });
-}
-
-Reader TokenData::reader_in_order(int64_t first, int64_t end) const {
-  return reader_of([=, this](int64_t row) {
-    return first + row < end ? sample_in_order(first + row) : Range();
+  return reader_of([this, step](CorpusCursor& cursor, int64_t row) {
+    return shuffled(cursor, (step - 1) * options_.batch + row);
   });
 }
 
-Reader TokenData::reader_of(std::function<Range(int64_t row)> sample_of) const {
+Reader TokenData::reader_in_order(int64_t first, int64_t end) const {
+  return reader_of([=, this](CorpusCursor& cursor, int64_t row) {
+    return first + row < end ? sample_in_order(cursor, first + row) : Range();
+  });
+}
+
+Reader TokenData::reader_of(std::function<Range(CorpusCursor&, int64_t row)> sample_of) const {
   return [this, sample_of = std::move(sample_of)](const std::string& name, const Box& box) {
     if ((name != "tokens" && name != "targets" && name != "positions") ||
         !lies_within(box, {options_.batch, options_.seq})) {
@@ -101,76 +148,45 @@ Reader TokenData::reader_of(std::function<Range(int64_t row)> sample_of) const {
           "and no such part of \"{}\"",
           options_.batch, options_.seq, name));
     }
+    CorpusCursor cursor(corpus());
     Array array(DType::kInt32, shape_of(box));
     const std::span all(reinterpret_cast<int32_t*>(array.bytes().data()), array.size());
     const int64_t column = box[1].begin;
     for (int64_t i = 0; i < box[0].size(); ++i) {
-      const Range sample = sample_of(box[0].begin + i);
+      const Range sample = sample_of(cursor, box[0].begin + i);
       const std::span row = all.subspan(i * box[1].size(), box[1].size());
       const std::span used =
           row.first(std::clamp<int64_t>(sample.size() - column, 0, box[1].size()));
       if (name == "targets") {
-        fill_targets(sample, column, row);
+        fill_targets(cursor, sample, column, row);
       } else if (name == "positions") {
-        fill_positions(sample, column, used);
+        fill_positions(cursor, sample, column, used);
       } else {
-        read(sample.begin + column, used);
+        cursor.read(sample.begin + column, used);
       }
-    }
-    for (const std::optional<Prepared>& each : prepared_) {
-      if (each) each->release();
     }
     return array;
   };
 }
 
-// Nothing predicts the first token of a document.
-void TokenData::fill_targets(Range sample, int64_t column, std::span<int32_t> row) const {
-  const int64_t first = sample.begin + column + 1;
-  std::ranges::fill(row, kIgnoredTarget);
-  row = row.first(std::clamp<int64_t>(sample.end - first, 0, std::ssize(row)));
-  read(first, row);
-  Document document;
-  for (int64_t i = 0; i < std::ssize(row); ++i) {
-    if (first + i >= document.end) document = document_at(first + i);
-    const int64_t place = first + i - document.begin;
-    if (place == 0 || (!document.trained.empty() && document.trained[place] == 0))
-      row[i] = kIgnoredTarget;
+Range TokenData::sample_in_order(CorpusCursor& cursor, int64_t sample) const {
+  const std::vector<SampleMark>& marks = corpus().marks;
+  const int64_t seq = options_.seq;
+  if (marks.empty()) return {sample * seq, (sample + 1) * seq + 1};
+  for (SampleMark at = *(std::ranges::upper_bound(marks, sample, {}, &SampleMark::sample) - 1);;) {
+    const CorpusCursor::Samples samples = cursor.samples_from(at.position, seq);
+    if (sample < at.sample + samples.count) {
+      const int64_t begin = at.position + (sample - at.sample) * seq;
+      return {begin, begin + samples.length};
+    }
+    at = {at.sample + samples.count, samples.next};
   }
 }
 
-void TokenData::fill_positions(Range sample, int64_t column, std::span<int32_t> row) const {
-  Document document;
-  int64_t position = sample.begin + column;
-  for (int32_t& place : row) {
-    if (position >= document.end) document = document_at(position);
-    place = static_cast<int32_t>(position++ - std::max(document.begin, sample.begin));
-  }
-}
-
-int64_t TokenData::file_at(int64_t position) const {
-  return std::ranges::upper_bound(starts_, position) - starts_.begin() - 1;
-}
-
-// With no prepared data, the corpus is one document. Beside some, any other file is one.
-Document TokenData::document_at(int64_t position) const {
-  if (prepared_.empty()) return {0, tokens()};
-  const int64_t file = file_at(position);
-  const std::optional<Prepared>& prepared = prepared_[file];
-  if (!prepared) return {starts_[file], starts_[file + 1]};
-  const Document own = prepared->document_at(position - starts_[file]);
-  return {starts_[file] + own.begin, starts_[file] + own.end, own.trained};
-}
-
-Range TokenData::sample_in_order(int64_t sample) const {
-  return cuts_.empty() ? Range{sample * options_.seq, (sample + 1) * options_.seq + 1}
-                       : cuts_[sample];
-}
-
-Range TokenData::shuffled(int64_t sample) const {
+Range TokenData::shuffled(CorpusCursor& cursor, int64_t sample) const {
   const int64_t count = samples_per_epoch();
-  const Range plain = sample_in_order(shuffled_sample(sample, count, options_.seed));
-  if (!cuts_.empty()) return plain;
+  const Range plain = sample_in_order(cursor, shuffled_sample(sample, count, options_.seed));
+  if (!corpus().marks.empty()) return plain;
   const int64_t epoch = sample / count;
   // The tokens that fill no sample fall at other places in each epoch, so none is left out for
   // good.
@@ -180,14 +196,29 @@ Range TokenData::shuffled(int64_t sample) const {
   return {plain.begin + shift, plain.end + shift};
 }
 
-void TokenData::read(int64_t position, std::span<int32_t> tokens) const {
-  while (!tokens.empty()) {
-    const int64_t file = file_at(position);
-    const int64_t count = std::min(std::ssize(tokens), starts_[file + 1] - position);
-    files_[file].read(position - starts_[file], tokens.first(count));
-    tokens = tokens.subspan(count);
-    position += count;
+std::string TokenData::describe_samples(int64_t step) const {
+  constexpr int64_t kMostShown = 16;
+  CorpusCursor cursor(corpus());
+  std::map<int64_t, std::vector<std::string>> by_file;
+  for (int64_t row = 0; row < std::min(options_.batch, kMostShown); ++row) {
+    const Range sample = shuffled(cursor, (step - 1) * options_.batch + row);
+    // A sample that spans files is shown by its parts in the first and the last.
+    for (int64_t file :
+         std::set{corpus().file_at(sample.begin), corpus().file_at(sample.end - 1)}) {
+      const int64_t start = corpus().starts[file];
+      by_file[file].push_back(
+          fmt::format("{}-{}", std::max(sample.begin, start) - start,
+                      std::min(sample.end, corpus().starts[file + 1]) - start - 1));
+    }
   }
+  std::vector<std::string> parts;
+  for (const auto& [file, ranges] : by_file) {
+    parts.push_back(fmt::format("tokens {} of \"{}\"", fmt::join(ranges, ", "),
+                                corpus().files[file].file.path));
+  }
+  if (options_.batch > kMostShown)
+    parts.push_back(fmt::format("and {} more samples", options_.batch - kMostShown));
+  return fmt::to_string(fmt::join(parts, "; "));
 }
 
 }  // namespace shardwright::internal

@@ -3,12 +3,12 @@
 
 #include <cstdint>
 #include <functional>
-#include <optional>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "runtime/data_file.h"
+#include "runtime/corpus.h"
 #include "runtime/executor.h"
 #include "runtime/prepared.h"
 
@@ -20,7 +20,12 @@ struct DataOptions {
   int64_t seq = 0;
   int64_t batch = 0;  // Sequences in a step, over all ranks.
   uint64_t seed = 0;
+  std::shared_ptr<const Corpus> corpus;  // What was found in `paths`, once they have been opened.
 };
+
+// Reads the files' headers. One that is missing, empty or malformed is a ValueError, and so is a
+// corpus of fewer than `seq` + 1 tokens.
+Corpus open_corpus(const DataOptions& options, const DataPoll& poll = {});
 
 constexpr int32_t kIgnoredTarget = -100;
 
@@ -35,16 +40,15 @@ bool has_documents(const std::vector<std::string>& paths);
 // whole.
 class TokenData {
  public:
-  // Maps the files. One that is missing, empty or malformed is a ValueError, and so is a corpus of
-  // fewer than `seq` + 1 tokens.
+  // Calls `open_corpus`, unless the options have a corpus.
   explicit TokenData(DataOptions options);
 
-  int64_t tokens() const { return starts_.back(); }
+  int64_t tokens() const { return corpus().tokens(); }
   int64_t samples_per_epoch() const {
-    return cuts_.empty() ? (tokens() - 1) / options_.seq : std::ssize(cuts_);
+    return corpus().marks.empty() ? (tokens() - 1) / options_.seq : corpus().marks.back().sample;
   }
 
-  // Reads every token, so call it once for a job. One outside the vocabulary is a ValueError that
+  // Reads every token, document and index. A token outside the vocabulary is a ValueError that
   // names its file and position. Returns a hash of the tokens, whichever files hold them.
   // `poll` is called often meanwhile.
   uint64_t validate(const std::function<void()>& poll = {}) const;
@@ -56,24 +60,16 @@ class TokenData {
   // target.
   Reader reader_in_order(int64_t first, int64_t end) const;
 
-  // The corpus from `position` on.
-  void read(int64_t position, std::span<int32_t> tokens) const;
+  // The files and positions of a step's first samples.
+  std::string describe_samples(int64_t step) const;
 
  private:
-  Range sample_in_order(int64_t sample) const;
-  Range shuffled(int64_t sample) const;
-  Reader reader_of(std::function<Range(int64_t row)> sample_of) const;
-  void fill_targets(Range sample, int64_t column, std::span<int32_t> row) const;
-  void fill_positions(Range sample, int64_t column, std::span<int32_t> row) const;
-  int64_t file_at(int64_t position) const;
-  Document document_at(int64_t position) const;
-  void cut_between_documents();
+  const Corpus& corpus() const { return *options_.corpus; }
+  Range sample_in_order(CorpusCursor& cursor, int64_t sample) const;
+  Range shuffled(CorpusCursor& cursor, int64_t sample) const;
+  Reader reader_of(std::function<Range(CorpusCursor&, int64_t row)> sample_of) const;
 
   DataOptions options_;
-  std::vector<TokenFile> files_;
-  std::vector<std::optional<Prepared>> prepared_;  // For each file. Empty if none is.
-  std::vector<int64_t> starts_ = {0};  // Of each file in the corpus, and then of its end.
-  std::vector<Range> cuts_;            // The samples, if they end between documents.
 };
 
 }  // namespace shardwright::internal

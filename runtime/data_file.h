@@ -3,39 +3,42 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <vector>
 
-#include "core/files.h"
 #include "runtime/data_formats.h"
+#include "runtime/data_stamp.h"
+#include "runtime/prepared.h"
 
 namespace shardwright::internal {
 
 // The vocabulary of a model that does not show one.
 constexpr int64_t kAnyVocab = INT32_MAX;
 
-class TokenFile {
- public:
-  // A file that is missing, empty or malformed is a ValueError.
-  TokenFile(std::filesystem::path path, int64_t vocab);
+// All that is needed to read the file. It holds nothing open.
+struct TokenFile {
+  TokenFile() = default;
+  // Reads only the headers of a binary file, but all of a text, whose line ends decide how many
+  // tokens it has. A file that is missing, empty or malformed is a ValueError.
+  TokenFile(const std::filesystem::path& path, int64_t vocabulary, const DataPoll& poll = {});
 
-  int64_t size() const { return encoding_.count; }
+  int64_t size() const { return encoding.count; }
 
-  // Fills `tokens` from `position` on. A token outside the vocabulary is a ValueError.
-  void read(int64_t position, std::span<int32_t> tokens) const;
+  // Fills `tokens` from `position` on. A token outside the vocabulary is a ValueError, and so is a
+  // file that has changed.
+  void read(const OpenFile& opened, int64_t position, std::span<int32_t> tokens) const;
+  void read(int64_t position, std::span<int32_t> tokens) const {
+    read(OpenFile(file), position, tokens);
+  }
 
- private:
-  void index_text();
-  void read_text(int64_t position, std::span<int32_t> tokens) const;
-  template <typename Integer>
-  void read_integers(int64_t position, std::span<int32_t> tokens) const;
-
-  std::filesystem::path path_;
-  int64_t vocab_;
-  MappedFile file_;
-  TokenEncoding encoding_;
+  DataFile file;
+  int64_t vocab = 0;
+  TokenEncoding encoding;
   // For text with CRLF line ends: the number of tokens before each block of the file.
-  std::vector<int64_t> block_starts_;
+  std::vector<int64_t> block_starts;
+  std::optional<PreparedColumn> documents;  // If it is prepared data.
+  std::optional<PreparedColumn> trained;    // If that holds conversations.
 };
 
 }  // namespace shardwright::internal

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
-#include <set>
+#include <unordered_set>
 
 #include "core/files.h"
 #include "runtime/npy.h"
@@ -44,20 +44,20 @@ std::optional<fs::path> find_file(const fs::path& prefix, std::string_view exten
 
 fs::path prefix_of(fs::path path) { return path.replace_extension(); }
 
-void check_size(const fs::path& path, std::string_view bytes, const TokenEncoding& encoding,
-                std::string_view source) {
-  const int64_t room = std::ssize(bytes) - encoding.offset;
+void check_size(const OpenFile& file, const TokenEncoding& encoding, std::string_view source) {
+  const int64_t room = file.size() - encoding.offset;
   if (room % encoding.width != 0 || room / encoding.width != encoding.count) {
     refuse_file(
-        path,
+        file.path(),
         fmt::format(
             "has {} bytes of tokens, but {} says {} tokens of {} bytes: it is truncated or damaged",
             room, source, encoding.count, encoding.width));
   }
 }
 
-TokenEncoding npy_encoding(const fs::path& path, std::string_view bytes) {
-  const NpyHeader header = read_npy_header(path, bytes);
+TokenEncoding npy_encoding(const OpenFile& file) {
+  const std::string& path = file.path();
+  const NpyHeader header = read_npy_header(file);
   if (!header.dtype || !is_integer(*header.dtype)) {
     refuse_file(path, fmt::format("has elements of type '{}', and tokens must be integers",
                                   header.type_text));
@@ -67,87 +67,124 @@ TokenEncoding npy_encoding(const fs::path& path, std::string_view bytes) {
     refuse_file(path,
                 fmt::format("has {} dimensions, and an array of tokens has 1 or 2", shape.size()));
   }
-  const TokenEncoding encoding = {
-      .offset = header.offset,
-      .count = element_count(shape),
-      .width = size_of(*header.dtype),
-      .is_signed = !is_unsigned(*header.dtype),
-      .big_endian = header.big_endian,
-      .column_height = shape.size() == 2 && header.by_columns ? shape[0] : 1};
-  check_size(path, bytes, encoding, "its header");
+  TokenEncoding encoding = {.offset = header.offset,
+                            .count = element_count(shape),
+                            .width = size_of(*header.dtype),
+                            .is_signed = !is_unsigned(*header.dtype),
+                            .big_endian = header.big_endian,
+                            .column_height = shape.size() == 2 && header.by_columns ? shape[0] : 1};
+  check_size(file, encoding, "its header");
   return encoding;
 }
 
 // The index is the magic, a version, a type, two counts, and then each sequence's int32 length,
 // each sequence's int64 offset, and the documents.
-TokenEncoding megatron_encoding(const fs::path& path, std::string_view bytes,
-                                const fs::path& index_path) {
-  constexpr int64_t kHeaderBytes = 34;
-  const MappedFile file(index_path);
-  const std::string_view index = file.bytes();
-  if (index.size() < kHeaderBytes || !index.starts_with(kMegatronMagic)) {
-    refuse_file(index_path, "is not a Megatron index");
+class MegatronIndex {
+ public:
+  explicit MegatronIndex(const DataFile& file) : file_(file) {
+    const std::string header = file_.read(0, kHeaderBytes);
+    if (header.size() < kHeaderBytes || !header.starts_with(kMegatronMagic))
+      refuse_file(file.path, "is not a Megatron index");
+    if (const auto version = number_at<uint64_t>(header, 9); version != 1)
+      refuse_file(file.path, fmt::format("has the unknown index version {}", version));
+    // By type code: uint8, int8, int16, int32, int64, two floats, uint16.
+    constexpr std::array<int64_t, 9> kWidths = {0, 1, 1, 2, 4, 8, 0, 0, 2};
+    const auto code = number_at<uint8_t>(header, 17);
+    if (code >= kWidths.size() || kWidths[code] == 0)
+      refuse_file(file.path, fmt::format("has type code {}, and tokens must be integers", code));
+    encoding_ = {.width = kWidths[code], .is_signed = code != 1 && code != 8, .index = file};
+    sequences_ = number_at<int64_t>(header, 18);
+    if (sequences_ < 0 || sequences_ > (file.size - kHeaderBytes) / 12)
+      refuse_file(file.path, "is truncated");
   }
-  if (const auto version = number_at<uint64_t>(index, 9); version != 1) {
-    refuse_file(index_path, fmt::format("has the unknown index version {}", version));
-  }
-  // By type code: uint8, int8, int16, int32, int64, two floats, uint16.
-  constexpr std::array<int64_t, 9> kWidths = {0, 1, 1, 2, 4, 8, 0, 0, 2};
-  const auto code = number_at<uint8_t>(index, 17);
-  if (code >= kWidths.size() || kWidths[code] == 0) {
-    refuse_file(index_path, fmt::format("has type code {}, and tokens must be integers", code));
-  }
-  const auto sequences = number_at<int64_t>(index, 18);
-  if (sequences < 0 || sequences > (std::ssize(index) - kHeaderBytes) / 12)
-    refuse_file(index_path, "is truncated");
 
-  TokenEncoding encoding = {.width = kWidths[code], .is_signed = code != 1 && code != 8};
-  for (int64_t i = 0; i < sequences; ++i) {
-    if (number_at<int64_t>(index, kHeaderBytes + 4 * sequences + 8 * i) !=
-        encoding.count * encoding.width) {
-      refuse_file(index_path,
-                  fmt::format("is damaged: sequence {} does not follow the one before", i));
-    }
-    encoding.count += number_at<int32_t>(index, kHeaderBytes + 4 * i);
+  TokenEncoding encoding() const {
+    TokenEncoding encoding = encoding_;
+    int64_t end = check_from(0);
+    if (sequences_ > kStretch + 1) end = check_from(sequences_ - kStretch - 1);
+    encoding.count = end / encoding.width;
+    return encoding;
   }
-  check_size(path, bytes, encoding, fmt::format("\"{}\"", index_path.string()));
+
+  void validate(const DataPoll& poll) const {
+    for (int64_t first = 0; first < sequences_; first += kStretch) {
+      if (poll) poll();
+      check_from(first);
+    }
+  }
+
+ private:
+  static constexpr int64_t kHeaderBytes = 34;
+  static constexpr int64_t kStretch = 1024;
+
+  // Checks that the `kStretch` sequences after `first` each follow the one before, and returns the
+  // byte at which they end.
+  int64_t check_from(int64_t first) const {
+    const int64_t count = std::min(kStretch + 1, sequences_ - first);
+    const std::string lengths = file_.read(kHeaderBytes + 4 * first, 4 * count);
+    const std::string offsets = file_.read(kHeaderBytes + 4 * sequences_ + 8 * first, 8 * count);
+    // It is unsigned so that a damaged offset cannot overflow.
+    uint64_t end = first == 0 ? 0 : number_at<uint64_t>(offsets, 0);
+    for (int64_t i = 0; i < count; ++i) {
+      if (number_at<uint64_t>(offsets, 8 * i) != end) {
+        refuse_file(
+            file_.path(),
+            fmt::format("is damaged: sequence {} does not follow the one before", first + i));
+      }
+      end += number_at<int32_t>(lengths, 4 * i) * encoding_.width;
+    }
+    return static_cast<int64_t>(end);
+  }
+
+  OpenFile file_;
+  TokenEncoding encoding_;
+  int64_t sequences_ = 0;
+};
+
+TokenEncoding megatron_encoding(const OpenFile& file, const fs::path& index_path) {
+  const DataFile index = find_data_file(index_path);
+  TokenEncoding encoding = MegatronIndex(index).encoding();
+  check_size(file, encoding, fmt::format("\"{}\"", index.path));
   return encoding;
 }
 
 // The header is 256 int32: a magic number, its version, the token count, and zeros.
-std::optional<TokenEncoding> llmc_encoding(const fs::path& path, std::string_view bytes) {
+std::optional<TokenEncoding> llmc_encoding(const OpenFile& file) {
   constexpr int64_t kHeaderBytes = 1024;
   constexpr int32_t kGpt2Magic = 20240520;
   constexpr int32_t kLlamaMagic = 20240801;
+  const std::string& path = file.path();
+  const std::string bytes = file.read(0, kHeaderBytes);
   const int32_t magic = bytes.size() < 4 ? 0 : number_at<int32_t>(bytes, 0);
   if (magic != kGpt2Magic && magic != kLlamaMagic) return std::nullopt;
   if (bytes.size() < kHeaderBytes) refuse_file(path, "ends within its llm.c header");
   if (const auto version = number_at<int32_t>(bytes, 4); version != (magic == kGpt2Magic ? 1 : 7)) {
     refuse_file(path, fmt::format("has the unknown llm.c version {}", version));
   }
-  const TokenEncoding encoding = {.offset = kHeaderBytes,
-                                  .count = number_at<int32_t>(bytes, 8),
-                                  .width = magic == kGpt2Magic ? 2 : 4};
-  check_size(path, bytes, encoding, "its llm.c header");
+  TokenEncoding encoding = {.offset = kHeaderBytes,
+                            .count = number_at<int32_t>(bytes, 8),
+                            .width = magic == kGpt2Magic ? 2 : 4};
+  check_size(file, encoding, "its llm.c header");
   return encoding;
 }
 
-TokenEncoding bin_encoding(const fs::path& path, std::string_view bytes) {
-  if (const auto index = find_file(prefix_of(path), "idx"))
-    return megatron_encoding(path, bytes, *index);
-  if (const auto encoding = llmc_encoding(path, bytes)) return *encoding;
-  if (bytes.size() % 2 != 0) {
+TokenEncoding bin_encoding(const OpenFile& file) {
+  const fs::path path = file.path();
+  if (const auto index = find_file(prefix_of(path), "idx")) return megatron_encoding(file, *index);
+  if (const auto encoding = llmc_encoding(file)) return *encoding;
+  if (file.size() % 2 != 0) {
     refuse_file(
         path,
         "has an odd number of bytes, but a .bin file with no header or index holds 16-bit tokens");
   }
-  return {.count = std::ssize(bytes) / 2, .width = 2};
+  return {.count = file.size() / 2, .width = 2};
 }
 
 }  // namespace
 
 std::vector<fs::path> token_files(const std::vector<std::string>& paths) {
-  const std::set<fs::path> named(paths.begin(), paths.end());
+  const auto hash = [](const fs::path& path) { return fs::hash_value(path); };
+  const std::unordered_set<fs::path, decltype(hash)> named(paths.begin(), paths.end());
   std::vector<fs::path> files;
   for (const fs::path path : paths) {
     if (const auto tokens = prepared_tokens(path)) {
@@ -166,11 +203,16 @@ std::vector<fs::path> token_files(const std::vector<std::string>& paths) {
   return files;
 }
 
-std::optional<TokenEncoding> binary_encoding(const fs::path& path, std::string_view bytes) {
-  const std::string extension = lower_extension(path);
-  if (extension == ".npy" || bytes.starts_with(kNpyMagic)) return npy_encoding(path, bytes);
-  if (extension == ".bin") return bin_encoding(path, bytes);
+std::optional<TokenEncoding> binary_encoding(const OpenFile& file) {
+  const std::string extension = lower_extension(file.path());
+  if (extension == ".npy" || file.read(0, std::ssize(kNpyMagic)) == kNpyMagic)
+    return npy_encoding(file);
+  if (extension == ".bin") return bin_encoding(file);
   return std::nullopt;
+}
+
+void validate_index(const DataFile& index, const DataPoll& poll) {
+  MegatronIndex(index).validate(poll);
 }
 
 }  // namespace shardwright::internal

@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "runtime/data_stamp.h"
+
 namespace shardwright::internal {
 
 // Where a file keeps its tokens.
@@ -17,7 +19,8 @@ struct TokenEncoding {
   int64_t width = 1;  // 1, 2, 4 or 8 bytes.
   bool is_signed = false;
   bool big_endian = false;
-  int64_t column_height = 1;  // The number of rows, for a matrix that is stored by columns.
+  int64_t column_height = 1;      // The number of rows, for a matrix that is stored by columns.
+  std::optional<DataFile> index;  // Megatron's. Workers do not need it.
 };
 
 // The files that hold the tokens of `paths`. A Megatron pair may be named by either file, by both,
@@ -25,8 +28,10 @@ struct TokenEncoding {
 std::vector<std::filesystem::path> token_files(const std::vector<std::string>& paths);
 
 // None for a file that is not named or headed as one of the binary formats. A malformed one is a
-// ValueError.
-std::optional<TokenEncoding> binary_encoding(const std::filesystem::path& path,
-                                             std::string_view bytes);
+// ValueError. Of a Megatron index, this reads only the two ends.
+std::optional<TokenEncoding> binary_encoding(const OpenFile& file);
+
+// Reads all of a Megatron index. A sequence that does not follow the one before is a ValueError.
+void validate_index(const DataFile& index, const DataPoll& poll);
 
 }  // namespace shardwright::internal

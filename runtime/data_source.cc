@@ -57,7 +57,7 @@ CheckedData check(const Planned& planned, const data::Tokens& tokens, const Poll
     check_elements(graph, "positions", last, "a sequence's positions");
     check_ids(planned, "positions", last, "a sequence's positions");
   }
-  return {options, options.batch, TokenData(options).validate(poll)};
+  return check_tokens(std::move(options), poll);
 }
 
 // Calls `take` with the file's rows, a stretch at a time, and the number of their first element.
@@ -71,28 +71,51 @@ void for_each_stretch(const NpyFile& file, const std::function<void(const Array&
   for (int64_t row = 0; row < rows; row += stretch) {
     if (!box.empty()) box[0] = {row, std::min(rows, row + stretch)};
     take(file.read(box), row * row_size);
-    file.release();
   }
 }
 
-// Checks a file's elements as it would a feed's, and folds them into a hash.
-uint64_t check_contents(const Planned& planned, const ArrayInput& input, const NpyFile& file,
-                        uint64_t hash, const Poll& poll) {
-  const TensorType& type = file.type();
-  const std::string what = fmt::format("the file \"{}\"", input.path.string());
-  const std::string type_text = describe(type);
-  hash = XXH3_64bits_withSeed(type_text.data(), type_text.size(), hash);
-  if (is_float(type.dtype)) {
-    check_elements(*planned.graph, input.name, Array(type.dtype, {}), what);
-    return hash;
+// Gives what `hash_values` does. Each stretch of integers is shown to `check`, if there is one.
+std::pair<uint64_t, uint64_t> hash_arrays(
+    const ArrayOptions& options, const Poll& poll,
+    const std::function<void(const ArrayInput&, const Array&, int64_t first)>& check = {}) {
+  uint64_t hash = 0;
+  uint64_t float_hash = 0;
+  for (const ArrayInput& input : options.inputs) {
+    const InputFile opened(input);
+    const std::string type_text = describe(opened.file().type());
+    hash = XXH3_64bits_withSeed(type_text.data(), type_text.size(), hash);
+    const bool has_floats = is_float(opened.file().type().dtype);
+    uint64_t& own = has_floats ? float_hash : hash;
+    for_each_stretch(opened.file(), [&](const Array& part, int64_t first) {
+      if (poll) poll();
+      if (check && !has_floats) check(input, part, first);
+      own = XXH3_64bits_withSeed(part.bytes().data(), part.bytes().size(), own);
+    });
   }
-  for_each_stretch(file, [&](const Array& part, int64_t first) {
-    if (poll) poll();
-    check_elements(*planned.graph, input.name, part, what, first);
-    check_ids(planned, input.name, part, what, first);
-    hash = XXH3_64bits_withSeed(part.bytes().data(), part.bytes().size(), hash);
-  });
-  return hash;
+  return {hash, float_hash};
+}
+
+std::string describe_file(const ArrayInput& input) {
+  return fmt::format("the file \"{}\"", input.path.string());
+}
+
+// What readers must check in a file of type `stored`, as `check_elements` and `check_ids` would.
+std::vector<IntegerLimit> limits_of(const Planned& planned, const ArrayInput& input, DType stored) {
+  const Ir& graph = *planned.graph;
+  std::vector<IntegerLimit> limits;
+  if (is_float(stored)) {
+    check_elements(graph, input.name, Array(stored, {}), describe_file(input));
+    return limits;
+  }
+  const DType dtype = graph.type(graph.sources.at(input.name)).dtype;
+  if (!is_float(dtype) && dtype != stored)
+    limits.push_back({describe_source(graph, input.name), lowest_of(dtype), highest_of(dtype)});
+  for (const IdRange& range : planned.id_ranges) {
+    if (range.input != input.name) continue;
+    const auto highest = static_cast<uint64_t>(std::max<int64_t>(range.count - 1, 0));
+    limits.push_back({range.reader, range.lowest, highest, range.ignored});
+  }
+  return limits;
 }
 
 InputFile open_input(const Ir& graph, const ArrayInput& input) {
@@ -133,10 +156,24 @@ CheckedData check(const Planned& planned, const data::ArrayFiles& arrays, const 
           options.inputs[*first].path.string(), other.samples()));
     }
   }
-  uint64_t hash = 0;
-  for (size_t i = 0; i < files.size(); ++i)
-    hash = check_contents(planned, options.inputs[i], files[i].file(), hash, poll);
-  return {options, first ? files[*first].batch() : 0, hash};
+  std::vector<DataFile*> found;
+  for (size_t i = 0; i < files.size(); ++i) {
+    ArrayInput& input = options.inputs[i];
+    input.limits = limits_of(planned, input, files[i].file().type().dtype);
+    found.push_back(&input.file.emplace(files[i].file().file()));
+  }
+  const bool is_small = hash_data_files(found, poll);
+  CheckedData data{.source = options,
+                   .batch = first ? files[*first].batch() : 0,
+                   .samples_per_epoch = first ? files[*first].samples() : 0,
+                   .is_small = is_small};
+  if (!is_small) return data;
+  std::tie(data.hash, data.float_hash) =
+      hash_arrays(options, poll, [&](const ArrayInput& input, const Array& part, int64_t at) {
+        check_elements(graph, input.name, part, describe_file(input), at);
+        check_ids(planned, input.name, part, describe_file(input), at);
+      });
+  return data;
 }
 
 template <typename Data, typename Options>
@@ -147,8 +184,31 @@ StepReaders readers_of(const Options& options) {
 
 }  // namespace
 
+CheckedData check_tokens(DataOptions options, const Poll& poll) {
+  Corpus corpus = open_corpus(options, poll);
+  const bool is_small = hash_data_files(files_in(corpus), poll);
+  options.corpus = std::make_shared<const Corpus>(std::move(corpus));
+  const TokenData data(options);
+  return {.source = options,
+          .batch = options.batch,
+          .hash = is_small ? data.validate(poll) : 0,
+          .samples_per_epoch = data.samples_per_epoch(),
+          .is_small = is_small};
+}
+
 CheckedData check_dataset(const Planned& planned, const data::Dataset& dataset, const Poll& poll) {
   return std::visit([&](const auto& each) { return check(planned, each, poll); }, dataset);
+}
+
+std::string describe_samples(const DataSource& source, int64_t step) {
+  try {
+    const auto* tokens = std::get_if<DataOptions>(&source);
+    return tokens != nullptr ? TokenData(*tokens).describe_samples(step)
+                             : ArrayData(std::get<ArrayOptions>(source)).describe_samples(step);
+  } catch (const ValueError& error) {
+    // This is part of another error's message, which must not be lost.
+    return fmt::format("samples that cannot be named, as {}", error.what());
+  }
 }
 
 int64_t batch_dim_of(const Ir& graph, const std::string& name) {
@@ -171,18 +231,10 @@ std::pair<int64_t, int64_t> batch_and_seq(const Ir& graph) {
   return {batch, seq};
 }
 
-uint64_t hash_floats(const DataSource& source) {
-  const auto* arrays = std::get_if<ArrayOptions>(&source);
-  if (arrays == nullptr) return 0;
-  uint64_t hash = 0;
-  for (const ArrayInput& input : arrays->inputs) {
-    const InputFile opened(input);
-    if (!is_float(opened.file().type().dtype)) continue;
-    for_each_stretch(opened.file(), [&](const Array& part, int64_t /*first*/) {
-      hash = XXH3_64bits_withSeed(part.bytes().data(), part.bytes().size(), hash);
-    });
-  }
-  return hash;
+std::pair<uint64_t, uint64_t> hash_values(const DataSource& source, const Poll& poll) {
+  if (const auto* tokens = std::get_if<DataOptions>(&source))
+    return {TokenData(*tokens).validate(poll), 0};
+  return hash_arrays(std::get<ArrayOptions>(source), poll);
 }
 
 StepReaders open_data(const DataSource& source) {

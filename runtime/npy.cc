@@ -49,8 +49,12 @@ std::optional<DType> dtype_of_text(std::string_view text) {
 
 }  // namespace
 
-NpyHeader read_npy_header(const fs::path& path, std::string_view bytes) {
+NpyHeader read_npy_header(const OpenFile& file) {
   constexpr size_t kTypeTextShown = 16;
+  constexpr int64_t kUsualBytes = 128;
+  constexpr int64_t kMostBytes = 1 << 20;
+  const fs::path path = file.path();
+  std::string bytes = file.read(0, kUsualBytes);
   if (!bytes.starts_with(kNpyMagic))
     refuse_file(path, "is not a NumPy array file, as numpy.save writes");
   if (bytes.size() < 12) refuse_file(path, "ends within its header");
@@ -60,8 +64,10 @@ NpyHeader read_npy_header(const fs::path& path, std::string_view bytes) {
   const int64_t start = version == 1 ? 10 : 12;
   const int64_t length =
       version == 1 ? number_at<uint16_t>(bytes, 8) : number_at<uint32_t>(bytes, 8);
-  if (start + length > std::ssize(bytes)) refuse_file(path, "ends within its header");
-  const std::string_view header = bytes.substr(start, length);
+  if (start + length > file.size()) refuse_file(path, "ends within its header");
+  if (start + length > std::ssize(bytes))
+    bytes = file.read(0, std::min(start + length, kMostBytes));
+  const std::string_view header = std::string_view(bytes).substr(start, length);
 
   std::string_view type = field(path, header, "descr").substr(1);
   type = type.substr(0, std::min(type.find_first_of("'\""), kTypeTextShown));
@@ -73,32 +79,58 @@ NpyHeader read_npy_header(const fs::path& path, std::string_view bytes) {
           .offset = start + length};
 }
 
-NpyFile::NpyFile(const fs::path& path)
-    : file_(path), header_(read_npy_header(path, file_.bytes())) {
+void read_box(const OpenFile& file, const StoredTensor& tensor, const Box& box, std::byte* to,
+              const Shape& strides) {
+  // Reading this much in vain costs less than another system call.
+  constexpr int64_t kSpareBytes = 8192;
+  const Shape shape = shape_of(box);
+  const int64_t wanted = element_count(shape) * tensor.width;
+  if (wanted == 0) return;
+  int64_t first = tensor.offset;
+  int64_t extent = tensor.width;
+  bool is_laid_out_alike = true;
+  std::optional<size_t> outermost;
+  for (size_t d = 0; d < box.size(); ++d) {
+    first += box[d].begin * tensor.strides[d] * tensor.width;
+    if (shape[d] == 1) continue;
+    extent += (shape[d] - 1) * tensor.strides[d] * tensor.width;
+    is_laid_out_alike = is_laid_out_alike && strides[d] == tensor.strides[d];
+    if (!outermost || tensor.strides[d] > tensor.strides[*outermost]) outermost = d;
+  }
+  if (!outermost || (is_laid_out_alike && extent == wanted))
+    return file.read(first, std::span(to, wanted));
+  if (extent <= 4 * wanted + kSpareBytes) {
+    std::vector<std::byte> bytes(extent);
+    file.read(first, bytes);
+    return copy_strided(shape, tensor.width, bytes.data(), tensor.strides, to, strides);
+  }
+  const size_t d = *outermost;
+  const int64_t half = shape[d] / 2;
+  Box part = box;
+  part[d].end = box[d].begin + half;
+  read_box(file, tensor, part, to, strides);
+  part[d] = {part[d].end, box[d].end};
+  read_box(file, tensor, part, to + half * strides[d] * tensor.width, strides);
+}
+
+NpyFile::NpyFile(DataFile file)
+    : file_(std::move(file)), header_(read_npy_header(OpenFile(file_))) {
+  const std::string& path = file_.path;
   if (!header_.dtype) {
     refuse_file(path, fmt::format("has elements of type '{}', and a tensor's are bools, integers "
                                   "or floats of at most 64 bits",
                                   header_.type_text));
   }
   type_ = {*header_.dtype, header_.shape};
-  if (const int64_t room = std::ssize(file_.bytes()) - header_.offset; room != type_.bytes()) {
+  if (const int64_t room = file_.size - header_.offset; room != type_.bytes()) {
     refuse_file(path, fmt::format("has {} bytes of elements, but its header says {}, which takes "
                                   "{}: it is truncated or damaged",
                                   room, describe(type_), type_.bytes()));
   }
   Shape shape = type_.shape;
   if (header_.by_columns) std::ranges::reverse(shape);
-  strides_ = dense_strides(shape);
-  if (header_.by_columns) std::ranges::reverse(strides_);
-}
-
-void NpyFile::read(const Box& box, std::byte* to, const Shape& strides) const {
-  const int64_t width = size_of(type_.dtype);
-  int64_t first = header_.offset;
-  for (size_t d = 0; d < box.size(); ++d) first += box[d].begin * strides_[d] * width;
-  copy_strided(shape_of(box), width,
-               reinterpret_cast<const std::byte*>(file_.bytes().data()) + first, strides_, to,
-               strides);
+  stored_ = {header_.offset, size_of(type_.dtype), dense_strides(shape)};
+  if (header_.by_columns) std::ranges::reverse(stored_.strides);
 }
 
 void NpyFile::decode(Array& array) const {
@@ -112,7 +144,7 @@ void NpyFile::decode(Array& array) const {
 
 Array NpyFile::read(const Box& box) const {
   Array array(type_.dtype, shape_of(box));
-  read(box, array.bytes().data(), dense_strides(array.shape()));
+  read(OpenFile(file_), box, array.bytes().data(), dense_strides(array.shape()));
   decode(array);
   return array;
 }

@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "core/array.h"
-#include "core/files.h"
+#include "runtime/data_stamp.h"
 
 namespace shardwright::internal {
 
@@ -23,30 +23,41 @@ struct NpyHeader {
 };
 
 // A header that is missing, damaged or cut short is a ValueError that names the file.
-NpyHeader read_npy_header(const std::filesystem::path& path, std::string_view bytes);
+NpyHeader read_npy_header(const OpenFile& file);
 
-// A file in either byte order and either order of dimensions, read in place.
+// Where a file keeps the elements of a tensor.
+struct StoredTensor {
+  int64_t offset = 0;
+  int64_t width = 0;  // Of an element, in bytes.
+  Shape strides;      // They count elements.
+};
+
+// Copies a box to `to`, at strides that count elements. It reads little more than the box holds.
+void read_box(const OpenFile& file, const StoredTensor& tensor, const Box& box, std::byte* to,
+              const Shape& strides);
+
+// A file in either byte order and either order of dimensions. It holds nothing open.
 class NpyFile {
  public:
-  // A file that is missing, malformed, truncated or of an unknown type is a ValueError.
-  explicit NpyFile(const std::filesystem::path& path);
+  // A file that is malformed, truncated or of an unknown type is a ValueError.
+  explicit NpyFile(DataFile file);
 
+  const DataFile& file() const { return file_; }
   const TensorType& type() const { return type_; }
 
   // Copies a box to `to`, at strides that count elements.
-  void read(const Box& box, std::byte* to, const Shape& strides) const;
+  void read(const OpenFile& opened, const Box& box, std::byte* to, const Shape& strides) const {
+    read_box(opened, stored_, box, to, strides);
+  }
   // Makes an array sound once `read` has filled it.
   void decode(Array& array) const;
   Array read(const Box& box) const;
 
-  // Takes the file out of this process's resident memory.
-  void release() const { file_.release(file_.bytes()); }
-
  private:
-  MappedFile file_;
+  DataFile file_;
   NpyHeader header_;
   TensorType type_;
-  Shape strides_;
+  StoredTensor stored_;
 };
 
 }  // namespace shardwright::internal

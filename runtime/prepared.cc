@@ -1,12 +1,12 @@
 #include "runtime/prepared.h"
 
 #include <fmt/format.h>
-#include <xxhash.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "runtime/npy.h"
+#include "runtime/running_hash.h"
 
 namespace shardwright::internal {
 namespace {
@@ -14,7 +14,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kVersion = 1;
-constexpr size_t kMostManifestBytes = 1 << 16;
+constexpr int64_t kMostManifestBytes = 1 << 16;
+constexpr int64_t kBlockDocuments = 512;
 constexpr const char* kManifest = "prepared.json";
 constexpr const char* kTokens = "tokens.npy";
 constexpr const char* kDocuments = "documents.npy";
@@ -33,10 +34,10 @@ std::optional<fs::path> prepared_tokens(const fs::path& path) {
 
 Prepared::Prepared(fs::path folder) : folder_(std::move(folder)) {
   const fs::path path = folder_ / kManifest;
-  const MappedFile file(path);
-  if (file.bytes().size() > kMostManifestBytes) refuse_file(path, "is past the limit of 64 KiB");
+  const DataFile file = find_data_file(path);
+  if (file.size > kMostManifestBytes) refuse_file(path, "is past the limit of 64 KiB");
   try {
-    const nlohmann::json manifest = nlohmann::json::parse(file.bytes());
+    const nlohmann::json manifest = nlohmann::json::parse(OpenFile(file).read(0, file.size));
     if (const int64_t version = manifest.at("version"); version < 1 || version > kVersion) {
       refuse_file(path,
                   fmt::format("has format version {}, and this Shardwright reads versions up to {}",
@@ -45,59 +46,86 @@ Prepared::Prepared(fs::path folder) : folder_(std::move(folder)) {
     const nlohmann::json& tokenizer = manifest.at("tokenizer");
     tokenizer_ = {tokenizer.at("name"), tokenizer.at("size"), tokenizer.at("hash")};
     tokens_ = manifest.at("tokens");
-    open(kTokens, manifest.at("dtype").get<std::string>(), tokens_);
-    starts_ = open(kDocuments, "<i8", manifest.at("documents"));
-    if (manifest.at("chat")) trained_ = open(kTrained, "|b1", tokens_);
+    token_type_ = manifest.at("dtype");
+    documents_ = manifest.at("documents");
+    is_chat_ = manifest.at("chat");
   } catch (const nlohmann::json::exception& error) {
     refuse_file(path, fmt::format("is damaged: {:.200}", error.what()));
   }
 }
 
-Prepared::Column Prepared::open(const char* name, std::string_view type, int64_t count) const {
-  const fs::path path = folder_ / name;
-  const MappedFile file(path);
-  const NpyHeader header = read_npy_header(path, file.bytes());
-  const std::string_view bytes = file.bytes().substr(header.offset);
+void Prepared::check_tokens() const { find(kTokens, token_type_, tokens_); }
+
+PreparedColumn Prepared::find_documents() const { return find(kDocuments, "<i8", documents_); }
+
+std::optional<PreparedColumn> Prepared::find_trained() const {
+  return is_chat_ ? std::optional(find(kTrained, "|b1", tokens_)) : std::nullopt;
+}
+
+PreparedColumn Prepared::find(const char* name, std::string_view type, int64_t count) const {
+  const DataFile file = find_data_file(folder_ / name);
+  const NpyHeader header = read_npy_header(OpenFile(file));
   if (count < 1 || header.type_text != type || header.shape != Shape{count} || !header.dtype ||
-      std::ssize(bytes) / size_of(*header.dtype) != count) {
-    refuse_file(path, fmt::format("is truncated or damaged: {} says {} elements of type '{:.8}'",
-                                  kManifest, count, type));
+      (file.size - header.offset) / size_of(*header.dtype) != count) {
+    refuse_file(file.path,
+                fmt::format("is truncated or damaged: {} says {} elements of type '{:.8}'",
+                            kManifest, count, type));
   }
-  return {file, bytes};
+  return {file, header.offset, count};
 }
 
-int64_t Prepared::start_of(int64_t document) const {
-  return document == documents() ? tokens_ : number_at<int64_t>(starts_.bytes, document * 8);
+DocumentIndex::DocumentIndex(const PreparedColumn& starts, int64_t tokens)
+    : column_(starts), file_(starts.file), tokens_(tokens) {}
+
+int64_t DocumentIndex::blocks() const { return (column_.count - 1) / kBlockDocuments + 1; }
+
+int64_t DocumentIndex::start_of(int64_t block) const {
+  return number_at<int64_t>(file_.read(column_.offset + block * kBlockDocuments * 8, 8), 0);
 }
 
-// The result holds `position` even if the file is damaged.
-Document Prepared::document_at(int64_t position) const {
-  int64_t low = 0;
-  for (int64_t high = documents(); high - low > 1;) {
-    const int64_t middle = (low + high) / 2;
-    (start_of(middle) <= position ? low : high) = middle;
+void DocumentIndex::load(int64_t block) {
+  const int64_t first = block * kBlockDocuments;
+  block_ = -1;
+  starts_.resize(std::min(kBlockDocuments + 1, column_.count - first));
+  file_.read(column_.offset + first * 8, std::as_writable_bytes(std::span(starts_)));
+  if (block == blocks() - 1) starts_.push_back(tokens_);
+  for (int64_t i = 0; i + 1 < std::ssize(starts_); ++i) {
+    if ((first + i == 0 ? starts_[i] != 0 : starts_[i] <= 0) || starts_[i] >= starts_[i + 1] ||
+        starts_[i + 1] > tokens_)
+      refuse_file(file_.path(), fmt::format("is damaged at document {}", first + i));
   }
-  Document found{std::clamp<int64_t>(start_of(low), 0, position),
-                 std::clamp(start_of(low + 1), position + 1, tokens_)};
-  if (trained_) found.trained = trained_->bytes.substr(found.begin, found.end - found.begin);
-  return found;
+  block_ = block;
 }
 
-uint64_t Prepared::validate() const {
-  for (int64_t document = 0; document < documents(); ++document) {
-    if (start_of(0) != 0 || start_of(document) >= start_of(document + 1))
-      refuse_file(folder_ / kDocuments, fmt::format("is damaged at document {}", document));
+Range DocumentIndex::document_at(int64_t position) {
+  const auto is_loaded = [&] {
+    return block_ >= 0 && starts_.front() <= position && position < starts_.back();
+  };
+  // A walk through the corpus needs the next block, and no search.
+  if (block_ >= 0 && position >= starts_.back() &&
+      position - starts_.back() < starts_.back() - starts_.front())
+    load(block_ + 1);
+  if (!is_loaded()) {
+    // The block that this finds holds `position` even if other blocks are damaged.
+    int64_t low = 0;
+    for (int64_t high = blocks(); high - low > 1;) {
+      const int64_t middle = (low + high) / 2;
+      (start_of(middle) <= position ? low : high) = middle;
+    }
+    load(low);
   }
-  uint64_t hash = XXH3_64bits(starts_.bytes.data(), starts_.bytes.size());
-  if (trained_) hash = XXH3_64bits_withSeed(trained_->bytes.data(), trained_->bytes.size(), hash);
-  release();
-  return hash;
+  const auto end = std::ranges::upper_bound(starts_, position);
+  return {*(end - 1), *end};
 }
 
-void Prepared::release() const {
-  for (const Column& column : {starts_, trained_.value_or(Column())}) {
-    if (column.file) column.file->release(column.bytes);
+uint64_t DocumentIndex::validate(const DataPoll& poll) {
+  RunningHash hash;
+  for (int64_t block = 0; block < blocks(); ++block) {
+    if (poll) poll();
+    load(block);
+    hash.add(as_text(std::as_bytes(std::span(starts_).first(starts_.size() - 1))));
   }
+  return hash.value();
 }
 
 }  // namespace shardwright::internal
