@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <spawn.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -64,6 +65,15 @@ FileHandle open_file(const fs::path& path, int flags, mode_t mode) {
   FileHandle file(open(path.c_str(), flags | O_CLOEXEC, mode));
   if (file.number() < 0) throw_errno("cannot open " + path.string());
   return file;
+}
+
+void raise_open_file_limit() {
+  // A container's hard limit may be a billion, and some programs close every number up to theirs.
+  constexpr rlim_t kEnough = 1 << 20;
+  rlimit limit = {};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = std::max(limit.rlim_cur, std::min(limit.rlim_max, kEnough));
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 std::array<FileHandle, 2> make_socket_pair() {

@@ -21,6 +21,10 @@ namespace shardwright::internal {
 // As `open`, but children do not inherit it, and a failure is an Error.
 FileHandle open_file(const std::filesystem::path& path, int flags, mode_t mode = 0666);
 
+// Raises the soft limit on open files towards the hard one, for this process and its later
+// children.
+void raise_open_file_limit();
+
 // Two connected sockets that keep the bounds of messages.
 std::array<FileHandle, 2> make_socket_pair();
 

@@ -41,7 +41,8 @@ struct RunSettings {
   std::string address = {};
   int port = 0;  // 0 for any that is free, here and for Prometheus.
   std::optional<int> metrics_port = std::nullopt;
-  bool tls = false;
+  // By default, TLS is on unless the coordinator listens on loopback.
+  std::optional<bool> tls = std::nullopt;
 
   // In seconds: for a rank to answer or the job to make progress, and for the workers to start.
   std::optional<double> hang_timeout = std::nullopt;

@@ -6,6 +6,7 @@
 #include "core/library.h"
 #include "launcher/command/flags.h"
 #include "launcher/command/python.h"
+#include "launcher/process.h"
 
 namespace shardwright::internal {
 namespace {
@@ -13,7 +14,7 @@ namespace {
 int dispatch(const Flags& flags) {
   const std::string& command = flags.command;
   const std::filesystem::path& out = flags.run.settings.out;
-  for (const std::string& plugin : flags.plugins) load_plugin(plugin);
+  for (const std::string& plugin : flags.job.plugins) load_plugin(plugin);
   if (command == "libraries") return libraries_command(flags.json);
   if (command == "train") return train_command(flags.job, flags.run);
   if (command == "plan") return plan_command(flags.job, flags.plan, flags.json);
@@ -83,5 +84,6 @@ int run_and_complain(const std::function<int()>& command) {
 
 int main(int argc, char** argv) {
   namespace internal = shardwright::internal;
+  internal::raise_open_file_limit();
   return internal::run_and_complain([&] { return internal::run(argc, argv); });
 }

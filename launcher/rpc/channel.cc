@@ -1,14 +1,31 @@
 #include "launcher/rpc/channel.h"
 
+#include <grpc/grpc.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/security/credentials.h>
+#include <unistd.h>
 
+#include <atomic>
+
+#include "core/error.h"
 #include "launcher/rpc/tls.h"
 #include "launcher/rpc/wire.h"
 
 namespace shardwright::internal {
 
+void claim_grpc() {
+  static std::atomic<pid_t> user = 0;
+  if (user != 0 && user != getpid() && grpc_is_initialized() != 0) {
+    throw Error(
+        "this process cannot launch a job, since it was forked from one that had launched its own, "
+        "and gRPC does not survive a fork. Fork before the first launch, or start the process "
+        "afresh, as multiprocessing's \"spawn\" method does.");
+  }
+  user = getpid();
+}
+
 std::shared_ptr<grpc::Channel> open_channel(const Endpoint& endpoint, Seconds patience) {
+  claim_grpc();
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   // Or a new channel would take over an earlier one's failure, and its wait before the next try.

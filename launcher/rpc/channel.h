@@ -8,6 +8,10 @@
 
 namespace shardwright::internal {
 
+// Comes before any other use of gRPC. It is an Error in a child that was forked while its parent
+// used gRPC, whose threads the child lacks, so that every call would wait for ever.
+void claim_grpc();
+
 // With a `patience`, calls end once the server has answered no ping for about that long.
 std::shared_ptr<grpc::Channel> open_channel(const Endpoint& endpoint, Seconds patience = {});
 

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "core/files.h"
+#include "launcher/process.h"
 #include "launcher/rpc/server.h"
 #include "launcher/rpc/tls.h"
 #include "launcher/rpc/wire.h"
@@ -26,6 +27,7 @@ constexpr size_t kLongestStatusText = 2000;
 class Hub::Service final : public rpc::Coordinator::Service {
  public:
   explicit Service(HubOptions options) : options_(std::move(options)), tasks_(options_.tasks) {
+    raise_open_file_limit();  // Each worker takes a socket.
     endpoint_.address = fmt::format("{}:{}", options_.host, options_.port);
     endpoint_.token = options_.token.empty() ? random_name() + random_name() : options_.token;
     if (options_.tls) add_certificate(endpoint_);
@@ -106,10 +108,12 @@ class Hub::Service final : public rpc::Coordinator::Service {
       return {grpc::UNAVAILABLE, "the job already has a task of this number"};
     while (stream->Read(&report)) {
       if (report.has_signal()) signalled(report.signal(), name);
+      if (report.has_roll_call()) tasks_.answer(task, report.roll_call());
       if (const auto crew = crew_of(report.loss().attempt()); crew && report.has_loss())
         crew->lose_process(report.loss().account());
     }
-    if (tasks_.leave(task)) lose_task(name);
+    if (const Tasks::Departure gone = tasks_.leave(task); !gone.was_dismissed)
+      lose_task(name, gone.attempt);
     return grpc::Status::OK;
   }
 
@@ -160,7 +164,12 @@ class Hub::Service final : public rpc::Coordinator::Service {
     if (crew_) crew_->fail(why);
   }
 
-  void lose_task(const std::string& name) {
+  void lose_task(const std::string& name, int attempt) {
+    if (options_.is_elastic) {
+      if (const auto crew = crew_of(attempt))
+        crew->lose_process(name + " has died or cannot be reached");
+      return;
+    }
     const std::string why = name +
                             " has died or cannot be reached, and only its scheduler can "
                             "start it again";

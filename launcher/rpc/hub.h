@@ -31,6 +31,7 @@ struct HubOptions {
   bool tls = false;
   Seconds patience = {};  // For a client that answers no ping; 0 for no limit.
   int tasks = 0;
+  bool is_elastic = false;  // The loss of a task ends only its attempt, and not the job.
   std::string launch;
   HubHooks hooks;
 };

@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "core/error.h"
+#include "launcher/rpc/channel.h"
 #include "launcher/rpc/wire.h"
 
 namespace shardwright::internal {
@@ -147,6 +148,7 @@ struct Server::State {
 Server::Server(const Endpoint& endpoint, grpc::Service& service, const std::string& service_name,
                Seconds patience)
     : state_(std::make_unique<State>(endpoint.token, service_name)) {
+  claim_grpc();
   grpc::ServerBuilder builder;
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0)
       .AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0)

@@ -1,5 +1,7 @@
 #include "launcher/rpc/tasks.h"
 
+#include <algorithm>
+
 #include "proto/worker.pb.h"
 
 namespace shardwright::internal {
@@ -17,10 +19,10 @@ rpc::TaskCommand exit_command(int status) {
 
 std::vector<int> Tasks::wait_for_all(Seconds limit) {
   std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, limit, [&] { return joined_ == count(); });
+  changed_.wait_for(lock, limit, [&] { return connected_ == count(); });
   std::vector<int> missing;
   for (int task = 0; task < count(); ++task) {
-    if (!links_[task].joined) missing.push_back(task);
+    if (!links_[task].line) missing.push_back(task);
   }
   return missing;
 }
@@ -33,47 +35,102 @@ void Tasks::broadcast(const rpc::TaskCommand& command) {
   }
 }
 
+void Tasks::call_roll() {
+  const std::lock_guard lock(mutex_);
+  rpc::TaskCommand command;
+  command.set_roll_call(++roll_call_);
+  for (const Link& link : links_) {
+    if (link.line) link.line->write(command, {});
+  }
+}
+
+bool Tasks::wait_for_answers(Seconds limit) {
+  std::unique_lock lock(mutex_);
+  const auto is_settled = [&](const Link& link) { return !link.line || is_present(link); };
+  return changed_.wait_for(lock, limit, [&] { return std::ranges::all_of(links_, is_settled); });
+}
+
+std::vector<int> Tasks::present() {
+  const std::lock_guard lock(mutex_);
+  std::vector<int> tasks;
+  for (int task = 0; task < count(); ++task) {
+    if (is_present(links_[task])) tasks.push_back(task);
+  }
+  return tasks;
+}
+
+bool Tasks::begin(rpc::TaskCommand command) {
+  const std::lock_guard lock(mutex_);
+  rpc::TaskCommand::Begin& begin = *command.mutable_begin();
+  const int needed = (begin.ranks() + begin.ranks_per_task() - 1) / begin.ranks_per_task();
+  if (std::ranges::count_if(links_, [&](const Link& link) { return is_present(link); }) < needed)
+    return false;
+  attempt_ = begin.attempt();
+  working_ = needed;
+  for (Link& link : links_) {
+    if (!link.line || !is_present(link) || begin.first_rank() >= begin.ranks()) continue;
+    link.attempt = begin.attempt();
+    link.line->write(command, {});
+    begin.set_first_rank(begin.first_rank() + begin.ranks_per_task());
+  }
+  return true;
+}
+
+bool Tasks::has_lost_one() {
+  const std::lock_guard lock(mutex_);
+  const auto remains = [&](const Link& link) {
+    return is_present(link) && link.attempt == attempt_;
+  };
+  return std::ranges::count_if(links_, remains) < working_;
+}
+
 void Tasks::dismiss(int exit_status) {
   std::unique_lock lock(mutex_);
   exit_status_ = exit_status;
   for (const Link& link : links_) {
     if (link.line) link.line->write(exit_command(exit_status), {});
   }
-  changed_.wait_for(lock, 3s, [&] { return left_ == joined_; });
+  changed_.wait_for(lock, 3s, [&] { return connected_ == 0; });
 }
 
 bool Tasks::join(int task, Line<rpc::TaskCommand> line) {
   const std::lock_guard lock(mutex_);
-  if (task < 0 || task >= count() || links_[task].joined) return false;
+  if (task < 0 || task >= count() || links_[task].line) return false;
   rpc::TaskCommand welcome;
   welcome.mutable_welcome();
   line.write(welcome, {});
   if (exit_status_) line.write(exit_command(*exit_status_), {});
-  links_[task] = {true, std::move(line)};
-  ++joined_;
+  links_[task] = {.line = std::move(line), .answered = roll_call_};
+  ++connected_;
   changed_.notify_all();
   return true;
 }
 
-bool Tasks::leave(int task) {
+void Tasks::answer(int task, int roll_call) {
+  const std::lock_guard lock(mutex_);
+  links_[task].answered = roll_call;
+  changed_.notify_all();
+}
+
+Tasks::Departure Tasks::leave(int task) {
   const std::lock_guard lock(mutex_);
   links_[task].line.reset();
-  ++left_;
+  --connected_;
   changed_.notify_all();
-  return !exit_status_;
+  return {exit_status_.has_value(), links_[task].attempt};
 }
 
 std::optional<std::string> Tasks::gather(int attempt, int round, const std::string& data,
                                          const std::function<bool()>& cancelled) {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Round> ours =
-      rounds_.try_emplace({attempt, round}, std::make_shared<Round>()).first->second;
+      rounds_.try_emplace({attempt, round}, std::make_shared<Round>(Round{working_})).first->second;
   ours->data += data;
-  if (++ours->given == count()) {
+  if (--ours->missing == 0) {
     rounds_.erase(rounds_.begin(), rounds_.upper_bound({attempt, round}));
     changed_.notify_all();
   }
-  while (!changed_.wait_for(lock, 200ms, [&] { return ours->given == count(); })) {
+  while (!changed_.wait_for(lock, 200ms, [&] { return ours->missing == 0; })) {
     if (cancelled()) return std::nullopt;
   }
   lock.unlock();

@@ -26,34 +26,54 @@ class Tasks {
   // Those that have not joined, after waiting up to `limit` for all to.
   std::vector<int> wait_for_all(Seconds limit);
   void broadcast(const rpc::TaskCommand& command);
+  // Asks every task whether it is there. `wait_for_answers` is true once each has answered or gone.
+  void call_roll();
+  bool wait_for_answers(Seconds limit);
+  // Those that are connected and have answered the last roll call, if there has been one.
+  std::vector<int> present();
+  // Deals the ranks of a Begin command to the first of those. False if they are too few.
+  bool begin(rpc::TaskCommand command);
+  // Whether a task of the newest attempt is no longer present, or has been replaced.
+  bool has_lost_one();
   // Tells them, and any that come later, to exit so, and gives them a moment to.
   void dismiss(int exit_status);
 
   // For the thread that serves a task's stream. False if another has its number.
   bool join(int task, Line<rpc::TaskCommand> line);
-  // False if it had been dismissed.
-  bool leave(int task);
+  void answer(int task, int roll_call);
+  struct Departure {
+    bool was_dismissed = false;
+    int attempt = -1;  // The last in which it had workers.
+  };
+  Departure leave(int task);
 
-  // Waits until every task has given its data for that round. Nothing if `cancelled` comes true.
+  // Waits until each task of the attempt has given its data for that round. Nothing if `cancelled`
+  // comes true.
   std::optional<std::string> gather(int attempt, int round, const std::string& data,
                                     const std::function<bool()>& cancelled);
 
  private:
   struct Link {
-    bool joined = false;
     std::optional<Line<rpc::TaskCommand>> line;
+    int answered = 0;
+    int attempt = -1;
   };
 
   struct Round {
-    int given = 0;
+    int missing = 0;
     std::string data;
   };
+
+  bool is_present(const Link& link) const { return link.line && link.answered == roll_call_; }
 
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<Link> links_;
-  int joined_ = 0;
-  int left_ = 0;
+  int connected_ = 0;
+  int roll_call_ = 0;
+  // The newest attempt, and how many tasks it has.
+  int attempt_ = 0;
+  int working_ = 0;
   std::optional<int> exit_status_;
   std::map<std::pair<int, int>, std::shared_ptr<Round>> rounds_;
 };

@@ -124,4 +124,13 @@ std::vector<Host> place_ranks(const std::vector<Host>& hosts, int ranks) {
   return used;
 }
 
+std::vector<Host> with_slots(std::vector<Host> hosts, int ranks) {
+  std::map<std::string, int> shares;
+  for (const Host& host : place_ranks(hosts, ranks)) shares[host.name] = host.slots;
+  for (Host& host : hosts) {
+    if (host.slots == 0) host.slots = std::max(shares[host.name], 1);
+  }
+  return hosts;
+}
+
 }  // namespace shardwright::internal

@@ -25,4 +25,7 @@ int slots_of(const std::vector<Host>& hosts);
 // that give none share what is left evenly. Too few slots are a ValueError.
 std::vector<Host> place_ranks(const std::vector<Host>& hosts, int ranks);
 
+// The same hosts, where each that gives no slots has its share of a job of that many ranks, or one.
+std::vector<Host> with_slots(std::vector<Host> hosts, int ranks);
+
 }  // namespace shardwright::internal

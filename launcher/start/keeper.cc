@@ -44,16 +44,15 @@ class Keeper {
 
   void start() {
     const std::string program = std::filesystem::path(options_.command[0]).filename();
-    if (options_.tasks > 0) serve_pmix();
+    if (options_.mpi_ranks > 0) serve_pmix();
     for (int copy = 0; copy < options_.copies; ++copy) {
       Spawn child{options_.command};
-      if (options_.tasks > 0) child.environment = pmix_environment(copy);
+      const int rank = options_.first_rank + copy;
+      if (options_.mpi_ranks > 0) child.environment = pmix_environment(rank);
       // A killed process leaves its temporary files.
       child.environment["TMPDIR"] = options_.scratch;
       child.environment[kRankVariable] = std::to_string(copy);
-      running_[spawn(child)] = program == "mpirun"
-                                   ? program
-                                   : fmt::format("rank {}", options_.task * options_.copies + copy);
+      running_[spawn(child)] = program == "mpirun" ? program : fmt::format("rank {}", rank);
     }
   }
 
@@ -70,11 +69,17 @@ class Keeper {
 
  private:
   void serve_pmix() const {
-    const auto gather_all = [endpoint = read_job_file(options_.scratch).value().endpoint,
-                             attempt = options_.attempt](int round, const std::string& data) {
-      return gather(endpoint, attempt, round, data);
-    };
-    start_pmix({options_.task, options_.tasks, options_.copies, options_.scratch, gather_all});
+    PmixOptions pmix{.ranks = options_.mpi_ranks,
+                     .ranks_per_task = options_.ranks_per_task,
+                     .task = options_.first_rank / options_.ranks_per_task,
+                     .scratch = options_.scratch};
+    if (pmix.tasks() > 1) {
+      pmix.gather = [endpoint = read_job_file(options_.scratch).value().endpoint,
+                     attempt = options_.attempt](int round, const std::string& data) {
+        return gather(endpoint, attempt, round, data);
+      };
+    }
+    start_pmix(pmix);
   }
 
   const KeeperOptions& options_;

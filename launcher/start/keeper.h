@@ -15,9 +15,11 @@ struct KeeperOptions {
   std::vector<std::string> command;
   int copies = 1;  // Each has its number in kRankVariable.
   std::filesystem::path scratch;
-  // If the copies are MPI ranks among those of `tasks` tasks. `scratch` then has the job's file.
-  int tasks = 0;
-  int task = 0;
+  int first_rank = 0;
+  // The job's ranks if they use MPI, or else 0. They fill its tasks in order, and with several
+  // tasks `scratch` has the job's file.
+  int mpi_ranks = 0;
+  int ranks_per_task = 1;
   int attempt = 0;
 };
 

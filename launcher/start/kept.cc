@@ -23,8 +23,9 @@ Arguments keeper_command(const KeptCommand& command) {
                      "keeper",
                      flag("scratch", keeper.scratch.string()),
                      flag("copies", keeper.copies),
-                     flag("tasks", keeper.tasks),
-                     flag("task", keeper.task),
+                     flag("first-rank", keeper.first_rank),
+                     flag("mpi-ranks", keeper.mpi_ranks),
+                     flag("ranks-per-task", keeper.ranks_per_task),
                      flag("attempt", keeper.attempt),
                      "--"};
   words.insert(words.end(), keeper.command.begin(), keeper.command.end());
@@ -76,7 +77,12 @@ Kept::Kept(const KeptCommand& command, std::function<void(const std::string&)> l
 
   auto sockets = make_socket_pair();
   socket_ = std::move(sockets[0]);
+  std::map<std::string, std::string> environment;
+  // NCCL's bootstrap and its sockets listen on the interface that it picks, and it shuns loopback.
+  if (command.is_whole_job_here && !variable("NCCL_SOCKET_IFNAME"))
+    environment["NCCL_SOCKET_IFNAME"] = "lo";
   keeper_ = spawn({.arguments = keeper_command(command),
+                   .environment = environment,
                    .without = command.without,
                    .input = sockets[1].number(),
                    .output = output.number(),

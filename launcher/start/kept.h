@@ -21,6 +21,7 @@ struct KeptCommand {
   std::filesystem::path log;  // Its output is added to this.
   // Prefixes of the environment variables that it does not get.
   std::vector<std::string> without = {};
+  bool is_whole_job_here = false;  // No worker is on another host.
 };
 
 // The variables by which this process's own launcher would take the command for one of its tasks.

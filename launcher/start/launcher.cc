@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "core/files.h"
+#include "kernels/cache_folder.h"
 #include "launcher/start/mpirun.h"
 #include "proto/worker.pb.h"
 
@@ -61,6 +62,7 @@ TaskOptions task_options(const Site& site, const RunSettings& settings) {
 Launcher::Launcher(Site site, const RunSettings& settings, HubHooks hooks,
                    std::function<void()> poll)
     : site_(std::move(site)),
+      hosts_(site_.hosts),
       settings_(settings),
       poll_(std::move(poll)),
       launch_(site_.task ? site_.task->launch : random_name()),
@@ -69,9 +71,10 @@ Launcher::Launcher(Site site, const RunSettings& settings, HubHooks hooks,
       hub_({.host = host_,
             .port = settings.port,
             .token = given_token(),
-            .tls = settings.tls,
+            .tls = settings.tls.value_or(!is_loopback(host_)),
             .patience = site_.is_local() ? Seconds(0) : hang_timeout(settings) + Seconds(2),
             .tasks = site_.task ? site_.task->count : 0,
+            .is_elastic = settings.min_devices > 0,
             .launch = launch_,
             .hooks = std::move(hooks)}) {}
 
@@ -101,6 +104,7 @@ void Launcher::wait_for_tasks() {
   for (std::vector<int> missing; !(missing = hub_.tasks().wait_for_all(Seconds(0.05))).empty();) {
     poll();
     if (Clock::now() < deadline) continue;
+    if (settings_.min_devices > 0 && missing.front() != 0) return;
     throw Error(fmt::format(
         "of the {} tasks of {}, these did not join within {:g} seconds: {:.200}. Every host must "
         "share --out, and reach this one at {}.",
@@ -121,28 +125,40 @@ Crew& Launcher::start(int ranks, DeviceChoice device, const fs::path& logs, bool
   try {
     crew_->wait_for_workers();
   } catch (const Fault& fault) {
-    if (site_.hosts.empty()) throw;
+    // An elastic job goes on to `usable_devices`, which tries the hosts itself.
+    if (site_.hosts.empty() || settings_.min_devices > 0) throw;
     end_workers();
     throw Fault(examine_failed_start(fault.what(), ranks));
   }
   return *crew_;
 }
 
+void Launcher::begin_in_tasks() {
+  const int ranks = crew_->ranks();
+  const int tasks = hub_.tasks().count();
+  rpc::TaskCommand command;
+  rpc::TaskCommand::Begin& begin = *command.mutable_begin();
+  begin.set_attempt(crew_->options().attempt);
+  begin.set_ranks(ranks);
+  begin.set_ranks_per_task(ranks_per_task_ > 0 ? ranks_per_task_ : (ranks + tasks - 1) / tasks);
+  begin.set_mpi(device_ == DeviceKind::kCpu && ranks > 1);
+  begin.set_hang_seconds(hang_timeout(settings_).count());
+  begin.set_device_by_default(!device_.is_asked_for);
+  begin.set_deterministic(deterministic_);
+  if (hub_.tasks().begin(command)) return;
+  hub_.throw_if_failed();
+  throw Fault(
+      fmt::format("only {} of the {} tasks of {} are there, which is too few for {} workers",
+                  hub_.tasks().present().size(), tasks, site_.task->scheduler, ranks));
+}
+
 void Launcher::begin(const fs::path& logs) {
+  // The workers would warn of a cache that they pass over only in their logs.
+  if (site_.hosts.empty()) cache_folder();
+  if (site_.task) return begin_in_tasks();
+
   const int ranks = crew_->ranks();
   const int attempt = crew_->options().attempt;
-  const bool mpi = device_ == DeviceKind::kCpu && ranks > 1;
-  if (site_.task) {
-    rpc::TaskCommand command;
-    command.mutable_begin()->set_attempt(attempt);
-    command.mutable_begin()->set_ranks(ranks);
-    command.mutable_begin()->set_mpi(mpi);
-    command.mutable_begin()->set_hang_seconds(hang_timeout(settings_).count());
-    command.mutable_begin()->set_device_by_default(!device_.is_asked_for);
-    command.mutable_begin()->set_deterministic(deterministic_);
-    return hub_.tasks().broadcast(command);
-  }
-
   const fs::path& scratch = scratch_.emplace().path();
   if (site_.is_local()) write_job_file(scratch, job_file());
   const WorkerOptions worker{.job = site_.is_local() ? scratch : fs::absolute(settings_.out),
@@ -151,40 +167,83 @@ void Launcher::begin(const fs::path& logs) {
                              .attempt = attempt,
                              .ranks = ranks,
                              .patience = patience(site_, settings_).count(),
-                             .under_mpirun = mpi || !site_.is_local(),
+                             .under_mpirun = !site_.is_local(),
                              .siblings = ranks,
                              .device_by_default = !device_.is_asked_for,
                              .deterministic = deterministic_};
-  Arguments command = !site_.is_local() ? mpirun_on(place_ranks(site_.hosts, ranks), scratch)
-                      : mpi             ? mpirun_here(ranks, scratch)
-                                        : Arguments();
+  if (!site_.is_local()) hosts_in_use_ = place_ranks(hosts_, ranks);
+  Arguments command = site_.is_local() ? Arguments() : mpirun_on(hosts_in_use_, scratch);
   for (std::string& word : worker_command(site_.program, worker))
     command.push_back(std::move(word));
+  KeptCommand kept{site_.program, {command, 1, scratch}, worker.logs / "start.log"};
   // Within an allocation, mpirun reaches other hosts through Slurm, and needs its variables.
-  KeptCommand kept{site_.program,
-                   {command, worker.under_mpirun ? 1 : ranks, scratch},
-                   worker.logs / "start.log",
-                   site_.is_local() ? launcher_variables() : Arguments()};
+  if (site_.is_local()) {
+    kept.without = launcher_variables();
+    kept.is_whole_job_here = true;
+    kept.keeper.copies = kept.keeper.ranks_per_task = ranks;
+    if (device_ == DeviceKind::kCpu && ranks > 1) kept.keeper.mpi_ranks = ranks;
+  }
   kept.without.emplace_back(kTokenVariable);
   kept_.emplace(kept, [crew = crew_](const std::string& what) { crew->lose_process(what); });
 }
 
-std::string Launcher::examine_failed_start(const std::string& why, int ranks) {
-  const std::vector<std::string> problems =
-      probe_hosts(site_, fs::absolute(settings_.out), [this] { poll(); });
-  std::vector<std::string> lines;
+std::vector<Host> Launcher::sound_hosts(const std::vector<Host>& hosts,
+                                        std::vector<std::string>& problems) {
+  const std::vector<std::string> found =
+      probe_hosts({site_.program, hosts}, fs::absolute(settings_.out), [this] { poll(); });
   std::vector<Host> sound;
-  int slots = 0;
-  for (size_t i = 0; i < problems.size(); ++i) {
-    if (problems[i].empty()) {
-      slots += sound.emplace_back(site_.hosts[i]).slots;
+  for (size_t i = 0; i < hosts.size(); ++i) {
+    if (found[i].empty()) {
+      sound.push_back(hosts[i]);
     } else {
-      lines.push_back(fmt::format("the host {} {}", site_.hosts[i].name, problems[i]));
+      problems.push_back(fmt::format("the host {} {}", hosts[i].name, found[i]));
     }
   }
+  return sound;
+}
+
+std::string Launcher::examine_failed_start(const std::string& why, int ranks) {
+  std::vector<std::string> problems;
+  const std::vector<Host> sound = sound_hosts(with_slots(hosts_, ranks), problems);
   // Spare slots take the place of those hosts at the next start.
-  if (slots >= ranks) site_.hosts = sound;
-  return lines.empty() ? why : fmt::to_string(fmt::join(lines, "\n"));
+  if (slots_of(sound) >= ranks) hosts_ = sound;
+  return problems.empty() ? why : fmt::to_string(fmt::join(problems, "\n"));
+}
+
+int Launcher::usable_devices(int wanted) {
+  end_workers();
+  if (site_.task) return usable_in_tasks(wanted);
+  if (site_.is_local()) return wanted;
+  std::vector<std::string> problems;
+  const std::vector<Host> sound = sound_hosts(with_slots(site_.hosts, wanted), problems);
+  for (const std::string& problem : problems) warn(problem);
+  has_lost_host_ = std::ranges::any_of(hosts_in_use_, [&](const Host& host) {
+    return std::ranges::find(sound, host.name, &Host::name) == sound.end();
+  });
+  const int usable = std::min(wanted, slots_of(sound));
+  // A job that cannot go on with so few may try all the hosts again, and is then told what fails.
+  hosts_ =
+      usable >= (settings_.min_devices > 0 ? settings_.min_devices : wanted) ? sound : site_.hosts;
+  return usable;
+}
+
+// A task behind a cut link is still connected for a while, so only an answer shows that it is
+// there.
+int Launcher::usable_in_tasks(int wanted) {
+  Tasks& tasks = hub_.tasks();
+  ranks_per_task_ = (wanted + tasks.count() - 1) / tasks.count();
+  tasks.call_roll();
+  const auto deadline = Clock::now() + start_timeout(site_, settings_);
+  do {
+    poll();
+  } while (!tasks.wait_for_answers(Seconds(0.05)) && Clock::now() < deadline);
+  has_lost_host_ = tasks.has_lost_one();
+  const std::vector<int> present = tasks.present();
+  for (int task = 0; task < tasks.count(); ++task) {
+    if (!std::ranges::binary_search(present, task))
+      warn(fmt::format("task {} of {} has died or cannot be reached", task, site_.task->scheduler));
+  }
+  return std::min(wanted, static_cast<int>(present.size()) * ranks_per_task_);
 }
 
 void Launcher::end_workers() {
@@ -200,7 +259,8 @@ void Launcher::end_workers() {
 }
 
 void Launcher::leave_out(const std::string& host) {
-  std::erase_if(site_.hosts, [&](const Host& each) { return each.name == host; });
+  for (std::vector<Host>* hosts : {&site_.hosts, &hosts_})
+    std::erase_if(*hosts, [&](const Host& each) { return each.name == host; });
 }
 
 }  // namespace shardwright::internal

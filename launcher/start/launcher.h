@@ -30,7 +30,8 @@ class Launcher {
 
   // A site that is not local needs the job's file in the settings' `out` from here on.
 
-  // Until every task has joined, if there are tasks.
+  // Until every task has joined, if there are tasks. With `min_devices`, those that are late are
+  // lost ones: `start` then throws a Fault.
   void wait_for_tasks();
   // Ends any earlier workers, and returns when all the new ones have said hello. With no folder for
   // the logs, they are temporary.
@@ -38,6 +39,14 @@ class Launcher {
               bool deterministic = false);
   // Returns when this host's have gone.
   void end_workers();
+  // For after a Fault or a failed start, with no workers running. It tries every host or task of
+  // the site again, those lost earlier too, warns of each that is lost, and says how many of the
+  // `wanted` ranks can start now. `wanted` is the job's full size. `start` then takes any count up
+  // to the answer.
+  int usable_devices(int wanted);
+  // Whether that call found that a host or a task of the last attempt was lost, even if another
+  // has taken its place.
+  bool has_lost_host() const { return has_lost_host_; }
   void leave_out(const std::string& host);
 
   // Throws if the job has been ended.
@@ -47,9 +56,19 @@ class Launcher {
 
  private:
   void begin(const std::filesystem::path& logs);
+  void begin_in_tasks();
+  int usable_in_tasks(int wanted);
+  // Those of `hosts` that can run a worker. A sentence on each of the others is added to
+  // `problems`.
+  std::vector<Host> sound_hosts(const std::vector<Host>& hosts, std::vector<std::string>& problems);
   std::string examine_failed_start(const std::string& why, int ranks);
 
   Site site_;
+  std::vector<Host> hosts_;  // Those of the site's that the next start may use.
+  int ranks_per_task_ =
+      0;  // In the job at its full size, once `usable_devices` has been told that.
+  std::vector<Host> hosts_in_use_;
+  bool has_lost_host_ = false;
   RunSettings settings_;
   std::function<void()> poll_;
   std::string launch_;

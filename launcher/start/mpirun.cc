@@ -14,19 +14,9 @@ namespace shardwright::internal {
 namespace {
 
 namespace fs = std::filesystem;
-using Settings = std::vector<std::pair<std::string, std::string>>;
 
 constexpr size_t kProbesAtOnce = 64;
 constexpr Seconds kProbeLimit(8);
-
-Arguments mpirun(int ranks, const Settings& settings) {
-  // Bound ranks would each keep to one core, whatever their threads.
-  Arguments command = {find_mpirun(),         "-n",   std::to_string(ranks), "--oversubscribe",
-                       "--bind-to",           "none", "--allow-run-as-root", "--mca",
-                       "mpi_yield_when_idle", "1"};
-  for (const auto& [name, value] : settings) command.insert(command.end(), {"--mca", name, value});
-  return command;
-}
 
 // ssh starts a process with none of this one's variables.
 bool is_forwarded(const std::string& name) {
@@ -81,23 +71,18 @@ class Probe {
 
 }  // namespace
 
-Arguments mpirun_here(int ranks, const fs::path& scratch) {
-  Arguments command = mpirun(ranks, {{"plm", "isolated"},
-                                     {"pml", "ob1"},
-                                     {"btl", "self,vader"},
-                                     {"oob_tcp_if_include", "lo"},
-                                     {"btl_vader_backing_directory", scratch}});
-  command.insert(command.end(), {"--host", "localhost"});
-  return command;
-}
-
 Arguments mpirun_on(const std::vector<Host>& hosts, const fs::path& scratch) {
   std::string lines;
   for (const Host& host : hosts) lines += fmt::format("{} slots={}\n", host.name, host.slots);
   write_atomically(scratch / "hosts", lines);
+  // Bound ranks would each keep to one core, whatever their threads.
+  Arguments command = {find_mpirun(),        "-n",        std::to_string(slots_of(hosts)),
+                       "--oversubscribe",    "--bind-to", "none",
+                       "--allow-run-as-root"};
   // With no tree, only this host needs to be able to log in to the others.
-  Arguments command =
-      mpirun(slots_of(hosts), {{"plm_rsh_no_tree_spawn", "1"}, {"orte_keep_fqdn_hostnames", "1"}});
+  for (const char* on :
+       {"mpi_yield_when_idle", "plm_rsh_no_tree_spawn", "orte_keep_fqdn_hostnames"})
+    command.insert(command.end(), {"--mca", on, "1"});
   command.insert(command.end(), {"--hostfile", scratch / "hosts", "--map-by", "slot"});
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string name(*entry, std::strcspn(*entry, "="));

@@ -1,4 +1,4 @@
-// Starting processes through Open MPI's mpirun.
+// Starting processes on a hostfile's hosts, through Open MPI's mpirun.
 #pragma once
 
 #include <functional>
@@ -8,9 +8,7 @@
 
 namespace shardwright::internal {
 
-// Each is to be followed by a command. `scratch` is its keeper's.
-Arguments mpirun_here(int ranks, const std::filesystem::path& scratch);
-// One process for each slot.
+// Starts one process for each slot, and is to be followed by a command. `scratch` is its keeper's.
 Arguments mpirun_on(const std::vector<Host>& hosts, const std::filesystem::path& scratch);
 
 // For each of the site's hosts, why it could not run a worker of the job whose file is in `folder`,

@@ -6,6 +6,7 @@
 #include <pmix_server.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <iostream>
 #include <thread>
@@ -38,6 +39,10 @@ struct Facts {
 // Each task counts as a node, since only its own workers' local data reaches this server.
 std::string node_name(int task) { return fmt::format("task{}", task); }
 
+int ranks_of(int task) {
+  return std::min(served.ranks_per_task, served.ranks - task * served.ranks_per_task);
+}
+
 pmix_status_t fence(const pmix_proc_t* /*members*/, size_t /*member_count*/,
                     const pmix_info_t* /*info*/, size_t /*info_count*/, char* data, size_t size,
                     pmix_modex_cbfunc_t done, void* context) {
@@ -59,11 +64,11 @@ pmix_status_t fence(const pmix_proc_t* /*members*/, size_t /*member_count*/,
 void register_job() {
   std::vector<std::string> nodes;
   std::vector<std::string> ranks;
-  for (int task = 0; task < served.tasks; ++task) {
+  for (int task = 0; task < served.tasks(); ++task) {
     nodes.push_back(node_name(task));
     std::string& list = ranks.emplace_back();
-    for (int worker = 0; worker < served.workers; ++worker)
-      list += fmt::format("{}{}", worker == 0 ? "" : ",", task * served.workers + worker);
+    for (int worker = 0; worker < ranks_of(task); ++worker)
+      list += fmt::format("{}{}", worker == 0 ? "" : ",", task * served.ranks_per_task + worker);
   }
   char* node_map = nullptr;
   char* rank_map = nullptr;
@@ -72,16 +77,16 @@ void register_job() {
 
   Facts job;
   for (const char* key : {PMIX_UNIV_SIZE, PMIX_JOB_SIZE, PMIX_MAX_PROCS})
-    job.add(key, served.tasks * served.workers);
-  job.add(PMIX_LOCAL_SIZE, served.workers);
+    job.add(key, served.ranks);
+  job.add(PMIX_LOCAL_SIZE, ranks_of(served.task));
   job.add(PMIX_APPNUM, 0);
   for (const char* key : {PMIX_TMPDIR, PMIX_NSDIR}) job.add(key, served.scratch);
   job.add(PMIX_NODE_MAP, node_map, PMIX_REGEX);
   job.add(PMIX_PROC_MAP, rank_map, PMIX_REGEX);
   pmix_nspace_t name = {};
   std::strcpy(name, kNamespace);
-  check(PMIx_server_register_nspace(name, served.workers, job.list.data(), job.list.size(), nullptr,
-                                    nullptr));
+  check(PMIx_server_register_nspace(name, ranks_of(served.task), job.list.data(), job.list.size(),
+                                    nullptr, nullptr));
 }
 
 }  // namespace
@@ -97,8 +102,8 @@ void start_pmix(const PmixOptions& options) {
   register_job();
 }
 
-std::map<std::string, std::string> pmix_environment(int worker) {
-  pmix_proc_t process = {.rank = static_cast<pmix_rank_t>(served.task * served.workers + worker)};
+std::map<std::string, std::string> pmix_environment(int rank) {
+  pmix_proc_t process = {.rank = static_cast<pmix_rank_t>(rank)};
   std::strcpy(process.nspace, kNamespace);
   check(PMIx_server_register_client(&process, geteuid(), getegid(), nullptr, nullptr, nullptr));
   char** entries = nullptr;
@@ -109,6 +114,10 @@ std::map<std::string, std::string> pmix_environment(int worker) {
       {"OMPI_MCA_schizo", "ompi"},
       {"OMPI_MCA_mpi_yield_when_idle", "1"},
       {"OMPI_MCA_btl_vader_backing_directory", served.scratch}};
+  // One task needs only shared memory. The TCP transport would listen on every address, whichever
+  // interfaces it was told to use.
+  if (served.tasks() == 1)
+    environment.insert({{"OMPI_MCA_pml", "ob1"}, {"OMPI_MCA_btl", "self,vader"}});
   for (; *entries != nullptr; ++entries) {
     const char* equals = std::strchr(*entries, '=');
     environment[std::string(*entries, equals - *entries)] = equals + 1;

@@ -1,5 +1,5 @@
-// The PMIx server through which a task's CPU workers find the other tasks'. With the scheduler's
-// own, MPI could start only once in a launch, and not at all on Kubernetes.
+// The PMIx server through which CPU workers find each other. A local job is one task. With a
+// scheduler's own server, MPI could start only once in a launch, and not at all on Kubernetes.
 #pragma once
 
 #include <filesystem>
@@ -10,18 +10,21 @@
 namespace shardwright::internal {
 
 struct PmixOptions {
+  int ranks = 1;
+  int ranks_per_task = 1;  // The last task may have fewer.
   int task = 0;
-  int tasks = 0;
-  int workers = 1;  // Of each task.
   std::filesystem::path scratch;
   // Waits, and returns every task's data for that round. It is called on a thread of its own.
-  std::function<std::string(int round, const std::string& data)> gather;
+  std::function<std::string(int round, const std::string& data)> gather =
+      [](int /*round*/, const std::string& data) { return data; };
+
+  int tasks() const { return (ranks + ranks_per_task - 1) / ranks_per_task; }
 };
 
 // Once in a process. It serves until the process exits.
 void start_pmix(const PmixOptions& options);
 
-// For the task's worker of that number, counted from 0.
-std::map<std::string, std::string> pmix_environment(int worker);
+// For one of this task's ranks.
+std::map<std::string, std::string> pmix_environment(int rank);
 
 }  // namespace shardwright::internal

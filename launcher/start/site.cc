@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "core/module.h"
+#include "kernels/cache.h"
 #include "launcher/process.h"
 #include "launcher/worker/gpus.h"
 #include "parallel/plan.h"
@@ -96,6 +97,7 @@ void check_settings(const RunSettings& settings) {
 
 Site find_site(const RunSettings& settings, const fs::path& program) {
   check_settings(settings);
+  cache_limit();  // A bad one is refused here, before there is a run.
   Site site{find_worker_program(program)};
   if (!settings.local) site.task = find_task();
   if (site.task && site.task->count == 1) site.task.reset();
@@ -128,15 +130,12 @@ void check_site(const Site& site, int ranks, DeviceKind device) {
     throw ValueError(fmt::format("the job has {} devices, and one host runs at most {} workers",
                                  ranks, kMaxLocalWorkers));
   }
-  if (site.task) return;
-  require_devices(device, ranks);
-  if (device == DeviceKind::kCpu && ranks > 1) find_mpirun();
+  if (!site.task) require_devices(device, ranks);
 }
 
 fs::path find_mpirun() {
   if (auto found = find_program("mpirun")) return *found;
-  throw ValueError(
-      "a hostfile, or several CPU workers, need Open MPI's mpirun, which is not on PATH");
+  throw ValueError("a hostfile needs Open MPI's mpirun, which is not on PATH");
 }
 
 }  // namespace shardwright::internal

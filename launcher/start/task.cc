@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <csignal>
 #include <thread>
 
@@ -65,21 +66,21 @@ class OwnWorkers {
   OwnWorkers(const TaskOptions& options, const Attendance& attendance,
              const rpc::TaskCommand::Begin& begin) {
     const SchedulerTask& task = *options.site.task;
-    const int copies = begin.ranks() / task.count;
+    const int copies = std::min(begin.ranks_per_task(), begin.ranks() - begin.first_rank());
     const std::filesystem::path logs = options.folder / "logs";
     write_job_file(scratch_.path(), {attendance.endpoint, task.launch});
-    const Arguments worker =
-        worker_command(options.site.program, {.job = scratch_.path(),
-                                              .launch = task.launch,
-                                              .logs = logs,
-                                              .attempt = begin.attempt(),
-                                              .ranks = begin.ranks(),
-                                              .patience = begin.hang_seconds(),
-                                              .siblings = copies,
-                                              .first_rank = task.number * copies,
-                                              .first_local_rank = task.local_number * copies,
-                                              .device_by_default = begin.device_by_default(),
-                                              .deterministic = begin.deterministic()});
+    const Arguments worker = worker_command(
+        options.site.program, {.job = scratch_.path(),
+                               .launch = task.launch,
+                               .logs = logs,
+                               .attempt = begin.attempt(),
+                               .ranks = begin.ranks(),
+                               .patience = begin.hang_seconds(),
+                               .siblings = copies,
+                               .first_rank = begin.first_rank(),
+                               .first_local_rank = task.local_number * begin.ranks_per_task(),
+                               .device_by_default = begin.device_by_default(),
+                               .deterministic = begin.deterministic()});
     const auto lose = [&uplink = *attendance.uplink,
                        attempt = begin.attempt()](const std::string& what) {
       rpc::TaskReport report;
@@ -88,10 +89,16 @@ class OwnWorkers {
       uplink.send(report);
     };
     kept_.emplace(KeptCommand{options.site.program,
-                              {worker, copies, scratch_.path(), begin.mpi() ? task.count : 0,
-                               task.number, begin.attempt()},
+                              {.command = worker,
+                               .copies = copies,
+                               .scratch = scratch_.path(),
+                               .first_rank = begin.first_rank(),
+                               .mpi_ranks = begin.mpi() ? begin.ranks() : 0,
+                               .ranks_per_task = begin.ranks_per_task(),
+                               .attempt = begin.attempt()},
                               logs / fmt::format("start-{}.log", task.number),
-                              launcher_variables()},
+                              launcher_variables(),
+                              task.one_host},
                   lose);
   }
 
@@ -105,6 +112,7 @@ class OwnWorkers {
 }  // namespace
 
 int serve_task(const TaskOptions& options) {
+  raise_open_file_limit();
   const Attendance attendance = attend(options);
   TaskUplink& uplink = *attendance.uplink;
   const SignalWatch signals(options.site.task->number == 0
@@ -122,6 +130,11 @@ int serve_task(const TaskOptions& options) {
     if (workers) workers->wait_for(Seconds(command.end().grace_seconds()));
     workers.reset();
     if (command.has_begin()) workers.emplace(options, attendance, command.begin());
+    if (command.has_roll_call()) {
+      rpc::TaskReport report;
+      report.set_roll_call(command.roll_call());
+      uplink.send(report);
+    }
   }
   throw Error(fmt::format("task {} on {} has lost its coordinator: {}", options.site.task->number,
                           host_name(), uplink.finish().why));
