@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <condition_variable>
 #include <mutex>
 #include <thread>
 
@@ -14,25 +15,38 @@
 
 namespace shardwright {
 
+using internal::Clock;
 using internal::Session;
 
 struct Job::State {
   State(const Plan& plan, LaunchOptions options) {
     options.poll = [this, poll = std::move(options.poll)] {
-      if (poll) poll();
-      if (closing) throw Error(kClosed);
+      if (poll && !is_watcher) poll();
+      if (closing && !std::exchange(knows_of_closing, true)) throw Error(kClosed);
     };
     session = std::make_unique<Session>(plan, options);
-    for (const internal::WorkerView& worker : session->workers()) pids.push_back(worker.info.pid);
-    steps = session->steps_done();
+    note_progress();
+    if (!options.run.out.empty())
+      watcher =
+          std::make_unique<std::jthread>([this](const std::stop_token& stop) { watch(stop); });
   }
 
   State(const State&) = delete;
   State& operator=(const State&) = delete;
 
   ~State() {
-    // The workers are the parent's, and the threads that the session would wait for are not here.
-    if (is_forked()) static_cast<void>(session.release());
+    // The workers are the parent's, and the threads that would be waited for are not here.
+    if (is_forked()) {
+      static_cast<void>(session.release());
+      static_cast<void>(watcher.release());
+      return;
+    }
+    watcher.reset();
+    const bool is_unwinding = std::uncaught_exceptions() > exceptions_at_launch;
+    ask_to_close(is_unwinding ? Ending::kFailed : Ending::kDone,
+                 is_unwinding ? "an exception ended the program's use of the job" : "");
+    { const Turn last(*this); }
+    if (!unsaved.empty()) internal::warn(unsaved);
   }
 
   bool is_forked() const { return getpid() != owner; }
@@ -46,12 +60,9 @@ struct Job::State {
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
     ~Turn() {
-      if (state_.session) {
-        state_.steps = state_.session->steps_done();
-        if (state_.closing) state_.ended = kClosed;
-      }
-      if (state_.ended) state_.session.reset();
-      state_.gone = !state_.session;
+      if (state_.session) state_.note_progress();
+      if (state_.session && (state_.closing || state_.ended)) state_.end_session();
+      state_.idle_since = Clock::now();
       state_.caller = std::thread::id();
     }
 
@@ -67,27 +78,110 @@ struct Job::State {
     if (caller == std::this_thread::get_id())
       throw Error("this job is in the middle of another call, which must end first");
     const Turn turn(*this);
+    if (exit) throw *std::exchange(exit, std::nullopt);
     if (ended || closing) throw Error(ended.value_or(kClosed));
     try {
-      return work(*session);
+      if constexpr (std::is_void_v<decltype(work(*session))>) {
+        work(*session);
+        throw_if_interrupted();
+      } else {
+        auto result = work(*session);
+        throw_if_interrupted();
+        return result;
+      }
     } catch (...) {
       ended = session->failure();
+      throw_if_interrupted();
       throw;
     }
   }
 
+  // What `poll` threw was held back until the call had finished, so that the run could be saved.
+  void throw_if_interrupted() {
+    if (!session->interruption()) return;
+    ask_to_close(Ending::kInterrupted, "an interrupt");
+    std::rethrow_exception(session->interruption());
+  }
+
+  // The first who asks says how the job ends.
+  void ask_to_close(Ending how, const std::string& why) {
+    const std::lock_guard lock(facts);
+    if (!closing) ending = {how, why};
+    closing = true;
+  }
+
+  // These need a Turn.
+
+  void note_progress() {
+    steps = session->steps_done();
+    if (session->attempts() == std::exchange(attempts, session->attempts())) return;
+    const std::lock_guard lock(facts);
+    pids = session->worker_pids();
+  }
+
+  void end_session() {
+    knows_of_closing = true;
+    std::unique_lock lock(facts);
+    const auto [how, why] = ended ? std::pair(Ending::kFailed, *ended) : ending;
+    lock.unlock();
+    try {
+      session->end(how, why);
+    } catch (const std::exception& error) {
+      unsaved = error.what();
+    }
+    session.reset();
+    if (!ended) ended = kClosed;
+    gone = true;
+  }
+
+  // While the program is busy with something else, a run still saves by the clock and on request,
+  // and stops on request. The program learns of that at its next call.
+  void watch(const std::stop_token& stop) {
+    constexpr std::chrono::milliseconds kTick(200);
+    constexpr std::chrono::seconds kBusyElsewhere(2);
+    is_watcher = true;
+    std::mutex unused;
+    std::condition_variable_any stopped;
+    for (std::unique_lock lock(unused); !gone && !stop.stop_requested();) {
+      stopped.wait_for(lock, stop, kTick, [] { return false; });
+      if (caller != std::thread::id() || Clock::now() < idle_since.load() + kBusyElsewhere)
+        continue;
+      const Turn turn(*this);
+      if (!session || closing) continue;
+      try {
+        session->obey_requests();
+      } catch (const Exit& request) {
+        exit = request;
+        ended = request.what();
+      } catch (const std::exception&) {
+        ended = session->failure();
+      }
+    }
+  }
+
   static constexpr const char* kClosed = "the job has been closed";
+  static inline thread_local bool is_watcher = false;
 
   const pid_t owner = getpid();
-  std::vector<int64_t> pids;
+  const int exceptions_at_launch = std::uncaught_exceptions();
   std::atomic<int64_t> steps = 0;
   std::atomic<bool> closing = false;
   std::atomic<bool> gone = false;
   std::atomic<std::thread::id> caller;
+  std::atomic<Clock::time_point> idle_since = Clock::now();
+
+  std::mutex facts;  // For the next two, which any thread may use during another's call.
+  std::vector<int64_t> pids;
+  std::pair<Ending, std::string> ending;
 
   std::mutex mutex;
   std::unique_ptr<Session> session;
+  int attempts = 0;
+  bool knows_of_closing = false;
   std::optional<std::string> ended;  // Why the session has.
+  std::optional<Exit> exit;          // For the next call to throw.
+  std::string unsaved;               // Why its last steps are.
+  std::unique_ptr<std::jthread> watcher;
 };
 
 Job::Job(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -104,14 +198,21 @@ StepResult Job::step(const Arrays& feeds, const StepOptions& options) {
   return state().call([&](Session& session) { return session.step(feeds, options); });
 }
 
-// No step is queued ahead, so that `report` finds the job just after the step that it is told of.
 void Job::fit(const data::Dataset& dataset, int64_t steps,
-              const std::function<void(const StepResult&)>& report) {
+              const std::function<void(const StepResult&)>& report,
+              const std::function<void(const StepResult&)>& watch) {
   if (steps < 0) throw ValueError(fmt::format("fit needs at least 0 steps, not {}", steps));
-  const auto source = state().call([&](Session& session) { return session.check_data(dataset); });
-  for (int64_t i = 0; i < steps; ++i) {
-    const StepResult result = state().call([&](Session& session) { return session.step(source); });
-    if (report) report(result);
+  const auto data = state().call([&](Session& session) { return session.check_data(dataset); });
+  // One step at a time lets `report` find the job just after the step that it is told of.
+  for (int64_t done = 0, stride = report ? 1 : steps; done < steps; done += stride) {
+    StepResult last;
+    state().call([&](Session& session) {
+      session.train(data, stride, [&](const StepResult& result) {
+        if (watch) watch(result);
+        last = result;
+      });
+    });
+    if (report) report(last);
   }
 }
 
@@ -160,14 +261,20 @@ void Job::load_parameters(const std::filesystem::path& folder) {
 }
 
 int64_t Job::steps_done() const { return state().steps; }
-std::vector<int64_t> Job::worker_pids() const { return state().pids; }
 
-void Job::close() {
+std::vector<int64_t> Job::worker_pids() const {
+  const std::lock_guard lock(state().facts);
+  return state().pids;
+}
+
+void Job::close(Ending ending, const std::string& why) {
   if (!state_ || state_->is_forked()) return;
-  state_->closing = true;
+  state_->ask_to_close(ending, why);
   // From inside `poll`, the call that is under way ends the session.
   if (state_->caller == std::this_thread::get_id()) return;
   const State::Turn turn(*state_);
+  if (state_->session) state_->end_session();
+  if (!state_->unsaved.empty()) throw Error(std::exchange(state_->unsaved, ""));
 }
 
 bool Job::closed() const { return !state_ || state_->gone; }

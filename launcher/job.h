@@ -22,16 +22,17 @@ struct LaunchOptions {
   // Where each rank's log is kept. By default, the logs go when the job does.
   std::filesystem::path log_directory;
   // Called on the calling thread about every 50 ms while any call waits for the workers. If it
-  // throws, the workers stop and that exception leaves the call.
+  // throws, the workers stop and that exception leaves the call. A job with an `out` first finishes
+  // the step and saves, unless it throws again some seconds later.
   std::function<void()> poll;
   // Calls `work`, which reads the graph to learn of tensors made since the plan. Give one that
   // takes your lock if another thread may be adding to the graph.
   std::function<void(const std::function<void()>& work)> with_graph;
-  // With an `out`, the logs go there instead, and SIGTERM and SIGUSR1 ask the job to stop.
+  // With an `out`, the logs go there instead, and signals ask the job to save and stop.
   RunSettings run = {};
 };
 
-// The program should now exit with this status. A step throws it when a job with an `out` has saved
+// The program should now exit with this status. A call throws it when a job with an `out` has saved
 // and stopped on request. So does `launch`, at the job's end, in every task but the first.
 class Exit : public Error {
  public:
@@ -57,6 +58,9 @@ struct StepResult {
   std::vector<Array> fetched;
 };
 
+// How the program that drives a job has ended, for the status of its run.
+enum class Ending : uint8_t { kDone, kInterrupted, kFailed };
+
 // One worker process for each rank of a plan. Calls from several threads take turns. Feeds that do
 // not suit the plan are a ValueError or a TypeError, and the job goes on. When a worker fails, all
 // of them stop, and that call and every later one throw an Error that names its rank.
@@ -64,18 +68,21 @@ class Job {
  public:
   Job(Job&&) noexcept;
   Job& operator=(Job&&) noexcept;
-  // Stops the workers. They also stop if this process dies.
+  // As `close`, or during an exception as a failure. The workers also stop if this process dies.
   ~Job();
 
-  // Runs the next training step. A loss or gradient norm that is not finite is an Error that names
-  // the step; the workers stay, so that the parameters can be read.
+  // Runs the next training step. One whose loss, gradient or buffers are not finite changes
+  // nothing. Unless `skip_bad_steps` passes over it, it is an Error that names it, after which the
+  // job can go on with the next.
   StepResult step(const Arrays& feeds, const StepOptions& options = {});
 
   // Runs `steps` more steps on data that the workers read themselves, and reports each as it ends.
-  // Files that do not suit the plan are refused before any step. `report` may call this job, and if
-  // it throws, the job goes on from that step.
+  // Files that do not suit the plan are refused before any step. The workers wait for `report`,
+  // which may call this job; if it throws, the job goes on from that step. They do not wait for
+  // `watch`, which may not. Steps that are done again after a restart are not told again.
   void fit(const data::Dataset& dataset, int64_t steps,
-           const std::function<void(const StepResult&)>& report = {});
+           const std::function<void(const StepResult&)>& report = {},
+           const std::function<void(const StepResult&)>& watch = {});
 
   // Any tensors of the graph, by default those given to `plan`, with dropout off and the present
   // parameters. Only the inputs that they depend on need feeds. Changes nothing.
@@ -104,7 +111,8 @@ class Job {
   // The same among the checkpoints of the job's `out`. Returns its folder.
   std::filesystem::path checkpoint();
   // Any layout can load it, or the newest checkpoint of a run's folder. One that is damaged or does
-  // not suit the graph is a ValueError, and changes nothing.
+  // not suit the graph is a ValueError, and changes nothing. A run saves the loaded state at once,
+  // and resumes from that and not from its later checkpoints.
   void load(const std::filesystem::path& folder);
   // Only its parameters and buffers; the step and the optimizer's state stay.
   void load_parameters(const std::filesystem::path& folder);
@@ -113,9 +121,10 @@ class Job {
   // By rank.
   std::vector<int64_t> worker_pids() const;
 
-  // Stops the workers and waits for them, unless they have gone. A call that another thread is
-  // making throws an Error, and so does every later one.
-  void close();
+  // Stops the workers and waits for them, unless they have gone. A job with an `out` first saves
+  // what has changed, and a failure to is an Error. A call that another thread is making throws an
+  // Error, and so does every later one.
+  void close(Ending ending = Ending::kDone, const std::string& why = "");
   // Whether the workers have been stopped, by `close` or after a failure.
   bool closed() const;
 

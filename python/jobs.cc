@@ -59,11 +59,17 @@ Figures step(Job& job, const Arrays& feeds, std::optional<double> lr,
   return figures_of(job.step(feeds, {.lr = lr, .fetch = fetch}));
 }
 
-void fit(Job& job, const Dataset& data, int64_t steps, const nb::callable& report) {
-  job.fit(data.dataset, steps, [&](const StepResult& result) {
-    const nb::gil_scoped_acquire acquire;
-    report(figures_of(result));
-  });
+// Either function may be None. See Job::fit for how the two differ.
+void fit(Job& job, const Dataset& data, int64_t steps, const nb::object& report,
+         const nb::object& watch) {
+  const auto calling = [](const nb::object& function) -> std::function<void(const StepResult&)> {
+    if (function.is_none()) return {};
+    return [&function](const StepResult& result) {
+      const nb::gil_scoped_acquire acquire;
+      function(figures_of(result));
+    };
+  };
+  job.fit(data.dataset, steps, calling(report), calling(watch));
 }
 
 std::string export_job(Job& job, const Plan& plan, const std::string& folder,
@@ -91,29 +97,35 @@ OwnJob launch_job(const Plan& plan, const std::string& log_directory, const RunS
 }
 
 void bind_run_settings(nb::module_& module) {
-  const auto make = [](RunSettings* self, const std::string& out, bool resume, int64_t save_every,
-                       int64_t keep_last, const std::string& hostfile, bool local,
-                       const std::string& address, int port, std::optional<int> metrics_port,
-                       bool tls, std::optional<double> hang_timeout,
-                       std::optional<double> start_timeout) {
-    new (self) RunSettings{.out = out,
-                           .resume = resume,
-                           .save_every = save_every,
-                           .keep_last = keep_last,
-                           .hostfile = hostfile,
-                           .local = local,
-                           .address = address,
-                           .port = port,
-                           .metrics_port = metrics_port,
-                           .tls = tls,
-                           .hang_timeout = hang_timeout,
-                           .start_timeout = start_timeout};
+  nb::class_<RunSettings> settings(module, "RunSettings");
+  const auto bind_path = [&](const char* name, std::filesystem::path RunSettings::*field) {
+    settings.def_prop_rw(
+        name, [=](const RunSettings& self) { return (self.*field).string(); },
+        [=](RunSettings& self, const std::string& path) { self.*field = path; });
   };
-  using nb::arg;
-  nb::class_<RunSettings>(module, "RunSettings")
-      .def("__init__", make, arg("out"), arg("resume"), arg("save_every"), arg("keep_last"),
-           arg("hostfile"), arg("local"), arg("address"), arg("port"), arg("metrics_port").none(),
-           arg("tls"), arg("hang_timeout").none(), arg("start_timeout").none());
+  bind_path("out", &RunSettings::out);
+  bind_path("init_from", &RunSettings::init_from);
+  bind_path("hostfile", &RunSettings::hostfile);
+  settings.def(nb::init<>())
+      .def_rw("resume", &RunSettings::resume)
+      .def_rw("save_every", &RunSettings::save_every)
+      .def_rw("save_minutes", &RunSettings::save_minutes)
+      .def_rw("keep_last", &RunSettings::keep_last)
+      .def_rw("skip_bad_steps", &RunSettings::skip_bad_steps)
+      .def_rw("restarts", &RunSettings::restarts)
+      .def_rw("min_devices", &RunSettings::min_devices)
+      .def_rw("stop_status", &RunSettings::stop_status)
+      .def_rw("local", &RunSettings::local)
+      .def_rw("address", &RunSettings::address)
+      .def_rw("port", &RunSettings::port)
+      .def_rw("metrics_port", &RunSettings::metrics_port)
+      .def_rw("tls", &RunSettings::tls)
+      .def_rw("hang_timeout", &RunSettings::hang_timeout)
+      .def_rw("start_timeout", &RunSettings::start_timeout);
+  nb::enum_<Ending>(module, "Ending")
+      .value("DONE", Ending::kDone)
+      .value("INTERRUPTED", Ending::kInterrupted)
+      .value("FAILED", Ending::kFailed);
 }
 
 void bind_datasets(nb::module_& module) {
@@ -136,8 +148,8 @@ void bind_jobs(nb::module_& module) {
   nb::class_<OwnJob>(module, "Job")
       .def_prop_ro("is_ours", &OwnJob::is_ours)
       .def("step", released<Arrays, std::optional<double>, Tensors>(step))
-      .def("fit", released<Dataset, int64_t, nb::callable>(fit),
-           nb::sig("def fit(self, data: Dataset, steps: int, report: typing.Any, /) -> None"))
+      .def("fit", released<Dataset, int64_t, nb::object, nb::object>(fit), nb::arg("data"),
+           nb::arg("steps"), nb::arg("report").none(), nb::arg("watch").none())
       .def("evaluate", released<Arrays, Tensors>(&Job::evaluate))
       .def("predict", released<Arrays, Tensors>(&Job::predict))
       .def("gradients", released<Arrays>(&Job::gradients))
@@ -153,7 +165,7 @@ void bind_jobs(nb::module_& module) {
       .def("steps_done", released<>(&Job::steps_done))
       .def("worker_pids", released<>(&Job::worker_pids))
       .def("closed", released<>(&Job::closed))
-      .def("close", released<>(&Job::close));
+      .def("close", released<Ending, std::string>(&Job::close));
   module.def("launch", launch_job);
 }
 

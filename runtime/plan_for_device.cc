@@ -13,6 +13,14 @@ DeviceChoice device_for(const PlanOptions& options) {
                                  : DeviceChoice(options.device.kind);
 }
 
+// A search is made again, from the user's own marks.
+Planned request_of(const Planned& planned) {
+  return {.options = planned.search ? planned.search->options : planned.options,
+          .graph = planned.search ? planned.search->graph : planned.graph,
+          .live_graph = planned.live_graph,
+          .outputs = planned.outputs};
+}
+
 }  // namespace
 
 PlanOptions with_device_chosen(PlanOptions options) {
@@ -31,16 +39,24 @@ Plan plan_for_device(const Plan& plan, DeviceChoice device) {
     same.options.device = device;
     return PlanAccess::make(std::make_shared<const Planned>(std::move(same)));
   }
-  // A search is made again, from the user's own marks.
-  Planned request = {.options = planned.search ? planned.search->options : planned.options,
-                     .graph = planned.search ? planned.search->graph : planned.graph,
-                     .live_graph = planned.live_graph,
-                     .outputs = planned.outputs};
+  Planned request = request_of(planned);
   request.options.device = device;
   request.options.cluster.clear();
   request.options.gpu.reset();
   request.options = with_device_chosen(request.options);
   return plan_within_memory(std::move(request));
+}
+
+Plan plan_for_count(const Plan& plan, int devices) {
+  Planned request = request_of(PlanAccess::get(plan));
+  request.options.devices = devices;
+  try {
+    return plan_within_memory(request);
+  } catch (const Error&) {
+    request.options.mode = Mode::kAuto;
+    request.options.fixed = {};
+    return plan_within_memory(std::move(request));
+  }
 }
 
 }  // namespace shardwright::internal

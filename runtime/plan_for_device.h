@@ -9,6 +9,10 @@ namespace shardwright::internal {
 // asked for; or else for this host's. It plans again only for another kind of device.
 Plan plan_for_device(const Plan& plan, DeviceChoice device = {});
 
+// The same graph and marks for another number of devices. The layout is kept where it still fits
+// them, and is otherwise searched for. If there is none, that is an Error.
+Plan plan_for_count(const Plan& plan, int devices);
+
 // `options` for the device that they ask for, by name or by their cluster, or else for this host's.
 PlanOptions with_device_chosen(PlanOptions options);
 

@@ -38,10 +38,9 @@ void Progress::show(const Metrics& metrics) {
   if (std::chrono::steady_clock::now() >= next_print_) print();
 }
 
-void Progress::show_validation(int64_t step, std::optional<double> loss) const {
-  if (!loss) return;
+void Progress::show_validation(int64_t step, double loss) const {
   std::cout << fmt::format("{}After step {}: validation loss {:.4f}, perplexity {:.2f}\n",
-                           terminal_ ? "\r\033[K" : "", step, *loss, std::exp(*loss))
+                           terminal_ ? "\r\033[K" : "", step, loss, std::exp(loss))
             << std::flush;
 }
 

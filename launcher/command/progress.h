@@ -17,8 +17,8 @@ class Progress {
   ~Progress();
 
   void show(const Metrics& metrics);
-  // On a line of its own, if there is one.
-  void show_validation(int64_t step, std::optional<double> loss) const;
+  // On a line of its own.
+  void show_validation(int64_t step, double loss) const;
 
  private:
   void print();

@@ -4,14 +4,15 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cmath>
 #include <csignal>
 
 #include "core/error.h"
 #include "launcher/job/predict.h"
+#include "launcher/job/settings.h"
 #include "launcher/tokenizer_check.h"
 #include "parallel/side_plan.h"
 #include "runtime/checkpoint_folder.h"
+#include "runtime/plan_for_device.h"
 
 namespace shardwright::internal {
 namespace {
@@ -48,86 +49,112 @@ std::vector<Array> in_order(const std::vector<int>& values, std::map<int, Array>
   return ordered;
 }
 
-RunState state_of(const Ir& graph, int64_t step) {
-  RunState state{.step = step, .seed = graph.seed};
-  if (!graph.provenance.empty()) state.model[kProvenance] = graph.provenance;
-  return state;
+TrainingJob training_job(const Plan& plan) {
+  const auto describe = [](const Plan& each) {
+    return fmt::format("a graph on {} {} device{}", each.devices(),
+                       to_string(each.options().device), each.devices() == 1 ? "" : "s");
+  };
+  const auto [batch, seq] = batch_and_seq(*PlanAccess::get(plan).graph);
+  return {
+      .plan = with_every_parameter(plan),
+      .plan_for = [=](int devices) { return with_every_parameter(plan_for_count(plan, devices)); },
+      .describe = describe,
+      .batch = batch,
+      .seq = seq,
+      .state = initial_state(plan)};
 }
 
-RunJob describe_run(const Plan& plan) {
-  const Planned& planned = PlanAccess::get(plan);
-  RunJob job{plan, fmt::format("a graph on {} {} device{}", plan.devices(),
-                               to_string(planned.data->device), plan.devices() == 1 ? "" : "s")};
-  std::tie(job.batch, job.seq) = batch_and_seq(*planned.graph);
-  job.state = state_of(*planned.graph, 0);
-  return job;
-}
-
-}  // namespace
-
-Session::Session(const Plan& plan, const LaunchOptions& options)
-    : outputs_(PlanAccess::get(plan).outputs),
-      host_(with_every_parameter(plan)),
-      kept_(outputs_kept_by(planned())) {
-  options.run.out.empty() ? start_alone(options) : start_run(options);
-  sides_.emplace(host_, *coordinator_, options.with_graph);
-}
-
-Session::~Session() {
-  if (!run_ || run_ended_) return;
-  const std::optional<std::string> why = crew_->failure();
-  run_->finish(why ? RunPhase::kFailed : RunPhase::kDone, why.value_or(""));
-}
-
-void Session::start_alone(const LaunchOptions& options) {
+Site site_of_own(const Plan& plan, const LaunchOptions& options) {
   const RunSettings& settings = options.run;
   if (settings.resume || settings.save_every != 0 || settings.keep_last != 0 ||
-      !settings.hostfile.empty() || settings.metrics_port) {
+      settings.restarts != 0 || settings.min_devices != 0 || !settings.hostfile.empty() ||
+      settings.metrics_port) {
     throw ValueError(
-        "resume, save_every, keep_last, hostfile and metrics_port need `out`, the "
-        "folder of the run");
+        "resume, save_every, keep_last, restarts, min_devices, hostfile and metrics_port need "
+        "`out`, the folder of the run");
   }
   Site site = find_site(settings, options.program);
-  if (site.task && site.task->number == 0 && host_.devices() > 1) {
+  if (site.task && site.task->number == 0 && plan.devices() > 1) {
     warn(
         fmt::format("each of the {} tasks of {} is starting a job of its own. Give `out` for one "
                     "job over them all, or `local` if that is meant.",
                     site.task->count, site.task->scheduler));
   }
   site.task.reset();
-  check_site(site, host_.devices(), planned().data->device);
-  own_launcher_.emplace(site, settings, HubHooks(), options.poll);
-  crew_ = &own_launcher_->start(host_.devices(), planned().options.device, options.log_directory,
-                                planned().options.deterministic);
-  coordinator_ = &own_coordinator_.emplace(*crew_, planned().data);
-  coordinator_->write_given(*planned().graph);
+  return site;
 }
 
-void Session::start_run(const LaunchOptions& options) {
-  const Site site = find_site(options.run, options.program);
-  check_site(site, host_.devices(), planned().data->device);
+// Every task but the first stays here until the job ends, and then throws Exit.
+Site site_for(const Plan& plan, const LaunchOptions& options) {
+  const RunSettings& settings = options.run;
+  if (!(settings.save_minutes >= 0))
+    throw ValueError(fmt::format("save_minutes must be 0 or more, not {}", settings.save_minutes));
+  Site site =
+      settings.out.empty() ? site_of_own(plan, options) : find_site(settings, options.program);
+  check_site(site, plan.devices(), plan.options().device);
   if (site.task && site.task->number > 0)
-    throw Exit("this task's part in the job has ended",
-               follow_run(site, options.run, options.poll));
-  require_free(options.run.out, options.run.resume);
-  run_.emplace(site, options.run, std::vector{SIGTERM, SIGUSR1}, options.poll);
-  run_->begin(describe_run(host_));
+    throw Exit("this task's part in the job has ended", follow_run(site, settings, options.poll));
+  if (!settings.out.empty()) require_free(settings.out, settings.resume);
+  return site;
+}
+
+// A program that handles Ctrl-C itself, as Python does, passes it on through `poll`.
+std::vector<int> stop_signals(const RunSettings& settings) {
+  if (settings.out.empty()) return {};
+  std::vector<int> signals = {SIGTERM, SIGUSR1};
+  for (const int signal : {SIGINT, SIGHUP}) {
+    struct sigaction action = {};
+    if (sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_DFL)
+      signals.push_back(signal);
+  }
+  return signals;
+}
+
+StepResult result_of(const StepReport& report) {
+  return {.loss = report.loss, .grad_norm = report.grad_norm, .lr = report.lr, .step = report.step};
+}
+
+}  // namespace
+
+Session::Session(const Plan& plan, const LaunchOptions& options)
+    : outputs_(PlanAccess::get(plan).outputs),
+      graph_lock_(options.with_graph),
+      trainer_(site_for(plan, options), options.run, stop_signals(options.run), options.poll,
+               options.log_directory) {
+  TrainingJob job = training_job(plan);
+  resumed_ = check_resumable(options.run, job);
+  // Until the script steps, a checkpoint is still of the data that the run was trained on.
+  if (resumed_) job.state.data = resumed_->data;
+  trainer_.begin(std::move(job), resumed_);
   try {
-    coordinator_ = &run_->start_workers();
+    trainer_.start();
   } catch (const std::exception& error) {
-    run_->finish(RunPhase::kFailed, error.what());
+    trainer_.end(RunPhase::kFailed, error.what());
     throw;
   }
-  crew_ = &run_->crew();
-  steps_ = run_->step();
-  run_->begin_training();
+  adopt_workers();
 }
 
-std::optional<std::string> Session::failure() {
-  if (run_ended_) return run_ended_;
-  if (!coordinator_->settled())
-    crew_->fail("an earlier call was cut short, so the workers have stopped");
-  return crew_->failure();
+void Session::adopt_workers() {
+  kept_ = outputs_kept_by(planned());
+  sides_.emplace(trainer_.plan(), trainer_.coordinator(), graph_lock_);
+}
+
+std::vector<int64_t> Session::worker_pids() {
+  std::vector<int64_t> pids;
+  for (const WorkerView& worker : trainer_.run().launcher().hub().views())
+    pids.push_back(worker.info.pid);
+  return pids;
+}
+
+void Session::end(Ending ending, const std::string& why) {
+  // A worker may have been lost since the last call.
+  if (const std::optional<std::string> lost = trainer_.failure())
+    return trainer_.end(RunPhase::kFailed, ending == Ending::kFailed ? why : *lost);
+  trainer_.end(ending == Ending::kDone          ? RunPhase::kDone
+               : ending == Ending::kInterrupted ? RunPhase::kStopped
+                                                : RunPhase::kFailed,
+               why);
 }
 
 StepResult Session::step(const Arrays& feeds, const StepOptions& options) {
@@ -142,14 +169,16 @@ StepResult Session::step(const Arrays& feeds, const StepOptions& options) {
 
   Values fetched;
   if (!others.empty()) compute_beside(others, feeds, /*training=*/true, fetched);
-  StepResult result = update(&feeds, options.lr);
+  resumed_.reset();
+  data_ = nullptr;
+  StepResult result = result_of(trainer_.step(feeds, options.lr));
   if (!kept.empty()) read(kept, planned(), 0, fetched);
   result.fetched = in_order(values, std::move(fetched));
   obey_requests();
   return result;
 }
 
-std::shared_ptr<const DataSource> Session::check_data(const data::Dataset& dataset) {
+std::shared_ptr<const CheckedData> Session::check_data(const data::Dataset& dataset) {
   require_optimizer("fit");
   if (const auto* tokens = std::get_if<data::Tokens>(&dataset)) {
     const std::vector<std::string> paths(tokens->paths.begin(), tokens->paths.end());
@@ -160,31 +189,44 @@ std::shared_ptr<const DataSource> Session::check_data(const data::Dataset& datas
           "\"positions\". Make the model with packed=True.");
     }
   }
-  return std::make_shared<const DataSource>(
-      check_dataset(planned(), dataset, [this] { crew_->poll(); }).source);
+  const auto poll = [this] { trainer_.crew().poll(); };
+  auto data = std::make_shared<const CheckedData>(check_dataset(planned(), dataset, poll));
+  if (resumed_) {
+    // A script may well go on to another dataset, but not to one that has changed under it.
+    const DataDifference difference = compare_data(*resumed_, *data, poll);
+    if (difference.kind == DataDifference::Kind::kChanged) refuse_other_data(difference);
+    if (difference.kind == DataDifference::Kind::kOther)
+      warn("the data has changed since the checkpoint: " + difference.why);
+    resumed_.reset();
+  }
+  return data;
 }
 
-StepResult Session::step(const std::shared_ptr<const DataSource>& source) {
-  if (source != source_) {
-    source_ = nullptr;
-    coordinator_->use_data(*source);
-    source_ = source;
-  }
-  StepResult result = update(nullptr, std::nullopt);
+void Session::train(const std::shared_ptr<const CheckedData>& data, int64_t steps,
+                    const std::function<void(const StepResult&)>& watch) {
+  if (data != data_) trainer_.use_data(*(data_ = data));
+  int64_t told = steps_done();
+  const auto tell = [&](const StepReport& report, const Metrics& /*metrics*/) {
+    if (report.step > told) watch(result_of(report));
+    told = std::max(told, report.step);
+  };
+  trainer_.train({.last_step = told + std::min(steps, INT64_MAX - told),
+                  .on_step = tell,
+                  .on_new_workers = [this] { adopt_workers(); }});
   obey_requests();
-  return result;
 }
 
 std::vector<Array> Session::evaluate(const Arrays& feeds, const std::vector<Tensor>& outputs) {
   const std::vector<int> values = outputs.empty() ? outputs_ : sides_->values_of(outputs);
   sides_->check_names(feeds);
   Values results;
-  if (!host_.options().optimizer && values == outputs_) {
+  if (!trainer_.plan().options().optimizer && values == outputs_) {
     run_unchanged(feeds, planned(), 0);
     read(values, planned(), 0, results);
   } else {
     compute_beside(values, feeds, /*training=*/false, results);
   }
+  obey_requests();
   return in_order(values, std::move(results));
 }
 
@@ -198,7 +240,9 @@ Arrays Session::gradients(const Arrays& feeds) {
   require_optimizer("gradients");
   sides_->check_names(feeds);
   run_unchanged(feeds, planned(), 0);
-  return coordinator_->read(PortKind::kGradient);
+  Arrays gradients = trainer_.coordinator().read(PortKind::kGradient);
+  obey_requests();
+  return gradients;
 }
 
 std::vector<Array> Session::outputs(const Arrays& feeds) {
@@ -206,12 +250,13 @@ std::vector<Array> Session::outputs(const Arrays& feeds) {
   run_unchanged(feeds, planned(), 0);
   Values results;
   read(outputs_, planned(), 0, results);
+  obey_requests();
   return in_order(outputs_, std::move(results));
 }
 
 Array Session::parameter(const std::string& name) {
   require_parameter(name);
-  return std::move(coordinator_->read(PortKind::kParameter, {name}).at(name));
+  return std::move(trainer_.coordinator().read(PortKind::kParameter, {name}).at(name));
 }
 
 void Session::set_parameters(const Arrays& values) {
@@ -226,47 +271,44 @@ void Session::set_parameters(const Arrays& values) {
     }
     check_elements(graph, name, value, "its new value");
   }
-  coordinator_->write_parameters(values);
+  trainer_.coordinator().write_parameters(values);
+  trainer_.note_change();
 }
 
 void Session::save(const std::filesystem::path& folder) {
   CheckpointDraft draft(folder);
-  coordinator_->save(draft.path());
-  draft.commit(crew_->ranks(), state_of(*planned().graph, steps_));
+  trainer_.coordinator().save(draft.path());
+  draft.commit(trainer_.plan().devices(), trainer_.state());
 }
 
 std::filesystem::path Session::checkpoint() {
-  if (!run_)
+  if (!trainer_.run().has_folder())
     throw ValueError("the job has no `out` for its checkpoints, so name a folder to save to");
-  const SaveOutcome outcome = run_->save(/*again=*/true);
-  if (!outcome.error.empty()) throw Error(outcome.error);
-  return outcome.checkpoint;
+  return trainer_.checkpoint();
 }
 
 void Session::obey_requests() {
-  if (!run_) return;
-  if (run_->stopped_by().empty()) {
-    if (run_->saves_after(steps_)) run_->save_in_background();
-    return;
-  }
-  run_ended_ = fmt::format("Stopped by {} after step {}. The checkpoint is {}", run_->stopped_by(),
-                           steps_, checkpoint().string());
-  run_->finish(RunPhase::kStopped);
-  throw Exit(*run_ended_, kExitStopped);
+  const std::string by = trainer_.stopped_by();
+  if (by.empty()) return trainer_.save_if_due();
+  if (interruption()) return;  // The job ends with that, once the call has returned.
+  trainer_.end(RunPhase::kStopped, by);
+  const std::string saved = trainer_.last_saved().checkpoint;
+  stopped_ = fmt::format("Stopped by {} after step {}.{}{}", by, steps_done(),
+                         saved.empty() ? "" : " The checkpoint is ", saved);
+  throw Exit(*stopped_, trainer_.run().exit_status(RunPhase::kStopped));
 }
 
 void Session::load(const std::filesystem::path& folder, bool with_state) {
   const std::filesystem::path path = find_checkpoint(folder);
   const Checkpoint checkpoint(path);
   require_suitable(path, checkpoint, *planned().data, with_state);
-  coordinator_->restore(path, with_state);
-  if (!with_state) return;
-  steps_ = checkpoint.state().step;
-  if (run_) run_->rewind(steps_);
+  if (with_state) return trainer_.load(path, checkpoint.state());
+  trainer_.coordinator().restore(path, /*with_state=*/false);
+  trainer_.note_change();
 }
 
 void Session::require_optimizer(std::string_view call) const {
-  if (host_.options().optimizer) return;
+  if (trainer_.plan().options().optimizer) return;
   throw ValueError(fmt::format(
       "{} needs a plan with an optimizer, and this one is forward-only. Plan with an optimizer, or "
       "call evaluate.",
@@ -288,21 +330,11 @@ void Session::require_parameter(const std::string& name) const {
                                fmt::join(names, ", ")));
 }
 
-StepResult Session::update(const Arrays* feeds, std::optional<double> lr) {
-  const Clock::time_point began = Clock::now();
-  coordinator_->start_step({.step = steps_ + 1, .feeds = feeds, .lr = lr});
-  const StepReport report = coordinator_->finish_step();
-  ++steps_;
-  if (run_) run_->set_step(steps_);
-  require_finite(report);
-  if (run_) run_->record(report, Clock::now() - began);
-  return {.loss = report.loss, .grad_norm = report.grad_norm, .lr = report.lr, .step = steps_};
-}
-
 void Session::run_unchanged(const Arrays& feeds, const Planned& planned, int plan) {
   check_needed_feeds(planned, feeds);
-  coordinator_->start_step({.step = steps_ + 1, .feeds = &feeds, .update = false, .plan = plan});
-  coordinator_->finish_step();
+  trainer_.coordinator().start_step(
+      {.step = steps_done() + 1, .feeds = &feeds, .update = false, .plan = plan});
+  trainer_.coordinator().finish_step();
 }
 
 void Session::read(const std::vector<int>& values, const Planned& planned, int plan,
@@ -311,7 +343,7 @@ void Session::read(const std::vector<int>& values, const Planned& planned, int p
   for (size_t i = planned.outputs.size(); i-- > 0;) places[planned.outputs[i]] = i;
   PortNames names;
   for (int value : values) names.insert(output_name(places.at(value)));
-  Arrays ports = coordinator_->read(PortKind::kOutput, names, plan);
+  Arrays ports = trainer_.coordinator().read(PortKind::kOutput, names, plan);
   for (int value : values) {
     const size_t output = places.at(value);
     if (const auto port = ports.extract(output_name(output)))

@@ -1,14 +1,13 @@
-// A job's workers while they live, and what each call of a Job asks of them.
+// What each call of a Job asks of the trainer and its workers.
 #pragma once
 
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "launcher/coordinator.h"
 #include "launcher/job.h"
 #include "launcher/job/side_plans.h"
-#include "launcher/run/run.h"
+#include "launcher/job/trainer.h"
 
 namespace shardwright::internal {
 
@@ -18,23 +17,31 @@ class Session {
  public:
   // Returns when the workers have compiled the plan and hold its parameters.
   Session(const Plan& plan, const LaunchOptions& options);
-  ~Session();
 
-  std::vector<WorkerView> workers() const { return crew_->views(); }
-  int64_t steps_done() const { return steps_; }
+  // Which set of workers these are. A restart makes another.
+  int attempts() const { return trainer_.attempts(); }
+  std::vector<int64_t> worker_pids();
+  int64_t steps_done() const { return trainer_.steps_done(); }
+  std::exception_ptr interruption() const { return trainer_.interruption(); }
   // After an exception: why the job cannot go on, if it cannot.
-  std::optional<std::string> failure();
+  std::optional<std::string> failure() { return stopped_ ? stopped_ : trainer_.failure(); }
+
+  // Saves if that is due. If the run is asked to stop, it ends it, and throws Exit.
+  void obey_requests();
+  // See Trainer::end.
+  void end(Ending ending, const std::string& why);
 
   StepResult step(const Arrays& feeds, const StepOptions& options);
-  std::shared_ptr<const DataSource> check_data(const data::Dataset& dataset);
-  StepResult step(const std::shared_ptr<const DataSource>& source);
+  std::shared_ptr<const CheckedData> check_data(const data::Dataset& dataset);
+  void train(const std::shared_ptr<const CheckedData>& data, int64_t steps,
+             const std::function<void(const StepResult&)>& watch);
 
   std::vector<Array> evaluate(const Arrays& feeds, const std::vector<Tensor>& outputs);
   std::vector<Array> predict(const Arrays& samples, const std::vector<Tensor>& outputs);
   Arrays gradients(const Arrays& feeds);
   std::vector<Array> outputs(const Arrays& feeds);
 
-  Arrays parameters() { return coordinator_->read(PortKind::kParameter); }
+  Arrays parameters() { return trainer_.coordinator().read(PortKind::kParameter); }
   Array parameter(const std::string& name);
   void set_parameters(const Arrays& values);
 
@@ -45,32 +52,23 @@ class Session {
  private:
   using Values = std::map<int, Array>;  // By the graph's values.
 
-  void start_alone(const LaunchOptions& options);
-  void start_run(const LaunchOptions& options);
-  void obey_requests();
-
-  const Planned& planned() const { return PlanAccess::get(host_); }
+  void adopt_workers();
+  const Planned& planned() const { return PlanAccess::get(trainer_.plan()); }
   void require_optimizer(std::string_view call) const;
   void require_parameter(const std::string& name) const;
-  StepResult update(const Arrays* feeds, std::optional<double> lr);
   void run_unchanged(const Arrays& feeds, const Planned& planned, int plan);
   void read(const std::vector<int>& values, const Planned& planned, int plan, Values& results);
   void compute_beside(const std::vector<int>& values, const Arrays& feeds, bool training,
                       Values& results);
 
   std::vector<int> outputs_;  // The user's.
-  Plan host_;
-  std::set<int> kept_;  // The outputs that can be read from the host after it has updated.
-  // With an `out`, the run has the launcher and the coordinator.
-  std::optional<Run> run_;
-  std::optional<std::string> run_ended_;
-  std::optional<Launcher> own_launcher_;
-  std::optional<Coordinator> own_coordinator_;
-  Crew* crew_ = nullptr;
-  Coordinator* coordinator_ = nullptr;
+  GraphLock graph_lock_;
+  Trainer trainer_;
+  std::set<int> kept_;  // The outputs that can be read from the plan after it has updated.
   std::optional<SidePlans> sides_;
-  std::shared_ptr<const DataSource> source_;  // The one that the workers have open.
-  int64_t steps_ = 0;
+  std::optional<RunState> resumed_;          // Until the first step, whose data it must match.
+  std::shared_ptr<const CheckedData> data_;  // That which the trainer has.
+  std::optional<std::string> stopped_;       // How, once it has obeyed a request to.
 };
 
 }  // namespace shardwright::internal

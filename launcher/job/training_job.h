@@ -1,11 +1,14 @@
-// What a trainer is asked to train.
+// What a trainer is asked to train, and whether that continues the run in its folder.
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 
+#include "launcher/run_settings.h"
 #include "parallel/plan.h"
 #include "runtime/checkpoint.h"
+#include "runtime/data_source.h"
 
 namespace shardwright::internal {
 
@@ -21,5 +24,12 @@ struct TrainingJob {
   int64_t seq = 1;    // Tokens in each.
   RunState state;     // What its checkpoints record, but for how far it has come.
 };
+
+// The state from which the job will resume, if any. It warns of each setting that has changed. A
+// checkpoint that the job cannot continue, or cannot start from, is a ValueError.
+std::optional<RunState> check_resumable(const RunSettings& settings, const TrainingJob& job);
+
+// A ValueError that names the difference, and the ways on.
+[[noreturn]] void refuse_other_data(const DataDifference& difference);
 
 }  // namespace shardwright::internal

@@ -25,7 +25,8 @@ Validation::Validation(const Plan& plan, const std::vector<std::string>& paths,
       samples_(std::min(data_.samples_per_epoch(), most_batches * options_.batch)),
       plan_(plan_of_cross_entropy(plan)) {}
 
-void Validation::begin(Coordinator& coordinator) {
+void Validation::begin(Coordinator& coordinator, const Plan& training) {
+  if (training.devices() != plan_.devices()) plan_ = plan_of_cross_entropy(training);
   const Planned& planned = PlanAccess::get(plan_);
   number_ = coordinator.add_side_plan(planned.data);
   coordinator.write_given(*planned.graph, number_);

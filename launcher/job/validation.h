@@ -13,8 +13,8 @@ class Validation {
   Validation(const Plan& plan, const std::vector<std::string>& paths, int64_t most_batches,
              const std::function<void()>& poll);
 
-  // Gives new workers its plan.
-  void begin(Coordinator& coordinator);
+  // Gives new workers its plan, to go beside the one that they train by.
+  void begin(Coordinator& coordinator, const Plan& training);
   // The mean over the tokens. No step may be under way.
   double loss(Coordinator& coordinator, int64_t step) const;
 

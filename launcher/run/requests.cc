@@ -34,8 +34,13 @@ void Requests::stop(const std::string& by) {
 }
 
 SaveOutcome Requests::wait_for_save(bool stops, const std::function<bool()>& cancelled) {
-  if (stops) stop("a request");
   std::unique_lock lock(mutex_);
+  if (stops) {
+    stopped_for_good_ = true;
+    lock.unlock();
+    stop("a request");
+    lock.lock();
+  }
   const int64_t number = stops ? INT64_MAX : ++asked_;
   while (!answered_.wait_for(lock, 200ms, [&] { return closed_ || served_ >= number; })) {
     if (cancelled()) return {.error = "the call was cancelled"};
@@ -46,6 +51,11 @@ SaveOutcome Requests::wait_for_save(bool stops, const std::function<bool()>& can
 std::string Requests::stopped_by() const {
   const std::lock_guard lock(mutex_);
   return stopped_by_;
+}
+
+bool Requests::is_stopped_for_good() const {
+  const std::lock_guard lock(mutex_);
+  return stopped_for_good_;
 }
 
 std::optional<std::string> Requests::reason_to_abort(bool training,

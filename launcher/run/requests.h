@@ -30,6 +30,8 @@ class Requests {
 
   // As in "SIGTERM". Empty if nothing has asked it to stop.
   std::string stopped_by() const;
+  // Whether `shardwright stop` has asked, so that nothing should start the job again.
+  bool is_stopped_for_good() const;
   // Why it must end now, with no new checkpoint: it is not training yet, a signal has come twice,
   // or a rank is `silent` eight seconds after the request.
   std::optional<std::string> reason_to_abort(bool training,
@@ -53,6 +55,7 @@ class Requests {
   Clock::time_point stopped_at_;
   std::map<int, Clock::time_point> first_seen_;  // Of each signal.
   bool repeated_ = false;
+  bool stopped_for_good_ = false;
   int64_t asked_ = 0;
   int64_t taken_ = 0;
   int64_t served_ = 0;

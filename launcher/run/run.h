@@ -1,8 +1,7 @@
-// A job with a folder: its workers, metrics and checkpoints, and its face to the outside. Whoever
-// holds it drives the steps.
+// Where a job runs, and its face to the outside: the launcher of its workers, its folder, its
+// status, and the requests that reach it. The trainer decides what happens in it.
 #pragma once
 
-#include <future>
 #include <optional>
 
 #include "launcher/exit_status.h"
@@ -10,23 +9,13 @@
 #include "launcher/run/requests.h"
 #include "launcher/run/run_folder.h"
 #include "launcher/start/launcher.h"
-#include "runtime/checkpoint.h"
 
 namespace shardwright::internal {
-
-struct RunJob {
-  Plan plan;
-  std::string description;
-  int64_t steps = 0;  // 0 if it has no set end.
-  int64_t batch = 0;  // Samples in a step.
-  int64_t seq = 1;    // Tokens in each.
-  RunState state;     // What its checkpoints record, but for the step.
-};
 
 // All that any task but the first does. Returns the job's exit status.
 int follow_run(const Site& site, const RunSettings& settings, const std::function<void()>& poll);
 
-// Used from one thread at a time.
+// Used from one thread at a time. With no `out` it has no folder, and takes no requests.
 class Run {
  public:
   // Takes the ports, and then the folder, which `require_free` has passed. Neither leaves anything
@@ -35,55 +24,35 @@ class Run {
       std::function<void()> poll);
   ~Run();
 
-  // Fills the folder. Until this returns, the job has been refused as bad input if it ends.
-  void begin(RunJob job);
-  // Starts new workers, and brings them to the newest sound checkpoint, or else to the beginning.
-  Coordinator& start_workers();
-  // From now on, a request to stop waits for a checkpoint.
-  void begin_training() { enter(RunPhase::kRunning); }
-  // After a Fault: ends the workers, and says so in the status.
-  void prepare_restart(const std::string& why);
-  // Ends the workers, and records how the run ended.
-  void finish(RunPhase phase, const std::string& error = "");
-
-  const Site& site() const { return launcher_.site(); }
-  Crew& crew() { return *crew_; }
+  const RunSettings& settings() const { return settings_; }
+  Launcher& launcher() { return launcher_; }
+  Requests& requests() { return requests_; }
+  RunStatus& status() { return status_; }
+  bool has_folder() const { return folder_.has_value(); }
   RunFolder& folder() { return *folder_; }
-  // Whether all the workers have ever said hello.
-  bool has_started() const { return has_started_; }
+
+  // Fills the folder. Until this first returns, the job has been refused as bad input if it ends.
+  void show_plan(const Plan& plan, std::string description, int64_t steps);
+  // Once it is kRunning, a request to stop waits for a checkpoint.
+  void enter(RunPhase phase, const std::string& why = "");
   bool is_training() const { return status_.phase() == RunPhase::kRunning; }
-  // The last that was done.
-  int64_t step() const { return step_; }
-  // For one that is not recorded.
-  void set_step(int64_t step) { step_ = step; }
+  void write_status();
+  // Drops the metrics of later steps, which are about to be done again.
   void rewind(int64_t step);
-  Metrics record(StepReport report, Seconds took, std::optional<double> val_loss = std::nullopt);
+  void record(const Metrics& metrics);
+  // Records how it ended, lets the folder go, and answers those who wait for a checkpoint.
+  void finish(RunPhase phase, const std::string& why, const SaveOutcome& last_saved);
+  // That of a run which ends so.
+  int exit_status(RunPhase phase) const;
 
-  // Whether a save should follow that step, by the schedule or on request.
-  bool saves_after(int64_t step) const;
-  // With no step under way: waits for the last save, and starts the next. Its failure is a warning.
-  // It also waits for that one if the memory limit leaves no room for a copy.
-  void save_in_background();
-  // The same, and waits for it, unless `again` is false and this step has been saved.
-  SaveOutcome save(bool again);
-  // The newest that this run has saved or found. Its folder is empty if there is none.
-  SaveOutcome last_checkpoint() const { return last_saved_; }
-
-  std::string stopped_by() const { return requests_.stopped_by(); }
+  // Ends the workers if a request to stop cannot wait for a checkpoint.
+  void abort_if_asked();
   // Waits, unless the job is ended.
   void pause(Seconds time);
-  void poll() { launcher_.poll(); }
 
  private:
   HubHooks hooks();
   std::string status_json();
-  void obey_requests();
-  void enter(RunPhase phase, const std::string& error = "");
-  void start_save(bool in_background);
-  SaveOutcome commit(const std::filesystem::path& draft, const RunState& state, bool has_metrics);
-  SaveOutcome finish_save();
-  void note_checkpoint(int64_t step);
-  void end_workers();
 
   RunSettings settings_;
   RunStatus status_;
@@ -91,16 +60,6 @@ class Run {
   Launcher launcher_;
   std::optional<MetricsServer> metrics_server_;
   std::optional<RunFolder> folder_;
-  std::optional<RunJob> job_;
-
-  Crew* crew_ = nullptr;
-  std::optional<Coordinator> coordinator_;
-  bool has_started_ = false;
-  bool copies_ = true;  // Else training waits for each save.
-  int64_t step_ = 0;
-  int64_t last_tried_ = 0;  // The step of the last save that began, or that the workers began at.
-  std::future<SaveOutcome> saving_;
-  SaveOutcome last_saved_;
   Clock::time_point next_status_;
 };
 

@@ -6,6 +6,8 @@ import atexit
 import contextlib
 import dataclasses
 import os
+import sys
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -47,7 +49,8 @@ class Job(Handle[_core.Job]):
 
     Feeds that do not suit the plan raise ValueError or TypeError, and the job goes on. When a
     worker fails, all stop, and that call and every later one raise `sw.Error`. The workers also
-    stop on Ctrl-C during a call, at the end of a `with` block, and when the job is dropped.
+    stop on Ctrl-C during a call, at the end of a `with` block, and when the job is dropped. A job
+    with an `out` first saves what has changed.
     """
 
     _plan: Plan
@@ -59,8 +62,8 @@ class Job(Handle[_core.Job]):
     def _workers(self) -> Iterator[_core.Job]:
         try:
             yield self._handle
-        except KeyboardInterrupt:
-            self.close()
+        except KeyboardInterrupt as interrupt:
+            self._close_after(interrupt)
             raise
 
     @property
@@ -112,7 +115,7 @@ class Job(Handle[_core.Job]):
 
         Workers read a dataset of `sw.data` themselves. Any other iterable gives feeds, as dicts or
         in the order of the graph's inputs; it is repeated as needed, or with no `steps` read once.
-        `callback` gets each result as its step ends, and may use the job.
+        `callback` gets each result as its step ends, and may use the job, so workers wait for it.
         """
         count = None if steps is None else _checks.integer(steps, "steps", 63, signed=False)
         if callback is not None and not callable(callback):
@@ -120,7 +123,7 @@ class Job(Handle[_core.Job]):
         if isinstance(data, Dataset) and count is None:
             raise TypeError("a dataset of sw.data repeats for ever, so fit needs steps")
         total = _fit.length(data) if count is None else count
-        results = []
+        results: list[StepResult] = []
         with self._workers() as workers, _fit.Progress(total, progress) as bar:
 
             def report(result: StepResult) -> None:
@@ -129,11 +132,16 @@ class Job(Handle[_core.Job]):
                 if callback is not None:
                     callback(result)
 
-            if isinstance(data, Dataset):
-                workers.fit(data._handle, count or 0, lambda figures: report(_result(figures)))
-            else:
+            def relay(figures: Any) -> None:
+                report(_result(figures))
+
+            if not isinstance(data, Dataset):
                 for batch in _fit.batches(data, count, self.graph):
                     report(self.step(batch))
+            elif callback is None:
+                workers.fit(data._handle, count or 0, None, relay)
+            else:
+                workers.fit(data._handle, count or 0, relay, None)
         return results
 
     @overload
@@ -238,15 +246,26 @@ class Job(Handle[_core.Job]):
                 workers.load(_checks.path(folder, "folder"))
 
     def close(self) -> None:
-        """Stops the workers, and interrupts any other thread's call."""
+        """Saves a run, stops the workers, and interrupts any other thread's call."""
+        self._close_after(None)
+
+    def _close_after(self, error: BaseException | None) -> None:
+        """The run's status then says how the script ended."""
+        ending, why = _core.Ending.DONE, ""
+        if isinstance(error, KeyboardInterrupt):
+            ending, why = _core.Ending.INTERRUPTED, "Ctrl-C"
+        elif error is not None and not (isinstance(error, SystemExit) and not error.code):
+            account = "".join(traceback.format_exception_only(error)).strip()
+            ending = _core.Ending.FAILED
+            why = f"the script raised {account}".encode(errors="replace").decode()
         if self._handle.is_ours:
-            self._handle.close()
+            self._handle.close(ending, why)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._close_after(error)
 
     def __del__(self) -> None:
         # Another thread's SystemExit says that the exit is closing every job.
@@ -262,10 +281,6 @@ def _optional_path(value: PathLike | None, what: str) -> str:
     return "" if value is None else _checks.path(value, what)
 
 
-def _seconds(value: float | None, what: str) -> float | None:
-    return None if value is None else _checks.real(value, what)
-
-
 def launch(
     plan: Plan,
     device: Device | None = None,
@@ -274,13 +289,19 @@ def launch(
     out: PathLike | None = None,
     resume: bool = False,
     save_every: int = 0,
+    save_minutes: float = 10,
     keep_last: int = 0,
+    init_from: PathLike | None = None,
+    skip_bad_steps: int = 0,
+    restarts: int = 0,
+    min_devices: int | None = None,
+    stop_status: int = 75,
     hostfile: PathLike | None = None,
     local: bool = False,
     address: str | None = None,
     port: int = 0,
     metrics_port: int | None = None,
-    tls: bool = False,
+    tls: bool | None = None,
     hang_timeout: float | None = None,
     start_timeout: float | None = None,
 ) -> Job:
@@ -290,31 +311,38 @@ def launch(
     cannot have one for each is refused. Each rank's log is kept in `log_directory`; by default the
     logs go when the job does. The other arguments are the flags of `shardwright train`.
 
-    With `out`, the job is a run that `shardwright top` and its kin can watch. When it is asked to
-    stop, the next step saves and raises `SystemExit(75)`. Under srun, mpirun or Kubernetes it spans
-    all the tasks: the first goes on with the script, and the others raise `SystemExit` from this
-    call when the job ends.
+    With `out`, the job is a run that `shardwright top` and its kin can watch. It saves every ten
+    minutes, and however it ends. When it is asked to stop, it saves, and the call under way or the
+    next raises `SystemExit(75)`. `restarts` and `min_devices` apply while `fit` reads a dataset of
+    `sw.data`. Under srun, mpirun or Kubernetes a run spans all the tasks: the first goes on with
+    the script, and the others raise `SystemExit` from this call when the job ends.
     """
     handle = _checks.instance(plan, Plan, "plan")._handle
     logs = _optional_path(log_directory, "log_directory")
-    run = _core.RunSettings(
-        out=_optional_path(out, "out"),
-        resume=_checks.flag(resume, "resume"),
-        save_every=_checks.integer(save_every, "save_every", 63, signed=False),
-        keep_last=_checks.integer(keep_last, "keep_last", 63, signed=False),
-        hostfile=_optional_path(hostfile, "hostfile"),
-        local=_checks.flag(local, "local"),
-        address="" if address is None else _checks.text(address, "address"),
-        port=_checks.integer(port, "port", 16, signed=False),
-        metrics_port=(
-            None
-            if metrics_port is None
-            else _checks.integer(metrics_port, "metrics_port", 16, signed=False)
-        ),
-        tls=_checks.flag(tls, "tls"),
-        hang_timeout=_seconds(hang_timeout, "hang_timeout"),
-        start_timeout=_seconds(start_timeout, "start_timeout"),
-    )
+    run = _core.RunSettings()
+    run.out = _optional_path(out, "out")
+    run.resume = _checks.flag(resume, "resume")
+    run.save_every = _checks.integer(save_every, "save_every", 63, signed=False)
+    run.save_minutes = _checks.real(save_minutes, "save_minutes")
+    run.keep_last = _checks.integer(keep_last, "keep_last", 63, signed=False)
+    run.init_from = _optional_path(init_from, "init_from")
+    run.skip_bad_steps = _checks.integer(skip_bad_steps, "skip_bad_steps", 63, signed=False)
+    run.restarts = _checks.integer(restarts, "restarts", 31, signed=False)
+    if min_devices is not None:
+        run.min_devices = _checks.integer(min_devices, "min_devices", 31, signed=False)
+    run.stop_status = _checks.integer(stop_status, "stop_status", 8, signed=False)
+    run.hostfile = _optional_path(hostfile, "hostfile")
+    run.local = _checks.flag(local, "local")
+    run.address = "" if address is None else _checks.text(address, "address")
+    run.port = _checks.integer(port, "port", 16, signed=False)
+    if metrics_port is not None:
+        run.metrics_port = _checks.integer(metrics_port, "metrics_port", 16, signed=False)
+    if tls is not None:
+        run.tls = _checks.flag(tls, "tls")
+    if hang_timeout is not None:
+        run.hang_timeout = _checks.real(hang_timeout, "hang_timeout")
+    if start_timeout is not None:
+        run.start_timeout = _checks.real(start_timeout, "start_timeout")
     handle = handle.for_device(None if device is None else _checks.text(device, "device"))
     if handle.device != plan.device:
         plan = object.__new__(Plan)._adopt(handle, plan._graph)
@@ -327,8 +355,11 @@ def launch(
 @atexit.register
 def _stop_everything() -> None:
     _core.finish_calls()
-    for job in list(_jobs):
-        job.close()
+    # Python keeps the exception that ended a script, but at a prompt it is only the latest.
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    with contextlib.ExitStack() as closing:
+        for job in list(_jobs):
+            closing.callback(job._close_after, error)
 
 
 os.register_at_fork(after_in_child=_core.forget_other_threads)

@@ -1,0 +1,64 @@
+// When a run saves a checkpoint, and how: in the background where it can, and one at a time.
+#pragma once
+
+#include <future>
+
+#include "launcher/run/run.h"
+#include "parallel/planned.h"
+#include "runtime/checkpoint.h"
+
+namespace shardwright::internal {
+
+// Used from one thread at a time. A run with no folder is never due. No step may be under way when
+// a save begins.
+class Saver {
+ public:
+  explicit Saver(Run& run) : run_(run) {}
+
+  // For new workers, which hold nothing that is not in a checkpoint or in the plan.
+  void attach(Crew& crew, Coordinator& coordinator, const Planned& planned);
+  // Before they are ended. A save that is under way is finished first, as far as they can.
+  void detach();
+  // The workers hold what the run's checkpoint of this step does.
+  void note_checkpoint(int64_t step);
+  // Their state or their step has changed.
+  void note_change() { ++changes_; }
+
+  // Whether anything has changed since the last save began.
+  bool has_news() const { return changes_ != tried_; }
+  // Whether a save should begin now: by the count of steps, by the clock, or on request.
+  bool is_due(int64_t step) const;
+
+  // Waits for the last save, and starts the next, whose failure is a warning. It also waits for
+  // that one if the memory limit leaves no room for a copy.
+  void save_in_background(RunState state);
+  // These two wait, and leave a failure to the caller. See `publish_checkpoint` for `starts_line`.
+  SaveOutcome save(const RunState& state, bool starts_line = false);
+  SaveOutcome save_if_changed(const RunState& state);
+
+  // Waits for the save that is under way, if there is one.
+  SaveOutcome finish();
+  // The newest that this run has saved or found. Its folder is empty if there is none.
+  const SaveOutcome& last_saved() const { return last_saved_; }
+
+ private:
+  bool is_scheduled(int64_t step) const;
+  void start(const RunState& state, bool in_background, bool starts_line);
+  SaveOutcome commit(const std::filesystem::path& draft, const RunState& state, bool has_metrics,
+                     bool starts_line);
+  SaveOutcome collect();
+
+  Run& run_;
+  Crew* crew_ = nullptr;
+  Coordinator* coordinator_ = nullptr;
+  bool copies_ = true;  // Else training waits for each save.
+  // A count of changes: now, when the last save began, and when the last that succeeded did.
+  int64_t changes_ = 0;
+  int64_t tried_ = 0;
+  int64_t saved_ = 0;
+  Clock::time_point tried_at_;
+  std::future<SaveOutcome> saving_;
+  SaveOutcome last_saved_;
+};
+
+}  // namespace shardwright::internal
