@@ -96,7 +96,7 @@ def tune(name: str, folder: Path, *flags: object) -> float:
     shardwright(
         "train", "--model", name, "--data", folder / "data", "--val-data", folder / "held",
         "--device", "cpu", "--seq", SEQ, "--global-batch", BATCH, "--lr", 5e-5, "--steps", STEPS,
-        "--out", out, *flags, env=OFFLINE,
+        "--decay-all", "--out", out, *flags, env=OFFLINE,
     )  # fmt: skip
     shardwright("export", out, out / "export", "--dtype", "fp32")
     models = {"before": peer(name), "from the export": peer(out / "export")}

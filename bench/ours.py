@@ -50,6 +50,7 @@ class Trainer:
     def command(self, out: Path, steps: int, *flags: str) -> list[str]:
         command = self.subcommand("train")
         command += ["--data", str(self.data), "--lr", str(LEARNING_RATE)]
+        command += ["--decay-all"]  # As the peers' optimizers do.
         return [*command, "--steps", str(steps), "--out", str(out), *flags]
 
     def train(self, steps: int, *flags: str) -> Run:

@@ -2,20 +2,23 @@
 #pragma once
 
 #include "launcher/command/commands.h"
+#include "launcher/job/training_job.h"
 #include "launcher/job/validation.h"
-#include "launcher/run/run.h"
+#include "launcher/start/site.h"
+#include "runtime/data_source.h"
 
 namespace shardwright::internal {
 
 struct CheckedJob {
-  RunJob run;
-  DataSource source;
+  TrainingJob training;
+  CheckedData data;
   const char* unit;  // What its rate counts.
   std::optional<Validation> validation;
+  std::string heading;  // The first lines to print, from "Training ..." to a final newline.
 };
 
 // Whatever is wrong is a ValueError. `poll` is called often.
-CheckedJob check_job(const JobFlags& flags, const RunFlags& run, const Site& site,
+CheckedJob check_job(JobFlags flags, const RunFlags& run, const Site& site,
                      const std::function<void()>& poll);
 
 }  // namespace shardwright::internal

@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -26,6 +27,7 @@ struct JobFlags {
   int devices = 0;                // 0: as many as the degrees need.
   std::string parallel = "auto";
   int64_t steps = 0;         // 0: the subcommand's default.
+  double epochs = 0;         // In place of `steps`.
   int64_t global_batch = 0;  // 0: the preset's.
   int64_t seq = 0;           // 0: the preset's.
   std::optional<DeviceKind> device;
@@ -34,10 +36,11 @@ struct JobFlags {
   bool deterministic = false;
   std::optional<PipelineSchedule> pipeline_schedule;
   uint64_t seed = 0;
-  double lr = 1e-3;
+  std::optional<double> lr;  // By default, one that suits the weights.
   lr::Schedule::Decay decay = lr::Schedule::Decay::kNone;
   int64_t warmup_steps = 0;
   double weight_decay = 0.1;
+  std::optional<bool> decay_all;
   double clip_norm = 1;
   int64_t memory = 0;  // Bytes a device; 0 if not given.
   std::string cluster;
@@ -46,6 +49,12 @@ struct JobFlags {
   Lora lora = {.rank = 0};  // Of rank 0, there is none.
   std::vector<std::string> val_data;
   std::map<std::string, std::string> expansions;  // By library.
+  std::vector<std::string> plugins;
+  // The flags that the command line or --config gave, as in "--lr".
+  std::set<std::string, std::less<>> given;
+  // The settings and the optimizer of the checkpoint that the run starts from, if there is one.
+  Attrs stored;
+  std::optional<optim::Optimizer> stored_optimizer;
   // Not flags: whether the job is only planned, and whether all its workers are on this host.
   bool only_planned = false;
   bool on_this_host = true;
@@ -60,6 +69,7 @@ struct PlanFlags {
   std::filesystem::path save;
 };
 
+constexpr int64_t kMaxSteps = INT32_MAX;
 constexpr int64_t kDefaultTrainSteps = 100;
 constexpr int64_t kDefaultVerifySteps = 2;
 

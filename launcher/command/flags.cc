@@ -7,6 +7,7 @@
 #include <charconv>
 
 #include "core/error.h"
+#include "launcher/command/stored_flags.h"
 #include "launcher/rpc/endpoint.h"
 #include "models/language_model.h"
 
@@ -14,7 +15,6 @@ namespace shardwright::internal {
 namespace {
 
 constexpr int64_t kMaxSequences = 1 << 20;  // The longest sequence, and the largest batch.
-constexpr int64_t kMaxSteps = INT32_MAX;
 constexpr double kMostSeconds = 1e6;
 
 // A decimal number between two limits, which CLI11 alone would also take in octal, wrapped or NaN.
@@ -173,13 +173,23 @@ void add_optimizer_flags(CLI::App& app, JobFlags& job, int64_t default_steps) {
   app.option_defaults()->group("Optimizer (AdamW, with betas 0.9 and 0.95)");
   add_number<int64_t>(app, "--steps", job.steps, 1, kMaxSteps,
                       fmt::format("The step at which the run ends [{}]", default_steps));
-  add_real(app, "--lr", job.lr, "The peak learning rate");
+  add_number(app, "--epochs", job.epochs, 1e-9, 1e9, "Passes over the data, in place of --steps");
+  const auto read_rate = [&](const std::string& text) {
+    job.lr = read_number("--lr", text, 0.0, std::numeric_limits<double>::max());
+  };
+  app.add_option_function<std::string>("--lr", read_rate,
+                                       "The peak learning rate [0.001 from random weights,\n2e-05 "
+                                       "from pretrained ones, 0.0002 with LoRA]")
+      ->type_name("X");
   add_choice(app, "--lr-schedule", job.decay,
              {{"constant", Decay::kNone}, {"cosine", Decay::kCosine}, {"linear", Decay::kLinear}},
              "Its decay to 0, after the warm-up [constant]");
   add_number<int64_t>(app, "--warmup-steps", job.warmup_steps, 0, kMaxSteps,
                       fmt::format("Over which it rises from 0 [{}]", job.warmup_steps));
-  add_real(app, "--weight-decay", job.weight_decay, "Of every parameter");
+  add_real(app, "--weight-decay", job.weight_decay, "Of all but norms' gains and biases");
+  app.add_flag_function(
+      "--decay-all", [&](int64_t count) { job.decay_all = count > 0; },
+      "Decay norms' gains and biases too");
   add_real(app, "--clip-norm", job.clip_norm, "The largest gradient norm, or 0 for no limit");
 }
 
@@ -213,7 +223,14 @@ void add_host_flags(CLI::App& app, RunSettings& settings) {
                  "The coordinator's address, name or interface\n[loopback for one host, else all]")
       ->type_name("NAME");
   add_number(app, "--port", settings.port, 0, UINT16_MAX, "The coordinator's [any that is free]");
-  app.add_flag("--tls", settings.tls, "Encrypt every RPC, with a certificate made for the job");
+  // The first to be read decides, so that the command line overrides a file.
+  const auto choose_tls = [&settings](bool on) {
+    return
+        [&settings, on](int64_t votes) { settings.tls = settings.tls.value_or((votes > 0) == on); };
+  };
+  app.add_flag_function("--tls", choose_tls(true), "Encrypt every RPC, even on loopback");
+  app.add_flag_function("--no-tls", choose_tls(false),
+                        "Send RPCs in the clear, even between hosts");
   add_seconds(app, "--hang-timeout", settings.hang_timeout,
               "For a rank to answer, or the job to make progress [300]");
   add_seconds(app, "--start-timeout", settings.start_timeout,
@@ -227,7 +244,8 @@ void add_train_flags(CLI::App& app, JobFlags& job, RunFlags& run) {
   app.add_option("--out", settings.out, "Its folder, which all hosts share [runs/MODEL-TIME]")
       ->type_name("DIR");
   app.add_flag("--resume", settings.resume,
-               "Continue from its newest sound checkpoint, if it has one");
+               "Continue from its newest sound checkpoint, if it has\none, whose settings stand "
+               "for the flags left out");
   add_number<int64_t>(app, "--save-every", settings.save_every, 0, kMaxSteps,
                       "Steps between checkpoints [0: by --save-minutes alone]");
   add_number(app, "--save-minutes", settings.save_minutes, 0.0, kMostSeconds,
@@ -285,7 +303,7 @@ CLI::App& add_host_command(CLI::App& app, const std::string& name, const std::st
 }
 
 void add_plugins(CLI::App& app, Flags& flags) {
-  app.add_option("--plugin", flags.plugins,
+  app.add_option("--plugin", flags.job.plugins,
                  "A native library of nodes, which every host has at that path")
       ->type_name("FILE")
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
@@ -384,14 +402,28 @@ void add_hidden_commands(CLI::App& app, Flags& flags) {
   CLI::App& keeper = *app.add_subcommand("keeper")->group("");
   keeper.add_option("--scratch", flags.keeper.scratch)->required();
   keeper.add_option("--copies", flags.keeper.copies);
-  keeper.add_option("--tasks", flags.keeper.tasks);
-  keeper.add_option("--task", flags.keeper.task);
+  keeper.add_option("--first-rank", flags.keeper.first_rank);
+  keeper.add_option("--mpi-ranks", flags.keeper.mpi_ranks);
+  keeper.add_option("--ranks-per-task", flags.keeper.ranks_per_task);
   keeper.add_option("--attempt", flags.keeper.attempt);
   keeper.add_option("command", flags.keeper.command)->required();
 }
 
+std::set<std::string, std::less<>> given_flags(const CLI::App& command) {
+  std::set<std::string, std::less<>> names;
+  for (const CLI::Option* option : command.get_options()) {
+    if (option->count() > 0) names.insert(option->get_name());
+  }
+  return names;
+}
+
 // One file serves every command, so each passes over the keys that are only for another.
 void apply_config(CLI::App& app, CLI::App& command, Flags& flags) {
+  // Either of --steps and --epochs on the command line overrides both in the file.
+  const auto is_length = [](const std::string& flag) {
+    return flag == "--steps" || flag == "--epochs";
+  };
+  const bool has_length = std::ranges::any_of(given_flags(command), is_length);
   for (const ConfigEntry& entry : read_config(flags.config)) {
     const auto refuse = [&](const std::string& why) { throw ValueError(entry.place + ": " + why); };
     const auto has_it = [&](const CLI::App* each) {
@@ -401,7 +433,7 @@ void apply_config(CLI::App& app, CLI::App& command, Flags& flags) {
     if (entry.flag == "--config" || entry.flag == "--help" || app.get_subcommands(has_it).empty())
       refuse(fmt::format("\"{:.60}\" is not a flag", entry.flag.substr(2)));
     CLI::Option* option = command.get_option_no_throw(entry.flag);
-    if (option == nullptr || option->count() > 0) continue;
+    if (option == nullptr || option->count() > 0 || (has_length && is_length(entry.flag))) continue;
     if (entry.values.size() != 1 && option->get_expected_max() <= 1)
       refuse(entry.flag + " takes one value");
     if (option->get_expected_min() == 0 && entry.values[0] != "true" && entry.values[0] != "false")
@@ -415,6 +447,21 @@ void apply_config(CLI::App& app, CLI::App& command, Flags& flags) {
     }
     flags.from_config.push_back(entry);
   }
+}
+
+void complete_job(const CLI::App& command, Flags& flags) {
+  JobFlags& job = flags.job;
+  job.given = given_flags(command);
+  if (job.given.contains("--steps") && job.given.contains("--epochs"))
+    throw ValueError("give --steps or --epochs, not both");
+  take_stored_flags(job, flags.run);
+  if (job.given.contains("--model") || !job.model.empty() || !job.plan.empty()) return;
+  const RunSettings& settings = flags.run.settings;
+  if (settings.resume && settings.out.empty()) throw ValueError("--resume needs the run's --out");
+  const bool continues = settings.resume || !settings.init_from.empty();
+  throw ValueError(fmt::format("--model is required{}. See shardwright {} --help.",
+                               continues ? ", as there is no checkpoint that names one" : "",
+                               flags.command));
 }
 
 // An unknown word is named before a missing one, of which it may be the misspelling.
@@ -459,9 +506,7 @@ std::optional<Flags> parse_flags(int argc, char** argv) {
   CLI::App& command = *app.get_subcommands()[0];
   flags.command = command.get_name();
   if (!flags.config.empty()) apply_config(app, command, flags);
-  if (const CLI::Option* model = command.get_option_no_throw("--model");
-      model != nullptr && model->count() == 0 && flags.job.plan.empty())
-    throw ValueError(fmt::format("--model is required. See shardwright {} --help.", flags.command));
+  if (command.get_option_no_throw("--model") != nullptr) complete_job(command, flags);
   return flags;
 }
 

@@ -19,7 +19,6 @@ struct Flags {
   TraceFlags trace;
   ExportFlags exported;
   bool json = false;
-  std::vector<std::string> plugins;
   PlanFlags plan;
   std::filesystem::path cluster_file = "cluster.toml";
   WorkerOptions worker;

@@ -25,29 +25,14 @@ Tensor loss_of(const Graph& graph, const JobFlags& flags) {
 
 void read_sizes(const JobFlags& flags, ModelJob& job) {
   std::tie(job.batch, job.seq) = batch_and_seq(*TensorAccess::ir(std::get<Tensor>(job.model)));
-  const auto require = [](std::string_view flag, int64_t given, int64_t own) {
-    if (given == 0 || given == own) return;
+  // A size that came from a checkpoint is compared with the graph's only on a resume.
+  const auto require = [&](std::string_view flag, int64_t given, int64_t own) {
+    if (given == 0 || given == own || (!flags.given.contains(flag) && flags.plan.empty())) return;
     throw ValueError(fmt::format("{} is {}, but a graph's shapes are fixed, and this one has {}",
                                  flag, given, own));
   };
   require("--global-batch", flags.global_batch, job.batch);
   require("--seq", flags.seq, job.seq);
-}
-
-models::Parallel degrees_of(const JobFlags& flags, int64_t batch) {
-  // A list with no dp takes all the devices.
-  const auto has = [&](const char* word) {
-    return strcasestr(flags.parallel.c_str(), word) != nullptr;
-  };
-  const bool is_open = flags.devices > 0 && has("=") && !has("dp") && !has("auto") && !has("-1");
-  models::Parallel parallel =
-      models::parse_parallel(flags.parallel + (is_open ? ",dp=-1" : ""), flags.devices, batch);
-  // Then it only counts them, and the graph's marks may have stages.
-  if (!parallel.automatic && parallel.dp == parallel.devices()) {
-    Degrees& given = parallel.given;
-    if (is_open || !has("pp")) given.dp = given.pp = std::nullopt;
-  }
-  return parallel;
 }
 
 data::Dataset dataset_of(const Graph& graph, const JobFlags& flags) {
@@ -80,11 +65,27 @@ data::Dataset dataset_of(const Graph& graph, const JobFlags& flags) {
 
 }  // namespace
 
+models::Parallel graph_degrees(const JobFlags& flags, int64_t batch) {
+  // A list with no dp takes all the devices.
+  const auto has = [&](const char* word) {
+    return strcasestr(flags.parallel.c_str(), word) != nullptr;
+  };
+  const bool is_open = flags.devices > 0 && has("=") && !has("dp") && !has("auto") && !has("-1");
+  models::Parallel parallel =
+      models::parse_parallel(flags.parallel + (is_open ? ",dp=-1" : ""), flags.devices, batch);
+  // Then it only counts them, and the graph's marks may have stages.
+  if (!parallel.automatic && parallel.dp == parallel.devices()) {
+    Degrees& given = parallel.given;
+    if (is_open || !has("pp")) given.dp = given.pp = std::nullopt;
+  }
+  return parallel;
+}
+
 ModelJob graph_job(const JobFlags& flags) {
   const Graph graph = load(flags.model);
   ModelJob job{.model = loss_of(graph, flags)};
   read_sizes(flags, job);
-  job.parallel = degrees_of(flags, job.batch);
+  job.parallel = graph_degrees(flags, job.batch);
   job.data = dataset_of(graph, flags);
   return job;
 }

@@ -1,6 +1,9 @@
 #include "launcher/command/model_job.h"
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_split.h>
 #include <fmt/format.h>
+#include <fnmatch.h>
 
 #include <algorithm>
 #include <regex>
@@ -11,8 +14,11 @@
 #include "kernels/devices.h"
 #include "kernels/host_gpus.h"
 #include "launcher/command/graph_job.h"
+#include "launcher/command/optimizer_flags.h"
 #include "launcher/command/python.h"
 #include "launcher/host.h"
+#include "launcher/job/settings.h"
+#include "models/weight_decay.h"
 #include "parallel/cost/overhead.h"
 #include "parallel/planned.h"
 #include "parallel/saved_plan.h"
@@ -21,17 +27,6 @@
 
 namespace shardwright::internal {
 namespace {
-
-lr::Schedule schedule_of(const JobFlags& flags, int64_t steps) {
-  if (flags.decay == lr::Schedule::Decay::kNone) return lr::constant(flags.lr, flags.warmup_steps);
-  if (flags.warmup_steps >= steps) {
-    throw ValueError(
-        fmt::format("--warmup-steps {} leaves none of the {} steps for the learning rate's decay",
-                    flags.warmup_steps, steps));
-  }
-  const auto make = flags.decay == lr::Schedule::Decay::kLinear ? lr::linear : lr::cosine;
-  return make(flags.lr, steps, flags.warmup_steps, /*floor=*/0);
-}
 
 Attrs attrs_of(const models::Config& config) {
   Attrs attrs = {{"family", std::string(config.family == models::Family::kGpt2 ? "gpt2" : "llama")},
@@ -51,23 +46,6 @@ Attrs attrs_of(const models::Config& config) {
     attrs["rope_periods"] = std::vector{config.rope_kept_period, config.rope_slowed_period};
   if (!config.windows.empty()) attrs["windows"] = config.windows;
   return attrs;
-}
-
-Attrs settings_of(const ModelJob& job) {
-  static constexpr std::array kDecayNames = {"constant", "linear", "cosine"};
-  const auto& adamw = std::get<optim::AdamW>(job.options.optimizer.value());
-  return {{"optimizer", std::string("adamw")},
-          {"lr", adamw.lr.peak},
-          {"lr_schedule", std::string(kDecayNames[static_cast<int>(adamw.lr.decay)])},
-          {"warmup_steps", adamw.lr.warmup_steps},
-          {"steps", job.steps},
-          {"beta1", adamw.betas[0]},
-          {"beta2", adamw.betas[1]},
-          {"eps", adamw.eps},
-          {"weight_decay", adamw.weight_decay},
-          {"clip_norm", job.options.clip_norm},
-          {"precision", to_string(job.options.precision)},
-          {"global_batch", job.batch}};
 }
 
 bool is_preset(const std::string& model) {
@@ -196,6 +174,18 @@ void choose_mode(const JobFlags& flags, ModelJob& job) {
   options.zero_group = parallel.zero_group;
 }
 
+// A checkpoint's group that matches nothing is dropped, so that the error is the one that helps:
+// that the checkpoint is of another model.
+void fit_groups(const ModelJob& job, const Ir& graph, std::vector<optim::Group>& groups) {
+  if (job.spares_gains_and_biases) groups = groups_without_decay(graph);
+  std::erase_if(groups, [&](const optim::Group& group) {
+    return std::ranges::none_of(graph.sources, [&](const auto& source) {
+      return source.first == group.params ||
+             fnmatch(group.params.c_str(), source.first.c_str(), 0) == 0;
+    });
+  });
+}
+
 Fit judge_fullest_rank(const Plan& plan, int64_t memory, std::string_view source) {
   const int64_t reserve = reserve_of(plan);
   const int64_t needed = plan.peak_bytes() + reserve;
@@ -214,6 +204,19 @@ bool fixes_device_count(const std::string& parallel) {
          strcasestr(parallel.c_str(), "auto") == nullptr;
 }
 
+std::map<std::string, std::string> items_of(const std::string& parallel) {
+  std::string text = absl::AsciiStrToLower(parallel);
+  std::erase_if(text, absl::ascii_isspace);
+  std::map<std::string, std::string> items;
+  for (const auto item : absl::StrSplit(text, ',', absl::SkipEmpty()))
+    items.insert(std::pair<std::string, std::string>(absl::StrSplit(item, '=')));
+  return items;
+}
+
+std::string parallel_flag_of(const Plan& plan) {
+  return plan.parallel().starts_with("marks") ? "auto" : plan.parallel();
+}
+
 std::vector<std::string> all_data(const JobFlags& flags) {
   std::vector<std::string> paths = flags.data;
   paths.insert(paths.end(), flags.val_data.begin(), flags.val_data.end());
@@ -225,6 +228,7 @@ ModelJob resolve(JobFlags flags, int64_t default_steps) {
   if (!flags.cluster.empty()) take_cluster(flags);
   ModelJob job = model_job(flags);
   job.name = flags.model;
+  job.loss = flags.loss;
   job.saved_plan = flags.plan;
   if (flags.lora.rank > 0) {
     job.lora = flags.lora;
@@ -233,12 +237,12 @@ ModelJob resolve(JobFlags flags, int64_t default_steps) {
   }
   job.seed = flags.seed;
   job.steps = flags.steps > 0 ? flags.steps : default_steps;
+  // Only the data can say how many steps an epoch has. Until then, there are enough to warm up.
+  if (flags.epochs > 0 && flags.decay != lr::Schedule::Decay::kNone)
+    job.steps += flags.warmup_steps;
   const DeviceChoice device = flags.device ? DeviceChoice(*flags.device) : choose_device();
   const bool cuda = device == DeviceKind::kCuda;
   job.options = {
-      .optimizer = optim::AdamW{.lr = schedule_of(flags, job.steps),
-                                .betas = {0.9, 0.95},
-                                .weight_decay = flags.weight_decay},
       .clip_norm = flags.clip_norm,
       .devices = job.parallel.devices(),
       .device = device,
@@ -252,6 +256,27 @@ ModelJob resolve(JobFlags flags, int64_t default_steps) {
   if (flags.cluster.empty() && cuda && flags.has_worker_here) job.options.gpu = local_gpu();
   if (cuda) job.gpu_memory = flags.memory;
   cluster_of(job.options);
+  choose_optimizer(flags, job);
+  choose_mode(flags, job);
+  return job;
+}
+
+ModelJob with_layout(ModelJob job, const JobFlags& flags) {
+  job.saved_plan.clear();
+  job.parallel = std::holds_alternative<Tensor>(job.model)
+                     ? graph_degrees(flags, job.batch)
+                     : models::parse_parallel(flags.parallel, flags.devices, job.batch);
+  const PlanOptions before = job.options;
+  job.options = {.optimizer = before.optimizer,
+                 .clip_norm = before.clip_norm,
+                 .devices = job.parallel.devices(),
+                 .device = before.device,
+                 .precision = before.precision,
+                 .fused_attention = before.fused_attention,
+                 .deterministic = before.deterministic,
+                 .cluster = before.cluster,
+                 .expansions = before.expansions,
+                 .gpu = before.gpu};
   choose_mode(flags, job);
   return job;
 }
@@ -272,20 +297,20 @@ Plan plan_job(const ModelJob& job) {
     request.parallel = models::to_string(job.parallel);
   }
   request.gpu_memory = job.gpu_memory;
+  std::visit([&](auto& optimizer) { fit_groups(job, *request.graph, optimizer.groups); },
+             request.options.optimizer.value());
   if (!job.saved_plan.empty()) return plan_as_saved(job.saved_plan, std::move(request));
   return searches ? search_plan(std::move(request)) : fulfil(std::move(request));
 }
 
-RunState initial_state(const ModelJob& job, const Plan& plan, uint64_t data_hash) {
+RunState initial_state(const ModelJob& job, const Plan& plan) {
+  RunState state = initial_state(plan);
+  state.seed = job.seed;
   const auto* config = std::get_if<models::Config>(&job.model);
-  Attrs model = config != nullptr ? attrs_of(*config) : Attrs{{"family", std::string("graph")}};
-  if (const std::string& record = PlanAccess::get(plan).graph->provenance; !record.empty())
-    model[kProvenance] = record;
-  if (job.lora) model["lora_alpha"] = job.lora->alpha_or_default();
-  return {.seed = job.seed,
-          .model = std::move(model),
-          .settings = settings_of(job),
-          .data_hash = data_hash};
+  state.model.merge(config != nullptr ? attrs_of(*config)
+                                      : Attrs{{"family", std::string("graph")}});
+  if (job.lora) state.model["lora_alpha"] = job.lora->alpha_or_default();
+  return state;
 }
 
 std::string describe(const ModelJob& job, const Plan& plan) {
@@ -295,9 +320,8 @@ std::string describe(const ModelJob& job, const Plan& plan) {
                                 : fmt::format("{} x {} tokens", job.batch, job.seq);
   return fmt::format("{}{} on {} {} device{} in {}, {} a step: {}", job.name,
                      loss == nullptr ? "" : fmt::format(" (the loss is \"{}\")", loss->name()),
-                     job.options.devices, to_string(job.options.device),
-                     job.options.devices == 1 ? "" : "s", to_string(job.options.precision), batch,
-                     plan.parallel());
+                     plan.devices(), to_string(job.options.device), plan.devices() == 1 ? "" : "s",
+                     to_string(job.options.precision), batch, plan.parallel());
 }
 
 const PlanData& data_of(const Plan& plan) { return *PlanAccess::get(plan).data; }

@@ -1,6 +1,7 @@
 // From flags to a plan.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -25,14 +26,24 @@ struct ModelJob {
   uint64_t seed = 0;
   int64_t steps = 0;
   std::string name;  // Of the model.
+  std::string loss;  // Of a graph, if it was named.
   std::string saved_plan;
   std::optional<hf::Source> source;  // Of a model that is no preset and no graph.
   std::optional<Lora> lora;
   int64_t gpu_memory = 0;  // --memory, if the devices are GPUs.
+  // Whether a plan's optimizer gets the groups that leave these out of weight decay.
+  bool spares_gains_and_biases = false;
+  std::string why_this_rate;  // Empty if --lr gave it.
 };
 
 // Whether a list of degrees says how many devices there are.
 bool fixes_device_count(const std::string& parallel);
+
+// The items of a --parallel text, in lower case. A word such as "auto" has no value.
+std::map<std::string, std::string> items_of(const std::string& parallel);
+
+// A --parallel text for the plan's degrees, or "auto" if only its marks describe it.
+std::string parallel_flag_of(const Plan& plan);
 
 // --data and --val-data.
 std::vector<std::string> all_data(const JobFlags& flags);
@@ -40,12 +51,15 @@ std::vector<std::string> all_data(const JobFlags& flags);
 // Flags that make no job are a ValueError. It is quick: it reads no data, and plans nothing.
 ModelJob resolve(JobFlags flags, int64_t default_steps);
 
+// The same job with the --devices and --parallel of `flags`, and no saved plan. It reads no file.
+ModelJob with_layout(ModelJob job, const JobFlags& flags);
+
 // Builds a preset and marks it, or takes a graph with its own marks, and plans it. A search's plan
 // may be its nearest miss.
 Plan plan_job(const ModelJob& job);
 
 // What a checkpoint records of the job, before its first step.
-RunState initial_state(const ModelJob& job, const Plan& plan, uint64_t data_hash);
+RunState initial_state(const ModelJob& job, const Plan& plan);
 
 // "gpt2-mini on 4 cpu devices in fp32, 8 x 256 tokens a step: dp=2,tp=2,pp=1,..."
 std::string describe(const ModelJob& job, const Plan& plan);
