@@ -84,7 +84,11 @@ bool SafetensorsWriter::try_add(const std::string& key, const Array& array) {
   }
   file_.write(bytes(), as_text(array.bytes()));
   entries_ += entry;
+  // A slow disk then shows its progress as tensors are added, and not in one long wait at the end.
+  constexpr int64_t kSyncBytes = int64_t{256} << 20;
+  const int64_t before = data_bytes_;
   data_bytes_ += std::ssize(array.bytes());
+  if (data_bytes_ / kSyncBytes > before / kSyncBytes) file_.sync();
   return true;
 }
 

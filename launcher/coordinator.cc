@@ -4,12 +4,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "core/error.h"
 #include "core/types_proto.h"
 #include "launcher/host.h"
 #include "launcher/rpc/wire.h"
 #include "parallel/plan_proto.h"
+#include "parallel/step_outputs.h"
 
 namespace shardwright::internal {
 namespace {
@@ -19,16 +21,40 @@ constexpr size_t kRidingBytes = size_t{128} << 10;
 // A worker holds tensors until their Write, so one comes after about this much.
 constexpr size_t kWriteBytes = size_t{64} << 20;
 
-}  // namespace
+// Workers get a long grant in parts, which bounds the reports that can pile up unread to about
+// 30 MB. A profiled step's are larger, and come from every rank.
+constexpr int64_t kMostStepsAhead = int64_t{1} << 18;
+constexpr int64_t kMostProfiledStepsAhead = 32;
 
-void require_finite(const StepReport& report) {
-  if (std::isfinite(report.loss) && std::isfinite(report.grad_norm)) return;
-  throw Error(fmt::format("the {} is not finite at step {} (loss {:.6g}, gradient norm {:.6g})",
-                          std::isfinite(report.loss) ? "gradient norm" : "loss", report.step,
-                          report.loss, report.grad_norm));
+StepReport load_outcome(const rpc::Report::Outcome& outcome) {
+  StepReport report{.step = outcome.step(),
+                    .loss = outcome.loss(),
+                    .grad_norm = outcome.grad_norm(),
+                    .lr = outcome.lr(),
+                    .updated = outcome.updated(),
+                    .took = Seconds(outcome.seconds()),
+                    .ended_unix_seconds = outcome.ended_unix_seconds()};
+  if (outcome.has_stats())
+    report.ranks.push_back({load_stats(outcome.stats()), outcome.stats().peak_resident_bytes()});
+  return report;
 }
 
-Coordinator::Coordinator(Crew& crew, std::shared_ptr<const PlanData> plan) : crew_(crew) {
+}  // namespace
+
+std::string describe_bad_step(const StepReport& report) {
+  const char* what = !std::isfinite(report.loss)        ? "the loss"
+                     : !std::isfinite(report.grad_norm) ? "the gradient norm"
+                                                        : "a buffer's new value";
+  return fmt::format("{} is not finite at step {} (loss {:.6g}, gradient norm {:.6g})", what,
+                     report.step, report.loss, report.grad_norm);
+}
+
+void require_finite(const StepReport& report) {
+  if (!report.updated) throw Error(describe_bad_step(report));
+}
+
+Coordinator::Coordinator(Crew& crew, std::shared_ptr<const PlanData> plan)
+    : crew_(crew), reporter_(reporting_rank(*plan)) {
   const std::vector<WorkerInfo> workers = crew_.wait_for_workers();
   rpc::Command command;
   command.mutable_load();
@@ -42,7 +68,7 @@ Coordinator::Coordinator(Crew& crew, std::shared_ptr<const PlanData> plan) : cre
     command.mutable_start()->set_on_machine(on_machine[worker.machine]);
     crew_.send(worker.rank, command);
   }
-  remember(0, std::move(plan));
+  plans_[0] = {std::move(plan)};
   wait_for_all();
 }
 
@@ -57,7 +83,7 @@ int Coordinator::add_side_plan(std::shared_ptr<const PlanData> plan) {
     if (settled()) forget(number);
     throw;
   }
-  remember(number, std::move(plan));
+  plans_[number] = {std::move(plan)};
   return number;
 }
 
@@ -125,35 +151,112 @@ void Coordinator::start_step(const StepRequest& request) {
   step.set_reads_files(request.feeds == nullptr);
   step.set_lr(request.lr.value_or(-1));
   step.set_profile(request.profile);
+  step.set_updates_done(request.updates_done.value_or(request.step - 1));
   Tensors feeds;
   if (request.feeds != nullptr) {
     for (const auto& [name, value] : *request.feeds) feeds.emplace_back(name, &value);
   }
   broadcast(command, feeds, request.plan);
-  steps_.push_back(request.step);
 }
 
 StepReport Coordinator::finish_step() {
-  StepReport report{.step = steps_.front()};
-  steps_.pop_front();
+  StepReport report;
+  std::vector<RankReport> ranks;
   for (int rank = 0; rank < crew_.ranks(); ++rank) {
-    const Letter<rpc::Report> letter = crew_.receive(rank);
-    const rpc::Report::Done& done = letter.body.done();
-    for (const auto& [name, value] : done.scalars()) {
-      if (name == kLossOutput) report.loss = value;
-      if (name == kGradNormOutput) report.grad_norm = value;
-      if (name == kLearningRateOutput) report.lr = value;
-    }
-    report.ranks.push_back({.stats = {.compute_ms = done.compute_ms(),
-                                      .comm_wait_ms = done.comm_wait_ms(),
-                                      .data_wait_ms = done.data_wait_ms(),
-                                      .matrix_flops = done.matrix_flops(),
-                                      .bytes_sent = done.bytes_sent(),
-                                      .call_ms = {done.call_ms().begin(), done.call_ms().end()}},
-                            .peak_resident_bytes = done.peak_resident_bytes()});
+    StepReport own = load_outcome(crew_.receive(rank).body.done().outcome());
+    std::ranges::move(own.ranks, std::back_inserter(ranks));
+    if (rank == reporter_) report = std::move(own);
   }
+  report.ranks = std::move(ranks);
   --unanswered_;
   return report;
+}
+
+void Coordinator::start_steps(Grant grant) {
+  if (grant.first > grant.last) return;
+  stepping_.emplace(Stepping{.grant = std::move(grant)});
+  send_grant();
+}
+
+void Coordinator::send_grant() {
+  const Grant& grant = stepping_->grant;
+  const int64_t most = grant.profile ? kMostProfiledStepsAhead : kMostStepsAhead;
+  stepping_->sent_through = grant.first + std::min(grant.last - grant.first, most - 1);
+  rpc::Command command;
+  rpc::Command::Grant& sent = *command.mutable_grant();
+  sent.set_number(++grants_sent_);
+  sent.set_first(grant.first);
+  sent.set_last(stepping_->sent_through);
+  sent.set_updates_done(grant.updates_done);
+  sent.set_skip_bad_steps(grant.skip_bad_steps);
+  sent.set_bad_in_a_row(grant.bad_in_a_row);
+  sent.set_profile(grant.profile);
+  broadcast(command);
+}
+
+void Coordinator::hold_if_asked() {
+  if (stepping_->held || !stepping_->grant.should_end || !stepping_->grant.should_end()) return;
+  stepping_->held = true;
+  // The ranks agree before each step, and that is how the others hear of it.
+  rpc::Command command;
+  command.set_hold(grants_sent_);
+  crew_.send(reporter_, command);
+}
+
+std::variant<StepReport, Letter<rpc::Report>> Coordinator::receive_step(int rank) {
+  std::deque<StepReport>& arrived = stepping_->arrived[rank];
+  while (arrived.empty()) {
+    Letter<rpc::Report> letter = crew_.receive(rank, [this] { hold_if_asked(); });
+    if (!letter.body.has_stepped()) return letter;
+    for (const rpc::Report::Outcome& outcome : letter.body.stepped().outcomes())
+      arrived.push_back(load_outcome(outcome));
+  }
+  StepReport report = std::move(arrived.front());
+  arrived.pop_front();
+  return report;
+}
+
+std::optional<StepReport> Coordinator::next_step() {
+  while (stepping_) {
+    crew_.poll();
+    hold_if_asked();
+    auto received = receive_step(reporter_);
+    StepReport* report = std::get_if<StepReport>(&received);
+    if (report == nullptr) {
+      end_grant(std::get<Letter<rpc::Report>>(received));
+      continue;
+    }
+    Grant& grant = stepping_->grant;
+    if (grant.profile) {
+      const RankReport own = std::exchange(report->ranks, {}).at(0);
+      for (int rank = 0; rank < crew_.ranks(); ++rank) {
+        report->ranks.push_back(
+            rank == reporter_ ? own : std::get<StepReport>(receive_step(rank)).ranks.at(0));
+      }
+    }
+    ++grant.first;
+    grant.updates_done += report->updated ? 1 : 0;
+    grant.bad_in_a_row = report->updated ? 0 : grant.bad_in_a_row + 1;
+    return std::move(*report);
+  }
+  return std::nullopt;
+}
+
+// Waits for the others' answers, and sends the next part if only this part has run out.
+void Coordinator::end_grant(const Letter<rpc::Report>& reporters_answer) {
+  std::optional<std::string> unread;
+  for (int rank = 0; rank < crew_.ranks(); ++rank) {
+    const Letter<rpc::Report> answer = rank == reporter_ ? reporters_answer : crew_.receive(rank);
+    if (answer.body.done().declined() && !unread) unread = on_host_of(rank) + answer.attachment;
+  }
+  --unanswered_;
+  const auto& [grant, sent_through, held, arrived] = *stepping_;
+  if (!unread && !held && grant.first > sent_through && sent_through < grant.last &&
+      grant.bad_in_a_row <= grant.skip_bad_steps) {
+    return send_grant();
+  }
+  stepping_.reset();
+  if (unread) throw BadData(*unread);
 }
 
 Arrays Coordinator::read(PortKind kind, const PortNames& names, int plan) {
@@ -223,11 +326,9 @@ void Coordinator::restore(const std::filesystem::path& folder, bool with_state) 
   }
 }
 
-void Coordinator::remember(int number, std::shared_ptr<const PlanData> plan) {
-  Loaded& loaded = plans_[number];
-  for (int rank = 0; rank < crew_.ranks(); ++rank)
-    loaded.needs.push_back(needed_boxes(*plan, rank));
-  loaded.data = std::move(plan);
+std::string Coordinator::on_host_of(int rank) const {
+  const std::string host = crew_.views()[rank].info.host;
+  return host == host_name() ? "" : fmt::format("on {}: ", host);
 }
 
 void Coordinator::broadcast(const rpc::Command& command, std::string_view attachment) {
@@ -236,9 +337,12 @@ void Coordinator::broadcast(const rpc::Command& command, std::string_view attach
 }
 
 void Coordinator::broadcast(const rpc::Command& command, const Tensors& tensors, int plan) {
+  if (tensors.empty()) return broadcast(command);
   ++unanswered_;
+  Loaded& loaded = plans_.at(plan);
   for (int rank = 0; rank < crew_.ranks(); ++rank) {
-    const auto& needs = plans_.at(plan).needs[rank];
+    if (rank == std::ssize(loaded.needs)) loaded.needs.push_back(needed_boxes(*loaded.data, rank));
+    const auto& needs = loaded.needs[rank];
     rpc::Command own = command;
     size_t riding = 0;
     for (const auto& [name, whole] : tensors) {
@@ -272,10 +376,7 @@ void Coordinator::wait_for_all() {
   --unanswered_;
   if (!declined) return;
   const auto& [rank, letter] = *declined;
-  if (letter.body.done().bad_input()) {
-    const std::string host = crew_.views()[rank].info.host;
-    throw ValueError((host == host_name() ? "" : fmt::format("on {}: ", host)) + letter.attachment);
-  }
+  if (letter.body.done().bad_input()) throw ValueError(on_host_of(rank) + letter.attachment);
   throw Error(fmt::format("{} failed: {}", crew_.name_of(rank), letter.attachment));
 }
 

@@ -3,9 +3,11 @@
 
 #include <deque>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
+#include <variant>
 #include <vector>
 
 #include "core/ir.h"
@@ -26,10 +28,15 @@ struct StepReport {
   double loss = 0;  // These three are 0 for a forward-only plan.
   double grad_norm = 0;
   double lr = 0;
-  std::vector<RankReport> ranks;
+  bool updated = false;  // A bad step changes nothing, and nor does one without `update`.
+  Seconds took = {};     // By the reporting rank's clock, as is the next.
+  double ended_unix_seconds = 0;
+  std::vector<RankReport> ranks;  // Only if it was profiled, or its feeds were sent.
 };
 
-// Throws an Error that names the step, unless its loss and gradient norm are finite.
+// For a training step that did not update: "the loss is not finite at step 3 (loss nan, ...)".
+std::string describe_bad_step(const StepReport& report);
+// Throws that as an Error, unless the training step updated.
 void require_finite(const StepReport& report);
 
 struct StepRequest {
@@ -39,6 +46,26 @@ struct StepRequest {
   std::optional<double> lr = std::nullopt;
   int plan = 0;
   bool profile = false;
+  // How many updates the optimizer has made. By default, one in each earlier step.
+  std::optional<int64_t> updates_done = std::nullopt;
+};
+
+// Training steps that the workers run by themselves, on the data that they read.
+struct Grant {
+  int64_t first = 1;
+  int64_t last = 0;
+  int64_t updates_done = 0;    // Before `first`.
+  int64_t skip_bad_steps = 0;  // One more bad step than this in a row ends the grant.
+  int64_t bad_in_a_row = 0;    // Just before `first`.
+  bool profile = false;
+  // Polled by `next_step`. Once it is true, the steps that have begun are the last.
+  std::function<bool()> should_end = {};
+};
+
+// A rank could not read a step's data, so no rank ran that step.
+class BadData : public Error {
+ public:
+  using Error::Error;
 };
 
 // Used from one thread at a time. Each call throws an Error if the job has failed. A call that a
@@ -65,6 +92,11 @@ class Coordinator {
   // Waits for the oldest. Only these may be called while any is not finished.
   StepReport finish_step();
 
+  void start_steps(Grant grant);
+  // Each step's report in order, and then nothing, once every rank is idle after the last one. Only
+  // this and `finish_save` may be called until then. After BadData too, the job is settled.
+  std::optional<StepReport> next_step();
+
   // Whole parameters, gradients or outputs.
   Arrays read(PortKind kind, const PortNames& names = {}, int plan = 0);
 
@@ -88,10 +120,24 @@ class Coordinator {
 
   struct Loaded {
     std::shared_ptr<const PlanData> data;
-    std::vector<std::map<std::string, Box, std::less<>>> needs;  // Of each rank.
+    // Of each rank, once any tensor is sent.
+    std::vector<std::map<std::string, Box, std::less<>>> needs = {};
   };
 
-  void remember(int number, std::shared_ptr<const PlanData> plan);
+  // The grant that is under way. Its counts follow the reports that have been given out.
+  struct Stepping {
+    Grant grant;
+    int64_t sent_through = 0;  // The last step that the workers may run.
+    bool held = false;
+    std::map<int, std::deque<StepReport>> arrived = {};  // By rank.
+  };
+
+  void send_grant();
+  void hold_if_asked();
+  // The next report of that rank, or its answer to the grant.
+  std::variant<StepReport, Letter<rpc::Report>> receive_step(int rank);
+  void end_grant(const Letter<rpc::Report>& reporters_answer);
+  std::string on_host_of(int rank) const;
   void broadcast(const rpc::Command& command, std::string_view attachment = {});
   // With each rank's part of the tensors.
   void broadcast(const rpc::Command& command, const Tensors& tensors, int plan);
@@ -101,7 +147,9 @@ class Coordinator {
   Crew& crew_;
   std::map<int, Loaded> plans_;
   int last_number_ = 0;
-  std::deque<int64_t> steps_;
+  int reporter_;
+  std::optional<Stepping> stepping_;
+  int64_t grants_sent_ = 0;
   int64_t unanswered_ = 0;
 };
 

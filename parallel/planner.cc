@@ -21,6 +21,7 @@
 #include "parallel/rounded_weights.h"
 #include "parallel/side_plan.h"
 #include "parallel/stages.h"
+#include "parallel/step_outputs.h"
 #include "parallel/zero.h"
 
 namespace shardwright::internal {
@@ -191,8 +192,9 @@ class Planner {
           "with no optimizer to compute it.");
     }
     const StepScalars scalars =
-        add_optimizer(ir_, gradients, *options_.optimizer, options_.clip_norm);
-    results_.push_back({PortKind::kOutput, std::string(kLossOutput), loss});
+        add_optimizer(ir_, loss, gradients, writes_, *options_.optimizer, options_.clip_norm);
+    results_.push_back({PortKind::kOutput, std::string(kLossOutput), scalars.loss});
+    results_.push_back({PortKind::kOutput, std::string(kUpdatedOutput), scalars.updated});
     results_.push_back({PortKind::kOutput, std::string(kGradNormOutput), scalars.grad_norm});
     results_.push_back(
         {PortKind::kOutput, std::string(kLearningRateOutput), scalars.learning_rate});
@@ -200,7 +202,8 @@ class Planner {
       results_.push_back(
           {PortKind::kGradient, ir_->producer(gradient.parameter).origin.name, gradient.value});
     }
-    if (!writes_.empty()) advance(add_stores(*ir_, std::exchange(writes_, {}), scalars.grad_norm));
+    if (!writes_.empty())
+      advance(add_stores(*ir_, std::exchange(writes_, {}), scalars.checked_norm));
   }
 
   std::vector<int> result_values() const {

@@ -55,6 +55,11 @@ void Activity::enter(Doing doing, const Call* call) {
   ++progress_;
 }
 
+void Activity::set_step(int64_t step) {
+  const std::lock_guard lock(mutex_);
+  step_ = step;
+}
+
 void Activity::queue(int64_t ticket, const Call& call) {
   const std::lock_guard lock(mutex_);
   queued_.emplace_back(ticket, &call);
@@ -74,7 +79,11 @@ Sight Activity::look() const {
       call = oldest->second;
     }
   }
-  if (call != nullptr) sight.op = op_name(*plan_, *call);
+  if (call != nullptr) {
+    sight.op = op_name(*plan_, *call);
+  } else if (sight.doing == Doing::kCommunicating && step_ > 0) {
+    sight.op = "all_reduce \"next step\"";  // That of Executor::agree, which is not in the plan.
+  }
   return sight;
 }
 

@@ -53,6 +53,8 @@ class Activity {
   };
 
   void enter(Doing doing, const Call* call = nullptr);
+  // For a step that was begun and then left out.
+  void set_step(int64_t step);
   // A collective that a device will come to in its own time.
   void queue(int64_t ticket, const Call& call);
 

@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "core/op.h"
 #include "core/optim.h"
+#include "core/passes/passes.h"
 #include "runtime/replay.h"
 
 namespace shardwright::internal {
@@ -54,6 +55,13 @@ bool is_picked(const Port& port, PortKind kind, const PortNames& names) {
 
 // Feeds, and what a CPU saves, move in slabs of about so many, as a copy lies outside the arena.
 constexpr int64_t kSlabElements = 1 << 19;
+// The rest moves in larger ones, each of which shows that a slow disk is still answering.
+constexpr int64_t kLargeSlabElements = 1 << 24;
+
+// Whether the executor itself gives that feed its value.
+bool is_own_feed(const Port& port) {
+  return port.name == kStepInput || port.name == kUpdatesInput || port.name == kGivenRateInput;
+}
 
 int turns_of(const Port& port, const PlanData& plan) {
   return has_time(cut_axes(port.layout)) ? plan.micro_batches : 1;
@@ -174,7 +182,7 @@ struct Executor::State {
       if (part.dtype() != port.dtype) part = part.cast(port.dtype);
       return part;
     };
-    const int64_t most = port.kind == PortKind::kFeed ? kSlabElements : INT64_MAX;
+    const int64_t most = port.kind == PortKind::kFeed ? kSlabElements : kLargeSlabElements;
     for (int t = 0; t < turns_of(port, *plan); ++t) {
       const std::vector<ShardBox> boxes = shard_boxes(port.layout, {rank, t});
       if (boxes.empty()) continue;
@@ -210,6 +218,8 @@ struct Executor::State {
   bool was_written = false;       // From outside, since the parameters were last rounded.
   std::vector<Exchange*> bucket;  // Those that wait to be started with a later one.
   std::vector<const Collective*> collectives;
+  std::unique_ptr<Buffer> ballot;  // The number that `agree` reduces.
+  Collective agreement;
 };
 
 Executor::Executor(std::shared_ptr<const PlanData> plan, Device& device, Communicator& communicator,
@@ -238,19 +248,34 @@ Executor::~Executor() = default;
 
 StepStats Executor::run(int64_t step, const Reader& feeds, const RunOptions& options) {
   StepStats stats;
+  feed(step, feeds, stats);
+  run_fed(step, options, stats);
+  return stats;
+}
+
+void Executor::feed(int64_t step, const Reader& feeds, StepStats& stats) {
   const Activity::Step shown(*state_->activity, step, *state_->plan, state_->communicator);
   state_->activity->enter(Doing::kReadingData);
-  const Reader with_step = [&](const std::string& name, const Box& box) {
-    if (name == kStepInput) return Array::of<int64_t>({}, {step});
-    return name == kGivenRateInput ? Array::of<double>({}, {options.lr.value_or(-1)})
-                                   : feeds(name, box);
-  };
-  {
-    const Timer timer(stats.data_wait_ms);
-    for (size_t p = 0; p < state_->stage.ports.size(); ++p) {
-      if (state_->stage.ports[p].kind == PortKind::kFeed) state_->write_port(p, with_step);
-    }
+  const Timer timer(stats.data_wait_ms);
+  for (size_t p = 0; p < state_->stage.ports.size(); ++p) {
+    const Port& port = state_->stage.ports[p];
+    if (port.kind == PortKind::kFeed && !is_own_feed(port)) state_->write_port(p, feeds);
   }
+}
+
+void Executor::run_fed(int64_t step, const RunOptions& options, StepStats& stats) {
+  const Activity::Step shown(*state_->activity, step, *state_->plan, state_->communicator);
+  state_->activity->enter(state_->computing);
+  const Reader own_feeds = [&](const std::string& name, const Box& /*box*/) {
+    if (name == kGivenRateInput) return Array::of<double>({}, {options.lr.value_or(-1)});
+    return Array::of<int64_t>(
+        {}, {name == kStepInput ? step : options.updates_done.value_or(step - 1)});
+  };
+  for (size_t p = 0; p < state_->stage.ports.size(); ++p) {
+    const Port& port = state_->stage.ports[p];
+    if (port.kind == PortKind::kFeed && is_own_feed(port)) state_->write_port(p, own_feeds);
+  }
+  const double waited_before = stats.comm_wait_ms;
   {
     const Timer timer(stats.compute_ms);
     if (std::exchange(state_->was_written, false)) state_->run(state_->program.rounding(), stats);
@@ -264,8 +289,31 @@ StepStats Executor::run(int64_t step, const Reader& feeds, const RunOptions& opt
     if (options.meanwhile) options.meanwhile();
     state_->finish(stats);
   }
-  stats.compute_ms -= stats.comm_wait_ms;
-  return stats;
+  stats.compute_ms -= stats.comm_wait_ms - waited_before;
+}
+
+int32_t Executor::agree(int64_t step, int32_t number, StepStats& stats) {
+  State& state = *state_;
+  if (state.communicator.size() == 1) return number;
+  const Activity::Step shown(*state.activity, step, *state.plan, state.communicator);
+  state.activity->enter(Doing::kCommunicating);
+  const Timer timer(stats.comm_wait_ms);
+  if (!state.ballot) {
+    state.ballot = state.device.allocate(sizeof(number));
+    state.agreement = {.group = state.program.connect_all(state.communicator),
+                       .dtype = DType::kInt32,
+                       .combiner = Combiner::kMax,
+                       .send = state.ballot->data(),
+                       .receive = state.ballot->data(),
+                       .count = 1};
+  }
+  const auto bytes = std::as_writable_bytes(std::span(&number, 1));
+  state.device.upload(state.ballot->data(), bytes);
+  state.communicator.wait(state.communicator.start(state.agreement));
+  state.device.synchronize();
+  state.device.download(bytes, state.ballot->data());
+  state.communicator.take_device_wait_ms();  // The timer has counted it.
+  return number;
 }
 
 void Executor::read(PortKind kind, const std::function<void(Piece)>& take, const PortNames& names) {
@@ -282,7 +330,8 @@ void Executor::read_share(const std::function<void(Piece)>& take) {
     std::vector<int64_t> given;  // Bytes, for each.
     int64_t own = 0;
   };
-  const int64_t most = state_->device.kind() == DeviceKind::kCpu ? kSlabElements : INT64_MAX;
+  const int64_t most =
+      state_->device.kind() == DeviceKind::kCpu ? kSlabElements : kLargeSlabElements;
   std::vector<std::pair<AxisList, Replicas>> by_cut;
   for (size_t p = 0; p < state_->stage.ports.size(); ++p) {
     const Port& port = state_->stage.ports[p];

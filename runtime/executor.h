@@ -63,12 +63,14 @@ struct StepStats {
 };
 
 struct RunOptions {
-  // Without it, parameters and state do not change. Nor do they if the gradient norm is not finite.
+  // Without it, parameters and state do not change. Nor do they in a bad step.
   bool update = true;
   std::optional<double> lr = std::nullopt;  // Stands for the optimizer's.
   bool profile = false;
   // Work for the host, once the step is queued and while the device runs it.
   std::function<void()> meanwhile = {};
+  // How many updates the optimizer has made. By default, one in each earlier step.
+  std::optional<int64_t> updates_done = std::nullopt;
 };
 
 class Executor {
@@ -83,6 +85,12 @@ class Executor {
 
   // Runs step number `step`, counted from 1, and waits for it.
   StepStats run(int64_t step, const Reader& feeds, const RunOptions& options = {});
+  // The same in two parts. The first involves no other rank, and changes nothing but the feeds.
+  void feed(int64_t step, const Reader& feeds, StepStats& stats);
+  void run_fed(int64_t step, const RunOptions& options, StepStats& stats);
+
+  // Every rank of the job calls it before that step, and gets the largest of their numbers.
+  int32_t agree(int64_t step, int32_t number, StepStats& stats);
 
   // Calls `take` with each piece that this rank holds of each port of that kind, and that no lower
   // rank holds. Over all ranks, every element comes exactly once.

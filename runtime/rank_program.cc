@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <set>
 
 #include "parallel/check.h"
@@ -34,7 +35,7 @@ RankProgram::RankProgram(const PlanData& plan, Device& device, Communicator& com
       stage_(communicator.rank() / plan.stage_ranks),
       rank_(communicator.rank() % plan.stage_ranks),
       host_(host),
-      groups_(host != nullptr ? host->groups_ : std::make_shared<std::vector<AxisList>>()) {
+      groups_(host != nullptr ? host->groups_ : std::make_shared<Groups>()) {
   // First, so that a rank that fails below leaves none waiting for it.
   activity.enter(Doing::kConnecting);
   connect(communicator);
@@ -108,16 +109,37 @@ void RankProgram::check_ports() const {
 
 // Every stage is divided in each way that any stage needs, since all ranks connect together.
 void RankProgram::connect(Communicator& communicator) {
-  std::vector<AxisList>& groups = *groups_;
+  Groups& groups = *groups_;
   const size_t connected = groups.size();
   for (const Transfer& transfer : plan_.transfers) {
-    if (is_named(transfer.kind) && std::ranges::find(groups, transfer.group) == groups.end())
-      groups.push_back(transfer.group);
+    if (is_named(transfer.kind) &&
+        std::find(groups.begin(), groups.end(), transfer.group) == groups.end())
+      groups.emplace_back(transfer.group);
   }
-  if (host_ != nullptr && groups.size() == connected) return;
+  if (host_ == nullptr || groups.size() > connected) connect_groups(communicator);
+}
+
+int RankProgram::connect_all(Communicator& communicator) {
+  const auto found = std::ranges::find_if(*groups_, [&](const std::optional<AxisList>& group) {
+    return !group || block_count(*group) == plan_.ranks();
+  });
+  const auto number = static_cast<int>(found - groups_->begin());
+  if (found == groups_->end()) {
+    groups_->emplace_back();
+    connect_groups(communicator);
+  }
+  return number;
+}
+
+void RankProgram::connect_groups(Communicator& communicator) const {
   std::vector<std::vector<int>> members;
-  for (const AxisList& group : groups) {
-    members.push_back(group_of(rank_, group));
+  for (const std::optional<AxisList>& group : *groups_) {
+    if (!group) {
+      std::vector<int>& all = members.emplace_back(plan_.ranks());
+      std::iota(all.begin(), all.end(), 0);
+      continue;
+    }
+    members.push_back(group_of(rank_, *group));
     for (int& member : members.back()) member += stage_ * plan_.stage_ranks;
   }
   communicator.connect(members);
@@ -221,8 +243,8 @@ Exchange RankProgram::exchange_of(Run run) const {
                         .combiner = transfer.from.combiner,
                         .count = route.count};
   if (is_named(transfer.kind)) {
-    collective.group =
-        static_cast<int>(std::ranges::find(*groups_, transfer.group) - groups_->begin());
+    collective.group = static_cast<int>(
+        std::find(groups_->begin(), groups_->end(), transfer.group) - groups_->begin());
     collective.send = data_of(route.sends[0]);
     collective.receive = data_of(route.receives[0]);
   } else {

@@ -78,14 +78,20 @@ class RankProgram {
   const StepList& gradients() const { return gradients_; }
   const StepList& update() const { return update_; }
 
+  // The number of a group that holds every rank of the job. They all call it together.
+  int connect_all(Communicator& communicator);
+
   std::byte* port_address(size_t port, int micro_batch) const {
     return arena_->address(program_.port_buffers[port], micro_batch);
   }
 
  private:
   using Run = std::pair<int, int>;  // A call and a micro-batch.
+  // The axes that divide each stage into groups, or nothing for the group of the whole job.
+  using Groups = std::vector<std::optional<AxisList>>;
 
   void connect(Communicator& communicator);
+  void connect_groups(Communicator& communicator) const;
   void borrow_parameters();
   void compile(Device& device);
   void list_steps(Device& device);
@@ -100,8 +106,8 @@ class RankProgram {
   int stage_;
   int rank_;  // Within the stage.
   RankProgram* host_;
-  std::shared_ptr<std::vector<AxisList>> groups_;  // Those of the communicator, so the host's too.
-  std::map<int, std::byte*> borrowed_;             // The host's parameters, by their buffers here.
+  std::shared_ptr<Groups> groups_;      // Those of the communicator, so the host's too.
+  std::map<int, std::byte*> borrowed_;  // The host's parameters, by their buffers here.
   std::unique_ptr<Arena> arena_;
   std::map<Run, std::unique_ptr<Route>> routes_;
   Natives natives_;

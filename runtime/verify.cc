@@ -11,6 +11,7 @@
 #include "kernels/devices.h"
 #include "kernels/host_gpus.h"
 #include "parallel/planned.h"
+#include "parallel/step_outputs.h"
 #include "runtime/compare.h"
 #include "runtime/plan_for_device.h"
 
@@ -102,7 +103,7 @@ Verification compare_with_one_device(const Plan& plan, const Arrays& feeds, int 
     };
     Arrays outputs = single.read(PortKind::kOutput);
     const Arrays spread_outputs = spread.read(PortKind::kOutput);
-    for (std::string_view name : {kGradNormOutput, kLearningRateOutput}) {
+    for (std::string_view name : {kGradNormOutput, kLearningRateOutput, kUpdatedOutput}) {
       Arrays alone;
       alone.insert(outputs.extract(std::string(name)));
       check(alone, spread_outputs, "");

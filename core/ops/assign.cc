@@ -2,6 +2,8 @@
 // to later readers, and a Store puts it in place when the step ends.
 #include <fmt/format.h>
 
+#include <limits>
+
 #include "core/ops/families.h"
 
 namespace shardwright::internal {
@@ -51,7 +53,23 @@ void declare_assignments(OpList& op) {
   declare("AssignAdd", "assign_add", Code::kAdd, "Adds `value` to a parameter or a buffer");
   declare("AssignSub", "assign_sub", Code::kSub, "Subtracts `value` from a parameter or a buffer");
 
-  // "apply" is false in a step whose gradients are not finite, and then nothing changes.
+  // 1 where storing the value would change an element to one that is not finite, and otherwise 0.
+  // So a running maximum may stay at the -inf that it starts from.
+  op("Spoils").inputs({"variable", "value"}).body([](Body& body) {
+    const Exprs at = body.indices(body.shape(0));
+    const Expr old = body.load(0, at);
+    const Expr value = cast(body.load(1, at), old.type());
+    const auto is_number = [](Expr x) { return binary(Code::kEqual, x, x); };
+    const Expr stays =
+        binary(Code::kOr, binary(Code::kEqual, value, old),
+               unary(Code::kNot, binary(Code::kOr, is_number(value), is_number(old))));
+    const Expr is_finite = binary(Code::kLess, unary(Code::kAbs, value),
+                                  like(value, std::numeric_limits<double>::infinity()));
+    const Expr spoils = unary(Code::kNot, binary(Code::kOr, is_finite, stays));
+    body.store(at, cast(spoils, DType::kFloat32), DType::kFloat32);
+  });
+
+  // "apply" is false in a bad step, and then nothing changes.
   op("Store").inputs({"variable", "value", "apply"}).overwrites({0}).body([](Body& body) {
     const Exprs at = body.indices(body.shape(0));
     const Expr old = body.load(0, at);

@@ -4,8 +4,8 @@
 namespace shardwright::internal {
 namespace {
 
-// The inputs after the tensors are scalars. "apply" is false in a step whose gradients are not
-// finite, and then nothing changes.
+// The inputs after the tensors are scalars. "apply" is false in a bad step, and then nothing
+// changes.
 void adamw_body(Body& body) {
   const Exprs at = body.indices(body.shape(0));
   const DType dtype = body.dtype(0);

@@ -60,6 +60,11 @@ bool matches(const optim::Group& group, const std::string& name) {
   return group.params == name || fnmatch(group.params.c_str(), name.c_str(), 0) == 0;
 }
 
+bool is_alike(const optim::Group& a, const optim::Group& b) {
+  return !a.lr && !b.lr && a.betas == b.betas && a.eps == b.eps &&
+         a.weight_decay == b.weight_decay && a.momentum == b.momentum;
+}
+
 void require_a_match(const Ir& ir, const optim::Group& group) {
   constexpr size_t kNamesShown = 8;
   std::vector<std::string> names;
@@ -98,12 +103,25 @@ class StepBuilder {
         sgd_(std::get_if<optim::SGD>(&optimizer)),
         clip_norm_(clip_norm) {}
 
-  StepScalars run(const std::vector<Gradient>& gradients) {
-    norm_ = norm_of(gradients);
-    begin("lr", stage_of(gradients.front()));
+  StepScalars run(int loss, const std::vector<Gradient>& gradients,
+                  const std::vector<Write>& writes) {
+    const Tensor norm = norm_of(gradients);
+    const int home = ir_->origin->stage;
+    const std::map<int, Tensor> spoiled = count_spoiled(writes);
+
+    begin("is_finite", home);
+    Tensor loss_here = TensorAccess::make(ir_, loss);
+    if (ir_->producer(loss).origin.stage != home)
+      loss_here = internal::apply("Identity", {loss_here});
+    Tensor sound = ops::isfinite(loss_here) & ops::isfinite(norm);
+    for (const auto& [stage, count] : spoiled) sound = sound & ops::equal(count, 0);
+    norm_ = ops::where(sound, norm, kInfinity);
+
+    begin("lr", home);
     const Tensor rate = rate_of(settings_.back());
     for (const Gradient& gradient : gradients) update(gradient);
-    return {TensorAccess::value(norm_), TensorAccess::value(rate)};
+    return {TensorAccess::value(loss_here), TensorAccess::value(norm), TensorAccess::value(rate),
+            TensorAccess::value(sound), TensorAccess::value(norm_)};
   }
 
  private:
@@ -130,20 +148,40 @@ class StepBuilder {
     return ops::sqrt(total);
   }
 
-  Tensor given_rate() {
-    if (given_rate_) return given_rate_;
-    const std::string name(kGivenRateInput);
+  // For each stage that writes floats, how many elements it would change to one that is not finite.
+  std::map<int, Tensor> count_spoiled(const std::vector<Write>& writes) {
+    std::map<int, Tensor> counts;
+    for (const Write& write : writes) {
+      const int variable = ir_->sources.at(write.variable);
+      if (!is_float(ir_->type(variable).dtype)) continue;
+      const int stage = ir_->producer(variable).origin.stage;
+      begin("is_finite", stage);
+      const Tensor spoiled = internal::apply(ir_, {.op = &builtin_op("Spoils"),
+                                                   .inputs = {variable, write.value},
+                                                   .like = variable})[0]
+                                 .sum();
+      Tensor& count = counts[stage];
+      count = count ? count + spoiled : spoiled;
+    }
+    return counts;
+  }
+
+  // A scalar that the executor feeds.
+  Tensor own_input(std::string_view which, DType dtype) {
+    const std::string name(which);
+    Tensor& input = inputs_[name];
+    if (input) return input;
     Node node{.op = &builtin_op("Input"),
               .attrs = {{"name", name}, {"batch_dim", int64_t{-1}}},
               .origin = {.name = name, .op = "Input", .stage = 0}};
-    return given_rate_ =
-               TensorAccess::make(ir_, ir_->append(std::move(node), {{DType::kFloat64, {}}})[0]);
+    return input = TensorAccess::make(ir_, ir_->append(std::move(node), {{dtype, {}}})[0]);
   }
 
   Tensor rate_of(const Settings& settings) {
     Tensor planned = learning_rate(settings.lr, step_of(ir_).astype(DType::kFloat64));
     if (!settings.ratio) return planned;
-    return ops::where(given_rate() < 0, planned, given_rate() * *settings.ratio);
+    const Tensor given = own_input(kGivenRateInput, DType::kFloat64);
+    return ops::where(given < 0, planned, given * *settings.ratio);
   }
 
   // The inputs that follow the tensors in an update op, made once for each stage and group.
@@ -152,14 +190,15 @@ class StepBuilder {
     if (!result.empty()) return result;
     const Settings& settings = settings_[group];
     begin("lr", stage);
-    const Tensor step = step_of(ir_).astype(DType::kFloat64);
+    // The schedule follows the step, but the bias correction counts the updates, this one included.
+    const Tensor update = own_input(kUpdatesInput, DType::kInt64).astype(DType::kFloat64) + 1;
     const Tensor rate = rate_of(settings);
     const Tensor norm = converted(norm_, DType::kFloat64);
     const Tensor clip = clip_norm_ > 0 ? ops::minimum(clip_norm_ / (norm + kClipEpsilon), 1)
-                                       : ops::minimum(step, 1);
+                                       : ops::minimum(update, 1);
     if (sgd_ == nullptr) {
-      result = {clip, rate / (1 - ops::pow(settings.betas[0], step)),
-                ops::rsqrt(1 - ops::pow(settings.betas[1], step)),
+      result = {clip, rate / (1 - ops::pow(settings.betas[0], update)),
+                ops::rsqrt(1 - ops::pow(settings.betas[1], update)),
                 1 - rate * settings.weight_decay};
     } else if (settings.momentum > 0) {
       result = {clip, rate};
@@ -182,6 +221,9 @@ class StepBuilder {
     const std::string name = ir_->producer(gradient.parameter).origin.name;
     size_t group = 0;
     while (group < groups_.size() && !matches(groups_[group], name)) ++group;
+    // Neighbouring groups that differ only in their patterns share their scalars.
+    while (group > 0 && group < groups_.size() && is_alike(groups_[group - 1], groups_[group]))
+      --group;
     const Settings& settings = settings_[group];
     const std::vector<int> tail = values_of(scalars(stage_of(gradient), group));
     begin(name, stage_of(gradient), Role::kUpdate);
@@ -209,20 +251,21 @@ class StepBuilder {
   std::vector<Settings> settings_;
   const optim::SGD* sgd_;  // Null for AdamW.
   double clip_norm_;
-  Tensor norm_;
-  Tensor given_rate_;
+  Tensor norm_;  // Infinite in a bad step.
+  std::map<std::string, Tensor> inputs_;
   std::map<std::pair<int, size_t>, Tensors> scalars_;
 };
 
 }  // namespace
 
-StepScalars add_optimizer(const std::shared_ptr<Ir>& ir, const std::vector<Gradient>& gradients,
+StepScalars add_optimizer(const std::shared_ptr<Ir>& ir, int loss,
+                          const std::vector<Gradient>& gradients, const std::vector<Write>& writes,
                           const optim::Optimizer& optimizer, double clip_norm) {
   optim::check(optimizer);
   if (!std::isfinite(clip_norm) || clip_norm < 0)
     throw ValueError(fmt::format("clip_norm must be at least 0 and finite, not {}", clip_norm));
   for (const optim::Group& group : groups_of(optimizer)) require_a_match(*ir, group);
-  return StepBuilder(ir, optimizer, clip_norm).run(gradients);
+  return StepBuilder(ir, optimizer, clip_norm).run(loss, gradients, writes);
 }
 
 }  // namespace shardwright::internal

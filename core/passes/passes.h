@@ -23,14 +23,24 @@ struct Gradient {
 // A trainable parameter that the loss does not depend on has no gradient.
 std::vector<Gradient> differentiate(const std::shared_ptr<Ir>& ir, int loss);
 
+// The input that says how many updates the optimizer has made before this step.
+constexpr std::string_view kUpdatesInput = "$updates";
+
+// All are on one stage, so that one rank can report them.
 struct StepScalars {
+  int loss = 0;
   int grad_norm = 0;  // Before clipping.
   int learning_rate = 0;
+  int updated = 0;  // A bool, which is false in a bad step.
+  // The gradient norm, or infinity in a bad step. Other stages need only this to clip and to skip.
+  int checked_norm = 0;
 };
 
 // Adds clipping to `clip_norm`, unless that is 0, the optimizer's state, and the updates. Settings
-// out of range are a ValueError.
-StepScalars add_optimizer(const std::shared_ptr<Ir>& ir, const std::vector<Gradient>& gradients,
+// out of range are a ValueError. A step is bad, and updates nothing, if the loss or the gradient
+// norm is not finite, or if one of `writes` would change an element to a value that is not.
+StepScalars add_optimizer(const std::shared_ptr<Ir>& ir, int loss,
+                          const std::vector<Gradient>& gradients, const std::vector<Write>& writes,
                           const optim::Optimizer& optimizer, double clip_norm);
 
 // Which composites to open. Each choice includes the one before it.

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <condition_variable>
 #include <deque>
 #include <future>
@@ -29,7 +30,14 @@ struct Suspicion {
   std::vector<int> culprits;
 };
 
+// A rank's save or load.
+struct DiskWork {
+  int64_t progress = -1;
+  Seconds moved_at = {};
+};
+
 struct Link {
+  std::array<DiskWork, 2> disk_work;  // A load, and a save, which may be in the background.
   std::optional<WorkerView> view;
   Seconds heard_at = {};
   std::deque<Letter<rpc::Report>> reports;
@@ -38,6 +46,13 @@ struct Link {
   std::mutex writing;  // Keeps the stream alive during a write.
   std::function<void(const rpc::Command&, std::string_view)> write;
 };
+
+// A heartbeat that was made before an answer may be sent after it.
+void update_timing(RankTiming& known, const rpc::Report::Timing& timing) {
+  if (timing.steps() <= known.steps) return;
+  known = {timing.steps(), load_stats(timing.last()), timing.busy_ms(),
+           timing.last().peak_resident_bytes()};
+}
 
 }  // namespace
 
@@ -74,9 +89,10 @@ struct Crew::State {
 
   // Returns with `mutex` held, once `ready` holds. Throws if the attempt has failed.
   template <typename Ready>
-  Lock wait(const Ready& ready) {
+  Lock wait(const Ready& ready, const std::function<void()>& meanwhile = {}) {
     while (true) {
       poll_if_due();
+      if (meanwhile) meanwhile();
       Lock lock(mutex);
       if (!changed.wait_until(lock, next_poll, [&] { return failure || ready(); })) continue;
       throw_if_failed();
@@ -94,8 +110,25 @@ struct Crew::State {
     return all;
   }
 
+  Seconds hang_timeout() const {
+    return std::max(options.hang_timeout, 4 * heartbeat_interval(options.ranks));
+  }
+
+  // Judged only as a heartbeat comes, so that a frozen rank is not taken for a dead disk.
+  void watch_disk(Link& link, const rpc::Report::Heartbeat& beat) {
+    for (const rpc::Report::DiskWork& work : beat.disk_work()) {
+      DiskWork& known = link.disk_work[work.saving() ? 1 : 0];
+      if (work.progress() != known.progress) known = {work.progress(), clock};
+      if (clock <= known.moved_at + hang_timeout()) continue;
+      const WorkerInfo& worker = link.view->info;
+      suspect({Cause::kOwnAccount,
+               describe_dead_disk(worker, work.saving(), work.path(), hang_timeout()),
+               {worker.rank}});
+    }
+  }
+
   void look_for_hang() {
-    const Seconds timeout = std::max(options.hang_timeout, 4 * heartbeat_interval(options.ranks));
+    const Seconds timeout = hang_timeout();
     Seconds longest_silence(0);
     bool busy = false;
     bool waiting = false;
@@ -180,6 +213,7 @@ struct Crew::State {
   std::condition_variable ended;
   std::vector<Link> links;
   int joined = 0;
+  int awaited = 0;  // The rank whose report the driving thread last asked for.
   bool dismissed = false;
   Seconds clock = {};  // For how long the watchdog has been awake.
   Seconds moved_at = {};
@@ -218,9 +252,13 @@ void Crew::send(int rank, const rpc::Command& command, std::string_view attachme
   writing.get();
 }
 
-Letter<rpc::Report> Crew::receive(int rank) {
+Letter<rpc::Report> Crew::receive(int rank, const std::function<void()>& meanwhile) {
   auto& reports = state_->links[rank].reports;
-  const Lock lock = state_->wait([&] { return !reports.empty(); });
+  const auto has_come = [&] {
+    state_->awaited = rank;
+    return !reports.empty();
+  };
+  const Lock lock = state_->wait(has_come, meanwhile);
   Letter<rpc::Report> letter = std::move(reports.front());
   reports.pop_front();
   return letter;
@@ -318,6 +356,8 @@ void Crew::deliver(int rank, Letter<rpc::Report> letter) {
     view.sight = load_sight(beat.activity());
     view.writing_checkpoint = beat.activity().writing_checkpoint();
     view.resident_bytes = beat.memory().resident_bytes();
+    update_timing(view.timing, beat.timing());
+    state_->watch_disk(link, beat);
   } else if (letter.body.has_failure()) {
     state_->suspect({Cause::kOwnAccount,
                      fmt::format("{} failed: {}", describe(view.info), letter.attachment),
@@ -326,8 +366,9 @@ void Crew::deliver(int rank, Letter<rpc::Report> letter) {
     link.saves.push_back(std::move(letter.attachment));
     state_->saved.notify_all();
   } else {
+    update_timing(view.timing, letter.body.done().timing());
     link.reports.push_back(std::move(letter));
-    state_->changed.notify_all();
+    if (rank == state_->awaited) state_->changed.notify_all();
   }
 }
 

@@ -58,8 +58,8 @@ class Crew {
   // Until every rank has said hello.
   std::vector<WorkerInfo> wait_for_workers();
   void send(int rank, const rpc::Command& command, std::string_view attachment = {});
-  // Waits for that rank's next report.
-  Letter<rpc::Report> receive(int rank);
+  // Waits for that rank's next report, and calls `meanwhile` at once and then about every 50 ms.
+  Letter<rpc::Report> receive(int rank, const std::function<void()>& meanwhile = {});
   // Calls CrewOptions::poll if that is due, for a caller that is busy with something else.
   void poll();
   // Tells the workers to exit. False if they cannot be told, as the job failed or never began.

@@ -51,6 +51,12 @@ std::string describe_silence(const std::vector<WorkerInfo>& silent, Seconds time
                      describe(silent), silent.size() == 1 ? "is" : "are", timeout.count());
 }
 
+std::string describe_dead_disk(const WorkerInfo& worker, bool saving, const std::string& path,
+                               Seconds timeout) {
+  return fmt::format("{} is stuck {} {}: the disk has not answered for {:g} seconds",
+                     describe(worker), saving ? "saving to" : "loading", path, timeout.count());
+}
+
 bool is_patient_work(Doing doing) {
   return doing == Doing::kCompiling || doing == Doing::kLoading || doing == Doing::kSaving ||
          doing == Doing::kComputing;
@@ -71,10 +77,11 @@ std::string describe_stall(const std::vector<WorkerView>& workers, Seconds timeo
 
 std::string whereabouts(const std::vector<WorkerView>& workers) {
   std::map<std::string, std::vector<int>> places;
-  for (const auto& [info, sight, writing, resident, silence] : workers) {
+  for (const WorkerView& worker : workers) {
+    const Sight& sight = worker.sight;
     const char* when = sight.doing == Doing::kIdle ? "after" : "in";
     places[describe(sight) + (sight.step > 0 ? fmt::format(", {} step {}", when, sight.step) : "")]
-        .push_back(info.rank);
+        .push_back(worker.info.rank);
   }
   std::map<int, std::string> lines;
   for (const auto& [place, ranks] : places)

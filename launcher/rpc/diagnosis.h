@@ -5,9 +5,17 @@
 #include <vector>
 
 #include "launcher/rpc/endpoint.h"
-#include "runtime/activity.h"
+#include "runtime/executor.h"
 
 namespace shardwright::internal {
+
+// How a rank's training steps have been going.
+struct RankTiming {
+  int64_t steps = 0;  // How many it has run.
+  StepStats last = {};
+  double busy_ms = 0;  // Computing and reading data, smoothed over recent steps.
+  int64_t peak_resident_bytes = 0;
+};
 
 // A worker as its coordinator last heard of it.
 struct WorkerView {
@@ -16,6 +24,7 @@ struct WorkerView {
   bool writing_checkpoint = false;
   int64_t resident_bytes = 0;
   Seconds silence = {};
+  RankTiming timing = {};
 };
 
 // "rank 1 (pid 77 on node)"
@@ -26,7 +35,11 @@ std::string describe_ranks(const std::vector<int>& ascending);
 std::string describe_death(const WorkerInfo& worker);
 std::string describe_silence(const std::vector<WorkerInfo>& silent, Seconds timeout);
 
-// Whether that is work that ends by itself, however long it takes.
+std::string describe_dead_disk(const WorkerInfo& worker, bool saving, const std::string& path,
+                               Seconds timeout);
+
+// Whether that is work for which the others may wait, however long it takes. A save or a load is
+// watched by its own progress.
 bool is_patient_work(Doing doing);
 // Of workers that all answer, and none of which has got anywhere.
 std::string describe_stall(const std::vector<WorkerView>& workers, Seconds timeout);

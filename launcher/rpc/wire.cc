@@ -57,6 +57,26 @@ Sight load_sight(const rpc::Activity& activity) {
           activity.step(), activity.progress()};
 }
 
+rpc::Report::Stats store_stats(const StepStats& stats) {
+  rpc::Report::Stats stored;
+  stored.set_compute_ms(stats.compute_ms);
+  stored.set_comm_wait_ms(stats.comm_wait_ms);
+  stored.set_data_wait_ms(stats.data_wait_ms);
+  stored.set_matrix_flops(stats.matrix_flops);
+  stored.set_bytes_sent(stats.bytes_sent);
+  stored.mutable_call_ms()->Add(stats.call_ms.begin(), stats.call_ms.end());
+  return stored;
+}
+
+StepStats load_stats(const rpc::Report::Stats& stats) {
+  return {.compute_ms = stats.compute_ms(),
+          .comm_wait_ms = stats.comm_wait_ms(),
+          .data_wait_ms = stats.data_wait_ms(),
+          .matrix_flops = stats.matrix_flops(),
+          .bytes_sent = stats.bytes_sent(),
+          .call_ms = {stats.call_ms().begin(), stats.call_ms().end()}};
+}
+
 rpc::Piece piece_header(const std::string& name, DType dtype, const Shape& shape, const Box& box) {
   rpc::Piece header;
   header.set_name(name);
@@ -86,45 +106,6 @@ Piece make_piece(const rpc::Piece& header, std::string_view attachment) {
   std::copy(attachment.begin(), attachment.end(),
             reinterpret_cast<char*>(piece.data.bytes().data()));
   return piece;
-}
-
-rpc::Command::UseData store_source(const DataSource& source) {
-  rpc::Command::UseData use;
-  if (const auto* tokens = std::get_if<DataOptions>(&source)) {
-    for (const std::string& path : tokens->paths) use.add_paths(std::filesystem::absolute(path));
-    use.set_vocab(tokens->vocab);
-    use.set_seq(tokens->seq);
-    use.set_batch(tokens->batch);
-    use.set_seed(tokens->seed);
-    return use;
-  }
-  const auto& arrays = std::get<ArrayOptions>(source);
-  for (const ArrayInput& input : arrays.inputs) {
-    rpc::Command::UseData::Input& stored = *use.add_inputs();
-    stored.set_name(input.name);
-    stored.set_path(std::filesystem::absolute(input.path));
-    store_numbers(input.shape, stored.mutable_shape());
-    stored.set_batch_dim(input.batch_dim);
-  }
-  use.set_seed(arrays.seed);
-  use.set_shuffle(arrays.shuffle);
-  return use;
-}
-
-DataSource load_source(const rpc::Command::UseData& use) {
-  if (use.paths_size() > 0) {
-    return DataOptions{.paths = {use.paths().begin(), use.paths().end()},
-                       .vocab = use.vocab(),
-                       .seq = use.seq(),
-                       .batch = use.batch(),
-                       .seed = use.seed()};
-  }
-  ArrayOptions arrays{.seed = use.seed(), .shuffle = use.shuffle()};
-  for (const auto& input : use.inputs()) {
-    arrays.inputs.push_back(
-        {input.name(), input.path(), load_numbers(input.shape()), input.batch_dim()});
-  }
-  return arrays;
 }
 
 }  // namespace shardwright::internal

@@ -71,6 +71,9 @@ Piece make_piece(const rpc::Piece& header, std::string_view attachment);
 rpc::Activity store_sight(const Sight& sight);
 Sight load_sight(const rpc::Activity& activity);
 
+rpc::Report::Stats store_stats(const StepStats& stats);
+StepStats load_stats(const rpc::Report::Stats& stats);
+
 rpc::Command::UseData store_source(const DataSource& source);
 DataSource load_source(const rpc::Command::UseData& use);
 

@@ -11,7 +11,6 @@ using Json = nlohmann::ordered_json;
 
 constexpr std::array kPhaseNames = {"starting", "running", "restarting",
                                     "done",     "stopped", "failed"};
-constexpr int64_t kStepsInMean = 8;
 constexpr double kStragglerRatio = 1.3;
 
 Json metrics_as_json(const Metrics& metrics) {
@@ -20,7 +19,8 @@ Json metrics_as_json(const Metrics& metrics) {
   return json;
 }
 
-Json worker_as_json(const WorkerView& worker, const RankReport& measured, const RankCost& planned) {
+Json worker_as_json(const WorkerView& worker, const RankCost& planned) {
+  const StepStats& last = worker.timing.last;
   return {{"rank", worker.info.rank},
           {"host", worker.info.host},
           {"pid", worker.info.pid},
@@ -29,17 +29,33 @@ Json worker_as_json(const WorkerView& worker, const RankReport& measured, const 
           {"step", worker.sight.step},
           {"writing_checkpoint", worker.writing_checkpoint},
           {"silent_seconds", worker.silence.count()},
-          {"compute_ms", measured.stats.compute_ms},
-          {"comm_wait_ms", measured.stats.comm_wait_ms},
-          {"data_wait_ms", measured.stats.data_wait_ms},
+          {"compute_ms", last.compute_ms},
+          {"comm_wait_ms", last.comm_wait_ms},
+          {"data_wait_ms", last.data_wait_ms},
           {"resident_bytes", worker.resident_bytes},
-          {"peak_resident_bytes", measured.peak_resident_bytes},
-          {"matrix_flops", measured.stats.matrix_flops},
-          {"bytes_sent", measured.stats.bytes_sent},
+          {"peak_resident_bytes", worker.timing.peak_resident_bytes},
+          {"matrix_flops", last.matrix_flops},
+          {"bytes_sent", last.bytes_sent},
           {"planned",
            {{"arena_bytes", planned.arena_bytes},
             {"matrix_flops", planned.matrix_flops},
             {"bytes_sent", planned.bytes_sent}}}};
+}
+
+// Stages and uneven shards differ in their work, so each rank's time counts against its matmuls.
+std::optional<int> straggler_among(const std::vector<WorkerView>& workers,
+                                   const std::vector<RankCost>& planned) {
+  constexpr int64_t kStepsToJudge = 3;
+  if (workers.size() != planned.size()) return std::nullopt;
+  const bool has_matmuls =
+      std::ranges::all_of(planned, [](const RankCost& cost) { return cost.matrix_flops > 0; });
+  std::vector<double> busy;
+  for (const WorkerView& worker : workers) {
+    if (worker.timing.steps < kStepsToJudge) return std::nullopt;
+    const int64_t work = has_matmuls ? planned[worker.info.rank].matrix_flops : 1;
+    busy.push_back(worker.timing.busy_ms / static_cast<double>(work));
+  }
+  return find_straggler(busy);
 }
 
 Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
@@ -75,13 +91,13 @@ std::optional<int> find_straggler(const std::vector<double>& busy) {
 }
 
 void RunStatus::describe_job(std::string job, int64_t steps, const PlanData& plan) {
+  auto planned = std::make_shared<std::vector<RankCost>>();
+  for (int rank = 0; rank < plan.ranks(); ++rank) planned->push_back(cost_of(plan, rank));
   const std::lock_guard lock(mutex_);
   job_ = std::move(job);
   steps_ = steps;
   stage_ranks_ = plan.stage_ranks;
-  for (int rank = 0; rank < plan.ranks(); ++rank) planned_.push_back(cost_of(plan, rank));
-  measured_.resize(planned_.size());
-  busy_.resize(planned_.size());
+  planned_ = std::move(planned);
 }
 
 void RunStatus::set_metrics_url(std::string url) {
@@ -89,34 +105,28 @@ void RunStatus::set_metrics_url(std::string url) {
   metrics_url_ = std::move(url);
 }
 
-void RunStatus::set_phase(RunPhase phase, std::string error) {
+void RunStatus::set_phase(RunPhase phase, std::string why) {
   const std::lock_guard lock(mutex_);
   phase_ = phase;
-  error_ = std::move(error);
+  why_ = std::move(why);
   if (phase == RunPhase::kRestarting) ++restarts_;
 }
 
 void RunStatus::rewind(int64_t step) {
   const std::lock_guard lock(mutex_);
   step_ = step;
-  steps_timed_ = 0;
+  metrics_.reset();
 }
 
-void RunStatus::set_step(const Metrics& metrics, std::vector<RankReport> ranks) {
+void RunStatus::set_step(const Metrics& metrics) {
   const std::lock_guard lock(mutex_);
   step_ = metrics.step;
   metrics_ = metrics;
-  measured_ = std::move(ranks);
-  // The second step replaces the first, which also touched every page for the first time.
-  const auto weight = static_cast<double>(std::clamp<int64_t>(steps_timed_++, 1, kStepsInMean));
-  // Stages and uneven shards differ in their work, so the time counts against the planned products.
-  const bool has_products =
-      std::ranges::all_of(planned_, [](const RankCost& cost) { return cost.matrix_flops > 0; });
-  for (size_t rank = 0; rank < busy_.size(); ++rank) {
-    const StepStats& stats = measured_[rank].stats;
-    const double work = has_products ? static_cast<double>(planned_[rank].matrix_flops) : 1;
-    busy_[rank] += ((stats.compute_ms + stats.data_wait_ms) / work - busy_[rank]) / weight;
-  }
+}
+
+void RunStatus::pass_over(int64_t step) {
+  const std::lock_guard lock(mutex_);
+  step_ = step;
 }
 
 void RunStatus::set_checkpoint(int64_t step) {
@@ -131,26 +141,29 @@ RunPhase RunStatus::phase() const {
 
 std::string RunStatus::to_json(const std::vector<WorkerView>& workers) const {
   std::unique_lock lock(mutex_);
-  const std::optional<int> straggler = steps_timed_ > 2 ? find_straggler(busy_) : std::nullopt;
   Json status = {{"version", kRunFormatVersion},
                  {"job", job_},
                  {"state", kPhaseNames[static_cast<int>(phase_)]},
-                 {"error", text_or_null(error_)},
+                 {"error", text_or_null(phase_ == RunPhase::kStopped ? "" : why_)},
+                 {"stopped_by", text_or_null(phase_ == RunPhase::kStopped ? why_ : "")},
                  {"step", step_},
                  {"steps", steps_ > 0 ? Json(steps_) : Json()},
-                 {"metrics", steps_timed_ == 0 ? Json() : metrics_as_json(metrics_)},
+                 {"metrics", metrics_ ? metrics_as_json(*metrics_) : Json()},
                  {"checkpoint_step", checkpoint_ ? Json(*checkpoint_) : Json()},
                  {"restarts", restarts_},
-                 {"straggler", straggler ? Json(*straggler) : Json()},
+                 {"straggler", Json()},
                  {"metrics_url", text_or_null(metrics_url_)},
                  {"workers", Json::array()}};
-  const std::vector<RankReport> measured = measured_;
-  lock.unlock();  // The job's own thread needs it at every step. The plan's figures never change.
+  const std::shared_ptr<const std::vector<RankCost>> planned = planned_;
+  const int stage_ranks = stage_ranks_;
+  lock.unlock();  // The job's own thread needs it at every step.
+  if (const auto straggler = straggler_among(workers, *planned)) status["straggler"] = *straggler;
   for (const WorkerView& worker : workers) {
     const int rank = worker.info.rank;
-    Json& row =
-        status["workers"].emplace_back(worker_as_json(worker, measured[rank], planned_[rank]));
-    row["stage"] = rank / stage_ranks_;
+    // The workers of an earlier plan are known until the next ones start.
+    if (rank >= std::ssize(*planned)) continue;
+    status["workers"].emplace_back(worker_as_json(worker, (*planned)[rank]))["stage"] =
+        rank / stage_ranks;
   }
   // An error may quote a path that is not UTF-8.
   return status.dump(2, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);

@@ -1,6 +1,7 @@
 // What `status` shows of a run, kept up to date by its launcher.
 #pragma once
 
+#include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -23,6 +24,7 @@ struct Metrics {
   double step_ms = 0;
   double tokens_per_s = 0;
   std::optional<double> val_loss = std::nullopt;
+  double ended_unix_seconds = 0;  // For TensorBoard. 0 means now.
 };
 
 // All but the step, by their names.
@@ -37,13 +39,16 @@ std::optional<int> find_straggler(const std::vector<double>& busy);
 // Any thread may use it.
 class RunStatus {
  public:
-  // `steps` is 0 if the run has no set end.
+  // `steps` is 0 if the run has no set end. It is called again when the job is planned again.
   void describe_job(std::string job, int64_t steps, const PlanData& plan);
   void set_metrics_url(std::string url);
-  void set_phase(RunPhase phase, std::string error = "");
+  // `why` is the error, or for kStopped what stopped it.
+  void set_phase(RunPhase phase, std::string why = "");
   // The workers are about to do the step after this one.
   void rewind(int64_t step);
-  void set_step(const Metrics& metrics, std::vector<RankReport> ranks);
+  void set_step(const Metrics& metrics);
+  // That step was not finite, and has no metrics.
+  void pass_over(int64_t step);
   void set_checkpoint(int64_t step);
 
   RunPhase phase() const;
@@ -54,18 +59,15 @@ class RunStatus {
   std::string job_;
   int64_t steps_ = 0;
   int stage_ranks_ = 1;
-  std::vector<RankCost> planned_;
+  std::shared_ptr<const std::vector<RankCost>> planned_ = std::make_shared<std::vector<RankCost>>();
   std::string metrics_url_;
 
   RunPhase phase_ = RunPhase::kStarting;
-  std::string error_;
+  std::string why_;
   int restarts_ = 0;
   std::optional<int64_t> checkpoint_;
   int64_t step_ = 0;
-  int64_t steps_timed_ = 0;  // By these workers.
-  Metrics metrics_;
-  std::vector<RankReport> measured_;
-  std::vector<double> busy_;  // Smoothed over recent steps.
+  std::optional<Metrics> metrics_;  // Of these workers' last step.
 };
 
 }  // namespace shardwright::internal

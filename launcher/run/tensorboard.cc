@@ -30,7 +30,7 @@ std::string with_checksum(const std::string& bytes) {
 }
 
 std::string record_of(tensorboard::Event event) {
-  event.set_unix_seconds(unix_seconds());
+  if (event.unix_seconds() == 0) event.set_unix_seconds(unix_seconds());
   const std::string bytes = event.SerializeAsString();
   return with_checksum(bytes_of<uint64_t>(bytes.size())) + with_checksum(bytes);
 }
@@ -51,6 +51,7 @@ std::string start_events(int64_t first_step) {
 std::string step_event(const Metrics& metrics) {
   tensorboard::Event event;
   event.set_step(metrics.step);
+  event.set_unix_seconds(metrics.ended_unix_seconds);
   for (const auto& [tag, value] : figures_of(metrics)) {
     tensorboard::Event::Scalar& scalar = *event.mutable_summary()->add_scalars();
     scalar.set_tag(tag);

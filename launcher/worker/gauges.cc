@@ -13,6 +13,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr size_t kStepsKept = 1024;
+constexpr int64_t kStepsInMean = 8;
 constexpr int kMostTracedSteps = 1000;
 constexpr int kMostSpans = 1'000'000;  // A trace ends with the step that passes this.
 constexpr auto kCancelCheck = 200ms;
@@ -31,8 +32,38 @@ rpc::Timeline::Span& add_span(rpc::Timeline& timeline, std::string name, std::st
 
 }  // namespace
 
+Gauges::DiskWork::DiskWork(Gauges& gauges, Doing doing, const std::string& path)
+    : gauges_(gauges), doing_(doing) {
+  const std::lock_guard lock(gauges_.mutex_);
+  rpc::Report::DiskWork& work = gauges_.disk_work_[doing_];
+  work.set_path(path);
+  work.set_saving(doing_ == Doing::kSaving);
+  work.set_progress(++gauges_.disk_progress_);
+}
+
+Gauges::DiskWork::~DiskWork() {
+  const std::lock_guard lock(gauges_.mutex_);
+  gauges_.disk_work_.erase(doing_);
+}
+
+void Gauges::DiskWork::advance() {
+  const std::lock_guard lock(gauges_.mutex_);
+  gauges_.disk_work_[doing_].set_progress(++gauges_.disk_progress_);
+}
+
+Reader Gauges::DiskWork::watched(Reader reader) {
+  return [this, reader = std::move(reader)](const std::string& name, const Box& box) {
+    Array part = reader(name, box);
+    advance();
+    return part;
+  };
+}
+
 void Gauges::add_step(rpc::StepMetrics metrics) {
   const std::lock_guard lock(mutex_);
+  // The second step replaces the first, which also touched every page for the first time.
+  const auto weight = static_cast<double>(std::clamp<int64_t>(step_count_, 1, kStepsInMean));
+  busy_ms_ += (metrics.compute_ms() + metrics.data_wait_ms() - busy_ms_) / weight;
   if (steps_.size() == kStepsKept) steps_.pop_front();
   steps_.push_back(std::move(metrics));
   ++step_count_;
@@ -44,8 +75,8 @@ bool Gauges::is_traced(int64_t step) const {
   return recording_ && recording_->steps_left > 0 && step >= recording_->first_step;
 }
 
-void Gauges::add_to_trace(int64_t step, WallClock::time_point began, const StepStats& stats,
-                          const PlanData& plan, int rank) {
+void Gauges::add_to_trace(int64_t step, WallClock::time_point began, double agreeing_ms,
+                          const StepStats& stats, const PlanData& plan, int rank) {
   const std::lock_guard lock(mutex_);
   if (!recording_ || recording_->steps_left == 0 || step < recording_->first_step) return;
   rpc::Timeline& timeline = recording_->timeline;
@@ -57,6 +88,8 @@ void Gauges::add_to_trace(int64_t step, WallClock::time_point began, const StepS
                .nanoseconds();
   };
   add("read data", "data", stats.data_wait_ms);
+  if (agreeing_ms > 0)
+    add("wait for all_reduce \"next step\"", describe(CallKind::kTransfer), agreeing_ms);
   const std::vector<Call>& calls = plan.program_of(rank).calls;
   for (const auto& [instruction, ms] : stats.timeline) {
     const Call& call = calls[instruction.call];
@@ -93,6 +126,33 @@ rpc::Memory Gauges::memory() const {
 std::optional<rpc::StepMetrics> Gauges::last_step() const {
   const std::lock_guard lock(mutex_);
   return steps_.empty() ? std::nullopt : std::optional(steps_.back());
+}
+
+rpc::Report::Timing Gauges::timing() const {
+  rpc::Report::Timing timing;
+  rpc::Report::Stats& last = *timing.mutable_last();
+  last.set_peak_resident_bytes(peak_resident_bytes());
+  const std::lock_guard lock(mutex_);
+  if (steps_.empty()) return timing;
+  timing.set_steps(step_count_);
+  timing.set_busy_ms(busy_ms_);
+  last.set_compute_ms(steps_.back().compute_ms());
+  last.set_comm_wait_ms(steps_.back().comm_wait_ms());
+  last.set_data_wait_ms(steps_.back().data_wait_ms());
+  last.set_matrix_flops(steps_.back().matrix_flops());
+  last.set_bytes_sent(steps_.back().bytes_sent());
+  return timing;
+}
+
+rpc::Report Gauges::heartbeat() const {
+  rpc::Report report;
+  rpc::Report::Heartbeat& beat = *report.mutable_heartbeat();
+  *beat.mutable_activity() = current_activity();
+  *beat.mutable_memory() = memory();
+  *beat.mutable_timing() = timing();
+  const std::lock_guard lock(mutex_);
+  for (const auto& [doing, work] : disk_work_) *beat.add_disk_work() = work;
+  return report;
 }
 
 void Gauges::follow_steps(const std::function<bool(const rpc::StepMetrics&)>& take,

@@ -5,10 +5,11 @@
 #include <condition_variable>
 #include <deque>
 #include <functional>
+#include <map>
 #include <mutex>
 #include <optional>
 
-#include "proto/monitor.pb.h"
+#include "proto/worker.pb.h"
 #include "runtime/executor.h"
 
 namespace shardwright::internal {
@@ -18,6 +19,24 @@ class Gauges {
   using WallClock = std::chrono::system_clock;
   using Cancelled = std::function<bool()>;
 
+  // While it lives, heartbeats tell of a save or a load, which fails if it stops advancing. A rank
+  // has at most one of each.
+  class DiskWork {
+   public:
+    DiskWork(Gauges& gauges, Doing doing, const std::string& path);
+    DiskWork(const DiskWork&) = delete;
+    DiskWork& operator=(const DiskWork&) = delete;
+    ~DiskWork();
+
+    void advance();
+    // A reader that advances it with each box.
+    Reader watched(Reader reader);
+
+   private:
+    Gauges& gauges_;
+    Doing doing_;
+  };
+
   // For the rank.
 
   const std::shared_ptr<Activity>& activity() { return activity_; }
@@ -26,8 +45,8 @@ class Gauges {
   void add_step(rpc::StepMetrics metrics);
   // Whether a trace wants this step. If so, it is profiled and given to `add_to_trace`.
   bool is_traced(int64_t step) const;
-  void add_to_trace(int64_t step, WallClock::time_point began, const StepStats& stats,
-                    const PlanData& plan, int rank);
+  void add_to_trace(int64_t step, WallClock::time_point began, double agreeing_ms,
+                    const StepStats& stats, const PlanData& plan, int rank);
   // Ends every wait below.
   void close();
 
@@ -36,6 +55,8 @@ class Gauges {
   rpc::Activity current_activity() const;
   rpc::Memory memory() const;
   std::optional<rpc::StepMetrics> last_step() const;
+  rpc::Report::Timing timing() const;
+  rpc::Report heartbeat() const;
   // Calls `take` with the last step and each later one, until it returns false.
   void follow_steps(const std::function<bool(const rpc::StepMetrics&)>& take,
                     const Cancelled& cancelled);
@@ -57,6 +78,9 @@ class Gauges {
   std::condition_variable changed_;
   std::deque<rpc::StepMetrics> steps_;  // The last few.
   int64_t step_count_ = 0;
+  double busy_ms_ = 0;
+  std::map<Doing, rpc::Report::DiskWork> disk_work_;
+  int64_t disk_progress_ = 0;
   std::optional<Recording> recording_;
   bool closed_ = false;
 };

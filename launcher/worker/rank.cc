@@ -2,7 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <utility>
+
 #include "comm/transports.h"
+#include "core/boxes.h"
 #include "core/error.h"
 #include "core/nvidia_libraries.h"
 #include "core/types_proto.h"
@@ -11,14 +14,19 @@
 #include "launcher/rpc/wire.h"
 #include "launcher/worker/checkup.h"
 #include "launcher/worker/gpus.h"
+#include "launcher/worker/step_outbox.h"
 #include "launcher/worker/worker_log.h"
 #include "parallel/plan_proto.h"
+#include "parallel/step_outputs.h"
 #include "runtime/checkpoint.h"
 
 namespace shardwright::internal {
 namespace {
 
 using Command = rpc::Command;
+
+// A trial reads a checkpoint in slabs of about so many, each of which counts as progress.
+constexpr int64_t kTrialElements = int64_t{1} << 24;
 
 // When such a command throws, the rank can go on, and the other ranks are not waiting for it.
 bool may_be_declined(const Command& command) {
@@ -32,16 +40,24 @@ PortKind port_kind(Command::Read::Ports ports) {
                                              : PortKind::kOutput;
 }
 
-rpc::StepMetrics metrics_of(int64_t step, const rpc::Report::Done& done) {
+// What a rank says before each step of a grant. The largest holds for all, so a later one here
+// takes precedence.
+enum Vote : uint8_t { kGoOn, kSkipped, kUnreadable, kEnd };
+
+// This rank could not read a step's data, and every rank has left that step out.
+class Unreadable : public Error {
+ public:
+  using Error::Error;
+};
+
+rpc::StepMetrics metrics_of(int64_t step, const StepStats& stats) {
   rpc::StepMetrics metrics;
   metrics.set_step(step);
-  metrics.set_compute_ms(done.compute_ms());
-  metrics.set_comm_wait_ms(done.comm_wait_ms());
-  metrics.set_data_wait_ms(done.data_wait_ms());
-  metrics.set_matrix_flops(done.matrix_flops());
-  metrics.set_bytes_sent(done.bytes_sent());
-  for (const auto& [name, value] : done.scalars())
-    (*metrics.mutable_scalars())[name.substr(1)] = value;  // Without its "$".
+  metrics.set_compute_ms(stats.compute_ms);
+  metrics.set_comm_wait_ms(stats.comm_wait_ms);
+  metrics.set_data_wait_ms(stats.data_wait_ms);
+  metrics.set_matrix_flops(stats.matrix_flops);
+  metrics.set_bytes_sent(stats.bytes_sent);
   return metrics;
 }
 
@@ -66,12 +82,14 @@ void Rank::obey(const Command& command, std::string_view attachment) {
   try {
     carry_out(command, attachment, answer);
   } catch (const Error& error) {
-    if (!may_be_declined(command)) throw;
+    if (!may_be_declined(command) && dynamic_cast<const Unreadable*>(&error) == nullptr) throw;
     why_not = error.what();
     note("declined a command: " + why_not);
     answer.mutable_done()->set_declined(true);
     answer.mutable_done()->set_bad_input(dynamic_cast<const ValueError*>(&error) != nullptr);
   }
+  if (command.has_step() || command.has_grant())
+    *answer.mutable_done()->mutable_timing() = gauges_.timing();
   received_.clear();
   enter(Doing::kIdle);
   uplink_.send(answer, why_not);
@@ -98,11 +116,13 @@ void Rank::carry_out(const Command& command, std::string_view attachment, rpc::R
       return write(command.write());
     case Command::kStep:
       return step(command.step(), answer);
+    case Command::kGrant:
+      return run_grant(command.grant());
     case Command::kRead:
       return read(command.read());
     case Command::kSave:
       enter(Doing::kSaving);
-      save_rank(command.save().folder(), seat_.rank, executor());
+      save(command.save().folder(), [&](const auto& take) { executor().read_share(take); });
       return note("saved its share of " + command.save().folder());
     case Command::kRestore:
       return restore(command.restore());
@@ -168,42 +188,127 @@ void Rank::write(const Command::Write& write) {
   Executor& target = executor(write.plan());
   for (const auto& [name, piece] : received_) target.write(name, received());
   for (const Command::Write::File& file : write.files()) {
-    target.write(file.name(), read_from(FileValue{file.path(),
+    Gauges::DiskWork work(gauges_, Doing::kLoading, file.path());
+    target.write(file.name(),
+                 work.watched(read_from(FileValue{file.path(),
                                                   file.offset(),
                                                   kStoredDTypes.load(file.dtype()),
                                                   {file.shape().begin(), file.shape().end()},
-                                                  file.transposed()}));
+                                                  file.transposed()})));
   }
 }
 
 void Rank::step(const Command::Step& step, rpc::Report& answer) {
-  static const PortNames kScalars = {std::string(kLossOutput), std::string(kGradNormOutput),
-                                     std::string(kLearningRateOutput)};
   if (step.reads_files() && !data_) throw Error("the coordinator named no data for its steps");
+  const Clock::time_point began = Clock::now();
+  StepStats stats;
+  executor(step.plan())
+      .feed(step.step(), step.reads_files() && data_ ? data_->reader(step.step()) : received(),
+            stats);
+  *answer.mutable_done()->mutable_outcome() = run_fed(step, std::move(stats), began);
+}
+
+// Each rank reads its data, and then one all-reduce of a number settles whether the step is run.
+// That is how a hold, which one rank hears, or a file that one rank cannot read, ends the grant at
+// the same step everywhere. It also tells the others that the reporting rank's last step was bad.
+void Rank::run_grant(const Command::Grant& grant) {
+  if (!data_) throw Error("the coordinator named no data for its steps");
+  const bool has_scalars = seat_.rank == reporting_rank(*plan_);
+  std::optional<StepOutbox> outbox;
+  if (has_scalars || grant.profile()) outbox.emplace(uplink_);
+  Command::Step step;
+  step.set_update(true);
+  step.set_reads_files(true);
+  step.set_lr(-1);
+  step.set_profile(grant.profile());
+  step.set_updates_done(grant.updates_done());
+  int64_t bad_in_a_row = grant.bad_in_a_row();
+  Vote vote = kGoOn;
+  for (int64_t number = grant.first(); number <= grant.last(); ++number) {
+    const Clock::time_point began = Clock::now();
+    StepStats stats;
+    std::optional<std::string> unreadable;
+    try {
+      executor().feed(number, data_->reader(number), stats);
+    } catch (const Error& error) {
+      unreadable = error.what();
+    }
+    if (held_grant_ == grant.number()) vote = kEnd;
+    const int32_t agreed =
+        executor().agree(number, std::max(vote, unreadable ? kUnreadable : kGoOn), stats);
+    if (agreed > kSkipped) {
+      gauges_.activity()->set_step(number - 1);
+      if (agreed == kUnreadable && unreadable) throw Unreadable(*unreadable);
+      return;
+    }
+    if (number > grant.first() && agreed == kGoOn) step.set_updates_done(step.updates_done() + 1);
+
+    step.set_step(number);
+    rpc::Report::Outcome outcome = run_fed(step, std::move(stats), began);
+    if (has_scalars) {
+      bad_in_a_row = outcome.updated() ? 0 : bad_in_a_row + 1;
+      vote = outcome.updated() ? kGoOn : bad_in_a_row > grant.skip_bad_steps() ? kEnd : kSkipped;
+    }
+    if (outbox) outbox->add(std::move(outcome));
+  }
+}
+
+rpc::Report::Outcome Rank::run_fed(const Command::Step& step, StepStats stats,
+                                   Clock::time_point began) {
+  static const PortNames kScalars = {std::string(kLossOutput), std::string(kGradNormOutput),
+                                     std::string(kLearningRateOutput), std::string(kUpdatedOutput)};
   Executor& runner = executor(step.plan());
   const bool trains = step.plan() == 0 && step.update();
   const bool traced = trains && gauges_.is_traced(step.step());
-  const auto began = Gauges::WallClock::now();
-  RunOptions options{step.update(), step.lr() < 0 ? std::nullopt : std::optional(step.lr()),
-                     step.profile() || traced};
-  ReadAhead* data = step.reads_files() && data_ ? &*data_ : nullptr;
+  const auto began_by_wall = Gauges::WallClock::now() - (Clock::now() - began);
+  const double agreeing_ms = stats.comm_wait_ms;
+  RunOptions options{.update = step.update(),
+                     .lr = step.lr() < 0 ? std::nullopt : std::optional(step.lr()),
+                     .profile = step.profile() || traced,
+                     .updates_done = step.updates_done()};
   // A CPU has done the step by then, and has no cores to spare.
-  if (data != nullptr && trains && device_->kind() == DeviceKind::kCuda)
-    options.meanwhile = [data] { data->read_next(); };
-  const StepStats stats =
-      runner.run(step.step(), data != nullptr ? data->reader(step.step()) : received(), options);
-  rpc::Report::Done& done = *answer.mutable_done();
-  for (const Piece& piece : runner.read(PortKind::kOutput, kScalars))
-    (*done.mutable_scalars())[piece.name] = piece.data.get(0);
-  done.set_compute_ms(stats.compute_ms);
-  done.set_comm_wait_ms(stats.comm_wait_ms);
-  done.set_data_wait_ms(stats.data_wait_ms);
-  done.set_matrix_flops(stats.matrix_flops);
-  done.set_bytes_sent(stats.bytes_sent);
-  if (step.profile()) done.mutable_call_ms()->Add(stats.call_ms.begin(), stats.call_ms.end());
-  done.set_peak_resident_bytes(peak_resident_bytes());
-  if (trains) gauges_.add_step(metrics_of(step.step(), done));
-  if (traced) gauges_.add_to_trace(step.step(), began, stats, *plan_, seat_.rank);
+  if (step.reads_files() && data_ && trains && device_->kind() == DeviceKind::kCuda)
+    options.meanwhile = [data = &*data_] { data->read_next(); };
+  runner.run_fed(step.step(), options, stats);
+
+  rpc::Report::Outcome outcome;
+  rpc::StepMetrics metrics = metrics_of(step.step(), stats);
+  for (const Piece& piece : runner.read(PortKind::kOutput, kScalars)) {
+    const double value = piece.data.get(0);
+    if (piece.name == kUpdatedOutput) {
+      outcome.set_updated(trains && value != 0);
+      continue;
+    }
+    if (piece.name == kLossOutput) outcome.set_loss(value);
+    if (piece.name == kGradNormOutput) outcome.set_grad_norm(value);
+    if (piece.name == kLearningRateOutput) outcome.set_lr(value);
+    (*metrics.mutable_scalars())[piece.name.substr(1)] = value;  // Without its "$".
+  }
+  if (trains) gauges_.add_step(std::move(metrics));
+  if (traced)
+    gauges_.add_to_trace(step.step(), began_by_wall, agreeing_ms, stats, *plan_, seat_.rank);
+  // So that a status has every rank's figures as soon as it has a step.
+  if (trains && !std::exchange(has_trained_, true)) uplink_.send(gauges_.heartbeat());
+
+  outcome.set_step(step.step());
+  if (step.profile() || !step.reads_files()) {
+    if (!step.profile()) stats.call_ms.clear();
+    *outcome.mutable_stats() = store_stats(stats);
+    outcome.mutable_stats()->set_peak_resident_bytes(peak_resident_bytes());
+  }
+  outcome.set_seconds(Seconds(Clock::now() - began).count());
+  outcome.set_ended_unix_seconds(Seconds(Gauges::WallClock::now().time_since_epoch()).count());
+  return outcome;
+}
+
+void Rank::save(const std::string& folder, const PieceSource& pieces) {
+  Gauges::DiskWork work(gauges_, Doing::kSaving, folder);
+  save_rank(folder, seat_.rank, [&](const auto& take) {
+    pieces([&](Piece piece) {
+      take(std::move(piece));
+      work.advance();
+    });
+  }, untrained_names(*plan_));
 }
 
 void Rank::read(const Command::Read& read) {
@@ -220,7 +325,7 @@ void Rank::save_apart(const Command::Save& save) {
   const auto write = [this, folder = save.folder()](const PieceSource& pieces) {
     std::string why_not;
     try {
-      save_rank(folder, seat_.rank, pieces);
+      this->save(folder, pieces);
     } catch (const std::exception& error) {
       why_not = error.what();
     }
@@ -250,13 +355,16 @@ void Rank::save_apart(const Command::Save& save) {
 
 void Rank::restore(const Command::Restore& restore) {
   enter(Doing::kLoading);
+  Gauges::DiskWork work(gauges_, Doing::kLoading, restore.folder());
   Checkpoint checkpoint(restore.folder());
+  if (restore.with_state() && plan_) checkpoint.require_finite(untrained_names(*plan_));
+  const Reader read = work.watched(checkpoint.reader());
   std::set<std::string> written;
   const auto take = [&](const std::string& name, const Box& box) {
     if (restore.trial()) {
-      checkpoint.read(name, box);
+      for (const Box& slab : slabs_of(box, kTrialElements)) read(name, slab);
     } else if (written.insert(name).second) {
-      executor().write(name, checkpoint.reader());
+      executor().write(name, read);
     }
   };
   executor().for_each_box(PortKind::kParameter, take);

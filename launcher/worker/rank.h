@@ -1,6 +1,7 @@
 // What a worker does for each command.
 #pragma once
 
+#include <atomic>
 #include <future>
 #include <map>
 #include <memory>
@@ -10,6 +11,7 @@
 
 #include "launcher/rpc/uplink.h"
 #include "launcher/worker/gauges.h"
+#include "runtime/checkpoint.h"
 #include "runtime/executor.h"
 #include "runtime/read_ahead.h"
 
@@ -28,11 +30,13 @@ class Rank {
  public:
   Rank(Seat seat, Uplink& uplink, Gauges& gauges) : seat_(seat), uplink_(uplink), gauges_(gauges) {}
 
-  // Carries out any command but Exit, and answers it as proto/worker.proto says.
+  // Carries out any command but Exit and Hold, and answers it as proto/worker.proto says.
   void obey(const rpc::Command& command, std::string_view attachment);
 
   // From any thread: ends the collectives that a GPU is in, which would otherwise never end.
   void abort();
+  // From any thread: no further step of that grant begins, on any rank.
+  void hold(int64_t grant) { held_grant_ = grant; }
 
  private:
   void carry_out(const rpc::Command& command, std::string_view attachment, rpc::Report& answer);
@@ -42,6 +46,11 @@ class Rank {
   void load_side(int number, std::string_view bytes);
   void write(const rpc::Command::Write& write);
   void step(const rpc::Command::Step& step, rpc::Report& answer);
+  void run_grant(const rpc::Command::Grant& grant);
+  // Runs a step whose feeds are in place. `stats` has what it has cost since it `began`.
+  rpc::Report::Outcome run_fed(const rpc::Command::Step& step, StepStats stats,
+                               Clock::time_point began);
+  void save(const std::string& folder, const PieceSource& pieces);
   void read(const rpc::Command::Read& read);
   void save_apart(const rpc::Command::Save& save);
   void restore(const rpc::Command::Restore& restore);
@@ -63,6 +72,8 @@ class Rank {
   std::map<int, Executor> sides_;
   std::optional<ReadAhead> data_;
   std::map<std::string, Piece> received_;  // For the next Write or Step.
+  std::atomic<int64_t> held_grant_ = 0;
+  bool has_trained_ = false;
   std::future<void> saving_;
 };
 

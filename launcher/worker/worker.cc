@@ -52,6 +52,10 @@ class Inbox {
  private:
   void read_until_exit(Uplink& uplink, Rank& rank) {
     while (auto letter = uplink.receive()) {
+      if (letter->body.has_hold()) {
+        rank.hold(letter->body.hold());
+        continue;
+      }
       const std::lock_guard lock(mutex_);
       letters_.push_back(std::move(*letter));
       filled_.notify_one();
@@ -129,10 +133,7 @@ void beat(const std::stop_token& stop, Uplink& uplink, const Gauges& gauges, Sec
   std::condition_variable_any stopped;
   std::unique_lock lock(mutex);
   do {
-    rpc::Report report;
-    *report.mutable_heartbeat()->mutable_activity() = gauges.current_activity();
-    *report.mutable_heartbeat()->mutable_memory() = gauges.memory();
-    uplink.send(report);
+    uplink.send(gauges.heartbeat());
   } while (!stopped.wait_for(lock, stop, interval, [&] { return stop.stop_requested(); }));
 }
 

@@ -1,0 +1,33 @@
+// Sends a grant's reports from a thread of its own, so that no step waits for the coordinator.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "launcher/rpc/uplink.h"
+
+namespace shardwright::internal {
+
+// The length of a grant bounds what can pile up in it.
+class StepOutbox {
+ public:
+  explicit StepOutbox(Uplink& uplink);
+  // Returns once everything has been sent.
+  ~StepOutbox() = default;
+
+  // Never waits for the stream.
+  void add(rpc::Report::Outcome outcome);
+
+ private:
+  void send_until(const std::stop_token& stop);
+
+  Uplink& uplink_;
+  std::mutex mutex_;
+  std::condition_variable_any filled_;
+  std::deque<rpc::Report::Outcome> waiting_;
+  std::jthread sender_;
+};
+
+}  // namespace shardwright::internal
