@@ -106,8 +106,8 @@ void OutputFile::sync() {
 
 void sync_folder(const std::filesystem::path& folder) {
   const FileHandle file(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  // Some network file systems cannot sync a folder, and answer EINVAL.
-  if (file.number() < 0 || (fsync(file.number()) != 0 && errno != EINVAL))
+  // Some network file systems cannot sync a folder, and answer EINVAL or ENOTSUP.
+  if (file.number() < 0 || (fsync(file.number()) != 0 && errno != EINVAL && errno != ENOTSUP))
     fail<Error>("sync", folder);
 }
 

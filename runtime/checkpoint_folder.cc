@@ -11,8 +11,9 @@
 
 #include "core/error.h"
 #include "core/ir.h"
+#include "runtime/checkpoint_finite.h"
+#include "runtime/checkpoint_io.h"
 #include "runtime/checkpoint_manifest.h"
-#include "runtime/checkpoint_series.h"
 
 namespace shardwright::internal {
 namespace {
@@ -33,10 +34,10 @@ bool matches(const char* pattern, const std::string& name) {
 
 void require_checkpoint_or_nothing(const fs::path& folder) {
   constexpr std::string_view kAdvice = "Save to a new or empty folder, or over a checkpoint.";
-  const std::set<std::string> names = names_in(folder);
+  const std::set<std::string> names = stored_names(folder);
   if (names.contains(std::string(kManifestName))) {
     try {
-      read_manifest(folder / kManifestName);
+      Checkpoint(folder).verify_manifest();
       return;
     } catch (const ValueError& error) {
       throw ValueError(fmt::format("{}. {}", error.what(), kAdvice));
@@ -45,7 +46,9 @@ void require_checkpoint_or_nothing(const fs::path& folder) {
   // A first save that was cut short leaves its draft, and perhaps some of the files from it.
   const bool cut_short = names.contains(std::string(kDraftName));
   for (const std::string& name : names) {
-    if (cut_short && (name == kDraftName || matches("rank-*.safetensors", name))) continue;
+    if (cut_short &&
+        (name == kDraftName || matches("rank-*.safetensors", name) || matches("index*.bin", name)))
+      continue;
     refuse_file(folder, fmt::format("holds \"{}\" and is not a checkpoint. {}", name, kAdvice));
   }
 }
@@ -53,9 +56,18 @@ void require_checkpoint_or_nothing(const fs::path& folder) {
 // "rank-00000-0.safetensors", or else "rank-00000-0.1.safetensors" and so on.
 std::string free_name(const fs::path& folder, const fs::path& wanted) {
   std::string name = wanted;
-  for (int copy = 1; is_there(folder / name); ++copy)
+  for (int copy = 1; is_stored(folder / name); ++copy)
     name = fmt::format("{}.{}{}", wanted.stem().string(), copy, wanted.extension().string());
   return name;
+}
+
+// All of a checkpoint's files but its manifest.
+std::set<std::string> files_of(const fs::path& folder) {
+  const proto::Manifest manifest = read_manifest(folder / kManifestName);
+  std::set<std::string> names;
+  for (const proto::Manifest::File& file : manifest.files()) names.insert(file.name());
+  if (!manifest.index().empty()) names.insert(manifest.index());
+  return names;
 }
 
 }  // namespace
@@ -85,32 +97,55 @@ CheckpointDraft::~CheckpointDraft() {
 
 // The new files join the old under names of their own, and then one rename changes the manifest.
 void CheckpointDraft::commit(int ranks, const RunState& state) {
-  commit_checkpoint(draft_, ranks, state);
-  proto::Manifest manifest = read_manifest(draft_ / kManifestName);
-  proto::Manifest old;
-  if (is_there(folder_ / kManifestName)) old = read_manifest(folder_ / kManifestName);
-  std::set<std::string> kept;
+  proto::Manifest manifest = gather_manifest(draft_, ranks, state);
+  std::set<std::string> old;
+  if (is_stored(folder_ / kManifestName)) {
+    if (!manifest.not_finite().empty() && Checkpoint(folder_).not_finite().empty()) {
+      throw ValueError(fmt::format(
+          "\"{}\" is not finite, so this state does not replace the checkpoint in \"{}\". To "
+          "look into it, save it to a new folder.",
+          manifest.not_finite(), folder_.string()));
+    }
+    old = files_of(folder_);
+  }
   for (proto::Manifest::File& file : *manifest.mutable_files()) {
     const std::string name = free_name(folder_, file.name());
     move_file(draft_ / file.name(), folder_ / name);
     file.set_name(name);
-    kept.insert(name);
+    old.erase(name);
   }
-  write_atomically(draft_ / kManifestName, manifest_text(std::move(manifest)));
+  const std::string index = free_name(folder_, kIndexName);
+  old.erase(index);
+  manifest.set_index(index);
+  write_manifest(draft_, std::move(manifest));
+  move_file(draft_ / index, folder_ / index);
   sync_folder(folder_);
   move_file(draft_ / kManifestName, folder_ / kManifestName);
   sync_folder(folder_);
   sync_folder(folder_ / "..");
   std::error_code ignored;
-  for (const proto::Manifest::File& file : old.files()) {
-    if (!kept.contains(file.name())) fs::remove(folder_ / file.name(), ignored);
-  }
+  for (const std::string& name : old) fs::remove(folder_ / name, ignored);
 }
 
-fs::path find_checkpoint(const fs::path& folder) {
+fs::path find_checkpoint(const fs::path& folder, const Warn& warn) {
+  return find_checkpoint(folder, warn, [](const fs::path&, Checkpoint& checkpoint) {
+    checkpoint.require_finite(stateless_names(checkpoint));
+    return damage_in(checkpoint);
+  });
+}
+
+fs::path find_checkpoint(const fs::path& folder, const Warn& warn, const FaultOf& fault_of) {
   fs::path path = absolute_folder(folder);
-  if (is_there(path / kManifestName)) return path;
-  if (const std::vector<fs::path> saved = list_checkpoints(path); !saved.empty()) return saved[0];
+  if (is_stored(path / kManifestName)) return path;
+  const CheckpointChoice choice = choose_checkpoint(path, fault_of);
+  if (choice.folder) {
+    for (const Unsound& unsound : choice.passed_over) {
+      if (warn) warn(unsound.why + ". That checkpoint is passed over, for an earlier one.");
+    }
+    return *choice.folder;
+  }
+  if (!choice.passed_over.empty())
+    refuse_file(path, "has no sound checkpoint:" + list_faults(choice.passed_over));
   refuse_file(path, !is_there(path)
                         ? "does not exist"
                         : "is neither a checkpoint's folder, which has a manifest.json, "
@@ -155,9 +190,14 @@ void require_suitable(const fs::path& folder, const Checkpoint& checkpoint, cons
   }
   if (!with_state) return;
   check_all(PortKind::kState);
+  if (!checkpoint.not_finite().empty())
+    refuse(fmt::format("its \"{}\" is not finite, so training cannot go on from it",
+                       checkpoint.not_finite()));
   constexpr int64_t kMostSteps = int64_t{1} << 40;
   if (checkpoint.state().step < 0 || checkpoint.state().step > kMostSteps)
     refuse(fmt::format("its step, {}, is out of range", checkpoint.state().step));
+  if (checkpoint.state().updates < 0 || checkpoint.state().updates > kMostSteps)
+    refuse(fmt::format("its count of updates, {}, is out of range", checkpoint.state().updates));
 }
 
 }  // namespace shardwright::internal

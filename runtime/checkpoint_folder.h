@@ -7,6 +7,7 @@
 #include "core/files.h"
 #include "parallel/plan_data.h"
 #include "runtime/checkpoint.h"
+#include "runtime/checkpoint_series.h"
 
 namespace shardwright::internal {
 
@@ -24,6 +25,7 @@ class CheckpointDraft {
   // For `save_rank`.
   const std::filesystem::path& path() const { return draft_; }
 
+  // A state that is not finite is a ValueError if it would replace one that is.
   void commit(int ranks, const RunState& state);
 
  private:
@@ -32,9 +34,19 @@ class CheckpointDraft {
   FileHandle lock_;
 };
 
-// The absolute path of the folder if it is a checkpoint, or of the newest one of a run's folder.
-// Anything else is a ValueError.
-std::filesystem::path find_checkpoint(const std::filesystem::path& folder);
+using Warn = std::function<void(std::string_view)>;
+
+// The absolute path of the folder if it is a checkpoint. For a run's folder, it is that of the
+// checkpoint that a resume would take, which this reads whole to be sure, and `warn` hears of each
+// that is passed over. Anything else is a ValueError.
+std::filesystem::path find_checkpoint(const std::filesystem::path& folder, const Warn& warn = {});
+// The same, where `fault_of` judges each checkpoint of a run in place of that reading.
+std::filesystem::path find_checkpoint(const std::filesystem::path& folder, const Warn& warn,
+                                      const FaultOf& fault_of);
+// The same by the manifests alone, for the checks before a job starts.
+inline std::filesystem::path likely_checkpoint(const std::filesystem::path& folder) {
+  return find_checkpoint(folder, {}, {});
+}
 
 // Throws a ValueError unless the checkpoint has just the plan's parameters, in their shapes. With
 // `with_state` it must also have all the state of the plan's optimizer.

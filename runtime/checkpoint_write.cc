@@ -6,6 +6,8 @@
 #include "core/safetensors.h"
 #include "core/types_proto.h"
 #include "runtime/checkpoint.h"
+#include "runtime/checkpoint_finite.h"
+#include "runtime/checkpoint_index.h"
 #include "runtime/checkpoint_manifest.h"
 
 namespace shardwright::internal {
@@ -30,7 +32,8 @@ void refuse_if_committed(const fs::path& folder) {
 
 class RankWriter {
  public:
-  RankWriter(fs::path folder, int rank) : folder_(std::move(folder)), rank_(rank) {}
+  RankWriter(fs::path folder, int rank, const PortNames& untrained)
+      : folder_(std::move(folder)), rank_(rank), untrained_(untrained) {}
 
   void add(const Piece& piece) {
     if (!lies_within(piece.box, piece.shape) || piece.data.shape() != shape_of(piece.box)) {
@@ -41,6 +44,9 @@ class RankWriter {
     tensor->set_dtype(kStoredDTypes.store(piece.data.dtype()));
     store_numbers(piece.shape, tensor->mutable_shape());
     if (piece.data.size() > 0) write(piece, *tensor->add_pieces());
+    if (receipt_.not_finite().empty() &&
+        !is_finite(piece.name, piece.data.dtype(), as_text(piece.data.bytes()), untrained_))
+      receipt_.set_not_finite(piece.name);
   }
 
   void finish() {
@@ -82,6 +88,7 @@ class RankWriter {
 
   fs::path folder_;
   int rank_;
+  const PortNames& untrained_;
   proto::Manifest receipt_;
   std::optional<SafetensorsWriter> file_;
 };
@@ -92,8 +99,9 @@ proto::Manifest merge_receipts(const fs::path& folder, int ranks) {
   for (int rank = 0; rank < ranks; ++rank) {
     proto::Manifest receipt;
     const fs::path path = receipt_path(folder, rank);
-    if (!receipt.ParseFromString(std::string(MappedFile(path).bytes())))
-      refuse_file(path, "is damaged");
+    const StoredFile file(path);
+    if (!receipt.ParseFromString(file.read(0, file.size()))) refuse_file(path, "is damaged");
+    if (manifest.not_finite().empty()) manifest.set_not_finite(receipt.not_finite());
     for (proto::Manifest::Tensor& part : *receipt.mutable_tensors()) {
       for (auto& piece : *part.mutable_pieces())
         piece.set_file(piece.file() + manifest.files_size());
@@ -118,7 +126,8 @@ fs::path checkpoint_folder(const fs::path& out, int64_t step) {
   return out / "checkpoints" / fmt::format("step-{:08}", step);
 }
 
-void save_rank(const fs::path& folder, int rank, const PieceSource& pieces) {
+void save_rank(const fs::path& folder, int rank, const PieceSource& pieces,
+               const PortNames& untrained) {
   refuse_if_committed(folder);
   std::error_code error;
   fs::create_directories(folder, error);
@@ -126,12 +135,12 @@ void save_rank(const fs::path& folder, int rank, const PieceSource& pieces) {
   if (!error) fs::remove(receipt_path(folder, rank), error);
   if (error)
     throw Error(fmt::format("cannot write in \"{}\": {}", folder.string(), error.message()));
-  RankWriter writer(folder, rank);
+  RankWriter writer(folder, rank, untrained);
   pieces([&](const Piece& piece) { writer.add(piece); });
   writer.finish();
 }
 
-void commit_checkpoint(const fs::path& folder, int ranks, const RunState& state) {
+proto::Manifest gather_manifest(const fs::path& folder, int ranks, const RunState& state) {
   refuse_if_committed(folder);
   proto::Manifest manifest;
   try {
@@ -146,10 +155,28 @@ void commit_checkpoint(const fs::path& folder, int ranks, const RunState& state)
   store_attrs(state.settings, manifest.mutable_settings());
   manifest.set_samples_seen(state.samples_seen);
   manifest.set_data_hash(state.data_hash);
-  write_atomically(folder / kManifestName, manifest_text(std::move(manifest)));
-  sync_folder(folder / "..");
+  manifest.set_updates(state.updates);
+  manifest.set_is_timed(state.is_timed);
+  store_attrs(state.data, manifest.mutable_data());
+  manifest.set_index(std::string(kIndexName));
+  return manifest;
+}
+
+void write_manifest(const fs::path& folder, proto::Manifest manifest) {
+  const std::string text = manifest_text(manifest);
+  OutputFile index(folder / manifest.index());
+  index.write(0, index_bytes(manifest, std::ssize(text)));
+  index.sync();
+  write_atomically(folder / kManifestName, text);
   std::error_code ignored;
-  for (int rank = 0; rank < ranks; ++rank) fs::remove(receipt_path(folder, rank), ignored);
+  for (const std::string& name : names_in(folder)) {
+    if (name.starts_with("rank-") && name.ends_with(".receipt")) fs::remove(folder / name, ignored);
+  }
+}
+
+void commit_checkpoint(const fs::path& folder, int ranks, const RunState& state) {
+  write_manifest(folder, gather_manifest(folder, ranks, state));
+  sync_folder(folder / "..");
 }
 
 }  // namespace shardwright::internal

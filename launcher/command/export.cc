@@ -36,7 +36,7 @@ std::string record_in(const Attrs& model) {
 }  // namespace
 
 int export_command(const ExportFlags& flags) {
-  Checkpoint checkpoint(find_checkpoint(flags.from));
+  Checkpoint checkpoint(find_checkpoint(flags.from, warn));
   std::vector<std::string> parameters;
   for (const auto& [name, type] : checkpoint.tensors()) {
     if (is_free_name(name)) parameters.push_back(name);

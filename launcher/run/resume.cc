@@ -3,8 +3,11 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <nlohmann/json.hpp>
+
 #include "launcher/process.h"
 #include "runtime/checkpoint_folder.h"
+#include "runtime/checkpoint_io.h"
 #include "runtime/checkpoint_series.h"
 
 namespace shardwright::internal {
@@ -12,90 +15,106 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A program that launches a plan itself records no model, settings or data, so only what both sides
-// state is compared.
-std::optional<std::string> difference(const Attrs& stored, const Attrs& ours,
-                                      const std::string& name) {
-  if (!stored.contains(name) || !ours.contains(name) || stored.at(name) == ours.at(name))
-    return std::nullopt;
-  return fmt::format("it has {}, and this job has {}", describe(Attrs{{name, stored.at(name)}}),
-                     describe(Attrs{{name, ours.at(name)}}));
+constexpr std::string_view kStartAfresh =
+    "To start afresh, choose another --out, or remove the run's whole folder";
+
+// What shows that a run with no checkpoint had one once.
+std::vector<std::string> traces_of_checkpoints(const fs::path& out) {
+  std::vector<std::string> traces;
+  for (const std::string& name : checkpoints_aside(out))
+    traces.push_back(fmt::format("it has checkpoints/{}", name));
+  const fs::path path = out / "status.json";
+  if (!is_stored(path)) return traces;
+  const StoredFile file(path);
+  const auto status = nlohmann::json::parse(file.read(0, file.size()), nullptr, false);
+  if (status.contains("checkpoint_step") && status["checkpoint_step"].is_number_integer()) {
+    const int64_t step = status["checkpoint_step"];
+    traces.push_back(
+        fmt::format("its status.json names a checkpoint of step {}, and \"{}\" is gone", step,
+                    checkpoint_folder(out, step).string()));
+  }
+  return traces;
 }
 
-void require_same_run(const fs::path& folder, const Checkpoint& checkpoint, const PlanData& plan,
-                      const RunState& run) {
-  const RunState& stored = checkpoint.state();
-  const auto refuse = [&](std::string_view kind, const std::string& why) {
-    throw ValueError(fmt::format("the checkpoint \"{}\" is of {}: {}", folder.string(), kind, why));
-  };
-  for (const auto& [name, value] : run.model) {
-    if (name == kProvenance) continue;  // The model's folder may have moved.
-    if (const auto why = difference(stored.model, run.model, name)) refuse("another model", *why);
+// Nothing only for a run that has never saved.
+std::optional<RunState> state_of(const fs::path& out, const CheckpointChoice& choice) {
+  if (choice.folder) return choice.state;
+  if (!choice.passed_over.empty()) {
+    throw Error(fmt::format("no checkpoint of the run is sound:{}\nMend one. {}.",
+                            list_faults(choice.passed_over), kStartAfresh));
   }
-  require_suitable(folder, checkpoint, plan, /*with_state=*/true);
-  if (stored.settings.empty() || run.settings.empty()) return;
-  if (const auto why = difference(stored.settings, run.settings, "global_batch"))
-    refuse("another batch size, so its place in the data would be lost", *why);
-  if (stored.seed != run.seed) {
-    refuse("another order of samples",
-           fmt::format("it has --seed {}, and this job has {}", stored.seed, run.seed));
+  const std::vector<std::string> traces = traces_of_checkpoints(out);
+  if (traces.empty()) return std::nullopt;
+  throw ValueError(fmt::format(
+      "the run \"{}\" has no checkpoint to resume from, but it had one: {}. Put a checkpoint back "
+      "as checkpoints/step-N. {}.",
+      out.string(), fmt::join(traces, "; "), kStartAfresh));
+}
+
+// Has the ranks load the checkpoint, and returns the damage that they find, or "". One host may see
+// a stale or partial copy of a shared folder, so a rank is believed only if the file that it names
+// is damaged here too.
+std::string fault_in_loading(const fs::path& folder, Checkpoint& checkpoint, const PlanData& plan,
+                             const std::function<void()>& load) {
+  try {
+    load();
+    return "";
+  } catch (const ValueError& error) {
+    const std::string_view reported = error.what();
+    checkpoint.require_finite(untrained_names(plan));
+    std::string why = damage_in(checkpoint, [&](const std::string& file) {
+      return reported.find(file) != std::string_view::npos;
+    });
+    if (!why.empty()) return why;
+    throw Error(fmt::format("a worker cannot load \"{}\", though the coordinator can read it: {}",
+                            folder.string(), reported));
   }
-  if (stored.data_hash != run.data_hash ||
-      difference(stored.settings, run.settings, kFloatHashSetting))
-    refuse("other data", "the contents of --data have changed since it was saved");
 }
 
 }  // namespace
 
-std::optional<RunState> check_resumable(const fs::path& out, const PlanData& plan,
-                                        const RunState& run, int64_t steps) {
-  for (const fs::path& folder : list_checkpoints(out)) {
-    std::optional<Checkpoint> checkpoint;
-    try {
-      checkpoint.emplace(folder);
-    } catch (const ValueError&) {
-      continue;  // `resume_newest` names it.
-    }
-    require_same_run(folder, *checkpoint, plan, run);
-    if (steps > 0 && checkpoint->state().step > steps) {
-      throw ValueError(fmt::format("the run is already at step {}, past --steps {}",
-                                   checkpoint->state().step, steps));
-    }
-    return checkpoint->state();
-  }
-  return std::nullopt;
+std::optional<RunState> newest_state(const fs::path& out) {
+  return state_of(out, choose_checkpoint(out));
 }
 
-void warn_of_changes(const RunState& stored, const RunState& run) {
-  for (const auto& [name, value] : run.settings) {
-    const auto why = difference(stored.settings, run.settings, name);
-    if (why && name != "steps") warn("a setting has changed since the checkpoint: " + *why);
+std::optional<RunState> resume_newest(const fs::path& out, Coordinator& coordinator,
+                                      const PlanData& plan) {
+  settle_checkpoints(out);
+  const CheckpointChoice choice =
+      choose_checkpoint(out, [&](const fs::path& folder, Checkpoint& checkpoint) {
+        require_suitable(folder, checkpoint, plan, /*with_state=*/true);
+        return fault_in_loading(folder, checkpoint, plan, [&] { coordinator.resume(folder); });
+      });
+  std::optional<RunState> state = state_of(out, choice);
+  for (const Unsound& unsound : choice.passed_over) {
+    warn(unsound.why + ". That checkpoint is set aside, for an earlier one.");
+    set_checkpoint_aside(unsound.folder);
   }
+  return state;
 }
 
-std::optional<int64_t> resume_newest(const fs::path& out, Coordinator& coordinator,
-                                     const PlanData& plan, const RunState& run) {
-  const std::vector<fs::path> folders = list_checkpoints(out);
-  std::vector<std::string> faults;
-  for (const fs::path& folder : folders) {
-    try {
-      const Checkpoint checkpoint(folder);
-      require_same_run(folder, checkpoint, plan, run);
-      coordinator.resume(folder);
-      for (size_t i = 0; i < faults.size(); ++i) {
-        warn(fmt::format("{}. That checkpoint is set aside, for an earlier one.", faults[i]));
-        set_checkpoint_aside(folders[i]);
-      }
-      return checkpoint.state().step;
-    } catch (const ValueError& error) {
-      faults.emplace_back(error.what());
-    }
-  }
-  if (folders.empty()) return std::nullopt;
-  throw Error(
-      fmt::format("no checkpoint of the run is sound. Mend one, or remove them all to start "
-                  "afresh:\n  {}",
-                  fmt::join(faults, "\n  ")));
+LoadedCheckpoint load_checkpoint(const fs::path& folder, Coordinator& coordinator,
+                                 const PlanData& plan, bool with_state) {
+  std::optional<RunState> loaded;
+  const fs::path found =
+      find_checkpoint(folder, warn, [&](const fs::path& one, Checkpoint& checkpoint) {
+        require_suitable(one, checkpoint, plan, with_state);
+        // Ranks that load only the parameters would not see all that a resume does.
+        if (!with_state) {
+          checkpoint.require_finite(untrained_names(plan));
+          return damage_in(checkpoint);
+        }
+        std::string why =
+            fault_in_loading(one, checkpoint, plan, [&] { coordinator.restore(one, true); });
+        if (why.empty()) loaded = checkpoint.state();
+        return why;
+      });
+  if (loaded) return {found, *loaded};
+  const Checkpoint checkpoint(found);
+  checkpoint.verify_manifest();
+  require_suitable(found, checkpoint, plan, with_state);
+  coordinator.restore(found, with_state);
+  return {found, checkpoint.state()};
 }
 
 }  // namespace shardwright::internal

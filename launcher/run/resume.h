@@ -1,4 +1,4 @@
-// Which checkpoint a run continues from, and whether it may.
+// Which checkpoint a run continues from, and whether it may start without one.
 #pragma once
 
 #include <filesystem>
@@ -9,20 +9,25 @@
 
 namespace shardwright::internal {
 
-// The setting that holds `hash_floats` of the data, unless that is 0.
-constexpr const char* kFloatHashSetting = "float_data_hash";
+// The state of the newest checkpoint whose manifest is sound, or nothing for a run that has never
+// saved. It reads no tensor and changes no file. A run that has only traces of checkpoints, or one
+// of a later format, is a ValueError. If all are damaged, or one cannot be read just now, that is
+// an Error.
+std::optional<RunState> newest_state(const std::filesystem::path& out);
 
-// The state of the newest checkpoint that can be opened. A ValueError if that is of another model,
-// data, batch or seed than `run`, or is past `steps` where that is not 0.
-std::optional<RunState> check_resumable(const std::filesystem::path& out, const PlanData& plan,
-                                        const RunState& run, int64_t steps);
+// Loads the newest checkpoint that is sound and finite, and returns its state. It names each newer
+// one and sets it aside. It refuses as `newest_state` does, and then sets none aside.
+std::optional<RunState> resume_newest(const std::filesystem::path& out, Coordinator& coordinator,
+                                      const PlanData& plan);
 
-// Of each other setting that differs.
-void warn_of_changes(const RunState& stored, const RunState& run);
+struct LoadedCheckpoint {
+  std::filesystem::path folder;
+  RunState state;
+};
 
-// Loads the newest checkpoint that is sound, and returns its step, or nothing if there is none. It
-// names each newer one and sets it aside. If all are damaged, that is an Error, and none is moved.
-std::optional<int64_t> resume_newest(const std::filesystem::path& out, Coordinator& coordinator,
-                                     const PlanData& plan, const RunState& run);
+// Loads a checkpoint's folder, or what a resume would take from a run's folder. It changes no file,
+// and after a ValueError the ranks hold what they held.
+LoadedCheckpoint load_checkpoint(const std::filesystem::path& folder, Coordinator& coordinator,
+                                 const PlanData& plan, bool with_state);
 
 }  // namespace shardwright::internal

@@ -2,7 +2,9 @@
 
 #include <sys/resource.h>
 
+#include <cmath>
 #include <csignal>
+#include <fstream>
 #include <numeric>
 #include <random>
 
@@ -39,7 +41,7 @@ void save(const fs::path& folder, const Ranks& ranks, const RunState& state = {}
   commit_checkpoint(folder, static_cast<int>(ranks.size()), state);
 }
 
-// What data/checkpoint-v1 holds.
+// What data/checkpoint-v1 and data/checkpoint-v2 hold.
 const Arrays& sample_tensors() {
   static const Arrays kTensors = {{"w", counting(DType::kFloat32, {3, 4})},
                                   {"w:m", counting(DType::kFloat64, {3, 4})},
@@ -47,7 +49,7 @@ const Arrays& sample_tensors() {
   return kTensors;
 }
 
-RunState sample_state() {
+RunState sample_state(int version = kCheckpointFormatVersion) {
   return {.step = 7,
           .seed = UINT64_MAX,
           .model = {{"family", std::string("gpt2")},
@@ -59,7 +61,10 @@ RunState sample_state() {
                        {"type", DType::kFloat32},
                        {"lr", 0.1 + 0.2}},
           .samples_seen = 56,
-          .data_hash = 0xfedcba9876543210};
+          .data_hash = 0xfedcba9876543210,
+          .updates = version == 1 ? 7 : 5,
+          .is_timed = version > 1,
+          .data = version == 1 ? Attrs() : Attrs{{"files", int64_t{3}}}};
 }
 
 void save_sample(const fs::path& folder) {
@@ -72,10 +77,10 @@ void save_sample(const fs::path& folder) {
        sample_state());
 }
 
-void expect_sample(const fs::path& folder) {
+void expect_sample(const fs::path& folder, int version = kCheckpointFormatVersion) {
   Checkpoint checkpoint(folder);
   checkpoint.verify();
-  EXPECT_EQ(checkpoint.state(), sample_state());
+  EXPECT_EQ(checkpoint.state(), sample_state(version));
   EXPECT_EQ(checkpoint.tensors().size(), sample_tensors().size());
   for (const auto& [name, array] : sample_tensors()) {
     EXPECT_EQ(checkpoint.reader()(name, whole_box(checkpoint.tensors().at(name).shape)), array);
@@ -99,7 +104,15 @@ class Checkpoints : public testing::Test {
   const fs::path folder_ = scratch_.path();
 };
 
-TEST_F(Checkpoints, Version1StillLoads) { expect_sample(test_data("formats/checkpoint-v1")); }
+TEST_F(Checkpoints, Version1StillLoads) { expect_sample(test_data("formats/checkpoint-v1"), 1); }
+
+TEST_F(Checkpoints, Version2StillLoads) { expect_sample(test_data("formats/checkpoint-v2"), 2); }
+
+TEST_F(Checkpoints, TheManifestAloneSuffices) {
+  save_sample(folder_);
+  ASSERT_TRUE(fs::remove(folder_ / "index.bin"));
+  expect_sample(folder_);
+}
 
 TEST_F(Checkpoints, DISABLED_WriteStoredFile) {
   save_sample(test_data("formats/checkpoint-v" + std::to_string(kCheckpointFormatVersion)));
@@ -111,8 +124,9 @@ TEST_F(Checkpoints, KeepsTensorsAndState) {
   std::vector<std::string> names;
   for (const auto& entry : fs::directory_iterator(checkpoint_folder(folder_, 7)))
     names.push_back(entry.path().filename());
-  EXPECT_THAT(names, testing::UnorderedElementsAre("manifest.json", "rank-00000-0.safetensors",
-                                                   "rank-00001-0.safetensors"));
+  EXPECT_THAT(
+      names, testing::UnorderedElementsAre("manifest.json", "index.bin", "rank-00000-0.safetensors",
+                                           "rank-00001-0.safetensors"));
 }
 
 TEST_F(Checkpoints, AnyBoxCanBeReadFromAnyCut) {
@@ -179,12 +193,76 @@ TEST_F(Checkpoints, AReadTouchesOnlyWhatHoldsItsBox) {
   EXPECT_THAT([&] { checkpoint.read("u", {}); }, refuses("no tensor \"u\""));
 }
 
+int64_t bytes_read_so_far() {
+  std::string field;
+  int64_t bytes = 0;
+  std::ifstream("/proc/self/io") >> field >> bytes;
+  return bytes;
+}
+
+// 16,900 pieces need three levels of nodes.
+TEST_F(Checkpoints, ABoxIsFoundAmongManyPiecesWithLittleReading) {
+  constexpr int64_t kSide = 130;
+  const Array whole = counting(DType::kInt32, {kSide, 2 * kSide});
+  Ranks ranks(2);
+  for (int64_t i = 0; i < kSide * kSide; ++i) {
+    const int64_t row = i % kSide;
+    const int64_t column = 2 * (i / kSide);
+    ranks[i % 2].push_back(piece_of("t", whole, {{row, row + 1}, {column, column + 2}}));
+  }
+  save(folder_, ranks);
+  for (const Box& box :
+       {Box{{0, 1}, {0, 1}}, Box{{63, 66}, {127, 132}}, Box{{129, 130}, {9, 13}}}) {
+    const int64_t before = bytes_read_so_far();
+    EXPECT_EQ(Checkpoint(folder_).read("t", box), whole.slice(box));
+    EXPECT_LT(bytes_read_so_far() - before, fs::file_size(folder_ / "index.bin") / 20);
+  }
+  EXPECT_EQ(Checkpoint(folder_).read("t", whole_box(whole.shape())), whole);
+}
+
+TEST_F(Checkpoints, AnotherCheckpointsIndexIsRefused) {
+  save_sample(folder_ / "other");
+  save(folder_, {{}});
+  scratch_.write("index.bin", file_contents(folder_ / "other/index.bin"));
+  EXPECT_THAT(verifying(), refuses("index.bin", "another checkpoint"));
+}
+
+TEST_F(Checkpoints, OnlyAnUntrainedTensorMayBeInfiniteAndNoneNaN) {
+  int number = 0;
+  for (DType dtype : {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64}) {
+    for (const double value : {-65504.0F, INFINITY, -INFINITY, NAN, -NAN}) {
+      for (const PortNames& untrained : {PortNames(), PortNames{"t"}}) {
+        const fs::path folder = checkpoint_folder(folder_, ++number);
+        const Array array(dtype, {3}, {0, 1, value});
+        save_rank(
+            folder, 0,
+            [&](const auto& take) {
+              take(piece_of("t", array, {{0, 3}}));
+            },
+            untrained);
+        commit_checkpoint(folder, 1, {});
+        const bool sound = untrained.empty() ? std::isfinite(value) : !std::isnan(value);
+        Checkpoint checkpoint(folder);
+        EXPECT_EQ(checkpoint.not_finite(), sound ? "" : "t") << number;
+        checkpoint.require_finite(untrained);
+        const auto reading = [&] { return checkpoint.read("t", {{0, 3}}); };
+        if (sound) {
+          EXPECT_EQ(reading(), array);
+        } else {
+          EXPECT_THAT(reading, refuses("rank-00000-0", "not finite")) << number;
+        }
+      }
+    }
+  }
+}
+
 TEST_F(Checkpoints, AFlippedByteOrATruncationAnywhereIsNamed) {
   save_sample(folder_);
-  for (const char* name : {"manifest.json", "rank-00001-0.safetensors"}) {
+  for (const char* name : {"manifest.json", "index.bin", "rank-00001-0.safetensors"}) {
     const std::string sound = file_contents(folder_ / name);
+    const size_t stride = name == std::string("index.bin") ? 7 : 1;
     for (size_t at = 0; at < sound.size();
-         at += sound.compare(at, 200, std::string(200, ' ')) == 0 ? 199 : 1) {
+         at += sound.compare(at, 200, std::string(200, ' ')) == 0 ? 199 : stride) {
       std::string damaged = sound;
       damaged[at] ^= 1;
       scratch_.write(name, damaged);
@@ -210,8 +288,8 @@ TEST_F(Checkpoints, AManifestCannotNameAFileElsewhere) {
 TEST_F(Checkpoints, ANewerOrForeignManifestIsRefused) {
   EXPECT_THAT(verifying(), refuses("manifest.json", "No such file"));
   scratch_.write("manifest.json",
-                 R"({"format": "shardwright-checkpoint", "version": 2, "step": {}})");
-  EXPECT_THAT(verifying(), refuses("format version 2", "up to 1"));
+                 R"({"format": "shardwright-checkpoint", "version": 3, "step": {}})");
+  EXPECT_THAT(verifying(), refuses<LaterFormat>("format version 3", "up to 2"));
   for (const std::string& text :
        {std::string(R"({"name": "an app"})"), std::string(), std::string(100000, '[')}) {
     scratch_.write("manifest.json", text);
