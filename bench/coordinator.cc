@@ -1,44 +1,135 @@
-// What a coordinator spends on 32 to 256 workers. They are this program again: light workers, which
-// mpirun starts as usual, and which get the real plan and answer every command without computing.
+// Shows that steps do not wait for the coordinator, and what it spends on up to 1,024 workers.
+//
+// The first part stops the coordinator of a real job. The second uses light workers, which are
+// threads of a few copies of this program. Each has its own connection, gets the real plan, and
+// sends what a worker sends, from a worker's own gauges and outbox. For a step it only sleeps.
+#include <fcntl.h>
 #include <fmt/format.h>
-#include <unistd.h>
 
+#include <condition_variable>
+#include <csignal>
 #include <ctime>
+#include <fstream>
+#include <nlohmann/json.hpp>
 #include <thread>
 
 #include "launcher/host.h"
 #include "launcher/process.h"
-#include "launcher/rpc/client.h"
-#include "launcher/rpc/uplink.h"
+#include "launcher/rpc/channel.h"
+#include "launcher/rpc/hub.h"
+#include "launcher/run/run_status.h"
 #include "launcher/shardwright.h"
+#include "launcher/worker/gauges.h"
+#include "launcher/worker/step_outbox.h"
+#include "parallel/planned.h"
+#include "proto/monitor.grpc.pb.h"
 
 namespace shardwright::internal {
 namespace {
 
-constexpr int kIdleSeconds = 5;
-constexpr int kRepeats = 100;
+using namespace std::chrono_literals;
 
-void work(const std::vector<std::string>& flags) {
-  const auto job =
-      std::ranges::find_if(flags, [](const auto& flag) { return flag.starts_with("--job="); });
-  Uplink uplink(read_job_file(job->substr(job->find('=') + 1)).value().endpoint);
+constexpr auto kPause = 2s;
+constexpr auto kLightStep = 100ms;
+constexpr int kSteps = 100;
+constexpr int kIdleSeconds = 8;
+constexpr int kStatuses = 20;
+constexpr int kWorkersInProcess = 256;
+
+int64_t step_of_worker(const Endpoint& worker) {
+  CallContext context(worker, 10s);
+  rpc::WorkerStatus status;
+  if (!rpc::Worker::Stub(open_channel(worker)).GetStatus(&context, {}, &status).ok())
+    throw Error("a worker did not answer");
+  return status.last_step().step();
+}
+
+// Returns whether steps went on, at no less than half their usual rate.
+bool stop_a_coordinator() {
+  const TemporaryFolder folder;
+  const std::filesystem::path out = folder.path() / "run";
+  write_atomically(folder.path() / "text", std::string(1000, 'x'));
+  const FileHandle log = open_file(folder.path() / "log", O_WRONLY | O_CREAT);
+  const pid_t job =
+      spawn({.arguments = {running_executable().replace_filename("shardwright"), "train",
+                           "--model=gpt2-mini", "--device=cpu", "--devices=2", "--parallel=dp=2",
+                           "--global-batch=2", "--seq=8", "--steps=1000000000", "--data",
+                           folder.path() / "text", "--out", out},
+             .output = log.number()});
+  std::optional<Endpoint> worker;
+  for (const auto deadline = Clock::now() + 5min; !worker; std::this_thread::sleep_for(200ms)) {
+    if (Clock::now() > deadline) throw Error("the job did not start");
+    const auto file = read_job_file(out);
+    const auto text = file ? fetch_status(file->endpoint) : std::nullopt;
+    if (!text) continue;
+    const auto status = nlohmann::json::parse(*text);
+    if (status["step"] < 5) continue;
+    worker = {status["workers"][1]["address"], file->endpoint.token};
+  }
+  const auto steps_in_pause = [&] {
+    const int64_t before = step_of_worker(*worker);
+    std::this_thread::sleep_for(kPause);
+    return step_of_worker(*worker) - before;
+  };
+  const int64_t usual = steps_in_pause();
+  kill(job, SIGSTOP);
+  const int64_t stopped = steps_in_pause();
+  kill(job, SIGCONT);
+  kill(job, SIGTERM);
+  wait_for_child(job);
+  fmt::print("Steps in {} s: {} with the coordinator running, and {} with it stopped.\n\n",
+             kPause.count(), usual, stopped);
+  return stopped > 0 && 2 * stopped >= usual;
+}
+
+void sleep_through(const rpc::Command::Grant& grant, int rank, Uplink& uplink, Gauges& gauges) {
+  std::optional<StepOutbox> outbox;
+  if (rank == 0) outbox.emplace(uplink);
+  Clock::time_point end = Clock::now();
+  for (int64_t step = grant.first(); step <= grant.last(); ++step) {
+    gauges.activity()->set_step(step);
+    gauges.activity()->enter(Doing::kComputing);
+    std::this_thread::sleep_until(end += kLightStep);
+    rpc::StepMetrics metrics;
+    metrics.set_step(step);
+    metrics.set_compute_ms(kLightStep.count());
+    gauges.add_step(metrics);
+    if (step == 1) uplink.send(gauges.heartbeat());
+    rpc::Report::Outcome outcome;
+    outcome.set_step(step);
+    outcome.set_updated(true);
+    outcome.set_seconds(Seconds(kLightStep).count());
+    if (outbox) outbox->add(outcome);
+  }
+  gauges.activity()->enter(Doing::kIdle);
+}
+
+void work(const Endpoint& coordinator, int rank, int ranks) {
+  Uplink uplink(coordinator);
   rpc::Report hello;
   hello.mutable_hello()->set_version(version());
-  hello.mutable_hello()->set_rank(std::stoi(variable("OMPI_COMM_WORLD_RANK").value()));
+  hello.mutable_hello()->set_rank(rank);
   hello.mutable_hello()->set_host(host_name());
   uplink.send(hello);
+  Gauges gauges;
   const std::jthread heart([&](const std::stop_token& stop) {
-    const Seconds interval =
-        heartbeat_interval(std::stoi(variable("OMPI_COMM_WORLD_SIZE").value()));
-    rpc::Report beat;
-    beat.mutable_heartbeat();
-    for (; !stop.stop_requested(); std::this_thread::sleep_for(interval)) uplink.send(beat);
+    std::mutex mutex;
+    std::condition_variable_any never;
+    std::unique_lock lock(mutex);
+    // Real workers do not start in the same instant, so their heartbeats are spread out.
+    for (Seconds wait = heartbeat_interval(ranks) * rank / ranks;
+         !never.wait_for(lock, stop, wait, [&] { return stop.stop_requested(); });
+         wait = heartbeat_interval(ranks)) {
+      uplink.send(gauges.heartbeat());
+    }
   });
-  rpc::Report done;
-  done.mutable_done();
   for (auto letter = uplink.receive(); letter && !letter->body.has_exit();
-       letter = uplink.receive())
-    uplink.send(done);
+       letter = uplink.receive()) {
+    if (letter->body.has_grant()) sleep_through(letter->body.grant(), rank, uplink, gauges);
+    rpc::Report answer;
+    *answer.mutable_done()->mutable_timing() = gauges.timing();
+    uplink.send(answer);
+  }
 }
 
 // This process's processor time, in milliseconds.
@@ -54,39 +145,65 @@ void measure(int workers) {
   const Plan training =
       plan(models::build(config).loss,
            {.optimizer = optim::AdamW(), .devices = workers, .device = DeviceKind::kCpu});
+  const std::shared_ptr<const PlanData> data = PlanAccess::get(training).data;
+  RunStatus status;
+  status.describe_job("light workers", kSteps, *data);
+  Hub hub({.hooks = {.status = [&](const auto& views) { return status.to_json(views); }}});
   const TemporaryFolder folder;
-  write_atomically(folder.path() / "text", std::string(1000, 'x'));
-  const LaunchOptions options{.program = running_executable(),
-                              .run = {.out = folder.path() / "run"}};
+  write_job_file(folder.path(), {hub.endpoint(), "bench"});
+  const std::shared_ptr<Crew> crew = hub.new_crew({.ranks = workers});
 
-  std::optional<Job> job;
-  const Clock::time_point began = Clock::now();
-  const double start = spent_on([&] { job = launch(training, options); });
-  const Seconds took = Clock::now() - began;
-  const double idle = spent_on([] { sleep(kIdleSeconds); });
-  const double steps =
-      spent_on([&] { job->fit(data::Tokens{{folder.path() / "text"}}, kRepeats); });
-  const Endpoint endpoint = read_job_file(options.run.out).value().endpoint;
-  const double statuses = spent_on([&] {
-    for (int call = 0; call < kRepeats; ++call) fetch_status(endpoint).value();
+  std::vector<pid_t> children;
+  std::optional<Coordinator> coordinator;
+  const double start = spent_on([&] {
+    for (int first = 0; first < workers; first += kWorkersInProcess) {
+      children.push_back(spawn({.arguments = {running_executable(), "light", folder.path(),
+                                              std::to_string(first), std::to_string(workers)}}));
+    }
+    coordinator.emplace(*crew, data);
   });
-  fmt::print("{:7} {:8.1f} {:9.0f} {:10.1f} {:8.1f} {:10.1f} {:11}\n", workers, took.count(), start,
-             idle / kIdleSeconds, steps / kRepeats, statuses / kRepeats, resident_bytes() >> 20);
+  const double idle = spent_on([] { std::this_thread::sleep_for(kIdleSeconds * 1s); });
+  std::ofstream lines(folder.path() / "metrics.jsonl");
+  const double steps = spent_on([&] {
+    coordinator->start_steps({.first = 1, .last = kSteps});
+    while (const std::optional<StepReport> report = coordinator->next_step()) {
+      const Metrics metrics{.step = report->step, .step_ms = report->took.count() * 1e3};
+      status.set_step(metrics);
+      lines << to_json(metrics) << '\n' << std::flush;
+    }
+  });
+  const double statuses = spent_on([&] {
+    for (int call = 0; call < kStatuses; ++call) fetch_status(hub.endpoint()).value();
+  });
+  fmt::print("{:7} {:9.0f} {:10.1f} {:8.2f} {:17.4f} {:10.1f} {:11}\n", workers, start,
+             idle / kIdleSeconds, steps / kSteps, steps / kSteps / workers, statuses / kStatuses,
+             resident_bytes() >> 20);
   std::fflush(stdout);
+  crew->dismiss();
+  for (const pid_t child : children) wait_for_child(child);
 }
 
 }  // namespace
 }  // namespace shardwright::internal
 
+// With numbers as its arguments, it measures just those counts of light workers.
 int main(int argc, char** argv) {
   using namespace shardwright::internal;
-  const std::vector<std::string> words(argv + 1, argv + argc);
-  if (words.empty()) {
-    fmt::print("workers  start s  start ms  idle ms/s  step ms  status ms  memory MiB\n");
-    for (const int workers : {32, 64, 128, 256}) measure(workers);
-  } else if (words[0] == "worker") {
-    work(words);
-  } else {
-    return execv(running_executable().replace_filename("shardwright").c_str(), argv);
+  raise_open_file_limit();
+  std::vector<std::string> words(argv + 1, argv + argc);
+  if (!words.empty() && words[0] == "light") {
+    const Endpoint coordinator = read_job_file(words.at(1)).value().endpoint;
+    const int first = std::stoi(words.at(2));
+    const int ranks = std::stoi(words.at(3));
+    std::vector<std::jthread> workers;
+    for (int rank = first; rank < std::min(first + kWorkersInProcess, ranks); ++rank)
+      workers.emplace_back(work, coordinator, rank, ranks);
+    return 0;
   }
+  if (words.empty()) {
+    if (!stop_a_coordinator()) return 1;
+    words = {"64", "256", "1024"};
+  }
+  fmt::print("workers  start ms  idle ms/s  step ms  for each worker ms  status ms  memory MiB\n");
+  for (const std::string& workers : words) measure(std::stoi(workers));
 }

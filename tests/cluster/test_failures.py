@@ -16,7 +16,7 @@ VERDICTS = {"kill": "died", "stop": "is frozen or unreachable"}
 
 def compiler(tmp_path, before):
     """Variables that make every worker compile, and rank 1's compiler do this first."""
-    text = f'if [ "$OMPI_COMM_WORLD_RANK" = 1 ] && mkdir {tmp_path}/once 2>&-; then {before}; fi\n'
+    text = f'if [ "$SHARDWRIGHT_RANK" = 1 ] && mkdir {tmp_path}/once 2>&-; then {before}; fi\n'
     return {"SHARDWRIGHT_CC": script(tmp_path / "cc", text + 'exec cc "$@"\n')}
 
 
@@ -71,7 +71,7 @@ def test_a_loss_that_is_not_finite_is_neither_saved_nor_restarted(model, out):
 
 
 def test_a_slow_compile_or_save_trips_nothing(model, out, tmp_path):
-    env = compiler(tmp_path, "sleep 5") | fault(tmp_path, "save", "late", rank=1, seconds=5)
+    env = compiler(tmp_path, "sleep 5") | fault(tmp_path, "save", "slow", seconds=0.7)
     assert "warning" not in model.run(out, *QUICK, "--steps", 2, env=env)
 
 
@@ -120,6 +120,6 @@ def test_a_frozen_worker_ends_a_call_that_is_sending_to_it():
 
 
 def test_a_short_soak(as_root, tmp_path):
-    result = soak(tmp_path, faults=5, seed=1)
+    result = soak(tmp_path, faults=7, seed=1)
     assert result.passed, result
-    assert len(result.faults) == 5
+    assert len(result.faults) == 7
