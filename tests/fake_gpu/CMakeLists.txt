@@ -9,7 +9,8 @@ endif()
 # finds it too. It stays out of lib/, which the bundle takes.
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 list(FILTER sources EXCLUDE REGEX "/emulator\\.cc$")
-add_library(fake_gpus SHARED ${sources} ${PROJECT_SOURCE_DIR}/kernels/cache.cc)
+add_library(fake_gpus SHARED ${sources} ${PROJECT_SOURCE_DIR}/kernels/cache.cc
+  ${PROJECT_SOURCE_DIR}/kernels/cache_folder.cc)
 set_target_properties(fake_gpus PROPERTIES OUTPUT_NAME cuda SOVERSION 1
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/lib
   LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

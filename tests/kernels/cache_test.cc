@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <gmock/gmock.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -9,6 +10,7 @@
 #include <thread>
 
 #include "core/error.h"
+#include "kernels/cache_folder.h"
 #include "kernels/tuning.h"
 #include "tests/kernels/generated_cases.h"
 #include "tests/kernels/generated_harness.h"
@@ -44,6 +46,14 @@ class Cache : public ::testing::Test {
 
   size_t productions() const { return first_line(root_ / "log").size(); }
 
+  // Makes it look as if the entry had last been used that many hours ago.
+  static fs::path aged(const fs::path& entry, int hours) {
+    const auto then = fs::file_time_type::clock::now() - std::chrono::hours(hours);
+    for (const std::string& file : {entry.string(), entry.string() + ".sum"})
+      fs::last_write_time(file, then);
+    return entry;
+  }
+
   std::vector<fs::path> libraries() const {
     std::vector<fs::path> paths;
     for (const fs::directory_entry& file : fs::recursive_directory_iterator(root_)) {
@@ -55,18 +65,95 @@ class Cache : public ::testing::Test {
   // The name would go wrong in a shell.
   fs::path root_ = fs::path(::testing::TempDir()) / fmt::format("kernel cache;'$x' {}", getpid());
   ScopedVariable folder_{"SHARDWRIGHT_CACHE", root_ / "cache"};
+  ScopedVariable caches_{"XDG_CACHE_HOME", root_ / "caches"};
+  fs::path second_choice_ = root_ / "caches/shardwright/kernels-v1";
 };
 
 TEST_F(Cache, TheEnvironmentNamesTheFolder) {
-  ScopedVariable home("HOME", "/home/a");
-  ScopedVariable caches("XDG_CACHE_HOME", "/var/caches");
-  EXPECT_EQ(cache_folder(), root_ / "cache");
+  ScopedVariable home("HOME", root_ / "home");
+  EXPECT_EQ(cache_folder(), root_ / "cache/kernels-v1");
   folder_.set("");
-  EXPECT_EQ(cache_folder(), "/var/caches/shardwright");
-  caches.set(std::nullopt);
-  EXPECT_EQ(cache_folder(), "/home/a/.cache/shardwright");
+  EXPECT_EQ(cache_folder(), second_choice_);
+  caches_.set(std::nullopt);
+  EXPECT_EQ(cache_folder(), root_ / "home/.cache/shardwright/kernels-v1");
+  EXPECT_EQ(fs::status(cache_folder()).permissions(), fs::perms::owner_all);
   home.set(std::nullopt);
-  EXPECT_THAT(cache_folder, ThrowsMessage<Error>(HasSubstr("SHARDWRIGHT_CACHE")));
+  EXPECT_EQ(cache_folder(), fmt::format("/tmp/shardwright-cache-{}/kernels-v1", geteuid()));
+}
+
+TEST_F(Cache, AFolderThatOthersCanChangeIsPassedOver) {
+  const fs::path entries = root_ / "above/cache/kernels-v1";
+  fs::create_directory_symlink(root_ / "above", root_ / "link");
+  fs::create_directories(entries);
+  folder_.set(root_ / "link/cache");
+  for (const fs::path& folder : {entries, entries.parent_path(), root_ / "above"}) {
+    SCOPED_TRACE(folder);
+    EXPECT_EQ(cache_folder(), entries);
+    chmod(folder.c_str(), 0757);
+    EXPECT_EQ(cache_folder(), second_choice_);
+    chmod(folder.c_str(), 01757);
+    EXPECT_EQ(cache_folder(), folder == entries ? second_choice_ : entries);
+    chmod(folder.c_str(), 0755);
+    if (geteuid() != 0) continue;
+    chmod(folder.c_str(), 0775);
+    EXPECT_EQ(cache_folder(), second_choice_);
+    chmod(folder.c_str(), 0755);
+    ASSERT_EQ(chown(folder.c_str(), 12345, -1), 0);
+    EXPECT_EQ(cache_folder(), second_choice_);
+    ASSERT_EQ(chown(folder.c_str(), 0, -1), 0);
+  }
+}
+
+TEST_F(Cache, AnEntryThatOthersCanChangeIsProducedAgain) {
+  const mode_t mask = umask(0);
+  const fs::path file = entry("a");
+  entry("a");
+  umask(mask);
+  EXPECT_EQ(productions(), 1);
+  chmod(file.c_str(), 0666);
+  chmod((entry("a").string() + ".sum").c_str(), 0666);
+  fs::rename(entry("a"), root_ / "elsewhere");
+  fs::create_symlink(root_ / "elsewhere", file);
+  EXPECT_FALSE(fs::is_symlink(entry("a")));
+  EXPECT_EQ(productions(), 4);
+  if (geteuid() != 0) return;
+  ASSERT_EQ(chown(file.c_str(), 12345, -1), 0);
+  entry("a");
+  EXPECT_EQ(productions(), 5);
+}
+
+TEST_F(Cache, EvictsTheLeastRecentlyUsedButNoneInUse) {
+  ScopedVariable limit("SHARDWRIGHT_CACHE_SIZE", "4.5MiB");
+  const auto mebibyte = [&](char letter) { return entry(std::string(1 << 20, letter)); };
+  const std::array files = {aged(mebibyte('a'), 4), aged(mebibyte('b'), 3), aged(mebibyte('c'), 2),
+                            aged(mebibyte('d'), 1)};
+  const auto left = [&] {
+    std::string letters;
+    for (const fs::path& file : files) letters += first_line(file).substr(0, 1);
+    return letters;
+  };
+  EXPECT_EQ(left(), "abcd");
+  mebibyte('a');
+  mebibyte('e');
+  EXPECT_EQ(left(), "ad");
+  EXPECT_FALSE(fs::exists(files[1].string() + ".sum"));
+  limit.set("0");
+  EXPECT_TRUE(fs::exists(mebibyte('f')));
+  EXPECT_EQ(left(), "a");
+}
+
+TEST_F(Cache, TheLimitIsASize) {
+  ScopedVariable limit("SHARDWRIGHT_CACHE_SIZE", "");
+  EXPECT_EQ(cache_limit(), 1 << 30);
+  for (const auto& [text, bytes] :
+       {std::pair{"123", 123}, {"500MB", 500'000'000}, {"1.5 kib", 1536}, {"2M", 2'000'000}}) {
+    limit.set(text);
+    EXPECT_EQ(cache_limit(), bytes);
+  }
+  for (const char* text : {"much", "-1", "GB", "1X", "1GiBs", "nan", "1e30"}) {
+    limit.set(text);
+    EXPECT_THAT(cache_limit, ThrowsMessage<ValueError>(HasSubstr(text)));
+  }
 }
 
 TEST_F(Cache, ProducesEachKeyOnce) {
@@ -131,9 +218,9 @@ TEST_F(Cache, AFailedProducerLeavesNoEntry) {
   EXPECT_THAT(libraries(), SizeIs(0));
 }
 
-TEST_F(Cache, AFolderThatCannotBeMadeIsNamed) {
+TEST_F(Cache, AFolderThatCannotBeMadeIsPassedOver) {
   std::ofstream(root_ / "cache") << "a file";
-  EXPECT_THAT([&] { entry("a"); }, ThrowsMessage<Error>(HasSubstr((root_ / "cache").string())));
+  EXPECT_EQ(entry("a").parent_path(), second_choice_);
 }
 
 TEST_F(Cache, EqualKernelsCompileOnceAndATruncatedLibraryAgain) {
