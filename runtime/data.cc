@@ -12,6 +12,7 @@
 #include "core/boxes.h"
 #include "core/error.h"
 #include "core/random.h"
+#include "runtime/for_each_file.h"
 #include "runtime/running_hash.h"
 #include "runtime/sample_order.h"
 
@@ -65,9 +66,14 @@ uint64_t validate_documents(const TokenFile& file, const DataPoll& poll) {
 }  // namespace
 
 std::vector<Prepared> prepared_among(const std::vector<std::string>& paths) {
+  const std::vector<std::filesystem::path> files = token_files(paths);
+  std::vector<std::optional<Prepared>> all(files.size());
+  for_each_file(files.size(), {}, [&](size_t i, const DataPoll& /*poll*/) {
+    if (prepared_tokens(files[i])) all[i].emplace(files[i].parent_path());
+  });
   std::vector<Prepared> found;
-  for (const std::filesystem::path& path : token_files(paths)) {
-    if (prepared_tokens(path)) found.emplace_back(path.parent_path());
+  for (std::optional<Prepared>& each : all) {
+    if (each) found.push_back(std::move(*each));
   }
   return found;
 }
@@ -87,11 +93,14 @@ Corpus open_corpus(const DataOptions& options, const DataPoll& poll) {
         fmt::format("there is no data of {} sequences of {} tokens from a vocabulary of {}",
                     options.batch, options.seq, options.vocab));
   }
+  const std::vector<std::filesystem::path> paths = token_files(options.paths);
+  std::vector<TokenFile> files(paths.size());
+  for_each_file(paths.size(), poll, [&](size_t i, const DataPoll& own_poll) {
+    files[i] = TokenFile(paths[i], options.vocab, own_poll);
+  });
   Corpus corpus;
-  for (const std::filesystem::path& path : token_files(options.paths)) {
-    if (poll) poll();
-    corpus.add(TokenFile(path, options.vocab, poll));
-  }
+  corpus.files.reserve(files.size());
+  for (TokenFile& file : files) corpus.add(std::move(file));
   if (corpus.tokens() <= options.seq) {
     throw ValueError(fmt::format(
         "the data in \"{}\"{} is too short: it has {} tokens, and a sequence of {} needs {}",

@@ -8,6 +8,7 @@
 #include <unordered_set>
 
 #include "core/files.h"
+#include "runtime/for_each_file.h"
 #include "runtime/npy.h"
 #include "runtime/prepared.h"
 
@@ -185,20 +186,26 @@ TokenEncoding bin_encoding(const OpenFile& file) {
 std::vector<fs::path> token_files(const std::vector<std::string>& paths) {
   const auto hash = [](const fs::path& path) { return fs::hash_value(path); };
   const std::unordered_set<fs::path, decltype(hash)> named(paths.begin(), paths.end());
-  std::vector<fs::path> files;
-  for (const fs::path path : paths) {
+  // An entry stays empty if another of `paths` names its file.
+  std::vector<std::optional<fs::path>> found(paths.size());
+  for_each_file(paths.size(), {}, [&](size_t i, const DataPoll& /*poll*/) {
+    const fs::path path = paths[i];
     if (const auto tokens = prepared_tokens(path)) {
-      if (*tokens == path || !named.contains(*tokens)) files.push_back(*tokens);
+      if (*tokens == path || !named.contains(*tokens)) found[i] = tokens;
     } else if (!can_be_found(path)) {
       const bool is_prefix = find_file(path, "idx").has_value();
-      files.push_back(is_prefix ? find_file(path, "bin").value_or(path) : path);
+      found[i] = is_prefix ? find_file(path, "bin").value_or(path) : path;
     } else if (lower_extension(path) == ".idx") {
       const auto bin = find_file(prefix_of(path), "bin");
       if (!bin) refuse_file(path, "is an index with no .bin file beside it");
-      if (!named.contains(*bin)) files.push_back(*bin);
+      if (!named.contains(*bin)) found[i] = bin;
     } else {
-      files.push_back(path);
+      found[i] = path;
     }
+  });
+  std::vector<fs::path> files;
+  for (std::optional<fs::path>& file : found) {
+    if (file) files.push_back(std::move(*file));
   }
   return files;
 }

@@ -14,6 +14,7 @@
 #include <thread>
 
 #include "core/error.h"
+#include "runtime/for_each_file.h"
 #include "runtime/running_hash.h"
 
 namespace shardwright::internal {
@@ -81,17 +82,18 @@ bool hash_data_files(const std::vector<DataFile*>& files, const DataPoll& poll) 
   int64_t bytes = 0;
   for (const DataFile* file : files) bytes += file->size;
   const bool is_small = bytes < kLargeDataBytes;
-  for (DataFile* file : files) {
+  for_each_file(files.size(), poll, [&](size_t number, const DataPoll& own_poll) {
+    DataFile* file = files[number];
     const int64_t blocks = std::clamp<int64_t>(kBlocksInAll / std::ssize(files), 2, kMostBlocks);
     const int64_t sampled =
         is_small || file->size <= blocks * kBlockBytes ? DataFile::kHashedWhole : blocks;
     wait_for_next_tick(file->changed);
     const OpenFile opened(*file);
-    const uint64_t hash = opened.hash(sampled, poll);
+    const uint64_t hash = opened.hash(sampled, own_poll);
     opened.confirm();
     file->hash = hash;
     file->sampled_blocks = sampled;
-  }
+  });
   return is_small;
 }
 

@@ -263,6 +263,8 @@ TEST_F(DataChanges, TheRecordOfManyFilesIsSmallAndNamesTheOneThatChanged) {
   overwrite(paths[1234], 0, "\1");
   EXPECT_EQ(compare_data(stored, checked(paths)).why,
             fmt::format("\"{}\" has changed since the checkpoint was saved", paths[1234]));
+  for (int i = 700; i < 2000; ++i) fs::remove(paths[i]);
+  EXPECT_THAT([&] { checked(paths); }, refuses("/700.bin", "No such file"));
 }
 
 TEST_F(DataChanges, AStepOpensOnlyTheFilesOfItsSamples) {
