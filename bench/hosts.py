@@ -111,6 +111,11 @@ class Hosts:
     def set_link(self, name: str, *, up: bool) -> None:
         self._ip(HEAD, f"link set {name} {'up' if up else 'down'}")
 
+    def answers(self, name: str) -> bool:
+        """Whether the head can log in to it."""
+        call = [*self.on(HEAD), str(self._folder / "rsh"), name, "true"]
+        return subprocess.run(call, capture_output=True).returncode == 0
+
     def processes(self) -> dict[int, str]:
         """The command of each that is on one of the hosts, but for their servers."""
         servers = {server.pid for server in self._servers.values()}

@@ -34,7 +34,7 @@ spec:
   maxFailedIndexes: 0
   podFailurePolicy:
     rules:
-      # These use up no try: a pod that was evicted or lost its node, and one that saved and stopped.
+      # These use up no try: a pod that was evicted or lost its node, and one that saved on a signal.
       - action: Ignore
         onPodConditions: [{type: DisruptionTarget, status: "True"}]
       - action: Ignore
@@ -49,8 +49,9 @@ spec:
         - name: train
           image: shardwright
           workingDir: /data
+          # After `shardwright stop` every pod exits with 0, which completes the Job.
           args: [train, --config, job.toml, --resume, --device, cuda, --devices, "16",
-                 --port, "7070", --metrics-port, "9464"]
+                 --stop-status, "0", --port, "7070", --metrics-port, "9464"]
           env:
             - {name: SHARDWRIGHT_TASKS, value: "2"}
             - name: SHARDWRIGHT_LAUNCH

@@ -7,7 +7,7 @@ scrape_configs:
       credentials_file: /data/runs/gpt2/job.token
     # On Kubernetes, shardwright-0.shardwright:9464.
     static_configs:
-      - targets: ["localhost:9464"]
-    # For a run with --tls:
-    # scheme: https
-    # tls_config: {ca_file: /data/runs/gpt2/tls.crt, server_name: shardwright}
+      - targets: ["node1:9464"]
+    # Leave these two out for a run in the clear: one that listens on loopback, or has --no-tls.
+    scheme: https
+    tls_config: {ca_file: /data/runs/gpt2/tls.crt, server_name: shardwright}

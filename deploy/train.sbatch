@@ -15,13 +15,13 @@
 set -u
 most_failures=3
 
-srun shardwright train --device cuda --resume "$@"
+# After `shardwright stop` the status is 0, as when the run is done, so the job ends here.
+srun shardwright train --device cuda --resume --stop-status 0 "$@"
 status=$?
 ((status != 0)) || exit 0
 
-# 75 means that the run has saved and stopped, so `shardwright stop` requeues it too. To end it for
-# good, use scancel, which also lets it save. Any other failure may pass as well, be it a GPU that is
-# not ready or a mount that is not there yet. Those in a row are counted in the job's comment.
+# 75 means that a signal made the run save and stop. Any other failure may pass as well, be it a GPU
+# that is not ready or a mount that is not there yet. Those in a row are counted in the job's comment.
 comment=$(squeue --noheader --jobs "$SLURM_JOB_ID" --format %k)
 comment=${comment#"(null)"}
 failures=0

@@ -5,6 +5,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <set>
 
 #include "core/files.h"
 #include "kernels/cache_folder.h"
@@ -15,11 +16,14 @@ namespace shardwright::internal {
 namespace {
 
 namespace fs = std::filesystem;
+using namespace std::chrono_literals;
 
 constexpr const char* kTokenVariable = "SHARDWRIGHT_TOKEN";
 constexpr double kDefaultHangSeconds = 300;
 // For dismissed workers to exit by themselves, and for others to abort what their GPUs are in.
 constexpr Seconds kExitGrace(2);
+// An elastic job tries the host of a worker that has been silent for this long.
+constexpr Seconds kSuspiciousSilence(6);
 
 Seconds hang_timeout(const RunSettings& settings) {
   return Seconds(settings.hang_timeout.value_or(kDefaultHangSeconds));
@@ -120,7 +124,10 @@ Crew& Launcher::start(int ranks, DeviceChoice device, const fs::path& logs, bool
   crew_ = hub_.new_crew({.ranks = ranks,
                          .start_timeout = start_timeout(site_, settings_),
                          .hang_timeout = hang_timeout(settings_),
-                         .poll = poll_});
+                         .poll = [this] {
+                           if (poll_) poll_();
+                           look_for_lost_hosts();
+                         }});
   begin(logs);
   try {
     crew_->wait_for_workers();
@@ -200,6 +207,28 @@ std::vector<Host> Launcher::sound_hosts(const std::vector<Host>& hosts,
     }
   }
   return sound;
+}
+
+// A host that crashes closes no connection. A job that can go on without it need not wait for the
+// hang timeout, which is long enough for a worker that is only held up.
+void Launcher::look_for_lost_hosts() {
+  if (settings_.min_devices == 0 || site_.hosts.empty() || !crew_ || Clock::now() < next_look_)
+    return;
+  std::set<int> silent;
+  for (const WorkerView& view : crew_->views()) {
+    if (view.silence > kSuspiciousSilence) silent.insert(view.info.rank);
+  }
+  std::vector<Host> suspects;
+  int end = 0;
+  for (const Host& host : hosts_in_use_) {
+    const auto first = silent.lower_bound(end);
+    end += host.slots;
+    if (first != silent.end() && *first < end) suspects.push_back(host);
+  }
+  std::vector<std::string> problems;
+  if (!crew_->failure()) sound_hosts(suspects, problems);
+  for (const std::string& problem : problems) crew_->lose_process(problem);
+  next_look_ = Clock::now() + (suspects.empty() ? 1s : 10s);
 }
 
 std::string Launcher::examine_failed_start(const std::string& why, int ranks) {

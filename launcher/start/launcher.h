@@ -61,6 +61,7 @@ class Launcher {
   // Those of `hosts` that can run a worker. A sentence on each of the others is added to
   // `problems`.
   std::vector<Host> sound_hosts(const std::vector<Host>& hosts, std::vector<std::string>& problems);
+  void look_for_lost_hosts();
   std::string examine_failed_start(const std::string& why, int ranks);
 
   Site site_;
@@ -69,6 +70,7 @@ class Launcher {
       0;  // In the job at its full size, once `usable_devices` has been told that.
   std::vector<Host> hosts_in_use_;
   bool has_lost_host_ = false;
+  Clock::time_point next_look_;
   RunSettings settings_;
   std::function<void()> poll_;
   std::string launch_;

@@ -26,15 +26,17 @@ def nothing_is_left(hosts):
     wait_until(lambda: not hosts.processes(), "every process to end", 12)
 
 
-@pytest.mark.parametrize("parallel", ["dp=3", "tp=2,pp=2"])
-def test_a_hostfile_job_matches_one_device(hosts, tmp_path, parallel):
+@pytest.mark.parametrize(("parallel", "is_encrypted"), [("dp=3", True), ("tp=2,pp=2", False)])
+def test_a_hostfile_job_matches_one_device(hosts, tmp_path, parallel, is_encrypted):
     hosts.hostfile.write_bytes(
         b"\xef\xbb\xbf# all three\r\nnode1\r\n\r\nnode2 slots=1\r\nnode3:1\r\n"
     )
     train = ["train", *SMALL_GPT, "--precision", "fp64", "--steps", 4]
     out = hosts.shared / "run"
-    flags = ["--hostfile", hosts.hostfile, "--parallel", parallel, "--tls", "--out", out]
+    flags = ["--hostfile", hosts.hostfile, "--parallel", parallel, "--out", out]
+    flags += [] if is_encrypted else ["--no-tls"]
     shardwright(*train, *flags, within=hosts.on(HEAD))
+    assert hosts.seen(out / "tls.crt").exists() == is_encrypted
     shardwright(*train, "--out", tmp_path / "alone")
     matches(figures_of(hosts.seen(out)), figures_of(tmp_path / "alone"))
     workers = status_of(out, hosts.on(HEAD))["workers"]
@@ -46,11 +48,22 @@ def test_a_hostfile_job_matches_one_device(hosts, tmp_path, parallel):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_remote_workers_go_with_their_launcher(hosts, model, number):
     out = hosts.shared / "run"
-    with model.start(out, "--hostfile", hosts.hostfile, within=hosts.on(HEAD)) as job:
+    flags = ["--hostfile", hosts.hostfile, "--metrics-port", 9464]
+    with model.start(out, *flags, within=hosts.on(HEAD)) as job:
         job.wait_for(lambda: steps_of(hosts.seen(out)), "a step")
         token = json.loads(hosts.seen(out / "job.json").read_text())["token"]
         assert not any(token in command for command in hosts.processes().values())
         assert "3 rank(s)" in shardwright("trace", out, within=hosts.on("node2"))
+        assert "Saved step" in shardwright("save", out, within=hosts.on("node3"))
+        assert "running" in shardwright("top", out, within=hosts.on("node1"))
+        scrape = f"""
+import ssl, socket
+trust = ssl.create_default_context(cafile="{out}/tls.crt")
+link = trust.wrap_socket(socket.create_connection(("{HEAD}", 9464)), server_hostname="shardwright")
+link.sendall(b"GET /metrics HTTP/1.1\\r\\nAuthorization: Bearer {token}\\r\\n\\r\\n")
+print(link.makefile().read())
+"""
+        assert 'host="node3"' in hosts.run("node1", sys.executable, "-c", scrape)
         job.process.send_signal(number)
         job.finish(75 if number == signal.SIGTERM else -number)
     nothing_is_left(hosts)
@@ -209,4 +222,5 @@ with sw.launch(plan, "cpu", out="{out}", hostfile="{hosts.hostfile}") as job:
     with Command(sys.executable, "-c", code, within=hosts.on(HEAD)) as job:
         job.finish()
     matches(figures_of(hosts.seen(out)), model.alone(5))
+    assert hosts.seen(out / "tls.crt").exists()
     assert [worker["host"] for worker in status_of(hosts.seen(out))["workers"]] == hosts.nodes

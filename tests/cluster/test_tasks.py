@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 
@@ -112,6 +113,21 @@ def test_slurm_with_a_requeue(slurm, model, out, tmp_path):
         wait_until(lambda: status_of(out, slurm)["state"] != "running", "the job to end")
         assert status_of(out, slurm)["state"] == "stopped", job.output
     assert max(checkpoints_of(out)) == steps_of(out)
+
+    # A request to stop is not undone by a requeue.
+    wait_until(lambda: run(slurm, "squeue", "-h") == "", "the job to end")
+    config.write_text("steps = 1_000_000_000\n")
+    before = steps_of(out)
+    number = run(
+        slurm, "sbatch", "--parsable", "-o", log, ROOT / "deploy/train.sbatch", *flags
+    ).strip()
+    wait_until(lambda: steps_of(out) > before, "a step")
+    shardwright("stop", out, within=slurm)
+    show = lambda: run(slurm, "scontrol", "show", "job", number)  # noqa: E731
+    wait_until(lambda: re.search("JobState=(COMPLETED|FAILED)|Restarts=1", show()), "its end")
+    assert "JobState=COMPLETED" in show()
+    assert "Restarts=0" in show()
+    assert status_of(out, slurm)["state"] == "stopped"
 
 
 def test_mpirun_restarts_a_worker_in_its_task(model, out):

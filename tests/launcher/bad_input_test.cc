@@ -68,7 +68,8 @@ TEST(BadInput, Layouts) {
   expect_train_refused({{"--parallel", "tp=8"}}, "4 attention heads");
   expect_train_refused({{"--parallel", "dp=300"}, {"--global-batch", "300"}}, "at most 256");
   expect_train_refused({{"--device", "cuda"}}, "GPU", {{"CUDA_VISIBLE_DEVICES", ""}});
-  expect_train_refused({{"--devices", "2"}}, "mpirun", {{"PATH", "/nonexistent"}});
+  expect_train_refused({{"--devices", "2"}}, "SHARDWRIGHT_CACHE_SIZE",
+                       {{"SHARDWRIGHT_CACHE_SIZE", "much"}});
 }
 
 TEST(BadInput, AJobThatCannotFit) {
