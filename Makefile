@@ -50,6 +50,7 @@ bench: everything .venv/bench-installed
 
 bench-operations: everything .venv/test-installed test-programs
 	.venv/bin/python bench/operations.py $(ARGS)
+	$(if $(ARGS),,.venv/bin/python bench/data.py)
 	$(if $(ARGS),,.venv/bin/python bench/soak.py)
 
 bench-fine-tune: everything .venv/bench-installed

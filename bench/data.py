@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -52,19 +51,19 @@ def processor_seconds(pid: int) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def run(config: Path, out: Path, steps: int = 0) -> tuple[float, float]:
-    """The seconds to a first new step, and the worker's processor seconds for `steps` more."""
+def run(config: Path, out: Path, steps: int = 0) -> tuple[float, float, float]:
+    """Seconds to a new step, the command's processor time by then, and the worker's a step."""
     before, began = steps_of(out), time.monotonic()
     with Command(PROGRAM, "train", "--config", config, "--out", out, "--resume", *ENDLESS) as job:
         job.wait_for(lambda: steps_of(out) > before, "a step")
-        seconds = time.monotonic() - began
+        seconds, busy = time.monotonic() - began, processor_seconds(job.process.pid)
         worker = status_of(out)["workers"][0]["pid"]
         first, used = steps_of(out), processor_seconds(worker)
         job.wait_for(lambda: steps_of(out) >= first + steps, "more steps")
         each = (processor_seconds(worker) - used) / max(steps_of(out) - first, 1)
         job.process.terminate()
         job.finish(75)
-    return seconds, each
+    return seconds, busy, each
 
 
 def main() -> None:
@@ -77,16 +76,17 @@ def main() -> None:
             "100 prepared folders": prepared_folders(folder, 100),
             "100,000 prepared folders": prepared_folders(folder, 100_000),
         }
-        print("| Data | First step, s | After `--resume`, s | A step, ms |\n|---|---|---|---|")
+        print("| Data | First step, s | Processor, s | Resumed, s | A step, ms |")
+        print("|---" * 5 + "|")
         for number, (name, paths) in enumerate(cases.items()):
             config = folder / "job.toml"
             model, data = json.dumps(str(folder / "model.sw")), json.dumps([*map(os.fspath, paths)])
             config.write_text(f'model = {model}\ndevice = "cpu"\ndata = {data}\n')
-            outs = [folder / f"run-{number}-{start}" for start in range(STARTS)]
-            starts = [run(config, out)[0] for out in outs]
-            resumes, steps = zip(*(run(config, out, STEPS) for out in outs), strict=True)
-            start, resume, step = map(statistics.median, (starts, resumes, steps))
-            print(f"| {name} | {start:.2f} | {resume:.2f} | {step * 1000:.2f} |", flush=True)
+            outs = [folder / f"run-{number}-{n}" for n in range(STARTS if len(paths) < 1000 else 1)]
+            start, busy, _ = np.median([run(config, out) for out in outs], axis=0)
+            resume, _, step = np.median([run(config, out, STEPS) for out in outs], axis=0)
+            row = f"{name} | {start:.2f} | {busy:.2f} | {resume:.2f} | {step * 1000:.2f}"
+            print(f"| {row} |", flush=True)
 
 
 if __name__ == "__main__":
