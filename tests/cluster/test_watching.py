@@ -203,9 +203,10 @@ def test_prometheus_scrapes_what_the_dashboard_shows(tmp_path, out):
         assert "in use" in model.run(tmp_path / "second", "--metrics-port", target.port, status=2)
 
         config = (ROOT / "deploy/prometheus.yml").read_text().replace("5s", "200ms")
-        config = config.replace("localhost:9464", target.netloc).replace(
-            "/data/runs/gpt2", str(out)
-        )
+        config, targets = re.subn(r"targets: .*", f'targets: ["{target.netloc}"]', config)
+        assert targets == 1
+        config = config.replace("/data/runs/gpt2", str(out))
+        config = config.partition("    # Leave these two out")[0]  # This run is on loopback.
         (tmp_path / "prometheus.yml").write_text(config)
         with socket.create_server(("127.0.0.1", 0)) as free:
             address = f"127.0.0.1:{free.getsockname()[1]}"
