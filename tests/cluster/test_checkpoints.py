@@ -134,7 +134,8 @@ def test_a_save_torn_at_any_call_loses_nothing(model, tmp_path, action):
         assert figures_of(out) == expected
         assert [path.name for path in out.glob("checkpoints/*")] == ["step-00000003"]
     assert number > 15
-    assert survivors == {1, 2}
+    # A run that a failed save ends tries once more as it ends, and by then the disk has room.
+    assert survivors == ({1, 2} if action == "kill" else {2})
 
 
 def test_each_commit_waits_for_a_late_rank(model, out, tmp_path):
