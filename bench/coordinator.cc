@@ -5,6 +5,7 @@
 // sends what a worker sends, from a worker's own gauges and outbox. For a step it only sleeps.
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <sys/resource.h>
 
 #include <condition_variable>
 #include <csignal>
@@ -173,7 +174,9 @@ void measure(int workers) {
     }
   });
   const double statuses = spent_on([&] {
-    for (int call = 0; call < kStatuses; ++call) fetch_status(hub.endpoint()).value();
+    for (int call = 0; call < kStatuses; ++call) {
+      if (!fetch_status(hub.endpoint())) warn("a status did not come within its time limit");
+    }
   });
   fmt::print("{:7} {:9.0f} {:10.1f} {:8.2f} {:17.4f} {:10.1f} {:11}\n", workers, start,
              idle / kIdleSeconds, steps / kSteps, steps / kSteps / workers, statuses / kStatuses,
@@ -195,6 +198,8 @@ int main(int argc, char** argv) {
     const Endpoint coordinator = read_job_file(words.at(1)).value().endpoint;
     const int first = std::stoi(words.at(2));
     const int ranks = std::stoi(words.at(3));
+    // Real workers have cores of their own, and do not keep the coordinator from its.
+    setpriority(PRIO_PROCESS, 0, 10);
     std::vector<std::jthread> workers;
     for (int rank = first; rank < std::min(first + kWorkersInProcess, ranks); ++rank)
       workers.emplace_back(work, coordinator, rank, ranks);
