@@ -78,22 +78,22 @@ bool Saver::is_due(int64_t step) const {
 void Saver::save_in_background(RunState state) {
   state.is_timed = !is_scheduled(state.step) && !run_.requests().save_wanted();
   finish();
-  start(state, /*in_background=*/true, /*starts_line=*/false);
+  start(state, /*in_background=*/true, Succession::kNext);
   if (!copies_) finish();
 }
 
-SaveOutcome Saver::save(const RunState& state, bool starts_line) {
+SaveOutcome Saver::save(const RunState& state, Succession succession) {
   finish();
-  start(state, /*in_background=*/false, starts_line);
+  start(state, /*in_background=*/false, succession);
   return finish();
 }
 
-SaveOutcome Saver::save_if_changed(const RunState& state) {
+SaveOutcome Saver::save_if_changed(const RunState& state, Succession succession) {
   finish();
-  return changes_ == saved_ ? last_saved_ : save(state);
+  return changes_ == saved_ ? last_saved_ : save(state, succession);
 }
 
-void Saver::start(const RunState& state, bool in_background, bool starts_line) {
+void Saver::start(const RunState& state, bool in_background, Succession succession) {
   tried_ = changes_;
   tried_at_ = Clock::now();
   const fs::path draft = draft_folder(run_.settings().out);
@@ -101,7 +101,7 @@ void Saver::start(const RunState& state, bool in_background, bool starts_line) {
   const bool has_metrics = run_.folder().flush_metrics();
   coordinator_->start_save(draft, /*copy=*/in_background && copies_);
   saving_ = std::async(std::launch::async, [=, this] {
-    SaveOutcome outcome = commit(draft, state, has_metrics, starts_line);
+    SaveOutcome outcome = commit(draft, state, has_metrics, succession);
     if (!outcome.error.empty() && crew_->failure()) return outcome;
     if (!outcome.error.empty() && in_background)
       warn(fmt::format("step {} was not saved, and training goes on: {}", state.step,
@@ -113,16 +113,16 @@ void Saver::start(const RunState& state, bool in_background, bool starts_line) {
 
 // A run that resumed from a checkpoint whose metrics were never written would have a gap in them.
 SaveOutcome Saver::commit(const fs::path& draft, const RunState& state, bool has_metrics,
-                          bool starts_line) {
+                          Succession succession) {
   const RunSettings& settings = run_.settings();
   try {
     coordinator_->finish_save();
     if (!has_metrics) throw Error("the metrics up to it cannot be written");
     run_.folder().sync_metrics();
-    const fs::path folder =
-        publish_checkpoint(settings.out, draft, crew_->ranks(), state, starts_line);
+    const fs::path folder = publish_checkpoint(settings.out, draft, crew_->ranks(), state,
+                                               succession == Succession::kNewLine);
     run_.status().set_checkpoint(state.step);
-    prune_checkpoints(settings.out, settings.keep_last);
+    if (succession != Succession::kSuspect) prune_checkpoints(settings.out, settings.keep_last);
     return {state.step, folder};
   } catch (const std::exception& error) {
     std::error_code ignored;

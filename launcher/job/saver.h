@@ -9,6 +9,13 @@
 
 namespace shardwright::internal {
 
+// What a checkpoint means for the run's others.
+enum class Succession : uint8_t {
+  kNext,     // It follows them, and the oldest may go.
+  kSuspect,  // It comes just before a failure, perhaps with weights that have diverged. All stay.
+  kNewLine,  // It was loaded, and the later ones are abandoned.
+};
+
 // Used from one thread at a time. A run with no folder is never due. No step may be under way when
 // a save begins.
 class Saver {
@@ -32,9 +39,9 @@ class Saver {
   // Waits for the last save, and starts the next, whose failure is a warning. It also waits for
   // that one if the memory limit leaves no room for a copy.
   void save_in_background(RunState state);
-  // These two wait, and leave a failure to the caller. See `publish_checkpoint` for `starts_line`.
-  SaveOutcome save(const RunState& state, bool starts_line = false);
-  SaveOutcome save_if_changed(const RunState& state);
+  // These two wait, and leave a failure to the caller.
+  SaveOutcome save(const RunState& state, Succession succession = Succession::kNext);
+  SaveOutcome save_if_changed(const RunState& state, Succession succession = Succession::kNext);
 
   // Waits for the save that is under way, if there is one.
   SaveOutcome finish();
@@ -43,9 +50,9 @@ class Saver {
 
  private:
   bool is_scheduled(int64_t step) const;
-  void start(const RunState& state, bool in_background, bool starts_line);
+  void start(const RunState& state, bool in_background, Succession succession);
   SaveOutcome commit(const std::filesystem::path& draft, const RunState& state, bool has_metrics,
-                     bool starts_line);
+                     Succession succession);
   SaveOutcome collect();
 
   Run& run_;

@@ -104,16 +104,15 @@ void Trainer::start_workers() {
 
   step_ = updates_ = bad_in_a_row_ = 0;
   const std::optional<RunState> stored =
-      run_.has_folder() ? resume_newest(settings.out, *coordinator_, *planned.data, job_->state)
-                        : std::nullopt;
+      run_.has_folder() ? resume_newest(settings.out, *coordinator_, *planned.data) : std::nullopt;
   if (stored) {
     step_ = stored->step;
     updates_ = stored->updates;
     saver_.note_checkpoint(step_);
   } else if (!settings.init_from.empty()) {
-    const fs::path folder = find_checkpoint(settings.init_from);
-    updates_ = Checkpoint(folder).state().updates;
-    coordinator_->resume(folder);
+    updates_ =
+        load_checkpoint(settings.init_from, *coordinator_, *planned.data, /*with_state=*/true)
+            .state.updates;
   }
   run_.rewind(step_);
   run_.enter(RunPhase::kRunning);
@@ -327,9 +326,10 @@ void Trainer::note_change() {
   is_repeatable_ = false;
 }
 
-void Trainer::load(const fs::path& checkpoint, const RunState& stored) {
+void Trainer::load(const fs::path& folder) {
   saver_.finish();
-  coordinator_->restore(checkpoint, /*with_state=*/true);
+  const auto [checkpoint, stored] =
+      load_checkpoint(folder, *coordinator_, *PlanAccess::get(plan()).data, /*with_state=*/true);
   step_ = stored.step;
   updates_ = stored.updates;
   bad_in_a_row_ = 0;
@@ -341,7 +341,7 @@ void Trainer::load(const fs::path& checkpoint, const RunState& stored) {
   } else {
     // Until it is saved, a resume would take the line that has just been left.
     note_change();
-    outcome = saver_.save(state(), /*starts_line=*/true);
+    outcome = saver_.save(state(), Succession::kNewLine);
   }
   run_.rewind(step_);
   if (!outcome.error.empty())
@@ -361,7 +361,7 @@ void Trainer::save_if_due() {
 // Gives the sentence that says so, for the end of an error.
 std::string Trainer::save_what_is_sound() {
   if (!run_.has_folder()) return "";
-  const SaveOutcome outcome = saver_.save_if_changed(state());
+  const SaveOutcome outcome = saver_.save_if_changed(state(), Succession::kSuspect);
   if (!outcome.error.empty()) return "\nThe steps before could not be saved: " + outcome.error;
   if (outcome.checkpoint.empty()) return "";
   return fmt::format("\nStep {} is saved in {}", outcome.step, outcome.checkpoint);

@@ -92,6 +92,15 @@ def fails_first_at(job, model, row):
     return step
 
 
+def test_the_save_at_a_bad_step_displaces_no_earlier_one(out):
+    with launch(out, save_every=2, keep_last=1) as job:
+        job.fit([FEEDS], 2, progress=False)
+        job.step(FEEDS, lr=1e200)
+        with pytest.raises(sw.Error, match="not finite at step 4"):
+            job.step(FEEDS)
+    assert checkpoints_of(out) == [2, 3]
+
+
 def test_bad_steps_from_python(out):
     with launch() as job:
         expected = [job.step(FEEDS).loss for _ in range(2)], job.parameters()

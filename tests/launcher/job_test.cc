@@ -171,7 +171,7 @@ TEST(Job, SaysWhyWorkersDoNotStart) {
 
   // A program that is sound, but for one of its workers.
   const std::string script = folder.write("flaky", R"(#!/bin/sh
-if [ "$OMPI_COMM_WORLD_RANK" = 1 ]; then echo "no such library" >&2; exit 127; fi
+if [ "$SHARDWRIGHT_RANK" = 1 ]; then echo "no such library" >&2; exit 127; fi
 exec "$(dirname "$0")/real" "$@"
 )");
   std::filesystem::permissions(script, std::filesystem::perms::owner_all);

@@ -179,7 +179,7 @@ TEST(NonFiniteLoss, StopsTheJobAndNamesTheStep) {
   EXPECT_THAT(outcome.output,
               HasSubstr(fmt::format("not finite at step {} ", run.metrics().size() + 1)));
   EXPECT_GE(run.metrics().size(), 1);
-  EXPECT_TRUE(fs::is_empty(run.out() / "checkpoints"));
+  EXPECT_EQ(run.status().at("checkpoint_step"), run.metrics().size());
   EXPECT_EQ(run.status().at("state"), "failed");
 }
 
