@@ -14,10 +14,13 @@ std::string devices_in_words(const Plan& plan, const std::map<std::string, std::
   if (plan.devices() == 1) return "one device";
   if (items.contains("marks")) {
     const int each = data_of(plan).stage_ranks;
-    if (each == plan.devices())
-      return fmt::format("{} devices, data-parallel unless the graph's marks shard it", each);
-    return fmt::format("a pipeline of {} stages as the graph marks them, each on {} device{}",
-                       plan.devices() / each, each, each == 1 ? "" : "s");
+    // Only a search names its stages.
+    const char* how = items.contains("pp") ? "sharded op by op as the search chose"
+                                           : "data-parallel but for the graph's marks";
+    if (each == plan.devices()) return fmt::format("{} devices, {}", each, how);
+    if (each == 1) return fmt::format("a pipeline of {} stages", plan.devices());
+    return fmt::format("a pipeline of {} stages, each on {} devices, {}", plan.devices() / each,
+                       each, how);
   }
   constexpr std::array<std::pair<const char*, std::string_view>, 5> kDegrees = {
       {{"dp", "{} data-parallel replicas"},
@@ -83,7 +86,7 @@ std::string optimizer_in_words(const Plan& plan, const optim::Optimizer& optimiz
 std::string rate_in_words(const lr::Schedule& rate, const std::string& reason) {
   using Decay = lr::Schedule::Decay;
   std::string text = fmt::format("{}{}, ", rate.peak, reason.empty() ? "" : " (" + reason + ")");
-  if (rate.warmup_steps > 0) text += fmt::format("a warm-up of {} steps, then ", rate.warmup_steps);
+  if (rate.warmup_steps > 0) text += fmt::format("a {}-step warm-up, then ", rate.warmup_steps);
   if (rate.decay == Decay::kNone) return text + "constant";
   return text + fmt::format("a {} decay to {} by the end of step {}",
                             rate.decay == Decay::kLinear ? "linear" : "cosine", rate.floor,

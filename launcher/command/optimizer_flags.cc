@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <span>
+
 #include "core/error.h"
 #include "core/op.h"
 
@@ -17,8 +20,27 @@ constexpr DefaultRate kFromScratch = {1e-3, "random weights"};
 constexpr DefaultRate kPretrained = {2e-5, "pretrained weights"};
 constexpr DefaultRate kAdapters = {2e-4, "LoRA"};
 
-// A graph's file does not say where its given weights came from. They are taken to be pretrained,
-// since a rate that is too low shows in the loss, and the harm of one that is too high does not.
+// A graph's file does not say whether its given weights were trained or drawn. Its norms show it,
+// since their gains and biases each start as one repeated number. With no norm, a large model is
+// taken to be trained: a rate that is too low shows in the loss, and the harm of a high one may
+// not.
+bool looks_trained(const Ir& graph, int64_t given_weights) {
+  constexpr int64_t kLargeModel = 1'000'000;
+  bool has_norm = false;
+  for (const Node& node : graph.nodes) {
+    if (!node.op->name.ends_with("Norm")) continue;
+    for (int input : std::span(node.inputs).subspan(1)) {
+      const Node& source = graph.producer(input);
+      const auto given = graph.arrays.find(source.origin.name);
+      if (source.op->name != "Parameter" || given == graph.arrays.end()) continue;
+      const std::vector<double> values = given->second->values();
+      if (std::ranges::adjacent_find(values, std::not_equal_to()) != values.end()) return true;
+      has_norm = true;
+    }
+  }
+  return !has_norm && given_weights >= kLargeModel;
+}
+
 DefaultRate default_rate(const Ir& graph) {
   int64_t given = 0;
   int64_t random = 0;
@@ -31,7 +53,7 @@ DefaultRate default_rate(const Ir& graph) {
         element_count(graph.type(value).shape);
   }
   if (only_adapters) return kAdapters;
-  return given > random ? DefaultRate{kPretrained.rate, "a graph's given weights"} : kFromScratch;
+  return given > random && looks_trained(graph, given) ? kPretrained : kFromScratch;
 }
 
 DefaultRate default_rate(const ModelJob& job) {

@@ -218,7 +218,7 @@ void take_stored_flags(JobFlags& flags, RunFlags& run) {
   if (settings.resume && !settings.out.empty()) stored = newest_state(settings.out);
   const bool resumes = stored.has_value();
   if (!resumes && !settings.init_from.empty())
-    stored = Checkpoint(find_checkpoint(settings.init_from)).state();
+    stored = Checkpoint(likely_checkpoint(settings.init_from)).state();
   if (!stored) return;
 
   const Taker take(stored->settings, flags);

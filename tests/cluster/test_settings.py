@@ -72,14 +72,22 @@ def test_a_pretrained_model_keeps_its_gains_and_biases(out, tmp_path):
 
 
 def test_the_rate_suits_the_weights(tmp_path):
-    g = sw.Graph()
-    given = ((g.input("x", (4, 6), "float64") @ g.parameter("w", (6, 3), np.eye(6, 3))) ** 2).mean()
-    (tmp_path / "lora").mkdir()
+    def given(name, gain=None, width=3, lora=lambda loss: loss):
+        g = sw.Graph()
+        x = g.input("x", (4, 6), "float64")
+        x = x if gain is None else ops.rms_norm(x, g.parameter("gain", (6,), gain))
+        (tmp_path / name).mkdir()
+        loss = ((x @ g.parameter("w", (6, width), np.eye(6, width))) ** 2).mean()
+        return saved(lora(loss), tmp_path / name)
+
     jobs = [
         (1e-3, ["--model", LLAMA / "config.json", "--data", TOKENS, *SIZES]),
-        (2e-5, saved(given, tmp_path)),
-        (2e-4, [*saved(given, tmp_path), "--lora-rank", 1]),
-        (2e-4, saved(sw.LoRA(1)(given), tmp_path / "lora")),
+        (1e-3, given("small")),
+        (2e-5, given("large", width=170_000)),
+        (1e-3, given("untrained", np.ones(6))),
+        (2e-5, given("trained", np.linspace(0.9, 1.1, 6))),
+        (2e-4, [*given("adapted"), "--lora-rank", 1]),
+        (2e-4, given("with-adapters", lora=sw.LoRA(1))),
     ]
     for number, (rate, flags) in enumerate(jobs):
         train(tmp_path / str(number), *flags, "--steps", 1)
@@ -92,7 +100,7 @@ def test_epochs_stand_for_steps(model, out, tmp_path):
     # 1.5 passes over 30 samples are 3.75 batches of 12.
     np.testing.assert_allclose(rates_of(out), [1e-3, 1e-3, 2e-3 / 3, 1e-3 / 3])
     assert "Steps: 4, or 1.6 epochs of 30 samples" in printed
-    assert "a warm-up of 1 steps, then a linear decay to 0 by the end of step 4" in printed
+    assert "a 1-step warm-up, then a linear decay to 0 by the end of step 4" in printed
     assert "Layout: 2 devices, data-parallel" in printed
     assert "not both" in model.run(tmp_path / "both", "--epochs", 1, "--steps", 2, status=2)
     (tmp_path / "job.toml").write_text("steps = 50")

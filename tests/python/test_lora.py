@@ -106,7 +106,7 @@ def test_the_command_trains_resumes_and_exports_adapters(tmp_path):
     assert sw.forward([load(tmp_path / "merged").loss], feeds)[0] == pytest.approx(losses[2], 1e-5)
     assert losses[2] < losses[0]
     assert len(tensors_in(tmp_path / "adapter")) == 8
-    assert "need --lora-rank" in run(*train, "--lora-alpha", 1, status=2)
+    assert "need --lora-rank" in run(*train, "--out", tmp_path / "no", "--lora-alpha", 1, status=2)
     old = DATA.parent / "hf-checkpoint-v1"
     assert "without LoRA" in run("export", old, tmp_path / "no", "--adapter", status=2)
     assert not list(tmp_path.glob("no*"))
