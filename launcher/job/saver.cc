@@ -44,6 +44,7 @@ void Saver::attach(Crew& crew, Coordinator& coordinator, const Planned& planned)
   coordinator_ = &coordinator;
   copies_ = has_room_for_copy(planned);
   saved_ = tried_ = changes_;
+  tried_by_clock_ = false;
   tried_at_ = Clock::now();
 }
 
@@ -90,12 +91,16 @@ SaveOutcome Saver::save(const RunState& state, Succession succession) {
 
 SaveOutcome Saver::save_if_changed(const RunState& state, Succession succession) {
   finish();
-  return changes_ == saved_ ? last_saved_ : save(state, succession);
+  // A timed checkpoint is soon removed, so it does not serve as the one that a run ends with.
+  return changes_ == saved_ && !tried_by_clock_ ? last_saved_ : save(state, succession);
 }
 
 void Saver::start(const RunState& state, bool in_background, Succession succession) {
   tried_ = changes_;
   tried_at_ = Clock::now();
+  tried_by_clock_ = state.is_timed;
+  owes_new_line_ = owes_new_line_ || succession == Succession::kNewLine;
+  if (owes_new_line_) succession = Succession::kNewLine;
   const fs::path draft = draft_folder(run_.settings().out);
   const int64_t taken = run_.requests().take();
   const bool has_metrics = run_.folder().flush_metrics();
@@ -144,6 +149,7 @@ SaveOutcome Saver::collect() {
   if (outcome.error.empty()) {
     last_saved_ = outcome;
     saved_ = tried_;
+    owes_new_line_ = false;
   }
   return outcome;
 }

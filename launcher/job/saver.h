@@ -64,6 +64,8 @@ class Saver {
   int64_t tried_ = 0;
   int64_t saved_ = 0;
   Clock::time_point tried_at_;
+  bool tried_by_clock_ = false;
+  bool owes_new_line_ = false;  // Until a save has recorded it.
   std::future<SaveOutcome> saving_;
   SaveOutcome last_saved_;
 };

@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "launcher/job/predict.h"
 #include "launcher/job/settings.h"
+#include "launcher/run/resume.h"
 #include "launcher/tokenizer_check.h"
 #include "parallel/side_plan.h"
 #include "runtime/checkpoint_folder.h"
@@ -299,11 +300,8 @@ void Session::obey_requests() {
 }
 
 void Session::load(const std::filesystem::path& folder, bool with_state) {
-  const std::filesystem::path path = find_checkpoint(folder);
-  const Checkpoint checkpoint(path);
-  require_suitable(path, checkpoint, *planned().data, with_state);
-  if (with_state) return trainer_.load(path, checkpoint.state());
-  trainer_.coordinator().restore(path, /*with_state=*/false);
+  if (with_state) return trainer_.load(folder);
+  load_checkpoint(folder, trainer_.coordinator(), *planned().data, /*with_state=*/false);
   trainer_.note_change();
 }
 

@@ -138,6 +138,8 @@ void require_same_run(const RunState& stored, const RunState& ours) {
     if (name == kProvenance || name == "seq") continue;
     if (const auto why = difference(stored.model, ours.model, name)) refuse("another model", *why);
   }
+  // A script that feeds its own steps keeps its own place in the data, so the rest are warnings.
+  if (!is_from_command(stored) && stored.data.empty()) return;
   if (const auto why = difference(stored.settings, ours.settings, "global_batch"))
     refuse("another batch size, so its place in the data would be lost", *why);
   for (const auto part : {&RunState::model, &RunState::settings}) {
@@ -182,6 +184,11 @@ RunState initial_state(const Plan& plan) {
 
 void check_settings(const RunState& stored, const RunState& ours) {
   require_same_run(stored, ours);
+  if (stored.seed != ours.seed && !is_from_command(stored) && !is_from_command(ours)) {
+    warn(fmt::format(
+        "the graph's seed has changed since the checkpoint: it has {}, and this job has {}",
+        stored.seed, ours.seed));
+  }
   const Attrs before = completed(stored.settings);
   for (const auto& [name, value] : ours.settings) {
     // The job's end changes a step only through the schedule, which has its own length.

@@ -17,8 +17,9 @@ constexpr std::string_view kUncomparedPrefix = "command.";
 // batch, the precision, the dropout, and the optimizer with its schedule, groups and clipping.
 RunState initial_state(const Plan& plan);
 
-// Throws a ValueError if `ours` is of another model, batch, sequence length or seed, and prints a
-// warning for each other setting that has changed. Only what both sides record is compared.
+// Throws a ValueError if `ours` is of another model, or would lose the place in the data by another
+// batch, sequence length or seed. It prints a warning for each other setting that has changed. Only
+// what both sides record is compared.
 void check_settings(const RunState& stored, const RunState& ours);
 
 // The optimizer that the settings record, if any.

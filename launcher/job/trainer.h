@@ -52,7 +52,7 @@ class Trainer {
   // The caller has written to the workers' parameters.
   void note_change();
   // Continues from a checkpoint, which in a run starts a new line of training.
-  void load(const std::filesystem::path& checkpoint, const RunState& stored);
+  void load(const std::filesystem::path& folder);
   // Saves among the run's checkpoints, and returns that one.
   std::filesystem::path checkpoint();
   void save_if_due();

@@ -25,11 +25,11 @@ std::optional<RunState> check_resumable(const RunSettings& settings, const Train
   std::optional<RunState> stored = settings.out.empty() ? std::nullopt : newest_state(settings.out);
   if (!stored) {
     if (!settings.init_from.empty())
-      require_loadable(find_checkpoint(settings.init_from), job.plan);
+      require_loadable(likely_checkpoint(settings.init_from), job.plan);
     return std::nullopt;
   }
   check_settings(*stored, job.state);
-  require_loadable(find_checkpoint(settings.out), job.plan);
+  require_loadable(likely_checkpoint(settings.out), job.plan);
   if (job.steps > 0 && stored->step > job.steps) {
     throw ValueError(
         fmt::format("the run is already at step {}, past --steps {}", stored->step, job.steps));
