@@ -114,12 +114,18 @@ class Soak:
     def saved(self) -> int:
         return max(checkpoints_of(self.seen), default=0)
 
+    def is_saving(self) -> bool:
+        try:
+            return any(self.seen.glob("checkpoints/.draft-*/*"))
+        except FileNotFoundError:  # The draft was committed meanwhile.
+            return False
+
     def strike(self, job: Command, kind: str, *, during_save: bool) -> Command:
         """Returns the job, once it has saved a checkpoint that it did not have before."""
         worker = self.dice.choice(status_of(self.out, self.head)["workers"])
         time.sleep(self.dice.random() * 0.3)
         if during_save:
-            job.wait_for(lambda: list(self.seen.glob("checkpoints/.draft-*/*")), "a save")
+            job.wait_for(self.is_saving, "a save")
             self.during_saves += 1
         printed, saved = len(job.output), self.saved()
 

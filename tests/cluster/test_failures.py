@@ -49,9 +49,8 @@ def test_a_restart_gives_the_same_bits(model, out, tmp_path, action, moment):
 def test_a_rank_lost_before_it_says_hello_is_named(model, out, tmp_path, action):
     env = fault(tmp_path, "start", action, rank=1, number=1)
     printed = model.run(out, "--devices", 3, "--hang-timeout", 2, status=1, env=env)
-    assert re.search(
-        r"process rank 1 with" if action == "kill" else r"Not heard from: rank 1\.", printed
-    )
+    assert "Not heard from: rank 1." in printed
+    assert ("rank 1 was killed by signal 9" in printed) == (action == "kill")
 
 
 def test_restarts_run_out(model, out):
