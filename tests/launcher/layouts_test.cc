@@ -4,6 +4,7 @@
 #include <cmath>
 #include <tuple>
 
+#include "launcher/job/settings.h"
 #include "runtime/checkpoint.h"
 #include "tests/launcher/command.h"
 
@@ -35,11 +36,17 @@ int64_t largest(const Json& workers, const std::string& key) {
   return most;
 }
 
+RunState without_layout(RunState state) {
+  for (const char* name : {"devices", "parallel"})
+    EXPECT_EQ(state.settings.erase(std::string(kUncomparedPrefix) + name), 1) << name;
+  return state;
+}
+
 // Parameters are compared with the largest parameter, and each moment with the largest of its kind.
 void expect_same_checkpoint(const Training& run, const Training& reference) {
   Checkpoint got(checkpoint_folder(run.out(), kSteps));
   Checkpoint want(checkpoint_folder(reference.out(), kSteps));
-  EXPECT_EQ(got.state(), want.state());
+  EXPECT_EQ(without_layout(got.state()), without_layout(want.state()));
   ASSERT_EQ(got.tensors(), want.tensors());
   std::map<std::string, double> magnitudes;
   std::map<std::string, double> errors;
