@@ -1,4 +1,8 @@
 // The real cuDNN takes every attention graph of the presets for an H100, in the planned workspace.
+#include <fmt/format.h>
+
+#include <numeric>
+
 #include "models/parallel.h"
 #include "tests/cuda/library_calls.h"
 #include "tests/cudnn/fixture.h"
