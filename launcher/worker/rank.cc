@@ -303,12 +303,15 @@ rpc::Report::Outcome Rank::run_fed(const Command::Step& step, StepStats stats,
 
 void Rank::save(const std::string& folder, const PieceSource& pieces) {
   Gauges::DiskWork work(gauges_, Doing::kSaving, folder);
-  save_rank(folder, seat_.rank, [&](const auto& take) {
-    pieces([&](Piece piece) {
-      take(std::move(piece));
-      work.advance();
-    });
-  }, untrained_names(*plan_));
+  save_rank(
+      folder, seat_.rank,
+      [&](const auto& take) {
+        pieces([&](Piece piece) {
+          take(std::move(piece));
+          work.advance();
+        });
+      },
+      untrained_names(*plan_));
 }
 
 void Rank::read(const Command::Read& read) {
