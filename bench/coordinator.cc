@@ -124,13 +124,14 @@ void work(const Endpoint& coordinator, int rank, int ranks) {
       uplink.send(gauges.heartbeat());
     }
   });
-  for (auto letter = uplink.receive(); letter && !letter->body.has_exit();
-       letter = uplink.receive()) {
+  while (const auto letter = uplink.receive()) {
+    if (letter->body.has_exit()) return;
     if (letter->body.has_grant()) sleep_through(letter->body.grant(), rank, uplink, gauges);
     rpc::Report answer;
     *answer.mutable_done()->mutable_timing() = gauges.timing();
     uplink.send(answer);
   }
+  warn(fmt::format("rank {} lost the coordinator: {}", rank, uplink.finish().why));
 }
 
 // This process's processor time, in milliseconds.

@@ -41,6 +41,12 @@ std::shared_ptr<grpc::Channel> open_channel(const Endpoint& endpoint, Seconds pa
       arguments);
 }
 
+std::shared_ptr<grpc::Channel> connect_channel(const Endpoint& endpoint, Seconds patience) {
+  std::shared_ptr<grpc::Channel> channel = open_channel(endpoint, patience);
+  channel->WaitForConnected(std::chrono::system_clock::now() + std::chrono::seconds(10));
+  return channel;
+}
+
 CallContext::CallContext(const Endpoint& endpoint, Seconds limit) {
   AddMetadata(kAuthorizationKey, authorization(endpoint.token));
   if (limit <= Seconds(0)) return;

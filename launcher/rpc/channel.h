@@ -15,6 +15,10 @@ void claim_grpc();
 // With a `patience`, calls end once the server has answered no ping for about that long.
 std::shared_ptr<grpc::Channel> open_channel(const Endpoint& endpoint, Seconds patience = {});
 
+// The same, once it has connected or ten seconds have passed. Of a large job's thousands of
+// connections, one can fail for a passing reason, and a call that is made at once fails with it.
+std::shared_ptr<grpc::Channel> connect_channel(const Endpoint& endpoint, Seconds patience = {});
+
 // A call that carries the token, and fails after `limit` unless that is 0.
 struct CallContext : grpc::ClientContext {
   explicit CallContext(const Endpoint& endpoint, Seconds limit = {});

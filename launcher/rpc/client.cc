@@ -101,8 +101,8 @@ std::string gather(const Endpoint& coordinator, int attempt, int round, const st
   contribution.set_data(data);
   CallContext context(coordinator);
   rpc::Gathered gathered;
-  const grpc::Status status =
-      rpc::Coordinator::Stub(open_channel(coordinator)).Gather(&context, contribution, &gathered);
+  const grpc::Status status = rpc::Coordinator::Stub(connect_channel(coordinator))
+                                  .Gather(&context, contribution, &gathered);
   if (!status.ok()) throw Error(status.error_message());
   return gathered.data();
 }

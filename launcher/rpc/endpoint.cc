@@ -32,7 +32,7 @@ std::optional<JobFile> read_job_file(const std::filesystem::path& folder) {
   }
 }
 
-// So that a coordinator gets about 2,000 a second at most, up to 4,000 ranks.
+// So that a coordinator gets 500 a second at most, up to 2,000 ranks.
 Seconds heartbeat_interval(int ranks) { return Seconds(std::clamp(ranks / 500.0, 0.2, 4.0)); }
 
 }  // namespace shardwright::internal

@@ -12,7 +12,7 @@ struct BasicUplink<Up, Down>::State {
   static constexpr bool kOfWorker = std::is_same_v<Up, rpc::Report>;
 
   State(const Endpoint& endpoint, Seconds patience)
-      : stub(open_channel(endpoint, patience)), context(endpoint) {
+      : stub(connect_channel(endpoint, patience)), context(endpoint) {
     if constexpr (kOfWorker) {
       stream = stub.Work(&context);
     } else {

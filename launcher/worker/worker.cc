@@ -103,8 +103,12 @@ Endpoint find_coordinator(const WorkerOptions& options) {
     }
     std::this_thread::sleep_for(100ms);
   }
-  const std::optional<Endpoint> endpoint = choose_address(job->endpoint, 10s);
-  if (!endpoint) throw Error(describe_unreachable(job->endpoint));
+  std::optional<Endpoint> endpoint;
+  // A connection can fail for a passing reason.
+  for (const auto deadline = Clock::now() + 5s; !(endpoint = choose_address(job->endpoint, 10s));
+       std::this_thread::sleep_for(500ms)) {
+    if (Clock::now() > deadline) throw Error(describe_unreachable(job->endpoint));
+  }
   // Open MPI shuns loopback unless it is told.
   if (is_loopback(endpoint->address) && !variable("OMPI_MCA_btl_tcp_if_exclude"))
     setenv("OMPI_MCA_btl_tcp_if_include", "lo", /*replace=*/0);

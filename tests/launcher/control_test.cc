@@ -4,6 +4,7 @@
 #include <grpcpp/grpcpp.h>
 
 #include <csignal>
+#include <future>
 #include <set>
 
 #include "core/graph.h"
@@ -154,6 +155,22 @@ TEST(DisagreeingRanks, AWorkerOfAnotherVersionIsRefused) {
       [&] { crew->wait_for_workers(); },
       ThrowsMessage<Error>(AllOf(HasSubstr("rank 1"), HasSubstr("0.0.9"), HasSubstr(version()))));
   EXPECT_FALSE(worker.receive().has_value());
+}
+
+TEST(Joining, AWorkerWhoseFirstConnectionFailsTriesAgain) {
+  const Endpoint endpoint = Hub({}).endpoint();  // Nobody listens there now.
+  std::future<std::unique_ptr<Uplink>> connecting =
+      std::async(std::launch::async, [&] { return std::make_unique<Uplink>(endpoint); });
+  EXPECT_EQ(connecting.wait_for(std::chrono::milliseconds(200)), std::future_status::timeout);
+  Hub hub({.port = std::stoi(endpoint.address.substr(endpoint.address.rfind(':') + 1)),
+           .token = endpoint.token});
+  const std::shared_ptr<Crew> crew = hub.new_crew({.ranks = 1});
+  const std::unique_ptr<Uplink> worker = connecting.get();
+  rpc::Report report;
+  report.mutable_hello()->set_version(version());
+  report.mutable_hello()->set_host("late");
+  worker->send(report);
+  EXPECT_EQ(crew->wait_for_workers().at(0).host, "late");
 }
 
 TEST(DisagreeingRanks, ATaskOfAnotherLaunchOrVersionIsRefused) {
