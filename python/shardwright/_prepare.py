@@ -85,6 +85,8 @@ class Writer:
         self._frame: tuple[list[int], list[int]] | None = None
         self._is_open = False  # Whether a document has tokens, and not yet those that end it.
         self.trained = self.empty = 0
+        self.stop_tokens: set[int] = set()
+        self._added = vocabulary.tokenizer.get_added_tokens_decoder()
         if folder.trained is not None:
             # It would only trim the tokens' offsets: a template spells its special tokens itself.
             vocabulary.tokenizer.post_processor = processors.Sequence([])
@@ -134,6 +136,8 @@ class Writer:
         for start, end in piece.trained:
             first = bisect.bisect_right(offsets, start, key=operator.itemgetter(1))
             marks[first : bisect.bisect_left(offsets, end, key=operator.itemgetter(0))] = True
+        targets = np.array(encoding.ids)[marks].tolist()
+        self.stop_tokens.update([token for token in targets if token in self._added][-1:])
         column.extend(marks)
         self.trained += int(np.count_nonzero(marks))
 
@@ -163,7 +167,11 @@ def prepare(flags: argparse.Namespace) -> None:
             last, encodings = batch, coming
         writer.write(last, encodings.result())
         writer.finish()
-        folder.close()
+        notes = {}
+        if reader._template is not None:
+            notes = {"chat_templates": reader._template.sources}
+            notes |= {"stop_tokens": sorted(writer.stop_tokens)}
+        folder.close(notes)
         if folder.tokens.count == 0:
             raise ValueError(
                 f'there is no text in "{flags.files[0]}"'

@@ -89,9 +89,10 @@ class Template:
         environment.filters |= {"tojson": _to_json, "generated": lambda x: _OPEN + x + _CLOSE}
         now = datetime.datetime.now().astimezone()
         environment.globals |= {"raise_exception": _refuse, "strftime_now": now.strftime}
+        self.sources = {"default": _source_of(vocabulary, path)}
         source, self._tags = _TAG.subn(
             lambda tag: f"{{%{tag[1]} {'endfilter' if tag[2] else 'filter generated'} {tag[3]}%}}",
-            _source_of(vocabulary, path),
+            self.sources["default"],
         )
         try:
             self._template = environment.from_string(source, vocabulary.special_tokens())

@@ -43,7 +43,8 @@ class Folder:
         self.documents = Column(path / "documents.npy", "<i8")
         self.trained = Column(path / "trained.npy", "|b1") if chat else None
 
-    def close(self) -> None:
+    def close(self, notes: dict[str, Any]) -> None:
+        """`notes` are further entries for prepared.json."""
         for column in (self.tokens, self.documents, self.trained):
             if column is not None:
                 column.close()
@@ -54,7 +55,7 @@ class Folder:
             "documents": self.documents.count,
             "chat": self.trained is not None,
             "tokenizer": self._tokenizer,
-        }
+        } | notes
         (self._path / "prepared.json").write_text(json.dumps(manifest, indent=2) + "\n")
 
 
