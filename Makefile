@@ -93,5 +93,8 @@ clean:
 	python3 -m venv .venv
 
 .venv/%-installed: cmake/requirements-%.txt | .venv/bin/pip
-	.venv/bin/pip install --quiet --requirement $<
+	.venv/bin/pip install --quiet $(PIP_OPTIONS) --requirement $<
 	@touch $@
+
+.venv/test-installed: | .venv/test-data-installed
+.venv/test-data-installed: PIP_OPTIONS = --no-deps

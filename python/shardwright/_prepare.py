@@ -1,54 +1,59 @@
 """`shardwright prepare`, which the command runs as a program."""
 
 import argparse
-import bisect
-import operator
+import itertools
 import signal
 import sys
-import zlib
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-from tokenizers import Encoding, processors
 from tqdm import tqdm
 
 from shardwright import _core, _fit
 from shardwright._text import chat, prepared
+from shardwright._text.conversations import Columns
+from shardwright._text.errors import BadRecordError, check_text
 from shardwright._text.pieces import LENGTH, Piece, pieces
-from shardwright._text.records import BadRecordError, Record, Source, check_text, field_of
+from shardwright._text.records import READ_ERRORS, Record, Source, field_of, has_records
+from shardwright._text.show import show
+from shardwright._text.targets import Speller
 from shardwright._text.vocabulary import Vocabulary
+from shardwright._text.writer import ChatWriter, TextWriter
 
 _BATCH_CHARACTERS = 1 << 20
 _BATCH_PIECES = 1 << 13
+_FORMATS = ".jsonl, .json, .csv, .tsv and .parquet"
 
 
 class Reader:
-    def __init__(self, vocabulary: Vocabulary, flags: argparse.Namespace) -> None:
-        self._tokenizer, self._field = vocabulary.tokenizer, flags.field
-        self._template = chat.Template(vocabulary, flags.chat_template) if flags.chat else None
+    def __init__(
+        self, vocabulary: Vocabulary, speller: Speller | None, flags: argparse.Namespace
+    ) -> None:
+        self._tokenizer, self._speller = vocabulary.tokenizer, speller
+        self._field = flags.field or "text"
+        self._columns = Columns(flags.field, flags.prompt_field, flags.response_field)
 
     def pieces_of(self, path: Path, advance: Callable[[int], object]) -> Iterator[Piece]:
         with path.open("rb") as file:
             source = Source(path, file, advance)
             try:
-                yield from self._read(source)
-            except (ValueError, OSError, EOFError, zlib.error) as error:
+                yield from self._read(source, has_records(path))
+            except READ_ERRORS as error:
                 raise ValueError(f"{source.place}: {error}") from error
+            except RecursionError:
+                raise ValueError(f"{source.place}: it is nested too deep") from None
 
-    def _read(self, source: Source) -> Iterator[Piece]:
-        usual = ("text",) if self._template is None else chat.FIELDS
-        fields = usual if self._field is None else (self._field.lower(), "tools")
-        if self._template is not None:
-            if not source.has_records:
-                raise ValueError("--chat reads .jsonl, .jsonl.gz and .parquet files")
-            for record in source.records(fields):
-                messages = chat.messages_of(record, self._field)
-                text, spans = self._template.spell(messages, field_of(record, "tools"))
-                yield Piece(check_text(text), trained=spans)
-        elif source.has_records:
-            for text in map(self._text_of, source.records(fields)):
+    def _read(self, source: Source, has_records: bool) -> Iterator[Piece]:
+        if self._speller is not None:
+            if not has_records:
+                raise ValueError(f"--chat reads {_FORMATS} files")
+            for record in source.records(self._columns.names):
+                yield self._speller.spell(self._columns.conversation_of(record, source.is_all_text))
+        elif has_records:
+            for text in map(self._text_of, source.records([self._field.lower()])):
                 if len(text) <= LENGTH:
                     yield Piece(text)
                 else:
@@ -58,14 +63,15 @@ class Reader:
             yield from pieces(self._tokenizer, source.blocks())
 
     def _text_of(self, record: Record) -> str:
-        name = self._field or "text"
-        text = field_of(record, name)
-        if not isinstance(text, str):
-            raise BadRecordError(
-                f'it has no text in "{name}". Its fields are {list(record)[:20]}; name one with '
-                "--field, or for conversations give --chat"
-            )
-        return check_text(text)
+        text = field_of(record, self._field)
+        if isinstance(text, str):
+            return check_text(text)
+        if text is None and self._field.lower() in map(str.lower, record):
+            return ""  # A table's empty cell becomes a null.
+        raise BadRecordError(
+            f'it has no text in "{self._field}". Its fields are {list(record)[:20]}; name one with '
+            "--field, or for conversations give --chat"
+        )
 
 
 def batches(stream: Iterable[Piece]) -> Iterator[list[Piece]]:
@@ -79,127 +85,121 @@ def batches(stream: Iterable[Piece]) -> Iterator[list[Piece]]:
     yield batch
 
 
-class Writer:
-    def __init__(self, vocabulary: Vocabulary, folder: prepared.Folder) -> None:
-        self._vocabulary, self._folder = vocabulary, folder
-        self._frame: tuple[list[int], list[int]] | None = None
-        self._is_open = False  # Whether a document has tokens, and not yet those that end it.
-        self.trained = self.empty = 0
-        self.stop_tokens: set[int] = set()
-        self._added = vocabulary.tokenizer.get_added_tokens_decoder()
-        if folder.trained is not None:
-            # It would only trim the tokens' offsets: a template spells its special tokens itself.
-            vocabulary.tokenizer.post_processor = processors.Sequence([])
+def write_all(writer: TextWriter | ChatWriter, stream: Iterable[Piece]) -> None:
+    """One batch is tokenized while the last is written and the next is read."""
 
-    def encode(self, batch: list[Piece]) -> list[Encoding]:
-        tokenizer = self._vocabulary.tokenizer
-        encode = tokenizer.encode_batch if self._folder.trained else tokenizer.encode_batch_fast
+    def encode(batch: list[Piece]) -> Any:
         try:
-            return list(encode([piece.text for piece in batch], add_special_tokens=False))
+            return writer.encode([piece.text for piece in batch])
         except Exception as error:  # The library raises no narrower kind.
             raise ValueError(f"the tokenizer refuses the text: {error}") from error
 
-    def write(self, batch: list[Piece], encodings: list[Encoding]) -> None:
-        tokens: list[int] = []
-        starts = []
-        for piece, encoding in zip(batch, encodings, strict=True):
-            if piece.is_first:
-                tokens += self._close_document()
-            ids = encoding.ids[piece.repeated_tokens :]
-            if ids and not self._is_open:
-                starts.append(self._folder.tokens.count + len(tokens))
-                tokens += self._open_document(piece)
-            self.empty += piece.is_first and not ids
-            tokens += ids
-            if ids and self._folder.trained is not None:
-                self._mark_turns(self._folder.trained, piece, encoding)
-        self._folder.tokens.extend(tokens)
-        self._folder.documents.extend(starts)
-
-    def finish(self) -> None:
-        self._folder.tokens.extend(self._close_document())
-
-    def _open_document(self, piece: Piece) -> list[int]:
-        if self._frame is None:
-            self._frame = ([], []) if self._folder.trained else self._vocabulary.frame(piece.text)
-        self._is_open = True
-        return self._frame[0]
-
-    def _close_document(self) -> list[int]:
-        was_open, self._is_open = self._is_open, False
-        return self._frame[1] if was_open and self._frame else []
-
-    def _mark_turns(self, column: prepared.Column, piece: Piece, encoding: Encoding) -> None:
-        """A token is the assistant's if any of its characters is."""
-        offsets = encoding.offsets
-        marks = np.zeros(len(offsets), bool)
-        for start, end in piece.trained:
-            first = bisect.bisect_right(offsets, start, key=operator.itemgetter(1))
-            marks[first : bisect.bisect_left(offsets, end, key=operator.itemgetter(0))] = True
-        targets = np.array(encoding.ids)[marks].tolist()
-        self.stop_tokens.update([token for token in targets if token in self._added][-1:])
-        column.extend(marks)
-        self.trained += int(np.count_nonzero(marks))
-
-
-def prepare(flags: argparse.Namespace) -> None:
-    prepared.require_free(flags.out)
-    total = sum(path.stat().st_size for path in flags.files)
-    vocabulary = Vocabulary(flags.tokenizer)
-    reader = Reader(vocabulary, flags)
-    size = vocabulary.size()
-    digest = _core.vocabulary_hash(str(vocabulary.path), size)
-    identity = {"name": flags.tokenizer, "size": size, "hash": digest}
-    with (
-        prepared.draft_of(flags.out) as draft,
-        tqdm(total=total, unit="B", unit_scale=True, mininterval=_fit.redraw_seconds()) as bar,
-        ThreadPoolExecutor(1) as pool,
-    ):
-        folder = prepared.Folder(draft, identity, flags.chat)
-        writer = Writer(vocabulary, folder)
-        stream = (piece for path in flags.files for piece in reader.pieces_of(path, bar.update))
-        # One batch is tokenized while the last is written and the next is read.
+    with ThreadPoolExecutor(1) as pool:
         last: list[Piece] = []
-        encodings = pool.submit(writer.encode, last)
+        encodings = pool.submit(encode, last)
         for batch in batches(stream):
-            coming = pool.submit(writer.encode, batch)
+            coming = pool.submit(encode, batch)
             writer.write(last, encodings.result())
             last, encodings = batch, coming
         writer.write(last, encodings.result())
-        writer.finish()
-        notes = {}
-        if reader._template is not None:
-            notes = {"chat_templates": reader._template.sources}
-            notes |= {"stop_tokens": sorted(writer.stop_tokens)}
+    writer.finish()
+
+
+def prepare(flags: argparse.Namespace, out: Path) -> None:
+    """Without `flags.out`, it reads only the records that it shows."""
+    prepared.require_free(out)
+    total = sum(path.stat().st_size for path in flags.files)
+    if flags.field is not None and not any(map(has_records, flags.files)):
+        raise ValueError(
+            f'--field is for {_FORMATS} files, and by its name "{flags.files[0]}" is plain text'
+        )
+    vocabulary = Vocabulary(flags.tokenizer)
+    template = chat.Template(vocabulary, flags.chat_template) if flags.chat else None
+    speller = template and Speller(vocabulary, template)
+    reader = Reader(vocabulary, speller, flags)
+    size = vocabulary.size()
+    digest = _core.vocabulary_hash(str(vocabulary.path), size)
+    identity = {"name": flags.tokenizer, "size": size, "hash": digest}
+    progress = {"mininterval": _fit.redraw_seconds(), "disable": flags.out is None}
+    with (
+        prepared.draft_of(out) as draft,
+        tqdm(total=total, unit="B", unit_scale=True, **progress) as bar,
+    ):
+        folder = prepared.Folder(draft, identity, flags.chat)
+        writer = (
+            ChatWriter(vocabulary, folder, speller.sanitizer)
+            if speller
+            else TextWriter(vocabulary, folder)
+        )
+        stream: Iterator[Piece] = (
+            piece for path in flags.files for piece in reader.pieces_of(path, bar.update)
+        )
+        if flags.out is None:
+            stream = itertools.islice((p for p in stream if p.is_first and p.text), flags.show)
+        write_all(writer, stream)
+        notes: dict[str, Any] = {}
+        if template and speller:
+            notes = {"chat_templates": template.sources, "stop_tokens": speller.stop_tokens()}
         folder.close(notes)
         if folder.tokens.count == 0:
             raise ValueError(
                 f'there is no text in "{flags.files[0]}"'
                 + " or the other files" * (len(flags.files) > 1)
             )
-    print(
-        f"Prepared {folder.tokens.count:,} tokens of {folder.documents.count:,} document(s) in "
-        f"{flags.out}"
-        + f"; {writer.trained:,} are the assistant's" * flags.chat
-        + f"; {writer.empty:,} empty document(s) are left out" * (writer.empty > 0)
-    )
+    if flags.show:
+        show(out, vocabulary.tokenizer, flags.show)
+    if flags.out is None:
+        return
+    said = [f"Prepared {folder.tokens.count:,} tokens of {folder.documents.count:,} document(s)"]
+    said[0] += f" in {out}"
+    if isinstance(writer, ChatWriter):
+        said.append(f"{writer.trained:,} are the assistant's")
+    if speller and speller.removed_reasoning:
+        said.append(f"the template removes the reasoning of {speller.removed_reasoning:,} turn(s)")
+    if writer.empty:
+        said.append(f"{writer.empty:,} empty document(s) are left out")
+    print("; ".join(said))
+
+
+def parse_flags() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("shardwright prepare", description="Tokenize data for train")
+    add = parser.add_argument
+    formats = f"{_FORMATS}, or text; also .gz, .zst, .bz2 or .xz"
+    add("files", nargs="+", type=Path, metavar="FILE", help=formats)
+    add("--tokenizer", "--model", required=True, help="a Hugging Face folder or name")
+    add("--out", type=Path, metavar="DIR", help="a new or empty folder")
+    add("--field", help="the one that holds the text [text], or the turns [messages]")
+    add("--prompt-field", metavar="FIELD", help="the one that holds the user's turn; sets --chat")
+    add("--response-field", metavar="FIELD", help="the one that holds the answer; sets --chat")
+    add("--chat", action="store_true", help="apply the chat template; train on the assistant only")
+    add("--chat-template", type=Path, metavar="FILE", help="or the name of one of the tokenizer's")
+    add("--show", type=int, metavar="N", help="print N records with their targets; needs no --out")
+    flags = parser.parse_intermixed_args()
+    is_pair = flags.prompt_field is not None or flags.response_field is not None
+    flags.chat |= is_pair or flags.chat_template is not None
+    if flags.show is not None and not 0 <= flags.show <= 1 << 20:
+        parser.error("--show takes 0 to 1048576")
+    if flags.out is None and not flags.show:
+        parser.error("give --out, or --show N to look at the first records")
+    if is_pair and flags.field is not None:
+        parser.error(
+            "--field names a list of turns, so it excludes --prompt-field and --response-field"
+        )
+    if flags.prompt_field is not None and flags.prompt_field == flags.response_field:
+        parser.error("--prompt-field and --response-field name the same field")
+    return flags
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser("shardwright prepare", description="Tokenize data for train")
-    add = parser.add_argument
-    add("files", nargs="+", type=Path, metavar="FILE", help=".jsonl, .parquet or text; also .gz")
-    add("--tokenizer", "--model", required=True, help="a Hugging Face folder or name")
-    add("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
-    add("--field", help="the one that holds the text [text], or the turns [messages]")
-    add("--chat", action="store_true", help="apply the chat template; train on the assistant only")
-    add("--chat-template", type=Path, metavar="FILE", help="in place of the tokenizer's")
-    flags = parser.parse_intermixed_args()
-    flags.chat |= flags.chat_template is not None
+    flags = parse_flags()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
-        prepare(flags)
+        if flags.out is not None:
+            prepare(flags, flags.out)
+        else:
+            with tempfile.TemporaryDirectory() as scratch:
+                prepare(flags, Path(scratch, "shown"))
     except (ValueError, OSError) as error:
         print(f"shardwright: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, ValueError) or error.filename is not None else 1

@@ -109,9 +109,9 @@ THINKING = CHATML.replace(
 @pytest.mark.parametrize(
     ("template", "last", "trained"),
     [
-        (CHATML, "", ["two</s>\n", "three four</s>\n"]),
+        (CHATML, "", ["two</s>", "three four</s>"]),
         (TAGGED, "", ["two</s>", "three four</s>"]),
-        (THINKING, "[]", ["two</s>", "[]three four</s>\n"]),
+        (THINKING, "[]", ["two</s>", "[]three four</s>"]),
     ],
 )
 def test_only_the_assistants_turns_are_trained(template, last, trained, tmp_path):

@@ -19,6 +19,8 @@ class Piece(NamedTuple):
     repeated_tokens: int = 0
     is_first: bool = True
     trained: Sequence[tuple[int, int]] = ()  # The assistant's characters.
+    is_tagged: bool = False  # Whether the template's `generation` tags chose those.
+    stop: tuple[int, bool] | None = None  # A stop token to add, and whether it is a target.
 
 
 def _find_cut(tokenizer: Tokenizer, text: str, start: int) -> tuple[int, int] | None:

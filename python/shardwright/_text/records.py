@@ -1,28 +1,54 @@
-"""Reads text, JSON Lines and Parquet as a stream."""
+"""Opens a file by its name, as plain text or as a stream of records."""
 
+import bz2
 import gzip
 import io
-import json
-from collections.abc import Callable, Iterator, Sequence
+import lzma
+import sys
+import zlib
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-MOST_LINE_CHARACTERS = 64 << 20
-_BLOCK = 1 << 16
+from shardwright._text.errors import BadRecordError
+from shardwright._text.json_records import JsonRecords
+from shardwright._text.tables import TableRecords
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 Record = dict[str, Any]
 
+READ_ERRORS = (ValueError, OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
+_BLOCK = 1 << 16
+_JSON = (".jsonl", ".ndjson", ".json")
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
-class BadRecordError(ValueError):
-    """What is wrong with the record that was read last."""
+
+def _open_zstd(file: BinaryIO) -> Any:
+    # Large corpora are often packed with `zstd --long=31`, which the default limit refuses.
+    return zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31})
 
 
-def check_text(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise BadRecordError("it is not UTF-8 text") from error
-    return text
+_DECOMPRESSORS: dict[str, Callable[[BinaryIO], Any]] = {
+    ".gz": gzip.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+}
+
+
+def format_of(path: Path) -> str:
+    """Its suffix in lower case, apart from that of its compression."""
+    name = Path(path.name.lower())
+    return Path(name.stem).suffix if name.suffix in _DECOMPRESSORS else name.suffix
+
+
+def has_records(path: Path) -> bool:
+    return format_of(path) in (*_JSON, *_DELIMITERS, ".parquet")
 
 
 class Source:
@@ -30,20 +56,17 @@ class Source:
 
     def __init__(self, path: Path, file: BinaryIO, advance: Callable[[int], object]) -> None:
         self._path, self._file, self._advance = path, file, advance
+        self._format = format_of(path)
         self._number = self._counted = 0
-        name = path.name.lower()
-        self._zipped = name.endswith(".gz")
-        self._parquet = name.endswith(".parquet")
-        lines = name.removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json"))
-        self.has_records = lines or self._parquet
+        self._reader: JsonRecords | TableRecords | None = None
+        self.is_all_text = self._format in _DELIMITERS  # A cell can hold a list only as JSON text.
 
     @property
     def place(self) -> str:
-        if self._number == 0:
+        number = self._number if self._reader is None else self._reader.line
+        if number == 0:
             return str(self._path)
-        return (
-            f"{self._path}, row {self._number}" if self._parquet else f"{self._path}:{self._number}"
-        )
+        return f"{self._path}{', row ' if self._format == '.parquet' else ':'}{number}"
 
     def blocks(self) -> Iterator[str]:
         """The file as plain text, with its line endings as they are."""
@@ -61,28 +84,27 @@ class Source:
             self._show_progress()
             yield block
 
-    def records(self, fields: Sequence[str]) -> Iterator[Record]:
-        """Of a Parquet file, only those `fields` are read, if it has any."""
-        return self._rows(fields) if self._parquet else self._lines()
-
-    def _text(self, newline: str | None) -> io.TextIOWrapper:
-        stream: Any = gzip.open(self._file) if self._zipped else self._file  # noqa: SIM115
-        return io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline)
-
-    def _lines(self) -> Iterator[Record]:
-        stream = self._text(newline=None)
-        while line := stream.readline(MOST_LINE_CHARACTERS + 1):
-            self._number += 1
-            if len(line) > MOST_LINE_CHARACTERS:
-                raise BadRecordError(f"it is past the limit of {MOST_LINE_CHARACTERS} characters")
-            if self._number % 64 == 0:
+    def records(self, fields: Collection[str]) -> Iterator[Record]:
+        """`fields` are those that will be looked at, in lower case. The others may be left out."""
+        if self._format == ".parquet":
+            yield from self._rows(fields)
+            return
+        if self._format in _JSON:
+            self._reader = JsonRecords(self._text(newline=None))
+        else:
+            self._reader = TableRecords(self._text(newline=""), fields, _DELIMITERS[self._format])
+        for number, record in enumerate(self._reader):
+            if number % 64 == 0:
                 self._show_progress()
-            # Files that were joined end to end each bring their byte-order mark.
-            if line := line.lstrip("\ufeff").strip():
-                yield _parsed(line)
+            yield record
         self._show_progress()
 
-    def _rows(self, fields: Sequence[str]) -> Iterator[Record]:
+    def _text(self, newline: str | None) -> io.TextIOWrapper:
+        decompress = _DECOMPRESSORS.get(self._path.suffix.lower())
+        stream: Any = decompress(self._file) if decompress else self._file
+        return io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline)
+
+    def _rows(self, fields: Collection[str]) -> Iterator[Record]:
         from pyarrow import parquet  # It is slow to import.
 
         table = parquet.ParquetFile(self._file, buffer_size=1 << 20, pre_buffer=False)
@@ -91,7 +113,7 @@ class Source:
         for batch in table.iter_batches(256, columns=columns or None, use_threads=False):
             for row in batch.to_pylist():
                 self._number += 1
-                yield row
+                yield {name: _without_nulls(value) for name, value in row.items()}
             self._show_progress(size * self._number // table.metadata.num_rows)
 
     def _show_progress(self, done: int | None = None) -> None:
@@ -101,17 +123,13 @@ class Source:
         self._counted = done
 
 
-def _parsed(line: str) -> Record:
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        check_text(line)
-        raise BadRecordError(f"it is not JSON: {error.msg} at column {error.colno}") from error
-    except RecursionError:
-        raise BadRecordError("its JSON is nested too deep") from None
-    if not isinstance(record, dict):
-        raise BadRecordError("it is not a JSON object; JSON Lines has one on each line")
-    return record
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object every field that any in its column has, and a map as pairs."""
+    if isinstance(value, list) and value and isinstance(value[0], tuple):
+        value = dict(value)
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def field_of(record: Record, name: str) -> Any:

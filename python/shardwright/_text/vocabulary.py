@@ -4,9 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from shardwright import _hub
+
+# These classes of `transformers` have no special tokens but those that the settings name.
+_GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -15,6 +19,12 @@ def read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
     except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(f'"{path}" is not a JSON object: {error}') from error
+
+
+def _added_token(given: Any, **defaults: bool) -> AddedToken:
+    fields = given if isinstance(given, dict) else {"content": given}
+    options = {key: fields[key] for key in _TOKEN_OPTIONS if key in fields}
+    return AddedToken(fields["content"], **(defaults | options))
 
 
 class Vocabulary:
@@ -31,28 +41,86 @@ class Vocabulary:
             raise ValueError(f'the tokenizer "{self.path}" cannot be read: {error}') from error
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
-        self.settings = read_json(self.folder / "special_tokens_map.json")
-        self.settings |= read_json(self.folder / "tokenizer_config.json")
+        self.settings = read_json(self.folder / "tokenizer_config.json")
+        if "added_tokens_decoder" not in self.settings:  # It took the place of this older file.
+            self.settings |= read_json(self.folder / "special_tokens_map.json")
+        try:
+            self._add_tokens()
+        except (KeyError, TypeError, AttributeError, ValueError) as error:
+            raise ValueError(
+                f'the added tokens in the settings of "{self.folder}" cannot be read: {error}'
+            ) from error
+        self.tokenizer.encode_special_tokens = bool(self.settings.get("split_special_tokens"))
+
+    def _add_tokens(self) -> None:
+        """The settings may have tokens that tokenizer.json lacks, or other options for its own."""
+        known = {each.content: each for each in self.tokenizer.get_added_tokens_decoder().values()}
+        listed = self.settings.get("added_tokens_decoder")
+        special = list(self._named_tokens().values())
+        for key in ("extra_special_tokens", "additional_special_tokens"):
+            if isinstance(self.settings.get(key), list) and self.settings[key]:
+                special += self.settings[key]
+                break
+        special = [_added_token(each, special=True) for each in special]
+        if listed is None:
+            names = {each.content for each in special}
+            older = read_json(self.folder / "added_tokens.json").items()
+            listed = {n: {"content": t, "special": t in names} for t, n in older if t not in known}
+        for number in sorted(listed, key=int):
+            token = _added_token(listed[number])
+            if repr(token) != repr(known.get(token.content)):
+                self.tokenizer.add_tokens([token])
+                known[token.content] = token
+        self.tokenizer.add_tokens([each for each in special if each.content not in known])
 
     def size(self) -> int:
         return 1 + int(max(self.tokenizer.get_vocab().values(), default=0))
 
+    def _named_tokens(self) -> dict[str, Any]:
+        named = {key: token for key, token in self.settings.items() if key.endswith("_token")}
+        if isinstance(extra := self.settings.get("extra_special_tokens"), dict):
+            named |= extra
+        return {
+            key: token for key, token in named.items() if token and isinstance(token, str | dict)
+        }
+
     def special_tokens(self) -> dict[str, str]:
         """By role, as in "eos_token"."""
-        found = {}
-        for key, token in self.settings.items():
-            text = token.get("content") if isinstance(token, dict) else token
-            if key.endswith("_token") and isinstance(text, str):
-                found[key] = text
+        found = {key: _added_token(token).content for key, token in self._named_tokens().items()}
+        if self.settings.get("tokenizer_class") not in _GENERIC_CLASSES:
+            # A family's own class has defaults that its files leave out. Its model names their ids.
+            config = read_json(self.folder / "config.json")
+            for key in ("bos_token", "eos_token"):
+                ids = self._valid_ids(config.get(f"{key}_id"))
+                if ids and key not in self.settings:
+                    found[key] = self.tokenizer.id_to_token(ids[0])
         return found
+
+    def control_tokens(self) -> dict[str, bool]:
+        """The added tokens that a text can spell, and whether each is special."""
+        is_split = self.tokenizer.encode_special_tokens
+        return {
+            token.content: token.special
+            for token in self.tokenizer.get_added_tokens_decoder().values()
+            if token.content.strip() and not (token.special and is_split)
+        }
 
     def end_tokens(self) -> list[int]:
         """Any of them ends a text. The tokenizer's own comes first."""
         own = self.special_tokens().get("eos_token")
-        ids = [] if own is None else [self.tokenizer.token_to_id(own)]
+        ids = [] if own is None else self._valid_ids(self.tokenizer.token_to_id(own))
         for name in ("config.json", "generation_config.json"):
-            named = read_json(self.folder / name).get("eos_token_id")
-            ids += named if isinstance(named, list) else [named]
+            ids += self._valid_ids(read_json(self.folder / name).get("eos_token_id"))
+        return ids
+
+    def end_texts(self) -> list[str]:
+        """The texts of those that a template can spell."""
+        ids = {self.tokenizer.id_to_token(each): each for each in self.end_tokens()}
+        encode = self.tokenizer.encode
+        return [t for t, n in ids.items() if t and n in encode(t, add_special_tokens=False).ids]
+
+    def _valid_ids(self, named: Any) -> list[int]:
+        ids = named if isinstance(named, list) else [named]
         size = self.tokenizer.get_vocab_size()
         return [each for each in ids if isinstance(each, int) and 0 <= each < size]
 
