@@ -130,8 +130,9 @@ void bind_run_settings(nb::module_& module) {
 
 void bind_datasets(nb::module_& module) {
   nb::class_<Dataset> dataset(module, "Dataset");
-  module.def("tokens", [](const std::vector<std::string>& paths, uint64_t seed) {
-    return Dataset{data::Tokens{{paths.begin(), paths.end()}, seed}};
+  module.def("tokens", [](const std::vector<std::string>& paths, uint64_t seed,
+                          const std::string& too_long, const std::string& dtype) {
+    return Dataset{data::Tokens{{paths.begin(), paths.end()}, seed, too_long, dtype}};
   });
   module.def("array_files",
              [](const std::map<std::string, std::string>& files, uint64_t seed, bool shuffle) {

@@ -53,20 +53,33 @@ std::string CorpusCursor::trained(Range tokens) {
   return trained_->read(file.trained->offset + tokens.begin - corpus_.starts[file_], tokens.size());
 }
 
-CorpusCursor::Samples CorpusCursor::samples_from(int64_t begin, int64_t seq) {
+CorpusCursor::Samples CorpusCursor::samples_from(int64_t begin, const Packing& packing) {
+  const int64_t seq = packing.seq;
   const int64_t most = begin + seq + 1;
-  if (most >= corpus_.tokens()) return {1, corpus_.tokens() - begin, corpus_.tokens()};
+  if (move_to(begin).trained) {
+    const Range conversation = document_at(begin);
+    if (conversation.end > most) {
+      // A beginning that holds none of the answers has nothing to train on.
+      const bool is_kept = packing.truncates &&
+                           trained({begin + 1, most}).find_first_not_of('\0') != std::string::npos;
+      return {is_kept ? 1 : 0, seq + 1, conversation.end, /*is_too_long=*/true};
+    }
+    if (!packing.shares_samples) return {1, conversation.size(), conversation.end};
+  }
+  const int64_t end = packing.shares_samples ? corpus_.tokens() : corpus_.starts[file_ + 1];
+  if (most >= end) return {1, end - begin, end};
   const Range document = document_at(most);
   if (document.begin > begin) return {1, document.begin - begin, document.begin};
   const int64_t count = (document.end - 2 - begin) / seq;
   return {count, seq + 1, begin + count * seq};
 }
 
-std::vector<SampleMark> mark_samples(const Corpus& corpus, int64_t seq, const DataPoll& poll) {
+void mark_samples(Corpus& corpus, const Packing& packing, const DataPoll& poll) {
   constexpr size_t kMostMarks = 1 << 16;
   constexpr int64_t kPollEvery = 1 << 10;
   CorpusCursor cursor(corpus);
-  std::vector<SampleMark> marks;
+  std::vector<SampleMark>& marks = corpus.marks;
+  TooLong& too_long = corpus.too_long;
   SampleMark next;
   for (int64_t turn = 0, spacing = 1; next.position < corpus.tokens(); ++turn) {
     if (poll && turn % kPollEvery == 0) poll();
@@ -76,11 +89,14 @@ std::vector<SampleMark> mark_samples(const Corpus& corpus, int64_t seq, const Da
       spacing *= 2;
     }
     if (turn % spacing == 0) marks.push_back(next);
-    const CorpusCursor::Samples samples = cursor.samples_from(next.position, seq);
+    const CorpusCursor::Samples samples = cursor.samples_from(next.position, packing);
+    if (samples.is_too_long) {
+      ++(samples.count > 0 ? too_long.truncated : too_long.dropped);
+      too_long.most_tokens = std::max(too_long.most_tokens, samples.next - next.position);
+    }
     next = {next.sample + samples.count, samples.next};
   }
   marks.push_back(next);
-  return marks;
 }
 
 }  // namespace shardwright::internal

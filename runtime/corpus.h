@@ -17,6 +17,21 @@ struct SampleMark {
   int64_t position = 0;
 };
 
+// How documents fill samples, where there are conversations among them.
+struct Packing {
+  int64_t seq = 0;
+  bool truncates =
+      false;  // A conversation that is too long keeps its beginning, and is not dropped.
+  bool shares_samples = true;  // Otherwise a conversation has a sample to itself.
+};
+
+// The conversations that exceed a sample.
+struct TooLong {
+  int64_t dropped = 0;
+  int64_t truncated = 0;
+  int64_t most_tokens = 0;
+};
+
 // What the launcher learns of the files. It sends this to the workers, so that they open a file
 // only to read a sample from it.
 struct Corpus {
@@ -30,6 +45,7 @@ struct Corpus {
   bool has_prepared = false;
   // If samples end between documents: some of them, evenly spread, and then the end of the last.
   std::vector<SampleMark> marks;
+  TooLong too_long;  // Workers are not sent this.
 };
 
 // Every file that the corpus depends on, in order. They are const if the corpus is.
@@ -59,13 +75,14 @@ class CorpusCursor {
 
   // Where samples of at most `seq` + 1 tokens end between documents: the next `count` samples from
   // a place where one begins. Each has `length` tokens. More than one come at once only inside a
-  // long document, where they are `seq` apart.
+  // long text, where they are `seq` apart. None comes of a conversation that is dropped.
   struct Samples {
     int64_t count = 0;
     int64_t length = 0;
-    int64_t next = 0;  // Where the sample after them begins.
+    int64_t next = 0;          // Where the sample after them begins.
+    bool is_too_long = false;  // They are what is kept of a conversation that exceeds a sample.
   };
-  Samples samples_from(int64_t begin, int64_t seq);
+  Samples samples_from(int64_t begin, const Packing& packing);
 
  private:
   const TokenFile& move_to(int64_t position);
@@ -77,8 +94,8 @@ class CorpusCursor {
   std::optional<OpenFile> trained_;
 };
 
-// For `Corpus::marks`. Where each sample ends depends on all before it, so this reads where every
-// document starts, though no token.
-std::vector<SampleMark> mark_samples(const Corpus& corpus, int64_t seq, const DataPoll& poll);
+// Sets `marks` and `too_long`. Where each sample ends depends on all before it, so this reads where
+// every document starts, though no token.
+void mark_samples(Corpus& corpus, const Packing& packing, const DataPoll& poll);
 
 }  // namespace shardwright::internal

@@ -63,7 +63,46 @@ uint64_t validate_documents(const TokenFile& file, const DataPoll& poll) {
   return hash.value();
 }
 
+int64_t count_conversations(const Corpus& corpus) {
+  int64_t count = 0;
+  for (const TokenFile& file : corpus.files) count += file.trained ? file.documents->count : 0;
+  return count;
+}
+
+std::string count_too_long(const Corpus& corpus, const DataOptions& options) {
+  const TooLong& too_long = corpus.too_long;
+  return fmt::format(
+      "{} of the {} conversations in \"{}\"{} are too long for a sequence of {} (the longest needs "
+      "{})",
+      too_long.dropped + too_long.truncated, count_conversations(corpus), options.paths[0],
+      corpus.files.size() > 1 ? " and the other files" : "", options.seq, too_long.most_tokens - 1);
+}
+
+void pack_conversations(Corpus& corpus, const DataOptions& options, const DataPoll& poll) {
+  mark_samples(corpus, options.packing(), poll);
+  if (corpus.marks.back().sample == 0 && !options.too_long.empty()) {
+    throw ValueError(fmt::format(
+        "{}, {}. Give a larger --seq", count_too_long(corpus, options),
+        options.packing().truncates ? "and none has an answer that early" : "so none is left"));
+  }
+  if (options.too_long.empty() && 2 * corpus.too_long.dropped > count_conversations(corpus)) {
+    throw ValueError(
+        count_too_long(corpus, options) +
+        ". Give a larger --seq; or --too-long drop, to train on the others; or --too-long "
+        "truncate, to train on their beginnings too. In Python, that is sw.data.tokens(too_long=)");
+  }
+}
+
 }  // namespace
+
+std::string describe_too_long(const DataOptions& options) {
+  const TooLong& too_long = options.corpus->too_long;
+  if (too_long.dropped + too_long.truncated == 0) return "";
+  const std::string count = count_too_long(*options.corpus, options);
+  if (!options.packing().truncates) return count + ", and are left out";
+  return fmt::format("{}: {} are truncated, and {} with no answer that early are left out", count,
+                     too_long.truncated, too_long.dropped);
+}
 
 std::vector<Prepared> prepared_among(const std::vector<std::string>& paths) {
   const std::vector<std::filesystem::path> files = token_files(paths);
@@ -93,22 +132,27 @@ Corpus open_corpus(const DataOptions& options, const DataPoll& poll) {
         fmt::format("there is no data of {} sequences of {} tokens from a vocabulary of {}",
                     options.batch, options.seq, options.vocab));
   }
+  if (!options.too_long.empty() && options.too_long != "drop" && options.too_long != "truncate") {
+    throw ValueError(
+        fmt::format("too_long is \"drop\" or \"truncate\", not \"{}\"", options.too_long));
+  }
+  const std::optional<DType> dtype = token_dtype_named(options.dtype);
   const std::vector<std::filesystem::path> paths = token_files(options.paths);
   std::vector<TokenFile> files(paths.size());
   for_each_file(paths.size(), poll, [&](size_t i, const DataPoll& own_poll) {
-    files[i] = TokenFile(paths[i], options.vocab, own_poll);
+    files[i] = TokenFile(paths[i], options.vocab, own_poll, dtype);
   });
   Corpus corpus;
   corpus.files.reserve(files.size());
   for (TokenFile& file : files) corpus.add(std::move(file));
-  if (corpus.tokens() <= options.seq) {
+  if (count_conversations(corpus) > 0) {
+    pack_conversations(corpus, options, poll);
+  } else if (corpus.tokens() <= options.seq) {
     throw ValueError(fmt::format(
         "the data in \"{}\"{} is too short: it has {} tokens, and a sequence of {} needs {}",
         options.paths[0], corpus.files.size() > 1 ? " and the other files" : "", corpus.tokens(),
         options.seq, options.seq + uint64_t{1}));
   }
-  if (std::ranges::any_of(corpus.files, [](const auto& file) { return file.trained.has_value(); }))
-    corpus.marks = mark_samples(corpus, options.seq, poll);
   return corpus;
 }
 
@@ -183,7 +227,7 @@ Range TokenData::sample_in_order(CorpusCursor& cursor, int64_t sample) const {
   const int64_t seq = options_.seq;
   if (marks.empty()) return {sample * seq, (sample + 1) * seq + 1};
   for (SampleMark at = *(std::ranges::upper_bound(marks, sample, {}, &SampleMark::sample) - 1);;) {
-    const CorpusCursor::Samples samples = cursor.samples_from(at.position, seq);
+    const CorpusCursor::Samples samples = cursor.samples_from(at.position, options_.packing());
     if (sample < at.sample + samples.count) {
       const int64_t begin = at.position + (sample - at.sample) * seq;
       return {begin, begin + samples.length};

@@ -21,11 +21,20 @@ struct DataOptions {
   int64_t batch = 0;  // Sequences in a step, over all ranks.
   uint64_t seed = 0;
   std::shared_ptr<const Corpus> corpus;  // What was found in `paths`, once they have been opened.
+  std::string too_long = {};             // These two are as in `data::Tokens`.
+  std::string dtype = {};
+  bool is_packed = true;  // Whether the model keeps the documents of a sample apart.
+
+  Packing packing() const { return {seq, too_long == "truncate", is_packed}; }
 };
 
 // Reads the files' headers. One that is missing, empty or malformed is a ValueError, and so is a
-// corpus of fewer than `seq` + 1 tokens.
+// corpus that gives no sample, or one whose conversations are mostly too long, if nothing was asked
+// for those.
 Corpus open_corpus(const DataOptions& options, const DataPoll& poll = {});
+
+// What becomes of an opened corpus's conversations that are too long. Empty if there are none.
+std::string describe_too_long(const DataOptions& options);
 
 constexpr int32_t kIgnoredTarget = -100;
 
@@ -37,7 +46,7 @@ bool has_documents(const std::vector<std::string>& paths);
 // The corpus is the files' tokens end to end. Each epoch cuts it into samples of `seq` + 1 tokens
 // that overlap by one, and takes them in an order that depends only on the seed and the epoch. With
 // conversations among the files, a sample ends early rather than cut a document that could be
-// whole.
+// whole, and a conversation is never divided.
 class TokenData {
  public:
   // Calls `open_corpus`, unless the options have a corpus.

@@ -116,7 +116,8 @@ void read_integers(const TokenFile& file, const OpenFile& opened, int64_t positi
 
 }  // namespace
 
-TokenFile::TokenFile(const std::filesystem::path& path, int64_t vocabulary, const DataPoll& poll)
+TokenFile::TokenFile(const std::filesystem::path& path, int64_t vocabulary, const DataPoll& poll,
+                     std::optional<DType> dtype)
     : vocab(vocabulary) {
   if (prepared_tokens(path)) {
     const Prepared prepared(path.parent_path());
@@ -127,7 +128,7 @@ TokenFile::TokenFile(const std::filesystem::path& path, int64_t vocabulary, cons
   file = find_data_file(path);
   if (file.size == 0) refuse_file(path, "is empty");
   const OpenFile opened(file);
-  if (auto binary = binary_encoding(opened)) {
+  if (auto binary = binary_encoding(opened, vocab, dtype)) {
     encoding = std::move(*binary);
   } else {
     index_text(*this, opened, poll);

@@ -13,15 +13,14 @@
 
 namespace shardwright::internal {
 
-// The vocabulary of a model that does not show one.
-constexpr int64_t kAnyVocab = INT32_MAX;
-
 // All that is needed to read the file. It holds nothing open.
 struct TokenFile {
   TokenFile() = default;
   // Reads only the headers of a binary file, but all of a text, whose line ends decide how many
-  // tokens it has. A file that is missing, empty or malformed is a ValueError.
-  TokenFile(const std::filesystem::path& path, int64_t vocabulary, const DataPoll& poll = {});
+  // tokens it has. A file that is missing, empty or malformed is a ValueError. `dtype` is as for
+  // `binary_encoding`.
+  TokenFile(const std::filesystem::path& path, int64_t vocabulary, const DataPoll& poll = {},
+            std::optional<DType> dtype = {});
 
   int64_t size() const { return encoding.count; }
 

@@ -7,6 +7,7 @@
 #include <cctype>
 #include <unordered_set>
 
+#include "core/error.h"
 #include "core/files.h"
 #include "runtime/for_each_file.h"
 #include "runtime/npy.h"
@@ -169,16 +170,49 @@ std::optional<TokenEncoding> llmc_encoding(const OpenFile& file) {
   return encoding;
 }
 
-TokenEncoding bin_encoding(const OpenFile& file) {
+// Whether its start, middle and end hold ids of the vocabulary when read as 32 bits each. With
+// 16-bit tokens, every second one would then have to be 0, or nearly so.
+bool looks_wider(const OpenFile& file, int64_t vocab) {
+  constexpr int64_t kBlock = 4096;
+  constexpr int64_t kLargestVocab = 1 << 19;
+  if (file.size() % 4 != 0) return false;
+  uint32_t highest = 0;
+  const int64_t last = std::max<int64_t>(file.size() - kBlock, 0);
+  for (const int64_t offset : {int64_t{0}, last / 8 * 4, last}) {
+    const std::string bytes = file.read(offset, kBlock);
+    for (int64_t at = 0; at < std::ssize(bytes); at += 4)
+      highest = std::max(highest, number_at<uint32_t>(bytes, at));
+  }
+  return highest > 0 && highest < (vocab == kAnyVocab ? kLargestVocab : 1 << 16);
+}
+
+TokenEncoding headerless_encoding(const OpenFile& file, int64_t vocab, std::optional<DType> dtype) {
+  const auto doubt = [&](const std::string& why) {
+    refuse_file(file.path(),
+                fmt::format("has no header or index to give the width of its tokens, and {}. Say "
+                            "which it is with --token-dtype, as in uint16 or uint32; in Python, "
+                            "with sw.data.tokens(dtype=)",
+                            why));
+  };
+  if (!dtype && vocab > 1 << 16 && vocab != kAnyVocab)
+    doubt(fmt::format("the usual 16 bits cannot hold a vocabulary of {}", vocab));
+  if (!dtype && looks_wider(file, vocab)) doubt("they look wider than the usual 16 bits");
+  const DType type = dtype.value_or(DType::kUInt16);
+  const int64_t width = size_of(type);
+  if (file.size() % width != 0) {
+    refuse_file(file.path(),
+                fmt::format("has {} bytes, which is no whole number of {}-bit tokens. It has no "
+                            "header or index, so --token-dtype gives their type",
+                            file.size(), 8 * width));
+  }
+  return {.count = file.size() / width, .width = width, .is_signed = !is_unsigned(type)};
+}
+
+TokenEncoding bin_encoding(const OpenFile& file, int64_t vocab, std::optional<DType> dtype) {
   const fs::path path = file.path();
   if (const auto index = find_file(prefix_of(path), "idx")) return megatron_encoding(file, *index);
   if (const auto encoding = llmc_encoding(file)) return *encoding;
-  if (file.size() % 2 != 0) {
-    refuse_file(
-        path,
-        "has an odd number of bytes, but a .bin file with no header or index holds 16-bit tokens");
-  }
-  return {.count = file.size() / 2, .width = 2};
+  return headerless_encoding(file, vocab, dtype);
 }
 
 }  // namespace
@@ -210,12 +244,24 @@ std::vector<fs::path> token_files(const std::vector<std::string>& paths) {
   return files;
 }
 
-std::optional<TokenEncoding> binary_encoding(const OpenFile& file) {
+std::optional<TokenEncoding> binary_encoding(const OpenFile& file, int64_t vocab,
+                                             std::optional<DType> dtype) {
   const std::string extension = lower_extension(file.path());
   if (extension == ".npy" || file.read(0, std::ssize(kNpyMagic)) == kNpyMagic)
     return npy_encoding(file);
-  if (extension == ".bin") return bin_encoding(file);
+  if (extension == ".bin") return bin_encoding(file, vocab, dtype);
   return std::nullopt;
+}
+
+std::optional<DType> token_dtype_named(const std::string& name) {
+  if (name.empty()) return std::nullopt;
+  for (const DType dtype : {DType::kUInt8, DType::kInt16, DType::kUInt16, DType::kInt32,
+                            DType::kUInt32, DType::kInt64, DType::kUInt64}) {
+    if (to_string(dtype) == name) return dtype;
+  }
+  throw ValueError(fmt::format(
+      "the type of tokens is uint8, int16, uint16, int32, uint32, int64 or uint64, not \"{}\"",
+      name));
 }
 
 void validate_index(const DataFile& index, const DataPoll& poll) {

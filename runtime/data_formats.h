@@ -8,9 +8,13 @@
 #include <string_view>
 #include <vector>
 
+#include "core/types.h"
 #include "runtime/data_stamp.h"
 
 namespace shardwright::internal {
+
+// The vocabulary of a model that does not show one.
+constexpr int64_t kAnyVocab = INT32_MAX;
 
 // Where a file keeps its tokens.
 struct TokenEncoding {
@@ -28,8 +32,14 @@ struct TokenEncoding {
 std::vector<std::filesystem::path> token_files(const std::vector<std::string>& paths);
 
 // None for a file that is not named or headed as one of the binary formats. A malformed one is a
-// ValueError. Of a Megatron index, this reads only the two ends.
-std::optional<TokenEncoding> binary_encoding(const OpenFile& file);
+// ValueError. Of a Megatron index, this reads only the two ends. `dtype` is that of a .bin file
+// with no header or index. Without one, such a file has 16-bit tokens, or is refused if that is in
+// doubt.
+std::optional<TokenEncoding> binary_encoding(const OpenFile& file, int64_t vocab,
+                                             std::optional<DType> dtype);
+
+// None for an empty name. One that is no integer type's is a ValueError.
+std::optional<DType> token_dtype_named(const std::string& name);
 
 // Reads all of a Megatron index. A sequence that does not follow the one before is a ValueError.
 void validate_index(const DataFile& index, const DataPoll& poll);

@@ -84,6 +84,7 @@ Attrs record_of(const CheckedData& data) {
                   {"paths", paths},
                   {"inodes", inodes},
                   {"newest", newest}};
+  if (arrays == nullptr) record["samples"] = data.samples_per_epoch;
   if (data.is_small) record["values"] = fmt::format("{:016x}{:016x}", data.hash, data.float_hash);
   return record;
 }
@@ -178,6 +179,14 @@ DataDifference compare_order(const Attrs& stored, const Attrs& ours) {
             fmt::format("it has a batch of {}, and this job has {}; with another batch size, its "
                         "place in the data would be lost",
                         field<int64_t>(stored, "batch"), field<int64_t>(ours, "batch"))};
+  }
+  if (stored.contains("samples") &&
+      field<int64_t>(stored, "samples") != field<int64_t>(ours, "samples")) {
+    return {Kind::kOther,
+            fmt::format("its data made {} samples, and this job's makes {}; with another "
+                        "--too-long or --token-dtype, its "
+                        "place in the data would be lost",
+                        field<int64_t>(stored, "samples"), field<int64_t>(ours, "samples"))};
   }
   const bool shuffles = field<bool>(ours, "shuffle");
   if (field<bool>(stored, "shuffle") != shuffles) {

@@ -23,7 +23,11 @@ fs::path absolute_file(const fs::path& path) {
 
 CheckedData check(const Planned& planned, const data::Tokens& tokens, const Poll& poll) {
   const Ir& graph = *planned.graph;
-  DataOptions options{.vocab = kAnyVocab, .seed = tokens.seed};
+  DataOptions options{.vocab = kAnyVocab,
+                      .seed = tokens.seed,
+                      .too_long = tokens.too_long,
+                      .dtype = tokens.dtype,
+                      .is_packed = planned.inputs.contains("positions")};
   for (const fs::path& path : tokens.paths) options.paths.push_back(absolute_file(path));
   if (planned.inputs.empty()) throw ValueError("the plan has no input for token files to feed");
   for (const auto& [name, type] : planned.inputs) {
@@ -193,7 +197,8 @@ CheckedData check_tokens(DataOptions options, const Poll& poll) {
           .batch = options.batch,
           .hash = is_small ? data.validate(poll) : 0,
           .samples_per_epoch = data.samples_per_epoch(),
-          .is_small = is_small};
+          .is_small = is_small,
+          .omissions = describe_too_long(options)};
 }
 
 CheckedData check_dataset(const Planned& planned, const data::Dataset& dataset, const Poll& poll) {

@@ -25,6 +25,7 @@ struct CheckedData {
   int64_t samples_per_epoch = 0;  // 0 if no input has a batch dimension.
   uint64_t float_hash = 0;        // Of the arrays of floats in small data. 0 if there are none.
   bool is_small = false;          // Whether it was checked and hashed whole.
+  std::string omissions = {};     // What is not trained on, for the user. Empty if all is.
 };
 
 // Throws a ValueError or a TypeError unless these files can feed the plan. Data under 100 MiB is

@@ -14,7 +14,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kVersion = 1;
-constexpr int64_t kMostManifestBytes = 1 << 16;
+constexpr int64_t kMostManifestBytes = 1 << 22;
 constexpr int64_t kBlockDocuments = 512;
 constexpr const char* kManifest = "prepared.json";
 constexpr const char* kTokens = "tokens.npy";
@@ -35,7 +35,7 @@ std::optional<fs::path> prepared_tokens(const fs::path& path) {
 Prepared::Prepared(fs::path folder) : folder_(std::move(folder)) {
   const fs::path path = folder_ / kManifest;
   const DataFile file = find_data_file(path);
-  if (file.size > kMostManifestBytes) refuse_file(path, "is past the limit of 64 KiB");
+  if (file.size > kMostManifestBytes) refuse_file(path, "is past the limit of 4 MiB");
   try {
     const nlohmann::json manifest = nlohmann::json::parse(OpenFile(file).read(0, file.size));
     if (const int64_t version = manifest.at("version"); version < 1 || version > kVersion) {

@@ -9,6 +9,7 @@
 #include "launcher/command/model_job.h"
 #include "launcher/command/optimizer_flags.h"
 #include "launcher/command/stored_flags.h"
+#include "launcher/process.h"
 #include "launcher/tokenizer_check.h"
 #include "parallel/planned.h"
 
@@ -97,6 +98,7 @@ CheckedJob check_job(JobFlags flags, const RunFlags& run, const Site& site,
   if (std::holds_alternative<data::Tokens>(job.data))
     check_tokenizers(*PlanAccess::get(plan).graph, all_data(flags));
   CheckedData data = check_dataset(PlanAccess::get(plan), job.data, poll);
+  if (!data.omissions.empty()) warn(data.omissions);
   if (flags.epochs > 0) {
     // The data is checked against a plan, and a plan holds its schedule, which ends with the job.
     set_steps(job, steps_for(flags.epochs, data.samples_per_epoch, job.batch));
@@ -110,7 +112,9 @@ CheckedJob check_job(JobFlags flags, const RunFlags& run, const Site& site,
     if (std::holds_alternative<Tensor>(job.model))
       throw ValueError(
           "--val-data is for a preset or a Hugging Face model; for a graph, use job.evaluate");
-    validation.emplace(plan, flags.val_data, run.eval_batches, poll);
+    data::Tokens held_out = std::get<data::Tokens>(job.data);
+    held_out.paths.assign(flags.val_data.begin(), flags.val_data.end());
+    validation.emplace(plan, held_out, run.eval_batches, poll);
   }
   // A saved plan has chosen these, and a plan for other devices must compute alike.
   job.options.fused_attention = plan.options().fused_attention;

@@ -23,8 +23,10 @@ namespace shardwright::internal {
 struct JobFlags {
   std::string model;              // A preset, a Hugging Face model, or a graph's file.
   std::vector<std::string> data;  // Token files, or NAME=FILE for each input of a graph.
-  std::string loss;               // Of a graph, by name.
-  int devices = 0;                // 0: as many as the degrees need.
+  std::string too_long;           // These two are as in `data::Tokens`.
+  std::string token_dtype;
+  std::string loss;  // Of a graph, by name.
+  int devices = 0;   // 0: as many as the degrees need.
   std::string parallel = "auto";
   int64_t steps = 0;         // 0: the subcommand's default.
   double epochs = 0;         // In place of `steps`.

@@ -76,6 +76,14 @@ void add_model_flags(CLI::App& app, JobFlags& job) {
                  "Prepared data or token files; text for a model of 256\ntokens; or INPUT=FILE.npy "
                  "for each input of a graph")
       ->type_name("FILE");
+  add_choice<std::string>(
+      app, "--too-long", job.too_long, {{"drop", "drop"}, {"truncate", "truncate"}},
+      "For a conversation that exceeds --seq\n[drop, but refuse if that is most of them]");
+  app.add_option("--token-dtype", job.token_dtype,
+                 "Of .bin files with no header or index, as in uint32\n[uint16, but refuse a file "
+                 "that leaves it in doubt]")
+      ->transform([](const std::string& text) { return CLI::detail::to_lower(text); })
+      ->type_name("TYPE");
   app.add_option("--loss", job.loss, "A graph's tensor to train on [its first scalar output]")
       ->type_name("NAME");
   add_number<int64_t>(app, "--global-batch", job.global_batch, 1, kMaxSequences,

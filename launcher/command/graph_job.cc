@@ -37,7 +37,7 @@ void read_sizes(const JobFlags& flags, ModelJob& job) {
 
 data::Dataset dataset_of(const Graph& graph, const JobFlags& flags) {
   data::ArrayFiles arrays{.seed = flags.seed};
-  data::Tokens tokens{.seed = flags.seed};
+  data::Tokens tokens{.seed = flags.seed, .too_long = flags.too_long, .dtype = flags.token_dtype};
   const std::vector<Tensor> inputs = graph.inputs();
   const bool has_tokens = std::any_of(inputs.begin(), inputs.end(),
                                       [](const Tensor& input) { return input.name() == "tokens"; });

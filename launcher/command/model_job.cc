@@ -87,7 +87,10 @@ ModelJob model_job(const JobFlags& flags) {
           .batch = config.batch,
           .seq = config.seq,
           .parallel = models::parse_parallel(flags.parallel, flags.devices, config.batch),
-          .data = data::Tokens{{flags.data.begin(), flags.data.end()}, flags.seed},
+          .data = data::Tokens{{flags.data.begin(), flags.data.end()},
+                               flags.seed,
+                               flags.too_long,
+                               flags.token_dtype},
           .source = std::move(source)};
 }
 

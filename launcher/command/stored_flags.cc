@@ -155,8 +155,12 @@ void take_arithmetic(const Taker& take, JobFlags& flags) {
 
 void take_run(const Taker& take, bool resumes, JobFlags& flags, RunFlags& run) {
   take.words("--data", uncompared("data"), flags.data);
-  // A new run on other data is not validated on the old run's.
-  if (resumes || take.is_open("--data")) take.words("--val-data", "val_data", flags.val_data);
+  // What was said of the old run's data does not hold for a new run on other data.
+  if (resumes || take.is_open("--data")) {
+    take.words("--val-data", "val_data", flags.val_data);
+    take.word("--too-long", uncompared("too_long"), flags.too_long);
+    take.word("--token-dtype", uncompared("token_dtype"), flags.token_dtype);
+  }
   if (!flags.val_data.empty()) {
     take.value<int64_t>("--eval-every", "eval_every", run.eval_every);
     take.value<int64_t>("--eval-batches", "eval_batches", run.eval_batches);
@@ -196,6 +200,8 @@ void record_flags(const JobFlags& flags, const RunFlags& run, const ModelJob& jo
       job.source ? job.source->name.empty() : std::holds_alternative<Tensor>(job.model);
   keep("model", joined({is_file ? whole_path(job.name) : job.name}));
   keep("data", joined(data_words(job.data)));
+  keep("too_long", flags.too_long);
+  keep("token_dtype", flags.token_dtype);
   keep("plugins", joined(whole_paths(flags.plugins)));
   keep("lora_targets", joined(flags.lora.targets));
   if (flags.dropout) keep("dropout", *flags.dropout);

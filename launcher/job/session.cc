@@ -186,12 +186,14 @@ std::shared_ptr<const CheckedData> Session::check_data(const data::Dataset& data
     check_tokenizers(*planned().graph, paths);
     if (has_documents(paths) && !planned().inputs.contains("positions")) {
       warn(
-          "the data's documents will attend to each other, as the graph has no input "
-          "\"positions\". Make the model with packed=True.");
+          "the graph has no input \"positions\", so each conversation takes a whole sample, and "
+          "other documents "
+          "attend to those before them. To pack them apart, make the model with packed=True.");
     }
   }
   const auto poll = [this] { trainer_.crew().poll(); };
   auto data = std::make_shared<const CheckedData>(check_dataset(planned(), dataset, poll));
+  if (!data->omissions.empty()) warn(data->omissions);
   if (resumed_) {
     // A script may well go on to another dataset, but not to one that has changed under it.
     const DataDifference difference = compare_data(*resumed_, *data, poll);

@@ -1,5 +1,6 @@
 #include "launcher/job/validation.h"
 
+#include "launcher/process.h"
 #include "parallel/side_plan.h"
 
 namespace shardwright::internal {
@@ -16,14 +17,15 @@ Plan plan_of_cross_entropy(const Plan& host) {
 
 }  // namespace
 
-Validation::Validation(const Plan& plan, const std::vector<std::string>& paths,
-                       int64_t most_batches, const std::function<void()>& poll)
-    : options_(std::get<DataOptions>(
-          check_dataset(PlanAccess::get(plan), data::Tokens{{paths.begin(), paths.end()}}, poll)
-              .source)),
+Validation::Validation(const Plan& plan, const data::Tokens& tokens, int64_t most_batches,
+                       const std::function<void()>& poll)
+    : options_(std::get<DataOptions>(check_dataset(PlanAccess::get(plan), tokens, poll).source)),
       data_(options_),
       samples_(std::min(data_.samples_per_epoch(), most_batches * options_.batch)),
-      plan_(plan_of_cross_entropy(plan)) {}
+      plan_(plan_of_cross_entropy(plan)) {
+  if (const std::string omissions = describe_too_long(options_); !omissions.empty())
+    warn(omissions);
+}
 
 void Validation::begin(Coordinator& coordinator, const Plan& training) {
   if (training.devices() != plan_.devices()) plan_ = plan_of_cross_entropy(training);

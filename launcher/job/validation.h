@@ -10,7 +10,7 @@ namespace shardwright::internal {
 class Validation {
  public:
   // Files that do not suit the plan are a ValueError.
-  Validation(const Plan& plan, const std::vector<std::string>& paths, int64_t most_batches,
+  Validation(const Plan& plan, const data::Tokens& tokens, int64_t most_batches,
              const std::function<void()>& poll);
 
   // Gives new workers its plan, to go beside the one that they train by.

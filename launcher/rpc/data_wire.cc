@@ -109,11 +109,9 @@ ArrayInput load_input(const UseData::Input& stored) {
 UseData store_source(const DataSource& source) {
   UseData use;
   if (const auto* tokens = std::get_if<DataOptions>(&source)) {
-    if (tokens->corpus) {
-      store_corpus(*tokens->corpus, use);
-    } else {
-      for (const std::string& path : tokens->paths) use.add_paths(fs::absolute(path));
-    }
+    store_corpus(*tokens->corpus, use);
+    use.set_too_long(tokens->too_long);
+    use.set_is_packed(tokens->is_packed);
     use.set_vocab(tokens->vocab);
     use.set_seq(tokens->seq);
     use.set_batch(tokens->batch);
@@ -128,14 +126,14 @@ UseData store_source(const DataSource& source) {
 }
 
 DataSource load_source(const UseData& use) {
-  if (use.paths_size() > 0 || use.files_size() > 0) {
-    DataOptions tokens{.paths = {use.paths().begin(), use.paths().end()},
-                       .vocab = use.vocab(),
+  if (use.files_size() > 0) {
+    return DataOptions{.vocab = use.vocab(),
                        .seq = use.seq(),
                        .batch = use.batch(),
-                       .seed = use.seed()};
-    if (use.files_size() > 0) tokens.corpus = std::make_shared<const Corpus>(load_corpus(use));
-    return tokens;
+                       .seed = use.seed(),
+                       .corpus = std::make_shared<const Corpus>(load_corpus(use)),
+                       .too_long = use.too_long(),
+                       .is_packed = use.is_packed()};
   }
   ArrayOptions arrays{.seed = use.seed(), .shuffle = use.shuffle()};
   for (const UseData::Input& input : use.inputs()) arrays.inputs.push_back(load_input(input));

@@ -4,8 +4,9 @@ A step's samples depend only on the seed and the step's number. Data repeats by 
 """
 
 from collections import abc as _abc
+from typing import Literal as _Literal
 
-from shardwright import _checks, _core
+from shardwright import _checks, _core, _dtype
 from shardwright._handle import Handle as _Handle
 
 __all__ = ["Dataset", "arrays", "tokens"]
@@ -29,15 +30,35 @@ def _make(handle: _core.Dataset, text: str) -> Dataset:
     return made
 
 
-def tokens(paths: _checks.PathLike | _abc.Iterable[_checks.PathLike], seed: int = 0) -> Dataset:
+def tokens(
+    paths: _checks.PathLike | _abc.Iterable[_checks.PathLike],
+    seed: int = 0,
+    *,
+    too_long: _Literal["drop", "truncate"] | None = None,
+    dtype: object = None,
+) -> Dataset:
     """Prepared data, token files or text, for a graph with the inputs "tokens" and "targets".
 
     To keep prepared documents apart it also needs "positions", as a `packed` model has.
+    `too_long` and `dtype` are the command's --too-long and --token-dtype.
     """
+    if isinstance(paths, _abc.Mapping):
+        raise TypeError(
+            "paths is a path or a list of them, and takes no weights: the files are read as one "
+            "corpus. To see a file more often, list it more than once"
+        )
+    if isinstance(paths, set | frozenset):
+        raise TypeError("paths is a set, whose order differs from run to run. Give sorted(paths)")
     given = paths if isinstance(paths, _abc.Iterable) and not isinstance(paths, str) else [paths]
     files = [_checks.path(path, "each of paths") for path in given]
     seed = _checks.integer(seed, "seed", signed=False)
-    return _make(_core.tokens(files, seed), f"tokens({files}, seed={seed})")
+    options = {
+        "too_long": "" if too_long is None else _checks.text(too_long, "too_long"),
+        "dtype": "" if dtype is None else _dtype.to_core(dtype).name,
+    }
+    shown = "".join(f", {name}={value!r}" for name, value in options.items() if value)
+    handle = _core.tokens(files, seed, options["too_long"], options["dtype"])
+    return _make(handle, f"tokens({files}, seed={seed}{shown})")
 
 
 def arrays(
