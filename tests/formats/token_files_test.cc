@@ -110,7 +110,7 @@ TEST(TokenFiles, WhatIsNotAFileOfTokensIsRefusedWithTheCause) {
   EXPECT_THAT(with("c.txt", "\xff\xfeh\0i\0"s), refuses("c.txt", "UTF-16"));
   EXPECT_THAT(with("d.gz", "\x1f\x8b\x08\0junk"s), refuses("d.gz", "byte 3 is zero"));
   EXPECT_THAT(with("e.npy", "plain words"), refuses("e.npy", "not a NumPy"));
-  EXPECT_THAT(with("f.bin", "odd"), refuses("f.bin", "odd number of bytes"));
+  EXPECT_THAT(with("f.bin", "odd"), refuses("f.bin", "no whole number of 16-bit"));
   EXPECT_THAT(with("g.idx", "x"), refuses("g.idx", "no .bin"));
   EXPECT_THAT(with("g.bin", "ab"), refuses("g.idx", "not a Megatron index"));
   EXPECT_THAT(validating({stored("float32.npy")}), refuses("'<f4'", "integers"));
