@@ -44,7 +44,7 @@ def continuation(folder: Path, prompt: Sequence[int], flags: argparse.Namespace)
 
 
 def generate(flags: argparse.Namespace) -> None:
-    folder = Path(flags.model if Path(flags.model).exists() else _hub.fetch(flags.model))
+    folder = _hub.locate(flags.model, revision=flags.revision)
     vocabulary = Vocabulary(str(folder))
     tokenizer, text = vocabulary.tokenizer, flags.prompt
     if flags.chat:
@@ -67,6 +67,7 @@ def generate(flags: argparse.Namespace) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser("shardwright generate", description="Continue a text")
     parser.add_argument("model", help="an export, or a Hugging Face folder or name")
+    parser.add_argument("--revision", help="a branch, tag or commit of a model on the hub [main]")
     parser.add_argument("--prompt", required=True)
     parser.add_argument("--chat", action="store_true", help="answer it as a user's turn")
     parser.add_argument("--max-tokens", type=int, default=50, help="to add [50]")

@@ -5,29 +5,55 @@ import sys
 from pathlib import Path
 
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
-_TOKENIZER = ["tokenizer*", "*_tokens*.json", "vocab.json", "merges.txt", "chat_template.jinja"]
+_TOKENIZER = ["tokenizer*", "*_tokens*.json", "vocab.json", "merges.txt", "generation_config.json"]
+_TEMPLATES = ["chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"]
 
 
-def fetch(name: str, *, weights: bool = True, tokenizer: bool = False) -> str:
-    """Its folder in the hub's cache. No pickle and no code is fetched."""
+def locate(
+    name: str, *, revision: str | None = None, weights: bool = True, tokenizer: bool = False
+) -> Path:
+    """The file or folder of that name, or else what `fetch` gives."""
+    if not Path(name).exists():
+        return Path(fetch(name, revision=revision, weights=weights, tokenizer=tokenizer))
+    if revision is not None:
+        raise ValueError(f'a revision is for a model on the hub, which "{name}" is not')
+    return Path(name)
+
+
+def fetch(
+    name: str, *, revision: str | None = None, weights: bool = True, tokenizer: bool = False
+) -> str:
+    """Its folder in the hub's cache, which is named after the commit. No pickle or code is fetched.
+
+    `revision` is a branch, a tag or a commit, and by default the main branch.
+    """
     # Importing it takes longer than importing all of this package.
     from huggingface_hub import snapshot_download
 
     patterns = ["config.json"]
     if weights:
-        patterns += ["generation_config.json", *_WEIGHTS]
+        patterns += _WEIGHTS
     if weights or tokenizer:
-        patterns += _TOKENIZER
+        patterns += _TOKENIZER + _TEMPLATES
     try:
-        return snapshot_download(name, allow_patterns=patterns)
+        return snapshot_download(name, revision=revision, allow_patterns=patterns)
     except Exception as error:  # Its HTTP library's have no common base.
-        raise ValueError(f'"{name}" is no file or folder, and the hub says: {error}') from error
+        which = "" if revision is None else f' of its revision "{revision}"'
+        raise ValueError(
+            f'"{name}" is no file or folder, and the hub says{which}: {error}'
+        ) from error
 
 
 if __name__ == "__main__":
-    _, model, wanted, answer = sys.argv
+    _, model, wanted, answer, *named = sys.argv
     try:
-        Path(answer).write_bytes(os.fsencode(fetch(model, weights=wanted == "weights")))
+        folder = fetch(
+            model,
+            revision="".join(named) or None,
+            weights=wanted == "weights",
+            tokenizer=wanted == "tokenizer",
+        )
+        Path(answer).write_bytes(os.fsencode(folder))
     except ValueError as refusal:
         Path(answer).write_text(str(refusal))
         sys.exit(2)

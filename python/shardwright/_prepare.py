@@ -113,13 +113,15 @@ def prepare(flags: argparse.Namespace, out: Path) -> None:
         raise ValueError(
             f'--field is for {_FORMATS} files, and by its name "{flags.files[0]}" is plain text'
         )
-    vocabulary = Vocabulary(flags.tokenizer)
+    vocabulary = Vocabulary(flags.tokenizer, flags.revision)
     template = chat.Template(vocabulary, flags.chat_template) if flags.chat else None
     speller = template and Speller(vocabulary, template)
     reader = Reader(vocabulary, speller, flags)
     size = vocabulary.size()
     digest = _core.vocabulary_hash(str(vocabulary.path), size)
-    identity = {"name": flags.tokenizer, "size": size, "hash": digest}
+    # An export copies the tokenizer from its folder. JSON text cannot hold every path.
+    place = str(vocabulary.folder.absolute()).encode(errors="replace").decode()
+    identity = {"name": flags.tokenizer, "folder": place, "size": size, "hash": digest}
     progress = {"mininterval": _fit.redraw_seconds(), "disable": flags.out is None}
     with (
         prepared.draft_of(out) as draft,
@@ -167,6 +169,7 @@ def parse_flags() -> argparse.Namespace:
     formats = f"{_FORMATS}, or text; also .gz, .zst, .bz2 or .xz"
     add("files", nargs="+", type=Path, metavar="FILE", help=formats)
     add("--tokenizer", "--model", required=True, help="a Hugging Face folder or name")
+    add("--revision", help="a branch, tag or commit of a tokenizer on the hub [main]")
     add("--out", type=Path, metavar="DIR", help="a new or empty folder")
     add("--field", help="the one that holds the text [text], or the turns [messages]")
     add("--prompt-field", metavar="FIELD", help="the one that holds the user's turn; sets --chat")

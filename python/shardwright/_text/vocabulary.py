@@ -28,11 +28,9 @@ def _added_token(given: Any, **defaults: bool) -> AddedToken:
 
 
 class Vocabulary:
-    def __init__(self, name: str) -> None:
-        """`name` is a folder, its tokenizer.json, or a name on the hub."""
-        place = Path(
-            name if Path(name).exists() else _hub.fetch(name, weights=False, tokenizer=True)
-        )
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        """`name` is a folder, its tokenizer.json, or a name on the hub, which has revisions."""
+        place = _hub.locate(name, revision=revision, weights=False, tokenizer=True)
         self.path = place / "tokenizer.json" if place.is_dir() else place
         self.folder = self.path.parent
         try:
