@@ -217,9 +217,10 @@ class Job(Handle[_core.Job]):
     ) -> None:
         """Writes a model from `sw.models` as a new folder that `transformers` loads.
 
-        By default each tensor has the type in which it was imported, and the tokenizer's files
-        come from the model's own folder. LoRA's matrices are merged into the weights, or with
-        `adapter` are written alone, for `peft`.
+        By default a tensor has the type in which it was imported, or float32 if that type would
+        round it. The tokenizer, chat templates and stop tokens are those that it trained with.
+        LoRA's matrices are merged into the weights, or with `adapter` are written alone, for
+        `peft`.
         """
         with self._workers() as workers:
             warning = workers.export(
