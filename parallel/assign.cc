@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/op.h"
+#include "core/passes/sample_wise.h"
 #include "parallel/factors.h"
 
 namespace shardwright::internal {
@@ -101,11 +102,18 @@ class Propagation {
                                        : read_layout(read->second.first, read->second.second);
   }
 
+  // Rows that the graph pairs up stay together, if there are enough such groups to go round.
+  DimLayout batch_layout(int n, int64_t dim, Axis axis) const {
+    const BatchAxis groups = samples_of_input(ir_, ir_.nodes[n]);
+    if (groups.size == groups.extent() ||
+        groups.size < axis.size * block_count(cut_axes(nodes_[n].cut[dim])))
+      return {{groups.extent(), {axis}}};
+    return canonical({{groups.outer, {}}, {groups.size, {axis}}, {groups.inner, {}}});
+  }
+
   bool cut_batch(int n, Axis axis) {
     const int64_t dim = batch_dim(ir_.nodes[n]);
-    if (dim < 0 ||
-        !refine(n, static_cast<int>(dim), {{nodes_[n].rule->indices[dim].extent, {axis}}}))
-      return false;
+    if (dim < 0 || !refine(n, static_cast<int>(dim), batch_layout(n, dim, axis))) return false;
     publish(n);
     return true;
   }

@@ -31,7 +31,7 @@ class Finder {
   struct Facts {
     int viewed = -1;       // The value that it is a view or a widening of.
     bool kept = false;     // The backward pass reads it.
-    bool written = false;  // A library call or a transfer reads it.
+    bool written = false;  // A library call or a transfer reads it, or a mark keeps a view of it.
   };
 
   struct Chain {
@@ -59,6 +59,7 @@ class Finder {
       values_[root].written |= is_moved(n, slot);
       if (is_free(ir_, node)) {
         values_[node.outputs[0]].viewed = root;
+        values_[root].written |= node.origin.kept && node.origin.role == Role::kForward;
       } else {
         values_[root].written |= !is_generated(node);
         values_[root].kept |= node.origin.role == Role::kBackward;
@@ -70,7 +71,7 @@ class Finder {
     const Node& node = ir_.producer(value);
     const auto reduces = [](const Term& term) { return term.code == Code::kReduce; };
     if (values_[value].written || node.origin.role != Role::kForward || node.origin.recompute ||
-        !is_generated(node) || node.op->is(kSource) || node.op->is(kRandom) ||
+        node.origin.kept || !is_generated(node) || node.op->is(kSource) || node.op->is(kRandom) ||
         std::any_of(node.body->terms.begin(), node.body->terms.end(), reduces) ||
         chain.nodes.size() == kMostNodes) {
       return false;

@@ -1,17 +1,21 @@
 // The passes, in order: from a user's graph to a checked plan.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 #include <utility>
 
 #include "core/marks.h"
 #include "core/passes/expansions.h"
 #include "core/passes/passes.h"
+#include "core/passes/sample_wise.h"
 #include "core/registry.h"
 #include "parallel/buckets.h"
 #include "parallel/cheap_values.h"
 #include "parallel/cost/cluster.h"
+#include "parallel/explain/waste.h"
 #include "parallel/loss_gradient.h"
 #include "parallel/overlap.h"
 #include "parallel/pins.h"
@@ -57,6 +61,8 @@ class Planner {
     PlanData data{.device = options_.device, .micro_batches = options_.num_micro_batches};
     begin(simplify(*planned_.graph, planned_.outputs, training_));
     apply_mode();
+    if (options_.devices > 1 || data.micro_batches > 1)
+      mark_sample_wise(*ir_, planned_.graph->arrays);
     const auto [blocks, rounds] = block_count();
     const Pipeline pipeline{blocks, rounds, data.micro_batches, options_.pipeline_schedule};
     planned_.options.virtual_stages = rounds > 1 ? rounds : std::min(options_.virtual_stages, 1);
@@ -70,6 +76,7 @@ class Planner {
     planned_.warnings.insert(planned_.warnings.end(), pinned.warnings.begin(),
                              pinned.warnings.end());
     advance(std::move(pinned.graph));
+    expose_samples();
     expansions_ = choose_expansions(*ir_, options_.device, options_.precision,
                                     largest_fused_head(options_), options_.expansions);
     planned_.warnings.insert(planned_.warnings.end(), expansions_.warnings.begin(),
@@ -91,6 +98,11 @@ class Planner {
       advance(fit_beside(*planned_.side->host, rounds, *ir_, result_values(), assignment));
     }
     record_decisions(assignment);
+    if (!planned_.side) {
+      for (std::string& warning :
+           describe_waste(*ir_, assignment, blocks, data.stage_ranks, data.micro_batches))
+        planned_.warnings.push_back(std::move(warning));
+    }
     flag_cheap_values(*ir_, assignment);
     if (std::any_of(ir_->nodes.begin(), ir_->nodes.end(),
                     [](const Node& node) { return node.origin.recompute; })) {
@@ -142,6 +154,19 @@ class Planner {
     if (has_composites(*ir_, which)) advance(open_composites(std::move(*ir_), which));
   }
 
+  // Ranks can exchange any rows, so only micro-batches need offsets to stay within their samples.
+  void expose_samples() {
+    if (!has_sample_wise(*ir_)) return;
+    SampleWiseOpened opened = open_sample_wise(*ir_, options_.num_micro_batches > 1);
+    advance(std::move(opened.graph));
+    for (const auto& [lookup, input, allowed] : opened.assumed) {
+      const std::string rule =
+          describe(lookup) + ": with micro-batches, a sample may index only its own rows";
+      planned_.notes.push_back(fmt::format("{}, which is checked when \"{}\" is fed", rule, input));
+      offset_ranges_.push_back({input, rule, allowed.begin, allowed.end});
+    }
+  }
+
   void apply_mode() {
     if (options_.mode != Mode::kDataParallel && options_.mode != Mode::kStandAlone) return;
     planned_.options.virtual_stages = 0;
@@ -191,6 +216,7 @@ class Planner {
           ": the loss depends on no trainable parameter, so there is nothing to train. Plan "
           "with no optimizer to compute it.");
     }
+    name_untrained(gradients);
     const StepScalars scalars =
         add_optimizer(ir_, loss, gradients, writes_, *options_.optimizer, options_.clip_norm);
     results_.push_back({PortKind::kOutput, std::string(kLossOutput), scalars.loss});
@@ -204,6 +230,23 @@ class Planner {
     }
     if (!writes_.empty())
       advance(add_stores(*ir_, std::exchange(writes_, {}), scalars.checked_norm));
+  }
+
+  void name_untrained(const std::vector<Gradient>& gradients) {
+    std::set<int> trained;
+    for (const Gradient& gradient : gradients) trained.insert(gradient.parameter);
+    std::vector<std::string_view> names;
+    for (const Node& node : ir_->nodes) {
+      if (node.op->name == "Parameter" && attr<bool>(node.attrs, "trainable") &&
+          !trained.contains(node.outputs[0]))
+        names.push_back(node.origin.name);
+    }
+    if (names.empty()) return;
+    planned_.warnings.push_back(fmt::format(
+        "no gradient reaches {} trainable parameter(s), so the optimizer will not change them: "
+        "\"{}\". The loss does not depend on them, or does only through a detach or an integer. If "
+        "that is meant, make them not trainable.",
+        names.size(), fmt::join(names, "\", \"")));
   }
 
   std::vector<int> result_values() const {
@@ -248,6 +291,8 @@ class Planner {
       planned_.inputs[port.name] = planned_.graph->type(planned_.graph->sources.at(port.name));
     }
     planned_.id_ranges = find_id_ranges(planned_);
+    planned_.id_ranges.insert(planned_.id_ranges.end(), offset_ranges_.begin(),
+                              offset_ranges_.end());
     for (const IdRange& range : planned_.id_ranges) {
       const auto constant = planned_.graph->arrays.find(range.input);
       if (constant == planned_.graph->arrays.end()) continue;
@@ -264,6 +309,7 @@ class Planner {
   std::vector<Write> writes_;  // Those that have no Store yet.
   std::vector<bool> folded_;   // For each of the user's nodes.
   ExpansionChoices expansions_;
+  std::vector<IdRange> offset_ranges_;
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "parallel/recompute.h"
 
+#include <algorithm>
 #include <set>
 
 namespace shardwright::internal {
@@ -10,6 +11,7 @@ class Recomputer {
   Recomputer(const Ir& ir, const Assignment& assignment)
       : ir_(ir),
         assignment_(assignment),
+        readers_(readers(ir)),
         rewriter_(ir),
         flagged_(ir.nodes.size()),
         again_(ir.values.size()) {}
@@ -19,8 +21,8 @@ class Recomputer {
       const Node& node = ir_.nodes[n];
       if (node.origin.role == Role::kForward) {
         // Keeping a view of a flagged value would keep the value.
-        const bool is_view =
-            is_free(ir_, node) && !node.inputs.empty() && is_recomputed(node, node.inputs[0]);
+        const bool is_view = is_free(ir_, node) && !node.inputs.empty() &&
+                             is_recomputed(node, node.inputs[0]) && !is_marked_as_kept(node);
         flagged_[n] = !node.op->is(kSource) && (node.origin.recompute || is_view);
       }
       const bool backward = node.origin.role == Role::kBackward;
@@ -35,6 +37,14 @@ class Recomputer {
   }
 
  private:
+  // Whether it gives the result of a primitive with recompute(False). The views that such a
+  // primitive takes of its own inputs still follow the marks of those.
+  bool is_marked_as_kept(const Node& node) const {
+    return node.origin.kept && std::ranges::any_of(readers_[node.outputs[0]], [&](int reader) {
+             return ir_.nodes[reader].origin.name != node.origin.name;
+           });
+  }
+
   bool is_recomputed(const Node& reader, int value) const {
     const Origin& origin = ir_.producer(value).origin;
     return flagged_[ir_.values[value].node] && origin.stage == reader.origin.stage &&
@@ -77,6 +87,7 @@ class Recomputer {
 
   const Ir& ir_;
   const Assignment& assignment_;
+  std::vector<std::vector<int>> readers_;
   Rewriter rewriter_;
   Assignment result_;
   std::vector<bool> flagged_;

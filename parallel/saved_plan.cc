@@ -186,7 +186,7 @@ Plan plan_as_saved(const std::filesystem::path& path, Planned request) {
     if (marks.node() >= outline.nodes.size())
       refuse_file(path, "marks a node that the graph lacks");
     Node& node = nodes[outline.nodes[marks.node()]];
-    node.origin.recompute = marks.recompute() && node.op->assigned.empty();
+    node.origin.recompute = marks.recompute() && node.op->assigned.empty() && !node.origin.kept;
     if (!node.marks) node.marks = std::make_shared<Marks>();
     node.marks->in_strategy = load_strategy(marks.in_strategy());
     node.marks->out_strategy = load_strategy(marks.out_strategy());

@@ -115,6 +115,9 @@ class MarkWriter {
   Row calls_of(const Node& node) {
     Row calls(3);
     if (node.origin.recompute) calls[2] = "recompute()";
+    // Sources and matmuls are never recomputed unasked, so they need no mark to be kept.
+    if (node.origin.kept && !node.op->is(kSource) && !node.op->is(kMatrix))
+      calls[2] = "recompute(False)";
     if (!node.marks) return calls;
     const Marks& marks = *node.marks;
     if (marks.stage >= 0) calls[1] = fmt::format("set_stage({})", marks.stage);

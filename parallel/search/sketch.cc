@@ -6,6 +6,7 @@
 
 #include "core/marks.h"
 #include "core/op.h"
+#include "core/passes/sample_wise.h"
 #include "parallel/cut.h"
 #include "parallel/search/units.h"
 #include "parallel/stages.h"
@@ -81,8 +82,8 @@ class Sketcher {
       Facts facts;
       if (node.op->name == "Input" && !ir_.type(node.outputs[0]).shape.empty()) {
         facts.source = Source::kActivation;
-        if (const auto dim = attr<int64_t>(node.attrs, "batch_dim"); dim >= 0)
-          sketch_.batch = std::max(sketch_.batch, ir_.type(node.outputs[0]).shape[dim]);
+        if (const BatchAxis samples = samples_of_input(ir_, node))
+          sketch_.batch = std::max(sketch_.batch, samples.size);
       } else if (is_variable(node)) {
         facts = {Source::kWeight, true,
                  node.op->name == "Parameter" && attr<bool>(node.attrs, "trainable")};
@@ -205,12 +206,13 @@ class Sketcher {
     const Node& node = ir_.producer(value);
     std::vector<Place> others;
     if (node.op->name == "Input") {
-      const auto batch = static_cast<int>(attr<int64_t>(node.attrs, "batch_dim"));
+      const BatchAxis samples = samples_of_input(ir_, node);
+      const auto batch = static_cast<int>(samples.dim);
       const TensorType& type = ir_.type(value);
       for (int dim = 0; dim + (is_float(type.dtype) ? 1 : 0) < std::ssize(type.shape); ++dim) {
         if (dim != batch) others.push_back({dim});
       }
-      return {Place{batch}, others};
+      return {Place{batch, samples.outer}, others};
     }
     const int number = sketch_.part_of[ir_.values[value].node];
     if (number < 0) return {};
@@ -355,6 +357,7 @@ Place place_of(const Rule& rule, const Rule::Dims& dims, Cutting cutting) {
 
 Sketch sketch_of(const Ir& graph, const std::vector<int>& outputs, const PlanOptions& options) {
   const Simplified simplified = simplify(graph, outputs, options.optimizer.has_value());
+  mark_sample_wise(*simplified.graph.ir, graph.arrays);
   Sketch sketch{.ir = simplified.graph.ir};
   sketch.user_nodes.resize(sketch.ir->nodes.size());
   for (int n = 0; n < std::ssize(graph.nodes); ++n) {
