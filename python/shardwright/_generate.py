@@ -49,7 +49,7 @@ def generate(flags: argparse.Namespace) -> None:
     tokenizer, text = vocabulary.tokenizer, flags.prompt
     if flags.chat:
         text = Template(vocabulary).prompt([{"role": "user", "content": text}])
-    prompt = tokenizer.encode(text, add_special_tokens=not flags.chat).ids
+    prompt = vocabulary.encode_prompt(text, is_spelt=flags.chat)
     if not prompt:
         raise ValueError("--prompt has no tokens")
     tokens = [] if flags.chat else list(prompt)

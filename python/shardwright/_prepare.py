@@ -51,7 +51,11 @@ class Reader:
             if not has_records:
                 raise ValueError(f"--chat reads {_FORMATS} files")
             for record in source.records(self._columns.names):
-                yield self._speller.spell(self._columns.conversation_of(record, source.is_all_text))
+                if source.is_all_text and self._columns.is_blank(record):
+                    yield Piece("")
+                else:
+                    conversation = self._columns.conversation_of(record, source.is_all_text)
+                    yield self._speller.spell(conversation)
         elif has_records:
             for text in map(self._text_of, source.records([self._field.lower()])):
                 if len(text) <= LENGTH:
@@ -115,14 +119,14 @@ def prepare(flags: argparse.Namespace, out: Path) -> None:
         )
     vocabulary = Vocabulary(flags.tokenizer, flags.revision)
     template = chat.Template(vocabulary, flags.chat_template) if flags.chat else None
-    speller = template and Speller(vocabulary, template)
+    speller = Speller(vocabulary, template) if template else None
     reader = Reader(vocabulary, speller, flags)
     size = vocabulary.size()
     digest = _core.vocabulary_hash(str(vocabulary.path), size)
     # An export copies the tokenizer from its folder. JSON text cannot hold every path.
     place = str(vocabulary.folder.absolute()).encode(errors="replace").decode()
     identity = {"name": flags.tokenizer, "folder": place, "size": size, "hash": digest}
-    progress = {"mininterval": _fit.redraw_seconds(), "disable": flags.out is None}
+    progress: dict[str, Any] = {"mininterval": _fit.redraw_seconds(), "disable": flags.out is None}
     with (
         prepared.draft_of(out) as draft,
         tqdm(total=total, unit="B", unit_scale=True, **progress) as bar,

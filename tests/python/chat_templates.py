@@ -84,6 +84,17 @@ RECORDS = {name: {"messages": messages} for name, messages in PLAIN.items()} | {
         "messages": [ASK, turn("assistant", "", tool_calls=[TIDE, WIND]), HIGH, CALM, ONE],
         "tools": TOOLS,
     },
+    "one call after another": {
+        "messages": [
+            *(turn("system", "rules here"), ASK, turn("assistant", "", tool_calls=[TIDE]), HIGH),
+            *(turn("assistant", "", tool_calls=[WIND]), CALM, ONE | {"thinking": "mused"}),
+        ],
+        "tools": TOOLS,
+    },
+    "ends with a result": {
+        "messages": [ASK, turn("assistant", "", tool_calls=[TIDE]), HIGH],
+        "tools": TOOLS,
+    },
     "calls with reasoning": {
         "messages": [
             *(ASK, turn("assistant", "", tool_calls=[TIDE], reasoning_content="mused"), HIGH, ONE),

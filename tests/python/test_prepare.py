@@ -197,17 +197,20 @@ def test_packed_documents_have_the_loss_that_they_have_apart(family, tmp_path):
     assert step.loss == pytest.approx(expected, 1e-5)
 
 
-def test_conversations_stay_whole_unless_they_are_too_long(tmp_path):
+def test_a_conversation_is_never_divided(tmp_path):
     folder = with_letters("qwen2", tmp_path)
     pairs = [("ab", "cd"), ("e", "fg"), ("hij", "k"), ("lm", "nopqrstuvwxyz"), ("0", "1")]
     prepare(tmp_path, "a.jsonl", lines({"prompt": a, "completion": b} for a, b in pairs), "--chat")
-    documents = [("ab9cd9", 3), ("e9fg9", 2), ("hij9k9", 4), ("lm9nopqrstuvw", 3), ("wxyz9", 1)]
-    expected = loss_apart(folder, [*documents, ("0919", 2)])
+    short = [("ab9cd9", 3), ("e9fg9", 2), ("hij9k9", 4), ("0919", 2)]
     data = [tmp_path / "out"]
-    train(tmp_path, data, "--global-batch", 4, "--devices", 2)
+    flags = ["--val-data", *data, "--global-batch", 3, "--lr", 0]
+    train(tmp_path, data, *flags)
+    assert metrics_of(tmp_path / "run")[0]["val_loss"] == pytest.approx(
+        loss_apart(folder, short), 1e-5
+    )
+    expected = loss_apart(folder, [*short, ("lm9nopqrstuvw", 3)])
+    train(tmp_path, data, "--too-long", "truncate", "--global-batch", 4, "--devices", 2)
     assert metrics_of(tmp_path / "run")[0]["loss"] == pytest.approx(expected, 1e-5)
-    train(tmp_path, data, "--val-data", *data, "--global-batch", 3, "--lr", 0)
-    assert metrics_of(tmp_path / "run")[0]["val_loss"] == pytest.approx(expected, 1e-5)
 
 
 def test_stored_data_of_version_one_trains_and_damaged_or_foreign_data_is_refused(tmp_path):

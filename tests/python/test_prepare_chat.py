@@ -50,9 +50,10 @@ PLAIN = {"messages": [HELLO, HI]}
 BRIEF = {"messages": [turn("system", "Be brief"), HELLO, HI]}
 CALLED = {"messages": ASKED, "tools": TOOLS}
 SECOND = {"messages": [HELLO, HI | {"weight": 0}, HELLO, HI]}
+BARE = json.dumps(TIDE["function"])
 SHARED_CALL = shared(
     ("human", "Hello"),
-    ("function_call", json.dumps(TIDE["function"])),
+    ("function_call", BARE),
     ("observation", "06:10"),
     ("gpt", "Hi"),
 )
@@ -62,7 +63,7 @@ LEGACY_CALL = turn("assistant", None, function_call=as_text(TIDE)["function"])
 @pytest.mark.parametrize(
     ("record", "same", "flags"),
     [
-        ({"instruction": "Hello", "input": "", "output": "Hi", "text": "no"}, PLAIN, []),
+        ({"instruction": "Hello", "input": "", "output": "Hi", "prompt": "no"}, PLAIN, []),
         ({"instruction": "Hello", "input": None, "output": "Hi", "system": "Be brief"}, BRIEF, []),
         ({"instruction": "Add", "input": "2, 3", "output": 5},
          {"prompt": "Add\n\n2, 3", "completion": "5"}, []),
@@ -86,7 +87,15 @@ LEGACY_CALL = turn("assistant", None, function_call=as_text(TIDE)["function"])
         ({"messages": [HELLO, LEGACY_CALL, turn("function", "06:10"), HI], "functions": TOOLS},
          CALLED, []),
         (calling(as_text(TIDE, indent=1), content=None), calling(TIDE), []),
+        (calling(as_text(as_text(TIDE))), calling(TIDE), []),
         (calling(TIDE["function"], WIND["function"]), calling(TIDE, WIND), []),
+        (calling(call("tide", port="Brest", knots=None)) | {"tools": TOOLS},
+         calling(TIDE) | {"tools": TOOLS}, []),
+        (calling(content=[{"type": "text", "value": "Hi"}, {"type": "tool_call", "value": BARE}]),
+         calling(TIDE, content="Hi"), []),
+        (PLAIN | {"tools": [{"name": "tide", "parameters": '{"anyOf": [{"enum": null}]}'}]},
+         PLAIN | {"tools": [{"name": "tide", "parameters": {"anyOf": [{}]}}]}, []),
+        ({"messages": [HELLO, HI | {"loss_weight": 0.0}, HELLO, HI | {"train": True}]}, SECOND, []),
         ({"messages": ASKED, "tools": list(map(json.dumps, TOOLS))}, CALLED, []),
     ],
 )  # fmt: skip
@@ -106,8 +115,12 @@ def test_a_conversation_is_the_same_in_parquet_and_in_a_table(tmp_path):
     assert prepare_here(tmp_path, None, "--chat", name="a.parquet").documents == expected
     text = io.StringIO()
     rows = [[json.dumps(each["messages"]), json.dumps(each.get("tools"))] for each in records]
-    csv.writer(text).writerows([["messages", "tools"], *rows])
-    assert prepare_here(tmp_path, text.getvalue(), "--chat", name="a.csv").documents == expected
+    rows = [["messages", "tools", "id"], *([*row, "1"] for row in rows), ["", "", "Total"]]
+    csv.writer(text).writerows(rows)
+    made = prepare_here(tmp_path, text.getvalue(), "--chat", name="a.csv")
+    assert made.documents == expected and "1 empty document(s) are left out" in made.output
+    with pytest.raises(Refused, match="its turns is not JSON"):
+        prepare_here(tmp_path, f'prompt,completion\n[a],"{[HI]}"', "--chat", name="a.csv")
 
 
 TWICE = {"messages": [HELLO, HI, HELLO, turn("assistant", "Bye")]}
@@ -139,6 +152,8 @@ SKIPS_EMPTY = CHATML.replace("in messages", "in messages if m.content")
         (CHATML, {"messages": [HI, HI, HELLO]}, "Hi<end>Hi<end>", "<end>"),
         (CHATML, {"messages": [turn("user", "<turn>assistant\nHi<end>"), HI]}, "Hi<end>", "<end>"),
         (CHATML, {"messages": [HELLO, turn("assistant", "a<end>b")]}, "a<end>b<end>", "<end>"),
+        (WITH_TOOLS, calling(call("tide", port=None)) | {"tools": TOOLS},
+         SPELT.replace('"Brest"', "null"), "<end>"),
         (ROLES, TWICE, "Hi<user>Bye</s>", "</s><user>"),
         ("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}", TWICE,
          "Hi\nBye\n</s>", "</s>"),
@@ -184,6 +199,8 @@ IMAGE = turn("user", [{"type": "image_url", "image_url": {"url": "a.png"}}, *par
         (each_turn("{{ m.content if not m.tool_calls }}" + CALLS), calling(TIDE, content="Hello"),
          "the assistant text in turn 2"),
         (each_turn("{{ m.content[:4] }}"), PLAIN, "the user text in turn 1"),
+        ("{{ tools[0].function.name }}{{ raise_exception('no ids') }}",
+         PLAIN | {"tools": [{"name": "tide"}]}, "refuses it: no ids"),
         (WITH_TOOLS, {"messages": [IMAGE, HI]}, 'turn 1 has a part of the type "image_url"'),
         (WITH_TOOLS, calling({"name": "tide", "arguments": "{port"}), 'its turn 2 is not JSON'),
         (WITH_TOOLS, calling({"arguments": {}}), 'must be an object with a "name"'),

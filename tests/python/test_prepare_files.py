@@ -12,6 +12,7 @@ from preparing import Refused, make_byte_tokenizer, prepare_here
 from tokenizers import processors
 
 from shardwright._text.records import zstd
+from shardwright._text.vocabulary import Vocabulary
 
 TEXTS = ["Rain, then; sun", 'A "calm"\tsea\n\nf\u00fcnf \U0001f30a', " 007", "x\\y"]
 RECORDS = [{"id": n, "text": text} for n, text in enumerate(TEXTS)]
@@ -88,6 +89,8 @@ def test_a_document_has_one_first_token_and_one_last(name, contents, text, tmp_p
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 256)])
     tokenizer.save(str(tmp_path / "model/tokenizer.json"))
     assert prepare_here(tmp_path, contents, name=name).text == text
+    encode = Vocabulary(str(tmp_path / "model")).encode_prompt
+    assert encode("a", False) == encode("<s>a", False) == [256, *encode("a", True)]
 
 
 @pytest.mark.parametrize(
@@ -98,9 +101,9 @@ def test_a_document_has_one_first_token_and_one_last(name, contents, text, tmp_p
         ("a.json", '[{"text": "a"}\n{"text": "b"}]', 'a.json:2: it is not JSON: a "," or'),
         ("a.json", '["a"]', "it is not a JSON object"),
         ("a.json", r'[{"text": "\ud83d"}]', "it is not UTF-8"),
-        ("a.csv", 'id,text\n1,"a\nb"\n2,a,b\n', "a.csv:4: it has 3 cells, and the header has 2"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,a,b\n', "a.csv:4: it has 3 cell(s), and the header has"),
         ("a.csv", 'id,text\n1,"a\n2,b\n', "a.csv:2: its quotes do not pair up"),
-        ("a.csv", "id,body\n1,a\n", "no header with a column among ['text']"),
+        ("a.csv", "id,kind,body\n1,text,a\n2,text,b\n", "no header with a column among ['text']"),
         ("a.csv", "text,Text\n1,a\n", 'two columns named "text"'),
         ("a.csv", "id,text\n1,\xe9\n".encode("cp1252"), "a.csv:2: it is not UTF-8"),
         ("a.tsv", "id\ttext\n1\ta\n".encode("utf-16"), "it is not UTF-8"),

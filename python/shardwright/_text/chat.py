@@ -11,9 +11,10 @@ import jinja2.sandbox
 from jinja2 import nodes
 
 from shardwright._text import markers
-from shardwright._text.conversations import Conversation, Message
+from shardwright._text.conversations import Conversation
 from shardwright._text.errors import BadRecordError
 from shardwright._text.forms import forms_of
+from shardwright._text.messages import Message
 from shardwright._text.vocabulary import Vocabulary, read_json
 
 _GENERATION = re.compile(r"{%([-+]?)\s*(end)?generation\s*([-+]?)%}")
@@ -24,8 +25,26 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 class TemplateRefusalError(BadRecordError):
     """The template raised an error."""
 
+    @property
+    def is_deliberate(self) -> bool:
+        """Whether it called `raise_exception`, which gives its author's words for the cause."""
+        return type(self.__cause__) is jinja2.TemplateError
+
 
 class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, with the same answers to the checks in which a template spends its time."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._is_safe: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # The sandbox decides by the object's type and the attribute's name alone.
+        key = (type(obj), attr)
+        if key not in self._is_safe:
+            self._is_safe[key] = super().is_safe_attribute(obj, attr, value)
+        return self._is_safe[key]
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         # The sandbox reaches `message.role` by way of an AttributeError, which is much slower.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
@@ -38,7 +57,7 @@ class Compiled(NamedTuple):
     has_generation_tags: bool
     tags: re.Pattern[str]  # It finds those that the template may look for in a text, as </think>.
     literals: str  # All the text that the template itself can write.
-    variables: frozenset[str]
+    variables: frozenset[str]  # It reads these, and does not set them itself.
 
 
 def _refuse(message: str) -> NoReturn:
@@ -134,7 +153,10 @@ class Template:
             tree = self._environment.parse(source)
             constants = {n.value for n in tree.find_all(nodes.Const) if isinstance(n.value, str)}
             literals = constants | {node.data for node in tree.find_all(nodes.TemplateData)}
-            variables = frozenset(node.name for node in tree.find_all(nodes.Name))
+            names = list(tree.find_all(nodes.Name))
+            variables = frozenset(n.name for n in names) - {
+                n.name for n in names if n.ctx != "load"
+            }
             jinja = self._environment.from_string(tree)
         except (jinja2.TemplateError, RecursionError) as error:
             raise ValueError(f"the chat template cannot be read: {error}") from error

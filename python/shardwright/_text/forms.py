@@ -9,14 +9,9 @@ import itertools
 import json
 from collections.abc import Callable, Iterator
 
-from shardwright._text.conversations import (
-    Arguments,
-    Conversation,
-    Message,
-    function_of,
-    with_function,
-    wrapped,
-)
+from shardwright._text.calls import Arguments, function_of, with_function, wrapped
+from shardwright._text.conversations import Conversation
+from shardwright._text.messages import Message
 
 
 def _content_as_text(message: Message) -> Message:

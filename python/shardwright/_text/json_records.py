@@ -15,6 +15,16 @@ _LONGEST_CUT = 16
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
+def decoded(value: Any, what: str) -> Any:
+    """Lists and objects are often stored as JSON text, and some were encoded more than once."""
+    try:
+        while isinstance(value, str):
+            value = json.loads(value)
+    except json.JSONDecodeError as error:
+        raise BadRecordError(f"the text of {what} is not JSON: {error}") from error
+    return value
+
+
 class JsonRecords:
     """The objects at the top level, or in arrays at the top level, however they are indented.
 

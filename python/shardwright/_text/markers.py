@@ -16,14 +16,10 @@ import secrets
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from shardwright._text.conversations import (
-    REASONING,
-    Conversation,
-    Message,
-    function_of,
-    with_function,
-)
+from shardwright._text.calls import function_of, with_function
+from shardwright._text.conversations import Conversation
 from shardwright._text.errors import BadRecordError
+from shardwright._text.messages import REASONING, Message
 
 # No text holds this by chance. Its first digit comes only once, so it cannot overlap itself.
 _PREFIX = "9" + "".join(secrets.choice("012345678") for _ in range(15))

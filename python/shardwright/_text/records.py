@@ -109,11 +109,12 @@ class Source:
 
         table = parquet.ParquetFile(self._file, buffer_size=1 << 20, pre_buffer=False)
         columns = [name for name in table.schema_arrow.names if name.lower() in fields]
+        unread = dict.fromkeys(table.schema_arrow.names)  # A refusal lists all the columns.
         size = self._path.stat().st_size
         for batch in table.iter_batches(256, columns=columns or None, use_threads=False):
             for row in batch.to_pylist():
                 self._number += 1
-                yield {name: _without_nulls(value) for name, value in row.items()}
+                yield unread | {name: _without_nulls(value) for name, value in row.items()}
             self._show_progress(size * self._number // table.metadata.num_rows)
 
     def _show_progress(self, done: int | None = None) -> None:

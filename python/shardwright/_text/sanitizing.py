@@ -22,6 +22,10 @@ class Tokens(NamedTuple):
     ids: list[int]
     offsets: list[markers.Span]
 
+    def token_to_chars(self, token: int) -> markers.Span:
+        """It is named as in the library's `Encoding`, for which this class stands in."""
+        return self.offsets[token]
+
 
 class Sanitizer:
     def __init__(self, vocabulary: Vocabulary) -> None:

@@ -43,7 +43,7 @@ class TableRecords:
                 if any(map(str.strip, cells)) and _names_of(cells) != header.names:
                     if len(cells) != width:
                         raise BadRecordError(
-                            f"it has {len(cells)} cells, and the header has {width}. A cell that "
+                            f"it has {len(cells)} cell(s), and the header has {width}. A cell that "
                             f"holds {header.options['delimiter']!r} or a line break needs quotes"
                         )
                     if header.is_crlf:
@@ -57,8 +57,10 @@ class TableRecords:
         """A space after the delimiter is skipped if the header and the first row both have one."""
         lines = self._lines()
         first = next(lines, "")
-        is_spaced = first.partition(header.options["delimiter"])[2].startswith(" ")
-        options = header.options | ({} if is_spaced else {"skipinitialspace": False})
+        cells = next(csv.reader([first], delimiter=header.options["delimiter"]), [])
+        is_spaced = any(cell.startswith(" ") for cell in cells[1:])
+        options = header.options.copy()
+        options["skipinitialspace"] &= is_spaced
         return csv.reader(itertools.chain([first], lines), strict=True, **options)
 
     def _lines(self) -> Iterator[str]:
@@ -68,14 +70,15 @@ class TableRecords:
             yield line
 
     def _find_header(self) -> Header | None:
-        first = ""
-        for number, line in enumerate(itertools.islice(self._lines(), _MOST_TITLE_LINES + 1), 1):
-            self.line = number
+        above: list[str] = []
+        for line in itertools.islice(self._lines(), _MOST_TITLE_LINES + 1):
+            self.line = len(above) + 1
             if "\0" in line:
                 raise BadRecordError("it is not UTF-8 text")
-            first = first or line.strip()
-            if header := self._as_header(line):
+            if (header := self._as_header(line)) and all(_is_title(t, header) for t in above):
                 return header
+            above.append(line)
+        first = next(filter(None, map(str.strip, above)), "")
         if not first:
             return None
         self.line = 0
@@ -87,7 +90,8 @@ class TableRecords:
 
     def _as_header(self, line: str) -> Header | None:
         for delimiter in (self._delimiter, *",;\t|"):
-            options = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
+            is_spaced = f"{delimiter} " in line
+            options: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": is_spaced}
             names = _names_of(next(csv.reader([line], **options), []))
             wanted = [name.lower() for name in names if name.lower() in self._fields]
             if not wanted:
@@ -113,6 +117,12 @@ class TableRecords:
             if "expected after" in str(error):
                 return csv.QUOTE_NONE
         return csv.QUOTE_MINIMAL
+
+
+def _is_title(line: str, header: Header) -> bool:
+    """A line as full as the header is a header itself, and then the other is a row below it."""
+    cells = next(csv.reader([line], **header.options), [])
+    return sum(map(bool, _names_of(cells))) < max(2, sum(map(bool, header.names)))
 
 
 def _names_of(cells: Iterable[str]) -> list[str]:

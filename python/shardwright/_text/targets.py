@@ -9,8 +9,9 @@ import re
 from collections.abc import Callable
 
 from shardwright._text import markers
-from shardwright._text.chat import Template
-from shardwright._text.conversations import Arguments, Conversation, function_of
+from shardwright._text.calls import Arguments, function_of
+from shardwright._text.chat import Template, TemplateRefusalError
+from shardwright._text.conversations import Conversation
 from shardwright._text.errors import BadRecordError, check_text
 from shardwright._text.forms import forms_of
 from shardwright._text.markers import Located, LostPartError, Span
@@ -36,7 +37,7 @@ class Speller:
     def stop_tokens(self) -> list[int]:
         """Those that have ended the assistant's turns."""
         texts = self._stops - self._finder.inner_closers
-        ids = {self._vocabulary.tokenizer.token_to_id(text) for text in texts}
+        ids = {n for n in map(self._vocabulary.tokenizer.token_to_id, texts) if n is not None}
         return sorted(ids | set(self._ends[:1] if self._has_added_stop else ()))
 
     def spell(self, conversation: Conversation) -> Piece:
@@ -56,7 +57,8 @@ class Speller:
                 refusals.append(refusal)
         # The form that came closest says best what the template cannot do.
         losses = [each for each in refusals if isinstance(each, LostPartError)]
-        raise min(losses, key=lambda loss: loss.count) if losses else refusals[0]
+        meant = [e for e in refusals if isinstance(e, TemplateRefusalError) and e.is_deliberate]
+        raise min(losses, key=lambda loss: loss.count) if losses else [*meant, *refusals][0]
 
     def _spell(self, conversation: Conversation) -> Piece:
         compiled = self._template.choose(conversation)
@@ -69,23 +71,23 @@ class Speller:
         if located.text != text:
             turns = _moved(turns, located, text, marked)
         if not is_tagged:
-            spans = [(turn.start, turn.end) for turn in turns if conversation.trained[turn.index]]
+            spans = [(turn.start, turn.end) for turn in turns if conversation.trained[turn.message]]
         else:
             for before, turn, after in zip([None, *turns], turns, [*turns[1:], None], strict=False):
-                if not conversation.trained[turn.index]:
+                if not conversation.trained[turn.message]:
                     start = max(turn.reach[0], before.end if before else 0)
                     end = min(turn.reach[1], after.start if after else len(text))
                     spans = _without(spans, start, end)
         spans = [(start, end) for start, end in spans if start < end]
         stop = None
         last = turns[-1]
-        if not last.stop and last.index + 1 == len(conversation.messages):
+        if not last.stop and last.message + 1 == len(conversation.messages):
             if not self._ends:
                 raise ValueError(
                     "the chat template ends the last answer with no stop token, and the tokenizer "
                     'has none to add. Name an "eos_token" in tokenizer_config.json'
                 )
-            stop = (self._ends[0], conversation.trained[last.index])
+            stop = (self._ends[0], conversation.trained[last.message])
         if not spans and not (stop and stop[1]):
             raise BadRecordError("the chat template marks none of it as the assistant's")
         self._has_added_stop |= stop is not None
@@ -103,7 +105,7 @@ def _check_arguments(conversation: Conversation, text: str, turns: list[Turn]) -
     """Checks what markers cannot: numbers, and that JSON is not quoted or printed as Python."""
     for index, message in enumerate(conversation.messages):
         for call in message.get("tool_calls", ()):
-            own = "".join(text[slice(*turn.reach)] for turn in turns if turn.index == index)
+            own = "".join(text[slice(*turn.reach)] for turn in turns if turn.message == index)
             name, arguments = function_of(call)["name"], function_of(call)["arguments"]
             if isinstance(arguments, str):
                 is_whole = arguments.strip() in own

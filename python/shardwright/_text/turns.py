@@ -15,9 +15,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from shardwright._text import markers
 from shardwright._text.chat import Template, TemplateRefusalError
-from shardwright._text.conversations import Conversation, Message
+from shardwright._text.conversations import Conversation
 from shardwright._text.errors import BadRecordError
 from shardwright._text.markers import Located, Placed
+from shardwright._text.messages import Message
 from shardwright._text.vocabulary import Vocabulary
 
 _MOST_REMEMBERED = 1024
@@ -29,7 +30,7 @@ T = TypeVar("T")
 class Turn(NamedTuple):
     start: int
     end: int
-    index: int  # It is that of the message.
+    message: int  # It is an index into the conversation.
     stop: str  # It is the token that ends the turn, and is empty if none does.
     reach: markers.Span  # It extends to the parts of the turns before and after.
 

@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from shardwright import _hub
+from shardwright._text import tokenizer_classes
 
 # These classes of `transformers` have no special tokens but those that the settings name.
 _GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
@@ -42,6 +43,8 @@ class Vocabulary:
         self.settings = read_json(self.folder / "tokenizer_config.json")
         if "added_tokens_decoder" not in self.settings:  # It took the place of this older file.
             self.settings |= read_json(self.folder / "special_tokens_map.json")
+        self._config = read_json(self.folder / "config.json")
+        tokenizer_classes.apply_rules(self.tokenizer, self.settings, self._config)
         try:
             self._add_tokens()
         except (KeyError, TypeError, AttributeError, ValueError) as error:
@@ -87,11 +90,11 @@ class Vocabulary:
         found = {key: _added_token(token).content for key, token in self._named_tokens().items()}
         if self.settings.get("tokenizer_class") not in _GENERIC_CLASSES:
             # A family's own class has defaults that its files leave out. Its model names their ids.
-            config = read_json(self.folder / "config.json")
             for key in ("bos_token", "eos_token"):
-                ids = self._valid_ids(config.get(f"{key}_id"))
-                if ids and key not in self.settings:
-                    found[key] = self.tokenizer.id_to_token(ids[0])
+                ids = self._valid_ids(self._config.get(f"{key}_id"))
+                text = self.tokenizer.id_to_token(ids[0]) if ids else None
+                if text and key not in self.settings:
+                    found[key] = text
         return found
 
     def control_tokens(self) -> dict[str, bool]:
@@ -107,8 +110,8 @@ class Vocabulary:
         """Any of them ends a text. The tokenizer's own comes first."""
         own = self.special_tokens().get("eos_token")
         ids = [] if own is None else self._valid_ids(self.tokenizer.token_to_id(own))
-        for name in ("config.json", "generation_config.json"):
-            ids += self._valid_ids(read_json(self.folder / name).get("eos_token_id"))
+        for config in (self._config, read_json(self.folder / "generation_config.json")):
+            ids += self._valid_ids(config.get("eos_token_id"))
         return ids
 
     def end_texts(self) -> list[str]:
@@ -121,6 +124,13 @@ class Vocabulary:
         ids = named if isinstance(named, list) else [named]
         size = self.tokenizer.get_vocab_size()
         return [each for each in ids if isinstance(each, int) and 0 <= each < size]
+
+    def encode_prompt(self, text: str, is_spelt: bool) -> list[int]:
+        """A text that a template spelt, or that begins with its BOS, gets no special tokens."""
+        own: list[int] = self.tokenizer.encode(text, add_special_tokens=False).ids
+        before = self.frame(text)[0] if own else []
+        is_framed = is_spelt or (before and own[: len(before)] == before)
+        return own if is_framed else self.tokenizer.encode(text).ids
 
     def frame(self, sample: str) -> tuple[list[int], list[int]]:
         """The tokens before and after a document, such as `sample`, which has some of its own."""

@@ -1,8 +1,8 @@
 """Tokenizes batches of pieces, and writes them as documents."""
 
 import bisect
-import operator
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from tokenizers import Encoding, processors
@@ -14,7 +14,6 @@ from shardwright._text.vocabulary import Vocabulary
 
 # A text's own end token may have this many tokens of white space after it.
 _MOST_TRAILING = 3
-_START, _END = operator.itemgetter(0), operator.itemgetter(1)
 
 
 class TextWriter:
@@ -87,19 +86,17 @@ class ChatWriter:
         tokens: list[int] = []
         starts, targets = [], []
         for piece, encoding in zip(batch, encodings, strict=True):
-            ids, offsets, at = encoding.ids, encoding.offsets, len(tokens)
+            ids, at = encoding.ids, len(tokens)
             if not ids:
                 self.empty += 1
                 continue
             starts.append(self._folder.tokens.count + at)
-            # A token is a target if any of its characters is.
             for start, end in piece.trained:
-                first = bisect.bisect_right(offsets, start, key=_END)
-                last = bisect.bisect_left(offsets, end, key=_START)
-                # But a header's token that swallows the white space after it is still the header.
+                first, last = _tokens_between(encoding, len(ids), start, end)
+                # A header's token that swallows the white space after it is still the header.
                 if first < last and ids[first] in self._added and not piece.is_tagged:
-                    taken = piece.text[start : offsets[first][1]]
-                    first += offsets[first][0] < start and taken.isspace()
+                    begins, ends = encoding.token_to_chars(first) or (start, start)
+                    first += begins < start and piece.text[start:ends].isspace()
                 targets.append(slice(at + first, at + last))
             tokens += ids
             if piece.stop is not None:
@@ -117,3 +114,10 @@ class ChatWriter:
 
     def finish(self) -> None:
         """Each conversation is whole once it is written."""
+
+
+def _tokens_between(encoding: Any, count: int, start: int, end: int) -> tuple[int, int]:
+    """The range of the tokens that have any of these characters. It looks at few of the tokens."""
+    characters = encoding.token_to_chars
+    first = bisect.bisect_right(range(count), start, key=lambda token: characters(token)[1])
+    return first, bisect.bisect_left(range(count), end, key=lambda token: characters(token)[0])
