@@ -240,6 +240,10 @@ Array Job::parameter(const std::string& name) {
   return state().call([&](Session& session) { return session.parameter(name); });
 }
 
+std::string Job::provenance() {
+  return state().call([](Session& session) { return session.provenance(); });
+}
+
 void Job::set_parameters(const Arrays& values) {
   state().call([&](Session& session) { session.set_parameters(values); });
 }

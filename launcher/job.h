@@ -104,6 +104,10 @@ class Job {
   Array parameter(const std::string& name);
   // Overwrites those that are named.
   void set_parameters(const Arrays& values);
+  // What exporting the parameters needs, as JSON text: where the model came from, and the
+  // tokenizer, chat templates and stop tokens that it has trained with. Empty if it cannot be
+  // exported.
+  std::string provenance();
 
   // A checkpoint folder: parameters, buffers, the optimizer's state and the step. It atomically
   // replaces a checkpoint that is there; a folder that holds other things is a ValueError.

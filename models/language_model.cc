@@ -52,6 +52,10 @@ void check(const Config& c) {
     throw ValueError(fmt::format("the model has {} positions, so a sequence cannot have {} tokens",
                                  c.positions, c.seq));
   }
+  if (c.pad_token && (*c.pad_token < 0 || *c.pad_token >= c.vocab)) {
+    throw ValueError(
+        fmt::format("the pad token {} is outside the vocabulary of {}", *c.pad_token, c.vocab));
+  }
   if (c.head_size < 0 || (c.head_size > 0 && c.family == Family::kGpt2))
     throw ValueError("head_size is a Llama's, and is not negative");
   if (!(c.rope_factor > 0) ||
@@ -78,7 +82,10 @@ class Builder {
     if (c_.packed) positions_ = graph_.input("positions", tokens.shape(), DType::kInt32);
     const Layers top(graph_);
     const Tensor table = top.parameter("embed.weight", {c_.vocab, c_.width}, init::normal(kStddev));
-    Tensor x = named("embed", ops::embedding(tokens, table));
+    Attrs lookup = {{"axis", int64_t{0}}};
+    if (c_.pad_token) lookup["padding_idx"] = *c_.pad_token;
+    Tensor x = named("embed",
+                     shardwright::internal::PrimitiveAccess::make("Gather", lookup)(table, tokens));
     if (gpt2_) {
       Tensor rows = top.parameter("positions.weight", {std::max(c_.seq, c_.positions), c_.width},
                                   init::normal(kStddev));

@@ -1,6 +1,7 @@
 // Decoder-only language models, written with the public API.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -54,6 +55,12 @@ struct Config {
   double embedding_dropout = 0;
   double attention_dropout = 0;
   double residual_dropout = 0;
+  // Look-ups of this token give its row of the embeddings no gradient, as with PyTorch's
+  // `padding_idx`. A tied head still does.
+  std::optional<int64_t> pad_token = std::nullopt;
+  // Whether the vocabulary has tokens that the weights were never trained on. LoRA then always
+  // adapts the embeddings and the head, which could otherwise not learn them.
+  bool has_added_tokens = false;
 };
 
 // Its inputs are "tokens" and "targets", int32 [batch, seq]. A target of -100 is ignored. A packed

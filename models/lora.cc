@@ -7,7 +7,6 @@
 #include <cmath>
 #include <map>
 #include <nlohmann/json.hpp>
-#include <set>
 
 #include "core/marks.h"
 #include "core/op.h"
@@ -24,6 +23,7 @@ using internal::Node;
 using internal::TensorAccess;
 
 constexpr int64_t kMaxRank = 4096;
+constexpr std::string_view kAllLinear = "all-linear";
 
 std::string stem_of(const std::string& name) {
   constexpr std::string_view kEnd = ".weight";
@@ -37,60 +37,86 @@ bool matches(const std::string& pattern, const std::string& name) {
   });
 }
 
-// Whether a product reads its weight as [outputs, inputs]; none for any other use of `weight`.
-std::optional<bool> is_transposed(const Node& node, int weight) {
-  if (node.inputs.size() < 2 || node.inputs[1] != weight || node.inputs[0] == weight)
-    return std::nullopt;
-  if (node.op->name == "Dense") return true;
+enum class Use : uint8_t {
+  kProduct,            // x W
+  kTransposedProduct,  // x W', of a weight stored as [outputs, inputs]
+  kLookup,             // W[ids]
+  kOther,
+};
+
+Use use_of(const Node& node, int weight) {
+  if (node.inputs.size() < 2 || node.inputs[0] == node.inputs[1]) return Use::kOther;
+  if (node.op->name == "Gather" && node.inputs[0] == weight)
+    return internal::attr<int64_t>(node.attrs, "axis") == 0 ? Use::kLookup : Use::kOther;
+  if (node.inputs[1] != weight) return Use::kOther;
+  if (node.op->name == "Dense") return Use::kTransposedProduct;
   if (node.op->name != "MatMul" || internal::attr<bool>(node.attrs, "transpose_a"))
-    return std::nullopt;
-  return internal::attr<bool>(node.attrs, "transpose_b");
+    return Use::kOther;
+  return internal::attr<bool>(node.attrs, "transpose_b") ? Use::kTransposedProduct : Use::kProduct;
 }
 
-// The names of the weights that can have an adapter.
-std::vector<std::string> candidates_in(const Ir& graph) {
+// What can have an adapter: the nodes that use one weight in one way.
+struct Site {
+  std::string name;  // The weight's, or for the product with a tied table, that node's.
+  Use use;
+  std::vector<int> nodes;
+  bool is_linear;  // Whether "all-linear" names it.
+};
+
+std::vector<Site> sites_in(const Ir& graph) {
   const std::vector<std::vector<int>> uses = readers(graph);
-  std::vector<std::string> names;
+  std::vector<Site> sites;
   for (const Node& node : graph.nodes) {
     const int weight = node.outputs[0];
     if (node.op->name != "Parameter" || !internal::attr<bool>(node.attrs, "trainable") ||
-        graph.type(weight).shape.size() != 2 || uses[weight].empty())
+        graph.type(weight).shape.size() != 2)
       continue;
-    const std::optional<bool> way = is_transposed(graph.nodes[uses[weight][0]], weight);
-    const auto is_alike = [&](int n) { return is_transposed(graph.nodes[n], weight) == way; };
-    if (way && std::ranges::all_of(uses[weight], is_alike)) names.push_back(node.origin.name);
+    std::map<Use, std::vector<int>> ways;
+    for (const int n : uses[weight]) ways[use_of(graph.nodes[n], weight)].push_back(n);
+    if (ways.contains(Use::kOther) ||
+        (ways.contains(Use::kProduct) && ways.contains(Use::kTransposedProduct)))
+      continue;
+    const bool is_table = ways.contains(Use::kLookup);
+    for (const auto& [use, nodes] : ways) {
+      const bool is_tied = is_table && use != Use::kLookup;
+      sites.push_back({is_tied ? name_of(graph.nodes[nodes[0]]) + ".weight" : node.origin.name, use,
+                       nodes, !is_table});
+    }
   }
-  return names;
+  return sites;
 }
 
 // `other_name` gives a second name by which a target may know a weight.
-std::set<std::string> choose(const std::vector<std::string>& candidates,
-                             const std::vector<std::string>& targets,
-                             const std::function<std::string(const std::string&)>& other_name) {
-  if (candidates.empty())
-    throw ValueError(
-        "LoRA needs a trainable matrix that is used only as the right side of products");
-  std::set<std::string> chosen;
-  if (targets.empty()) chosen.insert(candidates.begin(), candidates.end());
+std::vector<Site> choose(std::vector<Site> sites, std::vector<std::string> targets,
+                         const std::function<std::string(const std::string&)>& other_name) {
+  if (targets.empty()) targets.emplace_back(kAllLinear);
+  const auto names = [&](const std::string& target, const Site& site) {
+    if (target == kAllLinear) return site.is_linear;
+    return matches(target, site.name) || matches(target, other_name(site.name));
+  };
   for (const std::string& target : targets) {
-    bool found = false;
-    for (const std::string& name : candidates) {
-      if (!matches(target, name) && !matches(target, other_name(name))) continue;
-      chosen.insert(name);
-      found = true;
-    }
-    if (found) continue;
+    if (std::ranges::any_of(sites, [&](const Site& site) { return names(target, site); })) continue;
+    if (sites.empty() || target == kAllLinear)
+      throw ValueError(
+          "LoRA needs a trainable matrix that is used only as the right side of products");
+    const auto linear = std::ranges::find_if(sites, &Site::is_linear);
     throw ValueError(fmt::format(
         "the LoRA target \"{:.80}\" matches no weight that can have an adapter, such as \"{}\"",
-        target, stem_of(candidates[0])));
+        target, stem_of(other_name((linear == sites.end() ? sites[0] : *linear).name))));
   }
-  return chosen;
+  std::erase_if(sites, [&](const Site& site) {
+    return std::ranges::none_of(targets, [&](const auto& target) { return names(target, site); });
+  });
+  return sites;
 }
 
 class Adapter {
  public:
-  Adapter(const std::shared_ptr<Ir>& graph, const Lora& lora, std::set<std::string> chosen)
-      : from_(*graph), lora_(lora), chosen_(std::move(chosen)), map_(from_.values.size()) {
+  Adapter(const std::shared_ptr<Ir>& graph, const Lora& lora, const std::vector<Site>& chosen)
+      : from_(*graph), lora_(lora), map_(from_.values.size()) {
+    for (const Site& site : chosen) {
+      for (const int node : site.nodes) chosen_.emplace(node, site);
+    }
     if (lora.rank < 1 || lora.rank > kMaxRank)
       throw ValueError(fmt::format("LoRA's rank is from 1 to {}, not {}", kMaxRank, lora.rank));
     if (!std::isfinite(lora.alpha) || lora.alpha < 0 || !(lora.dropout >= 0 && lora.dropout < 1))
@@ -105,7 +131,12 @@ class Adapter {
     to_->files = from_.files;
     to_->layers = from_.layers;
     to_->provenance = provenance();
-    for (const Node& node : resolved.nodes) add(node);
+    for (int n = 0; n < std::ssize(resolved.nodes); ++n) {
+      const Node& node = resolved.nodes[n];
+      copy(node);
+      if (const auto site = chosen_.find(n); site != chosen_.end())
+        map_[node.outputs[0]] = TensorAccess::value(adapted(node, site->second));
+    }
     for (int value : from_.saved_outputs) to_->saved_outputs.push_back(map_[value]);
     to_->layer = -1;
     std::vector<int> values = internal::values_of(tensors);
@@ -121,7 +152,7 @@ class Adapter {
     return record.dump();
   }
 
-  void add(const Node& old) {
+  void copy(const Node& old) {
     Node node = old;
     for (int& input : node.inputs) input = map_[input];
     if (node.stand_in >= 0) node.stand_in = map_[node.stand_in.value_or(0)];
@@ -129,51 +160,59 @@ class Adapter {
     to_->layer = old.layer;
     const std::vector<int> outputs = to_->append(std::move(node), from_.types(old.outputs));
     for (size_t k = 0; k < outputs.size(); ++k) map_[old.outputs[k]] = outputs[k];
-    if (old.inputs.size() < 2) return;
-    const Node& weight = from_.producer(old.inputs[1]);
-    if (is_variable(weight) && chosen_.contains(weight.origin.name))
-      map_[old.outputs[0]] = TensorAccess::value(adapted(old, weight));
   }
 
-  Tensor adapted(const Node& product, const Node& weight) {
+  // As in `peft`, one of the two starts at zero, and the other as a layer of its kind would.
+  std::pair<Tensor, Tensor> make_factors(const Node& user, const Site& site) const {
     const Graph graph = internal::GraphAccess::make(to_);
-    const internal::TensorType& type = from_.type(weight.outputs[0]);
-    const bool transposed = is_transposed(product, weight.outputs[0]).value_or(false);
+    const bool looks_up = site.use == Use::kLookup;
+    const internal::TensorType& type = from_.type(user.inputs[looks_up ? 0 : 1]);
+    const bool transposed = site.use == Use::kTransposedProduct;
     const int64_t inputs = type.shape[transposed ? 1 : 0];
+    const int64_t outputs = type.shape[transposed ? 0 : 1];
     const double bound = 1 / std::sqrt(static_cast<double>(inputs));
-    auto& [a, b] = factors_[weight.origin.name];
-    if (!a) {
-      const std::string stem = stem_of(weight.origin.name);
-      a = graph.parameter(stem + ".lora_a", {inputs, lora_.rank}, type.dtype,
-                          init::uniform(-bound, bound));
-      b = graph.parameter(stem + ".lora_b", {lora_.rank, type.shape[transposed ? 0 : 1]},
-                          type.dtype, init::zeros());
-    }
+    const std::string stem = stem_of(site.name);
+    return {graph.parameter(stem + ".lora_a", {inputs, lora_.rank}, type.dtype,
+                            looks_up ? init::zeros() : init::uniform(-bound, bound)),
+            graph.parameter(stem + ".lora_b", {lora_.rank, outputs}, type.dtype,
+                            looks_up ? init::normal(1) : init::zeros())};
+  }
+
+  Tensor adapted(const Node& user, const Site& site) {
+    if (!factors_.contains(site.name)) factors_[site.name] = make_factors(user, site);
+    const auto& [a, b] = factors_.at(site.name);
     const auto part = [&](const char* name, const Tensor& y) {
-      place_beside(product, name, to_->nodes.back());
+      place_beside(user, name, to_->nodes.back());
       return y;
     };
-    Tensor x = TensorAccess::make(to_, map_[product.inputs[0]]);
-    if (lora_.dropout > 0) x = part("dropout", ops::dropout(x, lora_.dropout));
-    x = part("a", ops::matmul(x, a));
+    const auto input = [&](int number) {
+      return TensorAccess::make(to_, map_[user.inputs[number]]);
+    };
+    Tensor x;
+    if (site.use == Use::kLookup) {
+      x = part("a", internal::PrimitiveAccess::make("Gather", user.attrs)(a, input(1)));
+    } else {
+      x = lora_.dropout > 0 ? part("dropout", ops::dropout(input(0), lora_.dropout)) : input(0);
+      x = part("a", ops::matmul(x, a));
+    }
     x = part("scale", x * (lora_.alpha / static_cast<double>(lora_.rank)));
     x = part("b", ops::matmul(x, b));
-    return part("sum", TensorAccess::make(to_, map_[product.outputs[0]]) + x);
+    return part("sum", TensorAccess::make(to_, map_[user.outputs[0]]) + x);
   }
 
   // Its key must be no copied node's, and those were numbered by their old places.
-  void place_beside(const Node& product, const char* name, Node& node) const {
-    node.origin.name = fmt::format("{}_lora_{}", name_of(product), name);
-    node.origin.location = product.origin.location;
-    node.origin.key = internal::random_key(product.origin.key, name);
-    if (!product.marks) return;
+  void place_beside(const Node& user, const char* name, Node& node) const {
+    node.origin.name = fmt::format("{}_lora_{}", name_of(user), name);
+    node.origin.location = user.origin.location;
+    node.origin.key = internal::random_key(user.origin.key, name);
+    if (!user.marks) return;
     node.marks = std::make_shared<Marks>(
-        Marks{.stage = product.marks->stage, .recompute = product.marks->recompute});
+        Marks{.stage = user.marks->stage, .recompute = user.marks->recompute});
   }
 
   const Ir& from_;
   Lora lora_;
-  std::set<std::string> chosen_;
+  std::map<int, Site> chosen_;  // By the node that uses the weight.
   std::vector<int> map_;
   std::shared_ptr<Ir> to_ = std::make_shared<Ir>();
   std::map<std::string, std::pair<Tensor, Tensor>> factors_;
@@ -189,22 +228,28 @@ std::vector<Tensor> add_lora(const std::vector<Tensor>& tensors, const Lora& lor
       throw ValueError("the tensors belong to different graphs");
   }
   const std::shared_ptr<Ir> resolved = internal::resolve_marks(graph);
-  return Adapter(graph, lora, choose(candidates_in(*resolved), lora.targets, stem_of))
+  return Adapter(graph, lora, choose(sites_in(*resolved), lora.targets, stem_of))
       .run(*resolved, tensors);
 }
 
 models::LanguageModel add_lora(const models::LanguageModel& model, const Lora& lora) {
   const std::shared_ptr<Ir>& graph = internal::GraphAccess::ir(model.graph);
   const std::shared_ptr<Ir> resolved = internal::resolve_marks(graph);
-  std::vector<std::string> candidates = candidates_in(*resolved);
-  std::erase(candidates, "head.weight");
+  std::vector<Site> sites = sites_in(*resolved);
+  // Whether a GPT-2 looks its positions up depends on the sequence, which a new run may change.
+  std::erase_if(sites, [](const Site& site) { return site.name == "positions.weight"; });
+  for (Site& site : sites) site.is_linear &= site.name != "head.weight";
+  std::vector<std::string> targets = lora.targets;
+  if (targets.empty()) targets.emplace_back(kAllLinear);
+  if (model.config.has_added_tokens) targets.insert(targets.end(), {"embed", "head"});
   const auto their_name = [&](const std::string& name) {
-    return model.config.experts > 0 ? name
-                                    : internal::hf::key_of(model.config.family, "", name).name;
+    const models::Family family = model.config.family;
+    return model.config.experts > 0
+               ? name
+               : internal::hf::key_of(family, internal::hf::usual_prefix(family), name).name;
   };
-  const std::vector<Tensor> made =
-      Adapter(graph, lora, choose(candidates, lora.targets, their_name))
-          .run(*resolved, {model.logits, model.loss});
+  const std::vector<Tensor> made = Adapter(graph, lora, choose(sites, targets, their_name))
+                                       .run(*resolved, {model.logits, model.loss});
   return {model.config, Graph::of(made[0]), made[0], made[1]};
 }
 

@@ -9,13 +9,15 @@
 namespace shardwright {
 
 // A product x W becomes x W + dropout(x) A B * alpha / rank. For "up.weight", the new parameters
-// are "up.lora_a", [inputs, rank], and "up.lora_b", [rank, outputs], which starts at zero.
+// are "up.lora_a", [inputs, rank], and "up.lora_b", [rank, outputs], which starts at zero. A
+// look-up W[ids] becomes W[ids] + A[ids] B * alpha / rank, and there it is A that starts at zero.
+// A tied table has one adapter for its look-ups, and another that is named after its product.
 struct Lora {
   int64_t rank = 8;
   double alpha = 0;  // 0 for twice the rank.
   double dropout = 0;
-  // Shell patterns for the ends of the weights' names, such as "attn.q". By default, every
-  // trainable matrix that is used only as the right side of products.
+  // Shell patterns for the ends of the weights' names, such as "attn.q". The default, which
+  // "all-linear" also names, is every trainable matrix that is only the right side of products.
   std::vector<std::string> targets = {};
 
   double alpha_or_default() const { return alpha != 0 ? alpha : 2 * static_cast<double>(rank); }

@@ -1,8 +1,12 @@
 // The marks that degrees of parallelism stand for. The planner derives the rest from them.
+
+#include "core/marks.h"
+
 #include <fmt/format.h>
 
 #include <numeric>
 
+#include "core/primitive.h"
 #include "models/layers.h"
 #include "models/parallel.h"
 
@@ -119,8 +123,12 @@ void mark_stages(const LanguageModel& model, const Parallel& parallel) {
 }
 
 void mark_recompute(const LanguageModel& model, Recompute recompute) {
+  // A primitive that the user has marked with recompute(False) stays so.
   const auto set = [&](const char* pattern, bool mode) {
-    for (const Primitive& primitive : model.graph.primitives(pattern)) primitive.recompute(mode);
+    for (const Primitive& primitive : model.graph.primitives(pattern)) {
+      if (shardwright::internal::PrimitiveAccess::marks(primitive)->recompute.value_or(true))
+        primitive.recompute(mode);
+    }
   };
   if (recompute == Recompute::kSelective) {
     set("blocks.*.norm[12]", true);

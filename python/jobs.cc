@@ -81,7 +81,7 @@ std::string export_job(Job& job, const Plan& plan, const std::string& folder,
     if (graph.producer(value).op->name == "Parameter") names.push_back(name);
   }
   return internal::hf::export_model(
-      graph.provenance, names, [&](const std::string& name) { return job.parameter(name); }, folder,
+      job.provenance(), names, [&](const std::string& name) { return job.parameter(name); }, folder,
       {.dtype = type ? std::optional(type->dtype) : std::nullopt,
        .tokenizer = tokenizer,
        .adapter = adapter});

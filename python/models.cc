@@ -53,9 +53,12 @@ Marked preset(const std::string& name, const Request& request) {
   return marked(hf::build_preset(adjusted(models::preset(name), request), request.seed), request);
 }
 
-Marked pretrained(const std::string& path, const std::string& hub_name, const Request& request) {
+Marked pretrained(const std::string& path, const std::string& hub_name, const Request& request,
+                  const std::string& revision, const std::string& tokenizer) {
   hf::Source source = hf::open_source(path, /*only_shapes=*/false);
   source.name = hub_name;
+  source.revision = revision;
+  if (!tokenizer.empty()) hf::use_tokenizer(source, tokenizer);
   return marked(hf::build(source, adjusted(source.description.config, request), request.seed),
                 request);
 }

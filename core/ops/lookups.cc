@@ -59,10 +59,14 @@ Tensor scatter_max_gradient(const Backward& b) {
   return ops::where(wins, looked_up(b, b.dy() / ops::maximum(ties, 1)), 0);
 }
 
+// Look-ups of the row "padding_idx" give it no gradient, since a scatter skips an id of -1.
 Tensor gather_gradient(const Backward& b) {
   Attrs attrs = b.attrs;
   attrs["shape"] = b.x().shape();
-  return apply("ScatterAdd", {b.dy(), b.inputs[1]}, attrs);
+  Tensor ids = b.inputs[1];
+  if (attrs.erase("padding_idx") > 0)
+    ids = ops::where(ops::equal(ids, attr<int64_t>(b.attrs, "padding_idx")), -1, ids);
+  return apply("ScatterAdd", {b.dy(), ids}, attrs);
 }
 
 int64_t height_of(const Types& inputs, const Attrs& attrs) {

@@ -95,8 +95,10 @@ CheckedJob check_job(JobFlags flags, const RunFlags& run, const Site& site,
   if (flags.data.empty() && !PlanAccess::get(plan).inputs.empty()) {
     throw ValueError("--data is required. See shardwright train --help.");
   }
-  if (std::holds_alternative<data::Tokens>(job.data))
+  if (std::holds_alternative<data::Tokens>(job.data)) {
     check_tokenizers(*PlanAccess::get(plan).graph, all_data(flags));
+    check_templates(*PlanAccess::get(plan).graph, flags.data);
+  }
   CheckedData data = check_dataset(PlanAccess::get(plan), job.data, poll);
   if (!data.omissions.empty()) warn(data.omissions);
   if (flags.epochs > 0) {

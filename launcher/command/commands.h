@@ -22,6 +22,7 @@ namespace shardwright::internal {
 // What `train`, `plan` and `verify` are told.
 struct JobFlags {
   std::string model;              // A preset, a Hugging Face model, or a graph's file.
+  std::string revision;           // Of a model on the hub.
   std::vector<std::string> data;  // Token files, or NAME=FILE for each input of a graph.
   std::string too_long;           // These two are as in `data::Tokens`.
   std::string token_dtype;
@@ -54,8 +55,10 @@ struct JobFlags {
   std::vector<std::string> plugins;
   // The flags that the command line or --config gave, as in "--lr".
   std::set<std::string, std::less<>> given;
-  // The settings and the optimizer of the checkpoint that the run starts from, if there is one.
+  // The settings, the model's record and the optimizer of the checkpoint that the run starts from,
+  // if there is one.
   Attrs stored;
+  std::string stored_record;
   std::optional<optim::Optimizer> stored_optimizer;
   // Not flags: whether the job is only planned, and whether all its workers are on this host.
   bool only_planned = false;

@@ -72,6 +72,8 @@ void add_model_flags(CLI::App& app, JobFlags& job) {
          fmt::format("A Hugging Face name, folder or config.json, a graph's file, or a preset:\n{}",
                      fmt::join(models::preset_names(), ", ")))
       ->type_name("NAME|FILE");
+  app.add_option("--revision", job.revision, "A branch, tag or commit of a model on the hub [main]")
+      ->type_name("NAME");
   app.add_option("--data", job.data,
                  "Prepared data or token files; text for a model of 256\ntokens; or INPUT=FILE.npy "
                  "for each input of a graph")
@@ -106,8 +108,9 @@ void add_tuning_flags(CLI::App& app, JobFlags& job) {
   add_number(app, "--lora-alpha", job.lora.alpha, 1e-6, 1e6,
              "Their scale, times the rank [twice the rank]");
   add_number(app, "--lora-dropout", job.lora.dropout, 0.0, 1.0, "Of their inputs [0]");
-  app.add_option("--lora-targets", job.lora.targets,
-                 "Their layers, as in q_proj,v_proj [all but the head]")
+  app.add_option(
+         "--lora-targets", job.lora.targets,
+         "Their layers, as in q_proj,lm_head,embed_tokens\n[all-linear: all but those last two]")
       ->delimiter(',')
       ->type_name("LIST")
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
@@ -325,8 +328,10 @@ void add_export(CLI::App& app, ExportFlags& flags) {
   command.add_option("TO", flags.to, "A new folder")->type_name("")->required();
   add_choice(command, "--dtype", flags.options.dtype,
              {{"fp32", DType::kFloat32}, {"bf16", DType::kBFloat16}, {"fp16", DType::kFloat16}},
-             "[as imported]");
-  command.add_option("--tokenizer", flags.options.tokenizer, "Its folder [the model's]")
+             "[as imported, but fp32 for a tensor that this would round]");
+  command
+      .add_option("--tokenizer", flags.options.tokenizer,
+                  "Its folder [the one it was trained with]")
       ->type_name("DIR");
   add_size(command, "--shard-size", flags.options.shard_bytes, "The most in one file [5GiB]");
   command.add_flag("--adapter", flags.options.adapter,

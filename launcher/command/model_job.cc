@@ -18,6 +18,8 @@
 #include "launcher/command/python.h"
 #include "launcher/host.h"
 #include "launcher/job/settings.h"
+#include "launcher/tokenizer_check.h"
+#include "models/hf/record.h"
 #include "models/weight_decay.h"
 #include "parallel/cost/overhead.h"
 #include "parallel/planned.h"
@@ -53,17 +55,46 @@ bool is_preset(const std::string& model) {
   return std::ranges::find(presets, model) != presets.end();
 }
 
+// A run keeps the commit that it began with, wherever its branch has moved to since.
+hf::Source source_on_hub(const JobFlags& flags) {
+  const hf::ModelOrigin before = hf::origin_in(flags.stored_record);
+  const bool continues = before.name == flags.model;
+  const bool is_pinned = continues && (flags.revision.empty() || flags.revision == before.revision);
+  // Only the tokenizer can say whether the data adds tokens, and so how large the tables are.
+  const HubFiles wanted = !flags.only_planned  ? HubFiles::kAll
+                          : flags.data.empty() ? HubFiles::kConfig
+                                               : HubFiles::kTokenizer;
+  const std::filesystem::path folder =
+      is_pinned && is_there(before.folder / "config.json")
+          ? before.folder
+          : fetch_from_hub(flags.model, is_pinned ? before.commit : flags.revision, wanted);
+  if (continues && folder.filename() != before.commit) {
+    throw ValueError(
+        fmt::format("--revision \"{}\" is the commit {}, but the checkpoint's weights came from "
+                    "{}. Leave it out",
+                    flags.revision, folder.filename().string(), before.commit));
+  }
+  hf::Source source = hf::open_source(folder, flags.only_planned, flags.stored_record);
+  source.name = flags.model;
+  source.revision = is_pinned ? before.revision : flags.revision;
+  return source;
+}
+
 std::optional<hf::Source> source_of(const JobFlags& flags) {
   const std::filesystem::path path = flags.model;
   std::error_code ignored;
-  if (is_preset(flags.model)) return std::nullopt;
-  if (strcasecmp(path.extension().c_str(), ".json") == 0 ||
-      std::filesystem::is_directory(path, ignored))
-    return hf::open_source(path, flags.only_planned);
-  if (!is_hub_name(flags.model)) return std::nullopt;
-  hf::Source source =
-      hf::open_source(fetch_from_hub(flags.model, !flags.only_planned), flags.only_planned);
-  source.name = flags.model;
+  const bool is_local = strcasecmp(path.extension().c_str(), ".json") == 0 ||
+                        std::filesystem::is_directory(path, ignored);
+  const bool is_on_hub = !is_local && is_hub_name(flags.model);
+  if (!flags.revision.empty() && !is_on_hub) {
+    throw ValueError(
+        fmt::format("--revision is for a model on the hub, which \"{}\" is not", flags.model));
+  }
+  if (is_preset(flags.model) || (!is_local && !is_on_hub)) return std::nullopt;
+  hf::Source source = is_local ? hf::open_source(path, flags.only_planned, flags.stored_record)
+                               : source_on_hub(flags);
+  // A checkpoint's tables have their size already.
+  if (flags.stored_record.empty()) add_tokens_of(all_data(flags), source);
   return source;
 }
 

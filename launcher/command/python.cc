@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <regex>
 
 #include "core/error.h"
@@ -40,14 +41,16 @@ bool is_hub_name(const std::string& model) {
          !is_there(parts.str(1)) && !model.ends_with(".sw") && !model.ends_with(".json");
 }
 
-std::filesystem::path fetch_from_hub(const std::string& name, bool with_weights) {
+std::filesystem::path fetch_from_hub(const std::string& name, const std::string& revision,
+                                     HubFiles wanted) {
+  constexpr std::array kWords = {"config", "tokenizer", "weights"};
   const TemporaryFolder folder;
   const std::filesystem::path answer = folder.path() / "answer";
   const std::string python =
       python_for(fmt::format("\"{}\" is no file, and a name on the hub", name));
-  const int status =
-      wait_for_child(spawn({.arguments = {python, "-P", "-m", "shardwright._hub", name,
-                                          with_weights ? "weights" : "config", answer}}));
+  const int status = wait_for_child(
+      spawn({.arguments = {python, "-P", "-m", "shardwright._hub", name,
+                           kWords.at(static_cast<size_t>(wanted)), answer, revision}}));
   if (!is_there(answer))
     throw Error(fmt::format("fetching \"{}\" {}", name, describe_exit(status)));
   const std::string text(MappedFile(answer).bytes());

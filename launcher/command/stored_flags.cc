@@ -106,9 +106,9 @@ void take_model(const RunState& stored, const Taker& take, JobFlags& flags) {
   if (is_from_command(stored) && take.is_open("--seed")) flags.seed = stored.seed;
   take.value<double>("--dropout", uncompared("dropout"), flags.dropout);
 
+  flags.stored_record = find_setting<std::string>(stored.model, kProvenance).value_or("");
   // Checkpoints of version 1 have the adapters only in their provenance.
-  const auto record = nlohmann::json::parse(
-      find_setting<std::string>(stored.model, kProvenance).value_or(""), nullptr, false);
+  const auto record = nlohmann::json::parse(flags.stored_record, nullptr, false);
   Attrs lora = stored.settings;
   if (is_from_command(stored) && record.contains("lora")) {
     lora.try_emplace("lora_rank", record["lora"].value("rank", int64_t{0}));

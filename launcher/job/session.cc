@@ -67,12 +67,14 @@ TrainingJob training_job(const Plan& plan) {
 
 Site site_of_own(const Plan& plan, const LaunchOptions& options) {
   const RunSettings& settings = options.run;
-  if (settings.resume || settings.save_every != 0 || settings.keep_last != 0 ||
-      settings.restarts != 0 || settings.min_devices != 0 || !settings.hostfile.empty() ||
-      settings.metrics_port) {
+  const bool asks_for_timed_saves =
+      settings.save_minutes != 0 && settings.save_minutes != RunSettings().save_minutes;
+  if (settings.resume || settings.save_every != 0 || asks_for_timed_saves ||
+      settings.keep_last != 0 || settings.restarts != 0 || settings.min_devices != 0 ||
+      !settings.hostfile.empty() || settings.metrics_port) {
     throw ValueError(
-        "resume, save_every, keep_last, restarts, min_devices, hostfile and metrics_port need "
-        "`out`, the folder of the run");
+        "resume, save_every, save_minutes, keep_last, restarts, min_devices, hostfile and "
+        "metrics_port need `out`, the folder of the run");
   }
   Site site = find_site(settings, options.program);
   if (site.task && site.task->number == 0 && plan.devices() > 1) {
@@ -184,11 +186,12 @@ std::shared_ptr<const CheckedData> Session::check_data(const data::Dataset& data
   if (const auto* tokens = std::get_if<data::Tokens>(&dataset)) {
     const std::vector<std::string> paths(tokens->paths.begin(), tokens->paths.end());
     check_tokenizers(*planned().graph, paths);
+    check_templates(*planned().graph, paths);
     if (has_documents(paths) && !planned().inputs.contains("positions")) {
       warn(
           "the graph has no input \"positions\", so each conversation takes a whole sample, and "
-          "other documents "
-          "attend to those before them. To pack them apart, make the model with packed=True.");
+          "other documents attend to those before them. To pack them apart, make the model with "
+          "packed=True.");
     }
   }
   const auto poll = [this] { trainer_.crew().poll(); };
@@ -303,7 +306,8 @@ void Session::obey_requests() {
 
 void Session::load(const std::filesystem::path& folder, bool with_state) {
   if (with_state) return trainer_.load(folder);
-  load_checkpoint(folder, trainer_.coordinator(), *planned().data, /*with_state=*/false);
+  trainer_.note_weights_of(
+      load_checkpoint(folder, trainer_.coordinator(), *planned().data, /*with_state=*/false).state);
   trainer_.note_change();
 }
 

@@ -44,6 +44,7 @@ class Session {
   Arrays parameters() { return trainer_.coordinator().read(PortKind::kParameter); }
   Array parameter(const std::string& name);
   void set_parameters(const Arrays& values);
+  std::string provenance() const { return trainer_.provenance(); }
 
   void save(const std::filesystem::path& folder);
   std::filesystem::path checkpoint();

@@ -4,7 +4,10 @@
 
 #include <algorithm>
 
+#include "launcher/job/settings.h"
 #include "launcher/run/resume.h"
+#include "launcher/tokenizer_check.h"
+#include "models/hf/record.h"
 #include "runtime/checkpoint_folder.h"
 #include "runtime/checkpoint_series.h"
 
@@ -24,6 +27,10 @@ int64_t next_multiple(int64_t step, int64_t every) {
 bool validates_after(int64_t step, const TrainOptions& options) {
   return options.validation != nullptr &&
          (step == options.last_step || next_multiple(step - 1, options.eval_every) == step);
+}
+
+std::string provenance_in(const RunState& state) {
+  return find_setting<std::string>(state.model, kProvenance).value_or("");
 }
 
 }  // namespace
@@ -67,6 +74,8 @@ RunState Trainer::state() const {
   return state;
 }
 
+std::string Trainer::provenance() const { return provenance_in(job_->state); }
+
 std::optional<std::string> Trainer::failure() {
   if (!coordinator_) return "the workers have stopped";
   if (!coordinator_->settled())
@@ -109,10 +118,13 @@ void Trainer::start_workers() {
     step_ = stored->step;
     updates_ = stored->updates;
     saver_.note_checkpoint(step_);
+    note_weights_of(*stored);
   } else if (!settings.init_from.empty()) {
-    updates_ =
+    const RunState first =
         load_checkpoint(settings.init_from, *coordinator_, *planned.data, /*with_state=*/true)
-            .state.updates;
+            .state;
+    updates_ = first.updates;
+    note_weights_of(first);
   }
   run_.rewind(step_);
   run_.enter(RunPhase::kRunning);
@@ -183,7 +195,16 @@ void Trainer::use_data(CheckedData data) {
     is_repeatable_ = false;
   record_data(data, job_->state);
   data_ = std::move(data);
-  workers_have_data_ = false;
+  workers_have_data_ = is_data_in_provenance_ = false;
+}
+
+// An export needs the data's templates and stop tokens, even once the data is gone.
+void Trainer::note_training_data() {
+  const auto* tokens = std::get_if<DataOptions>(&data_->source);
+  if (is_data_in_provenance_ || tokens == nullptr || provenance().empty()) return;
+  job_->state.model[kProvenance] =
+      hf::after_training(provenance(), describe_prepared(tokens->paths));
+  is_data_in_provenance_ = true;
 }
 
 void Trainer::train(const TrainOptions& options) {
@@ -210,6 +231,7 @@ void Trainer::train(const TrainOptions& options) {
 bool Trainer::must_stop() { return step_ > 0 && !stopped_by().empty(); }
 
 void Trainer::run_steps(const TrainOptions& options) {
+  if (step_ < options.last_step) note_training_data();
   if (step_ == 0 && options.validation != nullptr)
     options.on_validation(0, options.validation->loss(*coordinator_, 0));
   while (step_ < options.last_step && !must_stop()) {
@@ -326,6 +348,12 @@ void Trainer::note_change() {
   is_repeatable_ = false;
 }
 
+void Trainer::note_weights_of(const RunState& stored) {
+  if (provenance().empty()) return;
+  job_->state.model[kProvenance] = hf::after_loading(provenance(), provenance_in(stored));
+  is_data_in_provenance_ = false;
+}
+
 void Trainer::load(const fs::path& folder) {
   saver_.finish();
   const auto [checkpoint, stored] =
@@ -333,6 +361,7 @@ void Trainer::load(const fs::path& folder) {
   step_ = stored.step;
   updates_ = stored.updates;
   bad_in_a_row_ = 0;
+  note_weights_of(stored);
   if (!run_.has_folder()) return;
   std::error_code ignored;
   SaveOutcome outcome;

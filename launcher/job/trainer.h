@@ -51,6 +51,8 @@ class Trainer {
 
   // The caller has written to the workers' parameters.
   void note_change();
+  // The workers have loaded this checkpoint's weights, and so what those were trained with.
+  void note_weights_of(const RunState& stored);
   // Continues from a checkpoint, which in a run starts a new line of training.
   void load(const std::filesystem::path& folder);
   // Saves among the run's checkpoints, and returns that one.
@@ -70,6 +72,8 @@ class Trainer {
   int64_t updates_done() const { return updates_; }
   // What a checkpoint would record now.
   RunState state() const;
+  // The model's record in it, which `models/hf/record.h` describes.
+  std::string provenance() const;
   const SaveOutcome& last_saved() const { return saver_.last_saved(); }
   // As in "SIGTERM". Empty if nothing has asked it to stop.
   std::string stopped_by() { return run_.requests().stopped_by(); }
@@ -87,6 +91,7 @@ class Trainer {
   void plan_again(int usable, const std::string& fault);
   void back_off();
 
+  void note_training_data();
   void run_steps(const TrainOptions& options);
   void run_grant(const TrainOptions& options);
   bool must_stop();
@@ -105,6 +110,7 @@ class Trainer {
   std::filesystem::path logs_;
   std::optional<TrainingJob> job_;
   std::optional<CheckedData> data_;
+  bool is_data_in_provenance_ = false;
 
   Crew* crew_ = nullptr;
   std::optional<Coordinator> coordinator_;

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "models/hf/record.h"
 
 namespace shardwright::internal::hf {
 namespace {
@@ -38,8 +39,15 @@ Array merged(const Array& weight, const Array& a, const Array& b, double scale) 
 }
 
 std::string adapter_key(models::Family family, const std::string& parameter) {
-  return fmt::format("base_model.model.{}.lora_{}.weight", module_of(family, parameter),
-                     parameter.ends_with(kLoraA) ? 'A' : 'B');
+  const std::string module = module_of(family, parameter);
+  const char side = parameter.ends_with(kLoraA) ? 'A' : 'B';
+  return layer_of(parameter) == "embed"
+             ? fmt::format("base_model.model.{}.lora_embedding_{}", module, side)
+             : fmt::format("base_model.model.{}.lora_{}.weight", module, side);
+}
+
+std::string base_layer_key(models::Family family, const std::string& layer) {
+  return fmt::format("base_model.model.{}.base_layer.weight", module_of(family, layer + ".weight"));
 }
 
 std::string adapter_config(const nlohmann::json& record, models::Family family,
@@ -54,6 +62,8 @@ std::string adapter_config(const nlohmann::json& record, models::Family family,
                            {"bias", "none"},
                            {"fan_in_fan_out", family == models::Family::kGpt2},
                            {"inference_mode", true}};
+  if (const std::string commit = origin_in(record.dump()).commit; !commit.empty())
+    config["revision"] = commit;
   for (const std::string& name : parameters) {
     if (name.ends_with(kLoraA)) config["target_modules"].push_back(module_of(family, name));
   }

@@ -28,6 +28,9 @@ Array merged(const Array& weight, const Array& a, const Array& b, double scale);
 // `peft` stores both matrices transposed.
 std::string adapter_key(models::Family family, const std::string& parameter);
 
+// Where `peft` stores the weight of a layer, such as "embed", that has an adapter.
+std::string base_layer_key(models::Family family, const std::string& layer);
+
 // The text of adapter_config.json.
 std::string adapter_config(const nlohmann::json& record, models::Family family,
                            const std::vector<std::string>& parameters);

@@ -2,10 +2,11 @@
 
 #include <fmt/format.h>
 
-#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "core/files.h"
+#include "models/hf/record.h"
+#include "models/hf/settings.h"
 
 namespace shardwright::internal::hf {
 namespace {
@@ -14,84 +15,33 @@ using Json = nlohmann::json;
 
 constexpr size_t kMostConfigBytes = 1 << 20;
 constexpr int kMostDepth = 32;
-constexpr int64_t kLargestSize = 1 << 24;
 constexpr int64_t kUsualBatch = 8;
 constexpr int64_t kLongestUsualSeq = 8192;
 
-class Settings {
- public:
-  Settings(const std::filesystem::path& path, Json json, bool only_shapes)
-      : path_(path), json_(std::move(json)), only_shapes_(only_shapes) {}
-
-  bool has(const char* key) const { return json_.contains(key) && !json_[key].is_null(); }
-  const Json& json() const { return json_; }
-
-  template <typename Value>
-  Value get(const char* key, Value usual) const {
-    if (!has(key)) return usual;
-    try {
-      return json_[key].get<Value>();
-    } catch (const Json::exception& error) {
-      refuse_file(path_, fmt::format("has a bad {}: {}", key, error.what()));
-    }
-  }
-
-  Settings within(const char* key) const {
-    return {path_, get(key, Json::object_t()), only_shapes_};
-  }
-
-  // With no `usual`, these two must be there.
-  int64_t size(const char* key, int64_t usual = 0) const {
-    const double value = get(key, static_cast<double>(usual));
-    if (value < 1 || value > kLargestSize || value != std::floor(value))
-      refuse_file(path_,
-                  fmt::format("needs {} to be a whole number from 1 to {}", key, kLargestSize));
-    return static_cast<int64_t>(value);
-  }
-
-  double positive(const char* key, double usual = 0) const {
-    const double value = get(key, usual);
-    if (value <= 0) refuse_file(path_, fmt::format("needs {} to be above 0", key));
-    return value;
-  }
-
-  double probability(const char* key, double usual) const {
-    const double value = get(key, usual);
-    if (value < 0 || value >= 1)
-      refuse_file(path_, fmt::format("needs {} to be from 0 to below 1", key));
-    return value;
-  }
-
-  // The first is what its absence means.
-  void require(const char* key, const std::vector<Json>& known) const {
-    const Json value = get(key, known[0]);
-    if (only_shapes_ || std::ranges::find(known, value) != known.end()) return;
-    refuse_file(path_,
-                fmt::format("has {} = {:.80}, and Shardwright has only {}", key, value.dump(),
-                            known.size() == 1 ? known[0].dump() : Json(known).dump()));
-  }
-
- private:
-  const std::filesystem::path& path_;
-  Json json_;
-  bool only_shapes_;
-};
+// `transformers` knows some of GPT-2's sizes by two names. This gives the one that the file has.
+const char* either(const Settings& file, const char* key, const char* alias) {
+  if (!file.has(alias)) return key;
+  if (file.has(key) && file.size(key) != file.size(alias))
+    file.refuse_both(file.show(key), file.show(alias));
+  return alias;
+}
 
 Description gpt2(const Settings& file) {
   file.require("activation_function", {"gelu_new", "gelu_pytorch_tanh"});
   file.require("scale_attn_weights", {true});
   file.require("scale_attn_by_inverse_layer_idx", {false});
   file.require("add_cross_attention", {false});
-  const int64_t width = file.size("n_embd");
+  const int64_t width = file.size(either(file, "n_embd", "hidden_size"));
+  const int64_t heads = file.size(either(file, "n_head", "num_attention_heads"));
   Description model{{.family = models::Family::kGpt2,
-                     .layers = file.size("n_layer"),
+                     .layers = file.size(either(file, "n_layer", "num_hidden_layers")),
                      .width = width,
-                     .heads = file.size("n_head"),
-                     .kv_heads = file.size("n_head"),
+                     .heads = heads,
+                     .kv_heads = heads,
                      .ffn = file.size("n_inner", 4 * width),
                      .vocab = file.size("vocab_size"),
                      .tied_head = file.get("tie_word_embeddings", true),
-                     .seq = file.size("n_positions", 1024),
+                     .seq = file.size(either(file, "n_positions", "max_position_embeddings"), 1024),
                      .batch = kUsualBatch,
                      .norm_eps = file.positive("layer_norm_epsilon", 1e-5)},
                     {}};
@@ -101,22 +51,72 @@ Description gpt2(const Settings& file) {
   return model;
 }
 
-// Version 5 keeps in `rope_parameters` what version 4 has in `rope_scaling` and beside it.
-void read_rotary(const Settings& file, models::Config& config) {
-  const Settings rope = file.within(file.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
-  config.rope_theta = rope.positive(
-      "rope_theta",
-      file.within("rope_parameters").positive("rope_theta", file.positive("rope_theta", 1e4)));
-  file.require("partial_rotary_factor", {1});
+struct Rotary {
+  double theta = 0;
+  double factor = 1;
+  double kept_period = 0;
+  double slowed_period = 0;
+
+  bool operator==(const Rotary&) const = default;
+};
+
+// What `transformers` takes for a max_position_embeddings that is left out.
+double usual_positions(const Settings& file) {
+  const auto type = file.get<std::string>("model_type", "");
+  return type == "llama" ? 2048 : type.starts_with("qwen") ? 32768 : 131072;
+}
+
+// What the rotations are if the object named `block` decides. Some of its settings may also stand
+// beside it.
+Rotary rotary_by(const Settings& file, const char* block) {
+  const Settings rope = file.within(block);
+  if (std::ranges::any_of(rope.json(), [](const Json& each) { return each.is_object(); }))
+    file.refuse(fmt::format("has {} for each type of layer, which its model_type lacks", block));
+  const auto shared = [&](const char* key, double usual) {
+    if (file.has(key) && rope.has(key) && file.positive(key) != rope.positive(key))
+      file.refuse_both(file.show(key), fmt::format("{} in {}", rope.show(key), block));
+    return rope.positive(key, file.positive(key, usual));
+  };
+  Rotary rotary = {.theta = shared("rope_theta", 1e4)};
   rope.require("partial_rotary_factor", {1});
   const char* key = rope.has("rope_type") ? "rope_type" : "type";
-  rope.require(key, {"default", "linear", "llama3"});
   const auto type = rope.get<std::string>(key, "default");
-  if (type == "linear" || type == "llama3") config.rope_factor = rope.positive("factor");
-  if (type != "llama3") return;
-  const auto trained = static_cast<double>(rope.size("original_max_position_embeddings"));
-  config.rope_kept_period = trained / rope.positive("high_freq_factor");
-  config.rope_slowed_period = trained / rope.positive("low_freq_factor");
+  if (rope.get("type", type) != type)
+    file.refuse_both(rope.show("rope_type"), fmt::format("{} in {}", rope.show("type"), block));
+  rope.require(key, {"default", "linear", "llama3"});
+  if (type == "linear" || type == "llama3") rotary.factor = rope.positive("factor");
+  if (type != "llama3") return rotary;
+  const double trained = shared("original_max_position_embeddings",
+                                file.positive("max_position_embeddings", usual_positions(file)));
+  rotary.kept_period = trained / rope.positive("high_freq_factor");
+  rotary.slowed_period = trained / rope.positive("low_freq_factor");
+  return rotary;
+}
+
+// Version 5 keeps in `rope_parameters` what version 4 has in `rope_scaling` and beside it. Given
+// both, `transformers` drops all of `rope_parameters`, even a theta that the other lacks.
+void read_rotary(const Settings& file, models::Config& config) {
+  file.require("partial_rotary_factor", {1});
+  const auto has_block = [&](const char* block) { return !file.within(block).json().empty(); };
+  const Rotary rotary =
+      rotary_by(file, has_block("rope_scaling") ? "rope_scaling" : "rope_parameters");
+  if (has_block("rope_parameters") && rotary != rotary_by(file, "rope_parameters"))
+    file.refuse_both(file.show("rope_parameters"), file.show("rope_scaling"));
+  config.rope_theta = rotary.theta;
+  config.rope_factor = rotary.factor;
+  config.rope_kept_period = rotary.kept_period;
+  config.rope_slowed_period = rotary.slowed_period;
+}
+
+// A negative one counts from the end, as PyTorch's `padding_idx` does. One past the end is refused
+// only when the model is built, since it may be among the tokens that are added.
+std::optional<int64_t> pad_token_of(const Settings& file, int64_t vocab) {
+  if (!file.has("pad_token_id")) return std::nullopt;
+  if (!file.json().at("pad_token_id").is_number_integer())
+    file.refuse("needs pad_token_id to be a whole number");
+  const auto token = file.get<int64_t>("pad_token_id", 0);
+  if (token < -vocab) file.refuse_both(file.show("pad_token_id"), file.show("vocab_size"));
+  return token < 0 ? token + vocab : token;
 }
 
 // `kv_heads` is what its absence means, or 0 for as many as there are heads.
@@ -139,38 +139,57 @@ Description like_llama(const Settings& file, int64_t kv_heads, int64_t head_size
                      .head_size = file.has("head_dim") ? file.size("head_dim") : head_size},
                     {}};
   read_rotary(file, model.config);
+  model.config.pad_token = pad_token_of(file, model.config.vocab);
   model.config.attention_dropout = file.probability("attention_dropout", 0);
   return model;
+}
+
+// The layers that have the window are those that `layer_types` names, or else those from `first`
+// on. `windows_off` is the setting by which the model has no window at all, if there is one.
+void read_windows(const Settings& file, int64_t first, const char* windows_off,
+                  models::Config& config) {
+  // A window that is not named is 4,096, and one that is null is none.
+  if (windows_off == nullptr && file.json().contains("sliding_window") &&
+      !file.has("sliding_window"))
+    windows_off = "sliding_window";
+  const auto types = file.get("layer_types", std::vector<std::string>());
+  if (file.has("layer_types") && std::ssize(types) != config.layers)
+    file.refuse_both(fmt::format("{} layer_types", types.size()), file.show("num_hidden_layers"));
+  for (const std::string& type : types) {
+    if (type != "sliding_attention" && type != "full_attention" && type != "attention") {
+      file.refuse(
+          fmt::format("has \"{:.40}\" in layer_types, and Shardwright has only full_attention and "
+                      "sliding_attention",
+                      type));
+    }
+    if (type == "sliding_attention" && windows_off != nullptr)
+      file.refuse_both("sliding_attention in layer_types", file.show(windows_off));
+  }
+  if (windows_off != nullptr) return;
+  const int64_t window = file.size("sliding_window", 4096);
+  for (int64_t layer = 0; layer < config.layers; ++layer) {
+    const bool slides = types.empty() ? layer >= first : types[layer] == "sliding_attention";
+    config.windows.push_back(slides ? window : 0);
+  }
+  config.seq = std::min(config.seq, window);
+}
+
+void read_qwen_windows(const Settings& file, models::Config& config) {
+  read_windows(file, file.get<int64_t>("max_window_layers", 28),
+               file.get("use_sliding_window", false) ? nullptr : "use_sliding_window", config);
 }
 
 Description llama(const Settings& file) {
   Description model = like_llama(file, 0);
   model.config.qkv_bias = model.config.out_bias = file.get("attention_bias", false);
   model.config.mlp_bias = file.get("mlp_bias", false);
+  read_windows(file, 0, "model_type", model.config);
   return model;
-}
-
-// For the layers from `first` on. One that is not named is 4,096, and one that is null is none.
-void read_windows(const Settings& file, int64_t first, models::Config& config) {
-  if (file.json().contains("sliding_window") && !file.has("sliding_window")) return;
-  const int64_t window = file.size("sliding_window", 4096);
-  for (int64_t layer = 0; layer < config.layers; ++layer)
-    config.windows.push_back(layer < first ? 0 : window);
-  config.seq = std::min(config.seq, window);
-}
-
-void read_qwen_windows(const Settings& file, models::Config& config) {
-  if (!file.get("use_sliding_window", false)) return;
-  const auto types = file.get("layer_types", std::vector<std::string>());
-  read_windows(file, types.empty() ? file.get<int64_t>("max_window_layers", 28) : 0, config);
-  for (size_t layer = 0; layer < std::min(types.size(), config.windows.size()); ++layer) {
-    if (types[layer] != "sliding_attention") config.windows[layer] = 0;
-  }
 }
 
 Description mistral(const Settings& file) {
   Description model = like_llama(file, 8);
-  read_windows(file, 0, model.config);
+  read_windows(file, 0, nullptr, model.config);
   return model;
 }
 
@@ -209,10 +228,13 @@ Json read_json(const std::filesystem::path& path, size_t most_bytes) {
   return json;
 }
 
-Description read_config(const std::filesystem::path& path, bool only_shapes, bool bare) {
+Description read_config(const std::filesystem::path& path, bool only_shapes, bool bare,
+                        const std::string& earlier) {
+  // `transformers` loads a Mistral that has layer_types as a Ministral, and saves it as one.
   static const std::map<std::string, Description (*)(const Settings&)> kFamilies = {
-      {"gpt2", gpt2}, {"llama", llama}, {"mistral", mistral}, {"qwen2", qwen2}, {"qwen3", qwen3}};
-  Json json = read_json(path, kMostConfigBytes);
+      {"gpt2", gpt2},         {"llama", llama}, {"mistral", mistral},
+      {"ministral", mistral}, {"qwen2", qwen2}, {"qwen3", qwen3}};
+  Json json = config_to_continue(read_json(path, kMostConfigBytes), earlier);
   if (bare && json["model_type"] == "gpt2") {
     for (const char* key : {"attn_pdrop", "embd_pdrop", "resid_pdrop"}) json.emplace(key, 0.0);
   }
@@ -228,6 +250,7 @@ Description read_config(const std::filesystem::path& path, bool only_shapes, boo
   }
   file.require("quantization_config", {Json()});
   file.require("is_causal", {true});
+  file.require("per_layer_config", {Json(), Json::object()});
   Description model = family->second(file);
   model.json = file.json().dump();
   return model;

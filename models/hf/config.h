@@ -14,8 +14,11 @@ struct Description {
 };
 
 // A setting that changes what the model computes, and that the built-in models lack, is a
-// ValueError, unless `only_shapes` matter. A `bare` file has only the dropout that it names.
-Description read_config(const std::filesystem::path& path, bool only_shapes, bool bare);
+// ValueError, unless `only_shapes` matter. So are two settings that contradict each other. A `bare`
+// file has only the dropout that it names. `earlier` is the record of the checkpoint that the job
+// goes on from, if there is one.
+Description read_config(const std::filesystem::path& path, bool only_shapes, bool bare,
+                        const std::string& earlier = "");
 
 // For a preset without experts.
 std::string config_json(const models::Config& config);

@@ -3,12 +3,16 @@
 #include <absl/cleanup/cleanup.h>
 #include <fmt/format.h>
 
+#include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "core/safetensors.h"
 #include "models/hf/adapter.h"
 #include "models/hf/names.h"
+#include "models/hf/record.h"
 #include "models/hf/source.h"
+#include "models/hf/text_files.h"
 
 namespace shardwright::internal::hf {
 namespace {
@@ -16,15 +20,11 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::json;
 
-constexpr std::array kTokenizerFiles = {"tokenizer.json", "tokenizer.model", "vocab.json"};
-constexpr std::array kOtherFiles = {"tokenizer_config.json", "special_tokens_map.json",
-                                    "added_tokens.json",     "merges.txt",
-                                    "chat_template.jinja",   "generation_config.json"};
-
 struct Exported {
   std::string key;
   DType dtype;
   std::function<Array()> read;
+  bool may_widen = false;  // Whether it is written in float32 if `dtype` would round it.
 };
 
 DType type_named(const std::string& name) {
@@ -62,6 +62,18 @@ models::Family family_of(const Json& record) {
 
 using Read = std::function<Array(const std::string&)>;
 
+bool has(const std::vector<std::string>& parameters, const std::string& name) {
+  return std::ranges::find(parameters, name) != parameters.end();
+}
+
+// By default it has the type in which `key` was imported, if that holds its values.
+Exported in_its_type(const Json& record, const std::string& key, std::optional<DType> dtype,
+                     std::function<Array()> read) {
+  const DType imported = type_named(record.at("dtypes").value(key, ""));
+  return {key, dtype.value_or(imported), std::move(read),
+          !dtype && size_of(imported) < size_of(DType::kFloat32)};
+}
+
 std::vector<Exported> list_adapters(const Json& record, const std::vector<std::string>& parameters,
                                     const Read& read, std::optional<DType> dtype) {
   if (!record.contains("lora"))
@@ -74,69 +86,112 @@ std::vector<Exported> list_adapters(const Json& record, const std::vector<std::s
     tensors.push_back({adapter_key(family_of(record), name), dtype.value_or(DType::kFloat32),
                        [&read, name] { return transposed(read(name)); }});
   }
+  // The base model lacks the rows of added tokens, so `peft` keeps the tables beside the adapters.
+  if (!record.contains("tokenizer") || record.at("tokenizer").at("adds_tokens") == false)
+    return tensors;
+  for (const std::string layer : {"embed", "head"}) {
+    const std::string name =
+        has(parameters, layer + ".weight") ? layer + ".weight" : "embed.weight";
+    tensors.push_back(in_its_type(record, key_of(family_of(record), record.at("prefix"), name).name,
+                                  dtype, [&read, name] { return read(name); }));
+    tensors.back().key = base_layer_key(family_of(record), layer);
+  }
   return tensors;
 }
 
-Read with_adapters_merged(const Json& record, const std::vector<std::string>& parameters,
-                          const Read& read) {
-  if (!record.contains("lora")) return read;
-  const Json& lora = record.at("lora");
-  const double scale = lora.at("alpha").get<double>() / lora.at("rank").get<double>();
-  return [&, scale](const std::string& name) {
-    const std::string a = layer_of(name).append(kLoraA);
-    if (!name.ends_with(".weight") || std::ranges::find(parameters, a) == parameters.end())
-      return read(name);
-    return merged(read(name), read(a), read(layer_of(name).append(kLoraB)), scale);
-  };
+// Whether the head and the embeddings are one table even with their adapters merged.
+bool is_tied(const std::vector<std::string>& parameters) {
+  return !has(parameters, "head.weight") && !has(parameters, "head.lora_a") &&
+         !has(parameters, "embed.lora_a");
 }
 
-// The widest types come first, which keeps every tensor aligned.
+Array read_merged(const Json& record, const std::vector<std::string>& parameters, const Read& read,
+                  const std::string& name) {
+  const bool is_head = name == "head.weight";
+  Array weight = read(is_head && !has(parameters, name) ? "embed.weight" : name);
+  const std::string a = layer_of(name).append(kLoraA);
+  const std::string b = layer_of(name).append(kLoraB);
+  if (!name.ends_with(".weight") || !has(parameters, a)) return weight;
+  const Json& lora = record.at("lora");
+  const double scale = lora.at("alpha").get<double>() / lora.at("rank").get<double>();
+  // The head alone is stored as [outputs, inputs].
+  return is_head ? merged(weight, transposed(read(b)), transposed(read(a)), scale)
+                 : merged(weight, read(a), read(b), scale);
+}
+
 std::vector<Exported> list_tensors(const Json& record, const std::vector<std::string>& parameters,
                                    const Read& read, std::optional<DType> dtype) {
   const Json& dtypes = record.at("dtypes");
-  const bool tied = std::ranges::find(parameters, "head.weight") == parameters.end();
   std::vector<Exported> tensors;
+  const auto add = [&](const std::string& name, const Key& key) {
+    tensors.push_back(in_its_type(record, key.name, dtype, [&, name, key] {
+      Array value = read_merged(record, parameters, read, name);
+      return key.transposed ? transposed(value) : std::move(value);
+    }));
+  };
+  const bool tied = is_tied(parameters);
   for (const std::string& name : parameters) {
     if (is_adapter(name)) continue;
     const Key key = key_of(family_of(record), record.at("prefix"), name);
-    const auto add = [&](const std::string& as) {
-      tensors.push_back({as, dtype.value_or(type_named(dtypes.value(as, ""))), [&read, name, key] {
-                           return key.transposed ? transposed(read(name)) : read(name);
-                         }});
-    };
+    // A tied table goes under the name or names that it came with.
     const bool is_also_head = tied && name == "embed.weight" && dtypes.contains(kHeadKey);
-    if (is_also_head) add(kHeadKey);
-    if (!is_also_head || dtypes.contains(key.name)) add(key.name);
+    if (is_also_head) add(name, {kHeadKey});
+    if (!is_also_head || dtypes.contains(key.name)) add(name, key);
   }
+  if (!tied && !has(parameters, "head.weight")) add("head.weight", {kHeadKey});
   add_derived(record, tensors);
-  std::ranges::stable_sort(tensors, std::greater(),
-                           [](const Exported& each) { return size_of(each.dtype); });
   return tensors;
 }
 
-void write_weights(const std::vector<Exported>& tensors, const fs::path& folder,
-                   int64_t shard_bytes) {
+// Calls `take` with each tensor in its final type, the widest first, which keeps them all aligned.
+// One that may widen is read in float32's turn, and waits for its own if it has no need to.
+void for_each_array(const std::vector<Exported>& tensors,
+                    const std::function<void(const std::string&, const Array&)>& take) {
+  std::multimap<int64_t, Exported, std::greater<>> waiting;
+  for (const Exported& each : tensors)
+    waiting.emplace(size_of(each.may_widen ? DType::kFloat32 : each.dtype), each);
+  while (!waiting.empty()) {
+    Exported tensor = std::move(waiting.extract(waiting.begin()).mapped());
+    Array array = tensor.read();
+    if (std::exchange(tensor.may_widen, false)) {
+      if (array.cast(tensor.dtype).cast(array.dtype()) == array) {
+        waiting.emplace(size_of(tensor.dtype), tensor);
+        continue;
+      }
+      tensor.dtype = DType::kFloat32;
+    }
+    if (array.dtype() != tensor.dtype) array = array.cast(tensor.dtype);
+    take(tensor.key, array);
+  }
+}
+
+// Returns the types that the parameters were written in.
+std::set<DType> write_weights(const std::vector<Exported>& tensors, const fs::path& folder,
+                              int64_t shard_bytes) {
   constexpr int64_t kEntryBytes = 160;  // Beside its key.
   int64_t header_bytes = kEntryBytes;
   for (const Exported& tensor : tensors) header_bytes += kEntryBytes + std::ssize(tensor.key);
   std::optional<SafetensorsWriter> file;
   std::map<std::string, int> places;
+  std::set<DType> types;
   int shards = 0;
   int64_t total = 0;
-  for (const Exported& tensor : tensors) {
-    Array array = tensor.read();
-    if (array.dtype() != tensor.dtype) array = array.cast(tensor.dtype);
+  for_each_array(tensors, [&](const std::string& key, const Array& array) {
     if (!file || file->bytes() + std::ssize(array.bytes()) > shard_bytes) {
       if (file) file->finish();
       file.emplace(folder / std::to_string(++shards), header_bytes, R"({"format":"pt"})");
     }
-    if (!file->try_add(tensor.key, array))
-      throw Error(fmt::format("\"{}\" does not fit its file's header", tensor.key));
-    places[tensor.key] = shards;
+    if (!file->try_add(key, array))
+      throw Error(fmt::format("\"{}\" does not fit its file's header", key));
+    places[key] = shards;
     total += std::ssize(array.bytes());
-  }
+    if (!is_derived(key)) types.insert(array.dtype());
+  });
   if (file) file->finish();
-  if (shards == 1) return move_file(folder / "1", folder / kWeightsName);
+  if (shards == 1) {
+    move_file(folder / "1", folder / kWeightsName);
+    return types;
+  }
   const auto name_of = [&](int shard) {
     return fmt::format("model-{:05}-of-{:05}.safetensors", shard, shards);
   };
@@ -145,30 +200,34 @@ void write_weights(const std::vector<Exported>& tensors, const fs::path& folder,
   Json index = {{"metadata", {{"total_size", total}}}};
   for (const auto& [key, shard] : places) index["weight_map"][key] = name_of(shard);
   write_atomically(folder / kIndexName, index.dump(2) + "\n");
+  return types;
 }
 
-bool has_tokenizer(const fs::path& folder) {
-  return !folder.empty() && std::ranges::any_of(kTokenizerFiles, [&](const char* name) {
-    return is_there(folder / name);
-  });
-}
-
-void copy_files(const fs::path& from, const fs::path& to, std::span<const char* const> names) {
-  for (const char* name : names) {
-    if (!from.empty() && is_there(from / name))
-      write_atomically(to / name, MappedFile(from / name).bytes());
+// `transformers` casts every tensor to the type that the config names, so that must hold them all.
+void name_type(const std::set<DType>& written, bool was_asked_for, Json& config) {
+  const DType needed = written.size() == 1                 ? *written.begin()
+                       : written.contains(DType::kFloat64) ? DType::kFloat64
+                                                           : DType::kFloat32;
+  const auto holds_all = [&](const Json& type) {
+    return type == to_string(needed) ||
+           (type == "float32" && needed != DType::kFloat64 && !was_asked_for);
+  };
+  // Version 5 reads the first of these, and version 4 the second.
+  std::vector<Json> named;
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    if (config.contains(key)) named.push_back(config.at(key));
   }
+  if (named.empty() || !std::ranges::all_of(named, holds_all))
+    config["dtype"] = config["torch_dtype"] = to_string(needed);
 }
 
-void write_model(const Json& record, const std::vector<std::string>& parameters, const Read& read,
-                 const fs::path& folder, const ExportOptions& options) {
-  Json config = record.at("config");
-  if (options.dtype || record.at("dtypes").empty())
-    config["dtype"] = config["torch_dtype"] = to_string(options.dtype.value_or(DType::kFloat32));
+void write_model(const Json& record, Json config, const std::vector<std::string>& parameters,
+                 const Read& read, const fs::path& folder, const ExportOptions& options) {
+  name_type(write_weights(list_tensors(record, parameters, read, options.dtype), folder,
+                          options.shard_bytes),
+            options.dtype.has_value(), config);
+  if (!is_tied(parameters)) config["tie_word_embeddings"] = false;
   write_atomically(folder / "config.json", config.dump(2) + "\n");
-  const Read whole = with_adapters_merged(record, parameters, read);
-  write_weights(list_tensors(record, parameters, whole, options.dtype), folder,
-                options.shard_bytes);
 }
 
 void write_adapter(const Json& record, const std::vector<std::string>& parameters, const Read& read,
@@ -206,25 +265,20 @@ std::string export_model(const std::string& record, const std::vector<std::strin
   std::error_code ignored;
   if (is_there(folder) && !(fs::is_directory(folder, ignored) && fs::is_empty(folder, ignored)))
     refuse_file(folder, "is already there. Name a new or empty folder");
-  if (!options.tokenizer.empty() && !has_tokenizer(options.tokenizer))
-    refuse_file(options.tokenizer, "is not a folder with a tokenizer");
   try {
     const Json parsed = Json::parse(record);
-    if (parsed.at("version") != kRecordVersion)
+    if (parsed.at("version") > kRecordVersion)
       throw ValueError("the checkpoint's model was recorded by a later release");
-    const fs::path tokenizer = options.tokenizer.empty()
-                                   ? fs::path(parsed.at("folder").get<std::string>())
-                                   : options.tokenizer;
     fs::path target = fs::weakly_canonical(fs::absolute(folder));
     if (!target.has_filename()) target = target.parent_path();
+    std::string warning;
     write_folder(target, [&](const fs::path& draft) {
-      copy_files(tokenizer, draft, kTokenizerFiles);
-      copy_files(tokenizer, draft, kOtherFiles);
-      (options.adapter ? write_adapter : write_model)(parsed, parameters, read, draft, options);
+      Json config = config_in(parsed);
+      warning = write_text_files(parsed, options.tokenizer, draft, config);
+      if (options.adapter) return write_adapter(parsed, parameters, read, draft, options);
+      write_model(parsed, std::move(config), parameters, read, draft, options);
     });
-    return tokenizer.empty() || has_tokenizer(tokenizer)
-               ? ""
-               : fmt::format("the export has no tokenizer, as \"{}\" has none", tokenizer.string());
+    return warning;
   } catch (const Json::exception& error) {
     throw ValueError(
         fmt::format("the checkpoint's record of its model is damaged: {}", error.what()));

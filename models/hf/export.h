@@ -10,10 +10,10 @@
 namespace shardwright::internal::hf {
 
 struct ExportOptions {
-  std::optional<DType> dtype =
-      std::nullopt;  // By default each tensor's as it was imported, or else float32.
-  std::filesystem::path tokenizer =
-      {};  // Its folder. By default, the one that the model came from.
+  // By default, a tensor keeps the type it was imported in if that holds its values, and is
+  // otherwise float32.
+  std::optional<DType> dtype = std::nullopt;
+  std::filesystem::path tokenizer = {};  // Its folder. By default, the one it was trained with.
   int64_t shard_bytes = int64_t{5} << 30;
   bool adapter = false;  // Only LoRA's matrices, for `peft`. Otherwise they are merged.
 };

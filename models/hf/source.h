@@ -2,21 +2,32 @@
 #pragma once
 
 #include "models/hf/config.h"
+#include "models/hf/tokenizer.h"
 #include "models/hf/weights.h"
 
 namespace shardwright::internal::hf {
 
-constexpr int kRecordVersion = 1;
+constexpr int kRecordVersion = 2;
 
 struct Source {
   Description description;
   std::filesystem::path folder;
-  Weights weights = {};   // With none, they are random.
-  std::string name = {};  // On the hub, if it came from there.
+  Weights weights = {};       // With none, they are random.
+  std::string name = {};      // On the hub, if it came from there.
+  std::string revision = {};  // There, as the user named it. The folder's name is the commit.
+  // The one that the model is trained with, if that is not just the one in its folder.
+  std::optional<Tokenizer> tokenizer = std::nullopt;
+  int64_t stored_vocab = 0;  // Rows of the tables in its files, which may since have grown.
 };
 
-// With `only_shapes`, a folder's weights are not looked at.
-Source open_source(const std::filesystem::path& path, bool only_shapes);
+// With `only_shapes`, a folder's weights are not looked at. `earlier` is the record of the
+// checkpoint that the job goes on from, if there is one; the model then has the tokens added to it.
+Source open_source(const std::filesystem::path& path, bool only_shapes,
+                   const std::string& earlier = "");
+
+// Has the model use the tokenizer in `folder`, and grows its tables to that size. One that does not
+// begin with all the tokens of the model's own is a ValueError.
+void use_tokenizer(Source& source, const std::filesystem::path& folder);
 
 // `config` is the source's, with any batch and sequence.
 models::LanguageModel build(const Source& source, const models::Config& config, uint64_t seed);

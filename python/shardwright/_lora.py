@@ -13,8 +13,10 @@ class LoRA:
     """Freezes a graph, and turns each x @ W into x @ W + dropout(x) @ A @ B * alpha / rank.
 
     `alpha` is by default twice the rank. `targets` are shell patterns for the ends of the weights'
-    names; by default, every trainable matrix that is used only as the right side of products. For
-    "up.weight", the new parameters are "up.lora_a" and "up.lora_b", which starts at zero.
+    names. The default, which "all-linear" also names, is every trainable matrix that is used only
+    as the right side of products. For "up.weight", the new parameters are "up.lora_a" and
+    "up.lora_b", which starts at zero. A table that is named gets an adapter for its look-ups, whose
+    A starts at zero and has no dropout; a head tied to it is named apart, after its product.
     """
 
     rank: int = 8

@@ -50,7 +50,7 @@ def preset(
     `parallel` takes what the command's `--parallel` takes, such as "dp=2,tp=2", and only writes
     marks. A degree of -1 needs `devices`. A `packed` model keeps documents apart, and has a third
     input, "positions": each token's place in its document. `dropout` replaces the model's own.
-    `lora` leaves out the head, and its targets may be named as in `transformers`.
+    `lora`'s targets may be named as in `transformers`, and "all-linear" leaves out the head.
     """
     request = _request(batch, seq, seed, parallel, devices, packed, dropout, lora)
     return _model(*_core.preset(_checks.text(name, "name"), request))
@@ -67,20 +67,29 @@ def from_pretrained(
     packed: bool = False,
     dropout: float | None = None,
     lora: _lora.LoRA | None = None,
+    revision: str | None = None,
+    tokenizer: "str | _os.PathLike[str] | None" = None,
 ) -> LanguageModel:
     """A GPT-2, Llama, Mistral, Qwen2 or Qwen3, from its folder or its name on the Hugging Face hub.
 
     The weights stay in their files until a job starts, and each rank then reads its share. A bare
-    config.json gives random weights. The other arguments are those of `preset`.
+    config.json gives random weights. `revision` is a branch, a tag or a commit on the hub.
+    `tokenizer` is the folder of one that adds tokens to the model's; the embeddings and the head
+    grow to its size. The other arguments are those of `preset`.
     """
     request = _request(batch, seq, seed, parallel, devices, packed, dropout, lora)
     path = _checks.path(name, "name")
+    tokenizer_path = "" if tokenizer is None else _checks.path(tokenizer, "tokenizer")
+    if revision is not None:
+        _checks.text(revision, "revision")
     hub_name = ""
     if isinstance(name, str) and not _Path(name).exists() and not name.endswith(".json"):
         from shardwright import _hub  # The command runs it, so the package must not import it.
 
-        hub_name, path = name, _checks.path(_hub.fetch(name), "name")
-    return _model(*_core.pretrained(path, hub_name, request))
+        hub_name, path = name, _checks.path(_hub.fetch(name, revision=revision), "name")
+    elif revision is not None:
+        raise ValueError(f'a revision is for a model on the hub, which "{name}" is not')
+    return _model(*_core.pretrained(path, hub_name, request, revision or "", tokenizer_path))
 
 
 def _request(

@@ -43,6 +43,8 @@ WINDOWS = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1},
 }
 ADAPTERS = {"gpt2": "all-linear", "llama": ["q_proj", "v_proj", "down_proj"]}
+# The head of the first is tied, and that of the second is not.
+TABLE_ADAPTERS = {"gpt2": ["wte", "lm_head"], "qwen3": ["q_proj", "embed_tokens", "lm_head"]}
 
 
 def load(folder):
@@ -57,16 +59,20 @@ def windowed_logits(family, tokens):
     return model(tokens).logits.detach().float().numpy()
 
 
-def adapted_results(family):
-    config = peft.LoraConfig(
-        r=3, lora_alpha=5, target_modules=ADAPTERS[family], task_type="CAUSAL_LM"
-    )
+def adapted_results(family, targets):
+    config = peft.LoraConfig(r=3, lora_alpha=5, target_modules=targets, task_type="CAUSAL_LM")
     model = peft.get_peft_model(load(DATA / family), config)
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data.copy_(torch.randn(parameter.shape) * 0.3)
-    found = {key: value.float() for key, value in peft.get_peft_model_state_dict(model).items()}
-    return {key: value.numpy() for key, value in found.items()} | results(model)
+    found = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    return {key: value.float().numpy() for key, value in found.items()} | results(model)
+
+
+def write_table_adapters():
+    for name, targets in TABLE_ADAPTERS.items():
+        torch.manual_seed(0)
+        np.savez_compressed(DATA / f"{name}-tables.npz", **adapted_results(name, targets))
 
 
 def results(model):
@@ -104,7 +110,8 @@ def main():
             found["windowed"] = windowed_logits(name, torch.from_numpy(found["tokens"]))
         np.savez_compressed(DATA / f"{name}.npz", **found)
         if name in ADAPTERS:
-            np.savez_compressed(DATA / f"{name}-lora.npz", **adapted_results(name))
+            np.savez_compressed(DATA / f"{name}-lora.npz", **adapted_results(name, ADAPTERS[name]))
+    write_table_adapters()
 
     letters = "abcdefghijklmnopqrstuvwxyz0123456789 "
     tokenizer = Tokenizer(models.WordLevel({letter: n for n, letter in enumerate(letters)}, " "))

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -57,10 +59,6 @@ def test_keys_with_no_prefix_a_stored_mask_and_a_second_copy_of_the_table(tmp_pa
     half = safetensors.numpy.load_file(tmp_path / "half/model.safetensors")["wte.weight"]
     assert half.tobytes() == weights["wte.weight"].astype(np.float16).tobytes()
     assert (tmp_path / "half/tokenizer.json").exists()
-    weights["lm_head.weight"] = weights["wte.weight"] + 1
-    safetensors.numpy.save_file(weights, folder / "model.safetensors")
-    with pytest.raises(ValueError, match="tie_word_embeddings"):
-        load(folder)
 
 
 def test_a_saved_graph_holds_the_weights(tmp_path):
@@ -151,6 +149,36 @@ def test_a_name_is_found_in_the_hubs_cache(tmp_path):
     assert "needs the Python package" in run(*job, "some/model", status=2, SHARDWRIGHT_PYTHON="/no")
 
 
+def test_a_run_keeps_the_commit_that_it_began_with(tmp_path):
+    """The hub's cache stands in for the hub."""
+    cached, old, new = tmp_path / "models--some--model", "1" * 40, "2" * 40
+    shutil.copytree(DATA / "qwen3", cached / "snapshots" / old)
+    shutil.copytree(DATA / "mistral", cached / "snapshots" / new)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(new)
+    (cached / "refs/v1").write_text(old)
+    np.save(tmp_path / "data.npy", np.arange(13))
+    job = ["train", "--model", "some/model", "--data", tmp_path / "data.npy", "--seq", 12]
+    job += ["--lora-rank", 2, "--device", "cpu", "--out", tmp_path / "run", "--resume"]
+
+    def on_hub(*words, status=0):
+        return run(*words, status=status, HF_HUB_CACHE=tmp_path)
+
+    on_hub(*job, "--revision", "v1", "--steps", 1)
+    assert len(on_hub("generate", "some/model", "--revision", "v1", "--prompt", "ab")) > 3
+    script = "import shardwright as sw; m = sw.models.from_pretrained('some/model', revision='v1')"
+    script += "; assert m.graph.primitives('*q_norm')"
+    offline = {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    subprocess.run([sys.executable, "-c", script], env=offline, check=True)
+    (cached / "refs/v1").write_text(new)
+    on_hub(*job, "--revision", "v1", "--steps", 2)
+    assert old in on_hub(*job, "--revision", "main", "--steps", 3, status=2)
+    run("export", tmp_path / "run", tmp_path / "adapter", "--adapter")
+    assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["revision"] == old
+    assert '"v2"' in on_hub("plan", "--model", "some/model", "--revision", "v2", status=2)
+    assert "on the hub" in run("plan", "--model", DATA / "gpt2", "--revision", "v1", status=2)
+
+
 def test_generate_gives_the_greedy_text_of_transformers_or_a_seeded_draw():
     letters = "abcdefghijklmnopqrstuvwxyz0123456789 "
     text = "".join(letters[token] for token in reference("qwen3")[0]["greedy"])
@@ -183,6 +211,22 @@ def test_draws_follow_the_odds_within_the_top():
         ("llama", {"mlp_bias": False}, "no place"),
         ("llama", {"tie_word_embeddings": False}, 'no tensor "lm_head.weight"'),
         ("llama", {"intermediate_size": 20}, r"config.json makes it floats of shape \[20, 24\]"),
+        ("mistral", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_parameters.*rope_sca"),
+        ("qwen2", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_parameters.*rope_sca"),
+        ("llama", {"rope_theta": 7}, "rope_theta = 7.* in rope_parameters"),
+        ("llama", {"original_max_position_embeddings": 16}, "= 16.* = 32 in rope_parameters"),
+        (
+            "qwen3",
+            {"rope_parameters": {"type": "linear", "rope_type": "default"}},
+            "rope_type.*type",
+        ),
+        ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "each type of layer"),
+        ("qwen3", {"layer_types": ["full_attention"]}, "1 layer_types.*num_hidden_layers = 2"),
+        ("qwen2", {"layer_types": ["sliding_attention"] * 2}, "layer_types.*use_sliding_window"),
+        ("llama", {"layer_types": ["sliding_attention"] * 2}, "layer_types.*model_type"),
+        ("mistral", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
+        ("mistral", {"pad_token_id": 37}, "pad_token_id = 37.*vocab_size = 37"),
+        ("gpt2", {"hidden_size": 24}, "n_embd = 12.*hidden_size = 24"),
         ("gpt2", {"resid_pdrop": 1}, "resid_pdrop"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"n_positions": 8}, "8 positions"),

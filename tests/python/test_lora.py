@@ -19,38 +19,50 @@ LAYERS = {
     "mlp.c_proj": "mlp.down", "self_attn.q_proj": "attn.q", "self_attn.v_proj": "attn.v",
     "mlp.down_proj": "mlp.down",
 }  # fmt: skip
+LAYOUTS = ["dp=1", "tp=2,pp=2", "dp=3,zero=3"]
 
 
 def our_name(key):
+    if table := re.search(r"(wte|embed_tokens|lm_head)\.lora_(?:embedding_)?(.)", key):
+        return f"{'head' if table[1] == 'lm_head' else 'embed'}.lora_{table[2].lower()}"
     number, layer, side = re.search(r"\.(\d)\.(.*)\.lora_(.)", key).groups()
     return f"blocks.{number}.{LAYERS[layer]}.lora_{side.lower()}"
 
 
 @pytest.mark.parametrize(
-    ("family", "targets"), [("gpt2", ()), ("llama", ["q_proj", "attn.v", "*.down.weight"])]
+    ("case", "targets", "layouts"),
+    [
+        ("gpt2-lora", "all-linear", LAYOUTS),
+        ("llama-lora", ["q_proj", "attn.v", "*.down.weight"], LAYOUTS),
+        ("gpt2-tables", ["wte", "lm_head"], ["tp=2,pp=2"]),
+        ("qwen3-tables", ["q_proj", "model.embed_tokens", "head"], ["dp=3,zero=3"]),
+    ],
 )
-def test_adapters_train_and_export_as_pefts_do(family, targets, tmp_path):
-    stored, feeds = reference(f"{family}-lora")
+def test_adapters_train_and_export_as_pefts_do(case, targets, layouts, tmp_path):
+    family = case.split("-")[0]
+    stored, feeds = reference(case)
     adapters = {key: stored[key] for key in stored if "lora" in key}
-    for parallel in ["dp=1", "tp=2,pp=2", "dp=3,zero=3"]:
+    for parallel in layouts:
         model = load(DATA / family, parallel=parallel, lora=sw.LoRA(3, 5, targets=targets))
         out = tmp_path / parallel
         with launch(model) as job:
             job.export(out / "untrained")
             job.set_parameters({our_name(key): value.T for key, value in adapters.items()})
-            job.export(out / "merged", dtype="float32")
+            job.export(out / "merged")
             job.export(out / "adapter", adapter=True)
             assert set(job.gradients(feeds)) == set(map(our_name, adapters))
             steps = [job.step(feeds) for _ in range(3)]
         np.testing.assert_allclose([(s.loss, s.grad_norm) for s in steps], stored["steps"], 1e-4)
-        assert tensors_in(out / "untrained") == tensors_in(DATA / family)
+        original, merged = tensors_in(DATA / family), tensors_in(out / "merged")
+        assert {key: tensors_in(out / "untrained")[key] for key in original} == original
+        assert sum(merged[key] != original.get(key) for key in merged) == len(adapters) // 2
         np.testing.assert_allclose(logits_of(out / "merged", feeds), stored["logits"], atol=1e-4)
         written = safetensors.numpy.load_file(out / "adapter/adapter_model.safetensors")
         np.testing.assert_equal(written, adapters)
     config = json.loads((out / "adapter/adapter_config.json").read_text())
     assert (config["r"], config["lora_alpha"], config["fan_in_fan_out"]) == (3, 5, family == "gpt2")
-    assert {f"base_model.model.{name}.lora_A.weight" for name in config["target_modules"]} == {
-        key for key in adapters if "lora_A" in key
+    assert {f"base_model.model.{name}" for name in config["target_modules"]} == {
+        key.split(".lora_")[0] for key in adapters
     }
 
 
