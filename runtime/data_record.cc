@@ -184,8 +184,7 @@ DataDifference compare_order(const Attrs& stored, const Attrs& ours) {
       field<int64_t>(stored, "samples") != field<int64_t>(ours, "samples")) {
     return {Kind::kOther,
             fmt::format("its data made {} samples, and this job's makes {}; with another "
-                        "--too-long or --token-dtype, its "
-                        "place in the data would be lost",
+                        "--too-long or --token-dtype, its place in the data would be lost",
                         field<int64_t>(stored, "samples"), field<int64_t>(ours, "samples"))};
   }
   const bool shuffles = field<bool>(ours, "shuffle");

@@ -46,7 +46,11 @@ data::Dataset dataset_of(const Graph& graph, const JobFlags& flags) {
       return entry.starts_with(one.name() + "=");
     });
     if (input != inputs.end()) {
-      arrays.files[input->name()] = entry.substr(input->name().size() + 1);
+      if (!arrays.files.emplace(input->name(), entry.substr(input->name().size() + 1)).second) {
+        throw ValueError(fmt::format(
+            "--data gives the input \"{}\" twice, and an input takes one file. Join the arrays",
+            input->name()));
+      }
     } else if (has_tokens) {
       tokens.paths.emplace_back(entry);
     } else if (inputs.size() == 1 && flags.data.size() == 1) {

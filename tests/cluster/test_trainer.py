@@ -115,6 +115,12 @@ def test_bad_steps_from_python(out):
     assert [step for step, _, _ in figures_of(out)] == [1, 2, 5]
 
 
+@pytest.mark.parametrize("setting", ["save_minutes", "save_every"])
+def test_saves_with_no_folder_to_go_in_are_refused(setting):
+    with pytest.raises(ValueError, match=f"{setting}.* need `out`"):
+        launch(**{setting: 1})
+
+
 def test_a_script_is_saved_when_it_ends_and_says_how(tmp_path):
     with launch(done := tmp_path / "done", save_every=4) as job:
         job.fit([FEEDS], 7, progress=False)

@@ -110,6 +110,7 @@ def test_the_command_trains_a_graph_as_python_does(tmp_path):
         ([], "--data is required"),
         (["--data", "x=x.npy"], 'Input "y": the dataset has no file'),
         (["--data", "x.npy"], "Write --data x=FILE.npy y=FILE.npy"),
+        ([*data, "x=y.npy"], 'gives the input "x" twice'),
         ([*data, "--global-batch", 3], "this one has 8"),
         ([*data, "--devices", 2], "needs 4 devices"),
         ([*data, "--loss", "w"], "must be one float"),
