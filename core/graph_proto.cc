@@ -159,7 +159,8 @@ class Reader {
   // The planner's own ops trust their attributes, so a file may not name them.
   static const Op& users_op(const std::string& name) {
     static const std::set<std::string_view> kUndocumented = {
-        "Input", "Parameter", "Buffer", "Constant", "Full", "Iota", "Custom"};
+        "Input", "Parameter", "Buffer",         "Constant",  "Full",
+        "Iota",  "Custom",    "CustomGradient", "IfTraining"};
     const Op& op = builtin_op(name);
     if (op.doc_text.empty() && !kUndocumented.contains(name)) {
       throw ValueError(fmt::format("a graph cannot hold the op {}", name));

@@ -58,6 +58,25 @@ void bind_tensors(nb::module_& module) {
            nb::sig("def index(self, keys: list[typing.Any], at: Location, /) -> Tensor"));
 }
 
+// The ops of core/ops/imported.cc have no public spelling.
+void bind_imported_ops(nb::module_& module) {
+  const auto apply = [](std::string_view op, const internal::Tensors& inputs, Attrs attrs,
+                        Location at) {
+    return internal::apply(TensorAccess::ir(inputs.at(0)),
+                           {.op = &internal::builtin_op(op),
+                            .attrs = std::move(attrs),
+                            .inputs = internal::values_of(inputs)},
+                           at);
+  };
+  module.def("custom_gradient", [=](const internal::Tensors& inputs, int64_t values, Location at) {
+    return apply("CustomGradient", inputs, {{"values", values}}, at);
+  });
+  module.def("if_training",
+             [=](const internal::Tensors& inputs, const std::string& refusal, Location at) {
+               return apply("IfTraining", inputs, {{"refusal", refusal}}, at)[0];
+             });
+}
+
 void bind_initializers(nb::module_& module) {
   nb::class_<Initializer>(module, "Initializer")
       .def_prop_ro("constant", [](const Initializer& self) {
@@ -124,6 +143,7 @@ void bind_graph(nb::module_& module) {
 
 void bind_graphs(nb::module_& module) {
   bind_tensors(module);
+  bind_imported_ops(module);
   bind_initializers(module);
   bind_graph(module);
 }

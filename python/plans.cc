@@ -1,10 +1,13 @@
 // Planning, and running a plan in this process.
 #include "core/marks.h"
 #include "core/op.h"
+#include "core/passes/passes.h"
+#include "kernels/devices.h"
 #include "parallel/planned.h"
 #include "parallel/saved_plan.h"
 #include "parallel/search/search.h"
 #include "python/binding.h"
+#include "runtime/local_job.h"
 #include "runtime/plan_for_device.h"
 #include "runtime/verify.h"
 
@@ -109,6 +112,49 @@ auto collectives(const Plan& plan, const std::string& phase) {
   return found;
 }
 
+// The names of the parameters that the gradient of any of `outputs` reaches. Nothing is planned.
+std::vector<std::string> parameters_reached(const std::vector<Tensor>& outputs) {
+  using internal::TensorAccess;
+  const auto graph = internal::snapshot(internal::graph_of(outputs));
+  const internal::Simplified pure = internal::simplify(*graph, internal::values_of(outputs), true);
+  Tensor loss;
+  for (const Tensor& output : internal::tensors_of(pure.graph.ir, pure.outputs))
+    loss = loss ? loss + output.sum() : output.sum();
+  const internal::Rewritten whole =
+      internal::open_composites(*pure.graph.ir, internal::Opening::kNoGradient);
+  std::vector<std::string> names;
+  for (const internal::Gradient& gradient :
+       internal::differentiate(whole.ir, whole.map[TensorAccess::value(loss)])) {
+    names.push_back(whole.ir->producer(gradient.parameter).origin.name);
+  }
+  return names;
+}
+
+// nanobind copies any class that seems to allow it, and a job's ranks cannot be copied.
+struct LocalJob : internal::LocalJob {
+  using internal::LocalJob::LocalJob;
+  LocalJob(const LocalJob&) = delete;
+  LocalJob& operator=(const LocalJob&) = delete;
+};
+
+// A CPU plan in this process. Unless it `compiles`, it starts at once and runs slowly.
+void bind_local_job(nb::module_& module) {
+  using internal::PortKind;
+  nb::class_<LocalJob>(module, "LocalJob")
+      .def("__init__",
+           [](LocalJob* self, const Plan& plan, bool compiles) {
+             internal::DeviceFactory make_device;
+             if (!compiles) make_device = internal::make_reference_device;
+             run_without_gil([&] { new (self) LocalJob(plan, make_device, poll_signals); });
+           })
+      .def("run",
+           [](LocalJob& self, const Arrays& feeds) { run_without_gil([&] { self.run(feeds); }); })
+      .def("outputs", [](LocalJob& self) { return self.read(PortKind::kOutput); })
+      .def("gradients", [](LocalJob& self) { return self.read(PortKind::kGradient); })
+      .def("parameters", [](LocalJob& self) { return self.read(PortKind::kParameter); })
+      .def("write", [](LocalJob& self, const Arrays& values) { self.write(values); });
+}
+
 }  // namespace
 
 void bind_plans(nb::module_& module) {
@@ -141,6 +187,8 @@ void bind_plans(nb::module_& module) {
   module.def("plan", plan_outputs);
   module.def("load_plan", load_saved);
   module.def("plan_forward", plan_forward);
+  module.def("parameters_reached", parameters_reached);
+  bind_local_job(module);
 }
 
 }  // namespace shardwright::python

@@ -32,6 +32,7 @@ void declare_assignments(OpList& op);
 void declare_updates(OpList& op);
 void declare_linalg(OpList& op);
 void declare_custom(OpList& op);
+void declare_imported(OpList& op);
 
 const std::vector<Op>& builtin_ops() {
   static const std::vector<Op> ops = [] {
@@ -65,6 +66,7 @@ const std::vector<Op>& builtin_ops() {
         {declare_assignments, "Assignments"},
         {declare_updates, "Updates"},
         {declare_custom, "Custom"},
+        {declare_imported, "Custom"},
     };
     std::vector<Op> all;
     for (const auto& [declare, heading] : families) {

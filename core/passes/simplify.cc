@@ -75,6 +75,8 @@ class Simplifier {
       return *node.stand_in;
     }
     if (!training_ && node.op->is(kTrainingOnly)) return node.inputs[0];
+    if (!training_ && node.op->name == "IfTraining")
+      return node.inputs.size() > 1 ? node.inputs[1] : -1;
     // The op's own answer changes no value, so a node that is there to be cut can stay.
     const int slot = node.stand_in || is_sharded(node) ? -1 : eliminated_input(ir_, node);
     return slot < 0 ? -1 : node.inputs[slot];

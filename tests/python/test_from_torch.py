@@ -307,15 +307,6 @@ def test_control_flow_that_depends_on_data_is_refused(function):
         sw.from_torch(Formula(function, 3), normal(3))
 
 
-def test_a_custom_backward_is_not_lost_in_silence():
-    class Reverse(torch.autograd.Function):
-        forward = staticmethod(lambda _, x: x * 1)
-        backward = staticmethod(lambda _, dy: -dy)
-
-    with pytest.warns(UserWarning, match="gradient of their forward: Reverse"):
-        sw.from_torch(Formula(Reverse.apply, 3), normal(3))
-
-
 def test_bad_arguments_name_themselves():
     with pytest.raises(TypeError, match="module"):
         sw.from_torch(torch.sin, normal(3))

@@ -12,11 +12,16 @@ from shardwright._tensor import Tensor
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TorchModel:
-    """An imported module. Parameters and buffers have its names, and nodes its modules' paths."""
+    """An imported module. Parameters and buffers have its names, and nodes its modules' paths.
+
+    `eval_outputs` is what the module returns after `eval()`. One that has the name, the shape and
+    the type of one of `outputs` is that same tensor.
+    """
 
     graph: Graph
     inputs: list[Tensor]
     outputs: list[Tensor]
+    eval_outputs: list[Tensor]
     _state: dict[str, Any] = dataclasses.field(repr=False)
     _first_names: dict[str, str] = dataclasses.field(repr=False)
 
@@ -46,16 +51,26 @@ def from_torch(
 
     `example_inputs` is a tensor, a tuple of arguments or a dict of keyword arguments. Its tensors
     and arrays become inputs of those shapes, named as in `forward`, and all else is fixed.
-    `batch_dims` says where an input's batch is. Whatever cannot be imported is a ValueError.
+    `batch_dims` says where an input's batch is. Whatever cannot be imported is a ValueError,
+    and so is a graph that differs from the module in two steps of training. The module is left as
+    it was.
     """
     try:
         import torch
     except ModuleNotFoundError as error:
         error.add_note('sw.from_torch needs PyTorch: pip install "shardwright[torch]"')
         raise
-    from shardwright._torch import export, walk
+    from shardwright._torch import check, example, export, walk
 
-    graph = Graph(seed)
-    exported = export.export(_checks.instance(module, torch.nn.Module, "module"), example_inputs)
-    made = walk.Walk(graph, module, exported, dict(batch_dims or {}))
-    return TorchModel(graph, made.inputs, made.outputs, module.state_dict(), made.first_names)
+    graph, module = Graph(seed), _checks.instance(module, torch.nn.Module, "module")
+    exported = export.export(module, example.example_of(module, example_inputs, batch_dims or {}))
+    made = walk.Walk(graph, module, exported)
+    check.check(module, exported, made)
+    return TorchModel(
+        graph,
+        list(made.inputs.values()),
+        list(made.outputs.values()),
+        list(made.eval_outputs.values()),
+        module.state_dict(),
+        made.first_names,
+    )

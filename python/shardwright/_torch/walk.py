@@ -1,214 +1,244 @@
-"""Builds a graph from an exported program. What depends on no input or weight, PyTorch computes."""
+"""Builds one graph from a module's exported programs, for training and for evaluation."""
 
 import contextlib
 import operator
-import re
-from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as trees
 
-from shardwright import ops
-from shardwright._graph import Graph
+from shardwright import _core, ops
+from shardwright._graph import Graph, Layer
+from shardwright._location import here
 from shardwright._tensor import Tensor
-from shardwright._torch import elementwise, indexing, layers, losses, reductions, shapes
-from shardwright._torch.export import STOP_GRADIENT, Exported
-from shardwright._torch.table import TRANSLATIONS, Use, converted, in_graph, name_of, require
+from shardwright._torch import markers, modes
+from shardwright._torch.calls import Calls, Unknown
+from shardwright._torch.export import Exported, inputs_of, outputs_of, writes_of
+from shardwright._torch.sandbox import state_of
+from shardwright._torch.table import converted, in_graph, name_of, require
+from shardwright._torch.tracing import note_of
 
-__all__ = ["Walk", "elementwise", "indexing", "layers", "losses", "reductions", "shapes"]
-
-MOST_NODES_SHOWN = 5
+aten = torch.ops.aten
+DROPOUTS = (aten.dropout.default, aten.native_dropout.default)
 
 
 class Walk:
+    """Without `has_dropout`, every mask is its mean. `tap` may replace each node's result."""
+
     def __init__(
-        self, graph: Graph, module: Any, exported: Exported, batch_dims: dict[str, int | None]
+        self,
+        graph: Graph,
+        module: Any,
+        exported: Exported,
+        has_dropout: bool = True,
+        tap: Callable[[Any, Tensor, bool], Tensor] | None = None,
     ) -> None:
-        self._graph, self._program = graph, exported.program
-        self._nodes = {node.name: node for node in self._program.graph.nodes}
-        self._values: dict[str, Any] = {}
-        self._problems: dict[str, list[str]] = defaultdict(list)
-        self._unnamed = {
-            path for path, one in module.named_modules() if path and not any(one.children())
-        }
-        self._named_calls: set[str] = set()
-        self.inputs = self._add_inputs(exported.input_names, batch_dims)
+        self._graph, self._exported = graph, exported
+        self._has_dropout, self._tap = has_dropout, tap
+        self._programs = [one for one in (exported.program, exported.evaluation) if one is not None]
+        self._values: dict[Any, Any] = {}
+        self._with_history: set[Any] = set()
+        self._without_dropout: dict[Tensor, Tensor] = {}
+        self._switches: dict[tuple[Tensor, Tensor | None], Tensor] = {}
+        self._state: dict[str, Tensor] = {}
+        self.inputs = self._add_inputs()
         self.first_names = self._add_state(module)
-        for node in self._nodes.values():
-            if node.op == "call_function":
-                self._values[node.name] = self._call(node)
-        self._report()
-        self.outputs = self._add_outputs(exported.output_names)
+        self._variables = set(self._state.values())
+        self._training = Calls(graph, module, self._with_history)
+        self._evaluation = Calls(graph, module, self._with_history, is_evaluation=True)
+        self._add_calls()
+        require(not self._training.problems(), self._training.problems())
+        self.outputs, self.eval_outputs = self._add_outputs()
+        self.written = self._add_writes()
 
-    def _specs(self, *kinds: Any) -> list[Any]:
-        signature = self._program.graph_signature
-        return [one for one in signature.input_specs + signature.output_specs if one.kind in kinds]
+    @property
+    def depends_on_mode(self) -> bool:
+        """Whether evaluation differs from training in more than dropout and batch norm."""
+        return bool(self._switches)
 
-    def _add_inputs(self, names: list[str], batch_dims: dict[str, int | None]) -> list[Tensor]:
-        nodes = [self._nodes.get(spec.arg.name) for spec in self._specs(InputKind.USER_INPUT)]
-        fed = {
-            name: node
-            for name, node in zip(names, nodes, strict=True)
-            if node is not None and isinstance(node.meta.get("val"), torch.Tensor)
-        }
-        for name in batch_dims.keys() - fed.keys():
-            raise ValueError(f'batch_dims names "{name}", but the inputs are: {", ".join(fed)}')
-        examples = {name: node.meta["val"] for name, node in fed.items()}
-        # The batch is the size that most inputs begin with.
-        sizes = Counter(x.shape[batch_dims.get(n) or 0] for n, x in examples.items() if x.ndim)
-        for name, x in examples.items():
-            is_batch = x.ndim > 0 and x.shape[0] == sizes.most_common(1)[0][0]
-            self._values[fed[name].name] = self._graph.input(
-                name,
-                tuple(x.shape),
-                name_of(x.dtype),
-                batch_dims.get(name, 0 if is_batch else None),
+    @property
+    def evaluation_problem(self) -> str:
+        return self._exported.evaluation_problem or self._evaluation.problems()
+
+    def _add_inputs(self) -> dict[str, Tensor]:
+        example = self._exported.example
+        inputs = {
+            name: self._graph.input(
+                name, tuple(x.shape), name_of(x.dtype), example.batch_dims[name]
             )
-        return [self._values[node.name] for node in fed.values()]
+            for name, x in example.tensors.items()
+        }
+        for program in self._programs:
+            nodes = [node for _, node in inputs_of(program, InputKind.USER_INPUT)]
+            self._values |= zip(nodes, map(inputs.get, example.leaves), strict=True)
+        return inputs
 
     def _add_state(self, module: Any) -> dict[str, str]:
         """Gives, for each name of a parameter or a buffer, the first that it has."""
-        held = dict(module.named_parameters(remove_duplicate=False))
-        held |= dict(module.named_buffers(remove_duplicate=False))
+        held = state_of(module)
         by_identity: dict[int, str] = {}
         first_names = {name: by_identity.setdefault(id(x), name) for name, x in held.items()}
-        changed = {spec.target for spec in self._specs(OutputKind.BUFFER_MUTATION)}
-        self._state: dict[str, Tensor] = {}
-        for spec in self._specs(InputKind.PARAMETER, InputKind.BUFFER):
-            name, x = first_names[spec.target], held[spec.target]
-            if spec.persistent is False and spec.target not in changed:
-                self._values[spec.arg.name] = x.detach().cpu()
-                continue
-            if name not in self._state:
-                require(not x.is_meta, f'"{name}" is on the meta device, and has no values')
-                value = x.detach().cpu().contiguous()
-                if spec.kind == InputKind.PARAMETER and x.is_floating_point():
-                    self._state[name] = self._graph.parameter(name, value, None, x.requires_grad)
-                else:
-                    self._state[name] = self._graph.buffer(name, value)
-            self._values[spec.arg.name] = self._state[spec.target] = self._state[name]
-        for spec in self._specs(InputKind.CONSTANT_TENSOR):
-            self._values[spec.arg.name] = self._program.constants[spec.target].detach().cpu()
+        changed = set(map(first_names.get, writes_of(self._exported.program)))
+        for program in self._programs:
+            for spec, node in inputs_of(program, InputKind.PARAMETER, InputKind.BUFFER):
+                name, x = first_names[spec.target], held[spec.target]
+                if spec.persistent is False and name not in changed:
+                    self._values[node] = x.detach().cpu()
+                    continue
+                if name not in self._state:
+                    self._state[name] = self._add_variable(name, x, spec.kind)
+                self._values[node] = self._state[name]
+                if x.requires_grad:
+                    self._with_history.add(node)
+            for spec, node in inputs_of(program, InputKind.CONSTANT_TENSOR):
+                self._values[node] = program.constants[spec.target].detach().cpu()
         return first_names
 
-    def _add_outputs(self, names: list[str]) -> list[Tensor]:
-        outputs = []
-        for name, spec in zip(names, self._specs(OutputKind.USER_OUTPUT), strict=True):
-            value = in_graph(self._graph, self._values.get(spec.arg.name))
-            if isinstance(value, Tensor):
-                outputs.append(ops.Identity().set_prim_instance_name(name)(value))
-        require(bool(outputs), "the module returns no tensor")
-        for spec in self._specs(OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
-            # BatchNorm assigns its own.
-            variable, value = (
-                self._state[spec.target],
-                in_graph(self._graph, self._values[spec.arg.name]),
-            )
-            if value is not variable:
-                ops.assign(variable, converted(value, variable.dtype))
-        return outputs
+    def _add_variable(self, name: str, x: Any, kind: Any) -> Tensor:
+        require(not x.is_meta, f'"{name}" is on the meta device, and has no values')
+        value = x.detach().cpu().contiguous()
+        if kind == InputKind.PARAMETER and x.is_floating_point():
+            return self._graph.parameter(name, value, None, x.requires_grad)
+        return self._graph.buffer(name, value)
 
-    def _call(self, node: Any) -> Any:
-        """None stands for what could not be translated."""
-        name, results = str(node.target), node.meta.get("val")
+    def _add_calls(self) -> None:
+        """Each checkpointed call becomes a layer that is recomputed."""
+        checkpoint = None
+        with contextlib.ExitStack() as layer:
+            for node, twin in modes.aligned(self._exported.program, self._exported.evaluation):
+                # A view that functionalization takes again has the note of the first one.
+                is_own = node is not None and not node.meta.get("is_functional_regenerated")
+                if is_own and note_of(node).checkpoint != checkpoint:
+                    layer.close()
+                    if checkpoint := note_of(node).checkpoint:
+                        layer.enter_context(self._graph.scope("", Layer().recompute()))
+                self._add_call(node, twin)
+
+    def _add_call(self, node: Any, twin: Any) -> None:
+        """`node` is of the training program, and `twin` of the other. Either may be None."""
+        theirs = None if twin is None else self._arguments(twin)
+        if node is not None:
+            args, kwargs = self._arguments(node)
+            is_shared = (
+                node.target is not operator.getitem
+                and _has_tensors((args, kwargs))
+                and _has_tensors(theirs)
+            )
+            if is_shared:
+                args, kwargs = self._merged((args, kwargs), theirs)
+            self._values[node] = self._call(node, args, kwargs)
+            if is_shared:
+                self._values[twin] = self._values[node]
+                return
+        if theirs is not None:
+            self._values[twin] = self._evaluation.call(twin, *theirs)
+
+    def _call(self, node: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if _passes_gradient(node, self._with_history):
+            self._with_history.add(node)
+        if not self._has_dropout:
+            if node.target is aten.bernoulli.p:
+                return torch.full(node.meta["val"].shape, args[1], dtype=node.meta["val"].dtype)
+            rate = 1 if node.target in DROPOUTS else 4 if node.target is modes.ATTENTION else None
+            if rate is not None and rate < len(args) and args[rate] < 1:
+                args[rate] = 0.0
+        result = self._training.call(node, args, kwargs)
+        if node.target in DROPOUTS and result is not None:
+            dropped = result[0] if isinstance(result, list) else result
+            self._without_dropout[dropped] = self._in_evaluation(args[0])
+        if self._tap and isinstance(result, Tensor) and result not in self._variables:
+            return self._tap(node, result, node in self._with_history)
+        return result
+
+    def _arguments(self, node: Any) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self._value)
-        if node.target is operator.getitem:
-            return None if isinstance(args[0], _Unknown) else args[0][args[1]]
-        if name.startswith(("aten._assert", "aten.sym_constrain")):
-            return None
-        try:
-            require(
-                not isinstance(node.target, torch._ops.HigherOrderOperator),
-                "control flow that depends on data",
-            )
-            leaves = trees.tree_leaves((args, kwargs))
-            is_unknown = any(isinstance(x, _Unknown) for x in leaves)
-            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            if not is_random and not any(isinstance(x, Tensor | _Unknown) for x in leaves):
-                on_host = kwargs | {"device": "cpu"} if "device" in kwargs else kwargs
-                return node.target(*args, **on_host)
-            if not _is_fixed(results):
-                require(is_unknown, "its result is a number or a shape that depends on data")
-            elif node.target is STOP_GRADIENT:
-                return None if is_unknown else ops.detach(args[0])
-            else:
-                require(name in TRANSLATIONS, "")
-                if not is_unknown:
-                    return self._translate(node, args, kwargs)
-        except (TypeError, ValueError) as error:
-            reason = re.sub(r"^\S+:\d+: ", "", str(error))
-            path = _module_call(node)[1]
-            self._problems[name.removesuffix(".default") + (reason and f" ({reason})")].append(
-                f"{path}.{node.name}" if path else node.name
-            )
-        return None
+        return list(args), dict(kwargs)
 
     def _value(self, node: Any) -> Any:
-        value = self._values.get(node.name)
-        return _Unknown() if value is None else value
+        value = self._values.get(node)
+        return Unknown() if value is None else value
 
-    def _translate(self, node: Any, args: Any, kwargs: Any) -> Any:
-        translation = TRANSLATIONS[str(node.target)]
-        rest = node.target._schema.arguments[len(args) :]
-        args = [*args, *(kwargs.get(one.name, one.default_value) for one in rest)]
-        call, scope = _module_call(node)
-        layer = ""
-        if translation.is_layer and scope in self._unnamed and call not in self._named_calls:
-            self._named_calls.add(call)
-            scope, _, layer = scope.rpartition(".")
-        expected = node.meta["val"]
-        is_list = isinstance(expected, list | tuple)
-        use = Use(self._graph, expected[0] if is_list else expected, layer)
-        with self._graph.scope(scope) if scope else contextlib.nullcontext():
-            if not translation.sees_constants:
-                args = trees.tree_map(use.tensor, args)
-            made = translation.function(use, *args)
-            results = list(made) if isinstance(made, list | tuple) else [made]
-            if not use.is_named and not any(results[0] is x for x in trees.tree_leaves(args)):
-                use.named(results[0])
-            if not is_list:
-                return _checked(results[0], expected)
-            results += [None] * (len(expected) - len(results))
-            for reader in node.users:
-                index = reader.args[1]
-                require(results[index] is not None or not reader.users, f"its result {index}")
-            return [
-                None if y is None else _checked(y, x)
-                for y, x in zip(results, expected, strict=True)
-            ]
-
-    def _report(self) -> None:
-        lines = []
-        for problem, nodes in self._problems.items():
-            more = len(nodes) - MOST_NODES_SHOWN
-            shown = ", ".join(nodes[:MOST_NODES_SHOWN])
-            lines.append(f"\n  {problem}: {shown}" + (f" and {more} more" if more > 0 else ""))
-        require(
-            not lines, "the module uses what is not supported, at these nodes:" + "".join(lines)
+    def _merged(self, ours: Any, theirs: Any) -> Any:
+        """The arguments of a call that both modes make. Its tensors come in the same order."""
+        kinds = Tensor | torch.Tensor | Unknown
+        others = (x for x in trees.tree_leaves(theirs) if isinstance(x, kinds))
+        return trees.tree_map(
+            lambda x: self._by_mode(x, next(others)) if isinstance(x, kinds) else x, ours
         )
 
+    def _in_evaluation(self, value: Any) -> Any:
+        return self._without_dropout.get(value, value)
 
-class _Unknown:
-    """What a node that was refused would have given."""
+    def _by_mode(self, ours: Any, theirs: Any) -> Any:
+        """A value that is `ours` in training, and `theirs` in evaluation."""
+        if isinstance(ours, Unknown) or self._in_evaluation(ours) is self._in_evaluation(theirs):
+            return ours
+        are_constants = isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor)
+        if are_constants and torch.equal(ours, theirs):
+            return ours
+        ours = in_graph(self._graph, ours)
+        theirs = None if isinstance(theirs, Unknown) else in_graph(self._graph, theirs)
+        if (ours, theirs) not in self._switches:
+            problem = self.evaluation_problem or "the module returns other results"
+            refusal = f"this tensor is for training only, since after eval() {problem}"
+            inputs = [x._handle for x in (ours, theirs) if x is not None]
+            made = _core.if_training(inputs, refusal if theirs is None else "", here())
+            self._switches[ours, theirs] = self._graph._tensor(made)
+        return self._switches[ours, theirs]
+
+    def _add_outputs(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        ours = outputs_of(self._exported.program)
+        require(bool(ours), "the module returns no tensor")
+        theirs = {} if self._exported.evaluation_problem else outputs_of(self._programs[-1])
+        outputs, shared = {}, set()
+        for name, node in ours.items():
+            twin = theirs.get(name)
+            if twin is not None and modes.type_of(twin) == modes.type_of(node):
+                shared.add(name)
+            other = self._value(twin if name in shared else None)
+            outputs[name] = self._named(self._by_mode(self._value(node), other), name)
+        if self.evaluation_problem:
+            return outputs, {}
+        return outputs, {
+            name: outputs[name] if name in shared else self._named(self._value(x), f"eval.{name}")
+            for name, x in theirs.items()
+        }
+
+    def _named(self, value: Any, name: str) -> Tensor:
+        named: Tensor = ops.Identity().set_prim_instance_name(name)(in_graph(self._graph, value))
+        return named
+
+    def _add_writes(self) -> set[str]:
+        """Gives the names of the variables that a training step changes."""
+        values = {}
+        for target, node in writes_of(self._exported.program).items():
+            require(
+                target in self.first_names,
+                f'the module writes to "{target}", which is neither a parameter nor a buffer. '
+                "Register it with register_buffer",
+            )
+            name, value = self.first_names[target], in_graph(self._graph, self._values[node])
+            # A node reads the writes that were built before it, so all reads come first.
+            is_other = value in self._variables and value is not self._state[name]
+            values[name] = ops.identity(value) if is_other else value
+        for name, value in values.items():
+            # BatchNorm assigns its own.
+            if value is not self._state[name]:
+                ops.assign(self._state[name], converted(value, self._state[name].dtype))
+        return set(values)
 
 
-def _is_fixed(results: Any) -> bool:
-    return all(
-        x is None or (isinstance(x, torch.Tensor) and all(type(size) is int for size in x.shape))
-        for x in trees.tree_leaves(results)
-    )
+def _has_tensors(values: Any) -> bool:
+    return any(isinstance(x, Tensor) for x in trees.tree_leaves(values))
 
 
-def _module_call(node: Any) -> tuple[str, str]:
-    """The innermost module that was running: a key for that call of it, and its path."""
-    stack = node.meta.get("nn_module_stack") or {"": ("", "")}
-    key = next(reversed(stack))
-    return key, stack[key][0]
-
-
-def _checked(ours: Tensor, theirs: Any) -> Tensor:
-    shape = tuple(theirs.shape)
-    require(ours.shape == shape, f"it gives the shape {shape}, and our op {ours.shape}")
-    return converted(ours, name_of(theirs.dtype))
+def _passes_gradient(node: Any, with_history: set[Any]) -> bool:
+    value = node.meta.get("val")
+    if isinstance(value, torch.Tensor) and not value.is_floating_point():
+        return False
+    if node.target in (markers.STOP_GRADIENT, markers.INCOMING_GRADIENT):
+        return False
+    inputs = node.args[:1] if node.target is markers.OVERWRITTEN else node.all_input_nodes
+    return any(one in with_history for one in inputs)
