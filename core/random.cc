@@ -6,6 +6,32 @@
 #include <numbers>
 
 namespace shardwright::internal {
+namespace {
+
+// The next two repeat the steps of their namesakes in kernels/emit/prelude.cc, which explains them.
+double unit_log(double x) {
+  double halvings = 0;
+  for (int bits = 32; bits > 0; bits /= 2) {
+    const auto scale = static_cast<double>(uint64_t{1} << bits);
+    if (x * scale >= std::numbers::sqrt2) continue;
+    x *= scale;
+    halvings += bits;
+  }
+  const double ratio = (x - 1) / (x + 1);
+  double series = 0;
+  for (int power = 21; power > 0; power -= 2) series = series * (ratio * ratio) + 1.0 / power;
+  return 2 * ratio * series - halvings * std::numbers::ln2;
+}
+
+double turn_cos(double turns) {
+  const double angle = 2 * std::numbers::pi * (std::abs(turns - 0.5) - 0.25);
+  double series = 1;
+  for (int power = 23; power > 1; power -= 2)
+    series = 1 - series * (angle * angle * (1.0 / (power * (power - 1))));
+  return angle * series;
+}
+
+}  // namespace
 
 std::array<uint32_t, 4> philox(uint64_t key, uint64_t step, uint64_t element) {
   const auto low = [](uint64_t word) { return static_cast<uint32_t>(word); };
@@ -30,8 +56,7 @@ double random_uniform(uint64_t key, uint64_t step, uint64_t element) {
 
 double random_normal(uint64_t key, uint64_t step, uint64_t element) {
   const std::array<uint32_t, 4> words = philox(key, step, element);
-  return std::sqrt(-2 * std::log((words[0] + 1.0) * 0x1p-32)) *
-         std::cos(2 * std::numbers::pi * (words[1] * 0x1p-32));
+  return std::sqrt(-2 * unit_log((words[0] + 1.0) * 0x1p-32)) * turn_cos(words[1] * 0x1p-32);
 }
 
 uint64_t random_key(uint64_t seed, std::string_view name) {

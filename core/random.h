@@ -14,8 +14,8 @@ std::array<uint32_t, 4> philox(uint64_t key, uint64_t step, uint64_t element);
 // In [0, 1): the top 24 bits of word 0, times 2^-24, so that float32 holds it exactly.
 double random_uniform(uint64_t key, uint64_t step, uint64_t element);
 
-// Box-Muller in float64: sqrt(-2 log((word 0 + 1) 2^-32)) cos(2 pi word 1 2^-32). Generated code
-// must use scalar log and cos here, or the bits would depend on an element's vector lane.
+// Box-Muller in float64: sqrt(-2 log((word 0 + 1) 2^-32)) cos(2 pi word 1 2^-32). The log and the
+// cos are our own, so that the bits depend on no host's library.
 double random_normal(uint64_t key, uint64_t step, uint64_t element);
 
 // The key of the random stream called `name` in a graph with this seed.

@@ -18,6 +18,8 @@ class BodyLocaliser {
     std::vector<int> ids;
     std::map<int64_t, int> index_terms;
     for (Term term : body.terms) {
+      if (narrows_an_empty_extreme(body, term))
+        term = identity_of(body.terms[term.args[0]].combiner, term.type);
       for (int& arg : term.args) arg = ids[arg];
       if (term.code == Code::kPosition) {
         ids.push_back(position(index_terms.at(term.integer), cut_[term.integer]));
@@ -38,6 +40,21 @@ class BodyLocaliser {
   }
 
  private:
+  // The maximum of an empty shard must lose to every other shard's. The least int32 does, but not
+  // once it has wrapped to an int8's 0, so the identity has to be that of the narrow type.
+  bool narrows_an_empty_extreme(const Compute& body, const Term& term) const {
+    if (term.code != Code::kCast || is_float(term.type)) return false;
+    const Term& reduction = body.terms[term.args[0]];
+    if (reduction.code != Code::kReduce ||
+        (reduction.combiner != Combiner::kMax && reduction.combiner != Combiner::kMin))
+      return false;
+    for (size_t i = 0; i < body.extents.size(); ++i) {
+      if ((reduction.integer >> i & 1) != 0 && result_.extents[i] == 0 && body.extents[i] > 0)
+        return true;
+    }
+    return false;
+  }
+
   int add(Term term) {
     result_.terms.push_back(std::move(term));
     return static_cast<int>(result_.terms.size()) - 1;

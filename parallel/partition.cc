@@ -5,6 +5,7 @@
 
 #include "core/op.h"
 #include "parallel/factors.h"
+#include "parallel/linearity.h"
 #include "parallel/spread_builder.h"
 
 namespace shardwright::internal {
@@ -44,8 +45,8 @@ class Partitioner {
       TensorLayout layout = {.dims = layout_of(result.value).dims};
       for (DimLayout& dim : layout.dims) dim = device_part(dim);
       const Origin& origin = ir_.producer(result.value).origin;
-      builder_.add_port(result.kind, result.name,
-                        builder_.preserve(fetch(result.value, layout, origin), origin));
+      const int value = builder_.reconciled(fetch(result.value, layout, origin));
+      builder_.add_port(result.kind, result.name, builder_.preserve(value, origin));
     }
     return builder_.finish();
   }
@@ -139,6 +140,7 @@ class Partitioner {
         slots.resize(node.inputs.size());
         std::iota(slots.begin(), slots.end(), 0);
       }
+      if (!distributes_over_sums(ir_, node, slots)) continue;
       Flow flow{slots, {}, {}};
       for (int slot : slots) {
         const AxisList axes = without_time(passing(n, slot));
@@ -201,15 +203,24 @@ class Partitioner {
     return replicated.empty() ? value : builder_.add_once(value, replicated, node.origin);
   }
 
+  // An update is made of operations that round alike everywhere. So the replicas of what it writes
+  // stay identical, as long as those of what it reads are.
+  int fetch_reconciled(int n, int slot, const Flow& flow) {
+    const Node& node = ir_.nodes[n];
+    const int value = fetch_input(n, slot, flow);
+    const bool must_agree = !node.op->overwritten.empty() || node.attrs.contains("reconcile");
+    return must_agree ? builder_.reconcile(value, node.origin) : value;
+  }
+
   void add_node(int n) {
     const Flow flow = choose_flow(n);
     if (ir_.nodes[n].op->name == "Identity") {
-      made_[ir_.nodes[n].outputs[0]] = fetch_input(n, 0, flow);
+      made_[ir_.nodes[n].outputs[0]] = fetch_reconciled(n, 0, flow);
       return;
     }
     Node node = ir_.nodes[n];
     for (int slot = 0; slot < std::ssize(node.inputs); ++slot)
-      node.inputs[slot] = fetch_input(n, slot, flow);
+      node.inputs[slot] = fetch_reconciled(n, slot, flow);
     const std::vector<int> outputs = node.outputs;
 
     std::vector<DType> dtypes;

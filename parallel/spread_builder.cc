@@ -291,4 +291,25 @@ int SpreadBuilder::add_once(int value, const AxisList& axes, const Origin& reade
              {with_partial(from.layout, joined(from.layout.partial, axes))})[0];
 }
 
+// The broadcast is an all-reduce to which the other replicas add zeros, which rounds nothing.
+int SpreadBuilder::reconcile(int value, Origin reader) {
+  if (broadcast_.contains(value)) return reconciled(value);
+  const AxisList axes = replicas_.divergent_axes(value);
+  if (axes.empty()) return value;
+  const TensorLayout layout = (*this)[value].layout;
+  reader.role = Role::kOptimizer;
+  reader.round = 0;
+  const int first = add_once(value, axes, reader);
+  // In a task of their own, a step's broadcasts can go in one bucket.
+  ++spread_.values[first].ready.round;
+  const int same = reshard_in_stage(first, layout, reader);
+  replicas_.note_identical(same);
+  return broadcast_[value] = same;
+}
+
+int SpreadBuilder::reconciled(int value) const {
+  const auto found = broadcast_.find(value);
+  return found == broadcast_.end() ? value : found->second;
+}
+
 }  // namespace shardwright::internal

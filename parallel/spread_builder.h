@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "parallel/partition.h"
+#include "parallel/replicas.h"
 #include "parallel/reshard.h"
 
 namespace shardwright::internal {
@@ -12,7 +13,7 @@ namespace shardwright::internal {
 class SpreadBuilder {
  public:
   SpreadBuilder(const Partitioning& how, size_t expected_nodes)
-      : how_(how), looped_(how.micro_batches > 1) {
+      : how_(how), looped_(how.micro_batches > 1), replicas_(spread_, how.stage_ranks) {
     spread_.nodes.reserve(expected_nodes);
     spread_.values.reserve(expected_nodes);
   }
@@ -54,6 +55,12 @@ class SpreadBuilder {
   // `value`, which is replicated along `axes`, as a partial sum over them.
   int add_once(int value, const AxisList& axes, const Origin& reader);
 
+  // `value` with the same bits on all its replicas. Where they might differ, it is the first one's,
+  // broadcast in the epilogue. Each broadcast is made once.
+  int reconcile(int value, Origin reader);
+  // What `reconcile` has made of `value`, if anything, and otherwise `value`.
+  int reconciled(int value) const;
+
   Spread finish() { return std::move(spread_); }
 
  private:
@@ -72,6 +79,8 @@ class SpreadBuilder {
   Partitioning how_;
   bool looped_;
   Spread spread_;
+  ReplicaAnalysis replicas_;
+  std::map<int, int> broadcast_;               // By the value whose replicas might differ.
   std::map<int, std::vector<int>> converted_;  // For each value, those made from it by one step.
   std::map<std::pair<int, Moment>, std::vector<int>> borrowed_;
 };

@@ -27,7 +27,9 @@ class Reading {
 
   // "input 1", and then the name that the user gave it, if there is one.
   std::string label(std::string_view noun, size_t i) const {
-    const Marks& marks = *node_.marks;
+    // The search tries strategies on nodes that have no marks.
+    const Marks none;
+    const Marks& marks = node_.marks ? *node_.marks : none;
     const std::vector<std::string>& names =
         noun == "input" ? marks.input_names : marks.output_names;
     return i < names.size() ? fmt::format("{} {} \"{}\"", noun, i, names[i])

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -69,6 +70,16 @@ std::shared_ptr<const Ir> plain(const Ir& graph, bool is_reference) {
   return copy;
 }
 
+// Whether planning it again for the comparison would give the same plan.
+bool is_comparable_as_it_is(const Planned& planned) {
+  const PlanOptions& options = planned.options;
+  return options.device == DeviceKind::kCpu && options.precision == Precision::kFp64 &&
+         options.expansions.empty() &&
+         std::ranges::none_of(planned.graph->nodes, [](const Node& node) {
+           return node.attrs.contains(kExpansionAttr) || node.op->name == "Custom";
+         });
+}
+
 }  // namespace
 
 Verification compare_with_one_device(const Plan& plan, const Arrays& feeds, int steps,
@@ -81,8 +92,10 @@ Verification compare_with_one_device(const Plan& plan, const Arrays& feeds, int 
   options.device = DeviceKind::kCpu;
   options.precision = Precision::kFp64;
   options.expansions.clear();
-  LocalJob spread(make_plan(plain(*planned.graph, false), planned.outputs, options), make_device,
-                  poll);
+  LocalJob spread(is_comparable_as_it_is(planned)
+                      ? plan
+                      : make_plan(plain(*planned.graph, false), planned.outputs, options),
+                  make_device, poll);
   options.mode = Mode::kStandAlone;
   options.num_micro_batches = 1;
   LocalJob single(make_plan(plain(*planned.graph, true), planned.outputs, options), make_device,

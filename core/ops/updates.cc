@@ -1,4 +1,11 @@
-// Ops that only the planner makes: those that write over an input, and the stand-in for a transfer.
+// Ops that only the planner makes: those that write over an input, the scalars that they need, and
+// the stand-in for a transfer.
+//
+// Every replica of a weight runs its update for itself, and all must get the same bits. So these
+// ops use only operations whose rounding IEEE 754 fixes, and no function of a host's C library.
+#include <cmath>
+#include <numbers>
+
 #include "core/ops/families.h"
 
 namespace shardwright::internal {
@@ -45,6 +52,34 @@ void sgd_body(Body& body) {
   body.store(at, select(body.load(4, {}), x[0] * x[3] - x[1] * x[2], x[0]), dtype);
 }
 
+// "base", which is in [0, 1), to the power of a whole number: the product of base^(2^k) over the
+// bits k that are set in it. Those powers are constants, and the later ones are all 0.
+void whole_power_body(Body& body) {
+  const auto base = body.get<double>("base");
+  const Expr exponent = cast(body.load(0, {}), DType::kInt64);
+  const Expr one = body.constant(1, DType::kFloat64);
+  Expr product = one;
+  int64_t bit = 1;
+  for (; bit < int64_t{1} << 62 && std::pow(base, bit) > 0; bit *= 2) {
+    const Expr is_set = binary(Code::kAnd, exponent, body.integer(bit));
+    product = product * select(is_set, like(one, std::pow(base, bit)), one);
+  }
+  body.store({}, select(exponent < body.integer(bit), product, like(one, 0)), DType::kFloat64);
+}
+
+// (1 + cos(pi p)) / 2 for p in [0, 1]. That is sin(pi (1 - p) / 2)^2, and also 1 - sin(pi p / 2)^2.
+// The form with the smaller angle is exact at its end, and its Taylor series is short.
+void cosine_decay_body(Body& body) {
+  constexpr int kLastPower = 19;
+  const Expr progress = body.load(0, {});
+  const Expr angle = binary(Code::kMin, progress, 1 - progress) * (std::numbers::pi / 2);
+  Expr series = like(angle, 1);
+  for (int power = kLastPower; power > 1; power -= 2)
+    series = 1 - series * angle * angle * (1.0 / (power * (power - 1)));
+  const Expr square = (series * angle) * (series * angle);
+  body.store({}, select(progress < like(progress, 0.5), 1 - square, square), body.dtype(0));
+}
+
 }  // namespace
 
 void declare_updates(OpList& op) {
@@ -60,6 +95,9 @@ void declare_updates(OpList& op) {
           {"weight", "mean", "variance", "grad", "clip", "rate", "correction", "decay", "apply"})
       .overwrites({0, 1, 2})
       .body(adamw_body);
+
+  op("WholePower").inputs({"exponent"}).body(whole_power_body);
+  op("CosineDecay").inputs({"progress"}).body(cosine_decay_body);
 
   // Folds one micro-batch's partial result into the step's.
   op("Accumulate").inputs({"total", "x"}).overwrites({0}).body([](Body& body) {

@@ -4,7 +4,6 @@
 
 #include <cmath>
 #include <limits>
-#include <numbers>
 
 #include "core/ops/families.h"
 #include "core/passes/passes.h"
@@ -87,9 +86,8 @@ Tensor learning_rate(const lr::Schedule& schedule, const Tensor& step) {
   if (schedule.decay == Decay::kNone) return rising;
   const Tensor progress =
       ops::minimum((step - (warmup + 1)) / std::max<int64_t>(schedule.steps - warmup, 1), 1);
-  const Tensor left = schedule.decay == Decay::kLinear
-                          ? 1 - progress
-                          : (ops::cos(progress * std::numbers::pi) + 1) * 0.5;
+  const Tensor left =
+      schedule.decay == Decay::kLinear ? 1 - progress : internal::apply("CosineDecay", {progress});
   return ops::where(step <= warmup, rising,
                     left * (schedule.peak - schedule.floor) + schedule.floor);
 }
@@ -115,7 +113,10 @@ class StepBuilder {
       loss_here = internal::apply("Identity", {loss_here});
     Tensor sound = ops::isfinite(loss_here) & ops::isfinite(norm);
     for (const auto& [stage, count] : spoiled) sound = sound & ops::equal(count, 0);
-    norm_ = ops::where(sound, norm, kInfinity);
+    // Every scalar of the update that depends on the batch follows from this one. So if ranks might
+    // have rounded it differently, one broadcast here serves them all.
+    norm_ =
+        internal::apply("Identity", {ops::where(sound, norm, kInfinity)}, {{"reconcile", true}});
 
     begin("lr", home);
     const Tensor rate = rate_of(settings_.back());
@@ -197,9 +198,11 @@ class StepBuilder {
     const Tensor clip = clip_norm_ > 0 ? ops::minimum(clip_norm_ / (norm + kClipEpsilon), 1)
                                        : ops::minimum(update, 1);
     if (sgd_ == nullptr) {
-      result = {clip, rate / (1 - ops::pow(settings.betas[0], update)),
-                ops::rsqrt(1 - ops::pow(settings.betas[1], update)),
-                1 - rate * settings.weight_decay};
+      const auto correction = [&](double beta) {
+        return 1 - internal::apply("WholePower", {update}, {{"base", beta}});
+      };
+      result = {clip, rate / correction(settings.betas[0]),
+                ops::rsqrt(correction(settings.betas[1])), 1 - rate * settings.weight_decay};
     } else if (settings.momentum > 0) {
       result = {clip, rate};
     } else {

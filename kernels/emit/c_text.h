@@ -17,7 +17,7 @@ std::string c_type(DType dtype);
 std::string function_body(const Nest& nest, DeviceKind device, int ahead = 0);
 
 // Definitions of the conversions, divisions and random functions that such bodies call. They need
-// the macro SW_FUNCTION, and the functions float_bits, bits_float, scalar_log, scalar_cos, sw_sqrt,
+// the macro SW_FUNCTION, and the functions float_bits, bits_float, sw_sqrt,
 // sw_fabs, and sw_fmod, sw_rint and sw_copysign with their float32 forms.
 extern const char* const kCommonPrelude;
 

@@ -11,8 +11,6 @@ namespace {
 // The float32 exp and tanh are inlined, since a call spills every vector register.
 constexpr const char* kCpuPrelude = R"(
 #define SW_FUNCTION static inline __attribute__((always_inline))
-double scalar_log(double) __asm__("log");
-double scalar_cos(double) __asm__("cos");
 #define sw_fabs __builtin_fabs
 #define sw_fabsf __builtin_fabsf
 #define sw_sqrt __builtin_sqrt

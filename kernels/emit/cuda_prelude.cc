@@ -19,8 +19,6 @@ SW_LIBRARY(floor) SW_LIBRARY(ceil) SW_LIBRARY(rint) SW_LIBRARY(trunc)
   SW_FUNCTION double sw_##name(double x, double y) { return name(x, y); } \
   SW_FUNCTION float sw_##name##f(float x, float y) { return name##f(x, y); }
 SW_LIBRARY2(pow) SW_LIBRARY2(atan2) SW_LIBRARY2(fmod) SW_LIBRARY2(copysign)
-#define scalar_log log
-#define scalar_cos cos
 #define float_bits __float_as_uint
 #define bits_float __uint_as_float
 #if __CUDA_ARCH__ >= 800

@@ -80,10 +80,35 @@ SW_FUNCTION unsigned long long philox(unsigned long long key, unsigned long long
 SW_FUNCTION double sw_uniform(long long key, long long step, long long element) {
   return (int)((unsigned)philox(key, step, element) >> 8) * 0x1p-24;
 }
+/* Replicas of a weight each draw its first value, and libraries round log and cos differently from
+   host to host. These two use only basic operations, which round alike everywhere.
+   log(x) for x in [2^-32, 1]. It scales x to within sqrt(2) of 1, and sums the series of
+   2 atanh((x - 1) / (x + 1)). */
+SW_FUNCTION double unit_log(double x) {
+  double halvings = 0;
+  for (int bits = 32; bits > 0; bits /= 2) {
+    const double scale = (double)(1ull << bits);
+    const int fits = x * scale < 1.4142135623730951;
+    x *= fits ? scale : 1;
+    halvings += fits ? bits : 0;
+  }
+  const double ratio = (x - 1) / (x + 1);
+  double series = 0;
+  for (int power = 21; power > 0; power -= 2) series = series * (ratio * ratio) + 1.0 / power;
+  return 2 * ratio * series - halvings * 0.6931471805599453;
+}
+/* cos(2 pi turns) for turns in [0, 1), as the Taylor series of the sine of at most a right angle. */
+SW_FUNCTION double turn_cos(double turns) {
+  const double angle = 6.283185307179586 * (sw_fabs(turns - 0.5) - 0.25);
+  double series = 1;
+  for (int power = 23; power > 1; power -= 2)
+    series = 1 - series * (angle * angle * (1.0 / (power * (power - 1))));
+  return angle * series;
+}
 SW_FUNCTION double sw_normal(long long key, long long step, long long element) {
   const unsigned long long words = philox(key, step, element);
-  return sw_sqrt(-2 * scalar_log(((unsigned)words + 1.0) * 0x1p-32)) *
-         scalar_cos(6.283185307179586 * ((unsigned)(words >> 32) * 0x1p-32));
+  return sw_sqrt(-2 * unit_log(((unsigned)words + 1.0) * 0x1p-32)) *
+         turn_cos((unsigned)(words >> 32) * 0x1p-32);
 }
 )";
 

@@ -216,8 +216,11 @@ PartLoad Estimator::load(const Part& part, const Cuttings& cuts, const Spreading
                                               mixed_ && part.kind == Part::Kind::kProduct,
                                               use.first});
     for (size_t a = 0; a < cuts.size(); ++a) {
-      if (cuts[a].index >= 0 && !has_index(rule.inputs[i], cuts[a].index))
+      if (cuts[a].index < 0) {
+        weight.repeating.push_back(spreading.mesh[a].axis);
+      } else if (!has_index(rule.inputs[i], cuts[a].index)) {
         weight.replicas.push_back(spreading.mesh[a].axis);
+      }
     }
   }
   return load;
@@ -305,6 +308,8 @@ WeightLoad Estimator::load(const WeightShare& weight, Zero zero, int micro_batch
   (looped && level < 2 ? load.step_talk : load.beside.backward) += scatter;
   (looped ? load.step_talk : load.beside.backward) +=
       timing_.collective(TransferKind::kAllReduce, shard, others);
+  // Ranks that repeat the work take the first one's gradient; see parallel/replicas.h.
+  load.step_talk += timing_.collective(TransferKind::kAllReduce, shard, weight.repeating);
   load.lasting += states_ * shard;
   load.gradients = level == 1 ? wide + (looped ? 0 : shard) : shard;
   if (level >= 2) load.transient += wide;

@@ -49,8 +49,9 @@ struct WeightShare {
   double elements = 0;
   AxisList replicas;
   bool trained = false;
-  bool narrowed = false;  // It has a 16-bit copy.
-  bool first = false;     // No earlier node reads it.
+  bool narrowed = false;    // It has a 16-bit copy.
+  bool first = false;       // No earlier node reads it.
+  AxisList repeating = {};  // The axes whose ranks all compute the same gradient for it.
 };
 
 // Sizes are a rank's bytes for one micro-batch.

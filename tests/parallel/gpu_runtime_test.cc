@@ -153,8 +153,9 @@ TEST(Tuning, IsOnRandomNumbersAndLeavesNothingThatChangesAResult) {
     Logs warm;
     EXPECT_EQ(train(plan, feeds, watched(cold, {.on_timing = expect_fit_to_time})),
               train(plan, feeds, watched(warm)));
-    EXPECT_GT(cold[0].filled_bytes, 0);
-    EXPECT_EQ(warm[0].filled_bytes, 0);
+    // One rank may have nothing to time.
+    EXPECT_TRUE(std::ranges::any_of(cold, &WatchedDevice::Log::filled_bytes));
+    EXPECT_TRUE(std::ranges::none_of(warm, &WatchedDevice::Log::filled_bytes));
   });
 }
 

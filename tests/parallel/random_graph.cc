@@ -5,6 +5,7 @@
 #include "core/index.h"
 #include "tests/arrays.h"
 #include "tests/parallel/random_marks.h"
+#include "tests/parallel/random_typed_graph.h"
 
 namespace shardwright::testing {
 namespace {
@@ -208,7 +209,77 @@ class Grower {
     }
   }
 
+  // Channels are made to fall into groups, of one channel each in a depthwise convolution.
+  Tensor convolved(const Tensor& x) {
+    const int64_t groups = dice_.between(1, 4);
+    const int64_t channels = groups * dice_.between(1, 2);
+    const int64_t outputs = groups * dice_.between(1, 3);
+    const Tensor rows = x.reshape({x.shape()[0], -1, x.ndim() > 1 ? x.shape().back() : 1});
+    const Tensor image = ops::Conv()(rows, parameter({channels, rows.shape()[1], 1}));
+    const int64_t taps = dice_.between(1, 3);
+    const ops::Sliding sliding{.stride = {dice_.between(1, 2)}, .padding = {taps / 2}};
+    if (dice_.chance(25))
+      return ops::ConvTranspose({}, groups)(image, parameter({channels, outputs / groups, taps}));
+    const Tensor weight = parameter({outputs, channels / groups, taps});
+    return dice_.chance(50) ? ops::Conv(sliding, groups)(image, weight)
+                            : ops::Conv(sliding, groups)(image, weight, parameter({outputs}));
+  }
+
+  // Look-ups, picks for each sample, and slices and concatenation along the batch.
+  Tensor indexed(const Tensor& x) {
+    if (x.ndim() == 1) return linear(x);
+    const int64_t rows = x.shape()[0];
+    const int64_t along = axis(x);
+    const auto ids = [&](const Shape& shape, int64_t count) {
+      return feed(random_ids(shape, count, dice_.seed()));
+    };
+    switch (dice_.between(0, mixes_samples_ ? 6 : 4)) {
+      case 0:
+        return ops::index(x, {case_.graph.arange(rows), ids({rows}, x.shape()[1])});
+      case 1:
+        return ops::take_along_axis(x, ids(x.shape(), x.shape()[along]), along);
+      case 2:
+        return ops::Scatter(along, "sum")(x, ids(x.shape(), x.shape()[along]), ops::tanh(x));
+      // Two inputs go through one layer together and are then compared, as in DPO.
+      case 3: {
+        const Tensor both = linear(ops::concat({x, input(x.shape())}, 0));
+        return ops::index(both, {Slice{.stop = rows}}) - ops::index(both, {Slice{.start = rows}});
+      }
+      case 4:
+        return ops::concat({x, ops::tanh(x)}, 0);
+      case 5:
+        return ops::index(x, {ids({dice_.between(1, 4)}, rows)});
+      default:
+        return ops::index(x, {Slice{.start = dice_.between(0, rows - 1), .step = 2}});
+    }
+  }
+
+  // Adds the extremes of an input of any element type.
+  Tensor with_typed_input(const Tensor& x) {
+    const Tensor given = feed(random_elements(x.shape(), random_dtype(dice_.seed()), dice_.seed()));
+    const Axes axes = {dice_.between(0, x.ndim() - 1)};
+    const Tensor extreme = dice_.chance(50) ? given.max(axes, true) : given.min(axes, true);
+    return x + ops::tanh(extreme.astype(DType::kFloat32) / 100);
+  }
+
+  // Keeps a running mean of `x`, and subtracts what it was before the step. A second buffer, of any
+  // element type, keeps whether the mean has been large.
+  Tensor with_buffer(const Tensor& x) {
+    const Tensor mean = x.detach().mean({0}, true);
+    const Array never(random_dtype(dice_.seed()), mean.shape());
+    const Tensor was_large = case_.graph.buffer(fresh_name("b"), never);
+    ops::assign(was_large, (ops::not_equal(was_large, 0) | (mean > 0.123)).astype(never.dtype()));
+    const Tensor running =
+        case_.graph.buffer(fresh_name("b"), Array(DType::kFloat32, mean.shape()));
+    Tensor centred = x - running;
+    ops::assign(running, running * 0.5 + mean * 0.5);
+    return centred;
+  }
+
   Tensor grow(const Tensor& x) {
+    if (dice_.chance(8)) return convolved(x);
+    if (dice_.chance(12)) return indexed(x);
+    if (dice_.chance(8)) return dice_.chance(50) ? with_typed_input(x) : with_buffer(x);
     if (dice_.chance(20)) return composed(x);
     switch (dice_.between(0, 17)) {
       case 0:

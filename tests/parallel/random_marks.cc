@@ -5,6 +5,7 @@
 #include "core/op.h"
 #include "core/primitive.h"
 #include "core/rule.h"
+#include "parallel/strategies.h"
 
 namespace shardwright::testing {
 namespace {
@@ -14,9 +15,9 @@ using internal::Rule;
 const std::vector<std::string> kAxes = {"a", "b", "c"};
 
 // For each index, the axes of a three-axis device matrix that cut it. Only an index that is a whole
-// dimension somewhere is cut, as then the strategy says plainly how.
+// dimension somewhere is cut, as then the strategy says plainly how, or a convolution's groups.
 std::vector<std::vector<int>> random_axes(const Rule& rule, const std::vector<Rule::Dims>& operands,
-                                          Dice& dice) {
+                                          bool has_groups, Dice& dice) {
   std::vector<int> candidates;
   for (const Rule::Dims& dims : operands) {
     for (const std::vector<int>& indices : dims) {
@@ -24,6 +25,7 @@ std::vector<std::vector<int>> random_axes(const Rule& rule, const std::vector<Ru
           indices.size() == 2 && rule.indices[indices[0]].cuttable && operands.size() == 3;
       if ((indices.size() == 1 || is_inner) && rule.indices[indices.back()].cuttable)
         candidates.push_back(indices.back());
+      if (has_groups && indices.size() == 2) candidates.push_back(indices[0]);
     }
   }
   std::vector<int> order = {0, 1, 2};
@@ -36,9 +38,9 @@ std::vector<std::vector<int>> random_axes(const Rule& rule, const std::vector<Ru
 }
 
 Strategy random_strategy(const Rule& rule, const std::vector<Rule::Dims>& operands, int ranks,
-                         Dice& dice) {
+                         Dice& dice, bool has_groups = false) {
   const Shape matrix = dice.factors(dice.chance(80) ? ranks : dice.divisor(ranks), 3);
-  const auto axes = random_axes(rule, operands, dice);
+  const auto axes = random_axes(rule, operands, has_groups, dice);
   const bool named = dice.chance(50);
   Strategy strategy;
   for (const Rule::Dims& dims : operands) {
@@ -57,11 +59,28 @@ Strategy random_strategy(const Rule& rule, const std::vector<Rule::Dims>& operan
   return strategy;
 }
 
+// Shards of a convolution's channels are read as shards of its groups first, so many draws mean
+// something other than what was drawn, and are refused. Those are drawn again.
+Strategy convolution_strategy(const internal::Ir& ir, const internal::Node& node, const Rule& rule,
+                              int ranks, Dice& dice) {
+  while (true) {
+    Strategy strategy = random_strategy(rule, rule.inputs, ranks, dice, /*has_groups=*/true);
+    try {
+      internal::cut_of_strategy(ir, node, rule, strategy, ranks);
+      return strategy;
+    } catch (const PlanError&) {
+      continue;
+    }
+  }
+}
+
 void shard_randomly(const internal::Ir& ir, const internal::Node& node, const Primitive& primitive,
                     int ranks, Dice& dice) {
   const Rule rule = rule_of(ir, node);
   const Strategy in =
-      random_strategy(rule, node.inputs.empty() ? rule.outputs : rule.inputs, ranks, dice);
+      node.op->name.starts_with("Conv")
+          ? convolution_strategy(ir, node, rule, ranks, dice)
+          : random_strategy(rule, node.inputs.empty() ? rule.outputs : rule.inputs, ranks, dice);
   Strategy out;
   for (size_t k = 0; k + node.op->saved < node.outputs.size(); ++k) {
     Rule any;

@@ -1,7 +1,11 @@
 // The ways in which spreading a job has changed its numbers in other systems.
 #include <cmath>
+#include <numbers>
 
+#include "core/random.h"
+#include "parallel/search/search.h"
 #include "tests/arrays.h"
+#include "tests/parallel/unlike_devices.h"
 
 namespace shardwright::testing {
 namespace {
@@ -175,6 +179,120 @@ TEST(WrongNumbers, UnevenAndEmptyShardsAverageRight) {
     const FirstStep step(plan(mean, {.optimizer = kSgd, .devices = devices}), {});
     EXPECT_THAT(step.loss(), DoubleEq(5.5));
     EXPECT_THAT(step.gradients.at("w").values(), Each(DoubleEq(0.1)));
+  }
+}
+
+TEST(WrongNumbers, AnEmptyShardLosesEveryComparisonInANarrowType) {
+  using enum DType;
+  for (const DType dtype : {kBool, kInt8, kUInt8, kInt16, kUInt16}) {
+    SCOPED_TRACE(to_string(dtype));
+    const Graph graph;
+    const Tensor x = graph.input("x", {2, 2}, dtype);
+    const std::vector<Tensor> outputs = {x.max({0}), x.min({0}), x.argmax(0), x.argmin(0)};
+    const int64_t low = dtype == kBool ? 0 : -5;
+    const Array rows = Array::of<int64_t>({2, 2}, {low, 100, low, 100}).cast(dtype);
+    const Array row = rows.slice({{0, 1}, {0, 2}});
+    for (const auto& [devices, micro_batches] : {std::pair{3, 1}, {1, 3}, {2, 2}}) {
+      const FirstStep step(plan(outputs, {.devices = devices, .num_micro_batches = micro_batches}),
+                           {{"x", rows}});
+      for (size_t i : {0, 1}) EXPECT_EQ(step.output(i).values(), row.values());
+      for (size_t i : {2, 3}) EXPECT_THAT(step.output(i).values(), Each(0));
+    }
+  }
+}
+
+// The first column's two halves sum to 4 and -2, and the second's to 2 and 0.
+TEST(WrongNumbers, ASumIsFinishedBeforeItMeetsZeroOrInfinity) {
+  const Graph graph;
+  const Tensor x = graph.input("x", {4, 2}, kF64);
+  const Tensor zeros = graph.input("zeros", {2}, kF64, std::nullopt);
+  const Arrays feeds = {{"x", Array(kF64, {4, 2}, {3, 1, 1, 1, -1, 0, -1, 0})},
+                        {"zeros", filled({2}, 0)}};
+  const std::vector<Tensor> outputs = {
+      x.sum({0}) / zeros,       x.sum({0}) / 0,
+      x.sum({0}) * (1 / zeros), (1 / zeros) * x.sum({0}),
+      x.sum({0}) * INFINITY,    x.sum({0}) / graph.full({2}, 0, kF64),
+      x.sum({0}) * 1e308,       x.sum({0}) / ops::maximum(zeros, 0)};
+  for (const auto& [devices, micro_batches] : {std::pair{2, 1}, {1, 2}, {3, 2}}) {
+    const FirstStep step(plan(outputs, {.devices = devices, .num_micro_batches = micro_batches}),
+                         feeds);
+    for (size_t i = 0; i < outputs.size(); ++i)
+      EXPECT_THAT(step.output(i).values(), Each(INFINITY)) << i;
+  }
+}
+
+// The halves sum to 100 and -99, and float16 ends at 65504.
+TEST(WrongNumbers, ASumInFloat16IsFinishedBeforeItIsMagnified) {
+  const Graph graph;
+  const Tensor x = graph.input("x", {2}, DType::kFloat16);
+  const FirstStep step(plan(x.sum() * 1000, {.devices = 2}),
+                       {{"x", Array(DType::kFloat16, {2}, {100, -99})}});
+  EXPECT_EQ(step.output().get(0), 1000);
+}
+
+TEST(WrongNumbers, SumsThatAreSafelyScaledShareOneAllReduce) {
+  const Graph graph;
+  const Tensor x = graph.input("x", {4}, kF64);
+  const Tensor count = graph.input("count", {}, DType::kInt32);
+  const Plan spread = plan(x.sum() / ops::maximum(count, 1).astype(kF64) + x.mean() * 3 +
+                               ops::square(x).sum() * (count > 0),
+                           {.devices = 2});
+  EXPECT_EQ(spread.collectives("forward").size(), 1);
+  EXPECT_EQ(
+      FirstStep(spread, {{"x", counting({4})}, {"count", Array(DType::kInt32, {}, {2})}}).loss(),
+      3 + 4.5 + 14);
+}
+
+// In int8, 100 + 100 is -56.
+TEST(WrongNumbers, AnIntegerSumWrapsBeforeItIsWidened) {
+  const Graph graph;
+  const Tensor a = graph.input("a", {8, 2}, DType::kInt8, std::nullopt);
+  const Tensor b = graph.input("b", {2, 1}, DType::kInt8, std::nullopt);
+  const Tensor product = ops::MatMul().shard({{1, 2}, {2, 1}})(a, b);
+  const Arrays feeds = {{"a", filled({8, 2}, 100).cast(DType::kInt8)},
+                        {"b", filled({2, 1}, 1).cast(DType::kInt8)}};
+  EXPECT_EQ(FirstStep(plan(product.sum(), {.devices = 2}), feeds).loss(), 8 * -56);
+}
+
+TEST(WrongNumbers, TheSearchPlansGroupedConvolutions) {
+  for (const auto& [channels, outputs, groups, devices] :
+       {std::array{6, 12, 3, 2}, {8, 16, 4, 8}, {8, 8, 8, 2}}) {
+    const Graph graph;
+    const Tensor image = ops::Conv()(graph.input("x", {8, 3, 8, 8}),
+                                     graph.parameter("w1", {channels, 3, 1, 1}, init::normal(1)));
+    const Tensor y = ops::Conv({}, groups)(
+        image, graph.parameter("w2", {outputs, channels / groups, 3, 3}, init::normal(0.1)),
+        graph.parameter("b", {outputs}, init::normal(1)));
+    const Plan found = internal::search_plan(internal::request_for(
+        {ops::square(y).mean()}, {.optimizer = kSgd, .devices = devices, .mode = Mode::kAuto}));
+    const Arrays feeds = {{"x", random_array({8, 3, 8, 8}, 1, DType::kFloat32)}};
+    EXPECT_TRUE(
+        internal::compare_with_one_device(found, feeds, 1, internal::make_reference_device).ok);
+  }
+}
+
+TEST(WrongNumbers, ReplicasThatRepeatTheirWorkStayIdentical) {
+  for (const bool repeats : {true, false}) {
+    const Graph graph;
+    const Tensor x = graph.input("x", {8, 4}, kF64, repeats ? std::nullopt : std::optional(0));
+    const Tensor hidden = ops::tanh(ops::matmul(x, graph.parameter("w", random_array({4, 3}, 1))));
+    ops::assign_add(graph.buffer("total", filled({3}, 0)), hidden.sum({0}));
+    const optim::AdamW adamw{.lr = lr::cosine(0.1, 5)};
+    const Plan spread =
+        plan(ops::square(hidden).mean(), {.optimizer = adamw, .clip_norm = 0.01, .devices = 4});
+    EXPECT_TRUE(keeps_replicas_identical(spread, {{"x", random_array({8, 4}, 2)}}));
+    // The gradient, the buffer and the norm are broadcast, unless they come from all-reduces.
+    EXPECT_EQ(spread.collectives("epilogue").size(), repeats ? 3 : 0) << spread;
+  }
+}
+
+// Replicas each draw their first values, so the log and the cos in this are not the C library's.
+TEST(WrongNumbers, NormalNumbersAreBoxMullers) {
+  for (uint64_t element = 0; element < 20000; ++element) {
+    const std::array<uint32_t, 4> words = internal::philox(5, 0, element);
+    const double radius = std::sqrt(-2 * std::log((words[0] + 1.0) * 0x1p-32));
+    ASSERT_NEAR(internal::random_normal(5, 0, element),
+                radius * std::cos(2 * std::numbers::pi * words[1] * 0x1p-32), 2e-15 * radius);
   }
 }
 
