@@ -242,17 +242,21 @@ Description read_config(const std::filesystem::path& path, bool only_shapes, boo
   const auto type = file.get<std::string>("model_type", "");
   const auto family = kFamilies.find(type);
   if (family == kFamilies.end()) {
-    refuse_file(
-        path,
-        fmt::format(
-            "has the model_type \"{:.40}\", and it must be gpt2, llama, mistral, qwen2 or qwen3",
-            type));
+    refuse_file(path, fmt::format("has the model_type \"{:.40}\", and it must be gpt2, llama, "
+                                  "mistral, ministral, qwen2 or qwen3",
+                                  type));
   }
   file.require("quantization_config", {Json()});
   file.require("is_causal", {true});
   file.require("per_layer_config", {Json(), Json::object()});
   Description model = family->second(file);
-  model.json = file.json().dump();
+  Json settings = file.json();
+  // `transformers` cannot load a Ministral whose head_dim is left out.
+  const bool is_ministral =
+      type == "ministral" || (type == "mistral" && settings.contains("layer_types"));
+  if (is_ministral && !file.has("head_dim"))
+    settings["head_dim"] = model.config.width / model.config.heads;
+  model.json = settings.dump();
   return model;
 }
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
+import pytest
 import torch
 from runs import PROGRAM, Command, metrics_of, shardwright
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -61,22 +62,27 @@ def test_fifteen_steps_learn_the_chats_and_forget_little(tmp_path):
         print(job.finish())
     assert metrics_of(out)[-1]["lr"] == 2e-5
     shardwright("export", out, tmp_path / "tuned")
-    shardwright("export", out, tmp_path / "exact", "--dtype", "fp32")
+    shardwright("export", out, tmp_path / "rounded", "--dtype", "bf16")
 
     tokenizer = PreTrainedTokenizerFast.from_pretrained(MODEL)
 
     def ids_of(chat, **options):
         return tokenizer.apply_chat_template(chat, **options)["input_ids"]
 
-    replies = [(ids_of(chat), len(ids_of(chat[:1], add_generation_prompt=True))) for chat in held]
+    # The line end that the template puts after the stop token is no target.
+    replies = [
+        (ids_of(chat)[:-1], len(ids_of(chat[:1], add_generation_prompt=True))) for chat in held
+    ]
     licence = tokenizer(LICENCE.read_text())["input_ids"]
     unrelated = [(licence[start : start + 256], 1) for start in range(0, 1024, 256)]
     losses = []
-    for name in MODEL, tmp_path / "tuned", tmp_path / "exact":
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    # The default export is loaded as a user would load it, in the type that its config names.
+    types = {MODEL: torch.float32, tmp_path / "tuned": "auto", tmp_path / "rounded": torch.float32}
+    for name, dtype in types.items():
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         losses.append((mean_loss(model, replies), mean_loss(model, unrelated)))
         print("{}: {:.3f} on held-out chats, {:.3f} on unrelated text".format(name, *losses[-1]))
-    chat_before, text_before = losses[0]
-    for chat_after, text_after in losses[1:]:
-        assert chat_after < chat_before
-        assert abs(text_after / text_before - 1) < 0.05
+    (chat_before, text_before), (chat_after, text_after), (chat_rounded, _) = losses
+    assert chat_after < chat_rounded < chat_before
+    assert abs(text_after / text_before - 1) < 0.05
+    assert chat_after == pytest.approx(metrics_of(out)[-1]["val_loss"], 1e-4)

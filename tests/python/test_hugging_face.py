@@ -165,6 +165,7 @@ def test_a_run_keeps_the_commit_that_it_began_with(tmp_path):
         return run(*words, status=status, HF_HUB_CACHE=tmp_path)
 
     on_hub(*job, "--revision", "v1", "--steps", 1)
+    on_hub("prepare", __file__, "--tokenizer", "some/model", "--revision", "v1", "--show", 1)
     assert len(on_hub("generate", "some/model", "--revision", "v1", "--prompt", "ab")) > 3
     script = "import shardwright as sw; m = sw.models.from_pretrained('some/model', revision='v1')"
     script += "; assert m.graph.primitives('*q_norm')"
