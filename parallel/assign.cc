@@ -102,13 +102,20 @@ class Propagation {
                                        : read_layout(read->second.first, read->second.second);
   }
 
-  // Rows that the graph pairs up stay together, if there are enough such groups to go round.
+  // Rows that the graph pairs up stay together. Only ranks, which can exchange rows, share a group
+  // where there are too few to go round.
   DimLayout batch_layout(int n, int64_t dim, Axis axis) const {
     const BatchAxis groups = samples_of_input(ir_, ir_.nodes[n]);
-    if (groups.size == groups.extent() ||
-        groups.size < axis.size * block_count(cut_axes(nodes_[n].cut[dim])))
-      return {{groups.extent(), {axis}}};
-    return canonical({{groups.outer, {}}, {groups.size, {axis}}, {groups.inner, {}}});
+    const bool too_few = groups.size < axis.size * block_count(cut_axes(nodes_[n].cut[dim]));
+    if (groups.size == groups.extent()) return {{groups.size, {axis}}};
+    if (!too_few || across_ == Across::kTime)
+      return canonical({{groups.outer, {}}, {groups.size, {axis}}, {groups.inner, {}}});
+    const int64_t outer = std::gcd(groups.outer, axis.size);
+    if (outer == 1) return {{groups.extent(), {axis}}};
+    const int64_t rest = axis.size / outer;
+    return canonical({{groups.outer, {{outer, rest}}},
+                      {groups.size, rest > 1 ? AxisList{{rest, 1}} : AxisList()},
+                      {groups.inner, {}}});
   }
 
   bool cut_batch(int n, Axis axis) {
@@ -199,9 +206,10 @@ class Propagation {
     if (across_ == Across::kTime && node.op->is(kSource)) return false;
     bool changed = false;
     for (size_t k = 0; k < node.outputs.size(); ++k) {
-      if (const auto wanted = wanted_by_users(node, node.outputs[k])) {
-        changed |= offer(n, nodes_[n].rule->outputs[k], *wanted, Reason::kFollowsUsers);
-      }
+      const auto wanted = wanted_by_users(node, node.outputs[k]);
+      // A constant has no micro-batches, so its shards would not be the rows that a rank reads.
+      if (!wanted || (node.op->name == "Constant" && has_time(cut_axes(*wanted)))) continue;
+      changed |= offer(n, nodes_[n].rule->outputs[k], *wanted, Reason::kFollowsUsers);
     }
     return changed;
   }

@@ -1,12 +1,14 @@
 // A trace starts with each row of an input as a sample, and counts the places where samples meet.
 // Each such place may suggest larger samples, made of several rows, that would stay apart there.
-// The suggestions are traced in turn, and the one with the fewest meetings wins.
+// The suggestions are traced in turn, and the one with the fewest meetings wins, or of those
+// the one with the most samples.
 #include "core/passes/batch_tracing.h"
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
-#include <set>
 #include <tuple>
+#include <utility>
 
 #include "core/ops/families.h"
 #include "core/passes/sample_slices.h"
@@ -236,6 +238,12 @@ InputAxes rows_of_inputs(const Ir& ir) {
   return axes;
 }
 
+int64_t sample_count(const InputAxes& axes) {
+  int64_t count = 0;
+  for (const auto& [node, axis] : axes) count += axis.size;
+  return count;
+}
+
 InputAxes regrouped(InputAxes axes, const Grouping& grouping) {
   for (auto& [node, axis] : axes) {
     if (axis.size == grouping.extent())
@@ -250,8 +258,10 @@ BatchTrace trace_batch(const Ir& ir, const Constants& constants) {
   BatchTracer tracer(&constants);
   std::vector<InputAxes> candidates = {rows_of_inputs(ir)};
   BatchTrace best;
-  int fewest = std::numeric_limits<int>::max();
-  for (size_t c = 0; c < std::min(candidates.size(), kMostTraces) && fewest > 0; ++c) {
+  std::pair<int, int64_t> least = {std::numeric_limits<int>::max(), 0};  // Meetings, -samples.
+  for (size_t c = 0; c < std::min(candidates.size(), kMostTraces); ++c) {
+    const int64_t samples = sample_count(candidates[c]);
+    if (std::pair(0, -samples) >= least) continue;
     std::vector<Samples> values(ir.values.size());
     for (const auto& [node, axis] : candidates[c]) values[ir.nodes[node].outputs[0]] = {axis};
     Trace trace = tracer.run(ir, std::move(values), /*rewrites=*/true, /*is_whole_graph=*/true);
@@ -259,8 +269,8 @@ BatchTrace trace_batch(const Ir& ir, const Constants& constants) {
       InputAxes next = regrouped(candidates[c], grouping);
       if (std::ranges::count(candidates, next) == 0) candidates.push_back(std::move(next));
     }
-    if (trace.meetings.count >= fewest) continue;
-    fewest = trace.meetings.count;
+    if (std::pair(trace.meetings.count, -samples) >= least) continue;
+    least = {trace.meetings.count, -samples};
     best = {std::move(trace.nodes), candidates[c]};
   }
   std::erase_if(best.grouped_inputs,

@@ -217,6 +217,7 @@ class Analysis {
     if (name == "FloorDiv" || name == "FloorMod") return of_division(frame, node, name, query);
     if (name == "Maximum" || name == "Minimum")
       return clipped(input(0), input(1), name == "Maximum");
+    if (node.op->name == "Clip") return clipped(clipped(input(0), input(1), true), input(2), false);
     if (node.op->name != "ClipScalar") return Bounds(1);
     Bounds all = bound(frame, node.inputs[0], {query.samples, query.modulus});
     for (const std::string limit : {"min", "max"}) {
@@ -282,6 +283,13 @@ class Analysis {
   }
 
   Bounds of_select(const Frame& frame, const Node& node, const Query& query) {
+    // where(x < limit, limit, x) is a maximum, and the same with > a minimum.
+    const Node& test = frame.ir.producer(node.inputs[0]);
+    if ((test.op->name == "Less" || test.op->name == "Greater") &&
+        test.inputs == std::vector{node.inputs[2], node.inputs[1]}) {
+      return clipped(operand(frame, node, 2, query), operand(frame, node, 1, query),
+                     test.op->name == "Less");
+    }
     std::vector<int> tests;
     bool never = find_sign_tests(frame.ir, node.inputs[0], tests);
     Query otherwise = query;
