@@ -147,10 +147,14 @@ Source open_folder(const fs::path& path, bool only_shapes, const std::string& ea
   models::Config& config = source.description.config;
   if (config.family == models::Family::kGpt2) config.positions = config.seq;
   config.seq = std::min(config.seq, kLongestUsualSeq);
-  if (only_shapes) return source;
-  source.weights = find_weights(path);
-  if (source.weights.empty()) refuse_file(path, "has no tensors in its safetensors");
-  untie_if_different(source);
+  try {
+    source.weights = find_weights(path);
+    if (source.weights.empty()) refuse_file(path, "has no tensors in its safetensors");
+    untie_if_different(source);
+  } catch (const ValueError&) {
+    if (!only_shapes) throw;
+  }
+  if (only_shapes) source.weights.clear();
   return source;
 }
 

@@ -20,8 +20,9 @@ struct Source {
   int64_t stored_vocab = 0;  // Rows of the tables in its files, which may since have grown.
 };
 
-// With `only_shapes`, a folder's weights are not looked at. `earlier` is the record of the
-// checkpoint that the job goes on from, if there is one; the model then has the tokens added to it.
+// With `only_shapes`, a folder needs no weights, and any that it has only say whether the head is
+// tied. `earlier` is the record of the checkpoint that the job goes on from, if there is one; the
+// model then has the tokens added to it.
 Source open_source(const std::filesystem::path& path, bool only_shapes,
                    const std::string& earlier = "");
 

@@ -169,6 +169,9 @@ def test_transformers_reads_a_config_and_its_export_as_we_do(tmp_path):
             weights = safetensors.numpy.load_file(folder / "model.safetensors")
             weights["lm_head.weight"] = weights["transformer.wte.weight"][::-1].copy()
             safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+            sizes = ["--seq", 12, "--global-batch", 4, "--device", "cpu"]
+            run("plan", "--model", folder, *sizes, "--save", tmp_path / "untied.plan")
+            sw.load_plan(tmp_path / "untied.plan", load(folder).loss, sw.optim.SGD(1e-3))
         theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         logits = theirs(torch.from_numpy(feeds["tokens"]).long()).logits
         targets = torch.from_numpy(feeds["targets"]).long()
