@@ -1,6 +1,7 @@
 """Each module is compared with PyTorch itself, in float64."""
 
 import copy
+import re
 
 import numpy as np
 import pytest
@@ -213,12 +214,16 @@ def test_recurrent_layers(kind):
     agrees(kind(3, 4, batch_first=True, bidirectional=True), normal(2, 3, 3))
 
 
-def test_a_language_model_keeps_its_tied_weights():
+def test_a_language_model_keeps_its_tied_weights_and_its_checkpointing():
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "vocab_size": 20}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(**sizes, **heads, tie_word_embeddings=True, use_cache=False)
+    module = transformers.LlamaForCausalLM(config)
+    module.activation_checkpointing_enable()
     # It computes its norms and its angles in float32, whatever its type.
-    model = agrees(transformers.LlamaForCausalLM(config), IDS.numpy(), tolerance=1e-4)
+    model = agrees(module, IDS.numpy(), tolerance=1e-4)
+    plan = sw.plan(model.outputs[0].sum(), sw.optim.SGD())
+    assert re.search(r"layers\.0\.mlp\.up_proj.*recomputed", str(plan))
     assert [y.name for y in model.inputs + model.outputs] == ["input_ids", "logits"]
     names = [one.name for one in model.graph.parameters()]
     assert "model.embed_tokens.weight" in names

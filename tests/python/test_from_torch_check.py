@@ -3,12 +3,10 @@
 import copy
 import inspect
 import random
-import re
 
 import numpy as np
 import pytest
 import torch
-import transformers
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch_modules import Net
@@ -60,6 +58,13 @@ def hooks_a_node(self, h):
     return z
 
 
+def overwrites_a_saved_tensor(self, h):
+    y = h * 2  # here
+    z = y.sin()
+    y.data.zero_()
+    return z
+
+
 def with_attributes(middle, **attributes):
     module = Net(middle)
     vars(module).update(attributes)
@@ -95,6 +100,7 @@ FAULTS = {
     hooks_a_layer: (hooks_a_layer, r'layer "b" \(Linear\) at {}, a backward hook changes'),
     hooks_an_activation: ({}, r"\(Net\) at {}, a hook on a tensor changes a gradient"),
     hooks_a_node: ({}, r'first step, the gradient of "a.bias".*gradients first differ .* at {}'),
+    overwrites_a_saved_tensor: ({}, r"the gradients first differ .* at {}"),
     drops_a_layer_rarely: ({}, r"\(Net\) at {} draws from `random`"),
     scales_by_numpy: ({}, r"at {} draws from `GENERATOR`"),
     warms_up: ({"steps": 0}, r"at {} reads its attribute `steps`"),
@@ -158,14 +164,6 @@ def routes(self, h):
     return h * weights.sum(1, keepdim=True) + self.experts(experts).sum(1)
 
 
-def llama():
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "vocab_size": 20}
-    config = transformers.LlamaConfig(**sizes, num_attention_heads=2, use_cache=False)
-    model = transformers.LlamaForCausalLM(config)
-    model.activation_checkpointing_enable()
-    return model
-
-
 def test_harmless_modules_pass_and_are_left_as_they_were(monkeypatch):
     layers = {"c": nn.Linear(6, 6), "norm": nn.BatchNorm1d(6), "drop": nn.Dropout1d()}
     module = Net(only_looks, calls=0, history=[], **layers)
@@ -188,10 +186,6 @@ def test_harmless_modules_pass_and_are_left_as_they_were(monkeypatch):
     tied = Net(routes, experts=nn.Embedding(6, 6))
     nn.init.zeros_(tied.a.bias)
     sw.from_torch(tied, torch.zeros(8, 4))
-
-    model = sw.from_torch(llama(), torch.randint(20, (2, 5)))
-    plan = sw.plan(model.outputs[0].float().sum(), sw.optim.SGD())
-    assert re.search(r"layers\.0\.mlp\.up_proj.*recomputed", str(plan))
 
     # The check takes two samples of a large batch, and the graph keeps them all.
     monkeypatch.setattr(sample, "MOST_ELEMENTS", 1000)

@@ -5,8 +5,10 @@ import random
 
 import torch
 from torch import nn
-from torch_modules import Net, batches, trains_as_in_pytorch
+from torch_modules import Net, batches
 
+# Our float64 makes no casts to float32, and PyTorch's does.
+TOLERANCE = 1e-5
 # Every tensor of a program is 8 x 6, so that any statement can take any of them.
 VIEWS = ["{}", "{}[2:5]", "{}[:, 1]", "{}[::2, 3:]", "{}.T[1:4]", "{}.view(4, 12)[1]", "{}[3, 2]"]
 ALIASES = ["{}", "{}", "{}.detach()", "{}.data"]
@@ -91,18 +93,12 @@ def pytorch_trains(source):
     return True
 
 
-def refusals_among(seeds):
-    """Trains a module for each seed. One that trains differently from PyTorch is a failure."""
-    refusals = []
-    for seed in seeds:
-        draw = random.Random(seed)
-        while not pytorch_trains(source := source_of(draw)):
-            pass
-        try:
-            # Our float64 has no casts to float32, which PyTorch's does have.
-            trains_as_in_pytorch(module_of(source), tolerance=1e-5)
-        except ValueError as refusal:
-            refusals.append(f"seed {seed}: {refusal}\n{source}")
-        except AssertionError as difference:
-            raise AssertionError(f"seed {seed} trains differently:\n{source}") from difference
-    return refusals
+def trainable_source(seed):
+    draw = random.Random(seed)
+    while not pytorch_trains(source := source_of(draw)):
+        pass
+    return source
+
+
+def random_module(seed):
+    return module_of(trainable_source(seed))

@@ -20,13 +20,25 @@ from shardwright._torch import (
     losses,
     markers,
     reductions,
+    resizing,
     shapes,
+    special,
     statistics,
 )
 from shardwright._torch.table import TRANSLATIONS, Use, converted, in_graph, name_of, require
 
 # Importing these fills the table of translations.
-__all__ = ["Calls", "elementwise", "indexing", "layers", "losses", "reductions", "shapes"]
+__all__ = [
+    "Calls",
+    "elementwise",
+    "indexing",
+    "layers",
+    "losses",
+    "reductions",
+    "resizing",
+    "shapes",
+    "special",
+]
 
 MOST_NODES_SHOWN = 5
 

@@ -47,9 +47,11 @@ def check(module: Any, exported: Exported, made: Walk) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if small := sample.small_enough(module, exported):
-            _Comparison(module, small).run()
-        else:
-            _check_reach(module, exported, made)
+            # A host that only plans, or only has GPU jobs, may have no compiler for CPU kernels.
+            with contextlib.suppress(_core.Error):
+                _Comparison(module, small).run()
+                return
+        _check_reach(module, exported, made)
 
 
 def _check_reach(module: Any, exported: Exported, made: Walk) -> None:
@@ -175,11 +177,12 @@ class _Comparison:
     def _explained(self, number: int, difference: Difference) -> str:
         recorders = [blame.Recorder(self._module) for _ in STEPS]
         step = self._steps(NUDGE, recorders=recorders)[number]
-        ours = Ours(self._module, self._exported, self._weights, observes=True)
-        results = ours.step(step.example, step.state)
-        where = blame.first_to_differ(
-            recorders[number].visits, ours.nodes, results, self._tolerance
-        )
+        where = None
+        # A graph that gives every result may be too much to run, and the refusal still stands.
+        with contextlib.suppress(_core.Error):
+            ours = Ours(self._module, self._exported, self._weights, observes=True)
+            results, visits = ours.step(step.example, step.state), recorders[number].visits
+            where = blame.first_to_differ(visits, ours.nodes, results, self._tolerance)
         if where is None or difference.kind == "state":
             where = f"see {blame.place_of(self._module, self._exported, difference)}"
         return f"in the {STEPS[number]} step, {difference}; {where}"

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._export.verifier import SpecViolationError
 from torch.export.graph_signature import OutputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -84,7 +85,7 @@ def _exporting() -> Iterator[None]:
             "the module's control flow depends on data, and a graph is the same in every step. "
             "Choose with torch.where instead. PyTorch's error, above, has the line"
         ) from error
-    except (RuntimeError, AssertionError) as error:
+    except (RuntimeError, AssertionError, KeyError, SpecViolationError) as error:
         hint = ". Turn the model's use_cache off" if "Cache'> in output" in str(error) else ""
         raise ValueError(f"PyTorch cannot export the module{hint}: {error}") from error
 

@@ -73,6 +73,7 @@ class _Watcher:
         self.patches = contextlib.ExitStack()
         self._module, self._places = module, Places(module)
         self._depth = 0  # A module may call itself.
+        self._buffers: dict[str, Any] = {}  # As the trace began.
         self._switches: list[Any] = []
         self._checkpoint: int | None = None
         self._checkpoints = 0
@@ -82,6 +83,7 @@ class _Watcher:
         self._depth += 1
         if self._depth > 1:
             return
+        self._buffers = dict(self._module.named_buffers())
         create_node = TracerBase.create_node
 
         def create_noted(*args: Any, **kwargs: Any) -> Any:
@@ -99,10 +101,19 @@ class _Watcher:
         if self._depth == 1:
             while self._replays:
                 self._replays.pop()()
+            self._copy_assigned_buffers()
             self.patches.close()
             for node in reversed(self._switches):
                 node.graph.erase_node(node)
         self._depth -= 1
+
+    def _copy_assigned_buffers(self) -> None:
+        """The exporter writes them one by one at the end, so none may be another's old tensor."""
+        for name, before in self._buffers.items():
+            path, _, attribute = name.rpartition(".")
+            layer = self._module.get_submodule(path)
+            if (now := layer._buffers.get(attribute)) is not None and now is not before:
+                setattr(layer, attribute, now.clone())
 
     def _noted(self, node: Any) -> Any:
         if node.target in _SWITCHES:
