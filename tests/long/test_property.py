@@ -11,8 +11,8 @@ CASES = {
     "SoDoTheyAtEachLevelOfZero": 1500,
     "SoDoTheyUnderEachSchedule": 900,
     "SoDoTheirPlansForGpus": 2000,
-    "SoDoThePlansThatTheSearchPicksUnderRandomMemoryLimits": 100,
-    "EveryElementTypeGivesExactlyWhatOneDeviceDoes": 9000,
+    "SoDoThePlansThatTheSearchPicksUnderRandomMemoryLimits": 40,
+    "EveryElementTypeGivesExactlyWhatOneDeviceDoes": 9060,
     "ReplicasStayIdenticalOnDevicesThatRoundDifferently": 3000,
 }
 

@@ -140,13 +140,18 @@ TEST(Layouts, FusedQkvIsCutByWholeHeadsOfEach) {
 
 TEST(Layouts, TensorParallelismReducesTwiceALayerEachWay) {
   using Counts = std::map<std::string, int>;
-  for (const char* name : {"gpt2-mini", "llama-mini"}) {
+  // Both leave their norms' gains unsharded, and GPT-2 also its positions and two biases a layer.
+  // The gradient of a norm's bias is a plain sum of what was all-reduced, and needs no broadcast.
+  for (const auto& [name, unsharded] :
+       {std::pair{"gpt2-mini", 1 + 1 + 4 * 4}, {"llama-mini", 1 + 2 * 4}}) {
     const Marked marked(models::preset(name), "tp=2");
     // The embedding and the loss's three reductions too; and in the backward pass, the head.
     EXPECT_EQ(marked.collectives("forward"), (Counts{{"all_reduce", 2 * 4 + 1 + 3}}))
         << marked.plan;
     EXPECT_EQ(marked.collectives("backward"), (Counts{{"all_reduce", 2 * 4 + 1}})) << marked.plan;
-    EXPECT_EQ(marked.collectives("epilogue"), (Counts{{"all_reduce", 1}})) << marked.plan;
+    // The gradient norm, and a broadcast of the gradient of each unsharded weight.
+    EXPECT_EQ(marked.collectives("epilogue"), (Counts{{"all_reduce", 1 + unsharded}}))
+        << marked.plan;
   }
 }
 
