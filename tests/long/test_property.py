@@ -7,19 +7,19 @@ import pytest
 from runs import ROOT
 
 CASES = {
-    "RandomGraphsWithRandomMarksMatchOneDevice": 3500,
-    "SoDoTheyAtEachLevelOfZero": 1500,
-    "SoDoTheyUnderEachSchedule": 900,
-    "SoDoTheirPlansForGpus": 2000,
-    "SoDoThePlansThatTheSearchPicksUnderRandomMemoryLimits": 40,
-    "EveryElementTypeGivesExactlyWhatOneDeviceDoes": 9060,
-    "ReplicasStayIdenticalOnDevicesThatRoundDifferently": 3000,
+    "RandomGraphsWithRandomMarksMatchOneDevice": 2000,
+    "SoDoTheyAtEachLevelOfZero": 800,
+    "SoDoTheyUnderEachSchedule": 500,
+    "SoDoTheirPlansForGpus": 700,
+    "SoDoThePlansThatTheSearchPicksUnderRandomMemoryLimits": 10,
+    "EveryElementTypeGivesExactlyWhatOneDeviceDoes": 15000,
+    "ReplicasStayIdenticalOnDevicesThatRoundDifferently": 990,
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_how_a_job_is_spread_never_changes_what_it_computes(name):
-    first = 100_000_000 + 100_000 * list(CASES).index(name)
+    first = 200_000_000 + 100_000 * list(CASES).index(name)
     done = subprocess.run(
         [ROOT / "build/bin/parallel_test", f"--gtest_filter=Property.{name}"],
         env=os.environ

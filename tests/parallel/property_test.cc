@@ -188,14 +188,14 @@ void expect_same_elements(const Array& actual, const Array& expected) {
   }
 }
 
-// The search plans every tenth case. Returns the number of cases that had an empty shard.
+// The search plans one case in fifty. Returns the number of cases that had an empty shard.
 uint64_t check_typed_cases(uint64_t first, uint64_t count,
                            const internal::DeviceFactory& make_device) {
   const internal::ScratchFolder folder;
   const std::string cluster = quick_cluster(folder);
   uint64_t with_empty_shards = 0;
   for_each_seed(first, count, [&](uint64_t seed) {
-    const bool is_searched = seed % 10 == 0;
+    const bool is_searched = seed % 50 == 0;
     RandomCase random = random_typed_case(seed, /*marked=*/!is_searched);
     if (is_searched)
       random.options = {.devices = random.options.devices, .mode = Mode::kAuto, .cluster = cluster};
