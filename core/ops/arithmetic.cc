@@ -40,7 +40,12 @@ Tensor share(S s, const Tensor& loses) {
 
 Tensor unchanged(S s) { return s.dy; }
 Tensor flat(S s) { return ops::zeros_like(s.dy); }
-Tensor squared_radius(S s) { return ops::square(s.x) + ops::square(s.other); }
+
+// At the origin it is 1, so that the angle's gradient there is 0, as in PyTorch.
+Tensor squared_radius(S s) {
+  const Tensor sum = ops::square(s.x) + ops::square(s.other);
+  return ops::where(ops::equal(sum, 0), 1, sum);
+}
 
 }  // namespace
 

@@ -67,6 +67,17 @@ void declare_casts(OpList& op) {
       op, "StopGradient", "stop_gradient detach", Gives::kSame, [](Expr x) { return x; },
       "x, through which no gradient flows.")
       .traits(kDetached);
+  // `value`, whose gradient goes to `carrier` instead. The two have one shape, and the caller
+  // detaches `value`. Nothing reads the carrier, so it is never computed.
+  op("StraightThrough")
+      .inputs({"value", "carrier"})
+      .composite([](const Tensors& x, const Attrs&) {
+        if (x[0].shape() != x[1].shape()) throw ValueError("its inputs differ in shape");
+        return ops::identity(x[0]);
+      })
+      .gradient([](const Backward& b) {
+        return Tensors{Tensor(), b.dy()};
+      });
   const auto filled = [&](const char* name, const char* function, const char* settings,
                           const std::string& what) -> Op& {
     return op(name)

@@ -160,10 +160,40 @@ Tensor huber(const Tensor& error, double knee) {
   return ops::where(size < knee, ops::square(error) * 0.5, (size - knee / 2) * knee);
 }
 
-// log(p), but at least -100, with a gradient that stays finite at 0.
-Tensor bounded_log(const Tensor& p) {
-  const Tensor is_zero = ops::equal(p, 0);
-  return ops::where(is_zero, -100, ops::clip(ops::log(ops::where(is_zero, 1, p)), -100));
+// log(x) and log(1 - x), each at least -100.
+std::pair<Tensor, Tensor> bounded_logs(const Tensor& x) {
+  return {ops::maximum(ops::log(x), -100), ops::maximum(ops::log1p(-x), -100)};
+}
+
+Tensor binary_cross_entropy(const Tensor& x, const Tensor& target, const Attrs& /*attrs*/) {
+  const auto [log_yes, log_no] = bounded_logs(x);
+  return (target - 1) * log_no - target * log_yes;
+}
+
+// As in PyTorch, the slope is that of the unbounded logarithms, up to 1e12. So a prediction that is
+// exactly wrong still learns.
+Tensors binary_cross_entropy_gradient(const Backward& b) {
+  const Tensor& x = b.x();
+  const Tensor target = converted(b.inputs[1], x.dtype());
+  const auto& reduction = attr<std::string>(b.attrs, "reduction");
+  const int64_t count = reduction == "mean"                        ? element_count(x.shape())
+                        : reduction == "batchmean" && x.ndim() > 0 ? x.shape()[0]
+                                                                   : 1;
+  const Tensor weight = b.dy() / count;
+  // Mixed precision rounds a sigmoid to 1 long before its slope vanishes, which must not then be
+  // multiplied by 1e12. Such a 1 stands for anything down to half a step of bfloat16 below it.
+  const Ir& ir = *TensorAccess::ir(x);
+  const Node& maker = ir.producer(TensorAccess::value(x));
+  const bool was_rounded =
+      maker.op->name == "Cast" && ir.type(maker.inputs[0]).dtype == DType::kBFloat16;
+  const Tensor rest = was_rounded ? ops::maximum(1 - x, 0x1p-9) : 1 - x;
+  // PyTorch holds this bound as a float32.
+  Tensors grads = {weight * (x - target) / ops::maximum(rest * x, double{1e-12F})};
+  if (b.needed[1]) {
+    const auto [log_yes, log_no] = bounded_logs(x);
+    grads.push_back(weight * (log_no - log_yes));
+  }
+  return grads;
 }
 
 Tensor divergence(const Tensor& x, const Tensor& target, const Attrs& attrs) {
@@ -174,8 +204,8 @@ Tensor divergence(const Tensor& x, const Tensor& target, const Attrs& attrs) {
 void declare_elementwise_losses(OpList& op) {
   using T = const Tensor&;
   const auto loss = [&](const char* name, const char* function, const char* doc, Formula formula,
-                        const std::string& more_settings = "") {
-    op(name)
+                        const std::string& more_settings = "") -> Op& {
+    return op(name)
         .inputs({"x", "target"})
         .doc(doc)
         .settings("str reduction='mean'" + more_settings)
@@ -203,9 +233,8 @@ void declare_elementwise_losses(OpList& op) {
       },
       ", float beta=1.0");
   loss("BinaryCrossEntropy", "binary_cross_entropy",
-       "Of probabilities x. Each logarithm is at least -100.", [](T x, T target, const Attrs&) {
-         return (target - 1) * bounded_log(1 - x) - target * bounded_log(x);
-       });
+       "Of probabilities x. Each logarithm is at least -100.", binary_cross_entropy)
+      .gradient(binary_cross_entropy_gradient);
   loss("BCEWithLogitsLoss", "binary_cross_entropy_with_logits",
        "The same of sigmoid(x), with no overflow.",
        [](T x, T target, const Attrs&) { return (1 - target) * x - ops::log_sigmoid(x); });

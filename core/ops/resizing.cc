@@ -62,7 +62,9 @@ Tensor resized(const Tensor& x, int64_t axis, int64_t size, double scale, const 
   }
   if (attr<bool>(attrs, "align_corners")) {
     grid = {.span = size > 1 ? before - 1 : 0, .steps = std::max(after - 1, 1.0)};
-  } else {
+  }
+  // PyTorch's antialiasing filter lies between the elements even where the corners are aligned.
+  if (!attr<bool>(attrs, "align_corners") || attr<bool>(attrs, "antialias")) {
     grid.shift = 0.5;
     grid.origin = -0.5;
   }
@@ -97,8 +99,10 @@ Tensor resize(const Tensors& inputs, const Attrs& attrs) {
     sizes.push_back(static_cast<int64_t>(static_cast<double>(x.shape()[d + 2]) * scales[d]));
   }
   if (mode == "area") return ops::AdaptiveAvgPool(sizes)(x);
+  // Only PyTorch's plain cubic filter still applies a scale that leaves the size as it was.
+  const bool always_scales = mode.ends_with("cubic") && !attr<bool>(attrs, "antialias") && by_scale;
   for (int64_t axis = x.ndim(); axis-- > 2;) {
-    if (sizes[axis - 2] != x.shape()[axis])
+    if (sizes[axis - 2] != x.shape()[axis] || (always_scales && scales[axis - 2] != 1))
       x = resized(x, axis, sizes[axis - 2], scales[axis - 2], attrs);
   }
   return x;

@@ -33,23 +33,32 @@ struct Sender {
     return tally("ScatterAdd", ops::ones_like(ids).astype(DType::kFloat64), x);
   }
 
-  // Of several rows for one place, the last wins.
+  // Of several rows for one place, the last wins. As in PyTorch, each gets that place's gradient.
   Tensor overwrite(const Tensor& x, const Tensor& rows) const {
     const Tensor order = iota(x, ids.shape()[along ? axis : 0], DType::kFloat64);
     const Tensor last =
         send("ScatterMax",
              along ? ops::broadcast_to(along_axis(order, axis, ids), ids.shape()) : order, false);
     const Tensor winners = ops::maximum(last, -1).astype(DType::kInt64);
-    const Tensor written = apply(along ? "Pick" : "Gather", {rows, winners}, {{"axis", axis}});
+    Tensor written = apply(along ? "Pick" : "Gather", {rows, winners}, {{"axis", axis}});
+    if (is_float(rows.dtype()))
+      written = apply("StraightThrough", {written.detach(), send("ScatterAdd", rows)});
     return ops::where((along ? winners : along_axis(winners, axis, x)) >= 0, written, x);
   }
 
-  Tensor extreme(const Tensor& x, const Tensor& rows, bool largest, bool include_self) const {
-    if (!is_float(x.dtype()))
-      throw TypeError("only floats can be reduced by their largest or smallest");
-    const Tensor found = largest ? send("ScatterMax", rows) : -send("ScatterMax", -rows);
-    if (!include_self) return ops::where(counts(x) > 0, found, x);
-    return largest ? ops::maximum(x, found) : ops::minimum(x, found);
+  // All that tie for a place share its gradient evenly. As in PyTorch, an element of x that equals
+  // the result counts among them even if it took no part, and its share is then lost.
+  Tensor largest(const Tensor& x, const Tensor& rows, bool include_self) const {
+    const Tensor found = send("ScatterMax", rows);
+    const Tensor y = (include_self ? ops::maximum(x, found) : found).detach();
+    const Tensor x_wins = ops::equal(x, y);
+    const Tensor row_wins =
+        ops::equal(rows, apply(along ? "Pick" : "Gather", {y, ids}, {{"axis", axis}}));
+    const Tensor winners = send("ScatterAdd", row_wins.astype(widen(x.dtype()))) + x_wins;
+    Tensor sum = send("ScatterAdd", ops::where(row_wins, rows, 0));
+    if (include_self) sum = sum + ops::where(x_wins, x, 0);
+    const Tensor shared = apply("StraightThrough", {y, sum / ops::maximum(winners, 1)});
+    return include_self ? shared : ops::where(counts(x) > 0, shared, x);
   }
 
   Tensor combine(const Tensor& x, const Tensor& source, const Attrs& attrs) const {
@@ -58,8 +67,10 @@ struct Sender {
     const bool include_self = attr<bool>(attrs, "include_self");
     const Tensor rows = converted(source, x.dtype());
     if (how == "none") return overwrite(x, rows);
-    if (how.ends_with("max") || how.ends_with("min"))
-      return extreme(x, rows, how.ends_with("max"), include_self);
+    if ((how.ends_with("max") || how.ends_with("min")) && !is_float(x.dtype()))
+      throw TypeError("only floats can be reduced by their largest or smallest");
+    if (how.ends_with("max")) return largest(x, rows, include_self);
+    if (how.ends_with("min")) return -largest(-x, -rows, include_self);
     const Tensor sum = (include_self ? x : ops::where(counts(x) > 0, ops::zeros_like(x), x)) +
                        send("ScatterAdd", rows);
     if (how != "mean") return sum;
@@ -142,6 +153,17 @@ Tensor bags(const Tensors& x, const Attrs& attrs) {
   return m.mode == "sum" ? sum : sum / ops::maximum(counted.sum({-2}), 1).astype(sum.dtype());
 }
 
+// Of equal elements in a bag, the first gets the gradient. An empty bag gives zeros.
+Tensor first_largest_in_bags(const Sender& sender, const Tensor& rows) {
+  const Tensor largest = sender.send("ScatterMax", rows.detach());
+  const Tensor wins =
+      (rows >= apply("Gather", {largest, sender.ids}, {{"axis", int64_t{0}}})) | ops::isnan(rows);
+  const Tensor order = ops::expand_dims(iota(rows, rows.shape()[0], DType::kFloat64), 1);
+  const Tensor first = -sender.send("ScatterMax", ops::where(wins, -order, -kInfinity));
+  const Tensor winners = ops::where(ops::isinf(first), -1, first).astype(DType::kInt64);
+  return apply("Pick", {rows, winners}, {{"axis", int64_t{0}}});
+}
+
 Tensor ragged_bags(const Tensors& x, const Attrs& attrs) {
   const Members m(x[0], x[1], x.size() > 3 ? x[3] : Tensor(), attrs);
   require_integer("the offsets", x[2].dtype());
@@ -152,11 +174,9 @@ Tensor ragged_bags(const Tensors& x, const Attrs& attrs) {
   Tensor bag = ops::cumsum(begun.astype(DType::kInt64), 0) - 1;
   if (m.counted) bag = ops::where(m.counted, bag, -1);
   const Sender sender{bag, {count, x[0].shape()[1]}};
-  const Tensor sent = sender.send(m.mode == "max" ? "ScatterMax" : "ScatterAdd", m.rows);
-  if (m.mode == "sum") return sent;
-  const Tensor sizes = sender.counts(sent);
-  return m.mode == "max" ? ops::where(sizes > 0, sent, 0)
-                         : sent / ops::maximum(sizes, 1).astype(sent.dtype());
+  if (m.mode == "max") return first_largest_in_bags(sender, m.rows);
+  const Tensor sum = sender.send("ScatterAdd", m.rows);
+  return m.mode == "sum" ? sum : sum / ops::maximum(sender.counts(sum), 1).astype(sum.dtype());
 }
 
 Ids into_the_table(const Types& x, const Attrs& attrs) {

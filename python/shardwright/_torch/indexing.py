@@ -27,6 +27,16 @@ def index_add(n: Use, x: Tensor, dim: int, index: Tensor, source: Tensor, alpha:
     return ops.index_add(x, dim, index, source if alpha == 1 else source * alpha)
 
 
+@translates("index_fill.int_Scalar index_fill.int_Tensor")
+def index_fill(n: Use, x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """A place that is named twice is filled once, so it gives the value one gradient."""
+    size = x.shape[dim] if x.ndim else 1
+    places = ops.WrapIndices(size)(ops.reshape(index, index.size))
+    named = ops.index_add(n.graph.full(size, 0), 0, places, 1) > 0
+    column = (size,) + (1,) * (x.ndim - 1 - dim % x.ndim) if x.ndim else ()
+    return ops.where(ops.reshape(named, column), n.typed(value), x)
+
+
 @translates("one_hot")
 def one_hot(n: Use, ids: Tensor, _: int) -> Tensor:
     return ops.one_hot(ids, n.shape[-1])
@@ -81,7 +91,8 @@ def index_put(n: Use, x: Any, indices: list[Any], values: Any, accumulate: bool)
     before, after = moved.shape[:axis], moved.shape[axis + len(dims) :]
     place: Any = 0
     for dim, one in given.items():
-        place = place * x.shape[dim] + ops.where(one < 0, one + x.shape[dim], one)
+        own = ops.WrapIndices(x.shape[dim])(one)
+        place = ops.where(own < 0, -1, own + place * x.shape[dim])
     rows = ops.broadcast_to(values, before + place.shape + after)
     written = ops.index_reduce(
         ops.reshape(moved, (*before, math.prod(x.shape[dim] for dim in dims), *after)),
@@ -102,18 +113,21 @@ def embedding(n: Use, table: Tensor, ids: Tensor, padding: int, by_frequency: bo
     return ops.where(ops.unsqueeze(ids == padding, -1), ops.detach(rows), rows)
 
 
-@translates(
-    "embedding_bag.padding_idx _embedding_bag _embedding_bag_forward_only",
-    is_layer=True,
-    sees_constants=True,
-)
+@translates("_embedding_bag _embedding_bag_forward_only", is_layer=True, sees_constants=True)
+def lowered_embedding_bag(n: Use, *arguments: Any) -> Tensor:
+    """Here a negative padding_idx means none, where otherwise it counts from the end."""
+    *others, padding = arguments
+    return embedding_bag(n, *others, None if padding < 0 else padding)
+
+
+@translates("embedding_bag.padding_idx", is_layer=True, sees_constants=True)
 def embedding_bag(n: Use, table: Any, ids: Any, offsets: Any, *settings: Any) -> Tensor:
     """PyTorch flattens bags of one size. They get their batch back, so that it can be cut."""
     by_frequency, mode, _, weights, with_end, padding = settings
     require(not by_frequency, "scale_grad_by_freq")
     table, ids, weights = map(n.tensor, (table, ids, weights))
     how: dict[str, Any] = {"mode": ("sum", "mean", "max")[mode]}
-    how |= {"padding_idx": padding} if padding is not None and padding >= 0 else {}
+    how |= {"padding_idx": padding} if padding is not None else {}
     bags = n.shape[0]
     if isinstance(offsets, torch.Tensor) and bags > 0 and ids.size % bags == 0 < ids.size:
         even = torch.arange(len(offsets)) * (ids.size // bags)

@@ -43,11 +43,6 @@ def _pool(function: Any, n: Use, x: Tensor, size: Any, stride: Any, *rest: Any) 
     return function(x, size, stride or None, *rest)
 
 
-def _resize(mode: str, n: Use, x: Tensor, size: Any, *rest: Any) -> Tensor:
-    corners = rest[0] if len(rest) > 1 else None
-    return ops.interpolate(x, size, rest[-1], mode.removesuffix(" aa"), corners, "aa" in mode)
-
-
 for _dims in ("1d", "2d", "3d"):
     _max, _avg = getattr(ops, f"max_pool{_dims}"), getattr(ops, f"avg_pool{_dims}")
     for _name, _function in (
@@ -58,19 +53,6 @@ for _dims in ("1d", "2d", "3d"):
         translates(_name, is_layer=True)(functools.partial(_pool, _function))
     for _name in (f"adaptive_avg_pool{_dims}", f"adaptive_max_pool{_dims}"):
         same_as(f"{_name} _{_name}", getattr(ops, _name), 2, is_layer=True)
-for _names, _mode in (
-    ("upsample_nearest1d upsample_nearest2d upsample_nearest3d", "nearest"),
-    (
-        "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",
-        "nearest-exact",
-    ),
-    ("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", "linear"),
-    ("upsample_bicubic2d", "cubic"),
-    ("_upsample_bilinear2d_aa", "linear aa"),
-    ("_upsample_bicubic2d_aa", "cubic aa"),
-):
-    for _name in _names.split():
-        translates(f"{_name}.vec", is_layer=True)(functools.partial(_resize, _mode))
 
 
 @translates("softmax.int _softmax", is_layer=True)
@@ -104,10 +86,41 @@ def group_norm(n: Use, x: Tensor, groups: int, weight: Any, bias: Any, eps: floa
     return ops.group_norm(x, groups, *_affine(weight, bias), eps)
 
 
+def _by_channel(values: Tensor, x: Tensor) -> Tensor:
+    return ops.reshape(values, (-1,) + (1,) * (x.ndim - 2))
+
+
+def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance of each channel."""
+    axes = [0, *range(2, x.ndim)]
+    mean = ops.mean(x, axes)
+    return mean, ops.mean(ops.square(x - _by_channel(mean, x)), axes)
+
+
+def _normalised(x: Tensor, mean: Tensor, var: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
+    x = (x - _by_channel(mean, x)) * _by_channel(ops.rsqrt(var + eps), x)
+    x = x if weight is None else x * _by_channel(weight, x)
+    return x if bias is None else x + _by_channel(bias, x)
+
+
 @translates("_native_batch_norm_legit_functional", is_layer=True)
 def batch_norm(n: Use, x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, *rest: Any) -> Any:
-    y = ops.batch_norm(x, mean, var, *_affine(weight, bias), *rest)
-    return [y, None, None, mean, var]
+    """Our op writes its statistics, so it needs buffers. An instance norm gives it copies."""
+    if mean._handle.is_source and var._handle.is_source:
+        y = ops.batch_norm(x, mean, var, *_affine(weight, bias), *rest)
+        return [y, None, None, mean, var]
+    training, momentum, eps = rest
+    if not training:
+        return [_normalised(x, mean, var, weight, bias, eps), None, None, mean, var]
+    found_mean, found_var = _moments(x)
+    count = x.size // x.shape[1]
+    return [
+        _normalised(x, found_mean, found_var, weight, bias, eps),
+        None,
+        None,
+        mean + (ops.detach(found_mean) - mean) * momentum,
+        var + (ops.detach(found_var) * (count / max(count - 1, 1)) - var) * momentum,
+    ]
 
 
 @translates("_native_batch_norm_legit_no_training", is_layer=True)
@@ -117,11 +130,7 @@ def fixed_norm(n: Use, x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, *
 
 @translates("_native_batch_norm_legit.no_stats", is_layer=True)
 def untracked_norm(n: Use, x: Tensor, weight: Any, bias: Any, *settings: Any) -> Tensor:
-    axes, column = [0, *range(2, x.ndim)], (-1,) + (1,) * (x.ndim - 2)
-    x = x - ops.mean(x, axes, True)
-    x = x * ops.rsqrt(ops.mean(ops.square(x), axes, True) + settings[-1])
-    x = x if weight is None else x * ops.reshape(weight, column)
-    return x if bias is None else x + ops.reshape(bias, column)
+    return _normalised(x, *_moments(x), weight, bias, settings[-1])
 
 
 @translates("dropout native_dropout", is_layer=True)

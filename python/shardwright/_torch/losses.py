@@ -4,7 +4,7 @@ from typing import Any
 
 from shardwright import ops
 from shardwright._tensor import Tensor
-from shardwright._torch.table import Use, require, translates
+from shardwright._torch.table import Use, translates
 
 REDUCTIONS = ("none", "mean", "sum")
 
@@ -17,12 +17,14 @@ def _reduced(losses: Tensor, reduction: int) -> Tensor:
     return losses if reduction == 0 else ops.mean(losses) if reduction == 1 else ops.sum(losses)
 
 
-def _by_class(losses: Tensor, targets: Tensor, weight: Tensor, reduction: int, ignored: int) -> Any:
+def _of_targets(weight: Tensor, targets: Tensor, ignored: int) -> Tensor:
     counted = targets != ignored
-    weights = ops.where(counted, ops.embedding(ops.where(counted, targets, 0), weight), 0)
-    if reduction == 1:
-        return ops.sum(losses * weights) / ops.sum(weights)
-    return _reduced(losses * weights, reduction)
+    return ops.where(counted, ops.embedding(ops.where(counted, targets, 0), weight), 0)
+
+
+def _over_weights(losses: Tensor, weights: Tensor, reduction: int) -> Tensor:
+    """With class weights, a mean divides by the sum of the targets' weights."""
+    return ops.sum(losses) / ops.sum(weights) if reduction == 1 else _reduced(losses, reduction)
 
 
 @translates("cross_entropy_loss", is_layer=True)
@@ -32,17 +34,24 @@ def cross_entropy(n: Use, x: Tensor, targets: Tensor, weight: Tensor | None, *re
     x, targets = _classes_last(x), targets if are_classes else _classes_last(targets)
     if weight is None:
         return ops.cross_entropy(x, targets, ignored, REDUCTIONS[reduction], smoothing)
-    require(are_classes and smoothing == 0, "class weights with smoothing or with probabilities")
-    losses = n.named(ops.cross_entropy(x, targets, ignored, "none"))
-    return _by_class(losses, targets, weight, reduction, ignored)
+    if not are_classes:
+        smoothed = targets * (1 - smoothing) + smoothing / x.shape[-1]
+        return ops.cross_entropy(x, smoothed * weight, ignored, REDUCTIONS[reduction])
+    weights = _of_targets(weight, targets, ignored)
+    losses = n.named(ops.cross_entropy(x, targets, ignored, "none")) * weights
+    if smoothing > 0:
+        uniform = -ops.mean(ops.log_softmax(x, -1) * weight, -1)
+        losses = losses * (1 - smoothing) + ops.where(targets != ignored, uniform, 0) * smoothing
+    return _over_weights(losses, weights, reduction)
 
 
 @translates("nll_loss_nd nll_loss", is_layer=True)
 def nll(n: Use, x: Tensor, targets: Tensor, weight: Any, reduction: int, ignored: int) -> Any:
     if weight is None:
         return ops.nll_loss(_classes_last(x), targets, ignored, REDUCTIONS[reduction])
+    weights = _of_targets(weight, targets, ignored)
     losses = n.named(ops.nll_loss(_classes_last(x), targets, ignored, "none"))
-    return _by_class(losses, targets, weight, reduction, ignored)
+    return _over_weights(losses * weights, weights, reduction)
 
 
 @translates("mse_loss", is_layer=True)

@@ -62,6 +62,18 @@ def variance_and_mean(n: Use, x: Tensor, dims: Any, correction: Any, keep: bool)
     return [variance(n, x, dims, correction, keep), ops.mean(x, _axes(x, dims), keep)]
 
 
+@translates("std.correction")
+def deviation(n: Use, x: Tensor, dims: Any, correction: Any, keep: bool) -> Tensor:
+    """Where all the elements are equal its gradient is 0, and not that of a square root."""
+    var = variance(n, x, dims, correction, keep)
+    return ops.where(var == 0, 0, ops.sqrt(ops.where(var == 0, 1, var)))
+
+
+@translates("std_mean.correction")
+def deviation_and_mean(n: Use, x: Tensor, dims: Any, correction: Any, keep: bool) -> list[Tensor]:
+    return [deviation(n, x, dims, correction, keep), ops.mean(x, _axes(x, dims), keep)]
+
+
 @translates("linalg_vector_norm")
 def norm(n: Use, x: Tensor, p: float, dims: Any, keep: bool, *_: Any) -> Tensor:
     if p == 0:
