@@ -117,6 +117,11 @@ class Differentiator {
   void finish_parameter(int value) {
     begin(ir_->producer(value).origin);
     if (const Tensor sum = total(value)) {
+      // An importer leaves this on a parameter whose training it cannot vouch for.
+      if (const Node& parameter = ir_->producer(value); parameter.attrs.contains("refusal")) {
+        throw PlanError(describe(parameter.origin.location) +
+                        attr<std::string>(parameter.attrs, "refusal"));
+      }
       const Tensor whole = apply_like("Identity", {sum}, value, {{"complete", true}});
       gradients_.push_back({value, TensorAccess::value(whole)});
     }

@@ -40,10 +40,9 @@ class Positional(torch.nn.Module):
 def exported(module: Any, feeds: Arrays, path: Path) -> Path:
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
+        # Renaming finds each weight by its values, so no two may be equal.
         for weight in module.parameters():
-            weight += (
-                torch.randn_like(weight) / 50
-            )  # The exporter would merge those that are equal.
+            weight += torch.randn_like(weight) / 50
         inputs = tuple(torch.from_numpy(feeds[name]) for name in INPUTS)
         torch.onnx.export(Positional(module), inputs, path, input_names=INPUTS, dynamo=False)
     return path

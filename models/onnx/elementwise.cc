@@ -33,7 +33,8 @@ Tensor odd(const Tensor& x, Tensor (*function)(const Tensor&)) {
 Tensor remainder_of(Use& n) {
   if (!n.flag("fmod")) return n[0] % n[1];
   if (!is_float(n[0].dtype())) return n[0] - n[1] * truncated_quotient(n[0], n[1]);
-  const Tensor rest = ops::abs(n[0]) % ops::abs(n[1]);
+  // Abs would have no slope at 0.
+  const Tensor rest = ops::where(n[0] < 0, -n[0], n[0]) % ops::abs(n[1]);
   return ops::where(n[0] < 0, -rest, rest);
 }
 
@@ -54,7 +55,11 @@ Tensor clipped(Use& n) {
     const char* name = slot == 1 ? "min" : "max";
     if (!n.has(slot) && !n.has(name)) continue;
     const Operand bound = n.has(slot) ? n.beside(slot, x) : n.real(name);
-    x = ops::where(slot == 1 ? x <= bound : x >= bound, bound, x);
+    // A float on a bound gets no gradient, as in PyTorch's clamp. Integers here narrow a
+    // quantiser's range, whose ends do pass one.
+    const Tensor is_past = is_float(x.dtype()) ? (slot == 1 ? x <= bound : x >= bound)
+                                               : (slot == 1 ? x < bound : x > bound);
+    x = ops::where(is_past, bound, x);
   }
   return x;
 }

@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <climits>
 #include <deque>
+#include <set>
 
 #include "core/error.h"
 #include "core/files.h"
@@ -70,6 +71,41 @@ void drop_data(TensorProto& tensor) {
   tensor.CopyFrom(full);
 }
 
+// The messages in one field, which is newer than the .proto of some distributions.
+template <typename Entry, typename Message>
+std::vector<Entry> newer_field(const Message& message, int number) {
+  google::protobuf::UnknownFieldSet fields;
+  fields.ParseFromString(message.SerializeAsString());
+  std::vector<Entry> entries;
+  for (int i = 0; i < fields.field_count(); ++i) {
+    const google::protobuf::UnknownField& field = fields.field(i);
+    Entry entry;
+    if (field.number() == number &&
+        field.type() == google::protobuf::UnknownField::TYPE_LENGTH_DELIMITED &&
+        entry.ParseFromString(field.length_delimited())) {
+      entries.push_back(std::move(entry));
+    }
+  }
+  return entries;
+}
+
+// `number` is that of the message's field `metadata_props`.
+template <typename Message>
+Metadata metadata_of(const Message& message, int number) {
+  Metadata metadata;
+  for (const auto& entry : newer_field<::onnx::StringStringEntryProto>(message, number))
+    metadata[entry.key()] = entry.value();
+  return metadata;
+}
+
+Array transposed(const Array& matrix) {
+  const Shape shape = {matrix.shape()[1], matrix.shape()[0]};
+  Array result(matrix.dtype(), shape);
+  copy_strided(shape, size_of(matrix.dtype()), matrix.bytes().data(), {1, shape[0]},
+               result.bytes().data(), {shape[1], 1});
+  return result;
+}
+
 class Reader {
  public:
   explicit Reader(fs::path path) : path_(std::move(path)) {}
@@ -77,8 +113,10 @@ class Reader {
   File run() {
     ::onnx::ModelProto model = parse();
     file_.opset = opset_of(model, 0);
+    file_.is_from_pytorch = model.producer_name() == "pytorch";
     file_.graph = subgraph(*model.mutable_graph(), true);
     for (::onnx::FunctionProto& function : *model.mutable_functions()) add_function(function);
+    if (file_.is_from_pytorch) read_metadata(*model.mutable_graph());
     file_.skeleton = model.SerializeAsString();
     return std::move(file_);
   }
@@ -98,6 +136,23 @@ class Reader {
         model.opset_import().empty())
       refuse_file(path_, "is truncated or damaged, nests graphs over 30 deep, or is no ONNX model");
     return model;
+  }
+
+  void read_metadata(::onnx::GraphProto& graph) {
+    constexpr int kOfGraph = 16;
+    constexpr int kOfNode = 9;
+    constexpr int kOfValue = 4;
+    file_.metadata = metadata_of(graph, kOfGraph);
+    if (file_.metadata.empty()) return;
+    for (const ::onnx::ValueInfoProto& value : graph.value_info())
+      file_.value_metadata[value.name()] = metadata_of(value, kOfValue);
+    for (int n = 0; n < graph.node_size(); ++n) {
+      Operation& operation = file_.graph.operations[n];
+      operation.aten_call = metadata_of(graph.node(n), kOfNode)["pkg.torch.onnx.fx_node"];
+      // The record says whether it trained, so the file can be written back with dropout off.
+      if (operation.op == "Dropout" && operation.inputs.size() == 3 && !operation.aten_call.empty())
+        graph.mutable_node(n)->mutable_input()->RemoveLast();
+    }
   }
 
   // A hub's cache keeps all of a model's files as links into one folder, so that counts too.
@@ -195,6 +250,7 @@ class Reader {
                                      node.name(),
                                      {node.input().begin(), node.input().end()},
                                      {node.output().begin(), node.output().end()}});
+      operation.is_from_pytorch = file_.is_from_pytorch;
       if (operation.name.empty() && node.output_size() > 0) operation.name = node.output(0);
       for (::onnx::AttributeProto& given : *node.mutable_attribute())
         operation.attributes[given.name()] = attribute(given);
@@ -233,23 +289,13 @@ class Reader {
   }
 
   void add_function(::onnx::FunctionProto& given) {
-    // The defaults are in a field that is newer than the .proto of some distributions.
     constexpr int kDefaultsField = 11;
     Function function{.body = {.outputs = {given.output().begin(), given.output().end()},
                                .operations = operations(given)},
                       .opset = opset_of(given, file_.opset)};
     for (const std::string& name : given.input()) function.body.inputs.push_back({.name = name});
-    google::protobuf::UnknownFieldSet fields;
-    fields.ParseFromString(given.SerializeAsString());
-    for (int i = 0; i < fields.field_count(); ++i) {
-      const google::protobuf::UnknownField& field = fields.field(i);
-      ::onnx::AttributeProto fallback;
-      if (field.number() == kDefaultsField &&
-          field.type() == google::protobuf::UnknownField::TYPE_LENGTH_DELIMITED &&
-          fallback.ParseFromString(field.length_delimited())) {
-        function.defaults[fallback.name()] = attribute(fallback);
-      }
-    }
+    for (auto& fallback : newer_field<::onnx::AttributeProto>(given, kDefaultsField))
+      function.defaults[fallback.name()] = attribute(fallback);
     if (!file_.functions.emplace(qualified(given.domain(), given.name()), std::move(function))
              .second)
       refuse_file(path_, fmt::format("overloads the function \"{}\", which is not supported",
@@ -281,6 +327,47 @@ DType dtype_numbered(int64_t number) {
 
 File read_file(const fs::path& path) { return Reader(path).run(); }
 
+void add_copies(File& file, const std::vector<Copy>& copies) {
+  // From this version on, an initialiser need not be an input too.
+  constexpr int64_t kLeastIrVersion = 4;
+  if (copies.empty()) return;
+  ::onnx::ModelProto model;
+  model.ParseFromString(file.skeleton);
+  model.set_ir_version(std::max<int64_t>(model.ir_version(), kLeastIrVersion));
+  ::onnx::GraphProto& graph = *model.mutable_graph();
+  auto& initializers = file.graph.initializers;
+  // Sparse initialisers come after those of the message, whose places they must not take.
+  auto sparse = decltype(file.graph.initializers)(initializers.begin() + graph.initializer_size(),
+                                                  initializers.end());
+  initializers.resize(graph.initializer_size());
+  std::map<std::string, int> places;
+  for (int i = 0; i < graph.initializer_size(); ++i) places[initializers[i].first] = i;
+  std::set<std::string> replaced;
+  for (const auto& [name, source, reads] : copies) {
+    if (!places.emplace(name, graph.initializer_size()).second)
+      throw ValueError(fmt::format("two tensors would have the name \"{}\"", name));
+    initializers.emplace_back(name, Stored(initializers[places.at(source)].second));
+    TensorProto tensor = graph.initializer(places.at(source));
+    tensor.set_name(name);
+    *graph.add_initializer() = std::move(tensor);
+    if (reads.empty()) replaced.insert(name);
+    for (const auto& [operation, slot] : reads) {
+      file.graph.operations[operation].inputs[slot] = name;
+      graph.mutable_node(static_cast<int>(operation))->set_input(static_cast<int>(slot), name);
+    }
+  }
+  initializers.insert(initializers.end(), sparse.begin(), sparse.end());
+  std::erase_if(file.graph.operations, [&](const Operation& operation) {
+    return operation.outputs.size() == 1 && replaced.contains(operation.outputs[0]);
+  });
+  const auto is_replaced = [&](const ::onnx::NodeProto& node) {
+    return node.output_size() == 1 && replaced.contains(node.output(0));
+  };
+  auto& nodes = *graph.mutable_node();
+  nodes.erase(std::remove_if(nodes.begin(), nodes.end(), is_replaced), nodes.end());
+  file.skeleton = model.SerializeAsString();
+}
+
 void write_file(const File& file, const fs::path& path, const Arrays& values) {
   constexpr size_t kSmallestExternal = 1024;
   ::onnx::ModelProto model;
@@ -292,14 +379,18 @@ void write_file(const File& file, const fs::path& path, const Arrays& values) {
     const auto& [name, stored] = file.graph.initializers[i];
     const Array* array = stored.array.get();
     if (array == nullptr) continue;
-    if (const auto given = values.find(name); given != values.end()) {
-      if (given->second.shape() != array->shape()) {
+    const Tie tie = file.ties.contains(name) ? file.ties.at(name) : Tie{name};
+    if (const auto given = values.find(tie.source); given != values.end()) {
+      const Array* value = &given->second;
+      if (tie.is_transposed && value->shape().size() == 2)
+        value = &converted.emplace_back(transposed(*value));
+      if (value->shape() != array->shape()) {
         throw ValueError(fmt::format("\"{}\" has shape {}, but the file's has {}", name,
-                                     to_string(given->second.shape()), to_string(array->shape())));
+                                     to_string(value->shape()), to_string(array->shape())));
       }
-      array = given->second.dtype() == array->dtype()
-                  ? &given->second
-                  : &converted.emplace_back(given->second.cast(array->dtype()));
+      array = value->dtype() == array->dtype()
+                  ? value
+                  : &converted.emplace_back(value->cast(array->dtype()));
     }
     contents.emplace_back(model.mutable_graph()->mutable_initializer(i), as_text(array->bytes()));
     total += array->bytes().size();

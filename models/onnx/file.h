@@ -38,6 +38,8 @@ struct Operation {
   std::vector<std::string> inputs;  // An empty name is one that is left out.
   std::vector<std::string> outputs;
   Attributes attributes;
+  std::string aten_call;  // The text of the call that it came from, if PyTorch recorded that.
+  bool is_from_pytorch = false;
 };
 
 struct Declared {
@@ -65,6 +67,14 @@ struct Function {
   int64_t opset = 0;
 };
 
+using Metadata = std::map<std::string, std::string>;
+
+// The initialiser of which another is a second copy.
+struct Tie {
+  std::string source;
+  bool is_transposed = false;
+};
+
 struct File {
   Subgraph graph;
   int64_t opset = 0;
@@ -72,12 +82,32 @@ struct File {
   // The file's message without the data of `graph.initializers`.
   std::string skeleton;
   bool has_external_data = false;
+  bool is_from_pytorch = false;
+  Metadata metadata;  // Of the graph.
+  std::map<std::string, Metadata> value_metadata;
+  // Initialisers that take their values from others, when they are read and when they are written.
+  std::map<std::string, Tie> ties;
+};
+
+// One input of one node of the outermost graph.
+struct Read {
+  size_t operation = 0;
+  size_t slot = 0;
+};
+
+// A new initialiser with the value of `source`. The `reads` are of it from then on. With none, it
+// replaces the Identity node that gives a value of its name.
+struct Copy {
+  std::string name;
+  std::string source;
+  std::vector<Read> reads = {};
 };
 
 // The element type of that number in ONNX, or a ValueError.
 DType dtype_numbered(int64_t number);
 
 File read_file(const std::filesystem::path& path);
+void add_copies(File& file, const std::vector<Copy>& copies);
 // `values` take the place of initialisers. If the file had external data, or is too large without,
 // that goes beside it.
 void write_file(const File& file, const std::filesystem::path& path, const Arrays& values);

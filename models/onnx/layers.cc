@@ -69,8 +69,11 @@ Tensors batch_norm(Use& n) {
     return TensorAccess::ir(x)->producer(TensorAccess::value(x)).op->name == "Buffer";
   };
   if (is_buffer(n[3]) && is_buffer(n[4])) {
-    const Attrs attrs = {
-        {"training", training}, {"momentum", change}, {"eps", epsilon}, {"unbiased", false}};
+    // ONNX keeps a biased variance, but PyTorch's statistics go on as they began.
+    const Attrs attrs = {{"training", training},
+                         {"momentum", change},
+                         {"eps", epsilon},
+                         {"unbiased", n.is_from_pytorch}};
     return {PrimitiveAccess::make("BatchNorm", attrs).apply({n[0], n[3], n[4], n[1], n[2]})[0],
             n[3], n[4]};
   }

@@ -6,6 +6,7 @@
 
 #include "core/files.h"
 #include "models/onnx/walk.h"
+#include "models/onnx/weights.h"
 
 namespace shardwright {
 namespace internal::onnx {
@@ -130,50 +131,28 @@ class Inputs {
   int64_t batch_ = 0;
 };
 
-std::set<std::string> running_statistics(const Subgraph& graph) {
-  std::set<std::string> names;
-  for (const Operation& operation : graph.operations) {
-    if (operation.op == "BatchNormalization" && operation.inputs.size() == 5)
-      names.insert({operation.inputs[3], operation.inputs[4]});
-  }
-  return names;
-}
-
-// The names that the patterns match, each of which must match one.
-std::set<std::string> matching(const std::vector<std::string>& patterns, const Subgraph& graph) {
-  std::set<std::string> names;
-  for (const std::string& pattern : patterns) {
-    bool matches = false;
-    for (const auto& [name, stored] : graph.initializers) {
-      if (fnmatch(pattern.c_str(), name.c_str(), 0) != 0) continue;
-      matches = true;
-      names.insert(name);
-    }
-    require(matches, fmt::format("the pattern \"{}\" matches no initialiser", pattern));
-  }
-  return names;
-}
-
 // A parameter is at least float32, so one of 16 bits is rounded where it is read.
-void add_variables(const Subgraph& stored_graph, const LoadOptions& options, const Graph& graph,
+void add_variables(const File& file, const Weights& weights, const Graph& graph,
                    std::map<std::string, Tensor>& sources, Location at) {
-  const std::set<std::string> statistics = running_statistics(stored_graph);
-  const std::set<std::string> frozen = matching(options.frozen, stored_graph);
-  const std::set<std::string> trainable = matching(options.trainable, stored_graph);
-  for (const auto& [name, stored] : stored_graph.initializers) {
-    if (!stored.array || !is_float(stored.array->dtype()) || stored.array->size() == 0) continue;
+  for (const auto& [name, stored] : file.graph.initializers) {
+    if (!stored.array || !is_float(stored.array->dtype()) || stored.array->size() == 0 ||
+        file.ties.contains(name))
+      continue;
     const Array& value = *stored.array;
-    if (statistics.contains(name)) {
+    if (weights.statistics.contains(name)) {
       sources[name] = graph.buffer(name, value, at);
       continue;
     }
-    const bool trains =
-        trainable.contains(name) || (!value.shape().empty() && !frozen.contains(name));
+    const bool trains = weights.trainable.contains(name);
     const DType wide = widen(value.dtype());
     const Tensor parameter = graph.parameter(name, value.shape(), wide, init::zeros(), trains, at);
     GraphAccess::ir(graph)->arrays[name] =
         wide == value.dtype() ? stored.array : std::make_shared<const Array>(value.cast(wide));
     sources[name] = wide == value.dtype() ? parameter : parameter.astype(value.dtype(), at);
+  }
+  for (const auto& [name, tie] : file.ties) {
+    const Tensor& source = sources.at(tie.source);
+    sources[name] = tie.is_transposed ? source.transpose({1, 0}, at) : source;
   }
 }
 
@@ -195,8 +174,9 @@ namespace onnx {
 Model load(const std::filesystem::path& path, const LoadOptions& options, Location at) {
   namespace own = internal::onnx;
   Model model;
-  model.file_ = std::make_shared<const own::File>(own::read_file(path));
-  const own::File& file = *model.file_;
+  const auto held = std::make_shared<own::File>(own::read_file(path));
+  model.file_ = held;
+  own::File& file = *held;
   try {
     own::check_operators(file);
     const Graph graph(options.seed);
@@ -206,12 +186,15 @@ Model load(const std::filesystem::path& path, const LoadOptions& options, Locati
       sources[input.name()] = element_count(input.shape()) > 0
                                   ? input
                                   : own::filled(graph, input.shape(), 0, input.dtype());
-    own::add_variables(file.graph, options, graph, sources, at);
+    own::Weights weights = own::find_weights(file, options);
+    own::add_variables(file, weights, graph, sources, at);
     own::Constants constants(internal::GraphAccess::ir(graph), &options.example_inputs);
     model.outputs = own::expand_file(file, graph, std::move(sources), constants, at);
     for (size_t k = 0; k < model.outputs.size(); ++k)
       model.outputs[k] = own::named(model.outputs[k], file.graph.outputs[k], at);
     model.graph = own::pruned(graph, model.inputs, model.outputs);
+    own::refuse_doubtful_training(*internal::GraphAccess::ir(model.graph),
+                                  internal::values_of(model.outputs), std::move(weights.doubts));
   } catch (const Error& error) {
     internal::refuse_file(path, fmt::format("cannot be imported: {}", error.what()));
   }
@@ -223,6 +206,10 @@ void Model::save(const std::filesystem::path& path, const Arrays& values) const 
   std::set<std::string> names;
   for (const auto& [name, stored] : file_->graph.initializers) names.insert(name);
   for (const auto& [name, value] : values) {
+    if (const auto tie = file_->ties.find(name); tie != file_->ties.end()) {
+      throw ValueError(
+          fmt::format(R"("{}" is tied to "{}", and takes its value)", name, tie->second.source));
+    }
     internal::onnx::require(
         names.contains(name) || internal::GraphAccess::ir(graph)->sources.contains(name),
         fmt::format("the model has no initialiser or parameter \"{}\"", name));

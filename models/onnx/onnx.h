@@ -1,4 +1,4 @@
-// ONNX models and operators as graphs. docs/importing.md is their manual.
+// ONNX models and operators as graphs. docs/onnx.md is their manual.
 #pragma once
 
 #include <filesystem>
@@ -24,17 +24,21 @@ struct LoadOptions {
   std::map<std::string, int64_t> dims = {};
   // For inputs whose batch is not where `load` would guess.
   std::map<std::string, std::optional<int>> batch_dims = {};
-  // Shell patterns. Every parameter but a scalar trains, unless `frozen` names it and `trainable`
-  // does not.
+  // The next four are shell patterns. The weights of the file's source train, unless `frozen` names
+  // them, and so does whatever `trainable` names. Where the file does not show what a tensor was,
+  // planning with an optimizer is a PlanError until one of the two names it.
   std::vector<std::string> frozen = {};
   std::vector<std::string> trainable = {};
+  // Likewise for equal tensors that may be one weight or several. `tied` wins.
+  std::vector<std::string> tied = {};
+  std::vector<std::string> untied = {};
   uint64_t seed = 0;
 };
 
 class Model {
  public:
-  // Writes the file that was loaded, with these values for its initialisers. Parameters that were
-  // added to the graph later are left out.
+  // Writes the file that was loaded, with these values for its initialisers. Weights that its
+  // exporter merged are stored apart. Parameters that were added to the graph later are left out.
   void save(const std::filesystem::path& path, const Arrays& values = {}) const;
 
   Graph graph;

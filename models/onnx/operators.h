@@ -72,6 +72,7 @@ class Use {
   Tensors inputs;
   std::vector<bool> wanted;
   Runner run;  // Expands a graph that is an attribute.
+  bool is_from_pytorch = false;
 
  private:
   const Attribute& attribute(const std::string& name);
@@ -114,5 +115,7 @@ Tensor slice_at(const Tensor& x, int64_t axis, int64_t index);
 Axes axes_from(int64_t first, const Tensor& x);
 // What Conv does with x and w in place of its first two inputs.
 Tensor convolved(Use& n, Tensors inputs);
+// The floats that are quantised for arithmetic on integers, through which no gradient comes back.
+std::vector<int> quantised_for_good(const Ir& ir);
 
 }  // namespace shardwright::internal::onnx

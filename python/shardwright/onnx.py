@@ -50,14 +50,19 @@ def load(
     batch_dims: _abc.Mapping[str, int | None] | None = None,
     frozen: str | _abc.Sequence[str] = (),
     trainable: str | _abc.Sequence[str] = (),
+    tied: str | _abc.Sequence[str] = (),
+    untied: str | _abc.Sequence[str] = (),
     seed: int = 0,
 ) -> Model:
     """Reads an ONNX file. Whatever cannot be imported is a ValueError that names the cause.
 
     `example_inputs` fixes open shapes, and the values of inputs that are themselves shapes or axes.
-    `dims` fixes open dimensions by their names. `batch_dims` says where an input's batch is. Every
-    parameter but a scalar trains, unless a shell pattern in `frozen` names it and none in
-    `trainable` does.
+    `dims` fixes open dimensions by their names. `batch_dims` says where an input's batch is.
+
+    The rest are shell patterns. The weights of the file's source train, unless `frozen` names them,
+    and so does whatever `trainable` names. `tied` and `untied` say whether equal tensors are one
+    weight. Where the file leaves either in doubt, planning with an optimizer is a PlanError that
+    names the tensors and the argument.
     """
 
     def batch_dim(dim: object, what: str) -> int | None:
@@ -69,6 +74,8 @@ def load(
         _entries(batch_dims, "batch_dims", batch_dim),
         _patterns(frozen, "frozen"),
         _patterns(trainable, "trainable"),
+        _patterns(tied, "tied"),
+        _patterns(untied, "untied"),
         _checks.integer(seed, "seed", signed=False),
     )
     model = _core.OnnxModel(_checks.path(path, "path"), options, _location.here())

@@ -190,3 +190,59 @@ def test_operators_are_a_library_with_schemas():
     assert str(g) == before
     y = sw.onnx.apply("Gemm", a, b, transB=1, alpha=2.0)
     close(sw.forward(y, {"a": normal(2, 3)}), 2 * normal(2, 3) @ normal(4, 3).T)
+
+
+def gradients_of(model, feeds):
+    with sw.launch(sw.plan(model.outputs[0].sum(), sw.optim.SGD()), "cpu") as job:
+        return job.gradients(feeds)
+
+
+QUANTISER = {"scale": np.float32(0.01), "zero": np.int8(3)}
+
+
+def test_a_quantise_pair_passes_the_gradient_where_it_does_not_saturate(saved):
+    text = """(float[8, 4] x) => (float[6, 8] y) {
+        h = MatMul(x, w)
+        q = QuantizeLinear(h, scale, zero)
+        moved = Transpose(q)
+        y = DequantizeLinear(moved, scale, zero)
+    }"""
+    x, w = np.float32(X["x"]), np.float32(WEIGHTS["w1"])
+    gradients = gradients_of(sw.onnx.load(saved(text, QUANTISER | {"w": w})), {"x": x})
+    level = np.round(x @ w / 0.01) + 3
+    passes = (level >= -128) & (level <= 127)
+    assert 0 < passes.mean() < 1
+    assert list(gradients) == ["w"]
+    close(gradients["w"], x.T @ passes, 1e-5)
+
+
+def test_weights_that_integers_keep_from_training_must_be_frozen(saved):
+    text = """(float[8, 4] x) => (float[8, 2] y) {
+        h = MatMul(x, before)
+        q = QuantizeLinear(h, scale, zero)
+        product = MatMulInteger(q, stored)
+        wide = Cast<to = 1>(product)
+        y = MatMul(wide, after)
+    }"""
+    floats = {"before": np.float32(normal(4, 6)), "after": np.float32(normal(3, 2))}
+    path = saved(text, QUANTISER | floats | {"stored": np.ones((6, 3), "int8")})
+    with pytest.raises(sw.PlanError, match=r'as integers.*frozen=.*"stored"\n.*frozen=.*"before"'):
+        gradients_of(sw.onnx.load(path), X)
+    assert list(gradients_of(sw.onnx.load(path, frozen=["stored", "before"]), X)) == ["after"]
+
+
+def test_a_fresh_bias_with_two_readers_may_be_one_or_two(saved):
+    text = """(double[8, 4] x) => (double[8, 4] y) {
+        h = Gemm(x, w, bias)
+        y = Gemm(h, w, bias)
+    }"""
+    w = normal(4, 4)
+    path = saved(text, {"w": w, "bias": np.zeros(4)})
+    with pytest.raises(sw.PlanError, match=r'tied=.*untied=.*"bias"'):
+        gradients_of(sw.onnx.load(path), X)
+    first, second = 8 * w.sum(1), np.full(4, 8)
+    close(gradients_of(sw.onnx.load(path, tied="bias"), X)["bias"], first + second)
+    apart = gradients_of(sw.onnx.load(path, untied="bias"), X)
+    close([apart["bias"], apart["bias.1"]], [first, second])
+    with pytest.raises(ValueError, match='"gain" matches no initialiser'):
+        sw.onnx.load(path, tied="gain")
