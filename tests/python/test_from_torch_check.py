@@ -110,6 +110,7 @@ FAULTS = {
 
 
 def test_what_the_exporter_cannot_see_is_refused_at_its_line(subtests, monkeypatch):
+    torch.manual_seed(0)
     for function, (given, message) in FAULTS.items():
         module = given() if callable(given) else with_attributes(function, **given)
         expected = message.format(line_of(function))
@@ -165,6 +166,7 @@ def routes(self, h):
 
 
 def test_harmless_modules_pass_and_are_left_as_they_were(monkeypatch):
+    torch.manual_seed(0)
     layers = {"c": nn.Linear(6, 6), "norm": nn.BatchNorm1d(6), "drop": nn.Dropout1d()}
     module = Net(only_looks, calls=0, history=[], **layers)
     module.a.weight.grad = gradient = torch.ones(6, 4)

@@ -11,6 +11,7 @@ back on slightly different values, which a ReLU that happened to round across ze
 
 import contextlib
 import dataclasses
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -33,6 +34,8 @@ STEPS = ("first", "second")
 UPDATE, NUDGE = 2e-2, 1e-3
 # How many times the effect of a change in the last bits is excused.
 MARGIN = 8
+# An output that moves this many times as far as the inputs has jumped.
+JUMP = 200
 
 
 @dataclasses.dataclass(frozen=True)
@@ -170,9 +173,16 @@ class _Comparison:
             if not found:
                 continue
             noisy = noisy or self._steps(nudge, self._noise)
+            if number == 0 and self._has_ties(noisy[0].results, step.results):
+                continue
             if left := _beyond(found, noisy[number].results, step.results):
                 return number, left[0]
         return None
+
+    def _has_ties(self, noisy: Results, theirs: Results) -> bool:
+        """Whether an output jumps, as on an example of zeros. Then each side may choose its own."""
+        found = differences(noisy, theirs, JUMP * self._noise, math.inf)
+        return any(one.kind == "outputs" for one in found)
 
     def _explained(self, number: int, difference: Difference) -> str:
         recorders = [blame.Recorder(self._module) for _ in STEPS]
