@@ -4,6 +4,9 @@
 
 #include <algorithm>
 
+#include "models/onnx/sequences.h"
+#include "models/onnx/torch_indexing.h"
+
 namespace shardwright::internal::onnx {
 namespace {
 
@@ -85,6 +88,7 @@ class Survey {
  private:
   void visit(const Operation& operation, int64_t opset) {
     for (const Subgraph* graph : subgraphs_of(operation)) left_.emplace_back(graph, opset);
+    if (makes_sequence(operation.op) || reads_sequence(operation.op)) return;
     if (const auto function = file_.functions.find(operation.op);
         function != file_.functions.end()) {
       if (called_.insert(operation.op).second)
@@ -107,6 +111,7 @@ struct Frame {
   std::string prefix = {};       // Of its nodes' names.
   int depth = 0;
   std::map<std::string, Tensor> values = {};
+  std::map<std::string, Tensors> sequences = {};
 };
 
 class Walker {
@@ -120,6 +125,7 @@ class Walker {
     count_node();
     auto [order, is_new] = orders_.try_emplace(&frame.graph);
     if (is_new) order->second = in_order(frame.graph);
+    if (is_new && file_.is_from_pytorch) indexing_.merge(find_torch_indexing(frame.graph));
     for (const Operation* operation : order->second) add(*operation, frame);
     Tensors outputs;
     for (const std::string& name : frame.graph.outputs) outputs.push_back(value(name, frame));
@@ -139,6 +145,10 @@ class Walker {
     for (const Frame* frame = &innermost; frame != nullptr; frame = frame->outer) {
       if (const auto found = frame->values.find(name); found != frame->values.end())
         return found->second;
+      if (frame->sequences.contains(name)) {
+        throw ValueError(fmt::format(
+            "the sequence \"{}\" can be read only by SequenceAt and ConcatFromSequence", name));
+      }
       for (const auto& [stored_name, stored] : frame->graph.initializers) {
         if (stored_name != name) continue;
         require(stored.array != nullptr,
@@ -174,9 +184,53 @@ class Walker {
     return operation;
   }
 
+  Tensors index(const Operation& gather, const TorchIndexing& indexing, const Tensors& flat,
+                const Frame& frame) {
+    constexpr int64_t kOpsetWithGatherNd = 13;
+    Tensors indices;
+    for (const std::string& name : indexing.indices) indices.push_back(value(name, frame));
+    return expand(graph_, {.op = "GatherND", .name = gather.name, .outputs = gather.outputs},
+                  kOpsetWithGatherNd,
+                  inputs_of_gather_nd(value(indexing.table, frame), std::move(indices), flat),
+                  constants_, {}, at_);
+  }
+
+  static const Tensors& sequence(const std::string& name, const Frame& innermost) {
+    for (const Frame* frame = &innermost; frame != nullptr; frame = frame->outer) {
+      if (const auto found = frame->sequences.find(name); found != frame->sequences.end())
+        return found->second;
+    }
+    throw ValueError(fmt::format(
+        "\"{}\" is read as a sequence, but no SplitToSequence or SequenceConstruct gives it",
+        name));
+  }
+
+  void add_sequence_operator(const Operation& operation, Frame& frame) {
+    const bool reads = reads_sequence(operation.op);
+    Tensors elements;
+    Tensors inputs(operation.inputs.size());
+    for (size_t slot = 0; slot < inputs.size(); ++slot) {
+      if (reads && slot == 0) {
+        elements = sequence(operation.inputs[0], frame);
+      } else {
+        inputs[slot] = value(operation.inputs[slot], frame);
+      }
+    }
+    Tensors made = expand_sequence_operator(graph_, operation, elements, inputs, constants_, at_);
+    if (reads) {
+      frame.values[operation.outputs[0]] = made[0];
+    } else {
+      frame.sequences[operation.outputs[0]] = std::move(made);
+    }
+  }
+
   void add(const Operation& given, Frame& frame) {
     count_node();
     const Operation operation = resolved(given, frame);
+    if (makes_sequence(operation.op) || reads_sequence(operation.op)) {
+      add_sequence_operator(operation, frame);
+      return;
+    }
     Tensors inputs;
     for (const std::string& name : operation.inputs) inputs.push_back(value(name, frame));
     Tensors outputs;
@@ -189,6 +243,8 @@ class Walker {
                      inputs);
       require(outputs.size() >= operation.outputs.size(),
               fmt::format("\"{}\" has more outputs than its function", operation.name));
+    } else if (const auto indexing = indexing_.find(&given); indexing != indexing_.end()) {
+      outputs = index(operation, indexing->second, inputs, frame);
     } else {
       int turn = 0;
       const auto run_subgraph = [&](const Subgraph& graph, const Tensors& values) {
@@ -207,6 +263,7 @@ class Walker {
   Constants& constants_;
   Location at_;
   std::map<const Subgraph*, std::vector<const Operation*>> orders_;
+  std::map<const Operation*, TorchIndexing> indexing_;
   int64_t visited_ = 0;
 };
 

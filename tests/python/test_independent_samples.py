@@ -44,7 +44,8 @@ def imported(case, importer, folder):
         model = sw.from_torch(module, example, batch_dims=dict.fromkeys(FEEDS, 0))
     else:
         path = folder / "model.onnx"
-        torch.onnx.export(module, example, path, input_names=list(FEEDS), dynamo=False)
+        options = {"dynamo": importer == "dynamo", "optimize": False, "verbose": False}
+        torch.onnx.export(module, example, path, input_names=list(FEEDS), **options)
         used = {x.name: 0 for x in sw.onnx.load(path).inputs}
         model = sw.onnx.load(path, batch_dims=used, trainable=["w"])
     return cases.loss_of(model.outputs[0])
@@ -65,8 +66,9 @@ def test_graphs_of_our_ops(case):
     ("importer", "case"),
     [
         *(("from_torch", case) for case in (cases.dpo, cases.several_tokens, cases.written_token)),
-        *(("onnx", case) for case in (cases.dpo, cases.last_token, cases.one_element)),
-        *(("onnx", case) for case in (cases.clipped_offsets, cases.written_token)),
+        *(("torchscript", case) for case in (cases.dpo, cases.last_token, cases.one_element)),
+        *(("torchscript", case) for case in (cases.clipped_offsets, cases.written_token)),
+        *(("dynamo", case) for case in (cases.dpo, cases.token_of_pairs)),
     ],
 )
 def test_imported_graphs(importer, case, tmp_path):
