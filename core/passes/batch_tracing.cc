@@ -168,12 +168,15 @@ class BatchTracer {
       return {{lookup->output}, {}, true, lookup};
     Step step = remembered(ir, node, inputs, /*rewrites=*/false);
     step.meetings.count = std::max(step.meetings.count, 1);
-    const int64_t samples = inputs[0].size;
-    for (const int64_t size : ir.type(node.inputs[1]).shape) {
-      if (size == 0 || samples % size != 0) continue;
-      step.meetings.suggest(samples / size, size, 1);
-      step.meetings.suggest(1, size, samples / size);
-    }
+    // The table's rows may go in groups, one for each id, or the ids in groups, one for each
+    // sample.
+    const auto suggest_groups = [&](int64_t rows, int64_t groups) {
+      if (groups == 0 || rows % groups != 0) return;
+      step.meetings.suggest(rows / groups, groups, 1);
+      step.meetings.suggest(1, groups, rows / groups);
+    };
+    for (const int64_t size : ir.type(node.inputs[1]).shape) suggest_groups(inputs[0].size, size);
+    suggest_groups(inputs[1].size, inputs[0].size);
     return step;
   }
 

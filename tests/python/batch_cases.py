@@ -130,6 +130,11 @@ def token_of_pairs(lib, t):
     return h[:B] * h[B:]
 
 
+def token_by_paired_input(lib, t):
+    h = t.f(lib.cat([t.a, t.b]))[lib.arange(2 * B), t.pairs.sum(2).argmax(1)]
+    return h[:B] * h[B:]
+
+
 def time_major(lib, t):
     return t.f(t.a.transpose(0, 1))[t.i, lib.arange(B)]
 
@@ -188,6 +193,7 @@ INDEPENDENT = [
     *(one_token, last_token, one_element, around_a_slice, several_tokens, every_position),
     *(token_of_pairs, time_major, time_major_pairs, row_offsets, clipped_offsets),
     *(bounded_offsets, repeated_by_index, written_rows, added_rows, added_elements),
+    token_by_paired_input,
 ]
 
 
