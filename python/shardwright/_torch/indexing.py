@@ -114,7 +114,7 @@ def embedding(n: Use, table: Tensor, ids: Tensor, padding: int, by_frequency: bo
 
 
 @translates("_embedding_bag _embedding_bag_forward_only", is_layer=True, sees_constants=True)
-def lowered_embedding_bag(n: Use, *arguments: Any) -> Tensor:
+def lowered_embedding_bag(n: Use, *arguments: Any) -> Any:
     """Here a negative padding_idx means none, where otherwise it counts from the end."""
     *others, padding = arguments
     return embedding_bag(n, *others, None if padding < 0 else padding)

@@ -5,6 +5,7 @@ the branch that is not taken would be 0 times infinity.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from shardwright import ops
@@ -30,7 +31,7 @@ def erfc(n: Use, x: Tensor) -> Tensor:
     return ops.where(is_tail, tail, 1 - ops.erf(x))
 
 
-def _times_log(log: Any, pole: float, x: Tensor, y: Tensor) -> Tensor:
+def _times_log(log: Callable[[Tensor], Tensor], pole: float, x: Tensor, y: Tensor) -> Tensor:
     """It is 0 where x is 0, but keeps its slope in x there if the logarithm exists."""
     return x * log(ops.where((x == 0) & (y <= pole), pole + 1, y))
 
