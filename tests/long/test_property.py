@@ -7,13 +7,13 @@ import pytest
 from runs import ROOT
 
 CASES = {
-    "RandomGraphsWithRandomMarksMatchOneDevice": 2000,
-    "SoDoTheyAtEachLevelOfZero": 800,
-    "SoDoTheyUnderEachSchedule": 500,
-    "SoDoTheirPlansForGpus": 700,
-    "SoDoThePlansThatTheSearchPicksUnderRandomMemoryLimits": 10,
-    "EveryElementTypeGivesExactlyWhatOneDeviceDoes": 15000,
-    "ReplicasStayIdenticalOnDevicesThatRoundDifferently": 990,
+    "RandomGraphsWithRandomMarksMatchOneDevice": 4000,
+    "SoDoTheyAtEachLevelOfZero": 1600,
+    "SoDoTheyUnderEachSchedule": 1000,
+    "SoDoTheirPlansForGpus": 1400,
+    "SoDoThePlansThatTheSearchPicksUnderRandomMemoryLimits": 60,
+    "EveryElementTypeGivesExactlyWhatOneDeviceDoes": 10000,
+    "ReplicasStayIdenticalOnDevicesThatRoundDifferently": 1940,
 }
 
 

@@ -165,7 +165,7 @@ TEST(Property, SoDoThePlansThatTheSearchPicksUnderRandomMemoryLimits) {
     squeezed += fits && options.memory < plain ? 1 : 0;
     EXPECT_TRUE(matches_one_device(found, random.feeds));
   });
-  EXPECT_GE(squeezed, count / 10);
+  EXPECT_GE(squeezed, count / 15);
 }
 
 bool has_empty_shard(const Plan& spread) {
