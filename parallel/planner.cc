@@ -10,6 +10,7 @@
 #include "core/marks.h"
 #include "core/passes/expansions.h"
 #include "core/passes/passes.h"
+#include "core/passes/sample_loops.h"
 #include "core/passes/sample_wise.h"
 #include "core/registry.h"
 #include "parallel/buckets.h"
@@ -61,8 +62,10 @@ class Planner {
     PlanData data{.device = options_.device, .micro_batches = options_.num_micro_batches};
     begin(simplify(*planned_.graph, planned_.outputs, training_));
     apply_mode();
-    if (options_.devices > 1 || data.micro_batches > 1)
+    if (options_.devices > 1 || data.micro_batches > 1) {
+      reroll_loops();
       mark_sample_wise(*ir_, planned_.graph->arrays);
+    }
     const auto [blocks, rounds] = block_count();
     const Pipeline pipeline{blocks, rounds, data.micro_batches, options_.pipeline_schedule};
     planned_.options.virtual_stages = rounds > 1 ? rounds : std::min(options_.virtual_stages, 1);
@@ -152,6 +155,14 @@ class Planner {
 
   void open(Opening which) {
     if (has_composites(*ir_, which)) advance(open_composites(std::move(*ir_), which));
+  }
+
+  void reroll_loops() {
+    std::vector<int> roots;
+    for (const SpreadPort& result : results_) roots.push_back(result.value);
+    for (const Write& write : writes_) roots.push_back(write.value);
+    if (auto rolled = reroll_sample_loops(*ir_, planned_.graph->arrays, roots, training_))
+      advance(std::move(*rolled));
   }
 
   // Ranks can exchange any rows, so only micro-batches need offsets to stay within their samples.

@@ -274,7 +274,11 @@ BatchTrace trace_batch(const Ir& ir, const Constants& constants) {
     }
     if (std::pair(trace.meetings.count, -samples) >= least) continue;
     least = {trace.meetings.count, -samples};
-    best = {std::move(trace.nodes), candidates[c]};
+    best = {std::move(trace.nodes), candidates[c], trace.meetings.count};
+    for (const Samples& value : trace.values) {
+      best.axes.push_back(value.axis);
+      best.pooled.push_back(value.pooled);
+    }
   }
   std::erase_if(best.grouped_inputs,
                 [](const auto& input) { return input.second.size == input.second.extent(); });

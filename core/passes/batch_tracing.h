@@ -20,6 +20,10 @@ struct BatchTrace {
   // The Input nodes whose rows are independent only in groups, and the factor that numbers those.
   // If a loss compares rows i and B + i of an input, that is 2 x B x 1.
   std::map<int, BatchAxis> grouped_inputs;
+  int meetings = 0;  // The number of places where samples meet.
+  // For each value, where its samples are, and whether it depends on samples but has none.
+  BatchAxes axes = {};
+  std::vector<bool> pooled = {};
 };
 
 BatchTrace trace_batch(const Ir& ir, const Constants& constants);
