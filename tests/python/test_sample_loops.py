@@ -1,4 +1,4 @@
-"""A Python loop over the samples is batch-parallel, as the same work on the whole batch would be."""
+"""A Python loop over the samples is batch-parallel, as the same work on the whole batch is."""
 
 import pytest
 import torch
