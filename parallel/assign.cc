@@ -17,10 +17,6 @@ enum class Across : uint8_t { kTime, kRanks };
 
 bool is_forward(const Node& node) { return node.origin.role == Role::kForward; }
 
-int64_t batch_dim(const Node& node) {
-  return node.op->name == "Input" ? attr<int64_t>(node.attrs, "batch_dim") : -1;
-}
-
 // Whether the node is a table look-up that compares ids with this index.
 bool is_table_row(const Node& node, int index) {
   return node.op->is(kLookup) &&
@@ -56,8 +52,7 @@ class Propagation {
 
   void cut_time(int micro_batches) {
     across_ = Across::kTime;
-    for (int n : forward_) cut_batch(n, {micro_batches, 0});
-    spread(forward_);
+    cut_batches({micro_batches, 0}, std::vector<bool>(ir_.nodes.size()));
     hoist();
     spread_to_others();
   }
@@ -73,11 +68,7 @@ class Propagation {
       publish(n);
     }
     if (ranks == 1) return;
-    const std::vector<bool> reached = reached_by_marks();
-    for (int n : forward_) {
-      if (!reached[n] && cut_batch(n, {ranks, 1})) nodes_[n].reason = Reason::kBatchParallel;
-    }
-    spread(forward_);
+    cut_batches({ranks, 1}, reached_by_marks());
     spread_to_others();
   }
 
@@ -119,10 +110,24 @@ class Propagation {
   }
 
   bool cut_batch(int n, Axis axis) {
-    const int64_t dim = batch_dim(ir_.nodes[n]);
+    const auto dim = attr<int64_t>(ir_.nodes[n].attrs, "batch_dim");
     if (dim < 0 || !refine(n, static_cast<int>(dim), batch_layout(n, dim, axis))) return false;
+    if (across_ == Across::kRanks) nodes_[n].reason = Reason::kBatchParallel;
     publish(n);
     return true;
+  }
+
+  // The inputs go first, since rows that were taken from them may have to lie as they do.
+  void cut_batches(Axis axis, const std::vector<bool>& left_alone) {
+    for (const bool is_input : {true, false}) {
+      bool changed = is_input;
+      for (int n : forward_) {
+        const Node& node = ir_.nodes[n];
+        if (!left_alone[n] && node.inputs.empty() == is_input && starts_batch(node))
+          changed |= cut_batch(n, axis);
+      }
+      if (changed) spread(forward_);
+    }
   }
 
   bool refine(int n, int index, const DimLayout& offered) {

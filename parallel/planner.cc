@@ -11,6 +11,7 @@
 #include "core/passes/expansions.h"
 #include "core/passes/passes.h"
 #include "core/passes/sample_loops.h"
+#include "core/passes/sample_subsets.h"
 #include "core/passes/sample_wise.h"
 #include "core/registry.h"
 #include "parallel/buckets.h"
@@ -58,14 +59,13 @@ class Planner {
     std::iota(user_values_.begin(), user_values_.end(), 0);
   }
 
-  void run() {
+  // If `pushes_selections`, it gives up unless the graph has some that can be moved to the inputs.
+  bool run(bool pushes_selections) {
     PlanData data{.device = options_.device, .micro_batches = options_.num_micro_batches};
     begin(simplify(*planned_.graph, planned_.outputs, training_));
     apply_mode();
-    if (options_.devices > 1 || data.micro_batches > 1) {
-      reroll_loops();
-      mark_sample_wise(*ir_, planned_.graph->arrays);
-    }
+    if ((options_.devices > 1 || data.micro_batches > 1) && !follow_samples(pushes_selections))
+      return false;
     const auto [blocks, rounds] = block_count();
     const Pipeline pipeline{blocks, rounds, data.micro_batches, options_.pipeline_schedule};
     planned_.options.virtual_stages = rounds > 1 ? rounds : std::min(options_.virtual_stages, 1);
@@ -135,6 +135,7 @@ class Planner {
     if (!planned_.is_trial) check_plan(data);
     record_inputs(spread);
     planned_.data = std::make_shared<const PlanData>(std::move(data));
+    return true;
   }
 
  private:
@@ -157,12 +158,32 @@ class Planner {
     if (has_composites(*ir_, which)) advance(open_composites(std::move(*ir_), which));
   }
 
-  void reroll_loops() {
+  std::vector<int> results_and_writes() const {
     std::vector<int> roots;
     for (const SpreadPort& result : results_) roots.push_back(result.value);
     for (const Write& write : writes_) roots.push_back(write.value);
-    if (auto rolled = reroll_sample_loops(*ir_, planned_.graph->arrays, roots, training_))
+    return roots;
+  }
+
+  bool follow_samples(bool pushes_selections) {
+    const Constants& constants = planned_.graph->arrays;
+    if (auto rolled = reroll_sample_loops(*ir_, constants, results_and_writes(), training_))
       advance(std::move(*rolled));
+    // Each round finds the selections from what the last one selected.
+    constexpr int kMostRounds = 8;
+    bool has_pushed = false;
+    for (int round = 0; round < kMostRounds; ++round) {
+      std::optional<Rewritten> next = start_batches(*ir_, constants);
+      if (!next && pushes_selections) {
+        next = push_up_selections(*ir_, constants, results_and_writes(), training_);
+        has_pushed |= next.has_value();
+      }
+      if (!next) break;
+      advance(std::move(*next));
+    }
+    if (pushes_selections && !has_pushed) return false;
+    mark_sample_wise(*ir_, constants);
+    return true;
   }
 
   // Ranks can exchange any rows, so only micro-batches need offsets to stay within their samples.
@@ -323,6 +344,17 @@ class Planner {
   std::vector<IdRange> offset_ranges_;
 };
 
+// Moving a selection to the inputs can repeat work, so it is done only where a plan needs it.
+std::shared_ptr<Planned> plan_with_selections_pushed(Planned request) {
+  if (request.options.num_micro_batches == 1) return nullptr;
+  auto planned = std::make_shared<Planned>(std::move(request));
+  try {
+    return Planner(*planned).run(/*pushes_selections=*/true) ? planned : nullptr;
+  } catch (const Error&) {
+    return nullptr;  // The first error is about the graph as the user wrote it.
+  }
+}
+
 }  // namespace
 
 int64_t largest_fused_head(const PlanOptions& options) {
@@ -370,8 +402,13 @@ void check_request(const Ir& graph, const std::vector<int>& outputs, const PlanO
 Plan fulfil(Planned request) {
   check_request(*request.graph, request.outputs, request.options);
   if (request.options.mode == Mode::kStandAlone) request.options.devices = 1;
-  auto planned = std::make_shared<Planned>(std::move(request));
-  Planner(*planned).run();
+  auto planned = std::make_shared<Planned>(request);
+  try {
+    Planner(*planned).run(/*pushes_selections=*/false);
+  } catch (const PlanError&) {
+    planned = plan_with_selections_pushed(std::move(request));
+    if (!planned) throw;
+  }
   return PlanAccess::make(std::move(planned));
 }
 

@@ -79,6 +79,11 @@ Tensor ungroup_samples(const Tensor& grouped, const BatchAxis& axis) {
   return refactored(swapped_with_next(factors, axis.dim), axis.dim, 3, {axis.extent()});
 }
 
+bool starts_batch(const Node& node) {
+  return (node.op->name == "Input" || node.op->name == "Identity") &&
+         node.attrs.contains("batch_dim");
+}
+
 bool moves_elements(const Op& op) {
   for (const char* member : {"Reshape", "Narrow", "Concat"}) {
     if (op.family == builtin_op(member).family) return true;

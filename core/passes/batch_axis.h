@@ -43,6 +43,10 @@ Tensor with_factors(const Tensor& x, const BatchAxis& axis, const Shape& sizes);
 Tensor group_by_sample(const Tensor& x, const BatchAxis& axis);
 Tensor ungroup_samples(const Tensor& grouped, const BatchAxis& axis);
 
+// Whether the node is an Input, or an Identity that stands for one: the rows that a graph has taken
+// from its inputs. Either has the attribute "batch_dim".
+bool starts_batch(const Node& node);
+
 // Whether the op only moves, repeats or pads elements, as slices, joins and reshapes do.
 bool moves_elements(const Op& op);
 

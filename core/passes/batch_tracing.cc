@@ -132,7 +132,7 @@ class BatchTracer {
     Trace trace{std::move(values)};
     for (int n = 0; n < std::ssize(ir.nodes); ++n) {
       const Node& node = ir.nodes[n];
-      if (node.inputs.empty()) continue;
+      if (node.inputs.empty() || starts_batch(node)) continue;
       BatchAxes inputs;
       bool pooled = false;
       for (const int input : node.inputs) {
@@ -227,14 +227,14 @@ class BatchTracer {
       steps_;
 };
 
-// For each Input node that has a batch, where its samples are.
+// For each node that starts a batch, where its samples are.
 using InputAxes = std::map<int, BatchAxis>;
 
 InputAxes rows_of_inputs(const Ir& ir) {
   InputAxes axes;
   for (int n = 0; n < std::ssize(ir.nodes); ++n) {
     const Node& node = ir.nodes[n];
-    const int64_t dim = node.op->name == "Input" ? attr<int64_t>(node.attrs, "batch_dim") : -1;
+    const int64_t dim = starts_batch(node) ? attr<int64_t>(node.attrs, "batch_dim") : -1;
     if (dim >= 0 && ir.type(node.outputs[0]).shape[dim] > 1)
       axes[n] = {dim, 1, ir.type(node.outputs[0]).shape[dim], 1};
   }

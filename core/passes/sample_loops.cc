@@ -10,7 +10,7 @@
 #include "core/ops/families.h"
 #include "core/passes/batch_tracing.h"
 #include "core/passes/loop_ends.h"
-#include "core/passes/simplify.h"
+#include "core/passes/sample_views.h"
 #include "core/passes/vmap.h"
 
 namespace shardwright::internal {
@@ -19,60 +19,9 @@ namespace {
 // The longest chain of ops in a loop's body that is followed. It bounds the recursion.
 constexpr int kDeepestBody = 2000;
 
-// A user's strategy was written for the node as it is, so that node must stay.
-bool is_pinned(const Node& node) {
-  return node.marks && !node.marks->in_strategy.empty() && !node.marks->searched;
-}
-
 std::pair<int, std::optional<bool>> placement_of(const Node& node) {
   if (!node.marks) return {-1, std::nullopt};
   return {node.marks->stage, node.marks->recompute};
-}
-
-// Gives the nodes from `first` on the stage and the recompute mark of `original`.
-void place_like(const Node& original, Ir& ir, size_t first) {
-  if (!original.marks) return;
-  const auto marks = std::make_shared<Marks>();
-  std::tie(marks->stage, marks->recompute) = placement_of(original);
-  for (size_t n = first; n < ir.nodes.size(); ++n) ir.nodes[n].marks = marks;
-}
-
-bool is_composite_view(const Op& op) { return moves_elements(op) && op.opens() && !op.rule_fn; }
-
-// Applies an op that only moves elements as its parts, such as Narrow, Reshape and Concat.
-Tensors apply_in_parts(const std::shared_ptr<Ir>& ir, const Node& node, const Tensors& inputs) {
-  if (!is_composite_view(*node.op))
-    return apply(ir, {.op = node.op, .attrs = node.attrs, .inputs = values_of(inputs)});
-  const Opened opened = open_alone(*node.op, ir->types(values_of(inputs)), node.attrs);
-  Tensors made = inputs;
-  const auto tensors_for = [&](const std::vector<int>& values) {
-    Tensors tensors;
-    for (const int value : values) tensors.push_back(made[value]);
-    return tensors;
-  };
-  for (size_t n = inputs.size(); n < opened.ir->nodes.size(); ++n) {
-    const Node& part = opened.ir->nodes[n];
-    const bool is_idle = part.op->name == "Identity" && part.outputs != opened.outputs;
-    const Tensors operands = tensors_for(part.inputs);
-    const Tensors results = is_idle ? operands : apply_in_parts(ir, part, operands);
-    made.insert(made.end(), results.begin(), results.end());
-  }
-  return tensors_for(opened.outputs);
-}
-
-// So that a row is a Narrow however it was spelled.
-Rewritten open_views(const Ir& ir, const BatchTrace& trace) {
-  Rewriter rewriter(ir);
-  for (const Node& node : ir.nodes) {
-    if (!is_composite_view(*node.op) || !trace.pooled[node.outputs[0]] || is_pinned(node)) {
-      rewriter.keep(node);
-      continue;
-    }
-    const size_t first = rewriter.ir()->nodes.size();
-    rewriter.replace(node, apply_in_parts(rewriter.ir(), node, rewriter.begin(node)));
-    place_like(node, *rewriter.ir(), first);
-  }
-  return rewriter.finish();
 }
 
 // For each value, the first that is computed in the same way from the same values. A loop's body
@@ -273,16 +222,13 @@ class Reroller {
 
   // Each iteration's own node still draws its mask, so the masks keep their bits.
   Tensor dropout(const Iterations& values, const Tensor& x) {
-    const Tensor one = scalar(x, 1.0, x.dtype());
+    const Attrs& attrs = ir_.producer(values[0]).attrs;
     Tensors masks;
     for (const int value : values) {
-      const Node& node = ir_.producer(value);
-      rewriter_.begin(node);
-      const Tensor ones = ops::broadcast_to(one, ir_.type(value).shape);
-      masks.push_back(ops::equal(apply("Dropout", {ones}, node.attrs), 0));
+      rewriter_.begin(ir_.producer(value));
+      masks.push_back(dropped_elements(x, attrs, ir_.type(value).shape));
     }
-    const auto p = attr<double>(ir_.producer(values[0]).attrs, "p");
-    return ops::where(ops::stack(masks, 0), 0, x * (p < 1 ? 1 / (1 - p) : 0));
+    return drop(x, ops::stack(masks, 0), attrs);
   }
 
   const Ir& ir_;
@@ -305,11 +251,6 @@ int count_rows_taken(const Ir& ir, const BatchTrace& trace) {
   return count;
 }
 
-std::vector<int> mapped(std::vector<int> values, const std::vector<int>& map) {
-  for (int& value : values) value = map[value];
-  return values;
-}
-
 }  // namespace
 
 std::optional<Rewritten> reroll_sample_loops(const Ir& ir, const Constants& constants,
@@ -324,10 +265,8 @@ std::optional<Rewritten> reroll_sample_loops(const Ir& ir, const Constants& cons
   } catch (const ValueError&) {
     return std::nullopt;  // Another dimension would pass a limit on a tensor's rank or size.
   }
-  const std::vector<int> map = mapped(opened.map, rolled.map);
-  Rewritten result = drop_unused(std::move(*rolled.ir), mapped(roots, map), training);
+  Rewritten result = keep_needed(opened, std::move(rolled), roots, training);
   if (trace_batch(*result.ir, constants).meetings >= before.meetings) return std::nullopt;
-  result.map = mapped(map, result.map);
   return result;
 }
 

@@ -51,7 +51,9 @@ int64_t bytes_read() {
 
 CheckedData checked(const std::vector<std::string>& paths, int64_t seq = 4, int64_t batch = 2,
                     uint64_t seed = 0) {
-  return check_tokens({paths, 50000, seq, batch, seed});
+  DataOptions options{paths, 50000, seq, batch, seed};
+  options.dtype = "uint16";  // These files are mostly zeros, as wider tokens would be.
+  return check_tokens(options);
 }
 
 auto reading(const CheckedData& data) {
@@ -197,19 +199,20 @@ TEST_F(DataChanges, ReadersFindDocumentsOutOfOrder) {
 }
 
 // There are more samples than marks, and documents both shorter and longer than a sample.
-TEST_F(DataChanges, ConversationsAreCutAsTheManualSays) {
+TEST_F(DataChanges, ConversationsArePackedAsTheManualSays) {
   constexpr int64_t kSeq = 4;
   std::mt19937 random(1);
   std::vector<int64_t> starts = {0};
-  for (int i = 0; i < 150000; ++i)
+  for (int i = 0; i < 250000; ++i)
     starts.push_back(starts.back() + 1 + random() % (i % 50 == 0 ? 30 : 6));
   const int64_t count = starts.back() + 3;
   std::vector<Range> expected;
   for (int64_t begin = 0; begin < count;) {
     const int64_t most = std::min(begin + kSeq + 1, count);
     const int64_t end = most == count ? most : *(std::ranges::upper_bound(starts, most) - 1);
-    expected.push_back({begin, end > begin ? end : most});
-    begin = end > begin ? end : most - 1;
+    // A conversation that does not fit is left out.
+    if (end > begin) expected.push_back({begin, end});
+    begin = end > begin ? end : *std::ranges::upper_bound(starts, begin);
   }
   const TokenData data({{prepare("chat", starts, count)}, 50000, kSeq, 1});
   ASSERT_EQ(data.samples_per_epoch(), std::ssize(expected));

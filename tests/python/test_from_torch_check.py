@@ -189,6 +189,12 @@ def test_harmless_modules_pass_and_are_left_as_they_were(monkeypatch):
     nn.init.zeros_(tied.a.bias)
     sw.from_torch(tied, torch.zeros(8, 4))
 
+    # PyTorch refuses these targets once they are perturbed past 1.
+    def scores(self, h):
+        return h * nn.functional.binary_cross_entropy(h[0].sigmoid(), self.targets)
+
+    sw.from_torch(Net(scores, targets=nn.Parameter(torch.ones(6))), X)
+
     # The check takes two samples of a large batch, and the graph keeps them all.
     monkeypatch.setattr(sample, "MOST_ELEMENTS", 1000)
     many = torch.randn(1000, 4)

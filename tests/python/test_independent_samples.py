@@ -57,8 +57,7 @@ def test_graphs_of_our_ops(case):
     if case in INDEPENDENT:
         check_batch_parallel(loss, case)
     else:
-        with pytest.raises(sw.PlanError, match="a value of the whole batch"):
-            planned(loss, num_micro_batches=2)
+        check_against_pytorch(loss, case, num_micro_batches=2)
     check_against_pytorch(loss, case, devices=3)
 
 

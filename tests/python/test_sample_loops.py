@@ -161,7 +161,11 @@ def test_each_kind_of_loop(case):
     check_batch_parallel(Built(case).loss, case)
 
 
-@pytest.mark.parametrize("case", [recurrent, running_total, with_the_first, of_the_total])
+def test_a_loop_may_also_read_one_fixed_sample():
+    check_against_pytorch(Built(with_the_first).loss, with_the_first, num_micro_batches=2)
+
+
+@pytest.mark.parametrize("case", [recurrent, running_total, of_the_total])
 def test_a_loop_whose_samples_meet_is_right_or_refused(case):
     loss = Built(case).loss
     check_against_pytorch(loss, case, devices=3)

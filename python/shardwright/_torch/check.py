@@ -89,6 +89,7 @@ class _Comparison:
     def __init__(self, module: Any, exported: Exported) -> None:
         self._module, self._exported = module, exported
         self._findings: list[str] = []
+        self._update = UPDATE
         types = float_types(exported) or {torch.float32}
         epsilon = max(torch.finfo(dtype).eps for dtype in types)
         # For float32 the tolerance is 1e-4, and the noise 1e-5, as much as a long sum may lose.
@@ -127,6 +128,10 @@ class _Comparison:
         self._examples[1] = self._examples[0]
         with contextlib.suppress(RuntimeError):
             return self._steps(watches=True)
+        # A weight may be valid only within a range, as a probability is.
+        self._update = 0.0
+        with contextlib.suppress(RuntimeError):
+            return self._steps(watches=True)
         # A module that is meant for inference may overwrite what a backward pass needs.
         self._weights = {}
         return self._steps(watches=True)
@@ -146,7 +151,8 @@ class _Comparison:
             watch = hidden.Watch(module) if watches else None
             for number, given in enumerate(self._examples):
                 for x in filter(lambda x: x.requires_grad, module.parameters()):
-                    moved = sample.jittered(x.data, UPDATE, updates, True) if number else x.data
+                    share = self._update if number else 0
+                    moved = sample.jittered(x.data, share, updates, True) if share else x.data
                     x.detach().copy_(varied(moved))
                 inputs = {k: varied(x) for k, x in given.tensors.items() if sample.may_vary(x)}
                 example = given.with_tensors(inputs)
