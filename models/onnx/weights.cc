@@ -207,7 +207,7 @@ class WeightFinder {
   // Compares each tensor with the earlier ones of its size and its first and last elements, which
   // a transpose keeps. Those that have the module's own names come first, so that ties keep them.
   void find_ties(std::vector<std::string> names, const Roles& roles) {
-    std::ranges::stable_partition(names, [&](const std::string& name) {
+    std::stable_partition(names.begin(), names.end(), [&](const std::string& name) {
       return record_ ? record_->parameters.contains(name) : !is_generated_name(name);
     });
     std::map<std::string, std::vector<std::string>> alike;
