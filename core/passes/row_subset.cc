@@ -5,25 +5,30 @@
 namespace shardwright::internal {
 namespace {
 
-// The extents of the indices whose values the nodes read as numbers, as a triangular mask does.
-void list_positions(const Ir& ir, Shape& extents) {
+// The extents of the indices that the nodes reduce, as a softmax does, or whose values they read as
+// numbers, as a triangular mask does. A sharding rule allows both, since ranks can make up for
+// them.
+void list_coupled_extents(const Ir& ir, Shape& extents) {
   for (const Node& node : ir.nodes) {
     if (node.op->opens()) {
-      list_positions(*open_alone(*node.op, ir.types(node.inputs), node.attrs).ir, extents);
+      list_coupled_extents(*open_alone(*node.op, ir.types(node.inputs), node.attrs).ir, extents);
     } else if (node.body) {
       for (const Term& term : node.body->terms) {
         if (term.code == Code::kPosition) extents.push_back(node.body->extents[term.integer]);
+        for (size_t i = 0; term.code == Code::kReduce && i < node.body->extents.size(); ++i) {
+          if ((term.integer >> i & 1) != 0) extents.push_back(node.body->extents[i]);
+        }
       }
     }
   }
 }
 
-// Tries the node on one more sample. Its result must grow by that sample, and no position may.
+// Tries the node on one more sample. Its result must grow by that sample, and no such index may.
 bool takes_any_count(const Ir& ir, const Node& node, int output, const BatchAxis& axis,
                      const BatchAxes& inputs) {
   Types types = ir.types(node.inputs);
   Shape before;
-  list_positions(*apply_alone(node, types, node.origin), before);
+  list_coupled_extents(*apply_alone(node, types, node.origin), before);
   for (size_t slot = 0; slot < types.size(); ++slot)
     types[slot].shape = with_sample_count(types[slot].shape, inputs[slot], axis.size + 1);
   const Shape result = with_sample_count(ir.type(output).shape, axis, axis.size + 1);
@@ -31,7 +36,7 @@ bool takes_any_count(const Ir& ir, const Node& node, int output, const BatchAxis
     const std::shared_ptr<Ir> larger =
         apply_alone({.op = node.op, .attrs = attrs_for_result(node, result)}, types, node.origin);
     Shape after;
-    list_positions(*larger, after);
+    list_coupled_extents(*larger, after);
     const int same = larger->nodes.back().outputs[output - node.outputs[0]];
     return larger->type(same).shape == result && after == before;
   } catch (const ValueError&) {

@@ -52,6 +52,9 @@ def along_the_batch(draw, g, h):
     steps = [
         lambda: h[start : draw.randint(start + 1, n) : draw.randint(1, 2)],
         lambda: h.flip(0),
+        lambda: draw.choice([h.softmax, h.log_softmax, h.cumsum])(0),
+        lambda: ops.normalize(h + 3, 2, 0),
+        lambda: ops.layer_norm(h.transpose(0, 2), eps=0.1).transpose(0, 2),
         lambda: h[ids % n],
         lambda: h.index_select(0, ids * 2 - 3),  # Some are outside the batch, and give zeros.
         lambda: h[ids.reshape(2, 3) % n].sum(1),

@@ -62,6 +62,10 @@ def with_the_mean(lib, t):
     return (h - h.mean(0))[:3].exp()
 
 
+def with_a_softmax_over_samples(lib, t):
+    return t.f(t.a).softmax(0)[:3]
+
+
 def by_its_place(lib, t):
     return t.f(t.a[:, 0]).tril()[1:4].exp()
 
@@ -95,7 +99,10 @@ def test_subsets_take_micro_batches(case):
     assert not check_against_pytorch(loss, case, devices=2).warnings
 
 
-@pytest.mark.parametrize("case", [with_the_mean, by_its_place, chosen_by_the_weights, three_orders])
+@pytest.mark.parametrize(
+    "case",
+    [with_the_mean, with_a_softmax_over_samples, by_its_place, chosen_by_the_weights, three_orders],
+)
 def test_a_subset_that_cannot_be_computed_alone_is_right_or_refused(case):
     loss = Built(case).loss
     check_against_pytorch(loss, case, devices=3)
