@@ -48,8 +48,8 @@ nb::typed<nb::tuple, nb::any, nb::ellipsis> schema_of(const std::string& op, int
 void bind_onnx(nb::module_& module) {
   nb::class_<onnx::LoadOptions>(module, "OnnxOptions")
       .def(nb::init<Arrays, std::map<std::string, int64_t>,
-                    std::map<std::string, std::optional<int>>, Names, Names, Names, Names,
-                    uint64_t>());
+                    std::map<std::string, std::optional<int>>, Names, Names, Names, Names, uint64_t,
+                    Names, Names>());
   nb::class_<onnx::Model>(module, "OnnxModel")
       .def("__init__",
            [](onnx::Model* self, const std::string& path, const onnx::LoadOptions& options,

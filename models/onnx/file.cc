@@ -148,7 +148,12 @@ class Reader {
       file_.value_metadata[value.name()] = metadata_of(value, kOfValue);
     for (int n = 0; n < graph.node_size(); ++n) {
       Operation& operation = file_.graph.operations[n];
-      operation.aten_call = metadata_of(graph.node(n), kOfNode)["pkg.torch.onnx.fx_node"];
+      Metadata record = metadata_of(graph.node(n), kOfNode);
+      operation.aten_call = record["pkg.torch.onnx.fx_node"];
+      operation.stack_trace = record["pkg.torch.onnx.stack_trace"];
+      // The list has each module's class, and then the operator.
+      operation.module_depth =
+          static_cast<int>(std::ranges::count(record["pkg.torch.onnx.class_hierarchy"], ','));
       // The record says whether it trained, so the file can be written back with dropout off.
       if (operation.op == "Dropout" && operation.inputs.size() == 3 && !operation.aten_call.empty())
         graph.mutable_node(n)->mutable_input()->RemoveLast();

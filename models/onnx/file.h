@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <variant>
 #include <vector>
@@ -38,8 +39,14 @@ struct Operation {
   std::vector<std::string> inputs;  // An empty name is one that is left out.
   std::vector<std::string> outputs;
   Attributes attributes;
-  std::string aten_call;  // The text of the call that it came from, if PyTorch recorded that.
+  std::string aten_call;    // The text of the call that it came from, if PyTorch recorded that.
+  std::string stack_trace;  // Of that call.
+  int module_depth = 0;     // How many modules that call was in.
   bool is_from_pytorch = false;
+  // Where gradients stop: at its results, at some of its inputs, or at one row of a Gather's table.
+  bool is_detached = false;
+  std::set<size_t> detached_inputs;
+  std::optional<int64_t> padding_row;
 };
 
 struct Declared {
@@ -87,6 +94,7 @@ struct File {
   std::map<std::string, Metadata> value_metadata;
   // Initialisers that take their values from others, when they are read and when they are written.
   std::map<std::string, Tie> ties;
+  std::set<size_t> detached_outputs;  // The places of the graph's outputs that pass no gradient.
 };
 
 // One input of one node of the outermost graph.

@@ -4,16 +4,20 @@
 namespace shardwright::internal::onnx {
 namespace {
 
+Tensor wrapped(const Tensor& indices, const Tensor& x, int64_t axis) {
+  return ops::WrapIndices(x.shape()[axis])(indices);
+}
+
 // A constant index is a view.
 Tensor gathered(Use& n) {
   const int64_t axis = n.axis(n[0].ndim());
+  if (n.padding_row) {
+    return apply("Gather", {n[0], wrapped(n[1], n[0], axis)},
+                 {{"axis", axis}, {"padding_idx", *n.padding_row}});
+  }
   const Node& index = TensorAccess::ir(n[1])->producer(TensorAccess::value(n[1]));
   if (index.op->name == "Full" && n[1].ndim() == 0) return slice_at(n[0], axis, n.integer(1));
   return ops::take(n[0], n[1], axis);
-}
-
-Tensor wrapped(const Tensor& indices, const Tensor& x, int64_t axis) {
-  return ops::WrapIndices(x.shape()[axis])(indices);
 }
 
 // x with the dimensions that the indices address as one, and each index as a row of that.

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/files.h"
+#include "models/onnx/gradients.h"
 #include "models/onnx/walk.h"
 #include "models/onnx/weights.h"
 
@@ -187,9 +188,12 @@ Model load(const std::filesystem::path& path, const LoadOptions& options, Locati
                                   ? input
                                   : own::filled(graph, input.shape(), 0, input.dtype());
     own::Weights weights = own::find_weights(file, options);
+    const std::vector<own::Suspect> suspects = own::restore_gradients(file, options);
     own::add_variables(file, weights, graph, sources, at);
     own::Constants constants(internal::GraphAccess::ir(graph), &options.example_inputs);
-    model.outputs = own::expand_file(file, graph, std::move(sources), constants, at);
+    model.outputs = own::expand_file(file, graph, sources, constants, at);
+    std::ranges::move(own::standing_doubts(suspects, *internal::GraphAccess::ir(graph), sources),
+                      std::back_inserter(weights.doubts));
     for (size_t k = 0; k < model.outputs.size(); ++k)
       model.outputs[k] = own::named(model.outputs[k], file.graph.outputs[k], at);
     model.graph = own::pruned(graph, model.inputs, model.outputs);

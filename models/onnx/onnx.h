@@ -33,6 +33,10 @@ struct LoadOptions {
   std::vector<std::string> tied = {};
   std::vector<std::string> untied = {};
   uint64_t seed = 0;
+  // Shell patterns for nodes. Those in `detached` pass no gradient. Where the file hints that a
+  // node's gradient was not its operator's, training is refused until one of the two names it.
+  std::vector<std::string> detached = {};
+  std::vector<std::string> differentiable = {};
 };
 
 class Model {

@@ -106,6 +106,7 @@ Tensors expand(const Graph& graph, const Operation& operation, int64_t opset, co
     const auto types = check_against(schema, inputs, operation.attributes, wanted.size());
     Use use(graph, schema, opset, inputs, operation.attributes, wanted, constants, run);
     use.is_from_pytorch = operation.is_from_pytorch;
+    use.padding_row = operation.padding_row;
     results = all_operators().at(operation.op).expand(use);
     use.check_all_read();
     results.resize(wanted.size());

@@ -73,6 +73,7 @@ class Use {
   std::vector<bool> wanted;
   Runner run;  // Expands a graph that is an attribute.
   bool is_from_pytorch = false;
+  std::optional<int64_t> padding_row;  // Of a Gather's table. It gets no gradient.
 
  private:
   const Attribute& attribute(const std::string& name);

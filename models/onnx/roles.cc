@@ -3,6 +3,7 @@
 #include <absl/strings/ascii.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace shardwright::internal::onnx {
 namespace {
@@ -222,6 +223,32 @@ bool is_generated_name(const std::string& name) {
   const std::string stem = name.substr(0, name.find_last_not_of(kDigits) + 1);
   return stem.empty() || stem == "val_" || stem == "_v_" || name.starts_with('/') ||
          has(name, "::");
+}
+
+// A row holds the sine and the cosine of each angle, so its squares add up to half of its length.
+// A row for padding is 0.
+bool is_sinusoidal(const Array& value) {
+  constexpr int64_t kSmallest = 4;
+  constexpr double kTolerance = 0.01;  // It allows for bfloat16.
+  if (value.shape().size() < 2 || value.shape().back() < kSmallest) return false;
+  const int64_t width = value.shape().back();
+  const double half = static_cast<double>(width) / 2;
+  const double slack = half * kTolerance + (width % 2 == 0 ? 0 : 0.5);
+  int64_t rows = 0;
+  bool has_fractions = false;
+  for (int64_t start = 0; start < value.size(); start += width) {
+    double squares = 0;
+    for (int64_t i = start; i < start + width; ++i) {
+      const double x = std::abs(value.get(i));
+      if (x > 1) return false;
+      has_fractions = has_fractions || (x > 0 && x < 1);
+      squares += x * x;
+    }
+    if (squares == 0) continue;
+    if (std::abs(squares - half) > slack) return false;
+    ++rows;
+  }
+  return rows >= kSmallest && has_fractions;
 }
 
 bool is_uniform(const Array& value) {

@@ -56,5 +56,7 @@ class Roles {
 bool is_generated_name(const std::string& name);
 // Whether all its elements are equal.
 bool is_uniform(const Array& value);
+// Whether it looks like a sinusoidal position table, in whatever order its columns are.
+bool is_sinusoidal(const Array& value);
 
 }  // namespace shardwright::internal::onnx

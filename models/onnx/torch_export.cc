@@ -14,6 +14,30 @@ namespace {
 constexpr const char* kSignature = "pkg.torch.export.ExportedProgram.graph_signature";
 constexpr const char* kFoldedFrom = "pkg.onnxscript.optimizer.folded_from";
 
+// One line of the signature.
+struct Entry {
+  std::string name;
+  std::string kind;
+  std::string target;
+};
+
+std::vector<Entry> entries_of(const File& file) {
+  std::vector<Entry> entries;
+  if (!file.metadata.contains(kSignature)) return entries;
+  for (const absl::string_view line : absl::StrSplit(file.metadata.at(kSignature), '\n')) {
+    const std::vector<std::string> words = absl::StrSplit(line, absl::MaxSplits(' ', 2));
+    if (words.size() < 2 || !words[0].ends_with(':')) continue;
+    const std::vector<std::string> quoted = absl::StrSplit(words.back(), '\'');
+    entries.push_back(
+        {words[0].substr(0, words[0].size() - 1), words[1], quoted.size() > 2 ? quoted[1] : ""});
+  }
+  return entries;
+}
+
+bool is_state(const std::string& kind) {
+  return kind == "PARAMETER" || kind == "BUFFER" || kind == "CONSTANT_TENSOR";
+}
+
 class Restorer {
  public:
   explicit Restorer(File& file) : file_(file) {}
@@ -44,25 +68,16 @@ class Restorer {
 
  private:
   void read_signature() {
-    for (const absl::string_view line : absl::StrSplit(file_.metadata.at(kSignature), '\n')) {
-      const std::vector<std::string> words = absl::StrSplit(line, absl::MaxSplits(' ', 2));
-      if (words.size() < 3 || !words[0].ends_with(':')) continue;
-      const std::vector<std::string> quoted = absl::StrSplit(words[2], '\'');
-      if (quoted.size() > 2 && words[1] == "BUFFER_MUTATION") record_.written.insert(quoted[1]);
-      const bool is_parameter = words[1] == "PARAMETER";
-      if (quoted.size() < 3 ||
-          !(is_parameter || words[1] == "BUFFER" || words[1] == "CONSTANT_TENSOR"))
-        continue;
-      targets_['%' + words[0].substr(0, words[0].size() - 1)] = quoted[1];
-      (is_parameter ? record_.parameters : record_.buffers).insert(quoted[1]);
+    for (const auto& [name, kind, target] : entries_of(file_)) {
+      if (kind == "BUFFER_MUTATION") record_.written.insert(target);
+      if (!is_state(kind)) continue;
+      targets_['%' + name] = target;
+      (kind == "PARAMETER" ? record_.parameters : record_.buffers).insert(target);
     }
   }
 
   Names origins_of(const std::string& name) const {
-    std::vector<std::string> names = {name};
-    if (const auto found = file_.value_metadata.find(name);
-        found != file_.value_metadata.end() && found->second.contains(kFoldedFrom))
-      names = absl::StrSplit(found->second.at(kFoldedFrom), '\'');
+    std::vector<std::string> names = sources_of(file_, name);
     std::erase_if(names, [&](const std::string& one) {
       return !record_.parameters.contains(one) && !record_.buffers.contains(one);
     });
@@ -181,6 +196,26 @@ class Restorer {
 std::optional<TorchExport> restore_torch_export(File& file) {
   if (!file.metadata.contains(kSignature)) return std::nullopt;
   return Restorer(file).run();
+}
+
+TorchSignature torch_signature(const File& file) {
+  TorchSignature signature;
+  size_t place = 0;
+  for (const auto& [name, kind, target] : entries_of(file)) {
+    if (is_state(kind)) signature.placeholders[target] = name;
+    if (kind == "USER_INPUT" && place < file.graph.inputs.size())
+      signature.renamed_inputs[file.graph.inputs[place++].name] = name;
+    if (is_state(kind) || kind == "USER_INPUT") signature.inputs.insert(name);
+    if (kind == "USER_OUTPUT" && name != "None") signature.outputs.push_back(name);
+  }
+  return signature;
+}
+
+std::vector<std::string> sources_of(const File& file, const std::string& initializer) {
+  const auto found = file.value_metadata.find(initializer);
+  if (found == file.value_metadata.end() || !found->second.contains(kFoldedFrom))
+    return {initializer};
+  return absl::StrSplit(found->second.at(kFoldedFrom), '\'');
 }
 
 std::string leaf_of(const std::string& name) {

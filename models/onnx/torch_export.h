@@ -30,6 +30,20 @@ struct TorchExport {
 // The exporter also writes every batch norm for evaluation, and this restores those that trained.
 std::optional<TorchExport> restore_torch_export(File& file);
 
+// The names that the exporter's calls have for the module's tensors, inputs and outputs.
+struct TorchSignature {
+  std::map<std::string, std::string> placeholders;    // As "p_up_bias" for "up.bias".
+  std::map<std::string, std::string> renamed_inputs;  // By their names in the file.
+  Names inputs;                                       // All of those.
+  std::vector<std::string> outputs;
+};
+
+// It is empty for a file with no record.
+TorchSignature torch_signature(const File& file);
+
+// The values from which the exporter's optimizer computed an initialiser, or else only itself.
+std::vector<std::string> sources_of(const File& file, const std::string& initializer);
+
 // The last part of a tensor's name: "weight" for "blocks.0.up.weight", and "kernel" for
 // "dense/kernel:0".
 std::string leaf_of(const std::string& name);

@@ -119,7 +119,7 @@ class Walker {
   Walker(const File& file, const Graph& graph, Constants& constants, Location at)
       : file_(file), graph_(graph), constants_(constants), at_(at) {}
 
-  Tensors run(Frame frame) {
+  Tensors run(Frame& frame) {
     require(frame.depth <= kDeepest,
             fmt::format("its graphs and functions nest past the limit of {}", kDeepest));
     count_node();
@@ -131,6 +131,8 @@ class Walker {
     for (const std::string& name : frame.graph.outputs) outputs.push_back(value(name, frame));
     return outputs;
   }
+
+  Tensor detached(const Tensor& x) const { return x && is_float(x.dtype()) ? x.detach(at_) : x; }
 
  private:
   void count_node() {
@@ -168,7 +170,7 @@ class Walker {
                         declared.size()));
     for (size_t i = 0; i < declared.size(); ++i)
       frame.values[declared[i].name] = i < inputs.size() ? inputs[i] : Tensor();
-    return run(std::move(frame));
+    return run(frame);
   }
 
   static Operation resolved(Operation operation, const Frame& frame) {
@@ -214,9 +216,11 @@ class Walker {
         elements = sequence(operation.inputs[0], frame);
       } else {
         inputs[slot] = value(operation.inputs[slot], frame);
+        if (operation.detached_inputs.contains(slot)) inputs[slot] = detached(inputs[slot]);
       }
     }
     Tensors made = expand_sequence_operator(graph_, operation, elements, inputs, constants_, at_);
+    for (Tensor& x : made) x = operation.is_detached ? detached(x) : x;
     if (reads) {
       frame.values[operation.outputs[0]] = made[0];
     } else {
@@ -233,6 +237,7 @@ class Walker {
     }
     Tensors inputs;
     for (const std::string& name : operation.inputs) inputs.push_back(value(name, frame));
+    for (const size_t slot : operation.detached_inputs) inputs[slot] = detached(inputs[slot]);
     Tensors outputs;
     if (const auto found = file_.functions.find(operation.op); found != file_.functions.end()) {
       const Function& function = found->second;
@@ -255,7 +260,8 @@ class Walker {
       outputs = expand(graph_, operation, frame.opset, inputs, constants_, run_subgraph, at_);
     }
     for (size_t k = 0; k < operation.outputs.size(); ++k)
-      frame.values[operation.outputs[k]] = outputs[k];
+      frame.values[operation.outputs[k]] =
+          operation.is_detached ? detached(outputs[k]) : outputs[k];
   }
 
   const File& file_;
@@ -284,10 +290,14 @@ void check_operators(const File& file) {
   require(lines.empty(), "it has unsupported operators, in these nodes:" + lines);
 }
 
-Tensors expand_file(const File& file, const Graph& graph, std::map<std::string, Tensor> sources,
+Tensors expand_file(const File& file, const Graph& graph, std::map<std::string, Tensor>& values,
                     Constants& constants, Location at) {
-  return Walker(file, graph, constants, at)
-      .run({.graph = file.graph, .opset = file.opset, .values = std::move(sources)});
+  Frame frame{.graph = file.graph, .opset = file.opset, .values = std::move(values)};
+  Walker walker(file, graph, constants, at);
+  Tensors outputs = walker.run(frame);
+  for (const size_t k : file.detached_outputs) outputs[k] = walker.detached(outputs[k]);
+  values = std::move(frame.values);
+  return outputs;
 }
 
 }  // namespace shardwright::internal::onnx

@@ -2,12 +2,12 @@
 
 #include <absl/strings/str_split.h>
 #include <fmt/format.h>
-#include <fnmatch.h>
 
 #include <algorithm>
 #include <cstring>
 
 #include "models/onnx/operators.h"
+#include "models/onnx/patterns.h"
 #include "models/onnx/roles.h"
 
 namespace shardwright::internal::onnx {
@@ -22,6 +22,9 @@ constexpr const char* kComputed =
     "were computed by the exporter from tensors that it left out, as when it folds a batch norm "
     "into a convolution. Name them in trainable=[...] to train them as they are stored, or in "
     "frozen=[...]";
+constexpr const char* kSinusoids =
+    "are tables of sines and cosines, which a module usually keeps fixed. Name them in "
+    "frozen=[...], or in trainable=[...] if it trained them";
 constexpr const char* kEqual =
     "hold equal values, and may be one weight or several. Name them in tied=[...] or untied=[...]";
 constexpr const char* kShared =
@@ -41,32 +44,6 @@ constexpr const char* kBehindIntegers =
     "frozen=[...] to train the rest";
 
 std::string quoted(const std::string& name) { return '"' + name + '"'; }
-
-// One of the options of `load` that is a list of shell patterns.
-class Patterns {
- public:
-  explicit Patterns(const std::vector<std::string>& patterns)
-      : patterns_(patterns), unused_(patterns.begin(), patterns.end()) {}
-
-  bool match(const std::string& name) {
-    bool found = false;
-    for (const std::string& pattern : patterns_) {
-      if (pattern != name && fnmatch(pattern.c_str(), name.c_str(), 0) != 0) continue;
-      found = true;
-      unused_.erase(pattern);
-    }
-    return found;
-  }
-
-  void require_all_used(std::string_view what) const {
-    if (unused_.empty()) return;
-    throw ValueError(fmt::format("the pattern \"{}\" matches no {}", *unused_.begin(), what));
-  }
-
- private:
-  const std::vector<std::string>& patterns_;
-  Names unused_;
-};
 
 bool is_transpose(const Array& a, const Array& b) {
   if (a.shape().size() != 2 || b.shape() != Shape{a.shape()[1], a.shape()[0]}) return false;
@@ -201,6 +178,8 @@ class WeightFinder {
       weights_.doubts.push_back(
           {kind == Kind::kUnknown ? kUnknown : kComputed, {name}, quoted(name)});
     }
+    if (!is_trainable && !is_frozen && kind == Kind::kWeight && is_sinusoidal(*stored.array))
+      weights_.doubts.push_back({kSinusoids, {name}, quoted(name)});
     return kind != Kind::kConstant && original == name;
   }
 

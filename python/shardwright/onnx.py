@@ -52,6 +52,8 @@ def load(
     trainable: str | _abc.Sequence[str] = (),
     tied: str | _abc.Sequence[str] = (),
     untied: str | _abc.Sequence[str] = (),
+    detached: str | _abc.Sequence[str] = (),
+    differentiable: str | _abc.Sequence[str] = (),
     seed: int = 0,
 ) -> Model:
     """Reads an ONNX file. Whatever cannot be imported is a ValueError that names the cause.
@@ -61,8 +63,9 @@ def load(
 
     The rest are shell patterns. The weights of the file's source train, unless `frozen` names them,
     and so does whatever `trainable` names. `tied` and `untied` say whether equal tensors are one
-    weight. Where the file leaves either in doubt, planning with an optimizer is a PlanError that
-    names the tensors and the argument.
+    weight. Nodes that `detached` names pass no gradient, and `differentiable` confirms that a node
+    has its operator's. Where the file leaves any of this in doubt, planning with an optimizer is a
+    PlanError that names the tensors or nodes, and the argument.
     """
 
     def batch_dim(dim: object, what: str) -> int | None:
@@ -77,6 +80,8 @@ def load(
         _patterns(tied, "tied"),
         _patterns(untied, "untied"),
         _checks.integer(seed, "seed", signed=False),
+        _patterns(detached, "detached"),
+        _patterns(differentiable, "differentiable"),
     )
     model = _core.OnnxModel(_checks.path(path, "path"), options, _location.here())
     graph = _graph.of(model.graph)
