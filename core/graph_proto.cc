@@ -9,6 +9,8 @@
 #include "core/location.h"
 #include "core/marks.h"
 #include "core/op.h"
+#include "core/promotion.h"
+#include "core/settings.h"
 #include "core/types_proto.h"
 
 namespace shardwright::internal {
@@ -65,6 +67,45 @@ std::shared_ptr<Marks> load_marks(const Stored::Marks& stored) {
   }
   marks->input_names.assign(stored.input_names().begin(), stored.input_names().end());
   marks->output_names.assign(stored.output_names().begin(), stored.output_names().end());
+  return marks;
+}
+
+// Releases up to 0.4.0 accepted some settings where they had no effect, and stored them. The ops
+// now refuse those, so this gives each the value that says what the node has always computed.
+Attrs migrated_settings(const Op& op, const Attrs& attrs, const Types& inputs) {
+  if (op.name == "Resize") {
+    const auto& mode = attr<std::string>(attrs, "mode");
+    if (mode.starts_with("nearest") || mode == "area")
+      return {{"align_corners", false}, {"antialias", false}};
+  }
+  if (op.name == "Pad" && attr<std::string>(attrs, "mode") != "constant" &&
+      attrs.contains("value") && real_of(attrs.at("value")) != 0)
+    return {{"value", int64_t{0}}};
+  if ((op.name == "CrossEntropy" || op.name == "NLLLoss") && inputs.size() == 2 &&
+      is_float(inputs[1].dtype) && attr<int64_t>(attrs, "ignore_index") >= 0)
+    return {{"ignore_index", int64_t{-100}}};
+  if (op.name == "ScaledDotProductAttention" && inputs.size() >= 3) {
+    const auto heads = [&](int i) {
+      return inputs[i].shape.size() < 3 ? 1 : inputs[i].shape.end()[-3];
+    };
+    const auto is_grouped = [&](int i) { return heads(i) > 1 && heads(i) < heads(0); };
+    if (is_grouped(1) || is_grouped(2)) return {{"enable_gqa", true}};
+  }
+  return {};
+}
+
+// A mark from add_prim_attr would bring such a setting back when the graph is planned. Other nodes
+// may share the marks and obey the setting, so this changes a copy.
+std::shared_ptr<Marks> without_settings(std::shared_ptr<Marks> marks, const Op& op,
+                                        const Attrs& settings) {
+  const auto undoes = [&](const auto& change) {
+    const Parameter* setting = find_setting(op, change.first);
+    return setting != nullptr && settings.contains(setting->target) && change.second &&
+           change.second != settings.at(setting->target);
+  };
+  if (std::ranges::none_of(marks->attrs, undoes)) return marks;
+  marks = std::make_shared<Marks>(*marks);
+  std::erase_if(marks->attrs, undoes);
   return marks;
 }
 
@@ -193,7 +234,9 @@ class Reader {
     const Op& op = users_op(stored.op());
     std::vector<int> inputs;
     for (const Stored::Result& input : stored.inputs()) inputs.push_back(value_of(input));
-    const Attrs attrs = load_attrs(stored.attrs());
+    Attrs attrs = load_attrs(stored.attrs());
+    const Attrs migrated = migrated_settings(op, attrs, graph_->types(inputs));
+    for (const auto& [name, value] : migrated) attrs[name] = value;
     const Origin origin{.name = stored.name(),
                         .op = shown_name(op, attrs),
                         .location = location_at(item(stored_.files(), stored.file(), "file"),
@@ -205,7 +248,8 @@ class Reader {
     node.inputs = std::move(inputs);
     if (!is_sound(node, types, stored))
       throw ValueError(describe(origin) + " does not fit the rest");
-    if (stored.has_marks()) node.marks = item(marks_, stored.marks(), "marks");
+    if (stored.has_marks())
+      node.marks = without_settings(item(marks_, stored.marks(), "marks"), op, migrated);
     if (stored.has_layer_call()) node.layer = layer_call(stored.layer_call());
     if (stored.has_stays()) node.stand_in = -1;
     if (stored.has_stand_in()) node.stand_in = value_of(stored.stand_in());

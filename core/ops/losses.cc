@@ -34,6 +34,12 @@ class Targets {
                       to_string(x_.shape())));
     }
     if (!is_soft()) require_integer("the targets", given_.dtype());
+    if (is_soft() && ignored() >= 0) {
+      throw ValueError(fmt::format(
+          "ignore_index is {}, but has no effect on targets that are probabilities. Give integer "
+          "targets, or set that class's probabilities to 0.",
+          ignored()));
+    }
     classes_ = x_.shape().back();
     column_ = is_soft() ? given_ : ops::expand_dims(given_, -1);
   }

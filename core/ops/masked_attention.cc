@@ -39,6 +39,16 @@ Tensor for_each_head(const Tensor& keys, const Tensor& q) {
   return ops::repeat_interleave(keys, heads / own, -3);
 }
 
+// Without grouped-query attention, heads are matched by broadcasting alone.
+void require_ungrouped(const Tensor& keys, const Tensor& q) {
+  if (q.ndim() < 3 || keys.ndim() < 3) return;
+  const int64_t heads = q.shape()[q.ndim() - 3];
+  const int64_t own = keys.shape()[keys.ndim() - 3];
+  if (own <= 1 || own >= heads) return;
+  throw ValueError(fmt::format(
+      "enable_gqa is false, but {} query heads would share {} key or value heads", heads, own));
+}
+
 Tensor masked(const Tensor& scores, const Tensor& mask) {
   if (is_integer(mask.dtype())) {
     throw TypeError(
@@ -147,6 +157,10 @@ void declare_masked_attention(OpList& op) {
       "float dropout_p=0.0, bool is_causal:causal=False, float scale=None, bool enable_gqa=True")
       .function("scaled_dot_product_attention")
       .composite([](const Tensors& x, const Attrs& attrs) {
+        if (!attr<bool>(attrs, "enable_gqa")) {
+          require_ungrouped(x[1], x[0]);
+          require_ungrouped(x[2], x[0]);
+        }
         if (!can_fuse(x, attrs, 2)) return unfused(x, attrs);
         return ops::swapaxes(fused(heads_and_seq_swapped(x), attrs), 1, 2);
       });

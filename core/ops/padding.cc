@@ -3,6 +3,7 @@
 
 #include "core/array.h"
 #include "core/ops/families.h"
+#include "core/promotion.h"
 
 namespace shardwright::internal {
 namespace {
@@ -39,6 +40,10 @@ Tensor pad(const Tensors& inputs, const Attrs& attrs) {
   Tensor x = ops::identity(inputs[0]);
   const std::string& mode =
       choice_in(attrs, "mode", {"constant", "reflect", "edge", "replicate", "wrap", "circular"});
+  if (mode != "constant" && real_of(number_in(attrs, "value")) != 0) {
+    throw ValueError(
+        fmt::format("value needs the mode 'constant', and has no effect with '{}'", mode));
+  }
   const Shape widths = widths_of(attrs, x.ndim());
   for (int64_t d = 0; d < x.ndim(); ++d) {
     const int64_t dropped = std::max<int64_t>(-widths[2 * d], 0);

@@ -80,6 +80,12 @@ Tensor resize(const Tensors& inputs, const Attrs& attrs) {
   const std::string& mode = choice_in(
       attrs, "mode",
       {"nearest", "nearest-exact", "linear", "bilinear", "trilinear", "cubic", "bicubic", "area"});
+  for (const char* setting : {"align_corners", "antialias"}) {
+    if (attr<bool>(attrs, setting) && (mode.starts_with("nearest") || mode == "area")) {
+      throw ValueError(fmt::format("{} needs a linear or cubic mode, and has no effect with '{}'",
+                                   setting, mode));
+    }
+  }
   if (x.ndim() < 3)
     throw ValueError("x must be [batch, channels, ...] with one or more other dimensions");
   const size_t dims = x.ndim() - 2;
