@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/targets.h"
+
 namespace shardwright::internal {
 
 void Corpus::add(TokenFile file) {
@@ -56,20 +58,23 @@ std::string CorpusCursor::trained(Range tokens) {
 CorpusCursor::Samples CorpusCursor::samples_from(int64_t begin, const Packing& packing) {
   const int64_t seq = packing.seq;
   const int64_t most = begin + seq + 1;
+  const auto sample_until = [&](int64_t end) -> Samples {
+    const bool is_kept = !skips_samples_without_target(corpus_) || has_target(*this, {begin, end});
+    return {is_kept ? 1 : 0, end - begin, end};
+  };
   if (move_to(begin).trained) {
     const Range conversation = document_at(begin);
     if (conversation.end > most) {
       // A beginning that holds none of the answers has nothing to train on.
-      const bool is_kept = packing.truncates &&
-                           trained({begin + 1, most}).find_first_not_of('\0') != std::string::npos;
+      const bool is_kept = packing.truncates && has_target(*this, {begin, most});
       return {is_kept ? 1 : 0, seq + 1, conversation.end, /*is_too_long=*/true};
     }
-    if (!packing.shares_samples) return {1, conversation.size(), conversation.end};
+    if (!packing.shares_samples) return sample_until(conversation.end);
   }
   const int64_t end = packing.shares_samples ? corpus_.tokens() : corpus_.starts[file_ + 1];
-  if (most >= end) return {1, end - begin, end};
+  if (most >= end) return sample_until(end);
   const Range document = document_at(most);
-  if (document.begin > begin) return {1, document.begin - begin, document.begin};
+  if (document.begin > begin) return sample_until(document.begin);
   const int64_t count = (document.end - 2 - begin) / seq;
   return {count, seq + 1, begin + count * seq};
 }

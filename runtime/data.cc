@@ -15,6 +15,7 @@
 #include "runtime/for_each_file.h"
 #include "runtime/running_hash.h"
 #include "runtime/sample_order.h"
+#include "runtime/targets.h"
 
 namespace shardwright::internal {
 namespace {
@@ -38,6 +39,11 @@ void fill_targets(CorpusCursor& cursor, Range sample, int64_t column, std::span<
     }
     position = part.end;
   }
+}
+
+bool holds_target(const Array& targets) {
+  const std::span all(reinterpret_cast<const int32_t*>(targets.bytes().data()), targets.size());
+  return std::ranges::any_of(all, [](int32_t target) { return target != kIgnoredTarget; });
 }
 
 void fill_positions(CorpusCursor& cursor, Range sample, int64_t column, std::span<int32_t> row) {
@@ -80,7 +86,15 @@ std::string count_too_long(const Corpus& corpus, const DataOptions& options) {
 
 void pack_conversations(Corpus& corpus, const DataOptions& options, const DataPoll& poll) {
   mark_samples(corpus, options.packing(), poll);
-  if (corpus.marks.back().sample == 0 && !options.too_long.empty()) {
+  const bool is_empty = corpus.marks.back().sample == 0;
+  if (is_empty && corpus.too_long.dropped < count_conversations(corpus)) {
+    throw ValueError(fmt::format(
+        "no conversation in \"{}\"{} that fits a sequence of {} has a target to train on. {}",
+        options.paths[0], corpus.files.size() > 1 ? " and the other files" : "", options.seq,
+        corpus.too_long.dropped > 0 ? "Give a larger --seq, or prepare the data again"
+                                    : "Prepare the data again"));
+  }
+  if (is_empty && !options.too_long.empty()) {
     throw ValueError(fmt::format(
         "{}, {}. Give a larger --seq", count_too_long(corpus, options),
         options.packing().truncates ? "and none has an answer that early" : "so none is left"));
@@ -181,9 +195,22 @@ uint64_t TokenData::validate(const std::function<void()>& poll) const {
 
 Reader TokenData::reader(int64_t step) const {
   if (step < 1) throw ValueError(fmt::format("there is no step {}: they count from 1", step));
-  return reader_of([this, step](CorpusCursor& cursor, int64_t row) {
+  const auto sample_of = [this, step](CorpusCursor& cursor, int64_t row) {
     return shuffled(cursor, (step - 1) * options_.batch + row);
-  });
+  };
+  return [=, this, read = reader_of(sample_of)](const std::string& name, const Box& box) {
+    Array part = read(name, box);
+    if (name != "targets" || holds_target(part)) return part;
+    // A part may well have no target, so only then does a rank look at the rest of the batch.
+    CorpusCursor cursor(corpus());
+    for (int64_t row = 0; row < options_.batch; ++row) {
+      if (has_target(cursor, sample_of(cursor, row))) return part;
+    }
+    throw ValueError(fmt::format(
+        "step {} has no target to train on, in {}. Prepare the data again, and go on with "
+        "--init-from",
+        step, describe_samples(step)));
+  };
 }
 
 Reader TokenData::reader_in_order(int64_t first, int64_t end) const {

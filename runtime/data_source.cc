@@ -8,6 +8,7 @@
 
 #include "core/promotion.h"
 #include "parallel/planned.h"
+#include "runtime/targets.h"
 
 namespace shardwright::internal {
 namespace {
@@ -198,7 +199,7 @@ CheckedData check_tokens(DataOptions options, const Poll& poll) {
           .hash = is_small ? data.validate(poll) : 0,
           .samples_per_epoch = data.samples_per_epoch(),
           .is_small = is_small,
-          .omissions = describe_too_long(options)};
+          .omissions = describe_omissions(options)};
 }
 
 CheckedData check_dataset(const Planned& planned, const data::Dataset& dataset, const Poll& poll) {

@@ -2,6 +2,7 @@
 
 #include "launcher/process.h"
 #include "parallel/side_plan.h"
+#include "runtime/targets.h"
 
 namespace shardwright::internal {
 namespace {
@@ -23,7 +24,7 @@ Validation::Validation(const Plan& plan, const data::Tokens& tokens, int64_t mos
       data_(options_),
       samples_(std::min(data_.samples_per_epoch(), most_batches * options_.batch)),
       plan_(plan_of_cross_entropy(plan)) {
-  if (const std::string omissions = describe_too_long(options_); !omissions.empty())
+  if (const std::string omissions = describe_omissions(options_); !omissions.empty())
     warn(omissions);
 }
 

@@ -206,12 +206,17 @@ TEST_F(DataChanges, ConversationsArePackedAsTheManualSays) {
   for (int i = 0; i < 250000; ++i)
     starts.push_back(starts.back() + 1 + random() % (i % 50 == 0 ? 30 : 6));
   const int64_t count = starts.back() + 3;
+  const auto is_target = [&](int64_t at) {
+    return at % 50000 % 3 != 0 && !std::ranges::binary_search(starts, at);
+  };
   std::vector<Range> expected;
   for (int64_t begin = 0; begin < count;) {
     const int64_t most = std::min(begin + kSeq + 1, count);
     const int64_t end = most == count ? most : *(std::ranges::upper_bound(starts, most) - 1);
-    // A conversation that does not fit is left out.
-    if (end > begin) expected.push_back({begin, end});
+    // A conversation that does not fit is left out, and so is a sample with no target.
+    bool has_target = false;
+    for (int64_t at = begin; at < end; ++at) has_target = has_target || is_target(at);
+    if (has_target) expected.push_back({begin, end});
     begin = end > begin ? end : *std::ranges::upper_bound(starts, begin);
   }
   const TokenData data({{prepare("chat", starts, count)}, 50000, kSeq, 1});
@@ -220,8 +225,7 @@ TEST_F(DataChanges, ConversationsArePackedAsTheManualSays) {
   for (int64_t sample = std::ssize(expected) - 1; sample >= 0; sample -= 37) {
     std::vector<double> targets(kSeq, kIgnoredTarget);
     for (int64_t at = expected[sample].begin + 1; at < expected[sample].end; ++at) {
-      if (at % 50000 % 3 != 0 && !std::ranges::binary_search(starts, at))
-        targets[at - expected[sample].begin - 1] = static_cast<double>(at % 50000);
+      if (is_target(at)) targets[at - expected[sample].begin - 1] = static_cast<double>(at % 50000);
     }
     const Reader read = data.reader_in_order(sample, sample + 1);
     ASSERT_EQ(read("tokens", {{0, 1}, {0, 1}}).get(0), expected[sample].begin % 50000) << sample;

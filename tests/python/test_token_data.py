@@ -1,4 +1,4 @@
-"""What `train` makes of conversations that exceed a sequence, and of .bin files with no header."""
+"""What `train` makes of conversations that are too long or lack a target, and of .bin files."""
 
 import json
 
@@ -93,6 +93,41 @@ def test_conversations_do_not_see_each_other_in_a_model_that_is_not_packed(tmp_p
         with pytest.raises(ValueError, match='"drop" or "truncate", not "cut"'):
             job.fit(sw.data.tokens(tmp_path / "data", too_long="cut"), 1)
     assert step.loss == pytest.approx(loss_apart(documents), 1e-5)
+
+
+def test_samples_with_no_target_are_left_out_and_counted(tmp_path, capfd):
+    # The second and third fill a sample together, and the last has one to itself. The fourth is
+    # one token, which nothing predicts, and shares a sample with the fifth.
+    data, out = tmp_path / "data", tmp_path / "run"
+    documents = conversations(data, [(5, 6), (7, 0), (6, 0), (0, 1), (8, 4), (9, 0)])
+    flags = "--data", data, "--val-data", data, "--global-batch", 1, "--devices", 2
+    assert "2 of the 4 samples" in train(out, *flags, "--epochs", 2)
+    expected = sorted(float(loss_apart([documents[number]])) for number in (0, 4))
+    losses = [step["loss"] for step in metrics_of(out)]
+    assert sorted(losses[:2]) == sorted(losses[2:]) == pytest.approx(expected, 1e-5)
+    with launch(load(DATA / "qwen3", batch=2)) as job:  # Which is not packed.
+        (step,) = job.fit(sw.data.tokens(data), 1, progress=False)
+        assert "4 of the 6 samples" in capfd.readouterr().err
+        conversations(tmp_path / "none", [(3, 0), (0, 1)])
+        with pytest.raises(ValueError, match=r"no conversation .* has a target"):
+            job.fit(sw.data.tokens(tmp_path / "none"), 1)
+    assert step.loss == pytest.approx(loss_apart([documents[0], documents[4]]), 1e-5)
+
+
+def test_in_data_too_large_to_read_at_the_start_a_step_with_no_target_is_refused(tmp_path):
+    # The files are sparse. Nearly all of them is one conversation that is too long.
+    data, tokens = tmp_path / "data", 50_000_001
+    conversations(data, [(7, 0), (7, 0), (1, 0)])
+    manifest = json.loads((data / "prepared.json").read_text())
+    (data / "prepared.json").write_text(json.dumps(manifest | {"tokens": tokens}))
+    np.lib.format.open_memmap(data / "tokens.npy", "w+", np.uint16, (tokens,))
+    mask = np.lib.format.open_memmap(data / "trained.npy", "w+", bool, (tokens,))
+    mask[12:14] = True
+    mask.flush()
+    flags = "--data", data, "--steps", 2, "--devices", 2
+    train(tmp_path / "both", *flags, "--global-batch", 2, "--parallel", "dp=2")
+    refusal = train(tmp_path / "one", *flags, "--global-batch", 1, status=1)
+    assert "has no target to train on, in tokens 0-6 of" in refusal
 
 
 @pytest.mark.parametrize(
