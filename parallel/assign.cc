@@ -57,6 +57,14 @@ class Propagation {
     spread_to_others();
   }
 
+  void take_time(const Assignment& in_time) {
+    for (int n = 0; n < std::ssize(nodes_); ++n) {
+      nodes_[n].cut = in_time[n].cut;
+      nodes_[n].in_loop = in_time[n].in_loop;
+      publish(n);
+    }
+  }
+
   void cut_ranks(const std::vector<Cut>& pins, int ranks) {
     across_ = Across::kRanks;
     for (int n : forward_) {
@@ -267,6 +275,9 @@ class Propagation {
       if (node.like < 0) continue;
       const bool is_sum = node.origin.role == Role::kBackward && node.origin.family < 0;
       const TensorLayout layout = is_sum ? summed_layout(node.like) : seen_layout(node, node.like);
+      // Predication may have given the node another cut in time than its forward value has.
+      if (across_ == Across::kRanks && !fixed_[n] && !same_time(layout, made_[node.outputs[0]]))
+        continue;
       for (size_t d = 0; d < layout.dims.size(); ++d)
         nodes_[n].cut[nodes_[n].rule->outputs[0][d][0]] = layout.dims[d];
       fixed_[n] = true;
@@ -347,6 +358,20 @@ Assignment assign_cuts(const Ir& ir, const std::vector<Cut>& pins, int stage_ran
                        int micro_batches) {
   Propagation propagation(ir);
   if (micro_batches > 1) propagation.cut_time(micro_batches);
+  propagation.cut_ranks(pins, stage_ranks);
+  return propagation.finish();
+}
+
+Assignment assign_time(const Ir& ir, int micro_batches) {
+  Propagation propagation(ir);
+  propagation.cut_time(micro_batches);
+  return propagation.finish();
+}
+
+Assignment assign_ranks(const Ir& ir, const Assignment& in_time, const std::vector<Cut>& pins,
+                        int stage_ranks) {
+  Propagation propagation(ir);
+  propagation.take_time(in_time);
   propagation.cut_ranks(pins, stage_ranks);
   return propagation.finish();
 }

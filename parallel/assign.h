@@ -23,6 +23,13 @@ struct ZeroShard {
   AxisList axes = {};  // Those that it has added to a gradient's cut.
 };
 
+// How a node's results differ between micro-batches. Only parallel/predication.h sets the last two.
+enum class InLoop : uint8_t {
+  kByLayout,    // As their layouts say.
+  kOwnRows,     // They differ, though their layouts have no time.
+  kPartialSum,  // They are partial over time, though no index is cut in time.
+};
+
 struct Assigned {
   std::shared_ptr<const Rule> rule;
   Cut cut;
@@ -31,6 +38,7 @@ struct Assigned {
   // recomputation moves readers, because a copy must round as its original did.
   bool read_once = false;
   ZeroShard shard = {};
+  InLoop in_loop = InLoop::kByLayout;
 };
 
 // For each node.
@@ -40,5 +48,10 @@ using Assignment = std::vector<Assigned>;
 // assignment computes the same thing; this one tries to move the least data. `ir` has no composite.
 Assignment assign_cuts(const Ir& ir, const std::vector<Cut>& pins, int stage_ranks,
                        int micro_batches);
+
+// Its two halves, for a pass that works between them.
+Assignment assign_time(const Ir& ir, int micro_batches);
+Assignment assign_ranks(const Ir& ir, const Assignment& in_time, const std::vector<Cut>& pins,
+                        int stage_ranks);
 
 }  // namespace shardwright::internal

@@ -24,6 +24,7 @@ class Partitioner {
       : ir_(ir),
         assignment_(assignment),
         zero_(how.zero),
+        time_{how.micro_batches, 0},
         readers_(readers(ir)),
         builder_(how, ir.nodes.size()),
         made_(ir.values.size(), -1) {}
@@ -223,18 +224,25 @@ class Partitioner {
       node.inputs[slot] = fetch_reconciled(n, slot, flow);
     const std::vector<int> outputs = node.outputs;
 
+    const InLoop in_loop = assignment_[n].in_loop;
     std::vector<DType> dtypes;
     std::vector<TensorLayout> layouts;
     for (int output : outputs) {
       dtypes.push_back(ir_.type(output).dtype);
       TensorLayout& layout = layouts.emplace_back(layout_of(output));
       layout.partial = as_set(joined(joined(layout.partial, flow.devices), flow.time));
+      if (in_loop == InLoop::kOwnRows) layout.partial = without_time(layout.partial);
+      if (in_loop == InLoop::kPartialSum) {
+        layout.partial = as_set(joined(layout.partial, {time_}));
+        layout.combiner = assignment_[n].rule->combiner;
+      }
     }
     const Cut& cut = assignment_[n].cut;
     const std::vector<int> made =
         layouts[0].combiner == Combiner::kCustom
             ? builder_.add_custom(std::move(node), cut, dtypes, layouts[0])
-            : builder_.add(std::move(node), cut, dtypes, layouts, is_free(ir_, ir_.nodes[n]));
+            : builder_.add(std::move(node), cut, dtypes, layouts, is_free(ir_, ir_.nodes[n]),
+                           in_loop == InLoop::kOwnRows);
     if (assignment_[n].shard.of == ZeroShard::Of::kWeight) builder_.move_to_prologue(made[0]);
     for (size_t k = 0; k < made.size(); ++k) made_[outputs[k]] = made[k];
     if (ir_.nodes[n].op->is(kContraction)) reduce_at_once(ir_.nodes[n], layouts[0]);
@@ -257,6 +265,7 @@ class Partitioner {
   const Ir& ir_;
   const Assignment& assignment_;
   int zero_;
+  Axis time_;
   std::vector<std::vector<int>> readers_;
   SpreadBuilder builder_;
   std::vector<int> made_;  // For each value, the spread one; -1 if it is made on demand.

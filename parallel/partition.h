@@ -60,6 +60,12 @@ struct Spread {
   std::vector<Argument> arguments;
 };
 
+// Work in the loop over micro-batches needs a value of the whole batch.
+class NeedsWholeBatch : public PlanError {
+ public:
+  using PlanError::PlanError;
+};
+
 struct Partitioning {
   int stage_ranks = 1;
   int micro_batches = 1;

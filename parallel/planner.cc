@@ -22,6 +22,7 @@
 #include "parallel/overlap.h"
 #include "parallel/pins.h"
 #include "parallel/planned.h"
+#include "parallel/predication.h"
 #include "parallel/programs.h"
 #include "parallel/recompute.h"
 #include "parallel/rounded_weights.h"
@@ -49,6 +50,10 @@ std::string explain(Reason reason) {
   return "nothing cuts it";
 }
 
+// What gives micro-batches to work that takes rows across them. Each remedy can repeat work, so it
+// is tried only if those before it have failed.
+enum class Remedy : uint8_t { kNone, kPushSelections, kPredicate };
+
 class Planner {
  public:
   explicit Planner(Planned& planned)
@@ -59,12 +64,13 @@ class Planner {
     std::iota(user_values_.begin(), user_values_.end(), 0);
   }
 
-  // If `pushes_selections`, it gives up unless the graph has some that can be moved to the inputs.
-  bool run(bool pushes_selections) {
+  // It gives up if the remedy changes nothing.
+  bool run(Remedy remedy) {
     PlanData data{.device = options_.device, .micro_batches = options_.num_micro_batches};
     begin(simplify(*planned_.graph, planned_.outputs, training_));
     apply_mode();
-    if ((options_.devices > 1 || data.micro_batches > 1) && !follow_samples(pushes_selections))
+    if ((options_.devices > 1 || data.micro_batches > 1) &&
+        !follow_samples(remedy == Remedy::kPushSelections))
       return false;
     const auto [blocks, rounds] = block_count();
     const Pipeline pipeline{blocks, rounds, data.micro_batches, options_.pipeline_schedule};
@@ -93,7 +99,18 @@ class Planner {
     open(Opening::kAll);
     advance(drop_unused(std::move(*ir_), result_values(), training_));
 
-    Assignment assignment = assign_cuts(*ir_, pinned.pins, data.stage_ranks, data.micro_batches);
+    Assignment assignment;
+    if (remedy == Remedy::kPredicate) {
+      std::optional<Predicated> predicated =
+          predicate_micro_batches(*ir_, assign_time(*ir_, data.micro_batches), data.micro_batches,
+                                  result_values(), training_);
+      if (!predicated) return false;
+      advance(std::move(predicated->graph));
+      planned_.notes.push_back(std::move(predicated->note));
+      assignment = assign_ranks(*ir_, predicated->in_time, pinned.pins, data.stage_ranks);
+    } else {
+      assignment = assign_cuts(*ir_, pinned.pins, data.stage_ranks, data.micro_batches);
+    }
     if (options_.zero > 0) cut_storage(*ir_, assignment, options_.zero, options_.zero_group);
     if (planned_.side) {
       planned_.outputs.resize(planned_.side->outputs);
@@ -167,22 +184,27 @@ class Planner {
 
   bool follow_samples(bool pushes_selections) {
     const Constants& constants = planned_.graph->arrays;
-    if (auto rolled = reroll_sample_loops(*ir_, constants, results_and_writes(), training_))
-      advance(std::move(*rolled));
+    BatchTrace trace = trace_batch(*ir_, constants);
+    const auto take = [&](Rewritten next) {
+      advance(std::move(next));
+      trace = trace_batch(*ir_, constants);
+    };
+    if (auto rolled = reroll_sample_loops(*ir_, trace, constants, results_and_writes(), training_))
+      take(std::move(*rolled));
     // Each round finds the selections from what the last one selected.
     constexpr int kMostRounds = 8;
     bool has_pushed = false;
     for (int round = 0; round < kMostRounds; ++round) {
-      std::optional<Rewritten> next = start_batches(*ir_, constants);
+      std::optional<Rewritten> next = start_batches(*ir_, trace);
       if (!next && pushes_selections) {
-        next = push_up_selections(*ir_, constants, results_and_writes(), training_);
+        next = push_up_selections(*ir_, trace, constants, results_and_writes(), training_);
         has_pushed |= next.has_value();
       }
       if (!next) break;
-      advance(std::move(*next));
+      take(std::move(*next));
     }
     if (pushes_selections && !has_pushed) return false;
-    mark_sample_wise(*ir_, constants);
+    mark_sample_wise(*ir_, trace);
     return true;
   }
 
@@ -344,15 +366,16 @@ class Planner {
   std::vector<IdRange> offset_ranges_;
 };
 
-// Moving a selection to the inputs can repeat work, so it is done only where a plan needs it.
-std::shared_ptr<Planned> plan_with_selections_pushed(Planned request) {
-  if (request.options.num_micro_batches == 1) return nullptr;
-  auto planned = std::make_shared<Planned>(std::move(request));
+std::shared_ptr<Planned> plan_with_remedy(const Planned& request) {
+  auto planned = std::make_shared<Planned>(request);
   try {
-    return Planner(*planned).run(/*pushes_selections=*/true) ? planned : nullptr;
+    if (Planner(*planned).run(Remedy::kPushSelections)) return planned;
   } catch (const Error&) {
-    return nullptr;  // The first error is about the graph as the user wrote it.
+    // Its message would be about a graph that the user did not write.
+    planned = nullptr;
   }
+  planned = std::make_shared<Planned>(request);
+  return Planner(*planned).run(Remedy::kPredicate) ? planned : nullptr;
 }
 
 }  // namespace
@@ -404,9 +427,9 @@ Plan fulfil(Planned request) {
   if (request.options.mode == Mode::kStandAlone) request.options.devices = 1;
   auto planned = std::make_shared<Planned>(request);
   try {
-    Planner(*planned).run(/*pushes_selections=*/false);
-  } catch (const PlanError&) {
-    planned = plan_with_selections_pushed(std::move(request));
+    Planner(*planned).run(Remedy::kNone);
+  } catch (const NeedsWholeBatch&) {
+    planned = plan_with_remedy(request);
     if (!planned) throw;
   }
   return PlanAccess::make(std::move(planned));

@@ -91,8 +91,9 @@ class ProgramBuilder {
     for (int t = 0; t < (cut_in_time ? context_.plan.micro_batches : 1); ++t) {
       most = std::max(most, element_count(local_shape(value.layout, {rank_, t})));
     }
-    return entry->second = new_buffer(most * size_of(value.dtype),
-                                      cut_in_time || has_time(value.layout.partial));
+    return entry->second =
+               new_buffer(most * size_of(value.dtype),
+                          cut_in_time || has_time(value.layout.partial) || value.ready.in_loop());
   }
 
   int add_call(Call call, Moment moment) {

@@ -59,10 +59,13 @@ void SpreadBuilder::refuse_loop(const Node& node, int late_value) const {
   const Node* culprit = nullptr;
   for (int value = late_value; value >= 0;) {
     culprit = &spread_.nodes[(*this)[value].node].node;
-    const auto next = std::find_if(culprit->inputs.begin(), culprit->inputs.end(), is_batch_wide);
-    value = next == culprit->inputs.end() ? -1 : *next;
+    // The earliest such input is the cause of any later one.
+    value = -1;
+    for (const int input : culprit->inputs) {
+      if (is_batch_wide(input) && (value < 0 || input < value)) value = input;
+    }
   }
-  throw PlanError(fmt::format(
+  throw NeedsWholeBatch(fmt::format(
       "{}: it computes a value of the whole batch, which {}{} needs while there are micro-batches "
       "still to run. Plan with num_micro_batches=1, or keep samples apart until a final sum or "
       "mean.",
@@ -79,8 +82,9 @@ int SpreadBuilder::append(SpreadNode node, SpreadValue output) {
 }
 
 std::vector<int> SpreadBuilder::add(Node node, Cut cut, const std::vector<DType>& dtypes,
-                                    const std::vector<TensorLayout>& layouts, bool free) {
-  const Moment moment = moment_of(node, varies_in_time(layouts[0]));
+                                    const std::vector<TensorLayout>& layouts, bool free,
+                                    bool in_loop) {
+  const Moment moment = moment_of(node, in_loop || varies_in_time(layouts[0]));
   // A constant is made where it is read, and so is never the reason to wait.
   const Moment ready = node.inputs.empty() ? Moment() : moment;
   node.outputs.clear();

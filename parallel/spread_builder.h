@@ -23,9 +23,11 @@ class SpreadBuilder {
   bool looped() const { return looped_; }
 
   // Adds a node on its origin's stage, as early as its inputs allow, and returns its outputs.
-  // Throws a PlanError if it is in the loop over micro-batches but an input is ready only after it.
+  // It is in the loop over micro-batches if its layouts have time, or if `in_loop` says so. An
+  // input that is ready only after the loop is then a NeedsWholeBatch.
   std::vector<int> add(Node node, Cut cut, const std::vector<DType>& dtypes,
-                       const std::vector<TensorLayout>& layouts, bool free = false);
+                       const std::vector<TensorLayout>& layouts, bool free = false,
+                       bool in_loop = false);
 
   // The same for a reduction that is cut and has a combining function of its own. Its partial
   // results are gathered, and then combined where they arrive.

@@ -1,16 +1,15 @@
 #include "core/passes/sample_loops.h"
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 #include <numeric>
-#include <tuple>
 
 #include "core/marks.h"
 #include "core/ops/families.h"
 #include "core/passes/batch_tracing.h"
 #include "core/passes/loop_ends.h"
 #include "core/passes/sample_views.h"
+#include "core/passes/value_numbering.h"
 #include "core/passes/vmap.h"
 
 namespace shardwright::internal {
@@ -22,30 +21,6 @@ constexpr int kDeepestBody = 2000;
 std::pair<int, std::optional<bool>> placement_of(const Node& node) {
   if (!node.marks) return {-1, std::nullopt};
   return {node.marks->stage, node.marks->recompute};
-}
-
-// For each value, the first that is computed in the same way from the same values. A loop's body
-// often repeats what does not depend on the sample, as in `w.T`.
-std::vector<int> first_equals(const Ir& ir) {
-  std::vector<int> firsts(ir.values.size());
-  std::map<std::tuple<const Op*, std::vector<int>, Attrs, Shape, int>, int> known;
-  for (const Node& node : ir.nodes) {
-    std::vector<int> operands;
-    for (const int input : node.inputs) operands.push_back(firsts[input]);
-    int first = node.outputs[0];
-    // A NaN has no place in the order of a map's keys.
-    const bool has_nan = std::ranges::any_of(node.attrs, [](const auto& entry) {
-      const double* number = std::get_if<double>(&entry.second);
-      return number != nullptr && std::isnan(*number);
-    });
-    if (!node.op->is(kRandom) && node.op->assigned.empty() && !is_pinned(node) && !has_nan) {
-      const auto key =
-          std::tuple(node.op, operands, node.attrs, ir.type(first).shape, placement_of(node).first);
-      first = known.try_emplace(key, first).first->second;
-    }
-    for (const int output : node.outputs) firsts[output] = first + output - node.outputs[0];
-  }
-  return firsts;
 }
 
 // Moves the first dimension of `x` to the place `axis`, or with `to_front`, back.
@@ -234,6 +209,7 @@ class Reroller {
   const Ir& ir_;
   const BatchTrace& trace_;
   LoopEnds ends_;
+  // A loop's body often repeats what does not depend on the sample, as in `w.T`.
   std::vector<int> firsts_;
   Rewriter rewriter_;
   Tensors made_;  // For each old value so far.
@@ -253,9 +229,9 @@ int count_rows_taken(const Ir& ir, const BatchTrace& trace) {
 
 }  // namespace
 
-std::optional<Rewritten> reroll_sample_loops(const Ir& ir, const Constants& constants,
+std::optional<Rewritten> reroll_sample_loops(const Ir& ir, const BatchTrace& before,
+                                             const Constants& constants,
                                              const std::vector<int>& roots, bool training) {
-  const BatchTrace before = trace_batch(ir, constants);
   if (count_rows_taken(ir, before) < 2) return std::nullopt;
   const Rewritten opened = open_views(ir, before);
   const BatchTrace trace = trace_batch(*opened.ir, constants);

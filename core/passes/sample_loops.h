@@ -9,13 +9,14 @@
 #include <optional>
 #include <vector>
 
-#include "core/passes/index_bounds.h"
+#include "core/passes/batch_tracing.h"
 #include "core/passes/rewriter.h"
 
 namespace shardwright::internal {
 
 // Nothing, unless samples then meet in fewer places. It keeps what `drop_unused` does.
-std::optional<Rewritten> reroll_sample_loops(const Ir& ir, const Constants& constants,
+std::optional<Rewritten> reroll_sample_loops(const Ir& ir, const BatchTrace& before,
+                                             const Constants& constants,
                                              const std::vector<int>& roots, bool training);
 
 }  // namespace shardwright::internal

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "core/ops/families.h"
-#include "core/passes/batch_tracing.h"
 #include "core/passes/row_subset.h"
 #include "core/passes/sample_views.h"
 
@@ -204,8 +203,7 @@ class SelectionPusher {
 
 }  // namespace
 
-std::optional<Rewritten> start_batches(const Ir& ir, const Constants& constants) {
-  const BatchTrace trace = trace_batch(ir, constants);
+std::optional<Rewritten> start_batches(const Ir& ir, const BatchTrace& trace) {
   if (trace.meetings == 0) return std::nullopt;
   std::vector<bool> is_done = from_parameters(ir);
   for (const Node& node : ir.nodes) {
@@ -225,9 +223,9 @@ std::optional<Rewritten> start_batches(const Ir& ir, const Constants& constants)
   return rewriter.finish();
 }
 
-std::optional<Rewritten> push_up_selections(const Ir& ir, const Constants& constants,
+std::optional<Rewritten> push_up_selections(const Ir& ir, const BatchTrace& before,
+                                            const Constants& constants,
                                             const std::vector<int>& roots, bool training) {
-  const BatchTrace before = trace_batch(ir, constants);
   if (before.meetings == 0) return std::nullopt;
   const Rewritten opened = open_views(ir, before);
   const BatchTrace trace = trace_batch(*opened.ir, constants);

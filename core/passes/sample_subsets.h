@@ -8,19 +8,20 @@
 #include <optional>
 #include <vector>
 
-#include "core/passes/index_bounds.h"
+#include "core/passes/batch_tracing.h"
 #include "core/passes/rewriter.h"
 
 namespace shardwright::internal {
 
 // Puts a node that `starts_batch` after each selection or join of rows that depend on no parameter.
 // It gives nothing if the graph has none.
-std::optional<Rewritten> start_batches(const Ir& ir, const Constants& constants);
+std::optional<Rewritten> start_batches(const Ir& ir, const BatchTrace& trace);
 
 // Moves selections of rows that depend on a parameter up to the inputs. If the whole batch is
 // needed too, the chosen samples are computed twice. It gives nothing if it moved none, and keeps
 // what `drop_unused` does.
-std::optional<Rewritten> push_up_selections(const Ir& ir, const Constants& constants,
+std::optional<Rewritten> push_up_selections(const Ir& ir, const BatchTrace& before,
+                                            const Constants& constants,
                                             const std::vector<int>& roots, bool training);
 
 }  // namespace shardwright::internal

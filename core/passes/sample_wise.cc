@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/marks.h"
-#include "core/passes/batch_tracing.h"
 #include "core/passes/sample_slices.h"
 
 namespace shardwright::internal {
@@ -110,8 +109,7 @@ bool is_sample_wise(const Node& node) { return node.op == &sample_wise_op(); }
 
 }  // namespace
 
-void mark_sample_wise(Ir& ir, const Constants& constants) {
-  const BatchTrace trace = trace_batch(ir, constants);
+void mark_sample_wise(Ir& ir, const BatchTrace& trace) {
   for (const auto& [n, axis] : trace.grouped_inputs)
     ir.nodes[n].attrs[kGroupsAttr] = as_numbers({axis});
   for (const auto& [n, axes] : trace.nodes) {

@@ -10,13 +10,13 @@
 #include <string>
 #include <vector>
 
-#include "core/passes/index_bounds.h"
+#include "core/passes/batch_tracing.h"
 #include "core/passes/rewriter.h"
 
 namespace shardwright::internal {
 
 // The first step. A node that has a strategy stays as it is, since that was written for its rule.
-void mark_sample_wise(Ir& ir, const Constants& constants);
+void mark_sample_wise(Ir& ir, const BatchTrace& trace);
 
 // Where an Input node has its samples, if it has a batch. A sample is one row, unless the first
 // step has found that rows are independent only in groups.

@@ -357,7 +357,7 @@ Place place_of(const Rule& rule, const Rule::Dims& dims, Cutting cutting) {
 
 Sketch sketch_of(const Ir& graph, const std::vector<int>& outputs, const PlanOptions& options) {
   const Simplified simplified = simplify(graph, outputs, options.optimizer.has_value());
-  mark_sample_wise(*simplified.graph.ir, graph.arrays);
+  mark_sample_wise(*simplified.graph.ir, trace_batch(*simplified.graph.ir, graph.arrays));
   Sketch sketch{.ir = simplified.graph.ir};
   sketch.user_nodes.resize(sketch.ir->nodes.size());
   for (int n = 0; n < std::ssize(graph.nodes); ++n) {

@@ -10,6 +10,7 @@
 #include "kernels/cuda/source.h"
 #include "kernels/devices.h"
 #include "tests/cuda/emulator.h"
+#include "tests/host_device.h"
 
 namespace shardwright::internal {
 namespace {
@@ -116,19 +117,11 @@ class Recordable final : public Kernel {
   const std::shared_ptr<Tape>& tape_;
 };
 
-class StandIn final : public Device {
+class StandIn final : public HostDevice {
  public:
   explicit StandIn(Runner runner) : runner_(runner) {}
 
   DeviceKind kind() const override { return DeviceKind::kCuda; }
-  std::unique_ptr<Buffer> allocate(int64_t bytes) override { return cpu_->allocate(bytes); }
-  void upload(std::byte* to, std::span<const std::byte> from) override { cpu_->upload(to, from); }
-  void download(std::span<std::byte> to, const std::byte* from) override {
-    cpu_->download(to, from);
-  }
-  void synchronize() override {}
-  void mark_time() override { cpu_->mark_time(); }
-  std::vector<double> take_intervals() override { return cpu_->take_intervals(); }
 
   // As on a GPU, a recording has the operands of the time when it was made.
   std::shared_ptr<Kernel> record(const std::function<void()>& launches) override {
@@ -148,14 +141,13 @@ class StandIn final : public Device {
  private:
   std::shared_ptr<Kernel> make_kernel(const Call& call) {
     if (runner_ == Runner::kEmulator && has_cuda_source(call)) return emulate(call);
-    if (call.kind != CallKind::kGenerated) return std::make_shared<Widened>(call, *cpu_);
+    if (call.kind != CallKind::kGenerated) return std::make_shared<Widened>(call, reference());
     if (runner_ == Runner::kInterpreter) return std::make_shared<Interpreted>(call);
-    return cpu_->prepare(std::vector{&call})[0];
+    return reference().prepare(std::vector{&call})[0];
   }
 
   Runner runner_;
   std::shared_ptr<Tape> tape_;  // While recording.
-  std::unique_ptr<Device> cpu_ = make_reference_device();
 };
 
 }  // namespace

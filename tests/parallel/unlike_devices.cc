@@ -3,9 +3,9 @@
 #include <deque>
 #include <set>
 
-#include "kernels/devices.h"
 #include "parallel/planned.h"
 #include "runtime/local_job.h"
+#include "tests/host_device.h"
 
 namespace shardwright::internal {
 namespace {
@@ -65,26 +65,18 @@ class SkewedKernel final : public Kernel {
 };
 
 // The reference device, with an error of its own in all that a host's libraries compute.
-class UnlikeDevice final : public Device {
+class UnlikeDevice final : public HostDevice {
  public:
   explicit UnlikeDevice(double factor) : factor_(factor) {}
 
   // The rank's arena, which is its first allocation.
   const std::byte* arena() const { return arena_; }
 
-  DeviceKind kind() const override { return inner_->kind(); }
   std::unique_ptr<Buffer> allocate(int64_t bytes) override {
-    std::unique_ptr<Buffer> buffer = inner_->allocate(bytes);
+    std::unique_ptr<Buffer> buffer = HostDevice::allocate(bytes);
     if (arena_ == nullptr) arena_ = buffer->data();
     return buffer;
   }
-  void upload(std::byte* to, std::span<const std::byte> from) override { inner_->upload(to, from); }
-  void download(std::span<std::byte> to, const std::byte* from) override {
-    inner_->download(to, from);
-  }
-  void synchronize() override {}
-  void mark_time() override { inner_->mark_time(); }
-  std::vector<double> take_intervals() override { return inner_->take_intervals(); }
 
   std::vector<std::shared_ptr<Kernel>> prepare(std::span<const Call* const> calls) override {
     std::vector<const Call*> own;
@@ -93,7 +85,7 @@ class UnlikeDevice final : public Device {
       copy.body = with_skewed_functions(call->body, factor_);
       own.push_back(&copy);
     }
-    std::vector<std::shared_ptr<Kernel>> kernels = inner_->prepare(own);
+    std::vector<std::shared_ptr<Kernel>> kernels = HostDevice::prepare(own);
     for (size_t i = 0; i < own.size(); ++i) {
       if (own[i]->kind != CallKind::kGenerated && own[i]->kind != CallKind::kCopy)
         kernels[i] = std::make_shared<SkewedKernel>(*own[i], kernels[i], factor_);
@@ -103,7 +95,6 @@ class UnlikeDevice final : public Device {
 
  private:
   double factor_;
-  std::unique_ptr<Device> inner_ = make_reference_device();
   std::deque<Call> calls_;
   const std::byte* arena_ = nullptr;
 };

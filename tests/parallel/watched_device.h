@@ -3,11 +3,11 @@
 
 #include <utility>
 
-#include "kernels/devices.h"
+#include "tests/host_device.h"
 
 namespace shardwright::internal {
 
-class WatchedDevice final : public Device {
+class WatchedDevice final : public HostDevice {
  public:
   // It outlives the device.
   struct Log {
@@ -21,23 +21,15 @@ class WatchedDevice final : public Device {
 
   explicit WatchedDevice(Log& log) : log_(log) {}
 
-  DeviceKind kind() const override { return inner_->kind(); }
   std::unique_ptr<Buffer> allocate(int64_t bytes) override {
     log_.allocations.push_back(bytes);
-    std::unique_ptr<Buffer> buffer = inner_->allocate(bytes);
+    std::unique_ptr<Buffer> buffer = HostDevice::allocate(bytes);
     std::fill_n(buffer->data(), bytes, std::byte{0xff});  // NaN in every float type.
     return buffer;
   }
-  void upload(std::byte* to, std::span<const std::byte> from) override { inner_->upload(to, from); }
-  void download(std::span<std::byte> to, const std::byte* from) override {
-    inner_->download(to, from);
-  }
-  void synchronize() override {}
-  void mark_time() override { inner_->mark_time(); }
-  std::vector<double> take_intervals() override { return inner_->take_intervals(); }
 
   std::vector<std::shared_ptr<Kernel>> prepare(std::span<const Call* const> calls) override {
-    std::vector<std::shared_ptr<Kernel>> kernels = inner_->prepare(calls);
+    std::vector<std::shared_ptr<Kernel>> kernels = HostDevice::prepare(calls);
     for (size_t i = 0; i < calls.size(); ++i)
       kernels[i] = std::make_shared<Watched>(*this, *calls[i], kernels[i]);
     return kernels;
@@ -91,7 +83,6 @@ class WatchedDevice final : public Device {
   };
 
   Log& log_;
-  std::unique_ptr<Device> inner_ = make_reference_device();
   std::shared_ptr<Tape> tape_;  // While it records.
   std::function<void()> before_timing_;
 };

@@ -91,14 +91,18 @@ def test_an_offset_into_another_sample_is_right_or_refused():
         check_against_pytorch(loss, cases.row_offsets, feeds, num_micro_batches=2)
 
 
-@pytest.mark.parametrize("case", [cases.token_of_pairs, cases.paired_rows])
-def test_the_search_shards_and_pipelines_them(case):
+def check_search_and_stages(case):
     built = Built(case)
     options = {"devices": 2, "num_micro_batches": 4}
     check_against_pytorch(built.loss, case, mode="auto", **options)
     built.layers[0].primitive.set_stage(0)
     built.result.primitive.set_stage(1)
     assert check_against_pytorch(built.loss, case, **options).stages == 2
+
+
+@pytest.mark.parametrize("case", [cases.token_of_pairs, cases.paired_rows])
+def test_the_search_shards_and_pipelines_them(case):
+    check_search_and_stages(case)
 
 
 def test_workers_read_paired_rows_from_a_file(tmp_path):

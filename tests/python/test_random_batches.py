@@ -39,10 +39,11 @@ def within_samples(draw, g, h):
 
 
 def loop(draw, g, h):
-    seed, rows = draw.random(), []
+    """In some loops, each iteration begins with a step of its own."""
+    seed, rows, other = draw.random(), [], draw.choice([None, draw])
     for b in range(h.shape[0]):
         same = random.Random(seed)
-        rows.append(within_samples(same, g, within_samples(same, g, h[b])))
+        rows.append(within_samples(same, g, within_samples(other or same, g, h[b])))
     return ops.stack(rows) if draw.random() < 0.7 else (sum(rows) / len(rows))[None]
 
 
@@ -94,8 +95,10 @@ def test_random_graphs_are_right_and_most_take_micro_batches():
         expected = step_of(loss)
         close(step_of(loss, devices=draw.randint(2, 4)), expected)
         try:
-            close(step_of(loss, devices=draw.randint(1, 3), num_micro_batches=2), expected)
+            options = {"devices": draw.randint(1, 3), "num_micro_batches": draw.randint(2, 4)}
+            close(step_of(loss, zero=draw.randint(0, 3), **options), expected)
         except sw.PlanError as error:
             assert "a value of the whole batch" in str(error)
             refused += 1
+    print(refused, "refused")
     assert refused < CASES / 2

@@ -6,6 +6,7 @@ from batch_cases import FEEDS, B, Built, D, K, T
 from test_independent_samples import (
     check_against_pytorch,
     check_batch_parallel,
+    check_search_and_stages,
     imported,
     planned,
 )
@@ -185,12 +186,7 @@ def test_imported_loops(importer, case, tmp_path):
 
 
 def test_the_search_and_stages_take_a_loop():
-    built = Built(summed)
-    options = {"devices": 2, "num_micro_batches": 4}
-    check_against_pytorch(built.loss, summed, mode="auto", **options)
-    built.layers[0].primitive.set_stage(0)
-    built.result.primitive.set_stage(1)
-    assert check_against_pytorch(built.loss, summed, **options).stages == 2
+    check_search_and_stages(summed)
 
 
 def test_dropout_in_a_loop_draws_the_masks_of_one_device():

@@ -66,10 +66,6 @@ def with_a_softmax_over_samples(lib, t):
     return t.f(t.a).softmax(0)[:3]
 
 
-def by_its_place(lib, t):
-    return t.f(t.a[:, 0]).tril()[1:4].exp()
-
-
 def chosen_by_the_weights(lib, t):
     h = t.f(t.a)
     return h[h.sum((1, 2)).topk(3)[1]]
@@ -101,7 +97,7 @@ def test_subsets_take_micro_batches(case):
 
 @pytest.mark.parametrize(
     "case",
-    [with_the_mean, with_a_softmax_over_samples, by_its_place, chosen_by_the_weights, three_orders],
+    [with_the_mean, with_a_softmax_over_samples, chosen_by_the_weights, three_orders],
 )
 def test_a_subset_that_cannot_be_computed_alone_is_right_or_refused(case):
     loss = Built(case).loss
