@@ -2,8 +2,8 @@
 // for each step, its tokens and then its targets, as int32.
 #include <iostream>
 
-#include "core/files.h"
-#include "runtime/data.h"
+#include "core/io/files.h"
+#include "runtime/data/data.h"
 
 int main(int argc, char** argv) {
   using namespace shardwright::internal;

@@ -10,7 +10,7 @@
 #include <fstream>
 #include <iostream>
 
-#include "runtime/checkpoint.h"
+#include "runtime/checkpoint/checkpoint.h"
 
 namespace shardwright::internal {
 namespace {

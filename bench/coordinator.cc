@@ -14,10 +14,10 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
-#include "launcher/host.h"
-#include "launcher/process.h"
+#include "launcher/os/host.h"
+#include "launcher/os/process.h"
 #include "launcher/rpc/channel.h"
-#include "launcher/rpc/hub.h"
+#include "launcher/rpc/coordinator_server.h"
 #include "launcher/run/run_status.h"
 #include "launcher/shardwright.h"
 #include "launcher/worker/gauges.h"

@@ -109,7 +109,7 @@ set(SHARDWRIGHT_HAS_CUDA ON)
 message(STATUS "CUDA back end: Toolkit ${CUDAToolkit_VERSION}")
 
 # shardwright_module(NAME SOURCES files... USES libraries...) makes lib/libshardwright_NAME.so,
-# which core/module.h loads. Its RUNPATH records where the build found NVIDIA's libraries.
+# which core/io/shared_library.h loads. Its RUNPATH records where the build found NVIDIA's libraries.
 function(shardwright_module name)
   cmake_parse_arguments(ARG "" "" "SOURCES;USES" ${ARGN})
   add_library(shardwright_${name} MODULE ${ARG_SOURCES})

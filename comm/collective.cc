@@ -8,8 +8,8 @@
 #include <limits>
 #include <set>
 
-#include "core/element.h"
-#include "core/error.h"
+#include "core/base/element.h"
+#include "core/base/error.h"
 
 namespace shardwright::internal {
 namespace {

@@ -9,7 +9,7 @@
 #include <span>
 
 #include "comm/collective.h"
-#include "core/error.h"
+#include "core/base/error.h"
 
 namespace shardwright::internal {
 namespace {

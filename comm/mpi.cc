@@ -12,8 +12,8 @@
 #include "comm/collective.h"
 #include "comm/serial_queue.h"
 #include "comm/transports.h"
-#include "core/backoff.h"
-#include "core/error.h"
+#include "core/base/backoff.h"
+#include "core/base/error.h"
 
 namespace shardwright::internal {
 namespace {

@@ -20,7 +20,7 @@
 #include <system_error>
 #include <vector>
 
-#include "core/error.h"
+#include "core/base/error.h"
 #include "kernels/cache_folder.h"
 
 namespace shardwright::internal {

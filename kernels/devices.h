@@ -6,8 +6,8 @@
 #include <optional>
 #include <string>
 
-#include "core/device.h"
-#include "core/gpu_facts.h"
+#include "core/device/device.h"
+#include "core/device/gpu_facts.h"
 
 namespace shardwright::internal {
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "core/call.h"
-#include "core/device.h"
+#include "core/device/call.h"
+#include "core/device/device.h"
 
 namespace shardwright::internal {
 

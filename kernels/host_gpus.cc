@@ -10,7 +10,7 @@
 #include <fstream>
 #include <map>
 
-#include "core/error.h"
+#include "core/base/error.h"
 #include "kernels/devices.h"
 
 namespace shardwright::internal {

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "core/device_choice.h"
+#include "core/device/device_choice.h"
 
 namespace shardwright::internal {
 

@@ -1,9 +1,9 @@
 #include "kernels/program.h"
 
-#include "kernels/attention_workspace.h"
 #include "kernels/fuse/call_memo.h"
 #include "kernels/fuse/steps.h"
 #include "kernels/generate.h"
+#include "kernels/library/attention_workspace.h"
 
 namespace shardwright::internal {
 namespace {

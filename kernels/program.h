@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "core/call.h"
-#include "core/ir.h"
-#include "core/memo.h"
+#include "core/base/memo.h"
+#include "core/device/call.h"
+#include "core/graph/ir.h"
 
 namespace shardwright::internal {
 

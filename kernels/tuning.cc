@@ -5,7 +5,7 @@
 #include <fstream>
 #include <limits>
 
-#include "core/files.h"
+#include "core/io/files.h"
 #include "kernels/cache.h"
 
 namespace shardwright::internal {

@@ -7,7 +7,7 @@
 #include <map>
 #include <numbers>
 
-#include "core/ops.h"
+#include "core/ops/ops.h"
 #include "models/layers.h"
 
 namespace shardwright::models {

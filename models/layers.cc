@@ -1,6 +1,6 @@
 #include "models/layers.h"
 
-#include "core/ops.h"
+#include "core/ops/ops.h"
 
 namespace shardwright::models::internal {
 

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "core/graph.h"
+#include "core/graph/graph.h"
 #include "models/language_model.h"
 
 namespace shardwright::models::internal {

@@ -8,10 +8,10 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-#include "core/marks.h"
-#include "core/op.h"
-#include "core/ops.h"
-#include "core/random.h"
+#include "core/base/random.h"
+#include "core/graph/marks.h"
+#include "core/op/op.h"
+#include "core/ops/ops.h"
 #include "models/hf/names.h"
 
 namespace shardwright {

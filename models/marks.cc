@@ -1,12 +1,12 @@
 // The marks that degrees of parallelism stand for. The planner derives the rest from them.
 
-#include "core/marks.h"
+#include "core/graph/marks.h"
 
 #include <fmt/format.h>
 
 #include <numeric>
 
-#include "core/primitive.h"
+#include "core/graph/primitive.h"
 #include "models/layers.h"
 #include "models/parallel.h"
 

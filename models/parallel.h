@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "core/degrees.h"
+#include "core/graph/degrees.h"
 #include "models/language_model.h"
 
 namespace shardwright::models {

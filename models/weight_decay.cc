@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "core/op.h"
+#include "core/op/op.h"
 
 namespace shardwright::internal {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "core/ir.h"
-#include "core/optim.h"
+#include "core/graph/ir.h"
+#include "core/optim/optim.h"
 
 namespace shardwright::internal {
 

@@ -1,3 +1,3 @@
-shardwright_library(parallel SOURCES *.cc cost/*.cc explain/*.cc search/*.cc
+shardwright_library(parallel SOURCES *.cc */*.cc
   USES shardwright_kernels shardwright_proto)
 target_link_libraries(shardwright_parallel PRIVATE PkgConfig::TOML absl::strings)

@@ -6,8 +6,8 @@
 #include <ostream>
 #include <set>
 
-#include "core/marks.h"
-#include "core/op.h"
+#include "core/graph/marks.h"
+#include "core/op/op.h"
 #include "parallel/planned.h"
 #include "parallel/search/search.h"
 

@@ -9,11 +9,11 @@
 #include <string>
 #include <vector>
 
-#include "core/degrees.h"
-#include "core/device_choice.h"
-#include "core/gpu_facts.h"
-#include "core/optim.h"
-#include "core/tensor.h"
+#include "core/device/device_choice.h"
+#include "core/device/gpu_facts.h"
+#include "core/graph/degrees.h"
+#include "core/graph/tensor.h"
+#include "core/optim/optim.h"
 
 namespace shardwright {
 

@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "core/ir.h"
-#include "parallel/feeds.h"
+#include "core/graph/ir.h"
 #include "parallel/plan.h"
-#include "parallel/plan_data.h"
+#include "parallel/plan/feeds.h"
+#include "parallel/plan/plan_data.h"
 
 namespace shardwright::internal {
 
@@ -25,7 +25,7 @@ struct Decision {
   std::string notes;  // The names of its inputs and outputs, and the attributes added to it.
 };
 
-// What makes a plan a side plan; see parallel/side_plan.h.
+// What makes a plan a side plan; see parallel/plan/evaluation_plan.h.
 struct Side {
   std::shared_ptr<const PlanData> host;
   // Its own outputs come first. The rest are the host's, which steer the cuts and are then dropped.

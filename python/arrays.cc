@@ -1,7 +1,7 @@
 // Element types, and arrays to and from DLPack.
 #include <nanobind/ndarray.h>
 
-#include "core/array.h"
+#include "core/base/array.h"
 #include "kernels/te/runner.h"
 #include "python/binding.h"
 

@@ -14,10 +14,10 @@
 #include <functional>
 #include <initializer_list>
 
-#include "core/array_view.h"
-#include "core/error.h"
-#include "core/optim.h"
-#include "core/types.h"
+#include "core/base/array_view.h"
+#include "core/base/error.h"
+#include "core/base/types.h"
+#include "core/optim/optim.h"
 
 namespace shardwright::python {
 

@@ -1,9 +1,9 @@
 // The ops' classes, functions and methods, and calls of them.
-#include "core/catalog.h"
+#include "core/op/catalog.h"
 
 #include <nanobind/stl/variant.h>
 
-#include "core/op.h"
+#include "core/op/op.h"
 #include "python/binding.h"
 
 namespace shardwright::python {

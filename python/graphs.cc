@@ -1,9 +1,9 @@
 // Graphs, their tensors and their files.
-#include "core/graph.h"
-#include "core/graph_file.h"
-#include "core/index.h"
-#include "core/location.h"
-#include "core/op.h"
+#include "core/base/location.h"
+#include "core/graph/graph.h"
+#include "core/graph/graph_file.h"
+#include "core/graph/index.h"
+#include "core/op/op.h"
 #include "python/binding.h"
 
 namespace shardwright::python {

@@ -1,8 +1,8 @@
 // Jobs, and the data that their workers read.
 #include <unistd.h>
 
-#include "core/op.h"
-#include "launcher/job.h"
+#include "core/op/op.h"
+#include "launcher/job/job.h"
 #include "models/hf/export.h"
 #include "parallel/planned.h"
 #include "python/binding.h"

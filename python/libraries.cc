@@ -2,11 +2,11 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/function.h>
 
-#include "core/library.h"
+#include "core/op/library.h"
 #include "core/ops/linalg.h"
 #include "python/binding.h"
-#include "runtime/communicator.h"
-#include "runtime/library_list.h"
+#include "runtime/exec/communicator.h"
+#include "runtime/exec/library_list.h"
 
 namespace shardwright::python {
 namespace {

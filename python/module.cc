@@ -3,8 +3,8 @@
 #include <cstring>
 #include <thread>
 
-#include "core/nvidia_libraries.h"
-#include "launcher/job.h"
+#include "core/io/nvidia_libraries.h"
+#include "launcher/job/job.h"
 #include "python/binding.h"
 
 namespace shardwright::python {

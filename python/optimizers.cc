@@ -1,7 +1,7 @@
 // Optimizers and schedules, each checked as it is made.
 #include <nanobind/stl/array.h>
 
-#include "core/optim.h"
+#include "core/optim/optim.h"
 #include "python/binding.h"
 
 namespace shardwright::python {

@@ -1,15 +1,15 @@
 // Planning, and running a plan in this process.
-#include "core/marks.h"
-#include "core/op.h"
+#include "core/graph/marks.h"
+#include "core/op/op.h"
 #include "core/passes/passes.h"
 #include "kernels/devices.h"
+#include "parallel/plan/saved_plan.h"
 #include "parallel/planned.h"
-#include "parallel/saved_plan.h"
 #include "parallel/search/search.h"
 #include "python/binding.h"
-#include "runtime/local_job.h"
-#include "runtime/plan_for_device.h"
-#include "runtime/verify.h"
+#include "runtime/exec/local_job.h"
+#include "runtime/exec/plan_for_device.h"
+#include "runtime/verify/verify.h"
 
 namespace shardwright::python {
 namespace {

@@ -1,7 +1,7 @@
 // Primitives, their attributes and their strategies.
-#include "core/catalog.h"
-#include "core/graph.h"
-#include "core/op.h"
+#include "core/graph/graph.h"
+#include "core/op/catalog.h"
+#include "core/op/op.h"
 #include "python/binding.h"
 
 namespace shardwright::python {

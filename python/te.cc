@@ -2,7 +2,7 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/function.h>
 
-#include "core/te/nodes.h"
+#include "core/expr/te/nodes.h"
 #include "kernels/te/function.h"
 #include "kernels/te/reduction.h"
 #include "python/binding.h"

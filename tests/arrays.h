@@ -5,11 +5,11 @@
 
 #include <random>
 
-#include "core/graph.h"
-#include "core/ops.h"
+#include "core/graph/graph.h"
+#include "core/ops/ops.h"
 #include "kernels/devices.h"
 #include "parallel/planned.h"
-#include "runtime/compare.h"
+#include "runtime/verify/compare.h"
 
 namespace shardwright::testing {
 

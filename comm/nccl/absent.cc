@@ -1,6 +1,6 @@
 // Stands in for NCCL in a build without CUDA.
 #include "comm/transports.h"
-#include "core/error.h"
+#include "core/base/error.h"
 
 namespace shardwright::internal {
 namespace {

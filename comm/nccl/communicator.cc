@@ -7,7 +7,7 @@
 #include "comm/collective.h"
 #include "comm/nccl/module.h"
 #include "comm/nccl/session.h"
-#include "core/cuda/handles.h"
+#include "core/device/cuda_handles.h"
 
 namespace shardwright::internal {
 namespace {

@@ -1,6 +1,6 @@
 // Forwards to the NCCL module.
 #include "comm/nccl/module.h"
-#include "core/module.h"
+#include "core/io/shared_library.h"
 
 namespace shardwright::internal {
 namespace {

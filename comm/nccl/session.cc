@@ -1,6 +1,6 @@
 #include "comm/nccl/session.h"
 
-#include "core/cuda/handles.h"
+#include "core/device/cuda_handles.h"
 
 namespace shardwright::internal {
 namespace {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "core/backoff.h"
+#include "core/base/backoff.h"
 
 namespace shardwright::internal {
 

@@ -2,7 +2,7 @@
 // which is also what nodes that are built later read. The write lasts only in a training step.
 #pragma once
 
-#include "core/primitive.h"
+#include "core/graph/primitive.h"
 
 namespace shardwright::ops {
 

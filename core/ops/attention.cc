@@ -4,9 +4,9 @@
 #include <cmath>
 #include <limits>
 
+#include "core/op/rule.h"
 #include "core/ops/families.h"
 #include "core/ops/structure.h"
-#include "core/rule.h"
 
 namespace shardwright::internal {
 namespace {

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <limits>
 
-#include "core/array.h"
+#include "core/base/array.h"
 #include "core/ops/binary.h"
 
 namespace shardwright::internal {

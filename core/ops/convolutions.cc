@@ -1,9 +1,9 @@
 // Convolution and its transpose. The batch and both channels can be cut; the image cannot.
 #include <fmt/format.h>
 
-#include "core/convolution.h"
+#include "core/op/rule.h"
+#include "core/ops/convolution_sizes.h"
 #include "core/ops/families.h"
-#include "core/rule.h"
 
 namespace shardwright::internal {
 namespace {
@@ -274,7 +274,7 @@ void declare_convolutions(OpList& op) {
       .rule([](const Types& x, const Types& y) {
         return with_bias(rule_for({y[0].shape, x[1].shape, x[0].shape}, {kY, kW, kX}), x);
       });
-  // core/convolution.h has their attributes. "shape" is the result's.
+  // core/ops/convolution_sizes.h has their attributes. "shape" is the result's.
   declare_convolve(op, "Convolve").traits(kMatrix | kContraction).gradient(convolve_gradient);
   declare_convolve(op, "ConvolveGrad");
   op("Patches").inputs({"x"}).body(patches_body);

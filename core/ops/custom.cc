@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
+#include "core/expr/te/formula.h"
+#include "core/expr/te/gradient.h"
+#include "core/io/types_proto.h"
+#include "core/op/rule.h"
 #include "core/ops/families.h"
-#include "core/rule.h"
-#include "core/te/formula.h"
-#include "core/te/gradient.h"
-#include "core/types_proto.h"
 
 namespace shardwright::internal {
 namespace {

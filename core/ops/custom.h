@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "core/library.h"
+#include "core/op/library.h"
 
 namespace shardwright::internal {
 

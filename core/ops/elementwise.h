@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "core/primitive.h"
+#include "core/graph/primitive.h"
 
 namespace shardwright::internal {
 

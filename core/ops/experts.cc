@@ -4,8 +4,8 @@
 
 #include <limits>
 
-#include "core/ops.h"
 #include "core/ops/families.h"
+#include "core/ops/ops.h"
 
 namespace shardwright::internal {
 namespace {

@@ -1,7 +1,7 @@
 // The largest elements, and the parts of a mixture-of-experts layer.
 #pragma once
 
-#include "core/primitive.h"
+#include "core/graph/primitive.h"
 
 namespace shardwright::ops {
 

@@ -4,11 +4,11 @@
 #include <functional>
 #include <vector>
 
-#include "core/body.h"
-#include "core/checks.h"
-#include "core/op.h"
-#include "core/ops.h"
-#include "core/promotion.h"
+#include "core/base/checks.h"
+#include "core/base/promotion.h"
+#include "core/expr/body.h"
+#include "core/op/op.h"
+#include "core/ops/ops.h"
 
 namespace shardwright::internal {
 

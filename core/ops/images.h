@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/primitive.h"
+#include "core/graph/primitive.h"
 
 namespace shardwright::ops {
 

@@ -1,8 +1,8 @@
 // Factorisations, and what is solved with them.
 #include <fmt/format.h>
 
+#include "core/op/rule.h"
 #include "core/ops/families.h"
-#include "core/rule.h"
 
 namespace shardwright::internal {
 namespace {

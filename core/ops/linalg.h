@@ -5,8 +5,8 @@
 #include <array>
 #include <vector>
 
+#include "core/graph/primitive.h"
 #include "core/ops/elementwise.h"
-#include "core/primitive.h"
 
 namespace shardwright::ops {
 

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "core/op/rule.h"
 #include "core/ops/families.h"
-#include "core/rule.h"
 
 namespace shardwright::internal {
 namespace {

@@ -1,9 +1,9 @@
 // Padding with a number, or with a tensor's own elements.
 #include <fmt/format.h>
 
-#include "core/array.h"
+#include "core/base/array.h"
+#include "core/base/promotion.h"
 #include "core/ops/families.h"
-#include "core/promotion.h"
 
 namespace shardwright::internal {
 namespace {

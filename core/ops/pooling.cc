@@ -4,7 +4,7 @@
 
 #include <limits>
 
-#include "core/convolution.h"
+#include "core/ops/convolution_sizes.h"
 #include "core/ops/families.h"
 
 namespace shardwright::internal {

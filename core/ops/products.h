@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "core/graph/primitive.h"
 #include "core/ops/elementwise.h"
-#include "core/primitive.h"
 
 namespace shardwright::ops {
 

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "core/convolution.h"
+#include "core/ops/convolution_sizes.h"
 #include "core/ops/families.h"
 
 namespace shardwright::internal {

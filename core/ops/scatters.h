@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "core/primitive.h"
+#include "core/graph/primitive.h"
 
 namespace shardwright::ops {
 

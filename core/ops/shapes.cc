@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/op/rule.h"
 #include "core/ops/families.h"
-#include "core/rule.h"
 
 namespace shardwright::internal {
 namespace {

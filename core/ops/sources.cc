@@ -1,9 +1,9 @@
 // Ops that read no tensor: inputs, parameters, buffers, constants and random numbers.
 #include <fmt/format.h>
 
-#include "core/graph.h"
+#include "core/graph/graph.h"
+#include "core/op/rule.h"
 #include "core/ops/families.h"
-#include "core/rule.h"
 
 namespace shardwright::internal {
 namespace {

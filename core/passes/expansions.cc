@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <set>
 
-#include "core/op.h"
+#include "core/op/op.h"
+#include "core/op/registry.h"
 #include "core/ops/custom.h"
-#include "core/registry.h"
 #include "proto/terms.pb.h"
 
 namespace shardwright::internal {

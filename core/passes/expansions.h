@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "core/ir.h"
+#include "core/graph/ir.h"
 
 namespace shardwright::internal {
 

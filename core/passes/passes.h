@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "core/optim.h"
+#include "core/optim/optim.h"
 #include "core/passes/rewriter.h"
 #include "core/passes/simplify.h"
 

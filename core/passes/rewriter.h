@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/op.h"
+#include "core/op/op.h"
 
 namespace shardwright::internal {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/marks.h"
+#include "core/graph/marks.h"
 
 namespace shardwright::internal {
 namespace {

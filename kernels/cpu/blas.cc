@@ -10,7 +10,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include "core/error.h"
+#include "core/base/error.h"
 
 // Only a build of OpenBLAS that holds kernels for several processors has these.
 extern "C" [[gnu::weak]] void gotoblas_dynamic_quit();

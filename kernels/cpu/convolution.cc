@@ -1,7 +1,6 @@
 // A convolution as products with a matrix of patches: a row for each channel and tap, and a column
 // for each place in each sample. Only a block of that matrix ever exists, in the thread's cache.
-#include "core/convolution.h"
-
+#include "core/ops/convolution_sizes.h"
 #include "kernels/cpu/blas.h"
 #include "kernels/cpu/library.h"
 #include "kernels/schedule/flat_body.h"

@@ -4,8 +4,8 @@
 
 #include <chrono>
 
-#include "core/error.h"
-#include "core/evaluate.h"
+#include "core/base/error.h"
+#include "core/expr/evaluate.h"
 #include "kernels/cpu/jit.h"
 #include "kernels/cpu/library.h"
 #include "kernels/devices.h"

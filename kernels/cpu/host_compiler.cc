@@ -13,7 +13,7 @@
 #include <system_error>
 #include <vector>
 
-#include "core/error.h"
+#include "core/base/error.h"
 #include "kernels/cache.h"
 
 namespace shardwright::internal {

@@ -9,7 +9,7 @@
 #include <map>
 #include <thread>
 
-#include "core/error.h"
+#include "core/base/error.h"
 #include "kernels/cpu/host_compiler.h"
 #include "kernels/emit/cpu_source.h"
 #include "kernels/schedule/phases.h"

@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
-#include "core/call.h"
-#include "core/device.h"
+#include "core/device/call.h"
+#include "core/device/device.h"
 
 namespace shardwright::internal {
 

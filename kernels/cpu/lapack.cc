@@ -5,7 +5,7 @@
 
 #include "kernels/cpu/blas.h"
 #include "kernels/cpu/library.h"
-#include "kernels/lapack_status.h"
+#include "kernels/library/lapack_status.h"
 
 namespace shardwright::internal {
 namespace {

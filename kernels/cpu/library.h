@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/device.h"
+#include "core/device/device.h"
 #include "kernels/cpu/thread_pool.h"
 
 namespace shardwright::internal {

@@ -6,8 +6,8 @@
 #include "kernels/cpu/blas.h"
 #include "kernels/cpu/library.h"
 #include "kernels/cpu/vector_code.h"
+#include "kernels/library/winograd_sizes.h"
 #include "kernels/schedule/flat_body.h"
-#include "kernels/winograd_sizes.h"
 
 namespace shardwright::internal {
 namespace {

@@ -1,5 +1,5 @@
 // Stands in for the CUDA device in a build without it.
-#include "core/error.h"
+#include "core/base/error.h"
 #include "kernels/devices.h"
 #include "kernels/host_gpus.h"
 

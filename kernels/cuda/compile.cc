@@ -7,7 +7,7 @@
 #include <thread>
 #include <utility>
 
-#include "core/cuda/handles.h"
+#include "core/device/cuda_handles.h"
 #include "kernels/cache.h"
 #include "kernels/cpu/thread_pool.h"
 

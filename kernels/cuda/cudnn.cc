@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "core/convolution.h"
+#include "core/ops/convolution_sizes.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/tuning.h"
 

@@ -2,7 +2,7 @@
 #include <cusolverDn.h>
 
 #include "kernels/cuda/kernels.h"
-#include "kernels/lapack_status.h"
+#include "kernels/library/lapack_status.h"
 
 namespace shardwright::internal {
 namespace {

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <set>
 
-#include "core/module.h"
+#include "core/io/shared_library.h"
 #include "kernels/cuda/fallback.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/module.h"

@@ -1,6 +1,6 @@
 #include "kernels/cuda/fallback.h"
 
-#include "core/body.h"
+#include "core/expr/body.h"
 
 namespace shardwright::internal {
 namespace {

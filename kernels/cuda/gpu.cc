@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/backoff.h"
+#include "core/base/backoff.h"
 
 namespace shardwright::internal {
 namespace {

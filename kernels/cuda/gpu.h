@@ -3,8 +3,8 @@
 
 #include <functional>
 
-#include "core/cuda/handles.h"
-#include "core/device.h"
+#include "core/device/cuda_handles.h"
+#include "core/device/device.h"
 
 namespace shardwright::internal {
 

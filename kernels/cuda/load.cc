@@ -1,8 +1,8 @@
 // Loads the CUDA module, only when a GPU is to be used.
 #include <fmt/format.h>
 
-#include "core/error.h"
-#include "core/module.h"
+#include "core/base/error.h"
+#include "core/io/shared_library.h"
 #include "kernels/cuda/module.h"
 #include "kernels/host_gpus.h"
 

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "core/error.h"
+#include "core/base/error.h"
 #include "kernels/cuda/handwritten/handwritten.h"
 
 namespace shardwright::internal {

@@ -1,7 +1,7 @@
 // The CUDA text of every call that no library runs. Needs no device.
 #pragma once
 
-#include "core/call.h"
+#include "core/device/call.h"
 #include "kernels/generate.h"
 
 namespace shardwright::internal {

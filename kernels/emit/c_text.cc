@@ -9,8 +9,8 @@
 #include <optional>
 #include <set>
 
-#include "core/error.h"
-#include "core/promotion.h"
+#include "core/base/error.h"
+#include "core/base/promotion.h"
 
 namespace shardwright::internal::codegen {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "core/error.h"
+#include "core/base/error.h"
 #include "kernels/emit/c_text.h"
 #include "kernels/emit/cuda_prelude.h"
 #include "kernels/generate.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/promotion.h"
+#include "core/base/promotion.h"
 #include "kernels/fuse/views.h"
 
 namespace shardwright::internal::fuse {

@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/call.h"
+#include "core/device/call.h"
 
 namespace shardwright::internal::fuse {
 

@@ -5,8 +5,8 @@
 #include <bit>
 #include <vector>
 
-#include "core/call.h"
-#include "core/memo.h"
+#include "core/base/memo.h"
+#include "core/device/call.h"
 
 namespace shardwright::internal::fuse {
 

@@ -4,7 +4,7 @@
 #include <set>
 #include <utility>
 
-#include "core/promotion.h"
+#include "core/base/promotion.h"
 #include "kernels/fuse/call_memo.h"
 #include "kernels/fuse/steps.h"
 #include "kernels/fuse/views.h"

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "core/promotion.h"
+#include "core/base/promotion.h"
 #include "kernels/fuse/steps.h"
 #include "kernels/fuse/views.h"
 

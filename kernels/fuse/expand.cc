@@ -6,7 +6,7 @@
 #include <unordered_set>
 #include <utility>
 
-#include "core/op.h"
+#include "core/op/op.h"
 #include "kernels/fuse/expansion.h"
 #include "kernels/fuse/views.h"
 

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/memo.h"
+#include "core/base/memo.h"
 #include "kernels/fuse/steps.h"
 
 namespace shardwright::internal::fuse {

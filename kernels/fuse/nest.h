@@ -5,7 +5,7 @@
 #include <set>
 #include <vector>
 
-#include "core/call.h"
+#include "core/device/call.h"
 
 namespace shardwright::internal::fuse {
 

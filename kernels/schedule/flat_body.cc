@@ -4,7 +4,7 @@
 #include <functional>
 #include <numeric>
 
-#include "core/term_pool.h"
+#include "core/expr/term_pool.h"
 
 namespace shardwright::internal::codegen {
 namespace {

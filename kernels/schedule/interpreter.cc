@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "core/element.h"
-#include "core/error.h"
-#include "core/evaluate.h"
+#include "core/base/element.h"
+#include "core/base/error.h"
+#include "core/expr/evaluate.h"
 
 namespace shardwright::internal::codegen {
 namespace {

@@ -1,7 +1,7 @@
 // Runs a loop nest without compiling it.
 #pragma once
 
-#include "core/device.h"
+#include "core/device/device.h"
 #include "kernels/schedule/nest.h"
 
 namespace shardwright::internal::codegen {

@@ -7,7 +7,7 @@
 #include <functional>
 #include <map>
 
-#include "core/error.h"
+#include "core/base/error.h"
 #include "kernels/schedule/fold.h"
 #include "kernels/schedule/loops.h"
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "core/term_pool.h"
+#include "core/expr/term_pool.h"
 #include "kernels/schedule/schedule.h"
 
 namespace shardwright::internal::codegen {

@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/term_pool.h"
+#include "core/expr/term_pool.h"
 #include "kernels/schedule/flat_body.h"
 
 namespace shardwright::internal::codegen {

@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
+#include "kernels/schedule/access_analysis.h"
 #include "kernels/schedule/schedule.h"
-#include "kernels/schedule/survey.h"
 
 namespace shardwright::internal::codegen {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/te/bounds.h"
+#include "core/expr/te/bounds.h"
 #include "kernels/te/runner.h"
 #include "kernels/te/statements.h"
 

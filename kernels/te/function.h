@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "core/array_view.h"
+#include "core/base/array_view.h"
 #include "kernels/te/schedule.h"
 
 namespace shardwright::internal::te {

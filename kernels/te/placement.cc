@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "core/error.h"
-#include "core/te/bounds.h"
+#include "core/base/error.h"
+#include "core/expr/te/bounds.h"
 #include "kernels/te/window.h"
 
 namespace shardwright::internal::te {

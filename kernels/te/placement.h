@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "core/term_pool.h"
+#include "core/expr/term_pool.h"
 #include "kernels/te/stages.h"
 
 namespace shardwright::internal::te {

@@ -6,10 +6,10 @@
 #include <bit>
 #include <mutex>
 
-#include "core/body.h"
+#include "core/expr/body.h"
+#include "core/expr/c/routine.h"
+#include "core/expr/te/formula.h"
 #include "core/ops/custom.h"
-#include "core/te/formula.h"
-#include "core/te/routine.h"
 #include "kernels/te/runner.h"
 
 namespace shardwright {

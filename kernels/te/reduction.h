@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "core/array_view.h"
-#include "core/primitive.h"
+#include "core/base/array_view.h"
+#include "core/graph/primitive.h"
 
 namespace shardwright {
 

@@ -6,8 +6,8 @@
 #include <mutex>
 #include <thread>
 
-#include "core/error.h"
-#include "core/te/nodes.h"
+#include "core/base/error.h"
+#include "core/expr/te/nodes.h"
 #include "kernels/devices.h"
 #include "kernels/emit/cpu_source.h"
 #include "kernels/generate.h"

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <vector>
 
-#include "core/device.h"
+#include "core/device/device.h"
 #include "kernels/te/function.h"
 
 namespace shardwright::internal::te {

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <set>
 
-#include "core/error.h"
+#include "core/base/error.h"
 #include "kernels/te/stages.h"
 
 namespace shardwright::te {

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/te/tensor.h"
+#include "core/expr/te/tensor.h"
 
 namespace shardwright::internal::te {
 struct StageState;

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "core/te/nodes.h"
+#include "core/expr/te/nodes.h"
 #include "kernels/schedule/schedule.h"
 #include "kernels/te/schedule.h"
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <span>
 
-#include "core/promotion.h"
+#include "core/base/promotion.h"
 #include "kernels/schedule/fold.h"
 
 namespace shardwright::internal::te {

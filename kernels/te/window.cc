@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <map>
 
-#include "core/array.h"
-#include "core/te/bounds.h"
+#include "core/base/array.h"
+#include "core/expr/te/bounds.h"
 
 namespace shardwright::internal::te {
 namespace {

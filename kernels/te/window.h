@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/term_pool.h"
+#include "core/expr/term_pool.h"
 
 namespace shardwright::internal::te {
 

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "core/error.h"
-#include "parallel/feeds.h"
-#include "runtime/data_source.h"
+#include "core/base/error.h"
+#include "parallel/plan/feeds.h"
+#include "runtime/data/data_source.h"
 
 namespace shardwright::internal {
 namespace {

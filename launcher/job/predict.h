@@ -4,8 +4,8 @@
 #include <functional>
 #include <vector>
 
-#include "core/array.h"
-#include "core/ir.h"
+#include "core/base/array.h"
+#include "core/graph/ir.h"
 
 namespace shardwright::internal {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "parallel/search/search.h"
-#include "runtime/checkpoint_series.h"
+#include "runtime/checkpoint/series.h"
 
 namespace shardwright::internal {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "launcher/run/run.h"
 #include "parallel/planned.h"
-#include "runtime/checkpoint.h"
+#include "runtime/checkpoint/checkpoint.h"
 
 namespace shardwright::internal {
 

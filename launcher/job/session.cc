@@ -6,14 +6,14 @@
 #include <algorithm>
 #include <csignal>
 
-#include "core/error.h"
+#include "core/base/error.h"
 #include "launcher/job/predict.h"
 #include "launcher/job/settings.h"
+#include "launcher/job/tokenizer_check.h"
 #include "launcher/run/resume.h"
-#include "launcher/tokenizer_check.h"
-#include "parallel/side_plan.h"
-#include "runtime/checkpoint_folder.h"
-#include "runtime/plan_for_device.h"
+#include "parallel/plan/evaluation_plan.h"
+#include "runtime/checkpoint/folder.h"
+#include "runtime/exec/plan_for_device.h"
 
 namespace shardwright::internal {
 namespace {

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "launcher/job.h"
-#include "launcher/job/side_plans.h"
+#include "launcher/job/evaluation_plans.h"
+#include "launcher/job/job.h"
 #include "launcher/job/trainer.h"
 
 namespace shardwright::internal {

@@ -6,10 +6,10 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "core/op.h"
-#include "launcher/process.h"
+#include "core/op/op.h"
+#include "launcher/os/process.h"
 #include "parallel/planned.h"
-#include "runtime/data_source.h"
+#include "runtime/data/data_source.h"
 
 namespace shardwright::internal {
 namespace {

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "parallel/plan.h"
-#include "runtime/checkpoint.h"
+#include "runtime/checkpoint/checkpoint.h"
 
 namespace shardwright::internal {
 

@@ -5,11 +5,11 @@
 #include <algorithm>
 
 #include "launcher/job/settings.h"
+#include "launcher/job/tokenizer_check.h"
 #include "launcher/run/resume.h"
-#include "launcher/tokenizer_check.h"
 #include "models/hf/record.h"
-#include "runtime/checkpoint_folder.h"
-#include "runtime/checkpoint_series.h"
+#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/series.h"
 
 namespace shardwright::internal {
 namespace {

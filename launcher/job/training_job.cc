@@ -5,8 +5,8 @@
 #include "launcher/job/settings.h"
 #include "launcher/run/resume.h"
 #include "parallel/planned.h"
-#include "runtime/checkpoint_folder.h"
-#include "runtime/checkpoint_series.h"
+#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/series.h"
 
 namespace shardwright::internal {
 namespace {

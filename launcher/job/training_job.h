@@ -5,10 +5,10 @@
 #include <optional>
 #include <string>
 
-#include "launcher/run_settings.h"
+#include "launcher/run/run_settings.h"
 #include "parallel/plan.h"
-#include "runtime/checkpoint.h"
-#include "runtime/data_source.h"
+#include "runtime/checkpoint/checkpoint.h"
+#include "runtime/data/data_source.h"
 
 namespace shardwright::internal {
 

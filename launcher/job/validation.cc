@@ -1,8 +1,8 @@
 #include "launcher/job/validation.h"
 
-#include "launcher/process.h"
-#include "parallel/side_plan.h"
-#include "runtime/targets.h"
+#include "launcher/os/process.h"
+#include "parallel/plan/evaluation_plan.h"
+#include "runtime/data/targets.h"
 
 namespace shardwright::internal {
 namespace {

@@ -1,7 +1,7 @@
 // The loss of a language model on tokens that it does not train on.
 #pragma once
 
-#include "launcher/coordinator.h"
+#include "launcher/job/coordinator.h"
 #include "parallel/planned.h"
 
 namespace shardwright::internal {

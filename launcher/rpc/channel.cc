@@ -7,7 +7,7 @@
 
 #include <atomic>
 
-#include "core/error.h"
+#include "core/base/error.h"
 #include "launcher/rpc/tls.h"
 #include "launcher/rpc/wire.h"
 

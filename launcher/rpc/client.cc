@@ -5,8 +5,8 @@
 #include <deque>
 #include <latch>
 
-#include "core/error.h"
-#include "launcher/host.h"
+#include "core/base/error.h"
+#include "launcher/os/host.h"
 #include "launcher/rpc/channel.h"
 #include "proto/monitor.grpc.pb.h"
 #include "proto/worker.grpc.pb.h"

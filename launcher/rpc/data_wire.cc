@@ -1,5 +1,5 @@
 // A `DataSource` as workers are sent it.
-#include "core/types_proto.h"
+#include "core/io/types_proto.h"
 #include "launcher/rpc/wire.h"
 
 namespace shardwright::internal {

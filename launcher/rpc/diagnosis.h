@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "launcher/rpc/endpoint.h"
-#include "runtime/executor.h"
+#include "runtime/exec/executor.h"
 
 namespace shardwright::internal {
 

@@ -8,8 +8,8 @@
 #include <array>
 #include <memory>
 
-#include "core/error.h"
-#include "launcher/process.h"
+#include "core/base/error.h"
+#include "launcher/os/process.h"
 
 namespace shardwright::internal {
 namespace {

@@ -11,7 +11,7 @@
 #include <set>
 #include <thread>
 
-#include "core/error.h"
+#include "core/base/error.h"
 #include "launcher/rpc/channel.h"
 #include "launcher/rpc/wire.h"
 

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "launcher/rpc/crew.h"
+#include "launcher/rpc/worker_group.h"
 
 namespace shardwright::rpc {
 class TaskCommand;

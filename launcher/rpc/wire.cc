@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "core/error.h"
-#include "core/types_proto.h"
+#include "core/base/error.h"
+#include "core/io/types_proto.h"
 
 namespace shardwright::internal {
 

@@ -9,8 +9,8 @@
 
 #include "launcher/rpc/endpoint.h"
 #include "proto/worker.pb.h"
-#include "runtime/data_source.h"
-#include "runtime/executor.h"
+#include "runtime/data/data_source.h"
+#include "runtime/exec/executor.h"
 
 namespace shardwright::internal {
 

@@ -6,7 +6,7 @@
 
 #include <cstring>
 
-#include "launcher/process.h"
+#include "launcher/os/process.h"
 
 namespace shardwright::internal {
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "core/files.h"
+#include "core/io/files.h"
 
 namespace shardwright::internal {
 

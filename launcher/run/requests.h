@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "launcher/os/signals.h"
 #include "launcher/rpc/client.h"
-#include "launcher/signals.h"
 
 namespace shardwright::internal {
 

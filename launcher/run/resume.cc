@@ -5,10 +5,10 @@
 
 #include <nlohmann/json.hpp>
 
-#include "launcher/process.h"
-#include "runtime/checkpoint_folder.h"
-#include "runtime/checkpoint_io.h"
-#include "runtime/checkpoint_series.h"
+#include "launcher/os/process.h"
+#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/io.h"
+#include "runtime/checkpoint/series.h"
 
 namespace shardwright::internal {
 namespace {

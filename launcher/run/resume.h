@@ -4,8 +4,8 @@
 #include <filesystem>
 #include <optional>
 
-#include "launcher/coordinator.h"
-#include "runtime/checkpoint.h"
+#include "launcher/job/coordinator.h"
+#include "runtime/checkpoint/checkpoint.h"
 
 namespace shardwright::internal {
 

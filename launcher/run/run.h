@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "launcher/exit_status.h"
+#include "launcher/os/exit_status.h"
 #include "launcher/run/prometheus.h"
 #include "launcher/run/requests.h"
 #include "launcher/run/run_folder.h"

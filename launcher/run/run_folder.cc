@@ -9,11 +9,11 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
-#include "core/error.h"
-#include "launcher/process.h"
+#include "core/base/error.h"
+#include "launcher/os/process.h"
 #include "launcher/rpc/client.h"
 #include "launcher/run/tensorboard.h"
-#include "parallel/plan_proto.h"
+#include "parallel/plan/plan_proto.h"
 #include "parallel/planned.h"
 
 namespace shardwright::internal {

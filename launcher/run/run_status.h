@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "launcher/coordinator.h"
+#include "launcher/job/coordinator.h"
 
 namespace shardwright::internal {
 

@@ -9,8 +9,8 @@
 #include <algorithm>
 #include <map>
 
-#include "core/error.h"
-#include "core/files.h"
+#include "core/base/error.h"
+#include "core/io/files.h"
 #include "parallel/plan.h"
 
 namespace shardwright::internal {

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <set>
 
-#include "core/files.h"
+#include "core/io/files.h"
 #include "kernels/cache_folder.h"
 #include "launcher/start/mpirun.h"
 #include "proto/worker.pb.h"

@@ -4,9 +4,9 @@
 #include <future>
 #include <memory>
 
-#include "launcher/exit_status.h"
-#include "launcher/rpc/hub.h"
-#include "launcher/start/kept.h"
+#include "launcher/os/exit_status.h"
+#include "launcher/rpc/coordinator_server.h"
+#include "launcher/start/supervised_process.h"
 #include "launcher/start/task.h"
 
 namespace shardwright::internal {

@@ -8,7 +8,7 @@
 #include <deque>
 #include <fstream>
 
-#include "core/files.h"
+#include "core/io/files.h"
 
 namespace shardwright::internal {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <functional>
 
-#include "launcher/start/kept.h"
-#include "launcher/start/site.h"
+#include "launcher/start/launch_environment.h"
+#include "launcher/start/supervised_process.h"
 
 namespace shardwright::internal {
 

@@ -6,12 +6,12 @@
 #include <csignal>
 #include <thread>
 
-#include "core/error.h"
-#include "launcher/host.h"
+#include "core/base/error.h"
+#include "launcher/os/host.h"
+#include "launcher/os/signals.h"
 #include "launcher/rpc/client.h"
-#include "launcher/rpc/uplink.h"
-#include "launcher/signals.h"
-#include "launcher/start/kept.h"
+#include "launcher/rpc/client_stream.h"
+#include "launcher/start/supervised_process.h"
 
 namespace shardwright::internal {
 namespace {

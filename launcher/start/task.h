@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "launcher/rpc/endpoint.h"
-#include "launcher/start/site.h"
+#include "launcher/start/launch_environment.h"
 
 namespace shardwright::internal {
 

@@ -9,13 +9,13 @@
 #include <fstream>
 
 #include "comm/transports.h"
-#include "core/array.h"
-#include "core/error.h"
-#include "core/module.h"
-#include "core/nvidia_libraries.h"
+#include "core/base/array.h"
+#include "core/base/error.h"
+#include "core/io/nvidia_libraries.h"
+#include "core/io/shared_library.h"
 #include "kernels/cpu/host_compiler.h"
 #include "kernels/devices.h"
-#include "launcher/host.h"
+#include "launcher/os/host.h"
 
 namespace shardwright::internal {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "launcher/host.h"
+#include "launcher/os/host.h"
 #include "launcher/rpc/wire.h"
 
 namespace shardwright::internal {

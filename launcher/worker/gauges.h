@@ -10,7 +10,7 @@
 #include <optional>
 
 #include "proto/worker.pb.h"
-#include "runtime/executor.h"
+#include "runtime/exec/executor.h"
 
 namespace shardwright::internal {
 

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "kernels/host_gpus.h"
-#include "launcher/process.h"
+#include "launcher/os/process.h"
 
 namespace shardwright::internal {
 

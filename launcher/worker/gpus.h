@@ -1,7 +1,7 @@
 // Which GPU a worker uses.
 #pragma once
 
-#include "core/device_choice.h"
+#include "core/device/device_choice.h"
 
 namespace shardwright::internal {
 

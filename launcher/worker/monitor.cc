@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include "launcher/host.h"
+#include "launcher/os/host.h"
 #include "launcher/rpc/network.h"
 #include "launcher/rpc/server.h"
 #include "launcher/rpc/wire.h"

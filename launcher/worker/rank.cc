@@ -5,20 +5,20 @@
 #include <utility>
 
 #include "comm/transports.h"
-#include "core/boxes.h"
-#include "core/error.h"
-#include "core/nvidia_libraries.h"
-#include "core/types_proto.h"
+#include "core/base/boxes.h"
+#include "core/base/error.h"
+#include "core/io/nvidia_libraries.h"
+#include "core/io/types_proto.h"
 #include "kernels/devices.h"
-#include "launcher/host.h"
+#include "launcher/os/host.h"
 #include "launcher/rpc/wire.h"
 #include "launcher/worker/checkup.h"
 #include "launcher/worker/gpus.h"
 #include "launcher/worker/step_outbox.h"
 #include "launcher/worker/worker_log.h"
-#include "parallel/plan_proto.h"
-#include "parallel/step_outputs.h"
-#include "runtime/checkpoint.h"
+#include "parallel/plan/plan_proto.h"
+#include "parallel/plan/step_outputs.h"
+#include "runtime/checkpoint/checkpoint.h"
 
 namespace shardwright::internal {
 namespace {

@@ -9,11 +9,11 @@
 #include <optional>
 #include <string_view>
 
-#include "launcher/rpc/uplink.h"
+#include "launcher/rpc/client_stream.h"
 #include "launcher/worker/gauges.h"
-#include "runtime/checkpoint.h"
-#include "runtime/executor.h"
-#include "runtime/read_ahead.h"
+#include "runtime/checkpoint/checkpoint.h"
+#include "runtime/data/read_ahead.h"
+#include "runtime/exec/executor.h"
 
 namespace shardwright::internal {
 

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <thread>
 
-#include "launcher/rpc/uplink.h"
+#include "launcher/rpc/client_stream.h"
 
 namespace shardwright::internal {
 

@@ -11,16 +11,16 @@
 #include <mutex>
 #include <thread>
 
-#include "core/error.h"
-#include "core/nvidia_libraries.h"
-#include "launcher/host.h"
-#include "launcher/process.h"
+#include "core/base/error.h"
+#include "core/io/nvidia_libraries.h"
+#include "launcher/os/host.h"
+#include "launcher/os/process.h"
+#include "launcher/os/signals.h"
 #include "launcher/rpc/client.h"
+#include "launcher/rpc/client_stream.h"
 #include "launcher/rpc/network.h"
-#include "launcher/rpc/uplink.h"
 #include "launcher/rpc/wire.h"
-#include "launcher/signals.h"
-#include "launcher/start/keeper.h"
+#include "launcher/start/supervisor.h"
 #include "launcher/worker/gpus.h"
 #include "launcher/worker/monitor.h"
 #include "launcher/worker/rank.h"

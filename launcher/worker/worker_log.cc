@@ -12,7 +12,7 @@
 #include <fstream>
 #include <iostream>
 
-#include "launcher/process.h"
+#include "launcher/os/process.h"
 
 namespace shardwright::internal {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "core/array.h"
+#include "core/base/array.h"
 #include "models/hf/names.h"
 
 namespace shardwright::internal::hf {

@@ -7,7 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "core/safetensors.h"
+#include "core/io/safetensors.h"
 #include "models/hf/adapter.h"
 #include "models/hf/names.h"
 #include "models/hf/record.h"

@@ -5,7 +5,7 @@
 #include <functional>
 #include <optional>
 
-#include "core/array.h"
+#include "core/base/array.h"
 
 namespace shardwright::internal::hf {
 

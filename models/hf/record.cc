@@ -6,8 +6,8 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "core/error.h"
-#include "core/files.h"
+#include "core/base/error.h"
+#include "core/io/files.h"
 #include "models/hf/config.h"
 
 namespace shardwright::internal::hf {

@@ -4,8 +4,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "core/files.h"
-#include "core/ir.h"
+#include "core/graph/ir.h"
+#include "core/io/files.h"
 #include "models/hf/names.h"
 #include "models/hf/record.h"
 

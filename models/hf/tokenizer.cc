@@ -5,8 +5,8 @@
 #include <nlohmann/json.hpp>
 #include <unordered_set>
 
-#include "core/files.h"
-#include "core/types_proto.h"
+#include "core/io/files.h"
+#include "core/io/types_proto.h"
 #include "models/hf/config.h"
 
 namespace shardwright::internal::hf {

@@ -4,7 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "core/safetensors.h"
+#include "core/io/safetensors.h"
 #include "models/hf/config.h"
 
 namespace shardwright::internal::hf {

@@ -4,8 +4,8 @@
 #include <filesystem>
 #include <map>
 
-#include "core/file_value.h"
-#include "core/files.h"
+#include "core/io/file_value.h"
+#include "core/io/files.h"
 
 namespace shardwright::internal::hf {
 

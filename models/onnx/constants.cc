@@ -6,9 +6,9 @@
 #include <cmath>
 #include <set>
 
-#include "core/evaluate.h"
+#include "core/base/random.h"
+#include "core/expr/evaluate.h"
 #include "core/ops/structure.h"
-#include "core/random.h"
 
 namespace shardwright::internal::onnx {
 namespace {

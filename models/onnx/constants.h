@@ -3,8 +3,8 @@
 
 #include <map>
 
-#include "core/graph.h"
-#include "core/op.h"
+#include "core/graph/graph.h"
+#include "core/op/op.h"
 
 namespace shardwright::internal::onnx {
 

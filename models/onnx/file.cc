@@ -12,8 +12,8 @@
 #include <deque>
 #include <set>
 
-#include "core/error.h"
-#include "core/files.h"
+#include "core/base/error.h"
+#include "core/io/files.h"
 
 namespace shardwright::internal::onnx {
 namespace {

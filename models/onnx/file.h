@@ -10,7 +10,7 @@
 #include <variant>
 #include <vector>
 
-#include "core/array.h"
+#include "core/base/array.h"
 
 namespace shardwright::internal::onnx {
 

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "core/convolution.h"
+#include "core/ops/convolution_sizes.h"
 #include "models/onnx/operators.h"
 
 namespace shardwright::internal::onnx {

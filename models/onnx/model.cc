@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "core/files.h"
+#include "core/io/files.h"
 #include "models/onnx/gradients.h"
 #include "models/onnx/walk.h"
 #include "models/onnx/weights.h"

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "core/marks.h"
-#include "core/registry.h"
+#include "core/graph/marks.h"
+#include "core/op/registry.h"
 
 namespace shardwright {
 namespace internal::onnx {

@@ -3,7 +3,7 @@
 // So the importer finds these nodes, and reads them as the indexing that they came from.
 #pragma once
 
-#include "core/op.h"
+#include "core/op/op.h"
 #include "models/onnx/file.h"
 
 namespace shardwright::internal::onnx {

@@ -5,7 +5,7 @@
 // training until an option of `load` settles it. Running the model is never refused.
 #pragma once
 
-#include "core/ir.h"
+#include "core/graph/ir.h"
 #include "models/onnx/onnx.h"
 #include "models/onnx/torch_export.h"
 

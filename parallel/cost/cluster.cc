@@ -5,8 +5,8 @@
 
 #include <regex>
 
-#include "core/error.h"
-#include "core/files.h"
+#include "core/base/error.h"
+#include "core/io/files.h"
 #include "parallel/plan.h"
 
 namespace shardwright::internal {

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "core/gpu_facts.h"
-#include "core/types.h"
+#include "core/base/types.h"
+#include "core/device/gpu_facts.h"
 
 namespace shardwright::internal {
 

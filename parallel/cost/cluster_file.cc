@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "core/toml_file.h"
+#include "core/io/toml_file.h"
 #include "parallel/cost/cluster.h"
 #include "parallel/plan.h"
 

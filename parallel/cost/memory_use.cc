@@ -4,7 +4,7 @@
 #include <numeric>
 #include <utility>
 
-#include "parallel/partition.h"
+#include "parallel/spmd/partition.h"
 
 namespace shardwright::internal {
 namespace {

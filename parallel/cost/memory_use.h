@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "parallel/plan_data.h"
+#include "parallel/plan/plan_data.h"
 
 namespace shardwright::internal {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <set>
 
-#include "parallel/route.h"
+#include "parallel/layout/route.h"
 
 namespace shardwright::internal {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "parallel/cost/cluster.h"
-#include "parallel/stretches.h"
+#include "parallel/plan/stretches.h"
 
 namespace shardwright::internal {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "parallel/check.h"
 #include "parallel/cost/timing.h"
+#include "parallel/verify/check.h"
 
 namespace shardwright::internal {
 namespace {

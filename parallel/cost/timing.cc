@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/convolution.h"
+#include "core/ops/convolution_sizes.h"
 #include "parallel/plan.h"
 
 namespace shardwright::internal {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "parallel/cost/cluster.h"
-#include "parallel/plan_data.h"
+#include "parallel/plan/plan_data.h"
 
 namespace shardwright::internal {
 

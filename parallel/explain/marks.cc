@@ -1,5 +1,5 @@
 // A plan's choices as the Python that would make them.
-#include "core/marks.h"
+#include "core/graph/marks.h"
 
 #include <fmt/format.h>
 #include <fnmatch.h>
@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <set>
 
-#include "core/op.h"
+#include "core/op/op.h"
 #include "parallel/explain/tables.h"
 #include "parallel/planned.h"
 

@@ -6,9 +6,9 @@
 #include <cmath>
 #include <numeric>
 
-#include "core/units.h"
+#include "core/base/units.h"
 #include "parallel/explain/explanation.h"
-#include "parallel/partition.h"
+#include "parallel/spmd/partition.h"
 
 namespace shardwright {
 namespace internal {

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "core/op.h"
+#include "core/op/op.h"
 
 namespace shardwright::internal {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "parallel/assign.h"
+#include "parallel/sharding/propagate.h"
 
 namespace shardwright::internal {
 

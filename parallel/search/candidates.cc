@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "parallel/pipeline/stages.h"
 #include "parallel/search/meshes.h"
-#include "parallel/stages.h"
 
 namespace shardwright::internal {
 namespace {

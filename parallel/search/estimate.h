@@ -2,8 +2,8 @@
 #pragma once
 
 #include "parallel/cost/simulate.h"
-#include "parallel/schedule.h"
-#include "parallel/search/loads.h"
+#include "parallel/pipeline/schedule.h"
+#include "parallel/search/costs.h"
 
 namespace shardwright::internal {
 

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/marks.h"
-#include "core/op.h"
-#include "parallel/strategies.h"
+#include "core/graph/marks.h"
+#include "core/op/op.h"
+#include "parallel/sharding/strategies.h"
 
 namespace shardwright::internal {
 namespace {

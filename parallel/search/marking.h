@@ -1,7 +1,7 @@
 // Writes a candidate's choices into the user's graph as marks, so that it is planned as any other.
 #pragma once
 
-#include "core/strategy.h"
+#include "core/graph/strategy.h"
 #include "parallel/search/candidates.h"
 
 namespace shardwright::internal {

@@ -1,7 +1,7 @@
 // The device matrices that a stage's ranks can form.
 #pragma once
 
-#include "parallel/search/cuts.h"
+#include "parallel/search/shardings.h"
 
 namespace shardwright::internal {
 

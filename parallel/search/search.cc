@@ -8,7 +8,7 @@
 #include <future>
 #include <set>
 
-#include "core/units.h"
+#include "core/base/units.h"
 #include "parallel/cost/overhead.h"
 #include "parallel/search/marking.h"
 

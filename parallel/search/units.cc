@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/op.h"
-#include "parallel/stages.h"
+#include "core/op/op.h"
+#include "parallel/pipeline/stages.h"
 
 namespace shardwright::internal {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "parallel/search/repeats.h"
-#include "parallel/search/sketch.h"
+#include "parallel/search/search_graph.h"
 
 namespace shardwright::internal {
 

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "core/error.h"
+#include "core/base/error.h"
 #include "kernels/devices.h"
 #include "tests/comm/suite.h"
 

@@ -9,8 +9,8 @@
 #include <numeric>
 #include <random>
 
-#include "core/array.h"
-#include "core/error.h"
+#include "core/base/array.h"
+#include "core/base/error.h"
 
 namespace shardwright::internal {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "comm/communicator.h"
-#include "core/device.h"
+#include "core/device/device.h"
 
 namespace shardwright::internal {
 

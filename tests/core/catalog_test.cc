@@ -1,10 +1,10 @@
 // How a call's arguments find their overload.
-#include "core/catalog.h"
+#include "core/op/catalog.h"
 
 #include <gmock/gmock.h>
 
-#include "core/graph.h"
-#include "core/op.h"
+#include "core/graph/graph.h"
+#include "core/op/op.h"
 
 namespace shardwright::internal {
 namespace {

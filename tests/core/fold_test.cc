@@ -1,6 +1,6 @@
 // check_elim: the simplifier asks each primitive whether another tensor can stand for its result.
-#include "core/marks.h"
-#include "core/op.h"
+#include "core/graph/marks.h"
+#include "core/op/op.h"
 #include "tests/arrays.h"
 
 namespace shardwright::testing {

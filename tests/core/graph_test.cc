@@ -1,6 +1,6 @@
 // Building graphs: types, names, printed passes, and what a mistake is told.
+#include "core/op/rule.h"
 #include "core/passes/passes.h"
-#include "core/rule.h"
 #include "tests/arrays.h"
 
 namespace shardwright::testing {

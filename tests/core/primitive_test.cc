@@ -1,7 +1,7 @@
 // A primitive's attributes and names, and finding things in a graph.
 #include <cmath>
 
-#include "core/location.h"
+#include "core/base/location.h"
 #include "tests/arrays.h"
 
 namespace shardwright::testing {

@@ -5,9 +5,9 @@
 #include <limits>
 #include <sstream>
 
-#include "core/array.h"
-#include "core/error.h"
-#include "core/promotion.h"
+#include "core/base/array.h"
+#include "core/base/error.h"
+#include "core/base/promotion.h"
 
 namespace shardwright::internal {
 namespace {

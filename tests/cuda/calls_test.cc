@@ -1,7 +1,7 @@
 // Each kind of call against the CPU's reference.
 #include <numeric>
 
-#include "core/error.h"
+#include "core/base/error.h"
 #include "kernels/devices.h"
 #include "tests/cuda/harness.h"
 #include "tests/cuda/library_calls.h"

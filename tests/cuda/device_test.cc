@@ -1,9 +1,9 @@
 // The CUDA device's own duties: tuning, CUDA graphs, its clock, cuSOLVER, and its errors.
 #include <numeric>
 
-#include "core/error.h"
+#include "core/base/error.h"
 #include "kernels/cuda/source.h"
-#include "runtime/local_job.h"
+#include "runtime/exec/local_job.h"
 #include "tests/arrays.h"
 #include "tests/cuda/harness.h"
 #include "tests/cuda/library_calls.h"

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "core/device.h"
+#include "core/device/device.h"
 #include "kernels/generate.h"
 #include "tests/fake_gpu/emulator.h"
 

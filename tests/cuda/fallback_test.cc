@@ -1,5 +1,5 @@
 // What runs when cuBLASLt or cuDNN refuses a call, against the CPU's reference.
-#include "core/error.h"
+#include "core/base/error.h"
 #include "kernels/cuda/source.h"
 #include "tests/cuda/emulator.h"
 #include "tests/cuda/harness.h"

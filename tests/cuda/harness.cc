@@ -5,7 +5,7 @@
 #include <random>
 #include <utility>
 
-#include "core/promotion.h"
+#include "core/base/promotion.h"
 #include "kernels/cpu/thread_pool.h"
 #include "kernels/cuda/source.h"
 #include "kernels/devices.h"

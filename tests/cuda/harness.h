@@ -6,8 +6,8 @@
 #include <map>
 #include <memory>
 
-#include "core/array.h"
-#include "core/device.h"
+#include "core/base/array.h"
+#include "core/device/device.h"
 
 namespace shardwright::internal {
 

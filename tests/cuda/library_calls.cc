@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "core/convolution.h"
-#include "kernels/attention_workspace.h"
+#include "core/ops/convolution_sizes.h"
+#include "kernels/library/attention_workspace.h"
 
 namespace shardwright::internal {
 namespace {

@@ -4,7 +4,7 @@
 #include <functional>
 #include <vector>
 
-#include "core/call.h"
+#include "core/device/call.h"
 #include "tests/cuda/harness.h"
 
 namespace shardwright::internal {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/call.h"
+#include "core/device/call.h"
 #include "models/language_model.h"
 #include "parallel/plan.h"
 

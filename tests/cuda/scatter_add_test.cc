@@ -4,7 +4,7 @@
 #include <numeric>
 #include <set>
 
-#include "core/error.h"
+#include "core/base/error.h"
 #include "kernels/cuda/handwritten/handwritten.h"
 #include "kernels/cuda/source.h"
 #include "tests/cuda/emulator.h"

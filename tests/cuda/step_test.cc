@@ -2,7 +2,7 @@
 #include <random>
 
 #include "kernels/devices.h"
-#include "runtime/local_job.h"
+#include "runtime/exec/local_job.h"
 #include "tests/cuda/harness.h"
 #include "tests/cuda/model_calls.h"
 #include "tests/cuda/refusals.h"

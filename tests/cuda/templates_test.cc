@@ -1,10 +1,10 @@
 // Each template's CUDA text, at sizes that leave tails and that split.
 #include <cmath>
 
-#include "core/graph.h"
-#include "core/ops.h"
+#include "core/graph/graph.h"
+#include "core/ops/ops.h"
 #include "kernels/generate.h"
-#include "runtime/local_job.h"
+#include "runtime/exec/local_job.h"
 #include "tests/cuda/emulator.h"
 #include "tests/cuda/harness.h"
 #include "tests/kernels/generated_cases.h"
@@ -40,7 +40,7 @@ TEST_P(TemplateText, AgreesOnLongRows) {
   check(sum_of_squares, {3, 40001, DType::kFloat64});
 }
 
-// The bounds are those of core/call.h, and the expected values the C library's in float64.
+// The bounds are those of core/device/call.h, and the expected values the C library's in float64.
 TEST_P(TemplateText, QuickMathKeepsItsBounds) {
   const Graph graph;
   const Tensor x = graph.input("x", {4096});

@@ -1,10 +1,10 @@
 // What a GPU's step launches and moves, on a model that is no preset.
 #include <fmt/format.h>
 
-#include "core/graph.h"
-#include "core/ops.h"
+#include "core/graph/graph.h"
+#include "core/ops/ops.h"
 #include "parallel/planned.h"
-#include "runtime/local_job.h"
+#include "runtime/exec/local_job.h"
 #include "tests/cuda/harness.h"
 #include "tests/cuda/model_calls.h"
 

@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "kernels/devices.h"
-#include "runtime/local_job.h"
+#include "runtime/exec/local_job.h"
 #include "tests/arrays.h"
 #include "tests/cuda/type_cases.h"
 

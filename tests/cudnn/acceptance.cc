@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/cuda/handles.h"
+#include "core/device/cuda_handles.h"
 #include "kernels/devices.h"
 #include "parallel/planned.h"
 

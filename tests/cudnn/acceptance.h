@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "core/call.h"
+#include "core/device/call.h"
 #include "parallel/plan.h"
 #include "tests/files.h"
 #include "tests/kernels/scoped_variable.h"

@@ -4,7 +4,7 @@
 // Prints how many distinct calls go to cuDNN, and fails with those that it refuses.
 #include <fmt/format.h>
 
-#include "core/graph_file.h"
+#include "core/graph/graph_file.h"
 #include "tests/cudnn/acceptance.h"
 
 int main(int argc, char** argv) try {

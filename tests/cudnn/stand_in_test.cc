@@ -3,7 +3,7 @@
 
 #include <thread>
 
-#include "core/cuda/handles.h"
+#include "core/device/cuda_handles.h"
 #include "kernels/devices.h"
 #include "tests/cuda/library_calls.h"
 #include "tests/cudnn/fixture.h"

@@ -12,7 +12,7 @@
 #include <regex>
 #include <vector>
 
-#include "core/error.h"
+#include "core/base/error.h"
 #include "kernels/cache.h"
 
 // GCC would otherwise keep values across a switch in registers that it sees the callee leave alone.

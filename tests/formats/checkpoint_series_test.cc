@@ -1,11 +1,10 @@
-#include "runtime/checkpoint_series.h"
-
 #include <fcntl.h>
 
 #include <cmath>
 #include <cstdio>
 
-#include "runtime/checkpoint_folder.h"
+#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/series.h"
 #include "tests/files.h"
 #include "tests/formats/refusal.h"
 

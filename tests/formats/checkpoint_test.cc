@@ -1,4 +1,4 @@
-#include "runtime/checkpoint.h"
+#include "runtime/checkpoint/checkpoint.h"
 
 #include <sys/resource.h>
 
@@ -8,7 +8,7 @@
 #include <numeric>
 #include <random>
 
-#include "core/boxes.h"
+#include "core/base/boxes.h"
 #include "tests/files.h"
 #include "tests/formats/refusal.h"
 

@@ -6,8 +6,8 @@
 #include <numeric>
 #include <random>
 
-#include "runtime/checkpoint.h"
-#include "runtime/data_source.h"
+#include "runtime/checkpoint/checkpoint.h"
+#include "runtime/data/data_source.h"
 #include "tests/files.h"
 #include "tests/formats/refusal.h"
 

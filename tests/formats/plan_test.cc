@@ -1,8 +1,8 @@
 #include <cmath>
 
-#include "core/files.h"
-#include "core/types_proto.h"
-#include "parallel/plan_proto.h"
+#include "core/io/files.h"
+#include "core/io/types_proto.h"
+#include "parallel/plan/plan_proto.h"
 #include "tests/files.h"
 #include "tests/formats/refusal.h"
 

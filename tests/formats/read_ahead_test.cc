@@ -1,9 +1,9 @@
 // Reading a step's feeds early changes when they are read, and nothing else.
-#include "runtime/read_ahead.h"
+#include "runtime/data/read_ahead.h"
 
 #include <gmock/gmock.h>
 
-#include "core/error.h"
+#include "core/base/error.h"
 
 namespace shardwright::internal {
 namespace {

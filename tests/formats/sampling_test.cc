@@ -1,6 +1,6 @@
 #include <set>
 
-#include "runtime/data.h"
+#include "runtime/data/data.h"
 #include "tests/files.h"
 #include "tests/formats/refusal.h"
 

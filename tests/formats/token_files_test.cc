@@ -1,6 +1,6 @@
 #include <sys/stat.h>
 
-#include "runtime/data.h"
+#include "runtime/data/data.h"
 #include "tests/files.h"
 #include "tests/formats/refusal.h"
 

@@ -3,7 +3,7 @@ add_test(NAME Includes.FollowTheLayers
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -P ${script})
 
 set(wrong ${CMAKE_CURRENT_BINARY_DIR}/wrong)
-file(WRITE ${wrong}/parallel/search/a.cc "#include \"core/ir.h\"\n#include \"kernels/cpu/jit.h\"\n")
+file(WRITE ${wrong}/parallel/search/a.cc "#include \"core/graph/ir.h\"\n#include \"kernels/cpu/jit.h\"\n")
 add_test(NAME Includes.AWrongOneIsNamed COMMAND ${CMAKE_COMMAND} -DROOT=${wrong} -P ${script})
 set_tests_properties(Includes.AWrongOneIsNamed PROPERTIES
   PASS_REGULAR_EXPRESSION "parallel/search/a.cc may not include kernels/cpu/jit.h")

@@ -9,7 +9,7 @@
 #include <fstream>
 #include <thread>
 
-#include "core/error.h"
+#include "core/base/error.h"
 #include "kernels/cache_folder.h"
 #include "kernels/tuning.h"
 #include "tests/kernels/generated_cases.h"

@@ -5,7 +5,7 @@
 
 #include <random>
 
-#include "core/evaluate.h"
+#include "core/expr/evaluate.h"
 #include "core/passes/passes.h"
 #include "kernels/devices.h"
 #include "kernels/generate.h"

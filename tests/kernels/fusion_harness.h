@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "core/device.h"
-#include "core/op.h"
+#include "core/device/device.h"
+#include "core/op/op.h"
 #include "kernels/program.h"
 
 namespace shardwright::internal {

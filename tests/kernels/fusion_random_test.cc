@@ -5,8 +5,8 @@
 #include <cstdlib>
 #include <random>
 
-#include "core/graph.h"
-#include "core/ops.h"
+#include "core/graph/graph.h"
+#include "core/ops/ops.h"
 #include "kernels/devices.h"
 #include "tests/kernels/fusion_harness.h"
 

@@ -2,9 +2,9 @@
 #include <fmt/format.h>
 #include <gmock/gmock.h>
 
-#include "core/graph.h"
-#include "core/ops.h"
+#include "core/graph/graph.h"
 #include "core/ops/families.h"
+#include "core/ops/ops.h"
 #include "core/passes/passes.h"
 #include "kernels/devices.h"
 #include "tests/kernels/fusion_harness.h"

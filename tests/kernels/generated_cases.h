@@ -1,7 +1,7 @@
 // Generated calls of the kinds that training makes, over a matrix of any size and float type.
 #pragma once
 
-#include "core/call.h"
+#include "core/device/call.h"
 
 namespace shardwright::internal::codegen {
 

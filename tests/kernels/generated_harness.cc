@@ -4,8 +4,8 @@
 
 #include <random>
 
-#include "core/element.h"
-#include "core/evaluate.h"
+#include "core/base/element.h"
+#include "core/expr/evaluate.h"
 #include "kernels/cpu/jit.h"
 #include "kernels/generate.h"
 #include "kernels/schedule/phases.h"

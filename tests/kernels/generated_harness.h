@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "core/body.h"
-#include "core/device.h"
+#include "core/device/device.h"
+#include "core/expr/body.h"
 
 namespace shardwright::internal::codegen {
 

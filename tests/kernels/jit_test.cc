@@ -2,9 +2,9 @@
 #include <gmock/gmock.h>
 #include <sys/mman.h>
 
-#include "core/error.h"
-#include "core/evaluate.h"
-#include "core/random.h"
+#include "core/base/error.h"
+#include "core/base/random.h"
+#include "core/expr/evaluate.h"
 #include "kernels/generate.h"
 #include "tests/kernels/generated_cases.h"
 #include "tests/kernels/generated_harness.h"

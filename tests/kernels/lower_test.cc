@@ -3,8 +3,8 @@
 
 #include <gmock/gmock.h>
 
-#include "core/error.h"
-#include "core/evaluate.h"
+#include "core/base/error.h"
+#include "core/expr/evaluate.h"
 #include "kernels/generate.h"
 #include "kernels/schedule/interpreter.h"
 #include "kernels/schedule/phases.h"

@@ -7,7 +7,7 @@
 #include <csignal>
 #include <thread>
 
-#include "launcher/process.h"
+#include "launcher/os/process.h"
 
 namespace shardwright::internal {
 namespace {

@@ -5,8 +5,8 @@
 #include <numbers>
 
 #include "launcher/rpc/endpoint.h"
-#include "parallel/plan_proto.h"
-#include "runtime/checkpoint.h"
+#include "parallel/plan/plan_proto.h"
+#include "runtime/checkpoint/checkpoint.h"
 #include "tests/launcher/command.h"
 
 namespace shardwright::internal {

@@ -7,10 +7,10 @@
 #include <future>
 #include <set>
 
-#include "core/graph.h"
-#include "core/ops.h"
-#include "launcher/coordinator.h"
-#include "launcher/rpc/uplink.h"
+#include "core/graph/graph.h"
+#include "core/ops/ops.h"
+#include "launcher/job/coordinator.h"
+#include "launcher/rpc/client_stream.h"
 #include "launcher/rpc/wire.h"
 #include "launcher/start/launcher.h"
 #include "parallel/planned.h"

@@ -1,11 +1,11 @@
 // A C++ program that names no kind of device gets its host's GPUs, or is refused.
 #include <gmock/gmock.h>
 
-#include "core/graph.h"
-#include "core/ops.h"
+#include "core/graph/graph.h"
+#include "core/ops/ops.h"
 #include "kernels/devices.h"
-#include "launcher/job.h"
-#include "runtime/verify.h"
+#include "launcher/job/job.h"
+#include "runtime/verify/verify.h"
 
 namespace shardwright::internal {
 namespace {

@@ -1,5 +1,5 @@
 // The C++ Job, against arithmetic done here.
-#include "launcher/job.h"
+#include "launcher/job/job.h"
 
 #include <gmock/gmock.h>
 #include <unistd.h>
@@ -9,9 +9,9 @@
 #include <future>
 #include <numeric>
 
-#include "core/graph.h"
-#include "core/ops.h"
-#include "launcher/process.h"
+#include "core/graph/graph.h"
+#include "core/ops/ops.h"
+#include "launcher/os/process.h"
 #include "tests/launcher/command.h"
 
 namespace shardwright::internal {

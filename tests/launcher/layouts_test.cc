@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "launcher/job/settings.h"
-#include "runtime/checkpoint.h"
+#include "runtime/checkpoint/checkpoint.h"
 #include "tests/launcher/command.h"
 
 namespace shardwright::internal {

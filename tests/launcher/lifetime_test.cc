@@ -5,7 +5,7 @@
 #include <csignal>
 #include <cstring>
 
-#include "runtime/checkpoint.h"
+#include "runtime/checkpoint/checkpoint.h"
 #include "tests/launcher/command.h"
 
 namespace shardwright::internal {

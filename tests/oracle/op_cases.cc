@@ -4,9 +4,9 @@
 
 #include <nlohmann/json.hpp>
 
-#include "core/catalog.h"
-#include "core/index.h"
-#include "core/op.h"
+#include "core/graph/index.h"
+#include "core/op/catalog.h"
+#include "core/op/op.h"
 #include "parallel/planned.h"
 #include "tests/files.h"
 

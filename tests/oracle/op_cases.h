@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "core/graph.h"
+#include "core/graph/graph.h"
 #include "tests/oracle/oracle.h"
 
 namespace shardwright::internal {

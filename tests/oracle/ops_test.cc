@@ -1,11 +1,11 @@
 // Each op's value, result type and gradients against PyTorch's, whole and under each cut.
-#include "core/ops.h"
+#include "core/ops/ops.h"
 
 #include <set>
 
-#include "core/catalog.h"
-#include "core/op.h"
-#include "core/rule.h"
+#include "core/op/catalog.h"
+#include "core/op/op.h"
+#include "core/op/rule.h"
 #include "kernels/devices.h"
 #include "parallel/planned.h"
 #include "tests/oracle/op_cases.h"

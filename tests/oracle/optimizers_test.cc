@@ -1,8 +1,8 @@
 // Optimizers, clipping and schedules against PyTorch's. optimizer_results.py has the same cases.
 #include <fmt/format.h>
 
-#include "core/graph.h"
-#include "core/ops.h"
+#include "core/graph/graph.h"
+#include "core/ops/ops.h"
 #include "parallel/planned.h"
 #include "tests/oracle/oracle.h"
 

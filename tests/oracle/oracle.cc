@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "core/safetensors.h"
+#include "core/io/safetensors.h"
 #include "kernels/devices.h"
 #include "tests/files.h"
 

@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <string>
 
-#include "core/array.h"
-#include "runtime/local_job.h"
+#include "core/base/array.h"
+#include "runtime/exec/local_job.h"
 
 namespace shardwright::internal {
 

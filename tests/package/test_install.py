@@ -68,7 +68,7 @@ def test_an_sdist_has_the_sources_and_configures_without_googletest(tmp_path):
     ours = {file for file in compiled if not file.startswith(("/", ".venv/", "build/"))}
     with tarfile.open(sdist) as archive:
         packed = {name.partition("/")[2] for name in archive.getnames()}
-    assert "core/graph.cc" in ours
+    assert "core/graph/graph.cc" in ours
     assert ours <= packed
     assert not any(name.startswith(("build/", ".venv/")) for name in packed)
 
@@ -87,7 +87,7 @@ def test_a_cpp_program_trains_through_find_package(tmp_path):
 
     # The user's own header has the path of one of ours.
     (tmp_path / "core").mkdir()
-    (tmp_path / "core/graph.h").write_text("#error This is not Shardwright's.\n")
+    (tmp_path / "core/graph/graph.h").write_text("#error This is not Shardwright's.\n")
     ((_, project),) = blocks(ROOT / "docs/install.md", "cmake")
     (tmp_path / "CMakeLists.txt").write_text(project)
     shutil.copy(ROOT / "examples/mlp.cc", tmp_path)

@@ -1,5 +1,5 @@
 // Large pointwise values are computed again unasked, which changes no gradient and no collective.
-#include "runtime/local_job.h"
+#include "runtime/exec/local_job.h"
 #include "tests/arrays.h"
 
 namespace shardwright::testing {

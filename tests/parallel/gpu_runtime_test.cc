@@ -2,8 +2,8 @@
 #include <deque>
 
 #include "comm/transports.h"
-#include "parallel/side_plan.h"
-#include "parallel/stretches.h"
+#include "parallel/plan/evaluation_plan.h"
+#include "parallel/plan/stretches.h"
 #include "tests/arrays.h"
 #include "tests/kernels/scoped_variable.h"
 #include "tests/parallel/random_graph.h"

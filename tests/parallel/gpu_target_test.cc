@@ -1,7 +1,7 @@
 // Plans suit the GPU that they are for: its attention kernels, and its memory.
-#include "core/op.h"
+#include "core/op/op.h"
 #include "parallel/cost/overhead.h"
-#include "parallel/search/probe.h"
+#include "parallel/search/op_profile.h"
 #include "parallel/search/search.h"
 #include "tests/arrays.h"
 #include "tests/files.h"

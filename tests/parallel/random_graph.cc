@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "core/index.h"
+#include "core/graph/index.h"
 #include "tests/arrays.h"
 #include "tests/parallel/random_marks.h"
 #include "tests/parallel/random_typed_graph.h"

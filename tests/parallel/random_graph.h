@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/graph.h"
+#include "core/graph/graph.h"
 #include "parallel/plan.h"
 
 namespace shardwright::testing {

@@ -2,10 +2,10 @@
 
 #include <set>
 
-#include "core/op.h"
-#include "core/primitive.h"
-#include "core/rule.h"
-#include "parallel/strategies.h"
+#include "core/graph/primitive.h"
+#include "core/op/op.h"
+#include "core/op/rule.h"
+#include "parallel/sharding/strategies.h"
 
 namespace shardwright::testing {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "core/tensor.h"
+#include "core/graph/tensor.h"
 #include "tests/parallel/dice.h"
 
 namespace shardwright::testing {

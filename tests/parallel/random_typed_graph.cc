@@ -3,8 +3,8 @@
 #include <cmath>
 #include <limits>
 
-#include "core/index.h"
-#include "core/promotion.h"
+#include "core/base/promotion.h"
+#include "core/graph/index.h"
 #include "tests/arrays.h"
 #include "tests/parallel/random_marks.h"
 

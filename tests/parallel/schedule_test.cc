@@ -1,5 +1,5 @@
 // Pipeline schedules and the simulator, against arithmetic.
-#include "parallel/schedule.h"
+#include "parallel/pipeline/schedule.h"
 
 #include "parallel/cost/memory_use.h"
 #include "parallel/cost/simulate.h"

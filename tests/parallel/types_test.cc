@@ -1,5 +1,5 @@
 // Every element type in plans: across ranks and micro-batches, as ids, and under each precision.
-#include "core/promotion.h"
+#include "core/base/promotion.h"
 #include "tests/arrays.h"
 
 namespace shardwright::testing {

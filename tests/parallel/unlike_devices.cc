@@ -4,7 +4,7 @@
 #include <set>
 
 #include "parallel/planned.h"
-#include "runtime/local_job.h"
+#include "runtime/exec/local_job.h"
 #include "tests/host_device.h"
 
 namespace shardwright::internal {

@@ -3,7 +3,7 @@
 
 #include <gtest/gtest.h>
 
-#include "core/array.h"
+#include "core/base/array.h"
 #include "parallel/plan.h"
 
 namespace shardwright::testing {

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "core/random.h"
+#include "core/base/random.h"
 #include "parallel/search/search.h"
 #include "tests/arrays.h"
 #include "tests/parallel/unlike_devices.h"

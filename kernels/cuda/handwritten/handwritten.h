@@ -2,7 +2,7 @@
 // uses atomics, so each result repeats bit for bit. Making their text needs no device.
 #pragma once
 
-#include "core/call.h"
+#include "core/device/call.h"
 #include "kernels/generate.h"
 
 namespace shardwright::internal {

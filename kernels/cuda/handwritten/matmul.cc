@@ -8,7 +8,7 @@
 
 #include <algorithm>
 
-#include "core/convolution.h"
+#include "core/ops/convolution_sizes.h"
 #include "kernels/cuda/handwritten/handwritten.h"
 #include "kernels/cuda/handwritten/tiles.h"
 

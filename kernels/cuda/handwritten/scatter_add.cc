@@ -15,7 +15,7 @@
 #include <limits>
 #include <numeric>
 
-#include "core/error.h"
+#include "core/base/error.h"
 #include "kernels/cuda/handwritten/handwritten.h"
 
 namespace shardwright::internal {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "core/promotion.h"
+#include "core/base/promotion.h"
 #include "kernels/cuda/handwritten/handwritten.h"
 #include "kernels/emit/c_text.h"
 #include "kernels/emit/cuda_prelude.h"

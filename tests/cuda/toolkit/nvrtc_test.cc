@@ -1,7 +1,7 @@
 // What a build with the CUDA Toolkit can check without a GPU.
 #include <gmock/gmock.h>
 
-#include "core/module.h"
+#include "core/io/shared_library.h"
 #include "kernels/cuda/compile.h"
 #include "kernels/cuda/module.h"
 #include "kernels/cuda/resources.h"

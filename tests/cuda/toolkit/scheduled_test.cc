@@ -1,7 +1,7 @@
 // Users' schedules and reductions, through NVRTC.
 #include <gmock/gmock.h>
 
-#include "core/graph.h"
+#include "core/graph/graph.h"
 #include "kernels/cuda/compile.h"
 #include "kernels/generate.h"
 #include "kernels/te/function.h"

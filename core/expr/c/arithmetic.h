@@ -1,0 +1,23 @@
+// What C's literals, operators and functions mean, as expressions.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "core/expr/te/nodes.h"
+
+namespace shardwright::internal::te {
+
+// Each throws a ValueError or a TypeError that says what is wrong, but not where.
+Expr c_number(const std::string& text);
+Expr c_unary(const std::string& sign, const Expr& x);
+Expr c_binary(const std::string& sign, const Expr& a, const Expr& b);
+Expr c_choice(const Expr& condition, const Expr& a, const Expr& b);
+
+// Nothing if C has no such name.
+std::optional<Expr> c_constant(const std::string& name);
+std::optional<Expr> c_function(const std::string& name, const Exprs& args);
+// Of words with one space between them, as in "unsigned long".
+std::optional<DType> c_type_named(const std::string& words);
+
+}  // namespace shardwright::internal::te

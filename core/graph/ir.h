@@ -1,0 +1,118 @@
+// The graph as passes see it: a list of nodes, each after the nodes that it reads.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/base/array.h"
+#include "core/base/error.h"
+#include "core/base/types.h"
+#include "core/expr/compute.h"
+#include "core/io/file_value.h"
+
+namespace shardwright::internal {
+
+struct Op;
+struct Marks;
+struct LayerMarks;
+
+enum class Role : uint8_t { kInit, kForward, kBackward, kOptimizer, kUpdate };
+
+// What a node hands on to the nodes that a pass makes from it.
+struct Origin {
+  std::string name;
+  std::string op;  // The op that the user applied.
+  Location location{"", 0};
+  uint64_t key = 0;  // Of its random numbers.
+  Role role = Role::kForward;
+  int stage = -1;
+  int round = 0;  // Once stages are blocks of ranks: its turn among the stages of its block.
+  bool recompute = false;
+  bool pure = false;  // Its own body is to run, and no library.
+  bool kept = false;  // A mark says that it is not to be recomputed.
+  // Shared by a forward node, the nodes that it opens into, and the nodes of its gradient.
+  int family = -1;
+  // The call of a recomputed layer that it is in. Only that call's gradient computes it again.
+  int segment = -1;
+  std::string io_names;  // "x, w -> y", if the user gave some.
+};
+
+struct Node {
+  const Op* op = nullptr;
+  Attrs attrs;
+  std::vector<int> inputs;  // Values.
+  std::vector<int> outputs;
+  std::shared_ptr<const Compute> body;  // Null for an op that has none.
+  Origin origin;
+  std::shared_ptr<Marks> marks;  // The user's, shared with their Primitive.
+  int layer = -1;                // In a user's graph: the innermost of Ir::layers around it.
+  int pin = -1;                  // The planner's number for a cut that a mark fixes.
+  int like = -1;                 // A value whose layout this node's first output must take.
+  // A subclass's answer to check_elim: the value that stands for the first output, or -1 for none.
+  std::optional<int> stand_in;
+};
+
+struct Value {
+  TensorType type;
+  int node = 0;
+};
+
+// One entry into a Layer. A layer that is applied twice has two, which share their marks.
+struct LayerCall {
+  std::shared_ptr<LayerMarks> marks;
+  int outer = -1;
+};
+
+struct Ir {
+  uint64_t seed = 0;
+  std::vector<Node> nodes;
+  std::vector<Value> values;
+  // The given first values of parameters, buffers and constants.
+  std::map<std::string, std::shared_ptr<const Array>, std::less<>> arrays;
+  // Those of parameters that stay in files.
+  std::map<std::string, FileValue, std::less<>> files;
+  // What exporting its parameters needs, if it is a model that can be. Checkpoints keep it.
+  std::string provenance;
+  // Inputs, parameters, buffers and constants, by name.
+  std::map<std::string, int, std::less<>> sources;
+
+  std::vector<LayerCall> layers;
+  // The values that a loaded graph was saved with.
+  std::vector<int> saved_outputs;
+
+  // While a user builds the graph: the prefix of new nodes' names, and the layer that they join.
+  std::string scope;
+  int layer = -1;
+  // While a pass builds it: the origin of new nodes.
+  std::optional<Origin> origin;
+
+  const Node& producer(int value) const { return nodes[values[value].node]; }
+  const TensorType& type(int value) const { return values[value].type; }
+  std::vector<TensorType> types(const std::vector<int>& ids) const;
+
+  // Appends `node` as it is, with new outputs of these types, and returns them.
+  std::vector<int> append(Node node, std::vector<TensorType> types);
+};
+
+// For each value, the nodes that read it, in order and once for each read.
+std::vector<std::vector<int>> readers(const Ir& ir);
+
+// For each parameter or buffer that a node writes: the input that it is, and its new value.
+std::vector<std::pair<int, int>> assignments_of(const Node& node);
+// Whether the node is a parameter or a buffer.
+bool is_variable(const Node& node);
+
+// Whether it is the name of an optimizer's state, as in "w:exp_avg".
+bool is_state_name(std::string_view name);
+// Whether a user's tensor may have it. The planner's own hold '$', or are a state's.
+bool is_free_name(std::string_view name);
+
+// `train.cc:41: `, or nothing for an unknown place.
+std::string describe(const Location& location);
+// `train.cc:41: MatMul "blocks.3.mlp.down"`, which begins an error.
+std::string describe(const Origin& origin);
+std::string describe(const Ir& ir);
+
+}  // namespace shardwright::internal

@@ -1,0 +1,38 @@
+// An op's sharding rule: which dimensions of its operands are the same index.
+#pragma once
+
+#include <vector>
+
+#include "core/graph/ir.h"
+
+namespace shardwright::internal {
+
+// An output that lacks a cut index is partial over the axes that cut it.
+struct Rule {
+  struct Index {
+    int64_t extent = 1;
+    bool cuttable = true;
+  };
+  // For each dimension, the indices whose product it is, outermost first.
+  using Dims = std::vector<std::vector<int>>;
+
+  int add(int64_t extent, bool cuttable = true) {
+    indices.push_back({extent, cuttable});
+    return static_cast<int>(indices.size()) - 1;
+  }
+
+  std::vector<Index> indices;  // Those of a body come first, under their own numbers.
+  std::vector<Dims> inputs;
+  std::vector<Dims> outputs;
+  Combiner combiner = Combiner::kSum;
+};
+
+// From the node's body, from what its op states, or from the ops that it is composed of.
+Rule rule_of(const Ir& ir, const Node& node);
+
+struct Opened;
+// That of a composition which runs as one kernel on each shard. An index can be cut only if no part
+// reduces it, or reads its position or across it.
+Rule rule_of_whole(const Opened& opened, size_t inputs);
+
+}  // namespace shardwright::internal

@@ -1,0 +1,47 @@
+// Where a job's workers will run: on this host, on listed hosts, or in a scheduler's tasks.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/device/device_choice.h"
+#include "launcher/run/run_settings.h"
+#include "launcher/start/hostfile.h"
+
+namespace shardwright::internal {
+
+constexpr int kMaxLocalWorkers = 256;
+
+// One of the processes that a scheduler started together, as its environment says.
+struct SchedulerTask {
+  std::string scheduler;  // "Slurm", "mpirun" or "Kubernetes".
+  std::string launch;     // The same in all of them, and in no others.
+  int number = 0;
+  int count = 1;
+  int local_number = 0;  // On its host.
+  bool one_host = false;
+};
+
+struct Site {
+  std::filesystem::path program;
+  std::vector<Host> hosts = {};
+  std::optional<SchedulerTask> task = {};
+
+  bool is_local() const { return hosts.empty() && !task; }
+  // How many workers it suggests; 0 if it is local.
+  int size() const { return task ? task->count : slots_of(hosts); }
+};
+
+// Settings that make no sense are a ValueError. An empty `program` is found as LaunchOptions says.
+Site find_site(const RunSettings& settings, const std::filesystem::path& program);
+
+// Throws unless the site can run these workers, as far as this host can tell. On several hosts,
+// each worker checks its own GPUs.
+void check_site(const Site& site, int ranks, DeviceKind device);
+
+// A ValueError if it is not on PATH.
+std::filesystem::path find_mpirun();
+
+}  // namespace shardwright::internal

@@ -1,0 +1,49 @@
+// The algebra of axes and factors: splitting, joining and comparing cuts.
+#pragma once
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "parallel/layout/layout.h"
+
+namespace shardwright::internal {
+
+// Whether the two lists share no digit, so that both can cut one tensor.
+bool independent(const AxisList& a, const AxisList& b);
+
+AxisList joined(AxisList a, const AxisList& b);
+
+// The one spelling of a set of axes.
+AxisList as_set(AxisList axes);
+
+// The set `all` without the axes or sub-axes in `part`, if it has them all.
+std::optional<AxisList> subtract(AxisList all, const AxisList& part);
+
+// The outermost axes that count `count` blocks, and the rest. It may split an axis, but not time.
+std::optional<std::pair<AxisList, AxisList>> take_prefix(const AxisList& axes, int64_t count);
+
+// The spelling of a cut with the fewest factors and axes.
+DimLayout canonical(const DimLayout& dim);
+
+// The cut of each of the indices whose product the dimension is. Axes whose blocks are no products
+// of blocks of those indices are left out.
+std::vector<DimLayout> split_dim(DimLayout dim, const Shape& extents);
+
+// A dimension's cut in time alone, and across ranks alone.
+DimLayout time_part(DimLayout dim);
+DimLayout device_part(DimLayout dim);
+bool same_time(const TensorLayout& a, const TensorLayout& b);
+
+// Cuts each micro-batch's part of `in_time` further, by the device axes of `cut`.
+DimLayout overlay(const DimLayout& in_time, const DimLayout& cut);
+
+// If each block of `fine` lies within the same holder's block of `coarse`, the axes that it adds.
+std::optional<AxisList> added_axes(const DimLayout& coarse, const DimLayout& fine);
+
+// `layout` with `axes` added to one dimension, if one has a row for each rank.
+std::optional<TensorLayout> cut_further(TensorLayout layout, const AxisList& axes);
+
+bool is_even(const Factor& factor);
+
+}  // namespace shardwright::internal

@@ -1,0 +1,59 @@
+#include "parallel/layout/node_sharding.h"
+
+#include "core/base/promotion.h"
+#include "core/op/op.h"
+#include "parallel/layout/factors.h"
+
+namespace shardwright::internal {
+namespace {
+
+TensorLayout layout_of(const Rule::Dims& dims, const Cut& cut) {
+  TensorLayout layout;
+  layout.dims.reserve(dims.size());
+  for (const std::vector<int>& indices : dims) {
+    DimLayout dim;
+    for (int index : indices) dim.insert(dim.end(), cut[index].begin(), cut[index].end());
+    layout.dims.push_back(indices.size() == 1 ? std::move(dim) : canonical(dim));
+  }
+  return layout;
+}
+
+}  // namespace
+
+Cut whole_cut(const Rule& rule) {
+  Cut cut;
+  cut.reserve(rule.indices.size());
+  for (const Rule::Index& index : rule.indices) cut.push_back({Factor{index.extent, {}}});
+  return cut;
+}
+
+AxisList axes_of(const Cut& cut) { return cut_axes(TensorLayout{.dims = cut}); }
+
+TensorLayout input_layout(const Rule& rule, const Cut& cut, size_t slot) {
+  return layout_of(rule.inputs[slot], cut);
+}
+
+TensorLayout output_layout(const Rule& rule, const Cut& cut, size_t slot) {
+  TensorLayout layout = layout_of(rule.outputs[slot], cut);
+  std::vector<bool> kept(cut.size());
+  for (const std::vector<int>& indices : rule.outputs[slot]) {
+    for (int index : indices) kept[index] = true;
+  }
+  for (size_t index = 0; index < cut.size(); ++index) {
+    if (!kept[index]) layout.partial = joined(std::move(layout.partial), cut_axes(cut[index]));
+  }
+  layout.partial = as_set(std::move(layout.partial));
+  if (!layout.partial.empty()) layout.combiner = rule.combiner;
+  return layout;
+}
+
+bool is_generated(const Node& node) {
+  return node.body && !node.op->is(kMatrix) && !node.op->is(kLookup) && node.op->name != "Product";
+}
+
+bool is_free(const Ir& ir, const Node& node) {
+  return node.op->is(kFree) || (node.op->name == "Cast" && is_half(ir.type(node.inputs[0]).dtype) &&
+                                ir.type(node.outputs[0]).dtype == DType::kFloat32);
+}
+
+}  // namespace shardwright::internal

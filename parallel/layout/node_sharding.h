@@ -1,0 +1,27 @@
+// How a node is cut, and the layouts that this gives its operands.
+#pragma once
+
+#include <vector>
+
+#include "core/op/rule.h"
+#include "parallel/layout/layout.h"
+
+namespace shardwright::internal {
+
+// For each index of a node's rule, its factors.
+using Cut = std::vector<DimLayout>;
+
+Cut whole_cut(const Rule& rule);
+AxisList axes_of(const Cut& cut);
+
+TensorLayout input_layout(const Rule& rule, const Cut& cut, size_t slot);
+// Partial over the axes of the indices that the output lacks.
+TensorLayout output_layout(const Rule& rule, const Cut& cut, size_t slot);
+
+// A view, a constant or a widening cast: made again wherever it is read, instead of being stored.
+bool is_free(const Ir& ir, const Node& node);
+
+// Whether its body becomes a generated kernel, and not a library's call.
+bool is_generated(const Node& node);
+
+}  // namespace shardwright::internal

@@ -1,0 +1,213 @@
+#include "parallel/plan/saved_plan.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "core/graph/graph_proto.h"
+#include "core/graph/marks.h"
+#include "core/io/files.h"
+#include "core/op/op.h"
+#include "parallel/search/search.h"
+#include "proto/choices.pb.h"
+
+namespace shardwright {
+namespace internal {
+namespace {
+
+constexpr std::string_view kFormat = "shardwright-choices";
+constexpr int kFormatVersion = 1;
+constexpr size_t kMostBytes = 256 << 20;
+
+// Nodes made after the outputs are no part of the plan.
+int nodes_needed(const Planned& planned) {
+  return planned.graph->values[*std::ranges::max_element(planned.outputs)].node + 1;
+}
+
+// The nodes that a file numbers, and their hash.
+struct Outline {
+  std::vector<int> nodes;
+  uint64_t hash = 0;
+};
+
+// The plan of a graph with no dropout also serves that graph with some. `as_if_none` describes it
+// so: attention is then fused, and has a second output.
+Outline outline_of(const Planned& planned, bool as_if_none = false) {
+  const Ir& graph = *planned.graph;
+  Outline outline;
+  std::string text;
+  std::vector<int> numbers(graph.values.size());
+  int values = 0;
+  for (int n = 0; n < nodes_needed(planned); ++n) {
+    const Node& node = graph.nodes[n];
+    std::vector<int> inputs = node.inputs;
+    for (int& input : inputs) input = numbers[input];
+    if (as_if_none && node.op->name == "Dropout") {
+      numbers[node.outputs[0]] = inputs[0];
+      continue;
+    }
+    const bool fused = as_if_none && node.op->name == "MaskedAttention" && inputs.size() == 3;
+    outline.nodes.push_back(n);
+    text += fmt::format("{}({})", fused ? "Attention" : node.op->name, fmt::join(inputs, ","));
+    for (int output : node.outputs) {
+      text += fmt::format("[{}]", fmt::join(graph.type(output).shape, ","));
+      numbers[output] = values++;
+    }
+    if (!fused) continue;
+    const Shape& shape = graph.type(node.outputs[0]).shape;
+    text += fmt::format("[{},{},{}]", shape[0], shape[2], shape[1]);
+    ++values;
+  }
+  outline.hash = stored_hash(text);
+  return outline;
+}
+
+proto::Choices read_file(const std::filesystem::path& path) {
+  const MappedFile file(path);
+  std::string_view bytes = file.bytes();
+  proto::Choices stored;
+  stored.set_format(std::string(kFormat));
+  if (!bytes.starts_with(stored.SerializeAsString()))
+    refuse_file(path, "is not a saved plan, such as `shardwright plan --save` writes");
+  if (bytes.size() > kMostBytes) refuse_file(path, "is over 256 MiB, the most for a saved plan");
+  const auto hash = number_at<uint64_t>(bytes, std::ssize(bytes) - int64_t{sizeof(uint64_t)});
+  bytes.remove_suffix(sizeof hash);
+  if (hash != stored_hash(bytes) ||
+      !stored.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())))
+    refuse_file(path, "is truncated or damaged");
+  if (stored.version() > kFormatVersion) {
+    refuse_file(path,
+                fmt::format("has format version {}, and this Shardwright reads versions up to {}",
+                            stored.version(), kFormatVersion));
+  }
+  return stored;
+}
+
+// The value of an enum that `name_of` calls `name`.
+template <typename Enum, typename Name>
+Enum named(const std::string& name, Enum last, const Name& name_of,
+           const std::filesystem::path& path) {
+  for (int number = 0; number <= static_cast<int>(last); ++number) {
+    if (name_of(static_cast<Enum>(number)) == name) return static_cast<Enum>(number);
+  }
+  refuse_file(path, fmt::format("has the unknown setting \"{:.40}\"", name));
+}
+
+PlanOptions options_of(const proto::Choices& stored, PlanOptions options,
+                       const std::filesystem::path& path) {
+  const auto spelled = [](auto value) { return to_string(value); };
+  options.mode = Mode::kSemiAuto;
+  options.devices = stored.devices();
+  options.num_micro_batches = stored.num_micro_batches();
+  options.pipeline_schedule = named(
+      stored.pipeline_schedule(), PipelineSchedule::kZeroBubble,
+      [](PipelineSchedule value) { return name_of(value); }, path);
+  options.virtual_stages = stored.virtual_stages();
+  options.zero = stored.zero();
+  options.zero_group = stored.zero_group();
+  options.device = named(stored.device(), DeviceKind::kCuda, spelled, path);
+  options.precision = named(stored.precision(), Precision::kFp64, spelled, path);
+  options.fused_attention = stored.fused_attention();
+  options.deterministic = stored.deterministic();
+  return options;
+}
+
+}  // namespace
+
+void save_plan(const Plan& plan, const std::filesystem::path& path, const ModelFlags& flags) {
+  const Planned& planned = PlanAccess::get(plan);
+  const PlanOptions& options = planned.options;
+  proto::Choices stored;
+  stored.set_format(std::string(kFormat));
+  stored.set_version(kFormatVersion);
+  stored.set_graph_hash(outline_of(planned).hash);
+  for (int n = 0; n < nodes_needed(planned); ++n) {
+    const Node& node = planned.graph->nodes[n];
+    const bool obeyed =
+        node.marks && (options.mode == Mode::kSemiAuto || options.mode == Mode::kAuto);
+    if (!obeyed && !node.origin.recompute) continue;
+    proto::Choices::Marks& marks = *stored.add_marks();
+    marks.set_node(n);
+    marks.set_recompute(node.origin.recompute);
+    if (!obeyed) continue;
+    store_strategy(node.marks->in_strategy, marks.mutable_in_strategy());
+    store_strategy(node.marks->out_strategy, marks.mutable_out_strategy());
+    if (node.marks->stage >= 0) marks.set_stage(node.marks->stage);
+    marks.set_searched(node.marks->searched);
+  }
+  stored.set_devices(options.devices);
+  stored.set_num_micro_batches(options.num_micro_batches);
+  stored.set_pipeline_schedule(std::string(name_of(options.pipeline_schedule)));
+  stored.set_virtual_stages(options.virtual_stages);
+  stored.set_zero(options.zero);
+  stored.set_zero_group(options.zero_group);
+  stored.set_device(to_string(options.device));
+  stored.set_precision(to_string(options.precision));
+  stored.set_fused_attention(options.fused_attention);
+  stored.set_deterministic(options.deterministic);
+  stored.set_parallel(plan.parallel());
+  stored.mutable_model()->set_model(flags.model);
+  stored.mutable_model()->set_global_batch(flags.global_batch);
+  stored.mutable_model()->set_seq(flags.seq);
+  stored.mutable_model()->set_loss(flags.loss);
+  const std::string bytes = stored.SerializeAsString();
+  const uint64_t hash = stored_hash(bytes);
+  const std::array<std::string_view, 2> parts = {bytes,
+                                                 as_text(std::as_bytes(std::span(&hash, 1)))};
+  write_atomically(path, parts);
+}
+
+SavedChoices read_choices(const std::filesystem::path& path, PlanOptions options) {
+  const proto::Choices stored = read_file(path);
+  const proto::Choices::Model& model = stored.model();
+  return {{model.model(), model.global_batch(), model.seq(), model.loss()},
+          options_of(stored, std::move(options), path)};
+}
+
+Plan plan_as_saved(const std::filesystem::path& path, Planned request) {
+  const proto::Choices stored = read_file(path);
+  Outline outline = outline_of(request);
+  if (stored.graph_hash() != outline.hash) outline = outline_of(request, /*as_if_none=*/true);
+  if (stored.graph_hash() != outline.hash) {
+    refuse_file(path,
+                "is the plan of another graph, or of this one at another batch or sequence length, "
+                "or with other adapters or packing");
+  }
+  const auto graph = std::make_shared<Ir>(*request.graph);
+  const std::span nodes = std::span(graph->nodes).first(nodes_needed(request));
+  for (Node& node : nodes) {
+    node.origin.recompute = false;
+    if (!node.marks) continue;
+    node.marks = std::make_shared<Marks>(*node.marks);
+    node.marks->in_strategy = node.marks->out_strategy = {};
+    node.marks->stage = -1;
+  }
+  for (const proto::Choices::Marks& marks : stored.marks()) {
+    if (marks.node() >= outline.nodes.size())
+      refuse_file(path, "marks a node that the graph lacks");
+    Node& node = nodes[outline.nodes[marks.node()]];
+    node.origin.recompute = marks.recompute() && node.op->assigned.empty() && !node.origin.kept;
+    if (!node.marks) node.marks = std::make_shared<Marks>();
+    node.marks->in_strategy = load_strategy(marks.in_strategy());
+    node.marks->out_strategy = load_strategy(marks.out_strategy());
+    if (marks.has_stage())
+      node.marks->stage = static_cast<int>(std::min<uint32_t>(marks.stage(), INT32_MAX));
+    node.marks->searched = marks.searched();
+  }
+  request.graph = graph;
+  request.options = options_of(stored, request.options, path);
+  request.parallel = stored.parallel();
+  return fulfil(std::move(request));
+}
+
+}  // namespace internal
+
+void Plan::save(const std::filesystem::path& path) const { internal::save_plan(*this, path, {}); }
+
+Plan load_plan(const std::filesystem::path& path, const std::vector<Tensor>& outputs,
+               const PlanOptions& options) {
+  return internal::require_memory(
+      internal::plan_as_saved(path, internal::request_for(outputs, options)));
+}
+
+}  // namespace shardwright

@@ -1,0 +1,107 @@
+// A stretch ends at a transfer, at a call that a graph cannot hold, and at the end of its task. It
+// also ends where the next launch would stop micro-batches from sharing it. Take a forward pass of
+// 128 micro-batches, whose first launch reads that micro-batch's tokens, and whose other 400 use
+// the same memory every time. As one stretch it would need 128 graphs of 401 launches. Cut after
+// the first launch, it needs one graph of 400.
+#include "parallel/plan/stretches.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+namespace shardwright::internal {
+namespace {
+
+// Fewer launches are as cheap one by one.
+constexpr int kFewestLaunches = 3;
+// Launches of different periods are joined only if that makes at most so many graphs of them.
+constexpr int kMostCopies = 8;
+
+// A period past the last micro-batch is no different from one that ends there.
+int common_period(const PlanData& plan, int a, int b) {
+  return std::min(std::lcm(a, b), plan.micro_batches);
+}
+
+int period_of(const PlanData& plan, const Program& program, int id) {
+  const Call& call = program.calls[id];
+  for (int number : call.arguments) {
+    if (has_time(plan.arguments[number].block.axes)) return plan.micro_batches;
+  }
+  int period = 1;
+  const auto use = [&](int buffer) {
+    period = common_period(plan, period, program.buffers[buffer].slots);
+  };
+  for (const View& view : call.inputs) use(view.buffer);
+  for (const View& view : call.outputs) use(view.buffer);
+  if (program.workspaces[id] >= 0) use(program.workspaces[id]);
+  return period;
+}
+
+// A factorisation waits for its result, and a plug-in's code may do anything.
+bool can_be_recorded(const Program& program, const Instruction& instruction) {
+  const CallKind kind = program.calls[instruction.call].kind;
+  return instruction.kind == Instruction::Kind::kLaunch && kind != CallKind::kLapack &&
+         kind != CallKind::kNative;
+}
+
+std::vector<LaunchStretch> stretches_of(const PlanData& plan, const Program& program,
+                                        const Task& task) {
+  std::vector<LaunchStretch> stretches;
+  for (int i = 0; i < std::ssize(task.instructions); ++i) {
+    if (!can_be_recorded(program, task.instructions[i])) continue;
+    const int period = period_of(plan, program, task.instructions[i].call);
+    if (!stretches.empty() && stretches.back().first + stretches.back().count == i) {
+      LaunchStretch& last = stretches.back();
+      const int common = common_period(plan, last.period, period);
+      if (period == last.period || common <= kMostCopies) {
+        last.period = common;
+        ++last.count;
+        continue;
+      }
+    }
+    stretches.push_back({.first = i, .count = 1, .period = period});
+  }
+  std::erase_if(stretches, [](const LaunchStretch& each) { return each.count < kFewestLaunches; });
+  return stretches;
+}
+
+}  // namespace
+
+std::vector<std::vector<LaunchStretch>> launch_stretches(const PlanData& plan,
+                                                         const Program& program) {
+  std::vector<std::vector<LaunchStretch>> by_task(program.tasks.size());
+  std::map<std::vector<int>, int> numbers;
+  for (size_t t = 0; t < by_task.size(); ++t) {
+    const Task& task = program.tasks[t];
+    if (task.phase == Phase::kInit) continue;
+    by_task[t] = stretches_of(plan, program, task);
+    for (LaunchStretch& stretch : by_task[t]) {
+      std::vector<int> calls(stretch.count);
+      for (int i = 0; i < stretch.count; ++i) calls[i] = task.instructions[stretch.first + i].call;
+      stretch.number = numbers.try_emplace(std::move(calls), numbers.size()).first->second;
+    }
+  }
+  return by_task;
+}
+
+GraphCount count_graphs(const PlanData& plan, const Program& program) {
+  const std::vector<std::vector<LaunchStretch>> by_task = launch_stretches(plan, program);
+  std::vector<std::vector<int>> micro_batches(by_task.size());
+  for (const Entry& entry : program.order) micro_batches[entry.task].push_back(entry.micro_batch);
+  GraphCount count;
+  std::map<int, std::vector<bool>> recorded;  // By a stretch's number, and then its turn.
+  for (size_t task = 0; task < by_task.size(); ++task) {
+    for (const LaunchStretch& stretch : by_task[task]) {
+      std::vector<bool>& turns = recorded.try_emplace(stretch.number, stretch.period).first->second;
+      for (int micro_batch : micro_batches[task]) {
+        if (turns[micro_batch % stretch.period]) continue;
+        turns[micro_batch % stretch.period] = true;
+        ++count.graphs;
+        count.launches += stretch.count;
+      }
+    }
+  }
+  return count;
+}
+
+}  // namespace shardwright::internal

@@ -1,0 +1,373 @@
+#include "parallel/search/search_graph.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "core/graph/marks.h"
+#include "core/op/op.h"
+#include "core/passes/batch/sample_wise.h"
+#include "parallel/layout/node_sharding.h"
+#include "parallel/pipeline/stages.h"
+#include "parallel/search/units.h"
+
+namespace shardwright::internal {
+namespace {
+
+// Equal neighbours may do best with different cuts, as a column-cut product before a row-cut one
+// does. So a small graph shares nothing, and a short block shares with the next but one.
+constexpr size_t kFewestNodesToShare = 32;
+constexpr int64_t kShortBlock = 8;
+constexpr size_t kMostOptions = 10;
+constexpr double kLargeElements = 1 << 20;
+
+std::optional<Cutting> cutting_at(const Rule& rule, const Rule::Dims& dims, Place place) {
+  if (!place.is_cut()) return std::nullopt;
+  int64_t outer = place.outer;
+  for (int index : dims[place.dim]) {
+    const int64_t extent = rule.indices[index].extent;
+    if (extent > outer && extent % outer == 0)
+      return rule.indices[index].cuttable ? std::optional(Cutting{index, outer}) : std::nullopt;
+    if (extent == 0 || outer % extent != 0) break;
+    outer /= extent;
+  }
+  return std::nullopt;
+}
+
+bool add_new(std::vector<Cutting>& list, std::optional<Cutting> cutting) {
+  if (!cutting || list.size() >= kMostOptions || std::ranges::count(list, *cutting) > 0)
+    return false;
+  list.push_back(*cutting);
+  return true;
+}
+
+class Sketcher {
+ public:
+  Sketcher(Sketch& sketch, const PlanOptions& options)
+      : sketch_(sketch),
+        ir_(*sketch.ir),
+        options_(options),
+        readers_(readers(ir_)),
+        values_(ir_.values.size()) {}
+
+  void run(int loss) {
+    trace_sources();
+    if (options_.optimizer) trace_gradients(loss);
+    const std::vector<Repeat> repeats = make_parts();
+    make_edges();
+    for (int n : active_) note_kept(n);
+    for (Part& part : sketch_.parts) describe_uses(part);
+    for (Part& part : sketch_.parts) choose_recomputed(part);
+    widen_options();
+    divide(sketch_, repeats);
+  }
+
+ private:
+  struct Facts {
+    Source source = Source::kConstant;
+    bool from_weight = false;
+    bool trainable = false;  // It depends on a parameter that is trained.
+    bool has_gradient = false;
+    int root = 0;  // What it is a view of.
+    bool kept = false;
+    bool for_weights = false;
+    bool library_reads = false;
+  };
+
+  void trace_sources() {
+    const bool any_weight = std::ranges::any_of(ir_.nodes, is_variable);
+    sketch_.staged.resize(ir_.nodes.size());
+    for (int n = 0; n < std::ssize(ir_.nodes); ++n) {
+      const Node& node = ir_.nodes[n];
+      Facts facts;
+      if (node.op->name == "Input" && !ir_.type(node.outputs[0]).shape.empty()) {
+        facts.source = Source::kActivation;
+        if (const BatchAxis samples = samples_of_input(ir_, node))
+          sketch_.batch = std::max(sketch_.batch, samples.size);
+      } else if (is_variable(node)) {
+        facts = {Source::kWeight, true,
+                 node.op->name == "Parameter" && attr<bool>(node.attrs, "trainable")};
+      }
+      for (int input : node.inputs) {
+        facts.source = std::max(facts.source, values_[input].source);
+        facts.from_weight |= values_[input].from_weight;
+        facts.trainable |= values_[input].trainable && !node.op->is(kDetached);
+      }
+      for (int output : node.outputs) {
+        values_[output] = facts;
+        values_[output].trainable &= is_float(ir_.type(output).dtype);
+        values_[output].root =
+            node.op->is(kFree) && !node.inputs.empty() ? values_[node.inputs[0]].root : output;
+      }
+      if (facts.source != Source::kActivation || node.inputs.empty()) continue;
+      active_.push_back(n);
+      sketch_.staged[n] = facts.from_weight || !any_weight;
+    }
+  }
+
+  void trace_gradients(int loss) {
+    values_[loss].has_gradient = values_[loss].trainable;
+    for (auto node = ir_.nodes.rbegin(); node != ir_.nodes.rend(); ++node) {
+      if (std::ranges::none_of(node->outputs, [&](int v) { return values_[v].has_gradient; }))
+        continue;
+      for (int input : node->inputs) values_[input].has_gradient = values_[input].trainable;
+    }
+  }
+
+  std::vector<bool> wanted_by(const Node& node) const {
+    const bool any =
+        std::ranges::any_of(node.outputs, [&](int v) { return values_[v].has_gradient; });
+    std::vector<bool> wanted;
+    for (int input : node.inputs) wanted.push_back(any && values_[input].has_gradient);
+    return wanted;
+  }
+
+  // All that a node's cost depends on, and nothing of its name.
+  std::string form_of(const Node& node) const {
+    std::string form = fmt::format("{} {} {}{}", node.op->name, describe(node.attrs),
+                                   node.origin.recompute, node.origin.kept);
+    const std::vector<bool> wanted = wanted_by(node);
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      form += fmt::format(" {}{}{}", describe(ir_.type(node.inputs[i])),
+                          values_[node.inputs[i]].source == Source::kWeight,
+                          static_cast<bool>(wanted[i]));
+    }
+    if (!node.marks) return form;
+    for (const Sharding& sharding : node.marks->in_strategy)
+      form += to_string(sharding.device_matrix());
+    return form + to_string(node.marks->in_strategy) + to_string(node.marks->out_strategy);
+  }
+
+  std::vector<Repeat> make_parts() {
+    std::unordered_map<std::string, int> numbers;
+    std::vector<int> forms;
+    for (int n : active_) {
+      const auto [entry, is_new] = numbers.try_emplace(form_of(ir_.nodes[n]), numbers.size());
+      if (is_new)
+        sketch_.probes.push_back(probe(ir_, ir_.nodes[n], wanted_by(ir_.nodes[n]), options_));
+      forms.push_back(entry->second);
+    }
+    std::vector<Repeat> repeats;
+    if (active_.size() >= kFewestNodesToShare) repeats = find_repeats(forms);
+    std::vector<int64_t> twin(active_.size(), -1);
+    for (Repeat& repeat : repeats) {
+      const int64_t period = repeat.period * (repeat.period <= kShortBlock ? 2 : 1);
+      for (int64_t i = repeat.range.begin + period; i < repeat.range.end; ++i) twin[i] = i - period;
+      repeat.range = {active_[repeat.range.begin], active_[repeat.range.end - 1] + 1};
+    }
+    sketch_.part_of.assign(ir_.nodes.size(), -1);
+    for (size_t i = 0; i < active_.size(); ++i) {
+      int& part = sketch_.part_of[active_[i]];
+      part =
+          twin[i] >= 0 ? sketch_.part_of[active_[twin[i]]] : static_cast<int>(sketch_.parts.size());
+      if (twin[i] < 0) add_part(active_[i], sketch_.probes[forms[i]]);
+      ++sketch_.parts[part].copies;
+    }
+    sketch_.repeated_nodes = static_cast<int>(active_.size() - sketch_.parts.size());
+    return repeats;
+  }
+
+  static Part::Kind kind_of(const Node& node, const Probe& probe) {
+    if (node.op->is(kFree)) return Part::Kind::kView;
+    if (node.op->is(kLookup)) return Part::Kind::kLookup;
+    if (probe.forward.attention_flops > 0 || probe.forward.products.size() > 1)
+      return Part::Kind::kAttention;
+    return probe.forward.products.empty() ? Part::Kind::kLoops : Part::Kind::kProduct;
+  }
+
+  void add_part(int n, const Probe& probe) {
+    const Node& node = ir_.nodes[n];
+    Part part{.node = n, .kind = kind_of(node, probe), .probe = &probe};
+    const Rule& rule = probe.rule;
+    if (part.kind == Part::Kind::kProduct) part.product = product_indices(rule);
+    for (int index = 0; index < std::ssize(rule.indices); ++index) {
+      const auto has_it = [&](const Rule::Dims& dims) { return has_index(dims, index); };
+      if (rule.indices[index].cuttable && rule.indices[index].extent > 1 &&
+          std::ranges::any_of(rule.inputs, has_it))
+        add_new(part.options, Cutting{index});
+    }
+    for (int slot = 0; slot < std::ssize(node.inputs); ++slot) {
+      const int input = node.inputs[slot];
+      if (part.is_heavy() && part.weight < 0 && values_[input].source == Source::kWeight &&
+          slot < 2)
+        part.weight = slot;
+      const auto [batch, others] = sample_places(input);
+      if (part.batch.index < 0)
+        part.batch = cutting_at(rule, rule.inputs[slot], batch).value_or(Cutting());
+      for (Place place : others)
+        add_new(part.along_samples, cutting_at(rule, rule.inputs[slot], place));
+    }
+    sketch_.parts.push_back(std::move(part));
+  }
+
+  // Where the batch lies in a value, and where the inputs' other dimensions do. The last one of an
+  // input of floats holds its features.
+  std::pair<Place, std::vector<Place>> sample_places(int value) const {
+    const Node& node = ir_.producer(value);
+    std::vector<Place> others;
+    if (node.op->name == "Input") {
+      const BatchAxis samples = samples_of_input(ir_, node);
+      const auto batch = static_cast<int>(samples.dim);
+      const TensorType& type = ir_.type(value);
+      for (int dim = 0; dim + (is_float(type.dtype) ? 1 : 0) < std::ssize(type.shape); ++dim) {
+        if (dim != batch) others.push_back({dim});
+      }
+      return {Place{batch, samples.outer}, others};
+    }
+    const int number = sketch_.part_of[ir_.values[value].node];
+    if (number < 0) return {};
+    const Part& part = sketch_.parts[number];
+    const Rule::Dims& dims = part.rule().outputs[value - node.outputs[0]];
+    for (Cutting cutting : part.along_samples)
+      others.push_back(place_of(part.rule(), dims, cutting));
+    return {place_of(part.rule(), dims, part.batch), others};
+  }
+
+  void make_edges() {
+    std::map<std::array<int, 4>, int> numbers;
+    sketch_.edges_into.resize(ir_.nodes.size());
+    for (int n : active_) {
+      const Node& node = ir_.nodes[n];
+      for (int slot = 0; slot < std::ssize(node.inputs); ++slot) {
+        const int input = node.inputs[slot];
+        const int from = sketch_.part_of[ir_.values[input].node];
+        if (from < 0) continue;
+        const int output = input - ir_.producer(input).outputs[0];
+        const auto [entry, is_new] =
+            numbers.try_emplace({from, output, sketch_.part_of[n], slot}, numbers.size());
+        if (is_new) {
+          const std::vector<int>& all = readers_[input];
+          const auto siblings =
+              std::ranges::count_if(all, [&](int other) { return ir_.nodes[other].op == node.op; });
+          sketch_.edges.push_back({from, output, sketch_.part_of[n], slot, 0,
+                                   1 / static_cast<double>(all.size()),
+                                   1 / static_cast<double>(siblings)});
+        }
+        ++sketch_.edges[entry->second].copies;
+        sketch_.edges_into[n].push_back(entry->second);
+      }
+    }
+  }
+
+  Facts& root_of(int value) { return values_[values_[value].root]; }
+
+  void note_kept(int n) {
+    const Node& node = ir_.nodes[n];
+    const Part& part = sketch_.parts[sketch_.part_of[n]];
+    for (size_t slot = 0; slot < node.inputs.size(); ++slot) {
+      Facts& facts = root_of(node.inputs[slot]);
+      facts.kept |= part.probe->keeps_input[slot];
+      facts.for_weights |= part.probe->keeps_input[slot] && part.weight >= 0;
+      facts.library_reads |= part.is_heavy();
+    }
+    for (size_t k = 0; k < part.probe->keeps_output.size(); ++k)
+      root_of(node.outputs[k]).kept |= part.probe->keeps_output[k];
+  }
+
+  Use use_of(int value) const {
+    const TensorType& type = ir_.type(value);
+    auto width = static_cast<double>(size_of(type.dtype));
+    if (is_float(type.dtype) && options_.precision == Precision::kFp64) width = 8;
+    if (type.dtype == DType::kFloat32 && options_.precision == Precision::kBf16Mixed) width = 2;
+    return {values_[value].source, static_cast<double>(element_count(type.shape)), width,
+            values_[value].has_gradient};
+  }
+
+  bool runs_as_loops(int n) const {
+    return sketch_.part_of[n] >= 0 && !sketch_.parts[sketch_.part_of[n]].is_heavy();
+  }
+
+  void describe_uses(Part& part) {
+    const Node& node = ir_.nodes[part.node];
+    for (int input : node.inputs) {
+      Use& use = part.inputs.emplace_back(use_of(input));
+      use.first = readers_[input][0] == part.node;
+      use.fused = use.first && runs_as_loops(ir_.values[values_[input].root].node);
+    }
+    for (size_t k = 0; k < part.probe->keeps_output.size(); ++k) {
+      const int output = node.outputs[k];
+      Use& use = part.outputs.emplace_back(use_of(output));
+      use.kept.fill(values_[output].kept);
+      use.for_weights = values_[output].for_weights;
+      use.fused =
+          !values_[output].kept && !values_[output].library_reads && readers_[output].size() == 1;
+    }
+  }
+
+  // Selective recomputation takes the generated nodes that lead from values that are kept anyway to
+  // more such values. The planner does so unasked for a large one that no library reads.
+  void choose_recomputed(Part& part) {
+    const Node& node = ir_.nodes[part.node];
+    Facts& result = values_[node.outputs[0]];
+    const bool is_cheap =
+        part.kind == Part::Kind::kLoops && result.kept && node.op->assigned.empty() &&
+        !node.origin.kept && std::ranges::all_of(node.inputs, [&](int input) {
+          return values_[input].source != Source::kActivation || root_of(input).kept ||
+                 ir_.producer(values_[input].root).op->is(kSource);
+        });
+    const bool unasked = is_cheap && !result.library_reads && part.probe->kept_bytes == 0 &&
+                         part.outputs[0].elements >= kLargeElements;
+    part.recomputed = {node.origin.recompute || unasked, node.origin.recompute || is_cheap};
+    for (size_t level = 0; level < part.recomputed.size(); ++level) {
+      for (Use& use : part.outputs) use.kept[level] &= !part.recomputed[level];
+    }
+  }
+
+  // A reshape may want a dimension cut within blocks, and then its neighbours can do that too.
+  void widen_options() {
+    const auto offer = [](const Part& giver, const Rule::Dims& given, Part& taker,
+                          const Rule::Dims& taken) {
+      bool changed = false;
+      for (Cutting cutting : std::vector(giver.options))
+        changed |= add_new(taker.options,
+                           cutting_at(taker.rule(), taken, place_of(giver.rule(), given, cutting)));
+      return changed;
+    };
+    for (bool changed = true; std::exchange(changed, false);) {
+      for (const Edge& edge : sketch_.edges) {
+        Part& from = sketch_.parts[edge.from];
+        Part& to = sketch_.parts[edge.to];
+        changed |= offer(from, from.rule().outputs[edge.output], to, to.rule().inputs[edge.slot]);
+        changed |= offer(to, to.rule().inputs[edge.slot], from, from.rule().outputs[edge.output]);
+      }
+    }
+  }
+
+  Sketch& sketch_;
+  const Ir& ir_;
+  const PlanOptions& options_;
+  std::vector<std::vector<int>> readers_;
+  std::vector<Facts> values_;
+  std::vector<int> active_;  // The nodes that compute activations.
+};
+
+}  // namespace
+
+Place place_of(const Rule& rule, const Rule::Dims& dims, Cutting cutting) {
+  if (cutting.index < 0) return {};
+  for (size_t d = 0; d < dims.size(); ++d) {
+    int64_t outer = cutting.outer;
+    for (int index : dims[d]) {
+      if (index == cutting.index) return {static_cast<int>(d), outer};
+      outer *= rule.indices[index].extent;
+    }
+  }
+  return {Place::kLacking};
+}
+
+Sketch sketch_of(const Ir& graph, const std::vector<int>& outputs, const PlanOptions& options) {
+  const Simplified simplified = simplify(graph, outputs, options.optimizer.has_value());
+  mark_sample_wise(*simplified.graph.ir, trace_batch(*simplified.graph.ir, graph.arrays));
+  Sketch sketch{.ir = simplified.graph.ir};
+  sketch.user_nodes.resize(sketch.ir->nodes.size());
+  for (int n = 0; n < std::ssize(graph.nodes); ++n) {
+    const int value = simplified.graph.map[graph.nodes[n].outputs[0]];
+    if (value >= 0 && !simplified.folded[n]) sketch.user_nodes[sketch.ir->values[value].node] = n;
+  }
+  check_stages(*sketch.ir);
+  sketch.marked_stages = static_cast<int>(marked_stages(*sketch.ir).size());
+  Sketcher(sketch, options).run(simplified.outputs[0]);
+  return sketch;
+}
+
+}  // namespace shardwright::internal

@@ -1,0 +1,134 @@
+#include <fmt/format.h>
+
+#include <map>
+#include <unordered_map>
+
+#include "parallel/verify/check.h"
+
+namespace shardwright::internal {
+namespace {
+
+// One buffer's value in one micro-batch.
+struct Content {
+  enum class State : uint8_t { kUnwritten, kIntact, kLost };
+
+  State state = State::kUnwritten;
+  int64_t end = 0;        // Of its bytes in the arena.
+  int sending = 0;        // Transfers that have started and read it.
+  bool arriving = false;  // Whether one that has started writes it.
+};
+
+class Player {
+ public:
+  Player(const Program& program, int micro_batches)
+      : program_(program), micro_batches_(micro_batches) {
+    contents_.reserve(2 * program.buffers.size());
+  }
+
+  void run(const Stage& stage) {
+    size_t next = 0;
+    for (; next < program_.order.size() &&
+           program_.tasks[program_.order[next].task].phase == Phase::kInit;
+         ++next) {
+      play(program_.order[next]);
+    }
+    for_each_port(stage, [&](const Port& port, int buffer, int t) {
+      if (port.kind == PortKind::kFeed) write(buffer, t, port.name);
+    });
+    for (; next < program_.order.size(); ++next) play(program_.order[next]);
+    for_each_port(stage, [&](const Port& port, int buffer, int t) { read(buffer, t, port.name); });
+  }
+
+ private:
+  template <typename Visit>
+  void for_each_port(const Stage& stage, const Visit& visit) {
+    for (size_t p = 0; p < stage.ports.size(); ++p) {
+      const int buffer = program_.port_buffers[p];
+      for (int t = 0; t < (program_.buffers[buffer].per_micro_batch ? micro_batches_ : 1); ++t)
+        visit(stage.ports[p], buffer, t);
+    }
+  }
+
+  Content& content(int buffer, int t) {
+    return contents_[int64_t{buffer} * micro_batches_ +
+                     (program_.buffers[buffer].per_micro_batch ? t : 0)];
+  }
+
+  [[noreturn]] static void race(std::string_view name, int buffer, int t, std::string_view what) {
+    refuse_plan(fmt::format("a buffer race: \"{}\" in micro-batch {} uses buffer {}, {}", name, t,
+                            buffer, what));
+  }
+
+  void read(int buffer, int t, std::string_view name) {
+    if (program_.buffers[buffer].bytes == 0) return;
+    const Content& found = content(buffer, t);
+    if (found.state == Content::State::kUnwritten)
+      race(name, buffer, t, "which nothing has written");
+    if (found.state == Content::State::kLost) race(name, buffer, t, "which has been overwritten");
+    if (found.arriving) race(name, buffer, t, "which is still being received");
+  }
+
+  void write(int buffer, int t, std::string_view name) {
+    const Allocation& allocation = program_.buffers[buffer];
+    if (allocation.bytes == 0) return;
+    Content& own = content(buffer, t);
+    if (own.state == Content::State::kLost) race(name, buffer, t, "which has been overwritten");
+    if (own.arriving || own.sending > 0) race(name, buffer, t, "which a transfer is still using");
+    if (own.state == Content::State::kIntact) return;
+
+    const int64_t begin = offset_of(allocation, t);
+    own = {Content::State::kIntact, begin + allocation.bytes};
+    auto other = arena_.lower_bound(begin);
+    if (other != arena_.begin() && std::prev(other)->second->end > begin) --other;
+    for (; other != arena_.end() && other->first < own.end; other = arena_.erase(other)) {
+      if (other->second->arriving || other->second->sending > 0)
+        race(name, buffer, t, "whose memory a transfer is still using");
+      other->second->state = Content::State::kLost;
+    }
+    arena_[begin] = &own;
+  }
+
+  // The buffers of the views that have elements.
+  static std::vector<int> buffers_of(const std::vector<View>& views) {
+    std::vector<int> buffers;
+    for (const View& view : views) {
+      if (element_count(view.shape) > 0) buffers.push_back(view.buffer);
+    }
+    return buffers;
+  }
+
+  void play(const Entry& entry) {
+    const int t = entry.micro_batch;
+    for (const Instruction& instruction : program_.tasks[entry.task].instructions) {
+      const Call& call = program_.calls[instruction.call];
+      const std::vector<int> inputs = buffers_of(call.inputs);
+      std::vector<int> outputs = buffers_of(call.outputs);
+      if (program_.workspaces[instruction.call] >= 0)
+        outputs.push_back(program_.workspaces[instruction.call]);
+      const bool starts = instruction.kind == Instruction::Kind::kStart;
+      if (instruction.kind != Instruction::Kind::kWait) {
+        // Reading again afterwards finds operands that overlap each other.
+        for (int buffer : inputs) read(buffer, t, call.name);
+        for (int buffer : outputs) write(buffer, t, call.name);
+        for (int buffer : inputs) read(buffer, t, call.name);
+        for (int buffer : outputs) read(buffer, t, call.name);
+        if (!starts) continue;
+      }
+      for (int buffer : inputs) content(buffer, t).sending += starts ? 1 : -1;
+      for (int buffer : outputs) content(buffer, t).arriving = starts;
+    }
+  }
+
+  const Program& program_;
+  int micro_batches_;
+  std::unordered_map<int64_t, Content> contents_;
+  std::map<int64_t, Content*> arena_;  // The intact contents, by offset.
+};
+
+}  // namespace
+
+void check_memory(const Stage& stage, const Program& program, int micro_batches) {
+  Player(program, micro_batches).run(stage);
+}
+
+}  // namespace shardwright::internal
