@@ -1,6 +1,7 @@
 """`shardwright generate`, which the command runs as a program."""
 
 import argparse
+import io
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -95,4 +96,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    # What it prints may hold characters that the terminal's encoding lacks.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(main())

@@ -226,6 +226,8 @@ def test_show_marks_the_targets_and_needs_no_folder(tmp_path):
     flags = ["--tokenizer", tmp_path / "model", "--chat", "--show", 5]
     output = run("prepare", tmp_path / "in.jsonl", *flags)
     assert shown in output and "\u27e6Bye<end>\u27e7" in output and "Prepared" not in output
+    output = run("prepare", tmp_path / "in.jsonl", *flags, PYTHONIOENCODING="ascii")
+    assert r"\u27e6Bye<end>\u27e7" in output
 
 
 ENDS = CHATML.replace("<end>", "{{ eos_token }}")
