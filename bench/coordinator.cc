@@ -83,9 +83,10 @@ bool stop_a_coordinator() {
   return stopped > 0 && 2 * stopped >= usual;
 }
 
-void sleep_through(const rpc::Command::Grant& grant, int rank, Uplink& uplink, Gauges& gauges) {
+void sleep_through(const rpc::Command::Grant& grant, int rank, WorkerStream& client_stream,
+                   Gauges& gauges) {
   std::optional<StepOutbox> outbox;
-  if (rank == 0) outbox.emplace(uplink);
+  if (rank == 0) outbox.emplace(client_stream);
   Clock::time_point end = Clock::now();
   for (int64_t step = grant.first(); step <= grant.last(); ++step) {
     gauges.activity()->set_step(step);
@@ -95,7 +96,7 @@ void sleep_through(const rpc::Command::Grant& grant, int rank, Uplink& uplink, G
     metrics.set_step(step);
     metrics.set_compute_ms(kLightStep.count());
     gauges.add_step(metrics);
-    if (step == 1) uplink.send(gauges.heartbeat());
+    if (step == 1) client_stream.send(gauges.heartbeat());
     rpc::Report::Outcome outcome;
     outcome.set_step(step);
     outcome.set_updated(true);
@@ -106,12 +107,12 @@ void sleep_through(const rpc::Command::Grant& grant, int rank, Uplink& uplink, G
 }
 
 void work(const Endpoint& coordinator, int rank, int ranks) {
-  Uplink uplink(coordinator);
+  WorkerStream client_stream(coordinator);
   rpc::Report hello;
   hello.mutable_hello()->set_version(version());
   hello.mutable_hello()->set_rank(rank);
   hello.mutable_hello()->set_host(host_name());
-  uplink.send(hello);
+  client_stream.send(hello);
   Gauges gauges;
   const std::jthread heart([&](const std::stop_token& stop) {
     std::mutex mutex;
@@ -121,17 +122,18 @@ void work(const Endpoint& coordinator, int rank, int ranks) {
     for (Seconds wait = heartbeat_interval(ranks) * rank / ranks;
          !never.wait_for(lock, stop, wait, [&] { return stop.stop_requested(); });
          wait = heartbeat_interval(ranks)) {
-      uplink.send(gauges.heartbeat());
+      client_stream.send(gauges.heartbeat());
     }
   });
-  while (const auto letter = uplink.receive()) {
-    if (letter->body.has_exit()) return;
-    if (letter->body.has_grant()) sleep_through(letter->body.grant(), rank, uplink, gauges);
+  while (const auto envelope = client_stream.receive()) {
+    if (envelope->body.has_exit()) return;
+    if (envelope->body.has_grant())
+      sleep_through(envelope->body.grant(), rank, client_stream, gauges);
     rpc::Report answer;
     *answer.mutable_done()->mutable_timing() = gauges.timing();
-    uplink.send(answer);
+    client_stream.send(answer);
   }
-  warn(fmt::format("rank {} lost the coordinator: {}", rank, uplink.finish().why));
+  warn(fmt::format("rank {} lost the coordinator: {}", rank, client_stream.finish().why));
 }
 
 // This process's processor time, in milliseconds.
@@ -150,10 +152,12 @@ void measure(int workers) {
   const std::shared_ptr<const PlanData> data = PlanAccess::get(training).data;
   RunStatus status;
   status.describe_job("light workers", kSteps, *data);
-  Hub hub({.hooks = {.status = [&](const auto& views) { return status.to_json(views); }}});
+  CoordinatorServer coordinator_server(
+      {.hooks = {.status = [&](const auto& views) { return status.to_json(views); }}});
   const TemporaryFolder folder;
-  write_job_file(folder.path(), {hub.endpoint(), "bench"});
-  const std::shared_ptr<Crew> crew = hub.new_crew({.ranks = workers});
+  write_job_file(folder.path(), {coordinator_server.endpoint(), "bench"});
+  const std::shared_ptr<WorkerGroup> worker_group =
+      coordinator_server.new_worker_group({.ranks = workers});
 
   std::vector<pid_t> children;
   std::optional<Coordinator> coordinator;
@@ -162,7 +166,7 @@ void measure(int workers) {
       children.push_back(spawn({.arguments = {running_executable(), "light", folder.path(),
                                               std::to_string(first), std::to_string(workers)}}));
     }
-    coordinator.emplace(*crew, data);
+    coordinator.emplace(*worker_group, data);
   });
   const double idle = spent_on([] { std::this_thread::sleep_for(kIdleSeconds * 1s); });
   std::ofstream lines(folder.path() / "metrics.jsonl");
@@ -176,14 +180,15 @@ void measure(int workers) {
   });
   const double statuses = spent_on([&] {
     for (int call = 0; call < kStatuses; ++call) {
-      if (!fetch_status(hub.endpoint())) warn("a status did not come within its time limit");
+      if (!fetch_status(coordinator_server.endpoint()))
+        warn("a status did not come within its time limit");
     }
   });
   fmt::print("{:7} {:9.0f} {:10.1f} {:8.2f} {:17.4f} {:10.1f} {:11}\n", workers, start,
              idle / kIdleSeconds, steps / kSteps, steps / kSteps / workers, statuses / kStatuses,
              resident_bytes() >> 20);
   std::fflush(stdout);
-  crew->dismiss();
+  worker_group->dismiss();
   for (const pid_t child : children) wait_for_child(child);
 }
 

@@ -87,9 +87,9 @@ class LockedFile {
     // Where a file system has no locks, work is repeated, and the rename still keeps entries whole.
     while (flock(file_, LOCK_EX) != 0 && errno == EINTR) {
     }
-    struct stat opened = {};
-    return fstat(file_, &opened) == 0 && lstat(path_.c_str(), &named) == 0 &&
-           opened.st_ino == named.st_ino;
+    struct stat decomposed = {};
+    return fstat(file_, &decomposed) == 0 && lstat(path_.c_str(), &named) == 0 &&
+           decomposed.st_ino == named.st_ino;
   }
 
   fs::path path_;

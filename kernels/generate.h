@@ -36,7 +36,7 @@ CudaSource generate_cuda(const Call& call);
 
 // That source, and then others that may be faster on some GPU. All give the same bits, in the same
 // workspace.
-std::vector<CudaSource> generate_cuda_ways(const Call& call);
+std::vector<CudaSource> generate_cuda_variants(const Call& call);
 
 // Runs the loop nest that `device` would compile, on host memory: threads, shuffles and barriers
 // included, floats in float64, every access checked.

@@ -10,17 +10,17 @@
 
 namespace shardwright::internal {
 
-size_t fastest_way(std::string_view key, size_t count,
-                   const std::function<std::optional<double>(size_t)>& time) {
+size_t fastest_variant(std::string_view key, size_t count,
+                       const std::function<std::optional<double>(size_t)>& time) {
   constexpr double kClearly = 0.98;
   if (count <= 1) return 0;
   const auto choose = [&](const std::filesystem::path& temporary) {
     size_t best = 0;
     double least = std::numeric_limits<double>::infinity();
-    for (size_t way = 0; way < count; ++way) {
-      const std::optional<double> taken = time(way);
+    for (size_t variant = 0; variant < count; ++variant) {
+      const std::optional<double> taken = time(variant);
       if (!taken || *taken >= kClearly * least) continue;
-      best = way;
+      best = variant;
       least = *taken;
     }
     write_atomically(temporary, std::to_string(best));

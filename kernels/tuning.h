@@ -13,7 +13,7 @@ namespace shardwright::internal {
 //
 // The answer is kept in the kernel cache under `key`, which must name the device, the library and
 // the call. So workers that share a cache choose alike, and round alike.
-size_t fastest_way(std::string_view key, size_t count,
-                   const std::function<std::optional<double>(size_t)>& time);
+size_t fastest_variant(std::string_view key, size_t count,
+                       const std::function<std::optional<double>(size_t)>& time);
 
 }  // namespace shardwright::internal

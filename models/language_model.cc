@@ -13,8 +13,8 @@
 namespace shardwright::models {
 namespace {
 
-using internal::Layers;
-using internal::named;
+using layers::Layers;
+using layers::named;
 
 constexpr double kStddev = 0.02;
 constexpr int64_t kMaxLayers = 4096;
@@ -98,11 +98,12 @@ class Builder {
       make_angles();
     }
     x = dropped(x, c_.embedding_dropout);
-    for (int64_t layer = 0; layer < c_.layers; ++layer) make_starts(internal::window_of(c_, layer));
+    for (int64_t layer = 0; layer < c_.layers; ++layer)
+      make_starts(models::layers::window_of(c_, layer));
     if (c_.experts > 0) balance_ = graph_.full({c_.batch}, 0);
     for (int64_t layer = 0; layer < c_.layers; ++layer) {
       x = top.within(fmt::format("blocks.{}", layer), [&](const Layers& layers) {
-        return block(layers, x, starts_[internal::window_of(c_, layer)]);
+        return block(layers, x, starts_[models::layers::window_of(c_, layer)]);
       });
     }
     x = norm(top, "norm", x);

@@ -2,7 +2,7 @@
 
 #include "core/ops/ops.h"
 
-namespace shardwright::models::internal {
+namespace shardwright::models::layers {
 
 Tensor Layers::parameter(const std::string& name, const Shape& shape,
                          const init::Initializer& init) const {
@@ -33,4 +33,4 @@ Tensor named(const std::string& name, const Tensor& x) {
   return x;
 }
 
-}  // namespace shardwright::models::internal
+}  // namespace shardwright::models::layers

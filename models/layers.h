@@ -7,7 +7,7 @@
 #include "core/graph/graph.h"
 #include "models/language_model.h"
 
-namespace shardwright::models::internal {
+namespace shardwright::models::layers {
 
 class Layers {
  public:
@@ -45,4 +45,4 @@ inline int64_t window_of(const Config& config, int64_t layer) {
 // Names the primitive that made `x`.
 Tensor named(const std::string& name, const Tensor& x);
 
-}  // namespace shardwright::models::internal
+}  // namespace shardwright::models::layers

@@ -38,9 +38,9 @@ bool matches(const std::string& pattern, const std::string& name) {
 }
 
 enum class Use : uint8_t {
-  kProduct,            // x W
-  kTransposedProduct,  // x W', of a weight stored as [outputs, inputs]
-  kLookup,             // W[ids]
+  kMatmul,            // x W
+  kTransposedMatmul,  // x W', of a weight stored as [outputs, inputs]
+  kLookup,            // W[ids]
   kOther,
 };
 
@@ -49,10 +49,10 @@ Use use_of(const Node& node, int weight) {
   if (node.op->name == "Gather" && node.inputs[0] == weight)
     return internal::attr<int64_t>(node.attrs, "axis") == 0 ? Use::kLookup : Use::kOther;
   if (node.inputs[1] != weight) return Use::kOther;
-  if (node.op->name == "Dense") return Use::kTransposedProduct;
+  if (node.op->name == "Dense") return Use::kTransposedMatmul;
   if (node.op->name != "MatMul" || internal::attr<bool>(node.attrs, "transpose_a"))
     return Use::kOther;
-  return internal::attr<bool>(node.attrs, "transpose_b") ? Use::kTransposedProduct : Use::kProduct;
+  return internal::attr<bool>(node.attrs, "transpose_b") ? Use::kTransposedMatmul : Use::kMatmul;
 }
 
 // What can have an adapter: the nodes that use one weight in one way.
@@ -74,7 +74,7 @@ std::vector<Site> sites_in(const Ir& graph) {
     std::map<Use, std::vector<int>> ways;
     for (const int n : uses[weight]) ways[use_of(graph.nodes[n], weight)].push_back(n);
     if (ways.contains(Use::kOther) ||
-        (ways.contains(Use::kProduct) && ways.contains(Use::kTransposedProduct)))
+        (ways.contains(Use::kMatmul) && ways.contains(Use::kTransposedMatmul)))
       continue;
     const bool is_table = ways.contains(Use::kLookup);
     for (const auto& [use, nodes] : ways) {
@@ -167,7 +167,7 @@ class Adapter {
     const Graph graph = internal::GraphAccess::make(to_);
     const bool looks_up = site.use == Use::kLookup;
     const internal::TensorType& type = from_.type(user.inputs[looks_up ? 0 : 1]);
-    const bool transposed = site.use == Use::kTransposedProduct;
+    const bool transposed = site.use == Use::kTransposedMatmul;
     const int64_t inputs = type.shape[transposed ? 1 : 0];
     const int64_t outputs = type.shape[transposed ? 0 : 1];
     const double bound = 1 / std::sqrt(static_cast<double>(inputs));

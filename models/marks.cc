@@ -14,9 +14,9 @@ namespace shardwright::models {
 namespace {
 
 // Neighbouring ranks share a sample: the device matrix is [dp, ep, cp, tp].
-class Cuts {
+class Strategies {
  public:
-  Cuts(const LanguageModel& model, const Parallel& parallel)
+  Strategies(const LanguageModel& model, const Parallel& parallel)
       : model_(model),
         config_(model.config),
         p_(parallel),
@@ -65,7 +65,7 @@ class Cuts {
     const std::vector<Primitive> mixes = model_.graph.primitives("blocks.*.attn.mix");
     for (int64_t layer = 0; layer < std::ssize(mixes); ++layer) {
       Strategy inputs = {queries, keys, keys};
-      if (config_.packed || internal::window_of(config_, layer) > 0) {
+      if (config_.packed || models::layers::window_of(config_, layer) > 0) {
         inputs.push_back(config_.attention_dropout == 0 ? heads({batch_, "None"})
                                                         : heads({batch_, "None", "None", "None"}));
       }
@@ -148,7 +148,7 @@ void mark(const LanguageModel& model, const Parallel& parallel) {
     throw ValueError(fmt::format("ep={} is more than the model's {} experts", parallel.ep,
                                  model.config.experts));
   }
-  if (parallel.tp > 1 || parallel.cp > 1 || parallel.ep > 1) Cuts(model, parallel).mark();
+  if (parallel.tp > 1 || parallel.cp > 1 || parallel.ep > 1) Strategies(model, parallel).mark();
   if (parallel.pp > 1) mark_stages(model, parallel);
   mark_recompute(model, parallel.recompute);
 }

@@ -55,7 +55,7 @@ std::vector<Box> Plan::boxes(const Tensor& tensor, int rank) const {
   const internal::PlanData& data = *planned_->data;
   if (rank / data.stage_ranks != stage % std::ssize(data.stages)) return {};
   std::vector<Box> boxes;
-  for (int t = 0; t < (has_time(cut_axes(layout)) ? data.micro_batches : 1); ++t) {
+  for (int t = 0; t < (has_micro_batch_axis(sharded_axes(layout)) ? data.micro_batches : 1); ++t) {
     for (internal::ShardBox& box : shard_boxes(layout, {rank % data.stage_ranks, t}))
       boxes.push_back(std::move(box.global));
   }

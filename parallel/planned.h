@@ -26,8 +26,8 @@ struct Decision {
 };
 
 // What makes a plan a side plan; see parallel/plan/evaluation_plan.h.
-struct Side {
-  std::shared_ptr<const PlanData> host;
+struct Evaluation {
+  std::shared_ptr<const PlanData> training_plan;
   // Its own outputs come first. The rest are the host's, which steer the cuts and are then dropped.
   size_t outputs = 0;
   bool training = false;
@@ -37,7 +37,7 @@ struct SearchReport;
 
 struct Planned {
   PlanOptions options;
-  std::optional<Side> side;
+  std::optional<Evaluation> evaluation;
   bool one_stage = false;  // Whether all marked stages share all the devices.
   bool is_trial = false;   // One of a search's, which is checked only if it wins.
   int64_t gpu_memory = 0;  // If it is not 0, a search takes each GPU to have so much.
@@ -84,7 +84,7 @@ Plan fulfil(Planned request);
 // Plans a graph whose marks no longer change. It searches nothing, whatever the mode.
 Plan make_plan(std::shared_ptr<const Ir> graph, std::vector<int> outputs,
                const PlanOptions& options, std::weak_ptr<const Ir> live_graph = {},
-               std::optional<Side> side = std::nullopt);
+               std::optional<Evaluation> evaluation = std::nullopt);
 
 // The plan behind `forward`, with no optimizer. Where the devices cannot be shared out among the
 // stages as the marks need, every stage runs on all of them.

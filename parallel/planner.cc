@@ -44,7 +44,7 @@ std::string explain(Reason reason) {
       return "follows its inputs";
     case Reason::kFollowsUsers:
       return "follows its users";
-    case Reason::kNothingCuts:
+    case Reason::kReplicated:
       break;
   }
   return "nothing cuts it";
@@ -59,7 +59,8 @@ class Planner {
   explicit Planner(Planned& planned)
       : planned_(planned),
         options_(planned.options),
-        training_(planned.side ? planned.side->training : options_.optimizer.has_value()),
+        training_(planned.evaluation ? planned.evaluation->training
+                                     : options_.optimizer.has_value()),
         user_values_(planned.graph->values.size()) {
     std::iota(user_values_.begin(), user_values_.end(), 0);
   }
@@ -72,58 +73,63 @@ class Planner {
     if ((options_.devices > 1 || data.micro_batches > 1) &&
         !follow_samples(remedy == Remedy::kPushSelections))
       return false;
-    const auto [blocks, rounds] = block_count();
-    const Pipeline pipeline{blocks, rounds, data.micro_batches, options_.pipeline_schedule};
-    planned_.options.virtual_stages = rounds > 1 ? rounds : std::min(options_.virtual_stages, 1);
-    data.stage_ranks = options_.devices / blocks;
-    if (blocks * rounds > 1 || planned_.side) {
+    const auto [pipeline_ranks, virtual_stages] = pipeline_shape();
+    const Pipeline pipeline{pipeline_ranks, virtual_stages, data.micro_batches,
+                            options_.pipeline_schedule};
+    planned_.options.virtual_stages =
+        virtual_stages > 1 ? virtual_stages : std::min(options_.virtual_stages, 1);
+    data.stage_ranks = options_.devices / pipeline_ranks;
+    if (pipeline_ranks * virtual_stages > 1 || planned_.evaluation) {
       advance(assign_stages(*ir_));
     } else {
       for (Node& node : ir_->nodes) node.origin.stage = 0;
     }
-    Pinned pinned = pin(data.stage_ranks);
-    planned_.warnings.insert(planned_.warnings.end(), pinned.warnings.begin(),
-                             pinned.warnings.end());
-    advance(std::move(pinned.graph));
+    Constrained constrained = constraint(data.stage_ranks);
+    planned_.warnings.insert(planned_.warnings.end(), constrained.warnings.begin(),
+                             constrained.warnings.end());
+    advance(std::move(constrained.graph));
     expose_samples();
     expansions_ = choose_expansions(*ir_, options_.device, options_.precision,
                                     largest_fused_head(options_), options_.expansions);
     planned_.warnings.insert(planned_.warnings.end(), expansions_.warnings.begin(),
                              expansions_.warnings.end());
-    open(Opening::kProducts);
+    decompose(Decomposition::kMatmuls);
     advance(apply_precision(std::move(*ir_), options_.precision));
     if (options_.optimizer) {
-      open(Opening::kNoGradient);
+      decompose(Decomposition::kNoGradient);
       add_training();
     }
-    open(Opening::kAll);
+    decompose(Decomposition::kAll);
     advance(drop_unused(std::move(*ir_), result_values(), training_));
 
     Assignment assignment;
     if (remedy == Remedy::kPredicate) {
       std::optional<Predicated> predicated =
-          predicate_micro_batches(*ir_, assign_time(*ir_, data.micro_batches), data.micro_batches,
-                                  result_values(), training_);
+          predicate_micro_batches(*ir_, propagate_micro_batches(*ir_, data.micro_batches),
+                                  data.micro_batches, result_values(), training_);
       if (!predicated) return false;
       advance(std::move(predicated->graph));
       planned_.notes.push_back(std::move(predicated->note));
-      assignment = assign_ranks(*ir_, predicated->in_time, pinned.pins, data.stage_ranks);
+      assignment = propagate_ranks(*ir_, predicated->by_micro_batch, constrained.constraints,
+                                   data.stage_ranks);
     } else {
-      assignment = assign_cuts(*ir_, pinned.pins, data.stage_ranks, data.micro_batches);
+      assignment =
+          propagate_shardings(*ir_, constrained.constraints, data.stage_ranks, data.micro_batches);
     }
-    if (options_.zero > 0) cut_storage(*ir_, assignment, options_.zero, options_.zero_group);
-    if (planned_.side) {
-      planned_.outputs.resize(planned_.side->outputs);
-      results_.resize(planned_.side->outputs);
-      advance(fit_beside(*planned_.side->host, rounds, *ir_, result_values(), assignment));
+    if (options_.zero > 0) shard_storage(*ir_, assignment, options_.zero, options_.zero_group);
+    if (planned_.evaluation) {
+      planned_.outputs.resize(planned_.evaluation->outputs);
+      results_.resize(planned_.evaluation->outputs);
+      advance(fit_to_training_plan(*planned_.evaluation->training_plan, virtual_stages, *ir_,
+                                   result_values(), assignment));
     }
     record_decisions(assignment);
-    if (!planned_.side) {
+    if (!planned_.evaluation) {
       for (std::string& warning :
-           describe_waste(*ir_, assignment, blocks, data.stage_ranks, data.micro_batches))
+           describe_waste(*ir_, assignment, pipeline_ranks, data.stage_ranks, data.micro_batches))
         planned_.warnings.push_back(std::move(warning));
     }
-    flag_cheap_values(*ir_, assignment);
+    flag_rematerialized(*ir_, assignment);
     if (std::any_of(ir_->nodes.begin(), ir_->nodes.end(),
                     [](const Node& node) { return node.origin.recompute; })) {
       Recomputed recomputed = add_recomputation(*ir_, assignment);
@@ -131,26 +137,27 @@ class Planner {
       assignment = std::move(recomputed.assignment);
     }
     fold_stages(*ir_, pipeline);
-    Spread spread = partition(*ir_, assignment, results_,
-                              {data.stage_ranks, data.micro_batches, rounds, options_.zero});
+    SpmdGraph spmd =
+        partition(*ir_, assignment, results_,
+                  {data.stage_ranks, data.micro_batches, virtual_stages, options_.zero});
     if (options_.optimizer && options_.precision == Precision::kBf16Mixed)
-      keep_rounded_weights(spread, blocks, data.micro_batches);
+      cache_bf16_weights(spmd, pipeline_ranks, data.micro_batches);
     // A deferred gradient of the last product's weight needs all its rows.
-    if (!pipeline.defers()) delay_last_product(spread, rounds);
-    advance_loss_gradient(spread, rounds);
-    if (pipeline.defers()) defer_weight_gradients(spread, rounds);
-    TaskGraph tasks = group_tasks(spread, blocks);
-    overlap_weight_gradients(spread, tasks);
+    if (!pipeline.defers()) delay_last_matmul(spmd, virtual_stages);
+    advance_loss_gradient(spmd, virtual_stages);
+    if (pipeline.defers()) defer_weight_gradients(spmd, virtual_stages);
+    TaskGraph tasks = group_tasks(spmd, pipeline_ranks);
+    overlap_weight_gradients(spmd, tasks);
     // MPI has no way to run several collectives as one.
-    if (options_.device == DeviceKind::kCuda) fill_buckets(spread, tasks);
+    if (options_.device == DeviceKind::kCuda) fill_buckets(spmd, tasks);
     const auto order = order_tasks(tasks, pipeline);
     const Target target{options_.device, options_.fused_attention, options_.deterministic,
                         options_.precision == Precision::kBf16Mixed, largest_fused_head(options_)};
-    for (std::string& warning : build_programs(spread, tasks, order, target, data)) {
+    for (std::string& warning : build_programs(spmd, tasks, order, target, data)) {
       planned_.warnings.push_back(std::move(warning));
     }
     if (!planned_.is_trial) check_plan(data);
-    record_inputs(spread);
+    record_inputs(spmd);
     planned_.data = std::make_shared<const PlanData>(std::move(data));
     return true;
   }
@@ -167,17 +174,17 @@ class Planner {
   void advance(Rewritten next) {
     for (Write& write : writes_) write.value = next.map[write.value];
     for (int& value : user_values_) value = value < 0 ? -1 : next.map[value];
-    for (SpreadPort& result : results_) result.value = next.map[result.value];
+    for (SpmdPort& result : results_) result.value = next.map[result.value];
     ir_ = std::move(next.ir);
   }
 
-  void open(Opening which) {
-    if (has_composites(*ir_, which)) advance(open_composites(std::move(*ir_), which));
+  void decompose(Decomposition which) {
+    if (has_composites(*ir_, which)) advance(decompose_composites(std::move(*ir_), which));
   }
 
   std::vector<int> results_and_writes() const {
     std::vector<int> roots;
-    for (const SpreadPort& result : results_) roots.push_back(result.value);
+    for (const SpmdPort& result : results_) roots.push_back(result.value);
     for (const Write& write : writes_) roots.push_back(write.value);
     return roots;
   }
@@ -211,9 +218,9 @@ class Planner {
   // Ranks can exchange any rows, so only micro-batches need offsets to stay within their samples.
   void expose_samples() {
     if (!has_sample_wise(*ir_)) return;
-    SampleWiseOpened opened = open_sample_wise(*ir_, options_.num_micro_batches > 1);
-    advance(std::move(opened.graph));
-    for (const auto& [lookup, input, allowed] : opened.assumed) {
+    SampleWiseDecomposed decomposed = decompose_sample_wise(*ir_, options_.num_micro_batches > 1);
+    advance(std::move(decomposed.graph));
+    for (const auto& [lookup, input, allowed] : decomposed.assumed) {
       const std::string rule =
           describe(lookup) + ": with micro-batches, a sample may index only its own rows";
       planned_.notes.push_back(fmt::format("{}, which is checked when \"{}\" is fed", rule, input));
@@ -235,19 +242,20 @@ class Planner {
         options_.mode == Mode::kDataParallel ? "data_parallel" : "stand_alone"));
   }
 
-  std::pair<int, int> block_count() const {
-    if (planned_.side) {
-      return {planned_.side->host->stages.size(), std::max(options_.virtual_stages, 1)};
+  std::pair<int, int> pipeline_shape() const {
+    if (planned_.evaluation) {
+      return {planned_.evaluation->training_plan->stages.size(),
+              std::max(options_.virtual_stages, 1)};
     }
-    if (!planned_.one_stage) return count_blocks(*ir_, options_);
+    if (!planned_.one_stage) return count_pipeline_ranks(*ir_, options_);
     check_stages(*ir_);
     return {1, 1};
   }
 
   // A strategy that would fit all the devices is at odds with the mark that makes the last stage.
-  Pinned pin(int stage_ranks) {
+  Constrained constraint(int stage_ranks) {
     try {
-      return pin_marks(std::move(*ir_), stage_ranks);
+      return constrain_marks(std::move(*ir_), stage_ranks);
     } catch (const DevicesDoNotFit& error) {
       const Node* last = nullptr;
       for (const Node& node : planned_.graph->nodes) {
@@ -305,7 +313,7 @@ class Planner {
 
   std::vector<int> result_values() const {
     std::vector<int> values;
-    for (const SpreadPort& result : results_) values.push_back(result.value);
+    for (const SpmdPort& result : results_) values.push_back(result.value);
     return values;
   }
 
@@ -317,8 +325,8 @@ class Planner {
         if (value < 0) continue;
         const int n = ir_->values[value].node;
         const int stage = ir_->nodes[n].origin.stage;
-        const TensorLayout layout =
-            output_layout(*assignment[n].rule, assignment[n].cut, value - ir_->nodes[n].outputs[0]);
+        const TensorLayout layout = output_layout(*assignment[n].rule, assignment[n].sharding,
+                                                  value - ir_->nodes[n].outputs[0]);
         planned_.places[output] = {stage, layout};
         // Numbers would only crowd the printed plan.
         if (output != node.outputs[0] || (node.op->name == "Full" && layout.dims.empty())) continue;
@@ -339,8 +347,8 @@ class Planner {
     }
   }
 
-  void record_inputs(const Spread& spread) {
-    for (const SpreadPort& port : spread.ports) {
+  void record_inputs(const SpmdGraph& spmd) {
+    for (const SpmdPort& port : spmd.ports) {
       if (port.kind != PortKind::kFeed || port.name.starts_with('$')) continue;
       planned_.inputs[port.name] = planned_.graph->type(planned_.graph->sources.at(port.name));
     }
@@ -359,7 +367,7 @@ class Planner {
   bool training_;
   std::shared_ptr<Ir> ir_;
   std::vector<int> user_values_;  // For each of the user's values, the present one, or -1.
-  std::vector<SpreadPort> results_;
+  std::vector<SpmdPort> results_;
   std::vector<Write> writes_;  // Those that have no Store yet.
   std::vector<bool> folded_;   // For each of the user's nodes.
   ExpansionChoices expansions_;
@@ -437,9 +445,9 @@ Plan fulfil(Planned request) {
 
 Plan make_plan(std::shared_ptr<const Ir> graph, std::vector<int> outputs,
                const PlanOptions& options, std::weak_ptr<const Ir> live_graph,
-               std::optional<Side> side) {
+               std::optional<Evaluation> evaluation) {
   return fulfil({.options = options,
-                 .side = std::move(side),
+                 .evaluation = std::move(evaluation),
                  .graph = std::move(graph),
                  .live_graph = std::move(live_graph),
                  .outputs = std::move(outputs)});

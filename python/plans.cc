@@ -121,7 +121,7 @@ std::vector<std::string> parameters_reached(const std::vector<Tensor>& outputs) 
   for (const Tensor& output : internal::tensors_of(pure.graph.ir, pure.outputs))
     loss = loss ? loss + output.sum() : output.sum();
   const internal::Rewritten whole =
-      internal::open_composites(*pure.graph.ir, internal::Opening::kNoGradient);
+      internal::decompose_composites(*pure.graph.ir, internal::Decomposition::kNoGradient);
   std::vector<std::string> names;
   for (const internal::Gradient& gradient :
        internal::differentiate(whole.ir, whole.map[TensorAccess::value(loss)])) {

@@ -25,21 +25,21 @@ bool lies_within(const Box& box, const Shape& shape) {
 // The number of boxes over an element is the running sum, along every dimension, of +1 and -1 at
 // the boxes' corners. So it is 1 everywhere just when their corners cancel the whole tensor's.
 bool is_tiling(const std::vector<Box>& boxes, const Shape& shape) {
-  constexpr size_t kMaxCutDims = 16;
+  constexpr size_t kMaxSplitDims = 16;
   if (element_count(shape) == 0) return true;
-  std::vector<size_t> cut;
+  std::vector<size_t> split;
   for (size_t d = 0; d < shape.size(); ++d) {
     if (std::ranges::any_of(boxes, [&](const Box& box) { return box[d].size() != shape[d]; }))
-      cut.push_back(d);
+      split.push_back(d);
   }
-  if (cut.size() > kMaxCutDims) return false;
+  if (split.size() > kMaxSplitDims) return false;
 
   std::map<Shape, int64_t> corners;
   const auto add = [&](const Box& box, int64_t sign) {
-    Shape corner(cut.size());
-    for (unsigned ends = 0; ends < 1U << cut.size(); ++ends) {
-      for (size_t i = 0; i < cut.size(); ++i)
-        corner[i] = (ends >> i) & 1 ? box[cut[i]].end : box[cut[i]].begin;
+    Shape corner(split.size());
+    for (unsigned ends = 0; ends < 1U << split.size(); ++ends) {
+      for (size_t i = 0; i < split.size(); ++i)
+        corner[i] = (ends >> i) & 1 ? box[split[i]].end : box[split[i]].begin;
       corners[corner] += std::popcount(ends) % 2 == 0 ? sign : -sign;
     }
   };

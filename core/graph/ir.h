@@ -28,10 +28,11 @@ struct Origin {
   uint64_t key = 0;  // Of its random numbers.
   Role role = Role::kForward;
   int stage = -1;
-  int round = 0;  // Once stages are blocks of ranks: its turn among the stages of its block.
+  int virtual_stage =
+      0;  // Once stages are blocks of ranks: its turn among the stages of its block.
   bool recompute = false;
-  bool pure = false;  // Its own body is to run, and no library.
-  bool kept = false;  // A mark says that it is not to be recomputed.
+  bool pure = false;          // Its own body is to run, and no library.
+  bool no_recompute = false;  // A mark says that it is not to be recomputed.
   // Shared by a forward node, the nodes that it opens into, and the nodes of its gradient.
   int family = -1;
   // The call of a recomputed layer that it is in. Only that call's gradient computes it again.
@@ -48,7 +49,7 @@ struct Node {
   Origin origin;
   std::shared_ptr<Marks> marks;  // The user's, shared with their Primitive.
   int layer = -1;                // In a user's graph: the innermost of Ir::layers around it.
-  int pin = -1;                  // The planner's number for a cut that a mark fixes.
+  int constraint = -1;           // The planner's number for a cut that a mark fixes.
   int like = -1;                 // A value whose layout this node's first output must take.
   // A subclass's answer to check_elim: the value that stands for the first output, or -1 for none.
   std::optional<int> stand_in;

@@ -51,7 +51,7 @@ void freeze(Node& node, const Inherited& layer) {
     node.attrs[kExpansionAttr] = chosen->second.value_or(false);
   node.origin.segment = layer.segment;
   node.origin.recompute = marks.recompute.value_or(layer.segment >= 0) && node.op->assigned.empty();
-  node.origin.kept = !marks.recompute.value_or(!layer.kept);
+  node.origin.no_recompute = !marks.recompute.value_or(!layer.kept);
   if (says_nothing(marks) && layer.stage < 0) {
     node.marks = nullptr;
     return;

@@ -17,7 +17,7 @@ using internal::Ir;
 using internal::TensorAccess;
 
 // `train.cc:41: MatMul "down"`, for an error about a call that has no node yet.
-std::string title(const Primitive& primitive, Location at = Location("", 0)) {
+std::string primitive_title(const Primitive& primitive, Location at = Location("", 0)) {
   const std::string& name = primitive.instance_name();
   return internal::describe(at) + primitive.name() + (name.empty() ? "" : " \"" + name + "\"");
 }
@@ -44,10 +44,11 @@ std::pair<std::shared_ptr<Ir>, DType> survey(const Primitive& primitive,
     const auto* tensor = std::get_if<Tensor>(&input.value);
     if (tensor == nullptr) continue;
     if (!*tensor) {
-      throw ValueError(title(primitive, at) + ": an input is empty: it was not made by a graph");
+      throw ValueError(primitive_title(primitive, at) +
+                       ": an input is empty: it was not made by a graph");
     }
     if (ir && ir != TensorAccess::ir(*tensor)) {
-      throw ValueError(title(primitive, at) +
+      throw ValueError(primitive_title(primitive, at) +
                        ": its inputs belong to different graphs. Make them all in one Graph.");
     }
     ir = TensorAccess::ir(*tensor);
@@ -55,7 +56,8 @@ std::pair<std::shared_ptr<Ir>, DType> survey(const Primitive& primitive,
       dtype = internal::promote(dtype, tensor->dtype());
     }
   }
-  if (!ir) throw TypeError(title(primitive, at) + ": at least one input must be a tensor");
+  if (!ir)
+    throw TypeError(primitive_title(primitive, at) + ": at least one input must be a tensor");
   return {ir, dtype};
 }
 
@@ -80,9 +82,9 @@ std::string trace(const Primitive& primitive, const internal::Tracer& tracer,
   try {
     return tracer(inputs);
   } catch (const ValueError& error) {
-    throw ValueError(title(primitive, at) + ": " + error.what());
+    throw ValueError(primitive_title(primitive, at) + ": " + error.what());
   } catch (const TypeError& error) {
-    throw TypeError(title(primitive, at) + ": " + error.what());
+    throw TypeError(primitive_title(primitive, at) + ": " + error.what());
   }
 }
 
@@ -104,7 +106,7 @@ std::optional<int> Primitive::stage() const {
 
 Primitive Primitive::shard(Strategy in_strategy, Strategy out_strategy) const {
   if (in_strategy.empty() && !out_strategy.empty()) {
-    throw ValueError(title(*this) + ": an out_strategy needs an in_strategy too");
+    throw ValueError(primitive_title(*this) + ": an out_strategy needs an in_strategy too");
   }
   marks_->in_strategy = std::move(in_strategy);
   marks_->out_strategy = std::move(out_strategy);
@@ -113,7 +115,8 @@ Primitive Primitive::shard(Strategy in_strategy, Strategy out_strategy) const {
 
 Primitive Primitive::set_stage(int stage) const {
   if (stage < 0) {
-    throw ValueError(fmt::format("{}: stages count from 0, so {} is not one", title(*this), stage));
+    throw ValueError(
+        fmt::format("{}: stages count from 0, so {} is not one", primitive_title(*this), stage));
   }
   marks_->stage = stage;
   return *this;
@@ -143,19 +146,19 @@ Primitive Primitive::init_prim_io_names(std::vector<std::string> inputs,
 }
 
 Primitive Primitive::add_prim_attr(const std::string& name, Attr value) const {
-  if (name.empty()) throw ValueError(title(*this) + ": an attribute needs a name");
+  if (name.empty()) throw ValueError(primitive_title(*this) + ": an attribute needs a name");
   const internal::Parameter* setting = find_setting(*op_, name);
   if (setting == nullptr) {
     if (attrs_.contains(name) || op_->defaults.contains(name)) {
-      throw ValueError(
-          fmt::format("{}: \"{}\" is not a setting, so it cannot be changed", title(*this), name));
+      throw ValueError(fmt::format("{}: \"{}\" is not a setting, so it cannot be changed",
+                                   primitive_title(*this), name));
     }
     marks_->attrs[name] = std::move(value);
     return *this;
   }
   std::optional<Attr> converted = as_attr(setting->kind, value);
   if (!converted) {
-    throw TypeError(fmt::format("{}: {} must be {}, but got {}", title(*this), name,
+    throw TypeError(fmt::format("{}: {} must be {}, but got {}", primitive_title(*this), name,
                                 describe(setting->kind), internal::describe({{name, value}})));
   }
   marks_->attrs[setting->target] = std::move(converted);
@@ -171,7 +174,7 @@ Primitive Primitive::del_prim_attr(const std::string& name) const {
   } else {
     throw ValueError(fmt::format(
         "{}: {} has no default, so it cannot be deleted. Give it another value with add_prim_attr.",
-        title(*this), name));
+        primitive_title(*this), name));
   }
   return *this;
 }
@@ -218,7 +221,7 @@ std::vector<Tensor> Primitive::apply(const std::vector<Operand>& inputs) const {
   const auto [ir, dtype] = survey(*this, inputs);
   const Location at = inputs[0].location;
   if (op_->is(internal::kSource)) {
-    throw TypeError(title(*this, at) + ": it cannot be applied to tensors");
+    throw TypeError(primitive_title(*this, at) + ": it cannot be applied to tensors");
   }
   internal::Node node{.op = op_, .attrs = with_marked_settings(*op_, attrs_, *marks_)};
   if (!ir->origin) node.marks = marks_;
@@ -263,7 +266,7 @@ Primitive internal::PrimitiveAccess::with_attrs(const Primitive& primitive, cons
       throw ValueError(fmt::format(
           "{}: add_prim_attr or del_prim_attr has fixed {} for all its calls. Leave it out of the "
           "call, or use another primitive.",
-          title(primitive), name));
+          primitive_title(primitive), name));
     }
     result.attrs_[name] = value;
   }

@@ -39,8 +39,8 @@ Inferred infer_anew(const Node& node, const Types& inputs) {
   const Op& op = *node.op;
   if (op.types_fn) return {op.types_fn(inputs, node.attrs)};
   if (op.composite_fn) {
-    const Opened opened = open_alone(op, inputs, node.attrs);
-    return {opened.ir->types(opened.outputs)};
+    const Decomposed decomposed = decompose_alone(op, inputs, node.attrs);
+    return {decomposed.ir->types(decomposed.outputs)};
   }
   Body body(inputs, node.attrs, node.origin.key);
   op.body_fn(body);
@@ -294,7 +294,7 @@ int eliminated_input(const Ir& ir, const Node& node) {
   return slot >= 0 && ir.type(node.inputs[slot]) == ir.type(node.outputs[0]) ? slot : -1;
 }
 
-Opened open_alone(const Op& op, const Types& inputs, const Attrs& attrs) {
+Decomposed decompose_alone(const Op& op, const Types& inputs, const Attrs& attrs) {
   auto ir = std::make_shared<Ir>();
   ir->origin = Origin();
   Tensors tensors;

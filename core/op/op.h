@@ -99,7 +99,7 @@ struct Op {
   Op& function(std::string names, std::string parameters = "");
 
   bool is(Trait trait) const { return (trait_bits & trait) != 0; }
-  bool opens() const { return composite_fn && !types_fn; }
+  bool decomposes() const { return composite_fn && !types_fn; }
 
   std::string name;
   std::vector<std::string> input_names;
@@ -145,11 +145,11 @@ std::shared_ptr<Ir> apply_alone(Node node, const Types& inputs, const Origin& or
 int eliminated_input(const Ir& ir, const Node& node);
 
 // A composite applied to fresh inputs, which are the first values of a graph of its own.
-struct Opened {
+struct Decomposed {
   std::shared_ptr<Ir> ir;
   std::vector<int> outputs;
 };
-Opened open_alone(const Op& op, const Types& inputs, const Attrs& attrs);
+Decomposed decompose_alone(const Op& op, const Types& inputs, const Attrs& attrs);
 
 // The int64 scalar that counts steps from 1. The runtime feeds it.
 constexpr std::string_view kStepInput = "$step";

@@ -21,13 +21,13 @@ void block_indices(const Compute& body, Rule& rule) {
     if (term.code == Code::kReduce) {
       rule.combiner = term.combiner;
       for (size_t i = 0; i < body.extents.size(); ++i) {
-        if ((term.integer >> i & 1) != 0 && !is_result[t]) rule.indices[i].cuttable = false;
+        if ((term.integer >> i & 1) != 0 && !is_result[t]) rule.indices[i].shardable = false;
       }
     }
     for (int arg : term.args) {
       if (body.terms[arg].code != Code::kIndex) continue;
       if (term.code != Code::kLoad || std::count(term.args.begin(), term.args.end(), arg) > 1) {
-        rule.indices[body.terms[arg].integer].cuttable = false;
+        rule.indices[body.terms[arg].integer].shardable = false;
       }
     }
   }
@@ -48,7 +48,7 @@ Rule::Dims dims_of(const Compute& body, const Shape& shape,
       dims.push_back({found[0]});
       continue;
     }
-    for (int index : found) rule.indices[index].cuttable = false;
+    for (int index : found) rule.indices[index].shardable = false;
     dims.push_back({rule.add(shape[d], false)});
   }
   return dims;
@@ -95,7 +95,7 @@ class DimClasses {
       for (size_t k = 0; k < values.size(); ++k) {
         for (size_t d = 0; d < dims[k].size(); ++d) {
           const int index = dims[k][d][0];
-          if (dims[k][d].size() != 1 || !rule.indices[index].cuttable) continue;
+          if (dims[k][d].size() != 1 || !rule.indices[index].shardable) continue;
           if (seen[index] < 0) seen[index] = find(values[k], d);
           int root = seen[index];
           while (parent_[root] != root) root = parent_[root];
@@ -125,11 +125,12 @@ std::set<int> whole_classes(const Ir& ir, const DimClasses& classes) {
     for (const Store& store : part.body->stores) used[store.value] = true;
     for (size_t t = 0; t < used.size(); ++t) {
       const Term& term = part.body->terms[t];
-      if (used[t] && term.code == Code::kPosition) rule.indices[term.integer].cuttable = false;
+      if (used[t] && term.code == Code::kPosition) rule.indices[term.integer].shardable = false;
     }
     const auto visit = [&](int value, const Rule::Dims& dims) {
       for (size_t d = 0; d < dims.size(); ++d) {
-        if (!rule.indices[dims[d][0]].cuttable || std::ranges::count(rule.outputs[0], dims[d]) == 0)
+        if (!rule.indices[dims[d][0]].shardable ||
+            std::ranges::count(rule.outputs[0], dims[d]) == 0)
           whole.insert(classes.find(value, d));
       }
     };
@@ -140,15 +141,16 @@ std::set<int> whole_classes(const Ir& ir, const DimClasses& classes) {
 }
 
 // A composite's rule says only which dimensions go together; its parts decide how a cut is run.
-Rule rule_of_composite(const Opened& opened, size_t inputs, bool is_one_kernel) {
-  DimClasses classes(*opened.ir);
-  for (const Node& part : opened.ir->nodes) classes.join(part, rule_of(*opened.ir, part));
-  const std::set<int> whole = is_one_kernel ? whole_classes(*opened.ir, classes) : std::set<int>();
+Rule rule_of_composite(const Decomposed& decomposed, size_t inputs, bool is_one_kernel) {
+  DimClasses classes(*decomposed.ir);
+  for (const Node& part : decomposed.ir->nodes) classes.join(part, rule_of(*decomposed.ir, part));
+  const std::set<int> whole =
+      is_one_kernel ? whole_classes(*decomposed.ir, classes) : std::set<int>();
   Rule rule;
   std::map<int, int> index_of_class;
   const auto dims = [&](int value) {
     Rule::Dims result;
-    const Shape& shape = opened.ir->type(value).shape;
+    const Shape& shape = decomposed.ir->type(value).shape;
     for (size_t d = 0; d < shape.size(); ++d) {
       const auto [entry, is_new] = index_of_class.try_emplace(classes.find(value, d));
       if (is_new) entry->second = rule.add(shape[d], !whole.contains(entry->first));
@@ -157,19 +159,19 @@ Rule rule_of_composite(const Opened& opened, size_t inputs, bool is_one_kernel) 
     return result;
   };
   for (int value = 0; value < inputs; ++value) rule.inputs.push_back(dims(value));
-  for (int value : opened.outputs) rule.outputs.push_back(dims(value));
+  for (int value : decomposed.outputs) rule.outputs.push_back(dims(value));
   return rule;
 }
 
 }  // namespace
 
-Rule rule_of_whole(const Opened& opened, size_t inputs) {
-  Rule rule = rule_of_composite(opened, inputs, true);
+Rule rule_of_whole(const Decomposed& decomposed, size_t inputs) {
+  Rule rule = rule_of_composite(decomposed, inputs, true);
   for (int index = 0; index < std::ssize(rule.indices); ++index) {
     const auto count = [&](const Rule::Dims& dims) {
       return std::ranges::count(dims, std::vector{index});
     };
-    rule.indices[index].cuttable &=
+    rule.indices[index].shardable &=
         std::ranges::all_of(rule.outputs,
                             [&](const Rule::Dims& dims) { return count(dims) == 1; }) &&
         std::ranges::all_of(rule.inputs, [&](const Rule::Dims& dims) { return count(dims) <= 1; });
@@ -180,8 +182,8 @@ Rule rule_of_whole(const Opened& opened, size_t inputs) {
 Rule rule_of(const Ir& ir, const Node& node) {
   const Types inputs = ir.types(node.inputs);
   if (node.op->node_rule_fn) return node.op->node_rule_fn(inputs, node.attrs);
-  if (node.op->opens() && !node.op->rule_fn)
-    return rule_of_composite(open_alone(*node.op, inputs, node.attrs), inputs.size(), false);
+  if (node.op->decomposes() && !node.op->rule_fn)
+    return rule_of_composite(decompose_alone(*node.op, inputs, node.attrs), inputs.size(), false);
   const Types outputs = ir.types(node.outputs);
   return node.op->rule_fn ? node.op->rule_fn(inputs, outputs)
                           : rule_of_body(*node.body, inputs, outputs);

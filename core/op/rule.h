@@ -11,13 +11,13 @@ namespace shardwright::internal {
 struct Rule {
   struct Index {
     int64_t extent = 1;
-    bool cuttable = true;
+    bool shardable = true;
   };
   // For each dimension, the indices whose product it is, outermost first.
   using Dims = std::vector<std::vector<int>>;
 
-  int add(int64_t extent, bool cuttable = true) {
-    indices.push_back({extent, cuttable});
+  int add(int64_t extent, bool shardable = true) {
+    indices.push_back({extent, shardable});
     return static_cast<int>(indices.size()) - 1;
   }
 
@@ -30,9 +30,9 @@ struct Rule {
 // From the node's body, from what its op states, or from the ops that it is composed of.
 Rule rule_of(const Ir& ir, const Node& node);
 
-struct Opened;
+struct Decomposed;
 // That of a composition which runs as one kernel on each shard. An index can be cut only if no part
 // reduces it, or reads its position or across it.
-Rule rule_of_whole(const Opened& opened, size_t inputs);
+Rule rule_of_whole(const Decomposed& decomposed, size_t inputs);
 
 }  // namespace shardwright::internal

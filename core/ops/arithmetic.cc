@@ -7,7 +7,7 @@ namespace {
 using S = const Sides&;
 
 template <Code kCode>
-Expr of(Expr x, Expr other) {
+Expr applied_to(Expr x, Expr other) {
   return binary(kCode, x, other);
 }
 
@@ -52,30 +52,31 @@ Tensor squared_radius(S s) {
 void declare_arithmetic(OpList& op) {
   declare_binaries(
       op,
-      {{"Add", "add", "add", "x + other.", Gives::kSame, of<Code::kAdd>, "Add", Linear::kInBoth,
-        unchanged, unchanged},
+      {{"Add", "add", "add", "x + other.", Gives::kSame, applied_to<Code::kAdd>, "Add",
+        Linear::kInBoth, unchanged, unchanged},
        {"Sub", "subtract sub", "sub", "x - other.", Gives::kSame, difference, "", Linear::kInBoth,
         unchanged, [](S s) { return -s.dy; }},
-       {"Mul", "multiply mul", "mul", "x * other.", Gives::kSame, of<Code::kMul>, "Mul",
+       {"Mul", "multiply mul", "mul", "x * other.", Gives::kSame, applied_to<Code::kMul>, "Mul",
         Linear::kInEach, [](S s) { return s.dy * s.other; }, [](S s) { return s.dy * s.x; }},
-       {"Div", "divide div", "truediv", "x / other, as a float.", Gives::kFloat, of<Code::kDiv>, "",
-        Linear::kInFirst, [](S s) { return s.dy / s.other; },
+       {"Div", "divide div", "truediv", "x / other, as a float.", Gives::kFloat,
+        applied_to<Code::kDiv>, "", Linear::kInFirst, [](S s) { return s.dy / s.other; },
         [](S s) { return -s.dy * (s.x / s.other / s.other); }},
        {"FloorDiv", "floor_divide", "floordiv", "x / other, rounded down.", Gives::kNumber,
-        of<Code::kFloorDiv>, "", Linear::kNot, flat, flat},
+        applied_to<Code::kFloorDiv>, "", Linear::kNot, flat, flat},
        {"FloorMod", "remainder mod", "mod", "The remainder of x / other, with the sign of other.",
-        Gives::kNumber, of<Code::kFloorMod>, "", Linear::kNot, unchanged,
+        Gives::kNumber, applied_to<Code::kFloorMod>, "", Linear::kNot, unchanged,
         [](S s) { return -s.dy * ops::floor_divide(s.x, s.other); }},
        {"Pow", "pow power", "pow", "x to the power of other.", Gives::kNumber, power, "",
         Linear::kNot, by_base, by_exponent},
        {"Maximum", "maximum", "", "The larger of two. NaN wins, and a tie shares the gradient.",
-        Gives::kSame, of<Code::kMax>, "Maximum", Linear::kNot,
+        Gives::kSame, applied_to<Code::kMax>, "Maximum", Linear::kNot,
         [](S s) { return share(s, s.x < s.other); }, [](S s) { return share(s, s.x > s.other); }},
        {"Minimum", "minimum", "", "The smaller of two. NaN wins, and a tie shares the gradient.",
-        Gives::kSame, of<Code::kMin>, "Minimum", Linear::kNot,
+        Gives::kSame, applied_to<Code::kMin>, "Minimum", Linear::kNot,
         [](S s) { return share(s, s.x > s.other); }, [](S s) { return share(s, s.x < s.other); }},
        {"Atan2", "atan2 arctan2", "", "The angle of the point (other, x).", Gives::kFloat,
-        of<Code::kAtan2>, "", Linear::kNot, [](S s) { return s.dy * s.other / squared_radius(s); },
+        applied_to<Code::kAtan2>, "", Linear::kNot,
+        [](S s) { return s.dy * s.other / squared_radius(s); },
         [](S s) { return -s.dy * s.x / squared_radius(s); }}});
 }
 

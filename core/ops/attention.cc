@@ -130,7 +130,7 @@ Tensors pure_attention_grad(const Tensors& x, const Attrs& attrs) {
 }
 
 // On [batch, seq, heads, 2, size / 2], where the other element of a pair is one subscript away.
-void turn_body(Body& body) {
+void rope_body(Body& body) {
   const Exprs at = body.indices(body.shape(0));
   Exprs other = at;
   other[3] = body.integer(1) - at[3];
@@ -207,7 +207,7 @@ void declare_attention(OpList& op) {
           attention_grad_rule)
       .composite(pure_attention_grad);
 
-  op("Turn").inputs({"x", "cos", "sin"}).body(turn_body);
+  op("Turn").inputs({"x", "cos", "sin"}).body(rope_body);
 
   op("Rotary")
       .inputs({"x", "cos", "sin"})

@@ -113,13 +113,13 @@ class Custom {
   te::Tensors given_;
 };
 
-Tensors open_custom(const Tensors& inputs, const Attrs& attrs) {
+Tensors decompose_custom(const Tensors& inputs, const Attrs& attrs) {
   return Custom(inputs, attrs).open();
 }
 
-Opened open_pure(const Types& inputs, Attrs attrs) {
+Decomposed decompose_pure(const Types& inputs, Attrs attrs) {
   attrs.erase(kExpansionAttr);
-  return open_alone(builtin_op("Custom"), inputs, attrs);
+  return decompose_alone(builtin_op("Custom"), inputs, attrs);
 }
 
 }  // namespace
@@ -131,16 +131,16 @@ void declare_custom(OpList& op) {
         .inputs({"inputs..."})
         .attr("dtype", DType::kFloat32)
         .traits(kWide)
-        .composite(open_custom);
+        .composite(decompose_custom);
   op.ops.back().gradient([](const Backward& b) { return Custom(b.inputs, b.attrs).gradient(b); });
   op("Stage").inputs({"inputs..."}).body(te::write_stage).gradient(stage_gradient);
   Op& native = op("Native").inputs({"inputs..."});
   native.types_fn = [](const Types& inputs, const Attrs& attrs) {
-    const Opened opened = open_pure(inputs, attrs);
-    return opened.ir->types(opened.outputs);
+    const Decomposed decomposed = decompose_pure(inputs, attrs);
+    return decomposed.ir->types(decomposed.outputs);
   };
   native.node_rule_fn = [](const Types& inputs, const Attrs& attrs) {
-    return rule_of_whole(open_pure(inputs, attrs), inputs.size());
+    return rule_of_whole(decompose_pure(inputs, attrs), inputs.size());
   };
 }
 

@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::string_view kEllipsis = "...";
 // Letters for the dimensions that an ellipsis stands for. The last is the innermost.
-constexpr std::string_view kHidden = "0123456789#$";
+constexpr std::string_view kHiddenLetters = "0123456789#$";
 
 struct Labelled {
   Tensor tensor;
@@ -31,7 +31,8 @@ std::string spelled_out(std::string term, size_t hidden) {
     if (letter < 128 && std::isalpha(letter) != 0) continue;
     throw ValueError(R"(each term must be letters and at most one "...", as in "...ij,jk->...ik")");
   }
-  if (dots != std::string::npos) term.insert(dots, kHidden.substr(kHidden.size() - hidden));
+  if (dots != std::string::npos)
+    term.insert(dots, kHiddenLetters.substr(kHiddenLetters.size() - hidden));
   return term;
 }
 
@@ -106,7 +107,7 @@ class Einsum {
 
   // The hidden dimensions, and then the letters that come once, in order.
   std::string implicit_result() const {
-    std::string result(kHidden.substr(kHidden.size() - hidden_));
+    std::string result(kHiddenLetters.substr(kHiddenLetters.size() - hidden_));
     const std::string all = letters_from(0);
     for (const auto& [letter, size] : sizes_) {
       if (!has(result, letter) && std::count(all.begin(), all.end(), letter) == 1) result += letter;

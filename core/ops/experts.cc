@@ -80,7 +80,7 @@ void group_rows_body(Body& body) {
 Tensor rows_of(const Tensor& table, const Tensor& ids) { return apply("GroupRows", {table, ids}); }
 
 // Joins dimensions 1 and 2.
-Tensor flat(const Tensor& x) {
+Tensor flat_tokens(const Tensor& x) {
   Shape shape = x.shape();
   shape[1] *= shape[2];
   shape.erase(shape.begin() + 2);
@@ -89,7 +89,7 @@ Tensor flat(const Tensor& x) {
 
 // [groups, experts, capacity]: which of a group's (token, choice) pairs is in each slot.
 Tensor holders_of(const Tensor& slots, int64_t experts, int64_t capacity) {
-  return apply("SlotHolders", {flat(converted(slots, DType::kInt32))},
+  return apply("SlotHolders", {flat_tokens(converted(slots, DType::kInt32))},
                {{"slots", experts * capacity}})
       .reshape({slots.shape()[0], experts, capacity});
 }
@@ -121,7 +121,7 @@ Tensors route(const Tensors& x, const Attrs& attrs) {
   const Tensor shares = ops::softmax(x[0]);
   const Tensors chosen = top_k(shares, attr<int64_t>(attrs, "k"));
   const Tensor ids = chosen[1].astype(DType::kInt32);
-  const Tensor line = flat(ids);
+  const Tensor line = flat_tokens(ids);
   const Tensor place = apply("QueuePlaces", {line, line}).reshape(ids.shape());
   const Tensor load = ops::equal(ops::expand_dims(ids, -1), iota(ids, experts, DType::kInt32))
                           .astype(shares.dtype())
@@ -146,15 +146,15 @@ Tensor combine(const Tensors& x, const Attrs& /*attrs*/) {
   require_dims("y", x[0], 4, "[groups, experts, capacity, width]");
   require_dims("the weights", x[2], 3, "[groups, tokens, k]");
   require_slots(x[1], {x[0].shape()[0], x[2].shape()[1], x[2].shape()[2]});
-  return (rows_of(flat(x[0]), x[1]) * ops::expand_dims(x[2], -1)).sum({2});
+  return (rows_of(flat_tokens(x[0]), x[1]) * ops::expand_dims(x[2], -1)).sum({2});
 }
 
 Tensors combine_gradient(const Backward& b) {
   const Tensor& slots = b.inputs[1];
   const Tensor holders = holders_of(slots, b.x().shape()[1], b.x().shape()[2]);
-  const Tensor weights = rows_of(flat(ops::expand_dims(b.inputs[2], -1)), holders);
+  const Tensor weights = rows_of(flat_tokens(ops::expand_dims(b.inputs[2], -1)), holders);
   return {rows_of(b.dy(), tokens_of(holders, slots)) * weights, Tensor(),
-          (rows_of(flat(b.x()), slots) * ops::expand_dims(b.dy(), 2)).sum({-1})};
+          (rows_of(flat_tokens(b.x()), slots) * ops::expand_dims(b.dy(), 2)).sum({-1})};
 }
 
 }  // namespace
@@ -187,7 +187,8 @@ void declare_experts(OpList& op) {
       .settings("int experts, int capacity")
       .function("dispatch_tokens")
       .composite(dispatch)
-      .gradient([](const Backward& b) { return rows_of(flat(b.dy()), b.inputs[1]).sum({2}); });
+      .gradient(
+          [](const Backward& b) { return rows_of(flat_tokens(b.dy()), b.inputs[1]).sum({2}); });
   op("CombineTokens")
       .inputs({"y", "slots", "weights"})
       .doc("The way back: for each token, the weighted sum of its slots' rows of y.")

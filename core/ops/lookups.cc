@@ -32,8 +32,8 @@ struct Lookup {
   Expr matches;
 };
 
-Expr masked(Body& body, Combiner combiner, const Lookup& lookup, const Exprs& from,
-            const Exprs& over) {
+Expr reduce_matches(Body& body, Combiner combiner, const Lookup& lookup, const Exprs& from,
+                    const Exprs& over) {
   const Expr element = body.load(0, from);
   const Expr none = combiner == Combiner::kSum ? like(element, 0)
                                                : body.add(identity_of(combiner, element.type()));
@@ -42,7 +42,7 @@ Expr masked(Body& body, Combiner combiner, const Lookup& lookup, const Exprs& fr
 
 void gather_body(Body& body) {
   const Lookup lookup(body, body.shape(0));
-  body.store(lookup.rows, masked(body, Combiner::kSum, lookup, lookup.table, {lookup.row}),
+  body.store(lookup.rows, reduce_matches(body, Combiner::kSum, lookup, lookup.table, {lookup.row}),
              body.dtype(0));
 }
 
@@ -158,7 +158,8 @@ void declare_lookups(OpList& op) {
         .traits(kLookup)
         .body([combiner](Body& body) {
           const Lookup meeting(body, body.get<Shape>("shape"));
-          body.store(meeting.table, masked(body, combiner, meeting, meeting.rows, meeting.ids),
+          body.store(meeting.table,
+                     reduce_matches(body, combiner, meeting, meeting.rows, meeting.ids),
                      body.dtype(0));
         });
   };

@@ -41,7 +41,7 @@ void first_value(Body& body) {
   body.store(at, value, dtype);
 }
 
-Rule all_cuttable(const Types& /*inputs*/, const Types& outputs) {
+Rule all_shardable(const Types& /*inputs*/, const Types& outputs) {
   Rule rule;
   rule.outputs.emplace_back();
   for (int64_t size : outputs[0].shape) rule.outputs[0].push_back({rule.add(size)});
@@ -55,7 +55,7 @@ void declare_sources(OpList& op) {
       [](const Types&, const Attrs& attrs) {
         return Types{{attr<DType>(attrs, "dtype"), attr<Shape>(attrs, "shape")}};
       },
-      all_cuttable);
+      all_shardable);
 
   // A tensor that lasts from step to step: a weight, or the optimizer's state for one. The body is
   // its first value.

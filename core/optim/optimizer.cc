@@ -11,7 +11,7 @@
 namespace shardwright::internal {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kUnbounded = std::numeric_limits<double>::infinity();
 // PyTorch's guard against dividing by a norm of 0.
 constexpr double kClipEpsilon = 1e-6;
 
@@ -116,7 +116,7 @@ class StepBuilder {
     // Every scalar of the update that depends on the batch follows from this one. So if ranks might
     // have rounded it differently, one broadcast here serves them all.
     norm_ =
-        internal::apply("Identity", {ops::where(sound, norm, kInfinity)}, {{"reconcile", true}});
+        internal::apply("Identity", {ops::where(sound, norm, kUnbounded)}, {{"reconcile", true}});
 
     begin("lr", home);
     const Tensor rate = rate_of(settings_.back());
@@ -209,7 +209,7 @@ class StepBuilder {
       result = {rate * clip, 1 - rate * settings.weight_decay};
     }
     for (Tensor& scalar : result) scalar = converted(scalar, norm_.dtype());
-    result.push_back(norm < kInfinity);
+    result.push_back(norm < kUnbounded);
     return result;
   }
 

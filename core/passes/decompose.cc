@@ -5,13 +5,13 @@
 namespace shardwright::internal {
 namespace {
 
-bool is_chosen(const Op& op, Opening which) {
-  if (!op.opens()) return false;
-  return which == Opening::kAll || op.is(kMatrix) ||
-         (which == Opening::kNoGradient && !op.gradient_fn && !op.is(kDetached));
+bool is_chosen(const Op& op, Decomposition which) {
+  if (!op.decomposes()) return false;
+  return which == Decomposition::kAll || op.is(kMatrix) ||
+         (which == Decomposition::kNoGradient && !op.gradient_fn && !op.is(kDetached));
 }
 
-Rewritten open_one_level(Ir& ir, Opening which) {
+Rewritten decompose_one_level(Ir& ir, Decomposition which) {
   Rewriter rewriter(ir);
   for (Node& node : ir.nodes) {
     if (is_chosen(*node.op, which)) {
@@ -27,15 +27,15 @@ Rewritten open_one_level(Ir& ir, Opening which) {
 
 }  // namespace
 
-bool has_composites(const Ir& ir, Opening which) {
+bool has_composites(const Ir& ir, Decomposition which) {
   return std::any_of(ir.nodes.begin(), ir.nodes.end(),
                      [which](const Node& node) { return is_chosen(*node.op, which); });
 }
 
-Rewritten open_composites(Ir ir, Opening which) {
-  Rewritten result = open_one_level(ir, which);
+Rewritten decompose_composites(Ir ir, Decomposition which) {
+  Rewritten result = decompose_one_level(ir, which);
   while (has_composites(*result.ir, which)) {
-    const Rewritten next = open_one_level(*result.ir, which);
+    const Rewritten next = decompose_one_level(*result.ir, which);
     for (int& value : result.map) value = next.map[value];
     result.ir = next.ir;
   }

@@ -44,14 +44,14 @@ StepScalars add_optimizer(const std::shared_ptr<Ir>& ir, int loss,
                           const optim::Optimizer& optimizer, double clip_norm);
 
 // Which composites to open. Each choice includes the one before it.
-enum class Opening : uint8_t {
-  kProducts,    // Those with matrix products among their parts, which must each get a precision.
+enum class Decomposition : uint8_t {
+  kMatmuls,     // Those with matrix products among their parts, which must each get a precision.
   kNoGradient,  // Those that are differentiated through their parts.
   kAll,
 };
 
-bool has_composites(const Ir& ir, Opening which = Opening::kAll);
+bool has_composites(const Ir& ir, Decomposition which = Decomposition::kAll);
 // Replaces each by its parts, which take over its origin.
-Rewritten open_composites(Ir ir, Opening which = Opening::kAll);
+Rewritten decompose_composites(Ir ir, Decomposition which = Decomposition::kAll);
 
 }  // namespace shardwright::internal

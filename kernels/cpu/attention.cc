@@ -12,9 +12,11 @@ namespace {
 
 constexpr int64_t kBlock = 32;
 // Rows of scores are padded to whole vectors.
-constexpr int64_t kLanes = 16;
+constexpr int64_t kAttentionLanes = 16;
 
-int64_t padded(int64_t size) { return (size + kLanes - 1) / kLanes * kLanes; }
+int64_t padded(int64_t size) {
+  return (size + kAttentionLanes - 1) / kAttentionLanes * kAttentionLanes;
+}
 
 enum Input : uint8_t { kQuery, kKey, kValue, kResult, kLogSumExp, kResultGradient };
 
@@ -83,7 +85,7 @@ class Attention : public Kernel {
   }
 
   // Of rows in scratch memory. The extra vector keeps them out of each other's cache sets.
-  int64_t pitch() const { return padded(keys_) + kLanes; }
+  int64_t pitch() const { return padded(keys_) + kAttentionLanes; }
 
   // Scratch memory holds two blocks, and then the keys and the values as [width, position], which
   // BLAS would otherwise repack for every block.
@@ -166,7 +168,7 @@ class Attention : public Kernel {
         std::fill(slopes.row(i) + block.keys, slopes.row(i + 1), T{0});
         softmax_row_gradient({weights.row(i), weights.row(i + 1)}, sums[begin + i], slopes.row(i));
       }
-      const ProductSize by_key{block.keys, width_, block.rows};
+      const MatmulSize by_key{block.keys, width_, block.rows};
       multiply_small<T>({block.rows, width_, block.keys}, slopes,
                         input(head, kKey).from(block.first_key), output(head, kQuery).from(begin),
                         false, scale_);

@@ -81,7 +81,7 @@ void keep_blas_on_this_thread() {
 }
 
 template <typename T>
-void multiply(ProductSize size, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool accumulate, T scale) {
+void multiply(MatmulSize size, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool accumulate, T scale) {
   keep_blas_on_this_thread();
   const Layout left = layout_of(a, size.k);
   const Layout right = layout_of(b, size.n);
@@ -95,7 +95,7 @@ void multiply(ProductSize size, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool accu
   }
 }
 
-template void multiply(ProductSize, Matrix<float>, Matrix<float>, Matrix<float>, bool, float);
-template void multiply(ProductSize, Matrix<double>, Matrix<double>, Matrix<double>, bool, double);
+template void multiply(MatmulSize, Matrix<float>, Matrix<float>, Matrix<float>, bool, float);
+template void multiply(MatmulSize, Matrix<double>, Matrix<double>, Matrix<double>, bool, double);
 
 }  // namespace shardwright::internal

@@ -19,7 +19,7 @@ struct Matrix {
   Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
 
-struct ProductSize {
+struct MatmulSize {
   int64_t m = 0;
   int64_t n = 0;
   int64_t k = 0;
@@ -31,7 +31,6 @@ void keep_blas_on_this_thread();
 // c[m, n] = scale a[m, k] b[k, n], added to c if `accumulate`. c's rows are contiguous. T is float
 // or double. A size or stride beyond BLAS's 32 bits is an Error.
 template <typename T>
-void multiply(ProductSize size, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool accumulate,
-              T scale = 1);
+void multiply(MatmulSize size, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool accumulate, T scale = 1);
 
 }  // namespace shardwright::internal

@@ -37,7 +37,7 @@ struct Tile {
 // Cores run at different speeds, as when other work shares one. So each thread's tile is cut again,
 // along its longer side, and the small pieces come last, for whichever threads are then free.
 std::vector<Tile> in_falling_sizes(const std::vector<Tile>& tiles) {
-  constexpr int64_t kWorthCutting = 384;
+  constexpr int64_t kWorthSplitting = 384;
   constexpr int64_t kVector = 16;
   constexpr std::array<int64_t, 4> kEighths = {0, 5, 7, 8};
   std::vector<Tile> pieces;
@@ -47,7 +47,7 @@ std::vector<Tile> in_falling_sizes(const std::vector<Tile>& tiles) {
       const auto end_of = [&](int64_t eighths) {
         return side.end - side.size() * (8 - eighths) / 8 / kVector * kVector;
       };
-      if (side.size() >= kWorthCutting) {
+      if (side.size() >= kWorthSplitting) {
         side = {round == 0 ? side.begin : end_of(kEighths[round]), end_of(kEighths[round + 1])};
       } else if (round > 0) {
         continue;

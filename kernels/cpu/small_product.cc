@@ -63,7 +63,7 @@ bool has_avx2_alone() {
 
 }  // namespace
 
-SHARDWRIGHT_AVX2 void multiply_in_registers(ProductSize size, Matrix<float> a, Matrix<float> b,
+SHARDWRIGHT_AVX2 void multiply_in_registers(MatmulSize size, Matrix<float> a, Matrix<float> b,
                                             Matrix<float> c, bool accumulate, float scale) {
   const int64_t tiled = size.k == 0 ? 0 : size.n / kTileColumns * kTileColumns;
   Panel panel;
@@ -92,7 +92,7 @@ SHARDWRIGHT_AVX2 void multiply_in_registers(ProductSize size, Matrix<float> a, M
 }
 
 template <typename T>
-void multiply_small(ProductSize size, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool accumulate,
+void multiply_small(MatmulSize size, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool accumulate,
                     T scale) {
   if constexpr (std::is_same_v<T, float>) {
     if (has_avx2_alone()) return multiply_in_registers(size, a, b, c, accumulate, scale);
@@ -100,8 +100,8 @@ void multiply_small(ProductSize size, Matrix<T> a, Matrix<T> b, Matrix<T> c, boo
   multiply(size, a, b, c, accumulate, scale);
 }
 
-template void multiply_small(ProductSize, Matrix<float>, Matrix<float>, Matrix<float>, bool, float);
-template void multiply_small(ProductSize, Matrix<double>, Matrix<double>, Matrix<double>, bool,
+template void multiply_small(MatmulSize, Matrix<float>, Matrix<float>, Matrix<float>, bool, float);
+template void multiply_small(MatmulSize, Matrix<double>, Matrix<double>, Matrix<double>, bool,
                              double);
 
 }  // namespace shardwright::internal

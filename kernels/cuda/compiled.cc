@@ -21,9 +21,9 @@ Cubin load(const std::filesystem::path& cubin) {
 dim3 to_dim3(const std::array<uint32_t, 3>& sizes) { return {sizes[0], sizes[1], sizes[2]}; }
 
 // One source of a call, on the GPU.
-class Way {
+class Variant {
  public:
-  Way(const Gpu& gpu, Cubin code, const std::vector<CudaLaunch>& launches)
+  Variant(const Gpu& gpu, Cubin code, const std::vector<CudaLaunch>& launches)
       : code_(std::move(code)) {
     for (const CudaLaunch& launch : launches) {
       const std::string action = "load the kernel " + launch.entry;
@@ -68,9 +68,9 @@ class Way {
 };
 
 // What equal calls share.
-struct Ways {
+struct Variants {
   std::vector<CudaSource> sources;
-  std::vector<Way> loaded;  // The first is in use.
+  std::vector<Variant> loaded;  // The first is in use.
 
   std::string key() const {
     std::string text;
@@ -85,9 +85,9 @@ struct Ways {
 
 class CompiledKernel final : public Kernel {
  public:
-  CompiledKernel(Gpu& gpu, const Call& call, std::shared_ptr<Ways> ways)
+  CompiledKernel(Gpu& gpu, const Call& call, std::shared_ptr<Variants> variants)
       : gpu_(gpu),
-        ways_(std::move(ways)),
+        variants_(std::move(variants)),
         action_("launch " + call.name),
         uses_scratch_(cuda_scratch_bytes(call) > 0),
         values_(call.inputs.size() + call.outputs.size() + 1 + call.arguments.size()) {
@@ -98,31 +98,32 @@ class CompiledKernel final : public Kernel {
   void launch(const Operands& operands) override { check(launch(operands, 0), action_); }
 
   void tune(const Operands& operands) override {
-    std::vector<Way>& loaded = ways_->loaded;
+    std::vector<Variant>& loaded = variants_->loaded;
     if (loaded.size() == 1) return;
-    const size_t best = fastest_way(gpu_.name() + ways_->key(), loaded.size(), [&](size_t way) {
-      bool works = true;
-      const double taken = gpu_.time([&] {
-        works = works && launch(operands, way) == cudaSuccess;
-        cudaGetLastError();
-      });
-      return works ? std::optional(taken) : std::nullopt;
-    });
+    const size_t best =
+        fastest_variant(gpu_.name() + variants_->key(), loaded.size(), [&](size_t variant) {
+          bool works = true;
+          const double taken = gpu_.time([&] {
+            works = works && launch(operands, variant) == cudaSuccess;
+            cudaGetLastError();
+          });
+          return works ? std::optional(taken) : std::nullopt;
+        });
     loaded = {loaded[best]};
   }
 
  private:
-  cudaError_t launch(const Operands& operands, size_t way) {
+  cudaError_t launch(const Operands& operands, size_t variant) {
     auto value = values_.begin();
     for (std::byte* input : operands.inputs) *value++ = reinterpret_cast<uint64_t>(input);
     for (std::byte* output : operands.outputs) *value++ = reinterpret_cast<uint64_t>(output);
     *value++ = reinterpret_cast<uint64_t>(uses_scratch_ ? gpu_.scratch() : operands.workspace);
     for (const int64_t argument : operands.arguments) *value++ = argument;
-    return ways_->loaded[way].launch(parameters_.data(), gpu_.stream());
+    return variants_->loaded[variant].launch(parameters_.data(), gpu_.stream());
   }
 
   Gpu& gpu_;
-  std::shared_ptr<Ways> ways_;
+  std::shared_ptr<Variants> variants_;
   std::string action_;
   bool uses_scratch_;
   std::vector<uint64_t> values_;  // Every parameter is a pointer or an int64.
@@ -133,25 +134,25 @@ class CompiledKernel final : public Kernel {
 
 std::vector<std::shared_ptr<Kernel>> prepare_compiled(Gpu& gpu,
                                                       std::span<const Call* const> calls) {
-  std::map<CudaSource, std::shared_ptr<Ways>> distinct;
+  std::map<CudaSource, std::shared_ptr<Variants>> distinct;
   std::vector<std::string> texts;
   std::vector<std::shared_ptr<Kernel>> kernels;
   for (const Call* call : calls) {
-    std::shared_ptr<Ways>& ways = distinct[cuda_source(*call)];
-    if (!ways) {
-      ways = std::make_shared<Ways>(Ways{cuda_ways(*call), {}});
-      for (const CudaSource& source : ways->sources) texts.push_back(source.text);
+    std::shared_ptr<Variants>& variants = distinct[cuda_source(*call)];
+    if (!variants) {
+      variants = std::make_shared<Variants>(Variants{cuda_variants(*call), {}});
+      for (const CudaSource& source : variants->sources) texts.push_back(source.text);
     }
-    kernels.push_back(std::make_shared<CompiledKernel>(gpu, *call, ways));
+    kernels.push_back(std::make_shared<CompiledKernel>(gpu, *call, variants));
   }
   use_gpu(gpu.ordinal());
   std::map<std::string, Cubin> cubins;
   for (const auto& [text, cubin] : compile_cubins(texts, gpu.architecture())) {
     cubins[text] = load(cubin);
   }
-  for (const auto& [first, ways] : distinct) {
-    for (const CudaSource& source : ways->sources)
-      ways->loaded.emplace_back(gpu, cubins.at(source.text), source.launches);
+  for (const auto& [first, variants] : distinct) {
+    for (const CudaSource& source : variants->sources)
+      variants->loaded.emplace_back(gpu, cubins.at(source.text), source.launches);
   }
   return kernels;
 }

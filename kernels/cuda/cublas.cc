@@ -79,7 +79,7 @@ class MatMul final : public Kernel {
         b_(layout_of(call.inputs[1])),
         c_(layout_of(call.outputs[0])),
         key_(fmt::format("cuBLASLt {}: {}", cublasLtGetVersion(), describe(call))) {
-    describe_product(call);
+    describe_matmul(call);
     find_algorithms(call);
   }
 
@@ -87,22 +87,23 @@ class MatMul final : public Kernel {
 
   void tune(const Operands& operands) override {
     if (algorithms_.size() == 1) return;
-    const size_t best = fastest_way(gpu_.name() + key_, algorithms_.size(), [&](size_t way) {
-      bool works = true;
-      const double taken =
-          gpu_.time([&] { works = works && multiply(operands, way) == CUBLAS_STATUS_SUCCESS; });
-      return works ? std::optional(taken) : std::nullopt;
-    });
+    const size_t best =
+        fastest_variant(gpu_.name() + key_, algorithms_.size(), [&](size_t variant) {
+          bool works = true;
+          const double taken = gpu_.time(
+              [&] { works = works && multiply(operands, variant) == CUBLAS_STATUS_SUCCESS; });
+          return works ? std::optional(taken) : std::nullopt;
+        });
     algorithms_ = {algorithms_[best]};
   }
 
  private:
-  cublasStatus_t multiply(const Operands& operands, size_t way) {
+  cublasStatus_t multiply(const Operands& operands, size_t variant) {
     if (has_bias_) set_bias(operands.inputs[2]);
-    return cublasLtMatmul(handle_, product_.get(), scalar(1), operands.inputs[1], b_.get(),
-                          operands.inputs[0], a_.get(), scalar(accumulates_ ? 1 : 0),
-                          operands.outputs[0], c_.get(), operands.outputs[0], c_.get(),
-                          &algorithms_[way].algo, gpu_.scratch(), kWorkspaceBytes, gpu_.stream());
+    return cublasLtMatmul(
+        handle_, product_.get(), scalar(1), operands.inputs[1], b_.get(), operands.inputs[0],
+        a_.get(), scalar(accumulates_ ? 1 : 0), operands.outputs[0], c_.get(), operands.outputs[0],
+        c_.get(), &algorithms_[variant].algo, gpu_.scratch(), kWorkspaceBytes, gpu_.stream());
   }
 
   // 0 or 1, in the product's scale type.
@@ -116,7 +117,7 @@ class MatMul final : public Kernel {
     set(cublasLtMatmulDescSetAttribute, product_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
   }
 
-  void describe_product(const Call& call) {
+  void describe_matmul(const Call& call) {
     // CUBLAS_COMPUTE_32F never rounds float32 operands to TF32.
     cublasLtMatmulDesc_t product = nullptr;
     check(cublasLtMatmulDescCreate(&product, is_double_ ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F,

@@ -227,8 +227,8 @@ class GraphKernel final : public Kernel {
   void tune(const Operands& operands) override {
     if (std::exchange(settled_, true) || uses_scratch_) return;
     int timed = 0;
-    const auto time = [&](size_t way) -> std::optional<double> {
-      const auto engine = static_cast<int64_t>(way);
+    const auto time = [&](size_t variant) -> std::optional<double> {
+      const auto engine = static_cast<int64_t>(variant);
       if (timed == kEnginesToTime || !fits(engine)) return std::nullopt;
       ++timed;
       bool works = true;
@@ -236,7 +236,7 @@ class GraphKernel final : public Kernel {
       return works ? std::optional(taken) : std::nullopt;
     };
     const auto best = static_cast<int64_t>(
-        fastest_way(gpu_.name() + key_, graph_.get_execution_plan_count(), time));
+        fastest_variant(gpu_.name() + key_, graph_.get_execution_plan_count(), time));
     if (fits(best)) engine_ = best;
   }
 

@@ -51,12 +51,12 @@ CudaSource cuda_source(const Call& call) {
   return handwritten(call).source;
 }
 
-std::vector<CudaSource> cuda_ways(const Call& call) {
+std::vector<CudaSource> cuda_variants(const Call& call) {
   // A smaller call would be timed from the cache. One with no input draws first weights.
   constexpr int64_t kWorthTiming = int64_t{64} << 20;
   if (call.kind != CallKind::kGenerated || call.inputs.empty() || memory_bytes(call) < kWorthTiming)
     return {cuda_source(call)};
-  return generate_cuda_ways(call);
+  return generate_cuda_variants(call);
 }
 
 int64_t cuda_scratch_bytes(const Call& call) {

@@ -69,11 +69,12 @@ CudaSource generate_cuda(const Call& call) {
   return source_of(call, codegen::lower_call(call, DeviceKind::kCuda), 0);
 }
 
-std::vector<CudaSource> generate_cuda_ways(const Call& call) {
+std::vector<CudaSource> generate_cuda_variants(const Call& call) {
   using codegen::PackSize;
-  std::vector<CudaSource> ways;
-  const auto add = [&](CudaSource way) {
-    if (std::ranges::find(ways, way) == ways.end()) ways.push_back(std::move(way));
+  std::vector<CudaSource> variants;
+  const auto add = [&](CudaSource variant) {
+    if (std::ranges::find(variants, variant) == variants.end())
+      variants.push_back(std::move(variant));
   };
   for (const PackSize pack : {PackSize::kUsual, PackSize::kHalf, PackSize::kDouble}) {
     if (pack == PackSize::kDouble && call.inputs.size() > kMostDoubledInputs) continue;
@@ -84,7 +85,7 @@ std::vector<CudaSource> generate_cuda_ways(const Call& call) {
       for (const int rows : {2, 1}) add(with_fewer_rows(source, nests, rows));
     }
   }
-  return ways;
+  return variants;
 }
 
 }  // namespace shardwright::internal

@@ -14,7 +14,7 @@ namespace {
 constexpr size_t kMostSmallTensors = 42;
 constexpr size_t kMostLargeTensors = 21;
 constexpr int64_t kSmallElements = 1 << 16;
-constexpr size_t kMostTerms = 1024;
+constexpr size_t kMostBatchedTerms = 1024;
 // Beside moving this much, a launch costs nothing.
 constexpr int64_t kMostBytes = int64_t{256} << 20;
 
@@ -33,7 +33,7 @@ size_t most_members(const Call& call) {
   const auto by_bytes = static_cast<size_t>(kMostBytes / std::max<int64_t>(memory_bytes(call), 1));
   const bool small = element_count(call.body.extents) <= kSmallElements;
   return std::min({(small ? kMostSmallTensors : kMostLargeTensors) / tensors,
-                   kMostTerms / call.body.terms.size(), by_bytes});
+                   kMostBatchedTerms / call.body.terms.size(), by_bytes});
 }
 
 // Running such a step early keeps little alive that would not be anyway.
@@ -41,7 +41,7 @@ bool may_run_early(const Steps& steps, const Step& step) {
   const std::vector<View>& outputs = step.call.outputs;
   return step.generated() && step.role != Role::kInit && !nest_of(step.call).irregular &&
          std::all_of(outputs.begin(), outputs.end(), [&](const View& view) {
-           return steps.kept[view.buffer] || element_count(view.shape) <= kSmallElements;
+           return steps.live_out[view.buffer] || element_count(view.shape) <= kSmallElements;
          });
 }
 

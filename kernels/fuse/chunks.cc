@@ -52,7 +52,7 @@ std::optional<RowDims> generated_row_dims(const Call& call, int64_t rows) {
 
 // The rows are a product's own, or with `summed` those that it sums over. Chunks then add to one
 // result, which must not be rounded to 16 bits each time.
-std::optional<RowDims> product_row_dims(const Call& call, bool summed) {
+std::optional<RowDims> matmul_row_dims(const Call& call, bool summed) {
   if (call.kind != CallKind::kMatMul) return std::nullopt;
   const bool has_bias = call.inputs.size() == 3;
   if (!summed) return has_bias ? RowDims{1, kNoRows, kNoRows, 1} : RowDims{1, kNoRows, 1};
@@ -111,7 +111,7 @@ class Chunker {
     const View& a = call.inputs[0];
     const bool summed = !large_.empty() && !(is_large(a) && a.strides[1] == columns_);
     if (a.shape[summed ? 2 : 1] != rows_) return std::nullopt;
-    return product_row_dims(call, summed);
+    return matmul_row_dims(call, summed);
   }
 
   // The product, and every step that reads a large result of one that is found already.
@@ -141,7 +141,7 @@ class Chunker {
       if (pitches_.try_emplace(view.buffer, pitch).first->second != pitch) return false;
       if (pitch != columns_) continue;
       // A whole result could have been written over a whole product, but not over its chunks.
-      if (steps_.kept[view.buffer] || has_flag(call, "accumulate")) return false;
+      if (steps_.live_out[view.buffer] || has_flag(call, "accumulate")) return false;
       large_.insert(view.buffer);
     }
     return !large_.empty();
@@ -189,7 +189,7 @@ class Chunker {
     for (int buffer : large_) {
       renamed[buffer] = static_cast<int>(steps_.buffers.size());
       steps_.buffers.push_back({steps_.buffers[buffer].dtype, {rows.size(), columns_}});
-      steps_.kept.push_back(false);
+      steps_.live_out.push_back(false);
     }
     for (const auto& [step, dims] : members_) {
       Call& call = made.emplace_back(steps_.list[step]).call;

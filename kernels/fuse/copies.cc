@@ -113,8 +113,9 @@ void skip_copies(Steps& steps) {
       const auto found = sources.find(view.buffer);
       if (found != sources.end()) view.buffer = found->second;
     }
-    if (is_plain_copy(call) && !steps.kept[call.outputs[0].buffer] && call.inputs[0].offset == 0 &&
-        is_contiguous(call.inputs[0]) && is_contiguous(call.outputs[0])) {
+    if (is_plain_copy(call) && !steps.live_out[call.outputs[0].buffer] &&
+        call.inputs[0].offset == 0 && is_contiguous(call.inputs[0]) &&
+        is_contiguous(call.outputs[0])) {
       sources[call.outputs[0].buffer] = call.inputs[0].buffer;
     }
   }
@@ -127,7 +128,7 @@ void stack_in_place(Steps& steps) {
     if (step.call.inputs.empty() || writer[step.call.inputs[0].buffer] < 0) continue;
     Call& gradient = steps.list[writer[step.call.inputs[0].buffer]].call;
     const auto is_private = [&](const View& view) {
-      return reads[view.buffer] == 1 && !steps.kept[view.buffer];
+      return reads[view.buffer] == 1 && !steps.live_out[view.buffer];
     };
     if (gradient.kind != CallKind::kAttentionGrad ||
         !std::all_of(gradient.outputs.begin(), gradient.outputs.end(), is_private)) {

@@ -52,7 +52,7 @@ void Emitter::fill_with_zeros(const View& view) {
 Steps Emitter::finish() {
   steps_.buffers.reserve(graph_->values.size());
   for (Value& value : graph_->values) steps_.buffers.push_back(std::move(value.type));
-  steps_.kept.resize(steps_.buffers.size());
+  steps_.live_out.resize(steps_.buffers.size());
   return std::move(steps_);
 }
 

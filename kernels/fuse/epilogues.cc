@@ -81,7 +81,7 @@ class Folder {
     const TensorType type{addition.sum.dtype, wide.shape};
     const View rounded = dense_view(static_cast<int>(steps_.buffers.size()), type);
     steps_.buffers.push_back(type);
-    steps_.kept.push_back(false);
+    steps_.live_out.push_back(false);
     const View bias{rounded.buffer, rounded.dtype, 0, addition.other.shape, {0, 1}};
     as_bias({addition.add, addition.writer, addition.sum, bias});
     Call& rounding = steps_.list[addition.writer].call = coalesce(conversion(wide, rounded));
@@ -124,7 +124,7 @@ class Folder {
   }
 
   bool is_only_use_of_all(const View& view) const {
-    return !steps_.kept[view.buffer] && reads_[view.buffer] == 1 && is_contiguous(view) &&
+    return !steps_.live_out[view.buffer] && reads_[view.buffer] == 1 && is_contiguous(view) &&
            element_count(view.shape) == element_count(steps_.buffers[view.buffer].shape);
   }
 

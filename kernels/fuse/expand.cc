@@ -37,7 +37,7 @@ class Expander {
   Expander(Ir graph, const std::vector<int>& outputs, const Target& target)
       : graph_(std::make_shared<Ir>(std::move(graph))),
         outputs_(outputs.begin(), outputs.end()),
-        kept_(outputs),
+        live_out_(outputs),
         emitter_(graph_, target) {}
 
   Steps run() {
@@ -51,7 +51,7 @@ class Expander {
       }
     }
     Steps steps = emitter_.finish();
-    for (int buffer : kept_) steps.kept[buffer] = true;
+    for (int buffer : live_out_) steps.live_out[buffer] = true;
     for (Step& step : steps.list) {
       rename(step.call.inputs);
       rename(step.call.outputs);
@@ -145,7 +145,7 @@ class Expander {
     const std::vector<int>& overwritten = node.op->overwritten;
     for (size_t k = 0; k < overwritten.size(); ++k) {
       call.outputs[k] = call.inputs[overwritten[k]];
-      kept_.push_back(call.outputs[k].buffer);
+      live_out_.push_back(call.outputs[k].buffer);
     }
     if (overwritten.empty() && call.outputs.size() == 1 &&
         std::none_of(call.inputs.begin(), call.inputs.end(), is_empty)) {
@@ -202,7 +202,7 @@ class Expander {
   std::shared_ptr<Ir> graph_;
   std::unordered_set<int> inputs_;
   std::unordered_set<int> outputs_;
-  std::vector<int> kept_;
+  std::vector<int> live_out_;
   std::unordered_map<int, View> views_;  // Of the values that lie in another's buffer.
   std::unordered_map<int, int> renamed_;
   Emitter emitter_;

@@ -178,7 +178,7 @@ class Grouper {
   }
 
   std::vector<bool> leaves_its_group() const {
-    std::vector<bool> stored = steps_.kept;
+    std::vector<bool> stored = steps_.live_out;
     const std::vector<int> writer = writers(steps_);
     for (int step = 0; step < steps_.list.size(); ++step) {
       for (const View& view : steps_.list[step].call.inputs) {
@@ -192,7 +192,7 @@ class Grouper {
   }
 
   Call build(int group, const std::vector<bool>& stored) const {
-    CallBuilder builder(extents_of(nests_[group].cuts).value());
+    CallBuilder builder(extents_of(nests_[group].splits).value());
     std::map<int, int> values;  // The term that each buffer would hold.
     const auto supply = [&](const View& view, const Address&) -> std::optional<int> {
       const auto found = values.find(view.buffer);

@@ -84,11 +84,11 @@ std::optional<std::vector<Address>> locate(const Address& address, const Call& p
 }
 
 // Cuts the reader's nest wherever one of the load's indices runs over several of the producer's.
-void refine(Cuts& cuts, const Call& reader, const Term& load, const Call& producer) {
+void refine(Splits& splits, const Call& reader, const Term& load, const Call& producer) {
   const View& view = reader.inputs[load.integer];
   const Shape inner = dense_strides(reader.body.extents);
   const int64_t size = element_count(reader.body.extents);
-  Cuts finer = cuts;
+  Splits finer = splits;
   for (size_t dim = 0; dim < load.args.size(); ++dim) {
     const int index = plain_index(reader.body, load.args[dim]);
     if (index < 0) continue;
@@ -99,18 +99,18 @@ void refine(Cuts& cuts, const Call& reader, const Term& load, const Call& produc
       }
     }
   }
-  if (extents_of(finer)) cuts = std::move(finer);
+  if (extents_of(finer)) splits = std::move(finer);
 }
 
 // `producers` are by the buffer that they write.
 Call inline_producers(const Call& reader, const std::map<int, const Call*>& producers) {
-  Cuts cuts = cuts_of(reader.body.extents);
+  Splits splits = splits_of(reader.body.extents);
   for (const Term& term : reader.body.terms) {
     if (term.code != Code::kLoad) continue;
     const auto found = producers.find(reader.inputs[term.integer].buffer);
-    if (found != producers.end()) refine(cuts, reader, term, *found->second);
+    if (found != producers.end()) refine(splits, reader, term, *found->second);
   }
-  CallBuilder builder(extents_of(cuts).value_or(reader.body.extents));
+  CallBuilder builder(extents_of(splits).value_or(reader.body.extents));
   std::string name = reader.name;
   const auto supply = [&](const View& view, const Address& address) -> std::optional<int> {
     const auto found = producers.find(view.buffer);
@@ -157,7 +157,7 @@ void inline_where(Steps& steps, const std::function<bool(const Use&)>& wanted) {
 
 // For each buffer: it is written to memory whatever fusion does.
 std::vector<bool> stored_anyway(const Steps& steps) {
-  std::vector<bool> stored = steps.kept;
+  std::vector<bool> stored = steps.live_out;
   for (const Step& step : steps.list) {
     if (step.generated()) continue;
     for (const View& view : step.call.inputs) stored[view.buffer] = true;
@@ -172,7 +172,7 @@ int64_t bytes_of(const View& view) { return element_count(view.shape) * size_of(
 void join_narrow_sums(Steps& steps) {
   const std::vector<int> reads = read_counts(steps);
   const std::vector<int> writer = writers(steps);
-  const auto is_narrow_product = [&](const View& view) {
+  const auto is_narrow_matmul = [&](const View& view) {
     return view.dtype == DType::kBFloat16 && writer[view.buffer] >= 0 &&
            steps.list[writer[view.buffer]].call.kind == CallKind::kMatMul;
   };
@@ -184,9 +184,9 @@ void join_narrow_sums(Steps& steps) {
     const View& result = producer.outputs[0];
     const Code first = last_code(producer);
     const Code second = last_code(steps.list[use.reader].call);
-    return !use.broadcast && result.dtype == DType::kFloat32 && !steps.kept[result.buffer] &&
+    return !use.broadcast && result.dtype == DType::kFloat32 && !steps.live_out[result.buffer] &&
            reads[result.buffer] == 1 &&
-           std::any_of(producer.inputs.begin(), producer.inputs.end(), is_narrow_product) &&
+           std::any_of(producer.inputs.begin(), producer.inputs.end(), is_narrow_matmul) &&
            ((first == Code::kCast && second == Code::kAdd) ||
             (first == Code::kAdd && second == Code::kCast));
   });
@@ -218,7 +218,7 @@ void inline_unaligned_steps(Steps& steps) {
     const Call& producer = steps.list[use.producer].call;
     const Call& reader = steps.list[use.reader].call;
     const View& result = producer.outputs[0];
-    if (use.broadcast || steps.kept[result.buffer] || reads[result.buffer] != 1 ||
+    if (use.broadcast || steps.live_out[result.buffer] || reads[result.buffer] != 1 ||
         era[use.producer] != era[use.reader] || producer.body.terms.size() > kMostInlinedTerms) {
       return false;
     }

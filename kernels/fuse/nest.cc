@@ -100,19 +100,19 @@ Call coalesce_in_memory_order(const Call& any) {
   return merge_neighbours(call, uses, by_stride({.strides = *largest}, set_bits(uses.looped)));
 }
 
-Cuts cuts_of(const Shape& extents) {
-  Cuts cuts{1};
-  for (int64_t extent : extents) cuts.insert(*cuts.rbegin() * extent);
-  return cuts;
+Splits splits_of(const Shape& extents) {
+  Splits splits{1};
+  for (int64_t extent : extents) splits.insert(*splits.rbegin() * extent);
+  return splits;
 }
 
-std::optional<Shape> extents_of(const Cuts& cuts) {
+std::optional<Shape> extents_of(const Splits& splits) {
   Shape extents;
   int64_t outer = 1;
-  for (int64_t cut : cuts) {
-    if (cut % outer != 0) return std::nullopt;
-    if (cut > outer) extents.push_back(cut / outer);
-    outer = cut;
+  for (int64_t split : splits) {
+    if (split % outer != 0) return std::nullopt;
+    if (split > outer) extents.push_back(split / outer);
+    outer = split;
   }
   if (extents.size() > kMostIndices) return std::nullopt;
   return extents;
@@ -120,7 +120,7 @@ std::optional<Shape> extents_of(const Cuts& cuts) {
 
 Nest nest_of(const Call& call) {
   const Compute& body = call.body;
-  Nest nest{cuts_of(body.extents)};
+  Nest nest{splits_of(body.extents)};
   const uint64_t all = (uint64_t{1} << body.extents.size()) - 1;
   uint64_t reduced = 0;
   const Term* last = nullptr;
@@ -154,9 +154,9 @@ std::optional<Nest> common_nest(const Nest& a, const Nest& b) {
   const bool once_a_row = large.by_row && small.pointwise() && small.size() == large.rows;
   if (!alike && !once_a_row) return std::nullopt;
 
-  Nest nest{a.cuts, std::max(a.rows, b.rows), a.by_row || b.by_row, a.by_column || b.by_column};
-  nest.cuts.insert(b.cuts.begin(), b.cuts.end());
-  if (!extents_of(nest.cuts)) return std::nullopt;
+  Nest nest{a.splits, std::max(a.rows, b.rows), a.by_row || b.by_row, a.by_column || b.by_column};
+  nest.splits.insert(b.splits.begin(), b.splits.end());
+  if (!extents_of(nest.splits)) return std::nullopt;
   return nest;
 }
 

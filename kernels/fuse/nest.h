@@ -18,19 +18,19 @@ Call coalesce_in_memory_order(const Call& call);
 
 // A nest as the running products of its extents: [8, 4, 2] is {1, 8, 32, 64}. Two nests walk their
 // elements together if their cuts, taken together, are those of a nest.
-using Cuts = std::set<int64_t>;
-Cuts cuts_of(const Shape& extents);
-std::optional<Shape> extents_of(const Cuts& cuts);
+using Splits = std::set<int64_t>;
+Splits splits_of(const Shape& extents);
+std::optional<Shape> extents_of(const Splits& splits);
 
 // What one coalesced call, or a group of them, loops over.
 struct Nest {
-  Cuts cuts;
+  Splits splits;
   int64_t rows = 0;        // Where reductions divide the nest; 0 without any.
   bool by_row = false;     // It reduces the indices after `rows`.
   bool by_column = false;  // It reduces those up to `rows`. Later terms cannot use such a result.
   bool irregular = false;  // It does something else, and so stays alone.
 
-  int64_t size() const { return *cuts.rbegin(); }
+  int64_t size() const { return *splits.rbegin(); }
   bool pointwise() const { return rows == 0 && !irregular; }
 };
 

@@ -40,7 +40,7 @@ void add_name(std::string& names, const std::string& more) {
 }
 
 void drop_unused(Steps& steps) {
-  std::vector<bool> needed = steps.kept;
+  std::vector<bool> needed = steps.live_out;
   auto live = steps.list.rbegin();
   for (auto step = steps.list.rbegin(); step != steps.list.rend(); ++step) {
     const Call& call = step->call;

@@ -21,7 +21,7 @@ struct Step {
 struct Steps {
   std::vector<Step> list;
   std::vector<TensorType> buffers;
-  std::vector<bool> kept;  // For each buffer: the caller reads it afterwards.
+  std::vector<bool> live_out;  // For each buffer: the caller reads it afterwards.
   std::vector<std::string> warnings;
 };
 

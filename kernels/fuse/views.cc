@@ -11,7 +11,7 @@ bool is_constant(const Affine& form) {
 }
 
 // a + times * b, unless it overflows, as a user's integers may.
-std::optional<Affine> add_multiple(Affine a, int64_t times, const Affine& b) {
+std::optional<Affine> add_scaled_strides(Affine a, int64_t times, const Affine& b) {
   const auto add = [times](int64_t& sum, int64_t value) {
     return !__builtin_mul_overflow(value, times, &value) &&
            !__builtin_add_overflow(sum, value, &sum);
@@ -35,11 +35,11 @@ std::optional<Affine> affine_form(const Term& term, size_t rank,
   const std::optional<Affine>& a = forms[term.args[0]];
   const std::optional<Affine>& b = forms[term.args[1]];
   if (!a || !b) return std::nullopt;
-  if (term.code == Code::kAdd) return add_multiple(*a, 1, *b);
-  if (term.code == Code::kSub) return add_multiple(*a, -1, *b);
+  if (term.code == Code::kAdd) return add_scaled_strides(*a, 1, *b);
+  if (term.code == Code::kSub) return add_scaled_strides(*a, -1, *b);
   if (term.code != Code::kMul) return std::nullopt;
-  if (is_constant(*a)) return add_multiple({0, Shape(rank)}, a->constant, *b);
-  if (is_constant(*b)) return add_multiple({0, Shape(rank)}, b->constant, *a);
+  if (is_constant(*a)) return add_scaled_strides({0, Shape(rank)}, a->constant, *b);
+  if (is_constant(*b)) return add_scaled_strides({0, Shape(rank)}, b->constant, *a);
   return std::nullopt;
 }
 

@@ -29,7 +29,7 @@ const Term* factor_load(const Compute& body, int number) {
   return term->code == Code::kLoad ? term : nullptr;
 }
 
-std::optional<Contraction> match(const Call& node) {
+std::optional<Contraction> match_contraction(const Call& node) {
   const Compute& body = node.body;
   const Term* sum = &body.terms[body.stores[0].value];
   if (sum->code == Code::kCast) sum = &body.terms[sum->args[0]];
@@ -109,7 +109,7 @@ View matrix_input(const View& operand, const std::array<Indices, 3>& classes, DT
 }  // namespace
 
 bool expand_contraction(const Call& node, Emitter& emitter) {
-  std::optional<Contraction> found = match(node);
+  std::optional<Contraction> found = match_contraction(node);
   // Dot products alone do better as generated code.
   if (!found || (found->m.empty() && found->n.empty())) return false;
   auto& [a, b, c, batch, m, n, k, dtype] = *found;

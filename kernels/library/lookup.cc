@@ -21,7 +21,7 @@ struct Lookup {
   bool largest = false;  // In place of the sum.
 };
 
-std::optional<Lookup> match(const Compute& body) {
+std::optional<Lookup> match_lookup(const Compute& body) {
   const Term& sum = uncast(body, body.stores[0].value);
   if (sum.code != Code::kReduce || sum.combiner > Combiner::kMax) return std::nullopt;
   const Term& select = uncast(body, sum.args[0]);
@@ -142,7 +142,7 @@ bool expand_scatter_add(const Call& node, const Lookup& lookup, Emitter& emitter
 }  // namespace
 
 bool expand_lookup(const Call& node, Emitter& emitter) {
-  const std::optional<Lookup> lookup = match(node.body);
+  const std::optional<Lookup> lookup = match_lookup(node.body);
   if (!lookup) return false;
   if (lookup->summed == uint64_t{1} << lookup->index) {
     expand_gather(node, *lookup, emitter);

@@ -15,7 +15,7 @@ bool is_comparison(Code code) {
 
 }  // namespace
 
-Survey::Survey(const FlatBody& body) : body_(body), free_(free_indices(body)) {
+AccessAnalysis::AccessAnalysis(const FlatBody& body) : body_(body), free_(free_indices(body)) {
   for (int k = 0; k < body.stores.size(); ++k) {
     accesses_.push_back({body.stores[k].at[0], body.terms[body.stores[k].value].type});
     domain_ |= stored(k);
@@ -31,17 +31,17 @@ Survey::Survey(const FlatBody& body) : body_(body), free_(free_indices(body)) {
   find_order();
 }
 
-Bits Survey::stored(int store) const {
+Bits AccessAnalysis::stored(int store) const {
   return free_[body_.stores[store].at[0]] | free_[body_.stores[store].value];
 }
 
-std::vector<int> Survey::ordered(Bits indices) const {
+std::vector<int> AccessAnalysis::ordered(Bits indices) const {
   std::vector<int> result = order_;
   std::erase_if(result, [&](int index) { return !has(indices, index); });
   return result;
 }
 
-std::vector<std::vector<int>> Survey::runs(Bits indices) const {
+std::vector<std::vector<int>> AccessAnalysis::runs(Bits indices) const {
   std::vector<std::vector<int>> result;
   for (const int index : ordered(indices)) {
     if (result.empty() || !are_adjacent(result.back().back(), index)) result.emplace_back();
@@ -50,7 +50,7 @@ std::vector<std::vector<int>> Survey::runs(Bits indices) const {
   return result;
 }
 
-std::optional<int64_t> Survey::narrowest_element(int index) const {
+std::optional<int64_t> AccessAnalysis::narrowest_element(int index) const {
   std::optional<int64_t> bytes;
   for (const Access& access : accesses_) {
     if (strides_[access.offset][index] != 1) continue;
@@ -59,7 +59,7 @@ std::optional<int64_t> Survey::narrowest_element(int index) const {
   return bytes;
 }
 
-std::vector<int64_t> Survey::breakpoints(int index) const {
+std::vector<int64_t> AccessAnalysis::breakpoints(int index) const {
   std::set<int64_t> points;
   for (const Term& term : body_.terms) {
     if (!is_comparison(term.code)) continue;
@@ -80,14 +80,14 @@ std::vector<int64_t> Survey::breakpoints(int index) const {
   return {points.upper_bound(0), points.lower_bound(std::max<int64_t>(body_.extents[index], 1))};
 }
 
-int64_t Survey::store_stride(int index) const {
+int64_t AccessAnalysis::store_stride(int index) const {
   int64_t stride = 0;
   for (const Store& store : body_.stores) stride = std::max(stride, strides_[store.at[0]][index]);
   return stride;
 }
 
 // In normal form, a sum is made of kAdd, and of kMul with its constant second.
-void Survey::find_strides() {
+void AccessAnalysis::find_strides() {
   for (const Term& term : body_.terms) {
     Shape strides(body_.extents.size());
     const bool is_integer = term.type == DType::kInt64;
@@ -112,7 +112,7 @@ void Survey::find_strides() {
   }
 }
 
-void Survey::find_order() {
+void AccessAnalysis::find_order() {
   order_ = members(domain_);
   for (const Access& access : accesses_) {
     const Shape& strides = strides_[access.offset];
@@ -123,7 +123,7 @@ void Survey::find_order() {
   }
 }
 
-bool Survey::are_adjacent(int outer, int inner) const {
+bool AccessAnalysis::are_adjacent(int outer, int inner) const {
   const int64_t extent = body_.extents[inner];
   return std::all_of(whole_sums_.begin(), whole_sums_.end(), [&](int sum) {
     const Shape& strides = strides_[sum];

@@ -8,10 +8,10 @@
 
 namespace shardwright::internal::codegen {
 
-class Survey {
+class AccessAnalysis {
  public:
   // The body is in normal form, and outlives the survey.
-  explicit Survey(const FlatBody& body);
+  explicit AccessAnalysis(const FlatBody& body);
 
   const FlatBody& body() const { return body_; }
   Bits free(int term) const { return free_[term]; }

@@ -27,12 +27,12 @@ int64_t tile_size(int64_t extent, int64_t target) {
 
 class CpuTemplates {
  public:
-  CpuTemplates(const Survey& survey, const Pattern& pattern)
-      : survey_(survey),
+  CpuTemplates(const AccessAnalysis& analysis, const Pattern& pattern)
+      : analysis_(analysis),
         pattern_(pattern),
-        rows_(survey.body().count(pattern.rows)),
-        columns_(survey.body().count(pattern.columns)),
-        schedule_(survey.body().extents) {}
+        rows_(analysis.body().count(pattern.rows)),
+        columns_(analysis.body().count(pattern.columns)),
+        schedule_(analysis.body().extents) {}
 
   Schedule run() {
     switch (pattern_.kind) {
@@ -75,12 +75,12 @@ class CpuTemplates {
     const LoopList columns = with_lanes(tile_columns(columns_).inner);
     schedule_.reorder(joined(rows, columns));
     if (columns_ <= kResidentRow) {
-      cache_between_passes(schedule_, survey_, pattern_, columns.front(), false);
+      cache_between_passes(schedule_, analysis_, pattern_, columns.front(), false);
     }
   }
 
   void split_row() {
-    const int rows = schedule_.fuse(survey_.ordered(pattern_.rows));
+    const int rows = schedule_.fuse(analysis_.ordered(pattern_.rows));
     const Tiling tiling = tile_columns(std::max(kTaskElements, columns_ / (4 * kMostPartials)));
     const int part = schedule_.fuse(tiling.outer);
     arrange({rows, part}, with_lanes(tiling.inner));
@@ -103,7 +103,7 @@ class CpuTemplates {
     }
     arrange(tasks, joined(rows, tiling.inner));
     vectorize_last(tiling.inner);
-    for (const int term : survey_.reductions()) schedule_.cache(term, rows.front());
+    for (const int term : analysis_.reductions()) schedule_.cache(term, rows.front());
   }
 
   // A few long rows are read side by side.
@@ -115,15 +115,15 @@ class CpuTemplates {
     const LoopList rows = fuse_runs(pattern_.rows);
     arrange(tiling.outer, joined(joined(tiling.inner, rows), {parts.inner}));
     schedule_.vectorize(parts.inner);
-    for (const int term : survey_.reductions()) schedule_.cache(term, rows.front());
+    for (const int term : analysis_.reductions()) schedule_.cache(term, rows.front());
   }
 
   // A task loop over groups of rows, and the loop within a group.
   LoopList share_rows(int64_t group, bool factored) {
     // Each group of a factored loop writes a row of partials, which must stay a small part of it.
     if (factored) group = std::max({group, kLanes, divide_up(rows_, kMostPartials)});
-    const Schedule::Relation parts = schedule_.split(schedule_.fuse(survey_.ordered(pattern_.rows)),
-                                                     std::clamp<int64_t>(group, 1, rows_));
+    const Schedule::Relation parts = schedule_.split(
+        schedule_.fuse(analysis_.ordered(pattern_.rows)), std::clamp<int64_t>(group, 1, rows_));
     schedule_.parallel(parts.outer);
     if (factored) schedule_.rfactor(parts.outer);
     return {parts.outer, parts.inner};
@@ -131,7 +131,8 @@ class CpuTemplates {
 
   LoopList fuse_runs(Bits indices) {
     LoopList loops;
-    for (const std::vector<int>& run : survey_.runs(indices)) loops.push_back(schedule_.fuse(run));
+    for (const std::vector<int>& run : analysis_.runs(indices))
+      loops.push_back(schedule_.fuse(run));
     return loops;
   }
 
@@ -192,7 +193,7 @@ class CpuTemplates {
     return first;
   }
 
-  const Survey& survey_;
+  const AccessAnalysis& analysis_;
   const Pattern& pattern_;
   int64_t rows_;
   int64_t columns_;
@@ -201,8 +202,8 @@ class CpuTemplates {
 
 }  // namespace
 
-Schedule schedule_for_cpu(const Survey& survey, const Pattern& pattern) {
-  return CpuTemplates(survey, pattern).run();
+Schedule schedule_for_cpu(const AccessAnalysis& analysis, const Pattern& pattern) {
+  return CpuTemplates(analysis, pattern).run();
 }
 
 }  // namespace shardwright::internal::codegen

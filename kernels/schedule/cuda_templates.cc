@@ -12,15 +12,15 @@ constexpr int64_t kMostRowThreads = 512;  // Leaves each thread 128 registers.
 // Such rows get twice the threads, so that fewer are under way and more of each stays in the cache.
 constexpr int64_t kVeryLongRow = 1 << 16;
 constexpr int64_t kMostLanes = 8;
-constexpr int64_t kMostPartials = 1024;
+constexpr int64_t kMostGpuPartials = 1024;
 constexpr int64_t kLeastRowsInPartial = 16;
 constexpr int64_t kThreadsToFillDevice = 1 << 17;
 
 int64_t whole_warps(int64_t threads) { return divide_up(threads, kWarpSize) * kWarpSize; }
 
 // If a reduction is sum(exp(x - max(x))), that maximum.
-std::optional<int> shifting_maximum(const Survey& survey, int sum) {
-  const std::vector<Term>& terms = survey.body().terms;
+std::optional<int> shifting_maximum(const AccessAnalysis& analysis, int sum) {
+  const std::vector<Term>& terms = analysis.body().terms;
   const Term& power = terms[terms[sum].args[0]];
   if (terms[sum].combiner != Combiner::kSum || power.code != Code::kExp) return std::nullopt;
   const Term& difference = terms[power.args[0]];
@@ -35,13 +35,13 @@ std::optional<int> shifting_maximum(const Survey& survey, int sum) {
 
 class CudaTemplates {
  public:
-  CudaTemplates(const Survey& survey, const Pattern& pattern, PackSize pack)
-      : survey_(survey),
+  CudaTemplates(const AccessAnalysis& analysis, const Pattern& pattern, PackSize pack)
+      : analysis_(analysis),
         pattern_(pattern),
         pack_(pattern.kind == Template::kPointwise ? pack : PackSize::kUsual),
-        columns_(survey.body().count(pattern.columns)),
-        schedule_(survey.body().extents),
-        rows_(schedule_.fuse(survey.ordered(pattern.rows))) {}
+        columns_(analysis.body().count(pattern.columns)),
+        schedule_(analysis.body().extents),
+        rows_(schedule_.fuse(analysis.ordered(pattern.rows))) {}
 
   Schedule run() {
     if (pattern_.kind == Template::kGeneric) {
@@ -67,12 +67,13 @@ class CudaTemplates {
   // Makes the columns two loops: over packs, and over the lanes of a pack, which has no tail.
   void pack_columns() {
     std::vector<int> loops;
-    const std::vector<std::vector<int>> runs = survey_.runs(pattern_.columns);
+    const std::vector<std::vector<int>> runs = analysis_.runs(pattern_.columns);
     for (const std::vector<int>& run : runs) loops.push_back(schedule_.fuse(run));
     int64_t lanes = 1;
     if (loops.empty()) {
       loops.push_back(schedule_.fuse({}));
-    } else if (const std::optional<int64_t> bytes = survey_.narrowest_element(runs.back().back())) {
+    } else if (const std::optional<int64_t> bytes =
+                   analysis_.narrowest_element(runs.back().back())) {
       lanes = std::min(kWidestAccess / *bytes, kMostLanes);
       if (pack_ != PackSize::kUsual) lanes = pack_ == PackSize::kHalf ? lanes / 2 : lanes * 2;
       lanes = std::gcd(lanes, schedule_.extent(loops.back()));
@@ -91,23 +92,23 @@ class CudaTemplates {
     const int64_t most = !splits && columns_ > kVeryLongRow ? 2 * kMostRowThreads : kMostRowThreads;
     const int64_t threads = std::min(whole_warps(divide_up(columns_, per_thread)), most);
     const Schedule::Relation rows =
-        splits ? share_rows(kMostPartials) : spread(rows_, threads == kWarpSize ? 4 : 1);
+        splits ? share_rows(kMostGpuPartials) : spread(rows_, threads == kWarpSize ? 4 : 1);
     const Schedule::Relation columns = stride(packs_, threads);
     schedule_.reorder({rows.outer, rows.inner, columns.outer, columns.inner, lane_});
     if (columns_ <= kResidentRow) {
       schedule_.unroll(columns.outer);
-      cache_between_passes(schedule_, survey_, pattern_, columns.outer, true);
+      cache_between_passes(schedule_, analysis_, pattern_, columns.outer, true);
       return;
     }
     schedule_.store_backwards(columns.outer);
-    for (const int sum : survey_.reductions()) {
-      const std::optional<int> maximum = shifting_maximum(survey_, sum);
+    for (const int sum : analysis_.reductions()) {
+      const std::optional<int> maximum = shifting_maximum(analysis_, sum);
       if (maximum) schedule_.run_with_maximum(sum, *maximum);
     }
   }
 
   void split_row() {
-    const int64_t steps = divide_up(schedule_.extent(packs_), kBlockThreads * kMostPartials);
+    const int64_t steps = divide_up(schedule_.extent(packs_), kBlockThreads * kMostGpuPartials);
     const Schedule::Relation parts =
         schedule_.split(packs_, kBlockThreads * std::max<int64_t>(steps, 4));
     const Schedule::Relation columns = stride(parts.inner, kBlockThreads);
@@ -122,12 +123,12 @@ class CudaTemplates {
     const Schedule::Relation grid = spread(packs_, kBlockThreads / 2);
     if (pattern_.kind == Template::kSplitColumn) {
       const Schedule::Relation rows =
-          share_rows(std::min(divide_up(kThreadsToFillDevice, packs), kMostPartials));
+          share_rows(std::min(divide_up(kThreadsToFillDevice, packs), kMostGpuPartials));
       schedule_.reorder({rows.outer, grid.outer, grid.inner, rows.inner, lane_});
       return;
     }
     schedule_.reorder({grid.outer, grid.inner, rows_, lane_});
-    for (const int term : survey_.reductions()) schedule_.cache(term, rows_);
+    for (const int term : analysis_.reductions()) schedule_.cache(term, rows_);
   }
 
   // One thread for each step of a loop, in blocks of up to `threads`.
@@ -157,7 +158,7 @@ class CudaTemplates {
     return parts;
   }
 
-  const Survey& survey_;
+  const AccessAnalysis& analysis_;
   const Pattern& pattern_;
   PackSize pack_;
   int64_t columns_;
@@ -169,8 +170,8 @@ class CudaTemplates {
 
 }  // namespace
 
-Schedule schedule_for_cuda(const Survey& survey, const Pattern& pattern, PackSize pack) {
-  return CudaTemplates(survey, pattern, pack).run();
+Schedule schedule_for_cuda(const AccessAnalysis& analysis, const Pattern& pattern, PackSize pack) {
+  return CudaTemplates(analysis, pattern, pack).run();
 }
 
 }  // namespace shardwright::internal::codegen

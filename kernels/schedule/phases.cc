@@ -11,20 +11,20 @@ namespace shardwright::internal::codegen {
 namespace {
 
 constexpr size_t kMostPieces = 8;
-constexpr int64_t kLeastElementsToCut = 1 << 14;
+constexpr int64_t kLeastElementsToSplit = 1 << 14;
 constexpr int64_t kLeastRunInPiece = 64;
 
 // The ranges into which to cut `index`, so that the selects and clamps of a concatenation are
 // decided in each. Empty if that is not possible, or would leave only short runs of memory.
-std::vector<Range> pieces_along(const Survey& survey, int index) {
-  for (int k = 0; k < survey.body().stores.size(); ++k) {
-    if (!has(survey.stored(k), index)) return {};
+std::vector<Range> pieces_along(const AccessAnalysis& analysis, int index) {
+  for (int k = 0; k < analysis.body().stores.size(); ++k) {
+    if (!has(analysis.stored(k), index)) return {};
   }
-  for (const int term : survey.reductions()) {
-    if (has(survey.folded(term), index)) return {};
+  for (const int term : analysis.reductions()) {
+    if (has(analysis.folded(term), index)) return {};
   }
-  std::vector<int64_t> ends = survey.breakpoints(index);
-  ends.push_back(survey.body().extents[index]);
+  std::vector<int64_t> ends = analysis.breakpoints(index);
+  ends.push_back(analysis.body().extents[index]);
   if (ends.size() == 1 || ends.size() > kMostPieces) return {};
   std::vector<Range> pieces;
   int64_t longest = 0;
@@ -32,18 +32,18 @@ std::vector<Range> pieces_along(const Survey& survey, int index) {
     pieces.push_back({pieces.empty() ? 0 : pieces.back().end, end});
     longest = std::max(longest, pieces.back().size());
   }
-  const bool is_innermost = survey.ordered(survey.domain()).back() == index;
-  const int64_t run = longest * survey.store_stride(index);
+  const bool is_innermost = analysis.ordered(analysis.domain()).back() == index;
+  const int64_t run = longest * analysis.store_stride(index);
   if (run < (is_innermost ? kLeastRunInPiece / 8 : kLeastRunInPiece)) return {};
   return pieces;
 }
 
-std::vector<FlatBody> cut_into_pieces(const FlatBody& body) {
-  const Survey survey(body);
-  if (body.count(survey.domain()) < kLeastElementsToCut) return {body};
-  for (const int index : survey.ordered(survey.domain())) {
+std::vector<FlatBody> split_into_pieces(const FlatBody& body) {
+  const AccessAnalysis analysis(body);
+  if (body.count(analysis.domain()) < kLeastElementsToSplit) return {body};
+  for (const int index : analysis.ordered(analysis.domain())) {
     std::vector<FlatBody> bodies;
-    for (const Range piece : pieces_along(survey, index)) {
+    for (const Range piece : pieces_along(analysis, index)) {
       bodies.push_back(restrict_index(body, index, piece));
     }
     if (!bodies.empty()) return bodies;
@@ -53,13 +53,13 @@ std::vector<FlatBody> cut_into_pieces(const FlatBody& body) {
 
 // A body for each set of indices that stores range over. Those with fewer come first, since an
 // elementwise store may overwrite what they read.
-std::vector<FlatBody> separate_stores(const Survey& survey) {
+std::vector<FlatBody> separate_stores(const AccessAnalysis& analysis) {
   std::map<std::pair<int, Bits>, std::vector<int>> groups;
-  for (int k = 0; k < survey.body().stores.size(); ++k) {
-    groups[{std::popcount(survey.stored(k)), survey.stored(k)}].push_back(k);
+  for (int k = 0; k < analysis.body().stores.size(); ++k) {
+    groups[{std::popcount(analysis.stored(k)), analysis.stored(k)}].push_back(k);
   }
   std::vector<FlatBody> bodies;
-  for (const auto& group : groups) bodies.push_back(select_stores(survey.body(), group.second));
+  for (const auto& group : groups) bodies.push_back(select_stores(analysis.body(), group.second));
   return bodies;
 }
 
@@ -92,8 +92,8 @@ struct Division {
 };
 
 // `shared` are the indices whose reductions the blocks share.
-Division divide_work(const Survey& survey, Bits shared) {
-  const FlatBody& body = survey.body();
+Division divide_work(const AccessAnalysis& analysis, Bits shared) {
+  const FlatBody& body = analysis.body();
   Division division;
   std::vector<bool> is_late(body.terms.size());
   bool reduces_again = false;
@@ -102,7 +102,7 @@ Division divide_work(const Survey& survey, Bits shared) {
     if (body.terms[t].code != Code::kReduce) continue;
     if (is_late[t]) {
       reduces_again = true;
-    } else if ((survey.folded(t) & shared) != 0) {
+    } else if ((analysis.folded(t) & shared) != 0) {
       division.partial_reductions.push_back(t);
       is_late[t] = true;
     }
@@ -110,10 +110,10 @@ Division divide_work(const Survey& survey, Bits shared) {
   // An early store may be in place, so it waits if late work could still read those elements.
   std::set<Bits> late_indices;
   for (int k = 0; k < body.stores.size(); ++k) {
-    if (is_late[body.stores[k].value]) late_indices.insert(survey.stored(k));
+    if (is_late[body.stores[k].value]) late_indices.insert(analysis.stored(k));
   }
   for (int k = 0; k < body.stores.size(); ++k) {
-    const bool waits = reduces_again || late_indices.contains(survey.stored(k));
+    const bool waits = reduces_again || late_indices.contains(analysis.stored(k));
     (waits ? division.late_stores : division.early_stores).push_back(k);
   }
   return division;
@@ -123,7 +123,7 @@ class Scheduler {
  public:
   Scheduler(const Call& call, DeviceKind device, PackSize pack)
       : device_(device), pack_(pack), result_{memories_of(call)} {
-    push(cut_into_pieces(flatten(call)), true);
+    push(split_into_pieces(flatten(call)), true);
   }
 
   ScheduledCall run() {
@@ -157,18 +157,18 @@ class Scheduler {
   }
 
   void schedule(const Work& work) {
-    const Survey survey(work.body);
-    const std::optional<Pattern> pattern = find_pattern(survey, device_, work.may_split);
-    if (!pattern) return push(separate_stores(survey), work.may_split);
-    Phase phase{describe(survey, *pattern), work.body,
-                device_ == DeviceKind::kCpu ? schedule_for_cpu(survey, *pattern)
-                                            : schedule_for_cuda(survey, *pattern, pack_)};
+    const AccessAnalysis analysis(work.body);
+    const std::optional<Pattern> pattern = find_pattern(analysis, device_, work.may_split);
+    if (!pattern) return push(separate_stores(analysis), work.may_split);
+    Phase phase{describe(analysis, *pattern), work.body,
+                device_ == DeviceKind::kCpu ? schedule_for_cpu(analysis, *pattern)
+                                            : schedule_for_cuda(analysis, *pattern, pack_)};
     if (const std::optional<int> loop = phase.schedule.partial_loop()) {
       const Bits shared = pattern->kind == Template::kSplitRow ? pattern->columns : pattern->rows;
-      const Division division = divide_work(survey, shared);
+      const Division division = divide_work(analysis, shared);
       const int64_t parts = phase.schedule.extent(*loop);
-      const std::map<int, Region> regions = store_partials(survey, division, parts, phase);
-      finish_partials(survey, division, parts, regions);
+      const std::map<int, Region> regions = store_partials(analysis, division, parts, phase);
+      finish_partials(analysis, division, parts, regions);
     }
     result_.phases.push_back(std::move(phase));
   }
@@ -182,20 +182,20 @@ class Scheduler {
   }
 
   // Leaves the phase its early stores, and adds those of the partials. Terms keep their numbers.
-  std::map<int, Region> store_partials(const Survey& survey, const Division& division,
+  std::map<int, Region> store_partials(const AccessAnalysis& analysis, const Division& division,
                                        int64_t parts, Phase& phase) {
     FlatBody& body = phase.body;
     body.stores.clear();
     body.targets.clear();
     for (const int k : division.early_stores) {
-      body.add_store(survey.body().targets[k], survey.body().stores[k]);
+      body.add_store(analysis.body().targets[k], analysis.body().stores[k]);
     }
     std::map<int, Region> regions;
     for (const int term : division.partial_reductions) {
-      const Bits kept = survey.free(term) == 0 ? 0 : survey.domain() & ~survey.folded(term);
+      const Bits kept = analysis.free(term) == 0 ? 0 : analysis.domain() & ~analysis.folded(term);
       const int64_t results = body.count(kept);
       const Region& region = regions[term] = {reserve(body.terms[term].type, parts * results),
-                                              survey.ordered(kept), results};
+                                              analysis.ordered(kept), results};
       body.add_store(region.memory, {{body.append_offset(region.indices)}, term});
       ++phase.partial_stores;
     }
@@ -203,22 +203,22 @@ class Scheduler {
   }
 
   // Queues the sums of the partials, and the late stores.
-  void finish_partials(const Survey& survey, const Division& division, int64_t parts,
+  void finish_partials(const AccessAnalysis& analysis, const Division& division, int64_t parts,
                        const std::map<int, Region>& regions) {
-    FlatBody late = survey.body();
-    const int part = std::countr_one(survey.domain());
+    FlatBody late = analysis.body();
+    const int part = std::countr_one(analysis.domain());
     late.extents.resize(std::max<size_t>(late.extents.size(), part + 1));
     late.extents[part] = parts;
     const auto append_total = [&](FlatBody& body, int number) {
       const Region& region = regions.at(number);
-      Term total = survey.body().terms[number];
+      Term total = analysis.body().terms[number];
       std::vector<int> order = region.indices;
       order.insert(order.begin(), part);
       const int offset = body.append_offset(order);
       total.args.clear();
-      for (const int each : tuple_of(survey.body(), number)) {
+      for (const int each : tuple_of(analysis.body(), number)) {
         total.args.push_back(body.append(
-            {Code::kLoad, survey.body().terms[each].type, {offset}, regions.at(each).memory}));
+            {Code::kLoad, analysis.body().terms[each].type, {offset}, regions.at(each).memory}));
       }
       total.integer = static_cast<int64_t>(bit(part));
       return body.append(total);
@@ -232,12 +232,12 @@ class Scheduler {
 
     // One phase will do if it only finishes each total and stores it.
     const FlatBody direct = late_stores_with(append_total);
-    if (only_stores_totals(Survey(direct), part, regions)) return push({direct}, false);
+    if (only_stores_totals(AccessAnalysis(direct), part, regions)) return push({direct}, false);
 
     FlatBody totals{{late.extents}};
     std::map<int, int> memories;
     for (const auto& [number, region] : regions) {
-      memories[number] = reserve(survey.body().terms[number].type, region.results);
+      memories[number] = reserve(analysis.body().terms[number].type, region.results);
       totals.add_store(memories[number],
                        {{totals.append_offset(region.indices)}, append_total(totals, number)});
     }
@@ -249,15 +249,15 @@ class Scheduler {
     push({simplify(totals)}, false);
   }
 
-  static bool only_stores_totals(const Survey& survey, int part,
+  static bool only_stores_totals(const AccessAnalysis& analysis, int part,
                                  const std::map<int, Region>& regions) {
     Bits allowed = bit(part);
     for (const auto& [number, region] : regions) {
       for (const int index : region.indices) allowed |= bit(index);
     }
-    return within(survey.domain(), allowed) &&
-           std::all_of(survey.reductions().begin(), survey.reductions().end(),
-                       [&](int term) { return survey.folded(term) == bit(part); });
+    return within(analysis.domain(), allowed) &&
+           std::all_of(analysis.reductions().begin(), analysis.reductions().end(),
+                       [&](int term) { return analysis.folded(term) == bit(part); });
   }
 
   DeviceKind device_;

@@ -22,12 +22,13 @@ constexpr Limits kCudaLimits{16, 32, 1 << 15, 32, 1 << 17};
 constexpr int64_t kMostCachedBytes = 256 << 10;
 
 // For a body whose reductions all fold the same indices.
-Pattern choose_direction(const Survey& survey, Bits folded, DeviceKind device, bool may_split) {
+Pattern choose_direction(const AccessAnalysis& analysis, Bits folded, DeviceKind device,
+                         bool may_split) {
   const Limits& limits = device == DeviceKind::kCpu ? kCpuLimits : kCudaLimits;
-  const Bits kept = survey.domain() & ~folded;
-  const int64_t length = survey.body().count(folded);
-  const int64_t results = survey.body().count(kept);
-  const bool is_innermost = has(folded, survey.ordered(survey.domain()).back());
+  const Bits kept = analysis.domain() & ~folded;
+  const int64_t length = analysis.body().count(folded);
+  const int64_t results = analysis.body().count(kept);
+  const bool is_innermost = has(folded, analysis.ordered(analysis.domain()).back());
   const bool is_row =
       kept == 0 || (length >= limits.narrow && (is_innermost || results < limits.narrow));
   if (is_row) {
@@ -43,59 +44,62 @@ Pattern choose_direction(const Survey& survey, Bits folded, DeviceKind device, b
                                     : Pattern{Template::kRow, kept, folded};
 }
 
-std::optional<Pattern> find_matrix(const Survey& survey, DeviceKind device, bool may_split) {
-  const Bits domain = survey.domain();
+std::optional<Pattern> find_matrix(const AccessAnalysis& analysis, DeviceKind device,
+                                   bool may_split) {
+  const Bits domain = analysis.domain();
   std::set<Bits> folds;
-  for (const int term : survey.reductions()) folds.insert(survey.folded(term));
+  for (const int term : analysis.reductions()) folds.insert(analysis.folded(term));
   if (folds.empty()) return Pattern{Template::kPointwise, 0, domain};
-  if (folds.size() == 1) return choose_direction(survey, *folds.begin(), device, may_split);
+  if (folds.size() == 1) return choose_direction(analysis, *folds.begin(), device, may_split);
 
   const Bits side = *folds.begin();
-  const Bits columns = has(side, survey.ordered(domain).back()) ? side : domain & ~side;
+  const Bits columns = has(side, analysis.ordered(domain).back()) ? side : domain & ~side;
   const Bits rows = domain & ~columns;
-  for (const int term : survey.reductions()) {
-    const Bits folded = survey.folded(term);
+  for (const int term : analysis.reductions()) {
+    const Bits folded = analysis.folded(term);
     if (folded != rows && folded != columns && folded != domain) return std::nullopt;
     // A result for each column stays in registers.
-    const bool spans = (survey.free(term) & columns) != 0;
-    if (spans && survey.body().count(columns) > kResidentRow) return std::nullopt;
+    const bool spans = (analysis.free(term) & columns) != 0;
+    if (spans && analysis.body().count(columns) > kResidentRow) return std::nullopt;
   }
   return Pattern{Template::kRowAndColumn, rows, columns};
 }
 
 // Threads get the stored indices that nothing folds. Those that some reduction does not vary with
 // would repeat it, so they stay serial.
-Pattern generic_pattern(const Survey& survey) {
-  Bits spread = survey.stored(0);
-  for (const int term : survey.reductions()) {
-    if ((survey.folded(term) & survey.stored(0)) != 0) spread &= survey.free(term);
+Pattern generic_pattern(const AccessAnalysis& analysis) {
+  Bits spread = analysis.stored(0);
+  for (const int term : analysis.reductions()) {
+    if ((analysis.folded(term) & analysis.stored(0)) != 0) spread &= analysis.free(term);
   }
-  return {Template::kGeneric, spread, survey.domain() & ~spread};
+  return {Template::kGeneric, spread, analysis.domain() & ~spread};
 }
 
 }  // namespace
 
-std::optional<Pattern> find_pattern(const Survey& survey, DeviceKind device, bool may_split) {
+std::optional<Pattern> find_pattern(const AccessAnalysis& analysis, DeviceKind device,
+                                    bool may_split) {
   std::set<Bits> stored;
-  for (int k = 0; k < survey.body().stores.size(); ++k) stored.insert(survey.stored(k));
-  const std::optional<Pattern> matrix = find_matrix(survey, device, may_split);
+  for (int k = 0; k < analysis.body().stores.size(); ++k) stored.insert(analysis.stored(k));
+  const std::optional<Pattern> matrix = find_matrix(analysis, device, may_split);
   if (matrix && std::all_of(stored.begin(), stored.end(), [&](Bits indices) {
-        if (indices == survey.domain()) return true;
+        if (indices == analysis.domain()) return true;
         if (matrix->kind == Template::kPointwise) return false;
         return indices == 0 || indices == matrix->rows || indices == matrix->columns;
       })) {
     return matrix;
   }
   if (stored.size() > 1) return std::nullopt;
-  return generic_pattern(survey);
+  return generic_pattern(analysis);
 }
 
-std::string describe(const Survey& survey, const Pattern& pattern) {
+std::string describe(const AccessAnalysis& analysis, const Pattern& pattern) {
   switch (pattern.kind) {
     case Template::kPointwise:
       return "pointwise";
     case Template::kRow:
-      return survey.body().count(pattern.columns) > kResidentRow ? "streaming row" : "resident row";
+      return analysis.body().count(pattern.columns) > kResidentRow ? "streaming row"
+                                                                   : "resident row";
     case Template::kSplitRow:
       return "split row";
     case Template::kColumn:
@@ -110,11 +114,11 @@ std::string describe(const Survey& survey, const Pattern& pattern) {
   return "generic";
 }
 
-void cache_between_passes(Schedule& schedule, const Survey& survey, const Pattern& pattern,
-                          int loop, bool cache_loads) {
-  const std::vector<Term>& terms = survey.body().terms;
+void cache_between_passes(Schedule& schedule, const AccessAnalysis& analysis,
+                          const Pattern& pattern, int loop, bool cache_loads) {
+  const std::vector<Term>& terms = analysis.body().terms;
   const auto folds_row = [&](int t) {
-    return terms[t].code == Code::kReduce && survey.folded(t) == pattern.columns;
+    return terms[t].code == Code::kReduce && analysis.folded(t) == pattern.columns;
   };
   // Pass n computes the reductions that wait for n others. The stores come last.
   std::vector<int> passes_before(terms.size());
@@ -126,13 +130,14 @@ void cache_between_passes(Schedule& schedule, const Survey& survey, const Patter
   const int store_pass = static_cast<int>(terms.size());
   std::vector<int> first_use(terms.size(), store_pass);
   std::vector<int> last_use(terms.size(), 0);
-  for (const Store& store : survey.body().stores) last_use[store.value] = store_pass;
+  for (const Store& store : analysis.body().stores) last_use[store.value] = store_pass;
   int64_t room = kMostCachedBytes;
   for (int t = store_pass - 1; t >= 0; --t) {
     const Term& term = terms[t];
-    const int64_t bytes = survey.body().count(pattern.columns) * size_of(term.type);
+    const int64_t bytes = analysis.body().count(pattern.columns) * size_of(term.type);
     const bool is_cached = first_use[t] < last_use[t] && is_float(term.type) &&
-                           (survey.free(t) & pattern.columns) != 0 && term.code != Code::kReduce &&
+                           (analysis.free(t) & pattern.columns) != 0 &&
+                           term.code != Code::kReduce &&
                            (cache_loads || term.code != Code::kLoad) && bytes <= room;
     if (is_cached) {
       schedule.cache(t, loop);

@@ -30,17 +30,18 @@ struct Pattern {
 constexpr int64_t kResidentRow = 16384;
 
 // Nothing if the body's stores must first be separated. Without `may_split`, one phase finishes it.
-std::optional<Pattern> find_pattern(const Survey& survey, DeviceKind device, bool may_split);
+std::optional<Pattern> find_pattern(const AccessAnalysis& analysis, DeviceKind device,
+                                    bool may_split);
 
 // "pointwise", "resident row".
-std::string describe(const Survey& survey, const Pattern& pattern);
+std::string describe(const AccessAnalysis& analysis, const Pattern& pattern);
 
-Schedule schedule_for_cpu(const Survey& survey, const Pattern& pattern);
-Schedule schedule_for_cuda(const Survey& survey, const Pattern& pattern, PackSize pack);
+Schedule schedule_for_cpu(const AccessAnalysis& analysis, const Pattern& pattern);
+Schedule schedule_for_cuda(const AccessAnalysis& analysis, const Pattern& pattern, PackSize pack);
 
 // Caches, from `loop` inward, each value that one pass over a row computes and a later one uses.
 // A load is worth it only where the cache is registers.
-void cache_between_passes(Schedule& schedule, const Survey& survey, const Pattern& pattern,
-                          int loop, bool cache_loads);
+void cache_between_passes(Schedule& schedule, const AccessAnalysis& analysis,
+                          const Pattern& pattern, int loop, bool cache_loads);
 
 }  // namespace shardwright::internal::codegen

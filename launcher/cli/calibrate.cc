@@ -36,13 +36,13 @@ struct Measured {
 
 // A kernel's time is the slowest rank's, as the others would wait for that. A transfer's is the
 // quickest's, which waited for no other.
-Measured measure(const Visit& visit, const Plan& plan) {
+Measured measure(const TemporaryWorkers& temporary, const Plan& plan) {
   const std::shared_ptr<const PlanData> data = PlanAccess::get(plan).data;
   const Program& program = data->program_of(0);
-  Crew& crew = visit.start(plan.devices());
+  WorkerGroup& worker_group = temporary.start(plan.devices());
   std::set<std::string> hosts;
-  for (const WorkerInfo& worker : crew.wait_for_workers()) hosts.insert(worker.host);
-  Coordinator coordinator(crew, data);
+  for (const WorkerInfo& worker : worker_group.wait_for_workers()) hosts.insert(worker.host);
+  Coordinator coordinator(worker_group, data);
   std::vector<std::vector<double>> times(program.calls.size());
   std::vector<double> overheads;
   const Arrays no_feeds;
@@ -93,19 +93,19 @@ Cluster nearest_preset(DeviceKind device) {
 
 class Calibration {
  public:
-  explicit Calibration(const Visit& visit)
-      : visit_(visit),
-        cuda_(visit.device == DeviceKind::kCuda),
-        cluster_(nearest_preset(visit.device)) {}
+  explicit Calibration(const TemporaryWorkers& temporary)
+      : workers_(temporary),
+        cuda_(temporary.device == DeviceKind::kCuda),
+        cluster_(nearest_preset(temporary.device)) {}
 
   // The hosts are taken to be like this one.
   Cluster run(int64_t memory) {
     const Measured kernels = measure(
-        visit_, kernel_probe(visit_.device, cuda_ ? Precision::kBf16Mixed : Precision::kFp32,
-                             visit_.ranks));
+        workers_, kernel_probe(workers_.device, cuda_ ? Precision::kBf16Mixed : Precision::kFp32,
+                               workers_.ranks));
     cluster_.nodes = kernels.hosts;
     cluster_.levels[0].devices = cluster_.devices_per_node =
-        (visit_.ranks + kernels.hosts - 1) / kernels.hosts;
+        (workers_.ranks + kernels.hosts - 1) / kernels.hosts;
     if (cuda_) {
       cluster_.memory = memory > 0 ? memory : cluster_.memory;
     } else {
@@ -114,10 +114,10 @@ class Calibration {
     }
     fit_kernels(kernels);
     const int per_node = cluster_.devices_per_node;
-    if (per_node > 1 && visit_.ranks % per_node == 0)
+    if (per_node > 1 && workers_.ranks % per_node == 0)
       fit_links("Within a node", per_node, cluster_.levels.front());
-    if (cluster_.nodes > 1) fit_links("Between nodes", visit_.ranks, cluster_.levels.back());
-    if (!cuda_ && visit_.is_local && visit_.ranks > 1 && cluster_.cores > 1) fit_threads();
+    if (cluster_.nodes > 1) fit_links("Between nodes", workers_.ranks, cluster_.levels.back());
+    if (!cuda_ && workers_.is_local && workers_.ranks > 1 && cluster_.cores > 1) fit_threads();
     return cluster_;
   }
 
@@ -132,7 +132,7 @@ class Calibration {
     Rates& rates = cluster_.rates;
     const Rates before = rates;
     double& matrix = cuda_ ? rates.matrix_16 : rates.matrix_32;
-    const double error = fit(cluster_, visit_.ranks,
+    const double error = fit(cluster_, workers_.ranks,
                              {&matrix, &rates.half_side, &rates.half_depth, &rates.attention,
                               &rates.half_keys, &rates.operations, &rates.bandwidth, &rates.launch},
                              measured.kernels);
@@ -148,9 +148,9 @@ class Calibration {
   }
 
   void fit_links(std::string_view what, int group, Level& level) {
-    const Measured measured = measure(visit_, link_probe(visit_.device, visit_.ranks, group));
+    const Measured measured = measure(workers_, link_probe(workers_.device, workers_.ranks, group));
     const double error =
-        fit(cluster_, visit_.ranks, {&level.bandwidth, &level.latency, &level.reduction},
+        fit(cluster_, workers_.ranks, {&level.bandwidth, &level.latency, &level.reduction},
             measured.transfers);
     report(what,
            fmt::format("{}/s, {} a hop", show_bytes(level.bandwidth), show_seconds(level.latency)),
@@ -158,12 +158,12 @@ class Calibration {
   }
 
   void fit_threads() {
-    const Measured alone = measure(visit_, kernel_probe(visit_.device, Precision::kFp32, 1));
+    const Measured alone = measure(workers_, kernel_probe(workers_.device, Precision::kFp32, 1));
     const double error = fit(cluster_, 1, {&cluster_.rates.threading}, alone.kernels);
     report("A further thread", fmt::format("{:.2f} of the first", cluster_.rates.threading), error);
   }
 
-  const Visit& visit_;
+  const TemporaryWorkers& workers_;
   bool cuda_;
   Cluster cluster_;
 };
@@ -174,12 +174,13 @@ int calibrate_command(const JobFlags& flags, RunSettings settings,
                       const std::filesystem::path& file) {
   if (!is_there(std::filesystem::absolute(file).parent_path()))
     refuse_file(file, "is in a folder that does not exist");
-  return visit_hosts(flags, std::move(settings), "calibration", [&](const Visit& visit) {
-    visit.launcher.wait_for_tasks();
-    write_atomically(file, to_toml(Calibration(visit).run(flags.memory)));
-    std::cout << fmt::format("Wrote {}, for --cluster.\n", file.string());
-    return kExitDone;
-  });
+  return with_temporary_workers(
+      flags, std::move(settings), "calibration", [&](const TemporaryWorkers& temporary) {
+        temporary.launcher.wait_for_tasks();
+        write_atomically(file, to_toml(Calibration(temporary).run(flags.memory)));
+        std::cout << fmt::format("Wrote {}, for --cluster.\n", file.string());
+        return kExitDone;
+      });
 }
 
 }  // namespace shardwright::internal

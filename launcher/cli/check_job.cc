@@ -87,7 +87,7 @@ Plan plan_for(int devices, const Plan& first, const ModelJob& job, JobFlags flag
 }  // namespace
 
 // The quick checks come first.
-CheckedJob check_job(JobFlags flags, const RunFlags& run, const Site& site,
+CheckedJob check_job(JobFlags flags, const RunFlags& run, const LaunchEnvironment& environment,
                      const std::function<void()>& poll) {
   take_stored_layout(flags);
   ModelJob job = resolve(flags, kDefaultTrainSteps);
@@ -106,7 +106,7 @@ CheckedJob check_job(JobFlags flags, const RunFlags& run, const Site& site,
     set_steps(job, steps_for(flags.epochs, data.samples_per_epoch, job.batch));
     if (flags.decay != lr::Schedule::Decay::kNone) plan = plan_job(job);
   }
-  check_site(site, plan.devices(), job.options.device);
+  check_environment(environment, plan.devices(), job.options.device);
   require_fit(plan, job, flags);
 
   std::optional<Validation> validation;

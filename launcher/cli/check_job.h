@@ -18,7 +18,7 @@ struct CheckedJob {
 };
 
 // Whatever is wrong is a ValueError. `poll` is called often.
-CheckedJob check_job(JobFlags flags, const RunFlags& run, const Site& site,
+CheckedJob check_job(JobFlags flags, const RunFlags& run, const LaunchEnvironment& environment,
                      const std::function<void()>& poll);
 
 }  // namespace shardwright::internal

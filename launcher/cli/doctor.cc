@@ -24,12 +24,12 @@ constexpr double kHangSeconds = 20;
 
 class Examination {
  public:
-  Examination(Crew& crew, bool cuda, Findings& findings)
-      : crew_(crew), cuda_(cuda), findings_(findings) {}
+  Examination(WorkerGroup& worker_group, bool cuda, Findings& findings)
+      : worker_group_(worker_group), cuda_(cuda), findings_(findings) {}
 
   void run() {
-    if (!gather_facts() || crew_.ranks() == 1) return;
-    Groups all = {std::vector<int>(crew_.ranks())};
+    if (!gather_facts() || worker_group_.ranks() == 1) return;
+    Groups all = {std::vector<int>(worker_group_.ranks())};
     std::iota(all[0].begin(), all[0].end(), 0);
     findings_.all_reduce = measure(all)[0];
 
@@ -51,11 +51,11 @@ class Examination {
   bool gather_facts() {
     rpc::Command command;
     command.mutable_examine()->set_cuda(cuda_);
-    for (int rank = 0; rank < crew_.ranks(); ++rank) crew_.send(rank, command);
+    for (int rank = 0; rank < worker_group_.ranks(); ++rank) worker_group_.send(rank, command);
     std::map<std::string, size_t> places;
     bool usable = true;
-    for (const WorkerInfo& worker : crew_.wait_for_workers()) {
-      const rpc::Report::Done done = crew_.receive(worker.rank).body.done();
+    for (const WorkerInfo& worker : worker_group_.wait_for_workers()) {
+      const rpc::Report::Done done = worker_group_.receive(worker.rank).body.done();
       if (worker.rank == 0) nccl_id_ = done.nccl_id();
       const auto [place, is_new] = places.try_emplace(worker.host, findings_.hosts.size());
       if (is_new) {
@@ -90,11 +90,11 @@ class Examination {
   // Each group's bus bandwidth: what a link carries in a ring, so that all sizes of group compare.
   std::vector<double> measure(const Groups& groups) {
     const int64_t bytes = cuda_ ? kCudaBytes : kCpuBytes;
-    std::vector<const std::vector<int>*> group_of(crew_.ranks());
+    std::vector<const std::vector<int>*> group_of(worker_group_.ranks());
     for (const std::vector<int>& group : groups) {
       for (const int rank : group) group_of[rank] = &group;
     }
-    for (int rank = 0; rank < crew_.ranks(); ++rank) {
+    for (int rank = 0; rank < worker_group_.ranks(); ++rank) {
       rpc::Command command;
       rpc::Command::Measure& measure = *command.mutable_measure();
       for (const int member : group_of[rank] != nullptr ? *group_of[rank] : std::vector{rank})
@@ -102,11 +102,11 @@ class Examination {
       measure.set_bytes(bytes);
       measure.set_cuda(cuda_);
       measure.set_nccl_id(nccl_id_);
-      crew_.send(rank, command);
+      worker_group_.send(rank, command);
     }
     std::vector<double> seconds;
-    for (int rank = 0; rank < crew_.ranks(); ++rank)
-      seconds.push_back(crew_.receive(rank).body.done().seconds());
+    for (int rank = 0; rank < worker_group_.ranks(); ++rank)
+      seconds.push_back(worker_group_.receive(rank).body.done().seconds());
     std::vector<double> rates;
     for (const std::vector<int>& group : groups) {
       const auto members = static_cast<double>(group.size());
@@ -118,7 +118,7 @@ class Examination {
     return rates;
   }
 
-  Crew& crew_;
+  WorkerGroup& worker_group_;
   bool cuda_;
   Findings& findings_;
   std::vector<size_t> reached_;  // The hosts that have workers.
@@ -127,12 +127,13 @@ class Examination {
 
 // Leaves the hosts that cannot run a worker out of the launch, and in the findings.
 void probe(Launcher& launcher, const fs::path& folder, Findings& findings) {
-  const Site site = launcher.site();
-  const std::vector<std::string> problems = probe_hosts(site, folder, [&] { launcher.poll(); });
+  const LaunchEnvironment environment = launcher.environment();
+  const std::vector<std::string> problems =
+      probe_hosts(environment, folder, [&] { launcher.poll(); });
   for (size_t i = 0; i < problems.size(); ++i) {
     if (problems[i].empty()) continue;
-    findings.hosts.push_back({.name = site.hosts[i].name, .problems = {problems[i]}});
-    launcher.leave_out(site.hosts[i].name);
+    findings.hosts.push_back({.name = environment.hosts[i].name, .problems = {problems[i]}});
+    launcher.leave_out(environment.hosts[i].name);
   }
 }
 
@@ -140,22 +141,24 @@ void probe(Launcher& launcher, const fs::path& folder, Findings& findings) {
 
 int doctor_command(const JobFlags& flags, RunSettings settings, bool json) {
   if (!settings.hang_timeout) settings.hang_timeout = kHangSeconds;
-  return visit_hosts(flags, std::move(settings), "examination", [&](const Visit& visit) {
-    Findings findings;
-    Launcher& launcher = visit.launcher;
-    try {
-      launcher.wait_for_tasks();
-      probe(launcher, visit.folder, findings);
-      const int ranks = visit.is_listed ? launcher.site().size() : visit.ranks;
-      if (ranks > 0)
-        Examination(visit.start(ranks), visit.device == DeviceKind::kCuda, findings).run();
-    } catch (const Error& error) {
-      findings.failure = error.what();
-    }
-    find_odd_hosts(findings.hosts);
-    std::cout << (json ? dump(as_json(findings)) + "\n" : as_text(findings)) << std::flush;
-    return findings.is_sound() ? kExitDone : kExitFailed;
-  });
+  return with_temporary_workers(
+      flags, std::move(settings), "examination", [&](const TemporaryWorkers& temporary) {
+        Findings findings;
+        Launcher& launcher = temporary.launcher;
+        try {
+          launcher.wait_for_tasks();
+          probe(launcher, temporary.folder, findings);
+          const int ranks = temporary.is_listed ? launcher.environment().size() : temporary.ranks;
+          if (ranks > 0)
+            Examination(temporary.start(ranks), temporary.device == DeviceKind::kCuda, findings)
+                .run();
+        } catch (const Error& error) {
+          findings.failure = error.what();
+        }
+        find_odd_hosts(findings.hosts);
+        std::cout << (json ? dump(as_json(findings)) + "\n" : as_text(findings)) << std::flush;
+        return findings.is_sound() ? kExitDone : kExitFailed;
+      });
 }
 
 }  // namespace shardwright::internal

@@ -412,14 +412,14 @@ void add_hidden_commands(CLI::App& app, Flags& flags) {
   worker.add_option("--python-packages", flags.worker.python_packages)
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
 
-  CLI::App& keeper = *app.add_subcommand("keeper")->group("");
-  keeper.add_option("--scratch", flags.keeper.scratch)->required();
-  keeper.add_option("--copies", flags.keeper.copies);
-  keeper.add_option("--first-rank", flags.keeper.first_rank);
-  keeper.add_option("--mpi-ranks", flags.keeper.mpi_ranks);
-  keeper.add_option("--ranks-per-task", flags.keeper.ranks_per_task);
-  keeper.add_option("--attempt", flags.keeper.attempt);
-  keeper.add_option("command", flags.keeper.command)->required();
+  CLI::App& supervisor = *app.add_subcommand("supervisor")->group("");
+  supervisor.add_option("--scratch", flags.supervisor.scratch)->required();
+  supervisor.add_option("--copies", flags.supervisor.copies);
+  supervisor.add_option("--first-rank", flags.supervisor.first_rank);
+  supervisor.add_option("--mpi-ranks", flags.supervisor.mpi_ranks);
+  supervisor.add_option("--ranks-per-task", flags.supervisor.ranks_per_task);
+  supervisor.add_option("--attempt", flags.supervisor.attempt);
+  supervisor.add_option("command", flags.supervisor.command)->required();
 }
 
 std::set<std::string, std::less<>> given_flags(const CLI::App& command) {

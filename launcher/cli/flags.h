@@ -22,7 +22,7 @@ struct Flags {
   PlanFlags plan;
   std::filesystem::path cluster_file = "cluster.toml";
   WorkerOptions worker;
-  KeeperOptions keeper;
+  SupervisorOptions supervisor;
   std::string config;
   std::vector<ConfigEntry> from_config;  // Those that the command line did not override.
 };

@@ -36,8 +36,8 @@ std::string dumped(const Json& json, int indent = -1) {
 // With its control characters escaped.
 std::string shown(const std::string& text) {
   const std::string quoted = dumped(text);
-  return std::ranges::any_of(text, [](unsigned char letter) { return letter < ' '; }) ? quoted
-                                                                                      : text;
+  return std::ranges::any_of(text, [](unsigned char envelope) { return envelope < ' '; }) ? quoted
+                                                                                          : text;
 }
 
 // Nodes with the same expansions share their lines.

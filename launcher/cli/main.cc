@@ -28,7 +28,7 @@ int dispatch(const Flags& flags) {
   if (command == "trace") return trace_command(out, flags.trace);
   if (command == "save" || command == "stop") return save_command(out, command == "stop");
   if (command == "worker") run_worker(flags.worker);
-  if (command == "keeper") run_keeper(flags.keeper);
+  if (command == "supervisor") run_supervisor(flags.supervisor);
   return kExitDone;
 }
 

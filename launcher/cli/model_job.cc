@@ -59,15 +59,16 @@ bool is_preset(const std::string& model) {
 hf::Source source_on_hub(const JobFlags& flags) {
   const hf::ModelOrigin before = hf::origin_in(flags.stored_record);
   const bool continues = before.name == flags.model;
-  const bool is_pinned = continues && (flags.revision.empty() || flags.revision == before.revision);
+  const bool has_strategy =
+      continues && (flags.revision.empty() || flags.revision == before.revision);
   // Only the tokenizer can say whether the data adds tokens, and so how large the tables are.
   const HubFiles wanted = !flags.only_planned  ? HubFiles::kAll
                           : flags.data.empty() ? HubFiles::kConfig
                                                : HubFiles::kTokenizer;
   const std::filesystem::path folder =
-      is_pinned && is_there(before.folder / "config.json")
+      has_strategy && is_there(before.folder / "config.json")
           ? before.folder
-          : fetch_from_hub(flags.model, is_pinned ? before.commit : flags.revision, wanted);
+          : fetch_from_hub(flags.model, has_strategy ? before.commit : flags.revision, wanted);
   if (continues && folder.filename() != before.commit) {
     throw ValueError(
         fmt::format("--revision \"{}\" is the commit {}, but the checkpoint's weights came from "
@@ -76,7 +77,7 @@ hf::Source source_on_hub(const JobFlags& flags) {
   }
   hf::Source source = hf::open_source(folder, flags.only_planned, flags.stored_record);
   source.name = flags.model;
-  source.revision = is_pinned ? before.revision : flags.revision;
+  source.revision = has_strategy ? before.revision : flags.revision;
   return source;
 }
 

@@ -34,27 +34,31 @@ class SharedFolder {
 
 }  // namespace
 
-int visit_hosts(const JobFlags& flags, RunSettings settings, const std::string& what,
-                const std::function<int(const Visit&)>& work) {
-  Site site = find_site(settings, running_executable());
+int with_temporary_workers(const JobFlags& flags, RunSettings settings, const std::string& what,
+                           const std::function<int(const TemporaryWorkers&)>& work) {
+  LaunchEnvironment environment = find_environment(settings, running_executable());
   const DeviceChoice device = flags.device ? DeviceChoice(*flags.device) : choose_device();
   const bool cuda = device == DeviceKind::kCuda;
-  const int usual = !site.is_local() ? site.size() : cuda ? std::max(cuda_device_count(), 1) : 2;
+  const int usual = !environment.is_local() ? environment.size()
+                    : cuda                  ? std::max(cuda_device_count(), 1)
+                                            : 2;
   const int ranks = flags.devices > 0 ? flags.devices : usual;
-  check_site(site, ranks, device);
-  if (!site.hosts.empty()) site.hosts = place_ranks(site.hosts, ranks);
-  settings.out = fs::absolute(settings.out / (".shardwright-" + what + "-" +
-                                              (site.task ? site.task->launch : random_name())));
-  if (site.task && site.task->number > 0) return serve_task(task_options(site, settings));
+  check_environment(environment, ranks, device);
+  if (!environment.hosts.empty()) environment.hosts = place_ranks(environment.hosts, ranks);
+  settings.out =
+      fs::absolute(settings.out / (".shardwright-" + what + "-" +
+                                   (environment.task ? environment.task->launch : random_name())));
+  if (environment.task && environment.task->number > 0)
+    return serve_task(task_options(environment, settings));
 
   std::optional<SharedFolder> folder;
-  Launcher launcher(site, settings, {}, {});
+  Launcher launcher(environment, settings, {}, {});
   const SignalWatch signals({SIGINT, SIGTERM, SIGHUP}, [&](int signal, pid_t /*sender*/) {
-    launcher.hub().fail(signal_name(signal) + " ended the " + what);
+    launcher.coordinator_server().fail(signal_name(signal) + " ended the " + what);
   });
-  if (!site.is_local()) folder.emplace(settings.out, launcher.job_file());
-  const int status =
-      work({launcher, settings.out, device, ranks, site.is_local(), !site.hosts.empty()});
+  if (!environment.is_local()) folder.emplace(settings.out, launcher.job_file());
+  const int status = work(
+      {launcher, settings.out, device, ranks, environment.is_local(), !environment.hosts.empty()});
   launcher.set_exit_status(status);
   return status;
 }

@@ -6,7 +6,7 @@
 
 namespace shardwright::internal {
 
-struct Visit {
+struct TemporaryWorkers {
   Launcher& launcher;
   std::filesystem::path folder;  // A temporary one that all hosts share.
   DeviceChoice device;
@@ -15,13 +15,13 @@ struct Visit {
   bool is_listed;  // Whether the hosts are a hostfile's.
 
   // Ends any earlier workers.
-  Crew& start(int count) const {
+  WorkerGroup& start(int count) const {
     return launcher.start(count, device, is_local ? "" : folder / "logs");
   }
 };
 
 // Returns what `work` does, which only a scheduler's first task runs. `what` names it in messages.
-int visit_hosts(const JobFlags& flags, RunSettings settings, const std::string& what,
-                const std::function<int(const Visit&)>& work);
+int with_temporary_workers(const JobFlags& flags, RunSettings settings, const std::string& what,
+                           const std::function<int(const TemporaryWorkers&)>& work);
 
 }  // namespace shardwright::internal

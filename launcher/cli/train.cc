@@ -22,9 +22,9 @@ struct AcceptedJob {
   std::optional<RunState> stored;
 };
 
-AcceptedJob accept(const JobFlags& flags, const RunFlags& run, const Site& site,
+AcceptedJob accept(const JobFlags& flags, const RunFlags& run, const LaunchEnvironment& environment,
                    const std::function<void()>& poll) {
-  CheckedJob job = check_job(flags, run, site, poll);
+  CheckedJob job = check_job(flags, run, environment, poll);
   std::optional<RunState> stored = check_resumable(run.settings, job.training);
   if (stored) {
     const DataDifference difference = compare_data(*stored, job.data, poll);
@@ -38,7 +38,7 @@ void train(Trainer& trainer, CheckedJob& job, const RunFlags& flags) {
   std::optional<KernelTable> profile;
   int64_t first_step = 0;
   const auto on_new_workers = [&] {
-    progress.emplace(job.training.steps, job.unit, !trainer.run().launcher().site().task);
+    progress.emplace(job.training.steps, job.unit, !trainer.run().launcher().environment().task);
     if (flags.profile) profile.emplace(data_of(trainer.plan()));
     first_step = trainer.steps_done() + 1;
     if (first_step > 1)
@@ -88,11 +88,11 @@ int train_and_end(Trainer& trainer, CheckedJob& job, const RunFlags& flags) {
 }
 
 // Every task must choose the same.
-fs::path default_out(const JobFlags& flags, const Site& site) {
+fs::path default_out(const JobFlags& flags, const LaunchEnvironment& environment) {
   return fmt::format(
       "runs/{}-{}", fs::path(flags.model.empty() ? flags.plan : flags.model).stem().string(),
-      site.task ? site.task->launch
-                : fmt::format("{:%Y%m%d-%H%M%S}", fmt::localtime(std::time(nullptr))));
+      environment.task ? environment.task->launch
+                       : fmt::format("{:%Y%m%d-%H%M%S}", fmt::localtime(std::time(nullptr))));
 }
 
 }  // namespace
@@ -105,29 +105,30 @@ int train_command(JobFlags flags, RunFlags run_flags) {
     throw ValueError("--eval-every needs --val-data");
   RunSettings& settings = run_flags.settings;
   if (settings.resume && settings.out.empty()) throw ValueError("--resume needs the run's --out");
-  const Site site = find_site(settings, running_executable());
-  if (settings.out.empty()) settings.out = default_out(flags, site);
-  if (site.task && site.task->number > 0) return follow_run(site, settings, {});
-  flags.on_this_host = site.is_local();
-  flags.has_worker_here = site.is_local() || site.task.has_value();
+  const LaunchEnvironment environment = find_environment(settings, running_executable());
+  if (settings.out.empty()) settings.out = default_out(flags, environment);
+  if (environment.task && environment.task->number > 0)
+    return follow_run(environment, settings, {});
+  flags.on_this_host = environment.is_local();
+  flags.has_worker_here = environment.is_local() || environment.task.has_value();
   const bool is_counted = fixes_device_count(flags.parallel) || !flags.plan.empty() ||
-                          (!flags.cluster.empty() && site.is_local());
-  if (flags.devices == 0 && !is_counted) flags.devices = site.size();
+                          (!flags.cluster.empty() && environment.is_local());
+  if (flags.devices == 0 && !is_counted) flags.devices = environment.size();
   require_free(settings.out, settings.resume);
 
   // The other tasks are waiting, and can be told of a refusal only once they have joined.
   std::optional<AcceptedJob> accepted;
-  if (!site.task) accepted = accept(flags, run_flags, site, {});
+  if (!environment.task) accepted = accept(flags, run_flags, environment, {});
   const std::vector<int> stop_signals = {SIGINT, SIGTERM, SIGHUP, SIGUSR1};
   // A signal that comes after the run has ended must not change the exit status.
   static const SignalWatch* const late = new SignalWatch(stop_signals, [](int, pid_t) {});
   static_cast<void>(late);
-  Trainer trainer(site, settings, stop_signals, {});
+  Trainer trainer(environment, settings, stop_signals, {});
   // Once one task has exited, a scheduler may kill the rest. So an error is printed while they
   // wait.
   return run_and_complain([&] {
     if (!accepted)
-      accepted = accept(flags, run_flags, site, [&] { trainer.run().launcher().poll(); });
+      accepted = accept(flags, run_flags, environment, [&] { trainer.run().launcher().poll(); });
     CheckedJob& job = accepted->job;
     trainer.begin(job.training, accepted->stored);
     trainer.use_data(std::move(job.data));

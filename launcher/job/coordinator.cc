@@ -53,29 +53,29 @@ void require_finite(const StepReport& report) {
   if (!report.updated) throw Error(describe_bad_step(report));
 }
 
-Coordinator::Coordinator(Crew& crew, std::shared_ptr<const PlanData> plan)
-    : crew_(crew), reporter_(reporting_rank(*plan)) {
-  const std::vector<WorkerInfo> workers = crew_.wait_for_workers();
+Coordinator::Coordinator(WorkerGroup& worker_group, std::shared_ptr<const PlanData> plan)
+    : worker_group_(worker_group), reporter_(reporting_rank(*plan)) {
+  const std::vector<WorkerInfo> workers = worker_group_.wait_for_workers();
   rpc::Command command;
   command.mutable_load();
   broadcast(command, serialize_plan(*plan));
-  command.mutable_start()->set_nccl_id(crew_.receive(0).body.done().nccl_id());
-  for (int rank = 1; rank < crew_.ranks(); ++rank) crew_.receive(rank);
+  command.mutable_start()->set_nccl_id(worker_group_.receive(0).body.done().nccl_id());
+  for (int rank = 1; rank < worker_group_.ranks(); ++rank) worker_group_.receive(rank);
 
   std::map<std::string, int> on_machine;
   for (const WorkerInfo& worker : workers) ++on_machine[worker.machine];
   for (const WorkerInfo& worker : workers) {
     command.mutable_start()->set_on_machine(on_machine[worker.machine]);
-    crew_.send(worker.rank, command);
+    worker_group_.send(worker.rank, command);
   }
   plans_[0] = {std::move(plan)};
   wait_for_all();
 }
 
-int Coordinator::add_side_plan(std::shared_ptr<const PlanData> plan) {
+int Coordinator::add_evaluation_plan(std::shared_ptr<const PlanData> plan) {
   const int number = ++last_number_;
   rpc::Command command;
-  command.mutable_load_side()->set_plan(number);
+  command.mutable_load_evaluation()->set_plan(number);
   broadcast(command, serialize_plan(*plan));
   try {
     wait_for_all();
@@ -87,11 +87,11 @@ int Coordinator::add_side_plan(std::shared_ptr<const PlanData> plan) {
   return number;
 }
 
-void Coordinator::forget(int side_plan) {
+void Coordinator::forget(int evaluation_plan) {
   rpc::Command command;
-  command.mutable_forget()->set_plan(side_plan);
-  for (int rank = 0; rank < crew_.ranks(); ++rank) crew_.send(rank, command);
-  plans_.erase(side_plan);
+  command.mutable_forget()->set_plan(evaluation_plan);
+  for (int rank = 0; rank < worker_group_.ranks(); ++rank) worker_group_.send(rank, command);
+  plans_.erase(evaluation_plan);
 }
 
 void Coordinator::use_data(const DataSource& source) {
@@ -162,8 +162,8 @@ void Coordinator::start_step(const StepRequest& request) {
 StepReport Coordinator::finish_step() {
   StepReport report;
   std::vector<RankReport> ranks;
-  for (int rank = 0; rank < crew_.ranks(); ++rank) {
-    StepReport own = load_outcome(crew_.receive(rank).body.done().outcome());
+  for (int rank = 0; rank < worker_group_.ranks(); ++rank) {
+    StepReport own = load_outcome(worker_group_.receive(rank).body.done().outcome());
     std::ranges::move(own.ranks, std::back_inserter(ranks));
     if (rank == reporter_) report = std::move(own);
   }
@@ -200,15 +200,15 @@ void Coordinator::hold_if_asked() {
   // The ranks agree before each step, and that is how the others hear of it.
   rpc::Command command;
   command.set_hold(grants_sent_);
-  crew_.send(reporter_, command);
+  worker_group_.send(reporter_, command);
 }
 
-std::variant<StepReport, Letter<rpc::Report>> Coordinator::receive_step(int rank) {
+std::variant<StepReport, Envelope<rpc::Report>> Coordinator::receive_step(int rank) {
   std::deque<StepReport>& arrived = stepping_->arrived[rank];
   while (arrived.empty()) {
-    Letter<rpc::Report> letter = crew_.receive(rank, [this] { hold_if_asked(); });
-    if (!letter.body.has_stepped()) return letter;
-    for (const rpc::Report::Outcome& outcome : letter.body.stepped().outcomes())
+    Envelope<rpc::Report> envelope = worker_group_.receive(rank, [this] { hold_if_asked(); });
+    if (!envelope.body.has_stepped()) return envelope;
+    for (const rpc::Report::Outcome& outcome : envelope.body.stepped().outcomes())
       arrived.push_back(load_outcome(outcome));
   }
   StepReport report = std::move(arrived.front());
@@ -218,18 +218,18 @@ std::variant<StepReport, Letter<rpc::Report>> Coordinator::receive_step(int rank
 
 std::optional<StepReport> Coordinator::next_step() {
   while (stepping_) {
-    crew_.poll();
+    worker_group_.poll();
     hold_if_asked();
     auto received = receive_step(reporter_);
     StepReport* report = std::get_if<StepReport>(&received);
     if (report == nullptr) {
-      end_grant(std::get<Letter<rpc::Report>>(received));
+      end_grant(std::get<Envelope<rpc::Report>>(received));
       continue;
     }
     Grant& grant = stepping_->grant;
     if (grant.profile) {
       const RankReport own = std::exchange(report->ranks, {}).at(0);
-      for (int rank = 0; rank < crew_.ranks(); ++rank) {
+      for (int rank = 0; rank < worker_group_.ranks(); ++rank) {
         report->ranks.push_back(
             rank == reporter_ ? own : std::get<StepReport>(receive_step(rank)).ranks.at(0));
       }
@@ -243,10 +243,11 @@ std::optional<StepReport> Coordinator::next_step() {
 }
 
 // Waits for the others' answers, and sends the next part if only this part has run out.
-void Coordinator::end_grant(const Letter<rpc::Report>& reporters_answer) {
+void Coordinator::end_grant(const Envelope<rpc::Report>& reporters_answer) {
   std::optional<std::string> unread;
-  for (int rank = 0; rank < crew_.ranks(); ++rank) {
-    const Letter<rpc::Report> answer = rank == reporter_ ? reporters_answer : crew_.receive(rank);
+  for (int rank = 0; rank < worker_group_.ranks(); ++rank) {
+    const Envelope<rpc::Report> answer =
+        rank == reporter_ ? reporters_answer : worker_group_.receive(rank);
     if (answer.body.done().declined() && !unread) unread = on_host_of(rank) + answer.attachment;
   }
   --unanswered_;
@@ -269,10 +270,11 @@ Arrays Coordinator::read(PortKind kind, const PortNames& names, int plan) {
   for (const std::string& name : names) command.mutable_read()->add_names(name);
   broadcast(command);
   Arrays arrays;
-  for (int rank = 0; rank < crew_.ranks(); ++rank) {
-    for (auto letter = crew_.receive(rank); letter.body.has_piece(); letter = crew_.receive(rank)) {
+  for (int rank = 0; rank < worker_group_.ranks(); ++rank) {
+    for (auto envelope = worker_group_.receive(rank); envelope.body.has_piece();
+         envelope = worker_group_.receive(rank)) {
       std::vector<Piece> pieces;
-      pieces.push_back(make_piece(letter.body.piece(), letter.attachment));
+      pieces.push_back(make_piece(envelope.body.piece(), envelope.attachment));
       assemble(std::move(pieces), arrays);
     }
   }
@@ -293,15 +295,15 @@ void Coordinator::start_save(const std::filesystem::path& folder, bool copy) {
   command.mutable_save()->set_folder(std::filesystem::absolute(folder));
   command.mutable_save()->set_background(true);
   command.mutable_save()->set_copy(copy);
-  for (int rank = 0; rank < crew_.ranks(); ++rank) crew_.send(rank, command);
+  for (int rank = 0; rank < worker_group_.ranks(); ++rank) worker_group_.send(rank, command);
 }
 
 void Coordinator::finish_save() {
   std::string first_error;
-  for (int rank = 0; rank < crew_.ranks(); ++rank) {
-    const std::string why_not = crew_.receive_saved(rank);
+  for (int rank = 0; rank < worker_group_.ranks(); ++rank) {
+    const std::string why_not = worker_group_.receive_saved(rank);
     if (!why_not.empty() && first_error.empty())
-      first_error = fmt::format("{} failed: {}", crew_.name_of(rank), why_not);
+      first_error = fmt::format("{} failed: {}", worker_group_.name_of(rank), why_not);
   }
   if (!first_error.empty()) throw Error(first_error);
 }
@@ -327,20 +329,21 @@ void Coordinator::restore(const std::filesystem::path& folder, bool with_state) 
 }
 
 std::string Coordinator::on_host_of(int rank) const {
-  const std::string host = crew_.views()[rank].info.host;
+  const std::string host = worker_group_.views()[rank].info.host;
   return host == host_name() ? "" : fmt::format("on {}: ", host);
 }
 
 void Coordinator::broadcast(const rpc::Command& command, std::string_view attachment) {
   ++unanswered_;
-  for (int rank = 0; rank < crew_.ranks(); ++rank) crew_.send(rank, command, attachment);
+  for (int rank = 0; rank < worker_group_.ranks(); ++rank)
+    worker_group_.send(rank, command, attachment);
 }
 
 void Coordinator::broadcast(const rpc::Command& command, const Tensors& tensors, int plan) {
   if (tensors.empty()) return broadcast(command);
   ++unanswered_;
   Loaded& loaded = plans_.at(plan);
-  for (int rank = 0; rank < crew_.ranks(); ++rank) {
+  for (int rank = 0; rank < worker_group_.ranks(); ++rank) {
     if (rank == std::ssize(loaded.needs)) loaded.needs.push_back(needed_boxes(*loaded.data, rank));
     const auto& needs = loaded.needs[rank];
     rpc::Command own = command;
@@ -360,24 +363,24 @@ void Coordinator::broadcast(const rpc::Command& command, const Tensors& tensors,
       } else {
         rpc::Command alone;
         *alone.mutable_tensor() = std::move(header);
-        crew_.send(rank, alone, bytes);
+        worker_group_.send(rank, alone, bytes);
       }
     }
-    crew_.send(rank, own);
+    worker_group_.send(rank, own);
   }
 }
 
 void Coordinator::wait_for_all() {
-  std::optional<std::pair<int, Letter<rpc::Report>>> declined;
-  for (int rank = 0; rank < crew_.ranks(); ++rank) {
-    Letter<rpc::Report> letter = crew_.receive(rank);
-    if (letter.body.done().declined() && !declined) declined.emplace(rank, std::move(letter));
+  std::optional<std::pair<int, Envelope<rpc::Report>>> declined;
+  for (int rank = 0; rank < worker_group_.ranks(); ++rank) {
+    Envelope<rpc::Report> envelope = worker_group_.receive(rank);
+    if (envelope.body.done().declined() && !declined) declined.emplace(rank, std::move(envelope));
   }
   --unanswered_;
   if (!declined) return;
-  const auto& [rank, letter] = *declined;
-  if (letter.body.done().bad_input()) throw ValueError(on_host_of(rank) + letter.attachment);
-  throw Error(fmt::format("{} failed: {}", crew_.name_of(rank), letter.attachment));
+  const auto& [rank, envelope] = *declined;
+  if (envelope.body.done().bad_input()) throw ValueError(on_host_of(rank) + envelope.attachment);
+  throw Error(fmt::format("{} failed: {}", worker_group_.name_of(rank), envelope.attachment));
 }
 
 }  // namespace shardwright::internal

@@ -73,11 +73,11 @@ class BadData : public Error {
 class Coordinator {
  public:
   // Each worker checks the plan; then they connect and compile it.
-  Coordinator(Crew& crew, std::shared_ptr<const PlanData> plan);
+  Coordinator(WorkerGroup& worker_group, std::shared_ptr<const PlanData> plan);
 
   // Returns the number by which other calls know it; the first plan's is 0. May be declined.
-  int add_side_plan(std::shared_ptr<const PlanData> plan);
-  void forget(int side_plan);
+  int add_evaluation_plan(std::shared_ptr<const PlanData> plan);
+  void forget(int evaluation_plan);
 
   // From now on, steps with no feeds read them from here. May be declined.
   void use_data(const DataSource& source);
@@ -135,8 +135,8 @@ class Coordinator {
   void send_grant();
   void hold_if_asked();
   // The next report of that rank, or its answer to the grant.
-  std::variant<StepReport, Letter<rpc::Report>> receive_step(int rank);
-  void end_grant(const Letter<rpc::Report>& reporters_answer);
+  std::variant<StepReport, Envelope<rpc::Report>> receive_step(int rank);
+  void end_grant(const Envelope<rpc::Report>& reporters_answer);
   std::string on_host_of(int rank) const;
   void broadcast(const rpc::Command& command, std::string_view attachment = {});
   // With each rank's part of the tensors.
@@ -144,7 +144,7 @@ class Coordinator {
   void wait_for_all();
   void write(const Tensors& tensors, int plan);
 
-  Crew& crew_;
+  WorkerGroup& worker_group_;
   std::map<int, Loaded> plans_;
   int last_number_ = 0;
   int reporter_;

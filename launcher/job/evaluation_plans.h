@@ -13,16 +13,16 @@ namespace shardwright::internal {
 
 using GraphLock = std::function<void(const std::function<void()>&)>;
 
-struct SidePlan {
+struct EvaluationPlan {
   std::vector<int> values;  // Its outputs, ascending.
   bool training = false;
   Plan plan;
   int number = 0;  // The coordinator's.
 };
 
-class SidePlans {
+class EvaluationPlans {
  public:
-  SidePlans(Plan host, Coordinator& coordinator, GraphLock lock);
+  EvaluationPlans(Plan training_plan, Coordinator& coordinator, GraphLock lock);
 
   // The tensors' values. One of another graph is a ValueError.
   std::vector<int> values_of(const std::vector<Tensor>& tensors);
@@ -33,18 +33,18 @@ class SidePlans {
   std::shared_ptr<const Ir> graph() const { return graph_; }
 
   // A plan that the workers have, with these outputs. It lasts until the next call.
-  const SidePlan& get(std::vector<int> values, bool training);
+  const EvaluationPlan& get(std::vector<int> values, bool training);
 
  private:
   void with_live_graph(const std::function<void()>& work) const;
   void catch_up();
-  void require_held(const Planned& side) const;
+  void require_held(const Planned& evaluation) const;
 
-  Plan host_;
+  Plan training_plan_;
   Coordinator& coordinator_;
   GraphLock lock_;
   std::shared_ptr<const Ir> graph_;  // The host's, and the nodes that have been seen since.
-  std::list<SidePlan> plans_;        // The last one used is first.
+  std::list<EvaluationPlan> plans_;  // The last one used is first.
 };
 
 }  // namespace shardwright::internal

@@ -24,7 +24,7 @@ bool has_room_for_copy(const Planned& planned) {
     for (const Port& port : plan.stages[rank / plan.stage_ranks].ports) {
       if (port.kind != PortKind::kParameter && port.kind != PortKind::kState) continue;
       const int64_t bytes = element_count(local_shape(port.layout, {})) * size_of(port.dtype);
-      total += bytes * block_count(cut_axes(port.layout));
+      total += bytes * block_count(sharded_axes(port.layout));
       largest = std::max(largest, bytes);
     }
     if (plan.program_of(rank).arena_bytes + total / plan.stage_ranks + largest > limit)
@@ -39,8 +39,8 @@ bool is_under_way(const std::future<SaveOutcome>& save, std::chrono::millisecond
 
 }  // namespace
 
-void Saver::attach(Crew& crew, Coordinator& coordinator, const Planned& planned) {
-  crew_ = &crew;
+void Saver::attach(WorkerGroup& worker_group, Coordinator& coordinator, const Planned& planned) {
+  worker_group_ = &worker_group;
   coordinator_ = &coordinator;
   copies_ = has_room_for_copy(planned);
   saved_ = tried_ = changes_;
@@ -51,7 +51,7 @@ void Saver::attach(Crew& crew, Coordinator& coordinator, const Planned& planned)
 void Saver::detach() {
   while (is_under_way(saving_, 50ms)) run_.abort_if_asked();
   if (saving_.valid()) collect();
-  crew_ = nullptr;
+  worker_group_ = nullptr;
   coordinator_ = nullptr;
   run_.requests().put_back();
 }
@@ -107,7 +107,7 @@ void Saver::start(const RunState& state, bool in_background, Succession successi
   coordinator_->start_save(draft, /*copy=*/in_background && copies_);
   saving_ = std::async(std::launch::async, [=, this] {
     SaveOutcome outcome = commit(draft, state, has_metrics, succession);
-    if (!outcome.error.empty() && crew_->failure()) return outcome;
+    if (!outcome.error.empty() && worker_group_->failure()) return outcome;
     if (!outcome.error.empty() && in_background)
       warn(fmt::format("step {} was not saved, and training goes on: {}", state.step,
                        outcome.error));
@@ -124,7 +124,7 @@ SaveOutcome Saver::commit(const fs::path& draft, const RunState& state, bool has
     coordinator_->finish_save();
     if (!has_metrics) throw Error("the metrics up to it cannot be written");
     run_.folder().sync_metrics();
-    const fs::path folder = publish_checkpoint(settings.out, draft, crew_->ranks(), state,
+    const fs::path folder = publish_checkpoint(settings.out, draft, worker_group_->ranks(), state,
                                                succession == Succession::kNewLine);
     run_.status().set_checkpoint(state.step);
     if (succession != Succession::kSuspect) prune_checkpoints(settings.out, settings.keep_last);
@@ -138,9 +138,9 @@ SaveOutcome Saver::commit(const fs::path& draft, const RunState& state, bool has
 
 SaveOutcome Saver::finish() {
   if (!saving_.valid()) return {};
-  while (is_under_way(saving_, 50ms)) crew_->poll();
+  while (is_under_way(saving_, 50ms)) worker_group_->poll();
   SaveOutcome outcome = collect();
-  if (!outcome.error.empty()) crew_->throw_if_failed();
+  if (!outcome.error.empty()) worker_group_->throw_if_failed();
   return outcome;
 }
 

@@ -23,7 +23,7 @@ class Saver {
   explicit Saver(Run& run) : run_(run) {}
 
   // For new workers, which hold nothing that is not in a checkpoint or in the plan.
-  void attach(Crew& crew, Coordinator& coordinator, const Planned& planned);
+  void attach(WorkerGroup& worker_group, Coordinator& coordinator, const Planned& planned);
   // Before they are ended. A save that is under way is finished first, as far as they can.
   void detach();
   // The workers hold what the run's checkpoint of this step does.
@@ -56,7 +56,7 @@ class Saver {
   SaveOutcome collect();
 
   Run& run_;
-  Crew* crew_ = nullptr;
+  WorkerGroup* worker_group_ = nullptr;
   Coordinator* coordinator_ = nullptr;
   bool copies_ = true;  // Else training waits for each save.
   // A count of changes: now, when the last save began, and when the last that succeeded did.

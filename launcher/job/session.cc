@@ -19,7 +19,7 @@ namespace shardwright::internal {
 namespace {
 
 // An output that is just a parameter has that parameter's memory, which the update overwrites.
-std::set<int> outputs_kept_by(const Planned& planned) {
+std::set<int> fetchable_outputs(const Planned& planned) {
   std::set<std::string_view> overwritten;
   for (const Stage& stage : planned.data->stages) {
     const std::vector<int>& buffers = stage.programs.front().port_buffers;
@@ -31,11 +31,11 @@ std::set<int> outputs_kept_by(const Planned& planned) {
       if (lasting.contains(buffers[p])) overwritten.insert(stage.ports[p].name);
     }
   }
-  std::set<int> kept;
+  std::set<int> fetchable;
   for (size_t i = 0; i < planned.outputs.size(); ++i) {
-    if (!overwritten.contains(output_name(i))) kept.insert(planned.outputs[i]);
+    if (!overwritten.contains(output_name(i))) fetchable.insert(planned.outputs[i]);
   }
-  return kept;
+  return fetchable;
 }
 
 // Moves each array out at its last use.
@@ -65,7 +65,7 @@ TrainingJob training_job(const Plan& plan) {
       .state = initial_state(plan)};
 }
 
-Site site_of_own(const Plan& plan, const LaunchOptions& options) {
+LaunchEnvironment environment_of_own(const Plan& plan, const LaunchOptions& options) {
   const RunSettings& settings = options.run;
   const bool asks_for_timed_saves =
       settings.save_minutes != 0 && settings.save_minutes != RunSettings().save_minutes;
@@ -76,29 +76,31 @@ Site site_of_own(const Plan& plan, const LaunchOptions& options) {
         "resume, save_every, save_minutes, keep_last, restarts, min_devices, hostfile and "
         "metrics_port need `out`, the folder of the run");
   }
-  Site site = find_site(settings, options.program);
-  if (site.task && site.task->number == 0 && plan.devices() > 1) {
+  LaunchEnvironment environment = find_environment(settings, options.program);
+  if (environment.task && environment.task->number == 0 && plan.devices() > 1) {
     warn(
         fmt::format("each of the {} tasks of {} is starting a job of its own. Give `out` for one "
                     "job over them all, or `local` if that is meant.",
-                    site.task->count, site.task->scheduler));
+                    environment.task->count, environment.task->scheduler));
   }
-  site.task.reset();
-  return site;
+  environment.task.reset();
+  return environment;
 }
 
 // Every task but the first stays here until the job ends, and then throws Exit.
-Site site_for(const Plan& plan, const LaunchOptions& options) {
+LaunchEnvironment environment_for(const Plan& plan, const LaunchOptions& options) {
   const RunSettings& settings = options.run;
   if (!(settings.save_minutes >= 0))
     throw ValueError(fmt::format("save_minutes must be 0 or more, not {}", settings.save_minutes));
-  Site site =
-      settings.out.empty() ? site_of_own(plan, options) : find_site(settings, options.program);
-  check_site(site, plan.devices(), plan.options().device);
-  if (site.task && site.task->number > 0)
-    throw Exit("this task's part in the job has ended", follow_run(site, settings, options.poll));
+  LaunchEnvironment environment = settings.out.empty()
+                                      ? environment_of_own(plan, options)
+                                      : find_environment(settings, options.program);
+  check_environment(environment, plan.devices(), plan.options().device);
+  if (environment.task && environment.task->number > 0)
+    throw Exit("this task's part in the job has ended",
+               follow_run(environment, settings, options.poll));
   if (!settings.out.empty()) require_free(settings.out, settings.resume);
-  return site;
+  return environment;
 }
 
 // A program that handles Ctrl-C itself, as Python does, passes it on through `poll`.
@@ -122,7 +124,7 @@ StepResult result_of(const StepReport& report) {
 Session::Session(const Plan& plan, const LaunchOptions& options)
     : outputs_(PlanAccess::get(plan).outputs),
       graph_lock_(options.with_graph),
-      trainer_(site_for(plan, options), options.run, stop_signals(options.run), options.poll,
+      trainer_(environment_for(plan, options), options.run, stop_signals(options.run), options.poll,
                options.log_directory) {
   TrainingJob job = training_job(plan);
   resumed_ = check_resumable(options.run, job);
@@ -139,13 +141,13 @@ Session::Session(const Plan& plan, const LaunchOptions& options)
 }
 
 void Session::adopt_workers() {
-  kept_ = outputs_kept_by(planned());
-  sides_.emplace(trainer_.plan(), trainer_.coordinator(), graph_lock_);
+  fetchable_ = fetchable_outputs(planned());
+  evaluations_.emplace(trainer_.plan(), trainer_.coordinator(), graph_lock_);
 }
 
 std::vector<int64_t> Session::worker_pids() {
   std::vector<int64_t> pids;
-  for (const WorkerView& worker : trainer_.run().launcher().hub().views())
+  for (const WorkerView& worker : trainer_.run().launcher().coordinator_server().views())
     pids.push_back(worker.info.pid);
   return pids;
 }
@@ -163,19 +165,19 @@ void Session::end(Ending ending, const std::string& why) {
 StepResult Session::step(const Arrays& feeds, const StepOptions& options) {
   require_optimizer("step");
   if (options.lr) lr::check(*options.lr);
-  const std::vector<int> values = sides_->values_of(options.fetch);
-  sides_->check_names(feeds);
+  const std::vector<int> values = evaluations_->values_of(options.fetch);
+  evaluations_->check_names(feeds);
   check_needed_feeds(planned(), feeds);
-  std::vector<int> kept;
+  std::vector<int> fetchable;
   std::vector<int> others;
-  for (int value : values) (kept_.contains(value) ? kept : others).push_back(value);
+  for (int value : values) (fetchable_.contains(value) ? fetchable : others).push_back(value);
 
   Values fetched;
   if (!others.empty()) compute_beside(others, feeds, /*training=*/true, fetched);
   resumed_.reset();
   data_ = nullptr;
   StepResult result = result_of(trainer_.step(feeds, options.lr));
-  if (!kept.empty()) read(kept, planned(), 0, fetched);
+  if (!fetchable.empty()) read(fetchable, planned(), 0, fetched);
   result.fetched = in_order(values, std::move(fetched));
   obey_requests();
   return result;
@@ -194,7 +196,7 @@ std::shared_ptr<const CheckedData> Session::check_data(const data::Dataset& data
           "packed=True.");
     }
   }
-  const auto poll = [this] { trainer_.crew().poll(); };
+  const auto poll = [this] { trainer_.worker_group().poll(); };
   auto data = std::make_shared<const CheckedData>(check_dataset(planned(), dataset, poll));
   if (!data->omissions.empty()) warn(data->omissions);
   if (resumed_) {
@@ -223,8 +225,8 @@ void Session::train(const std::shared_ptr<const CheckedData>& data, int64_t step
 }
 
 std::vector<Array> Session::evaluate(const Arrays& feeds, const std::vector<Tensor>& outputs) {
-  const std::vector<int> values = outputs.empty() ? outputs_ : sides_->values_of(outputs);
-  sides_->check_names(feeds);
+  const std::vector<int> values = outputs.empty() ? outputs_ : evaluations_->values_of(outputs);
+  evaluations_->check_names(feeds);
   Values results;
   if (!trainer_.plan().options().optimizer && values == outputs_) {
     run_unchanged(feeds, planned(), 0);
@@ -237,14 +239,14 @@ std::vector<Array> Session::evaluate(const Arrays& feeds, const std::vector<Tens
 }
 
 std::vector<Array> Session::predict(const Arrays& samples, const std::vector<Tensor>& outputs) {
-  sides_->check_names(samples);
-  return predict_in_batches(*sides_->graph(), samples,
+  evaluations_->check_names(samples);
+  return predict_in_batches(*evaluations_->graph(), samples,
                             [&](const Arrays& feeds) { return evaluate(feeds, outputs); });
 }
 
 Arrays Session::gradients(const Arrays& feeds) {
   require_optimizer("gradients");
-  sides_->check_names(feeds);
+  evaluations_->check_names(feeds);
   run_unchanged(feeds, planned(), 0);
   Arrays gradients = trainer_.coordinator().read(PortKind::kGradient);
   obey_requests();
@@ -252,7 +254,7 @@ Arrays Session::gradients(const Arrays& feeds) {
 }
 
 std::vector<Array> Session::outputs(const Arrays& feeds) {
-  sides_->check_names(feeds);
+  evaluations_->check_names(feeds);
   run_unchanged(feeds, planned(), 0);
   Values results;
   read(outputs_, planned(), 0, results);
@@ -357,9 +359,9 @@ void Session::read(const std::vector<int>& values, const Planned& planned, int p
 
 void Session::compute_beside(const std::vector<int>& values, const Arrays& feeds, bool training,
                              Values& results) {
-  const SidePlan& side = sides_->get(values, training);
-  run_unchanged(feeds, PlanAccess::get(side.plan), side.number);
-  read(values, PlanAccess::get(side.plan), side.number, results);
+  const EvaluationPlan& evaluation = evaluations_->get(values, training);
+  run_unchanged(feeds, PlanAccess::get(evaluation.plan), evaluation.number);
+  read(values, PlanAccess::get(evaluation.plan), evaluation.number, results);
 }
 
 }  // namespace shardwright::internal

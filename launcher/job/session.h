@@ -65,8 +65,8 @@ class Session {
   std::vector<int> outputs_;  // The user's.
   GraphLock graph_lock_;
   Trainer trainer_;
-  std::set<int> kept_;  // The outputs that can be read from the plan after it has updated.
-  std::optional<SidePlans> sides_;
+  std::set<int> fetchable_;  // The outputs that can be read from the plan after it has updated.
+  std::optional<EvaluationPlans> evaluations_;
   std::optional<RunState> resumed_;          // Until the first step, whose data it must match.
   std::shared_ptr<const CheckedData> data_;  // That which the trainer has.
   std::optional<std::string> stopped_;       // How, once it has obeyed a request to.

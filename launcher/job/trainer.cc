@@ -35,9 +35,9 @@ std::string provenance_in(const RunState& state) {
 
 }  // namespace
 
-Trainer::Trainer(const Site& site, const RunSettings& settings, std::vector<int> stop_signals,
-                 std::function<void()> callers_poll, fs::path logs)
-    : run_(site, settings, std::move(stop_signals),
+Trainer::Trainer(const LaunchEnvironment& environment, const RunSettings& settings,
+                 std::vector<int> stop_signals, std::function<void()> callers_poll, fs::path logs)
+    : run_(environment, settings, std::move(stop_signals),
            [this, callers = std::move(callers_poll)] { poll(callers); }),
       saver_(run_),
       logs_(run_.has_folder() ? run_.folder().logs() : std::move(logs)) {}
@@ -79,8 +79,8 @@ std::string Trainer::provenance() const { return provenance_in(job_->state); }
 std::optional<std::string> Trainer::failure() {
   if (!coordinator_) return "the workers have stopped";
   if (!coordinator_->settled())
-    crew_->fail("an earlier call was cut short, so the workers have stopped");
-  return crew_->failure();
+    worker_group_->fail("an earlier call was cut short, so the workers have stopped");
+  return worker_group_->failure();
 }
 
 // Workers, and their faults.
@@ -103,13 +103,13 @@ void Trainer::start_workers() {
   const RunSettings& settings = run_.settings();
   const Planned& planned = PlanAccess::get(plan());
   if (run_.has_folder()) sweep_checkpoints(settings.out);
-  crew_ = &run_.launcher().start(plan().devices(), planned.options.device, logs_,
-                                 planned.options.deterministic);
+  worker_group_ = &run_.launcher().start(plan().devices(), planned.options.device, logs_,
+                                         planned.options.deterministic);
   ++attempts_;
   run_.write_status();
-  coordinator_.emplace(*crew_, planned.data);
+  coordinator_.emplace(*worker_group_, planned.data);
   coordinator_->write_given(*planned.graph);
-  saver_.attach(*crew_, *coordinator_, planned);
+  saver_.attach(*worker_group_, *coordinator_, planned);
 
   step_ = updates_ = bad_in_a_row_ = 0;
   const std::optional<RunState> stored =
@@ -135,7 +135,7 @@ void Trainer::end_workers() {
   is_running_ = workers_have_data_ = false;
   saver_.detach();
   coordinator_.reset();
-  crew_ = nullptr;
+  worker_group_ = nullptr;
   run_.launcher().end_workers();
 }
 

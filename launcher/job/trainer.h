@@ -31,8 +31,9 @@ class Trainer {
  public:
   // As Run's. In a run with a folder, the first exception from `poll` lets the call finish, so that
   // the run can be saved; see `interruption`. With no folder, the ranks' logs go to `logs`.
-  Trainer(const Site& site, const RunSettings& settings, std::vector<int> stop_signals,
-          std::function<void()> poll, std::filesystem::path logs = {});
+  Trainer(const LaunchEnvironment& environment, const RunSettings& settings,
+          std::vector<int> stop_signals, std::function<void()> poll,
+          std::filesystem::path logs = {});
   ~Trainer();
 
   // `stored` is what `check_resumable` gave.
@@ -64,7 +65,7 @@ class Trainer {
 
   Run& run() { return run_; }
   const Plan& plan() const { return job_->plan; }
-  Crew& crew() { return *crew_; }
+  WorkerGroup& worker_group() { return *worker_group_; }
   Coordinator& coordinator() { return *coordinator_; }
   // How many sets of workers it has had. Each needs its own side plans.
   int attempts() const { return attempts_; }
@@ -112,7 +113,7 @@ class Trainer {
   std::optional<CheckedData> data_;
   bool is_data_in_provenance_ = false;
 
-  Crew* crew_ = nullptr;
+  WorkerGroup* worker_group_ = nullptr;
   std::optional<Coordinator> coordinator_;
   bool workers_have_data_ = false;
   int attempts_ = 0;

@@ -13,7 +13,7 @@ Plan plan_of_cross_entropy(const Plan& host) {
   const auto loss = std::ranges::find_if(
       graph->nodes, [](const Node& node) { return node.origin.name == "loss"; });
   if (loss == graph->nodes.end()) throw Error("the model has no node named \"loss\"");
-  return plan_beside(host, graph, {loss->outputs[0]}, /*training=*/false);
+  return plan_evaluation(host, graph, {loss->outputs[0]}, /*training=*/false);
 }
 
 }  // namespace
@@ -31,7 +31,7 @@ Validation::Validation(const Plan& plan, const data::Tokens& tokens, int64_t mos
 void Validation::begin(Coordinator& coordinator, const Plan& training) {
   if (training.devices() != plan_.devices()) plan_ = plan_of_cross_entropy(training);
   const Planned& planned = PlanAccess::get(plan_);
-  number_ = coordinator.add_side_plan(planned.data);
+  number_ = coordinator.add_evaluation_plan(planned.data);
   coordinator.write_given(*planned.graph, number_);
 }
 

@@ -8,7 +8,7 @@
 namespace shardwright::internal {
 
 template <typename Up, typename Down>
-struct BasicUplink<Up, Down>::State {
+struct ClientStream<Up, Down>::State {
   static constexpr bool kOfWorker = std::is_same_v<Up, rpc::Report>;
 
   State(const Endpoint& endpoint, Seconds patience)
@@ -28,44 +28,44 @@ struct BasicUplink<Up, Down>::State {
 };
 
 template <typename Up, typename Down>
-BasicUplink<Up, Down>::BasicUplink(const Endpoint& endpoint, Seconds patience)
+ClientStream<Up, Down>::ClientStream(const Endpoint& endpoint, Seconds patience)
     : state_(std::make_unique<State>(endpoint, patience)) {}
 
 template <typename Up, typename Down>
-BasicUplink<Up, Down>::~BasicUplink() {
+ClientStream<Up, Down>::~ClientStream() {
   state_->context.TryCancel();
 }
 
 template <typename Up, typename Down>
-void BasicUplink<Up, Down>::send(const Up& report, std::string_view attachment) {
+void ClientStream<Up, Down>::send(const Up& report, std::string_view attachment) {
   const std::lock_guard lock(state_->writing);
   if (state_->finished) return;
   if constexpr (State::kOfWorker) {
-    write_letter(*state_->stream, report, attachment);
+    write_envelope(*state_->stream, report, attachment);
   } else {
     state_->stream->Write(report);
   }
 }
 
 template <typename Up, typename Down>
-std::optional<Letter<Down>> BasicUplink<Up, Down>::receive() {
+std::optional<Envelope<Down>> ClientStream<Up, Down>::receive() {
   if constexpr (State::kOfWorker) {
-    return read_letter<Down>(*state_->stream);
+    return read_envelope<Down>(*state_->stream);
   } else {
-    Letter<Down> letter;
-    return state_->stream->Read(&letter.body) ? std::optional(letter) : std::nullopt;
+    Envelope<Down> envelope;
+    return state_->stream->Read(&envelope.body) ? std::optional(envelope) : std::nullopt;
   }
 }
 
 template <typename Up, typename Down>
-typename BasicUplink<Up, Down>::Ending BasicUplink<Up, Down>::finish() {
+typename ClientStream<Up, Down>::Ending ClientStream<Up, Down>::finish() {
   const std::lock_guard lock(state_->writing);
   state_->finished = true;
   const grpc::Status status = state_->stream->Finish();
   return {status.error_message(), status.error_code() == grpc::StatusCode::FAILED_PRECONDITION};
 }
 
-template class BasicUplink<rpc::Report, rpc::Command>;
-template class BasicUplink<rpc::TaskReport, rpc::TaskCommand>;
+template class ClientStream<rpc::Report, rpc::Command>;
+template class ClientStream<rpc::TaskReport, rpc::TaskCommand>;
 
 }  // namespace shardwright::internal

@@ -13,15 +13,15 @@ namespace shardwright::internal {
 // Any thread may send while one receives. The stream ends if the coordinator has answered no ping
 // for `patience`, unless that is 0.
 template <typename Up, typename Down>
-class BasicUplink {
+class ClientStream {
  public:
-  explicit BasicUplink(const Endpoint& endpoint, Seconds patience = {});
-  ~BasicUplink();
+  explicit ClientStream(const Endpoint& endpoint, Seconds patience = {});
+  ~ClientStream();
 
   // A stream that has ended is `receive`'s to report. Only a worker's messages have attachments.
   void send(const Up& report, std::string_view attachment = {});
   // Waits for the next command. Nothing once the stream has ended.
-  std::optional<Letter<Down>> receive();
+  std::optional<Envelope<Down>> receive();
 
   struct Ending {
     std::string why;
@@ -35,7 +35,7 @@ class BasicUplink {
   std::unique_ptr<State> state_;
 };
 
-using Uplink = BasicUplink<rpc::Report, rpc::Command>;
-using TaskUplink = BasicUplink<rpc::TaskReport, rpc::TaskCommand>;
+using WorkerStream = ClientStream<rpc::Report, rpc::Command>;
+using TaskStream = ClientStream<rpc::TaskReport, rpc::TaskCommand>;
 
 }  // namespace shardwright::internal

@@ -24,9 +24,10 @@ constexpr size_t kLongestStatusText = 2000;
 
 // Each stream is read by the gRPC thread that serves it, and written by the crew's or tasks'
 // caller.
-class Hub::Service final : public rpc::Coordinator::Service {
+class CoordinatorServer::Service final : public rpc::Coordinator::Service {
  public:
-  explicit Service(HubOptions options) : options_(std::move(options)), tasks_(options_.tasks) {
+  explicit Service(CoordinatorServerOptions options)
+      : options_(std::move(options)), tasks_(options_.tasks) {
     raise_open_file_limit();  // Each worker takes a socket.
     endpoint_.address = fmt::format("{}:{}", options_.host, options_.port);
     endpoint_.token = options_.token.empty() ? random_name() + random_name() : options_.token;
@@ -66,24 +67,24 @@ class Hub::Service final : public rpc::Coordinator::Service {
     const bool spoke = stream->Read(&first);
     const rpc::Report::Hello& hello = first.hello();
     const int rank = hello.rank();
-    const std::shared_ptr<Crew> crew = crew_of(hello.attempt());
+    const std::shared_ptr<WorkerGroup> worker_group = group_of_call(hello.attempt());
     const auto write = [stream](const rpc::Command& command, std::string_view attachment) {
-      write_letter(*stream, command, attachment);
+      write_envelope(*stream, command, attachment);
     };
-    if (!spoke || !crew ||
-        !crew->join(
+    if (!spoke || !worker_group ||
+        !worker_group->join(
             {rank, hello.host(), hello.pid(), hello.log(), hello.address(), hello.machine()},
             hello.version(), {write, [context] { context->TryCancel(); }})) {
       return {grpc::FAILED_PRECONDITION, "the job refused this rank"};
     }
-    while (auto letter = read_letter<rpc::Report>(*stream, [&] { crew->hear(rank); })) {
-      if (letter->body.has_signal()) {
-        signalled(letter->body.signal(), crew->name_of(rank));
+    while (auto envelope = read_envelope<rpc::Report>(*stream, [&] { worker_group->hear(rank); })) {
+      if (envelope->body.has_signal()) {
+        signalled(envelope->body.signal(), worker_group->name_of(rank));
       } else {
-        crew->deliver(rank, std::move(*letter));
+        worker_group->deliver(rank, std::move(*envelope));
       }
     }
-    crew->leave(rank);
+    worker_group->leave(rank);
     return grpc::Status::OK;
   }
 
@@ -109,8 +110,9 @@ class Hub::Service final : public rpc::Coordinator::Service {
     while (stream->Read(&report)) {
       if (report.has_signal()) signalled(report.signal(), name);
       if (report.has_roll_call()) tasks_.answer(task, report.roll_call());
-      if (const auto crew = crew_of(report.loss().attempt()); crew && report.has_loss())
-        crew->lose_process(report.loss().account());
+      if (const auto worker_group = group_of_call(report.loss().attempt());
+          worker_group && report.has_loss())
+        worker_group->lose_process(report.loss().account());
     }
     if (const Tasks::Departure gone = tasks_.leave(task); !gone.was_dismissed)
       lose_task(name, gone.attempt);
@@ -129,7 +131,7 @@ class Hub::Service final : public rpc::Coordinator::Service {
   }
 
  private:
-  friend class Hub;
+  friend class CoordinatorServer;
 
   grpc::Status save(Context& context, bool stop, rpc::SaveAnswer& answer) {
     if (auto refusal = check_token(context, endpoint_.token); !refusal.ok()) return refusal;
@@ -148,26 +150,26 @@ class Hub::Service final : public rpc::Coordinator::Service {
     fail(what + " ended the job");
   }
 
-  std::shared_ptr<Crew> crew_of(int attempt) const {
+  std::shared_ptr<WorkerGroup> group_of_call(int attempt) const {
     const std::lock_guard lock(mutex_);
-    return crew_ && crew_->options().attempt == attempt ? crew_ : nullptr;
+    return worker_group_ && worker_group_->options().attempt == attempt ? worker_group_ : nullptr;
   }
 
   std::vector<WorkerView> views() const {
     const std::lock_guard lock(mutex_);
-    return crew_ ? crew_->views() : std::vector<WorkerView>();
+    return worker_group_ ? worker_group_->views() : std::vector<WorkerView>();
   }
 
   void fail(const std::string& why) {
     const std::lock_guard lock(mutex_);
     if (!failure_) failure_ = why;
-    if (crew_) crew_->fail(why);
+    if (worker_group_) worker_group_->fail(why);
   }
 
   void lose_task(const std::string& name, int attempt) {
     if (options_.is_elastic) {
-      if (const auto crew = crew_of(attempt))
-        crew->lose_process(name + " has died or cannot be reached");
+      if (const auto worker_group = group_of_call(attempt))
+        worker_group->lose_process(name + " has died or cannot be reached");
       return;
     }
     const std::string why = name +
@@ -175,39 +177,40 @@ class Hub::Service final : public rpc::Coordinator::Service {
                             "start it again";
     const std::lock_guard lock(mutex_);
     if (!failure_) failure_ = why;
-    if (crew_) crew_->lose_for_good(why);
+    if (worker_group_) worker_group_->lose_for_good(why);
   }
 
-  const HubOptions options_;
+  const CoordinatorServerOptions options_;
   Endpoint endpoint_;
   Tasks tasks_;
 
   mutable std::mutex mutex_;
-  std::shared_ptr<Crew> crew_;
+  std::shared_ptr<WorkerGroup> worker_group_;
   std::optional<std::string> failure_;
 
   std::optional<Server> server_;
 };
 
-Hub::Hub(HubOptions options) : service_(std::make_unique<Service>(std::move(options))) {}
-Hub::~Hub() = default;
+CoordinatorServer::CoordinatorServer(CoordinatorServerOptions options)
+    : service_(std::make_unique<Service>(std::move(options))) {}
+CoordinatorServer::~CoordinatorServer() = default;
 
-const Endpoint& Hub::endpoint() const { return service_->endpoint_; }
-Tasks& Hub::tasks() { return service_->tasks_; }
+const Endpoint& CoordinatorServer::endpoint() const { return service_->endpoint_; }
+Tasks& CoordinatorServer::tasks() { return service_->tasks_; }
 
-std::shared_ptr<Crew> Hub::new_crew(CrewOptions options) {
+std::shared_ptr<WorkerGroup> CoordinatorServer::new_worker_group(WorkerGroupOptions options) {
   const std::lock_guard lock(service_->mutex_);
   if (service_->failure_) throw Error(*service_->failure_);
-  std::shared_ptr<Crew>& crew = service_->crew_;
-  if (crew) crew->fail("the job has started other workers");
-  options.attempt = crew ? crew->options().attempt + 1 : 0;
-  return crew = std::make_shared<Crew>(std::move(options));
+  std::shared_ptr<WorkerGroup>& worker_group = service_->worker_group_;
+  if (worker_group) worker_group->fail("the job has started other workers");
+  options.attempt = worker_group ? worker_group->options().attempt + 1 : 0;
+  return worker_group = std::make_shared<WorkerGroup>(std::move(options));
 }
 
-std::vector<WorkerView> Hub::views() const { return service_->views(); }
-void Hub::fail(const std::string& why) { service_->fail(why); }
+std::vector<WorkerView> CoordinatorServer::views() const { return service_->views(); }
+void CoordinatorServer::fail(const std::string& why) { service_->fail(why); }
 
-void Hub::throw_if_failed() const {
+void CoordinatorServer::throw_if_failed() const {
   const std::lock_guard lock(service_->mutex_);
   if (service_->failure_) throw Error(*service_->failure_);
 }

@@ -14,7 +14,7 @@
 namespace shardwright::internal {
 
 // How a job answers the outside. Each may be called on any thread.
-struct HubHooks {
+struct CoordinatorHooks {
   std::function<std::string(const std::vector<WorkerView>&)> status = [](const auto&) {
     return "{}";
   };
@@ -24,7 +24,7 @@ struct HubHooks {
   std::function<void(const std::string&)> signalled = {};
 };
 
-struct HubOptions {
+struct CoordinatorServerOptions {
   std::string host = kLoopback;
   int port = 0;       // 0 for any that is free.
   std::string token;  // By default, a new one.
@@ -33,20 +33,20 @@ struct HubOptions {
   int tasks = 0;
   bool is_elastic = false;  // The loss of a task ends only its attempt, and not the job.
   std::string launch;
-  HubHooks hooks;
+  CoordinatorHooks hooks;
 };
 
-class Hub {
+class CoordinatorServer {
  public:
   // Listens. A port that is taken is a ValueError.
-  explicit Hub(HubOptions options);
-  ~Hub();
+  explicit CoordinatorServer(CoordinatorServerOptions options);
+  ~CoordinatorServer();
 
   const Endpoint& endpoint() const;
   Tasks& tasks();
 
   // Fails the last one, and admits workers to this one instead.
-  std::shared_ptr<Crew> new_crew(CrewOptions options);
+  std::shared_ptr<WorkerGroup> new_worker_group(WorkerGroupOptions options);
 
   // The rest are for any thread.
 

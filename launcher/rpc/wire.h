@@ -33,14 +33,14 @@ std::string as_utf8(std::string text);
 
 // A command or a report, with its attachment put together again.
 template <typename Body>
-struct Letter {
+struct Envelope {
   Body body;
   std::string attachment;
 };
 
 // False if the stream has ended.
 template <typename Stream, typename Body>
-bool write_letter(Stream& stream, Body body, std::string_view attachment) {
+bool write_envelope(Stream& stream, Body body, std::string_view attachment) {
   for (; attachment.size() > kChunkBytes; attachment.remove_prefix(kChunkBytes)) {
     Body chunk;
     chunk.set_data(attachment.data(), kChunkBytes);
@@ -52,13 +52,14 @@ bool write_letter(Stream& stream, Body body, std::string_view attachment) {
 
 // Nothing if the stream has ended. Calls `heard` for each of its messages.
 template <typename Body, typename Stream>
-std::optional<Letter<Body>> read_letter(Stream& stream, const std::function<void()>& heard = {}) {
-  Letter<Body> letter;
-  while (stream.Read(&letter.body)) {
+std::optional<Envelope<Body>> read_envelope(Stream& stream,
+                                            const std::function<void()>& heard = {}) {
+  Envelope<Body> envelope;
+  while (stream.Read(&envelope.body)) {
     if (heard) heard();
-    letter.attachment += letter.body.data();
-    letter.body.clear_data();
-    if (letter.body.kind_case() != Body::KIND_NOT_SET) return letter;
+    envelope.attachment += envelope.body.data();
+    envelope.body.clear_data();
+    if (envelope.body.kind_case() != Body::KIND_NOT_SET) return envelope;
   }
   return std::nullopt;
 }

@@ -40,9 +40,9 @@ struct Link {
   std::array<DiskWork, 2> disk_work;  // A load, and a save, which may be in the background.
   std::optional<WorkerView> view;
   Seconds heard_at = {};
-  std::deque<Letter<rpc::Report>> reports;
+  std::deque<Envelope<rpc::Report>> reports;
   std::deque<std::string> saves;
-  std::function<void()> cut;
+  std::function<void()> disconnect;
   std::mutex writing;  // Keeps the stream alive during a write.
   std::function<void(const rpc::Command&, std::string_view)> write;
 };
@@ -56,8 +56,8 @@ void update_timing(RankTiming& known, const rpc::Report::Timing& timing) {
 
 }  // namespace
 
-struct Crew::State {
-  explicit State(CrewOptions given) : options(std::move(given)), links(options.ranks) {
+struct WorkerGroup::State {
+  explicit State(WorkerGroupOptions given) : options(std::move(given)), links(options.ranks) {
     watchdog = std::jthread([this] { watch(); });
   }
 
@@ -194,7 +194,7 @@ struct Crew::State {
     failure = why;
     failure_is_fault = is_fault;
     for (const Link& link : links) {
-      if (link.cut) link.cut();
+      if (link.disconnect) link.disconnect();
     }
     for (auto* waiters : {&changed, &saved, &ended}) waiters->notify_all();
   }
@@ -204,7 +204,7 @@ struct Crew::State {
     if (failure) throw Error(*failure);
   }
 
-  const CrewOptions options;
+  const WorkerGroupOptions options;
   Clock::time_point next_poll;  // The driving thread's.
 
   mutable std::mutex mutex;
@@ -226,19 +226,20 @@ struct Crew::State {
   std::jthread watchdog;
 };
 
-Crew::Crew(CrewOptions options) : state_(std::make_unique<State>(std::move(options))) {}
-Crew::~Crew() { fail("the job has ended"); }
+WorkerGroup::WorkerGroup(WorkerGroupOptions options)
+    : state_(std::make_unique<State>(std::move(options))) {}
+WorkerGroup::~WorkerGroup() { fail("the job has ended"); }
 
-const CrewOptions& Crew::options() const { return state_->options; }
+const WorkerGroupOptions& WorkerGroup::options() const { return state_->options; }
 
-std::vector<WorkerInfo> Crew::wait_for_workers() {
+std::vector<WorkerInfo> WorkerGroup::wait_for_workers() {
   const Lock lock = state_->wait([&] { return state_->joined == ranks(); });
   std::vector<WorkerInfo> workers;
   for (const Link& link : state_->links) workers.push_back(link.view->info);
   return workers;
 }
 
-void Crew::send(int rank, const rpc::Command& command, std::string_view attachment) {
+void WorkerGroup::send(int rank, const rpc::Command& command, std::string_view attachment) {
   Link& link = state_->links[rank];
   const auto write = [&] {
     const Lock lock(link.writing);
@@ -252,21 +253,21 @@ void Crew::send(int rank, const rpc::Command& command, std::string_view attachme
   writing.get();
 }
 
-Letter<rpc::Report> Crew::receive(int rank, const std::function<void()>& meanwhile) {
+Envelope<rpc::Report> WorkerGroup::receive(int rank, const std::function<void()>& meanwhile) {
   auto& reports = state_->links[rank].reports;
   const auto has_come = [&] {
     state_->awaited = rank;
     return !reports.empty();
   };
   const Lock lock = state_->wait(has_come, meanwhile);
-  Letter<rpc::Report> letter = std::move(reports.front());
+  Envelope<rpc::Report> envelope = std::move(reports.front());
   reports.pop_front();
-  return letter;
+  return envelope;
 }
 
-void Crew::poll() { state_->poll_if_due(); }
+void WorkerGroup::poll() { state_->poll_if_due(); }
 
-bool Crew::dismiss() {
+bool WorkerGroup::dismiss() {
   {
     const Lock lock(state_->mutex);
     state_->dismissed = true;
@@ -279,7 +280,7 @@ bool Crew::dismiss() {
   return true;
 }
 
-std::string Crew::receive_saved(int rank) {
+std::string WorkerGroup::receive_saved(int rank) {
   auto& saves = state_->links[rank].saves;
   Lock lock(state_->mutex);
   state_->saved.wait(lock, [&] { return state_->failure || !saves.empty(); });
@@ -290,42 +291,43 @@ std::string Crew::receive_saved(int rank) {
   return why_not;
 }
 
-std::vector<WorkerView> Crew::views() const {
+std::vector<WorkerView> WorkerGroup::views() const {
   const Lock lock(state_->mutex);
   return state_->views();
 }
 
-std::string Crew::name_of(int rank) const {
+std::string WorkerGroup::name_of(int rank) const {
   const Lock lock(state_->mutex);
   return describe(state_->links[rank].view.value().info);
 }
 
-std::optional<std::string> Crew::failure() const {
+std::optional<std::string> WorkerGroup::failure() const {
   const Lock lock(state_->mutex);
   return state_->failure;
 }
 
-void Crew::throw_if_failed() const {
+void WorkerGroup::throw_if_failed() const {
   const Lock lock(state_->mutex);
   state_->throw_if_failed();
 }
 
-void Crew::fail(const std::string& why) {
+void WorkerGroup::fail(const std::string& why) {
   const Lock lock(state_->mutex);
   state_->end(why);
 }
 
-void Crew::lose_process(const std::string& what) {
+void WorkerGroup::lose_process(const std::string& what) {
   const Lock lock(state_->mutex);
   state_->suspect({Cause::kProcess, what});
 }
 
-void Crew::lose_for_good(const std::string& what) {
+void WorkerGroup::lose_for_good(const std::string& what) {
   const Lock lock(state_->mutex);
   state_->suspect({Cause::kForGood, what});
 }
 
-bool Crew::join(const WorkerInfo& worker, const std::string& its_version, Line<rpc::Command> line) {
+bool WorkerGroup::join(const WorkerInfo& worker, const std::string& its_version,
+                       Line<rpc::Command> line) {
   const Lock lock(state_->mutex);
   if (worker.rank < 0 || worker.rank >= ranks() || state_->links[worker.rank].view) return false;
   if (its_version != version()) state_->end(describe_other_version(describe(worker), its_version));
@@ -333,7 +335,7 @@ bool Crew::join(const WorkerInfo& worker, const std::string& its_version, Line<r
   Link& link = state_->links[worker.rank];
   link.view = {worker};
   link.heard_at = state_->clock;
-  link.cut = std::move(line.cut);
+  link.disconnect = std::move(line.disconnect);
   link.write = std::move(line.write);
   ++state_->joined;
   state_->blame_first_death();
@@ -341,42 +343,42 @@ bool Crew::join(const WorkerInfo& worker, const std::string& its_version, Line<r
   return true;
 }
 
-void Crew::hear(int rank) {
+void WorkerGroup::hear(int rank) {
   const Lock lock(state_->mutex);
   state_->links[rank].heard_at = state_->clock;
 }
 
-void Crew::deliver(int rank, Letter<rpc::Report> letter) {
+void WorkerGroup::deliver(int rank, Envelope<rpc::Report> envelope) {
   const Lock lock(state_->mutex);
   Link& link = state_->links[rank];
   WorkerView& view = *link.view;
-  if (letter.body.has_heartbeat()) {
-    const rpc::Report::Heartbeat& beat = letter.body.heartbeat();
+  if (envelope.body.has_heartbeat()) {
+    const rpc::Report::Heartbeat& beat = envelope.body.heartbeat();
     if (beat.activity().progress() != view.sight.progress) state_->moved_at = state_->clock;
     view.sight = load_sight(beat.activity());
     view.writing_checkpoint = beat.activity().writing_checkpoint();
     view.resident_bytes = beat.memory().resident_bytes();
     update_timing(view.timing, beat.timing());
     state_->watch_disk(link, beat);
-  } else if (letter.body.has_failure()) {
+  } else if (envelope.body.has_failure()) {
     state_->suspect({Cause::kOwnAccount,
-                     fmt::format("{} failed: {}", describe(view.info), letter.attachment),
+                     fmt::format("{} failed: {}", describe(view.info), envelope.attachment),
                      {rank}});
-  } else if (letter.body.has_saved()) {
-    link.saves.push_back(std::move(letter.attachment));
+  } else if (envelope.body.has_saved()) {
+    link.saves.push_back(std::move(envelope.attachment));
     state_->saved.notify_all();
   } else {
-    update_timing(view.timing, letter.body.done().timing());
-    link.reports.push_back(std::move(letter));
+    update_timing(view.timing, envelope.body.done().timing());
+    link.reports.push_back(std::move(envelope));
     if (rank == state_->awaited) state_->changed.notify_all();
   }
 }
 
-void Crew::leave(int rank) {
+void WorkerGroup::leave(int rank) {
   Link& link = state_->links[rank];
   {
     const Lock lock(state_->mutex);
-    link.cut = nullptr;
+    link.disconnect = nullptr;
     if (!state_->first_death && !state_->dismissed && !state_->failure) {
       state_->first_death = link.view->info;
       state_->blame_first_death();

@@ -20,7 +20,7 @@ class Report;
 namespace shardwright::internal {
 
 template <typename Body>
-struct Letter;
+struct Envelope;
 
 // A failure after which new workers may do better.
 class Fault : public Error {
@@ -28,7 +28,7 @@ class Fault : public Error {
   using Error::Error;
 };
 
-struct CrewOptions {
+struct WorkerGroupOptions {
   int ranks = 1;
   int attempt = 0;
   Seconds start_timeout{120};
@@ -41,16 +41,16 @@ struct CrewOptions {
 template <typename Message>
 struct Line {
   std::function<void(const Message&, std::string_view attachment)> write;
-  std::function<void()> cut;
+  std::function<void()> disconnect;
 };
 
 // Once the attempt has failed, every stream is cut, and the calls that wait throw the first cause.
-class Crew {
+class WorkerGroup {
  public:
-  explicit Crew(CrewOptions options);
-  ~Crew();
+  explicit WorkerGroup(WorkerGroupOptions options);
+  ~WorkerGroup();
 
-  const CrewOptions& options() const;
+  const WorkerGroupOptions& options() const;
   int ranks() const { return options().ranks; }
 
   // For the one thread that drives the job.
@@ -59,8 +59,8 @@ class Crew {
   std::vector<WorkerInfo> wait_for_workers();
   void send(int rank, const rpc::Command& command, std::string_view attachment = {});
   // Waits for that rank's next report, and calls `meanwhile` at once and then about every 50 ms.
-  Letter<rpc::Report> receive(int rank, const std::function<void()>& meanwhile = {});
-  // Calls CrewOptions::poll if that is due, for a caller that is busy with something else.
+  Envelope<rpc::Report> receive(int rank, const std::function<void()>& meanwhile = {});
+  // Calls WorkerGroupOptions::poll if that is due, for a caller that is busy with something else.
   void poll();
   // Tells the workers to exit. False if they cannot be told, as the job failed or never began.
   bool dismiss();
@@ -85,7 +85,7 @@ class Crew {
 
   bool join(const WorkerInfo& worker, const std::string& its_version, Line<rpc::Command> line);
   void hear(int rank);
-  void deliver(int rank, Letter<rpc::Report> letter);
+  void deliver(int rank, Envelope<rpc::Report> envelope);
   void leave(int rank);
 
  private:

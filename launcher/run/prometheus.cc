@@ -15,7 +15,7 @@
 namespace shardwright::internal {
 namespace {
 
-using Json = nlohmann::json;
+using StatusJson = nlohmann::json;
 using Labels = std::vector<prometheus::ClientMetric::Label>;
 
 struct Figure {
@@ -54,16 +54,16 @@ prometheus::MetricFamily family_of(const Figure& figure) {
           counts ? prometheus::MetricType::Counter : prometheus::MetricType::Gauge};
 }
 
-void add_sample(prometheus::MetricFamily& family, const Figure& figure, const Json& object,
+void add_sample(prometheus::MetricFamily& family, const Figure& figure, const StatusJson& object,
                 Labels labels) {
-  const Json::json_pointer field(figure.field);
+  const StatusJson::json_pointer field(figure.field);
   if (!object.contains(field) || !object[field].is_number()) return;
   prometheus::ClientMetric& sample = family.metric.emplace_back();
   sample.label = std::move(labels);
   sample.gauge.value = sample.counter.value = object[field].get<double>() * figure.scale;
 }
 
-std::string metrics_text(Json status) {
+std::string metrics_text(StatusJson status) {
   const Figure info = {"info", "", "The job and its state."};
   std::vector<prometheus::MetricFamily> families = {family_of(info)};
   add_sample(
@@ -71,11 +71,11 @@ std::string metrics_text(Json status) {
       {{"job_description", status["job"]}, {"state", status["state"]}, {"version", version()}});
   for (const Figure& figure : kJobFigures)
     add_sample(families.emplace_back(family_of(figure)), figure, status, {});
-  for (Json& worker : status["workers"])
+  for (StatusJson& worker : status["workers"])
     worker["straggler"] = worker["rank"] == status["straggler"] ? 1 : 0;
   for (const Figure& figure : kWorkerFigures) {
     families.push_back(family_of(figure));
-    for (const Json& worker : status["workers"]) {
+    for (const StatusJson& worker : status["workers"]) {
       add_sample(families.back(), figure, worker,
                  {{"rank", worker["rank"].dump()},
                   {"host", worker["host"]},
@@ -122,7 +122,7 @@ MetricsServer::MetricsServer(const Endpoint& job, const std::string& host, int p
       response.set_content("this call needs the job's token\n", "text/plain");
     } else if (request.path == "/metrics") {
       response.status = 200;
-      response.set_content(metrics_text(Json::parse(status())), "text/plain; version=0.0.4");
+      response.set_content(metrics_text(StatusJson::parse(status())), "text/plain; version=0.0.4");
     } else {
       response.status = 404;
     }

@@ -22,26 +22,27 @@ RunSettings with_absolute_paths(RunSettings settings) {
 
 }  // namespace
 
-int follow_run(const Site& site, const RunSettings& settings, const std::function<void()>& poll) {
-  TaskOptions options = task_options(site, settings);
+int follow_run(const LaunchEnvironment& environment, const RunSettings& settings,
+               const std::function<void()>& poll) {
+  TaskOptions options = task_options(environment, settings);
   if (poll) options.poll = poll;
   options.rival = [&] { require_free(settings.out, settings.resume); };
   return serve_task(options);
 }
 
-Run::Run(const Site& site, const RunSettings& settings, std::vector<int> stop_signals,
-         std::function<void()> poll)
+Run::Run(const LaunchEnvironment& environment, const RunSettings& settings,
+         std::vector<int> stop_signals, std::function<void()> poll)
     : settings_(with_absolute_paths(settings)),
       requests_(std::move(stop_signals)),
-      launcher_(site, settings_, settings.out.empty() ? HubHooks() : hooks(),
+      launcher_(environment, settings_, settings.out.empty() ? CoordinatorHooks() : hooks(),
                 [this, poll = std::move(poll)] {
                   if (poll) poll();
                   abort_if_asked();
                 }) {
   if (settings.out.empty()) return;
   if (settings.metrics_port) {
-    metrics_server_.emplace(launcher_.hub().endpoint(), launcher_.host(), *settings.metrics_port,
-                            [this] { return status_json(); });
+    metrics_server_.emplace(launcher_.coordinator_server().endpoint(), launcher_.host(),
+                            *settings.metrics_port, [this] { return status_json(); });
     status_.set_metrics_url(metrics_server_->url());
   }
   folder_.emplace(settings_.out, settings.resume, launcher_.job_file());
@@ -51,7 +52,7 @@ Run::Run(const Site& site, const RunSettings& settings, std::vector<int> stop_si
 
 Run::~Run() { requests_.close({.error = "the job has ended"}); }
 
-HubHooks Run::hooks() {
+CoordinatorHooks Run::hooks() {
   return {
       .status = [this](const auto& workers) { return status_.to_json(workers); },
       .save = [this](bool stop,
@@ -59,17 +60,18 @@ HubHooks Run::hooks() {
       .signalled = [this](const std::string& what) { requests_.stop(what); }};
 }
 
-std::string Run::status_json() { return status_.to_json(launcher_.hub().views()); }
+std::string Run::status_json() { return status_.to_json(launcher_.coordinator_server().views()); }
 
 void Run::abort_if_asked() {
   std::vector<WorkerView> views;
   const auto silent = [&] {
-    views = launcher_.hub().views();
+    views = launcher_.coordinator_server().views();
     std::erase_if(views, [](const WorkerView& view) { return view.silence < kLongSilence; });
     return !views.empty();
   };
   if (const auto why = requests_.reason_to_abort(is_training(), silent))
-    launcher_.hub().fail(views.empty() ? *why : *why + ": " + describe(views[0].info));
+    launcher_.coordinator_server().fail(views.empty() ? *why
+                                                      : *why + ": " + describe(views[0].info));
 }
 
 void Run::show_plan(const Plan& plan, std::string description, int64_t steps) {

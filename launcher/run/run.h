@@ -13,15 +13,16 @@
 namespace shardwright::internal {
 
 // All that any task but the first does. Returns the job's exit status.
-int follow_run(const Site& site, const RunSettings& settings, const std::function<void()>& poll);
+int follow_run(const LaunchEnvironment& environment, const RunSettings& settings,
+               const std::function<void()>& poll);
 
 // Used from one thread at a time. With no `out` it has no folder, and takes no requests.
 class Run {
  public:
   // Takes the ports, and then the folder, which `require_free` has passed. Neither leaves anything
   // behind if it is refused. Then it waits for the other tasks, if there are any.
-  Run(const Site& site, const RunSettings& settings, std::vector<int> stop_signals,
-      std::function<void()> poll);
+  Run(const LaunchEnvironment& environment, const RunSettings& settings,
+      std::vector<int> stop_signals, std::function<void()> poll);
   ~Run();
 
   const RunSettings& settings() const { return settings_; }
@@ -51,7 +52,7 @@ class Run {
   void pause(Seconds time);
 
  private:
-  HubHooks hooks();
+  CoordinatorHooks hooks();
   std::string status_json();
 
   RunSettings settings_;

@@ -95,42 +95,42 @@ void check_settings(const RunSettings& settings) {
 
 }  // namespace
 
-Site find_site(const RunSettings& settings, const fs::path& program) {
+LaunchEnvironment find_environment(const RunSettings& settings, const fs::path& program) {
   check_settings(settings);
   cache_limit();  // A bad one is refused here, before there is a run.
-  Site site{find_worker_program(program)};
-  if (!settings.local) site.task = find_task();
-  if (site.task && site.task->count == 1) site.task.reset();
-  if (settings.hostfile.empty()) return site;
-  if (site.task) {
+  LaunchEnvironment environment{find_worker_program(program)};
+  if (!settings.local) environment.task = find_task();
+  if (environment.task && environment.task->count == 1) environment.task.reset();
+  if (settings.hostfile.empty()) return environment;
+  if (environment.task) {
     throw ValueError(
         fmt::format("{} has started {} tasks, which are the job's hosts, so it takes "
                     "no hostfile",
-                    site.task->scheduler, site.task->count));
+                    environment.task->scheduler, environment.task->count));
   }
-  site.hosts = read_hostfile(settings.hostfile);
-  return site;
+  environment.hosts = read_hostfile(settings.hostfile);
+  return environment;
 }
 
-void check_site(const Site& site, int ranks, DeviceKind device) {
-  if (!site.hosts.empty()) {
-    place_ranks(site.hosts, ranks);
+void check_environment(const LaunchEnvironment& environment, int ranks, DeviceKind device) {
+  if (!environment.hosts.empty()) {
+    place_ranks(environment.hosts, ranks);
     find_mpirun();
     return;
   }
-  const int tasks = site.task ? site.task->count : 1;
+  const int tasks = environment.task ? environment.task->count : 1;
   if (ranks % tasks != 0) {
     throw ValueError(
         fmt::format("{} started {} tasks, but the job has {} device(s). Each task runs "
                     "the same number of workers, one or more.",
-                    site.task->scheduler, tasks, ranks));
+                    environment.task->scheduler, tasks, ranks));
   }
   const int here = ranks / tasks;
   if (here > kMaxLocalWorkers) {
     throw ValueError(fmt::format("the job has {} devices, and one host runs at most {} workers",
                                  ranks, kMaxLocalWorkers));
   }
-  if (!site.task) require_devices(device, ranks);
+  if (!environment.task) require_devices(device, ranks);
 }
 
 fs::path find_mpirun() {

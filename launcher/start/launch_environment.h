@@ -24,7 +24,7 @@ struct SchedulerTask {
   bool one_host = false;
 };
 
-struct Site {
+struct LaunchEnvironment {
   std::filesystem::path program;
   std::vector<Host> hosts = {};
   std::optional<SchedulerTask> task = {};
@@ -35,11 +35,12 @@ struct Site {
 };
 
 // Settings that make no sense are a ValueError. An empty `program` is found as LaunchOptions says.
-Site find_site(const RunSettings& settings, const std::filesystem::path& program);
+LaunchEnvironment find_environment(const RunSettings& settings,
+                                   const std::filesystem::path& program);
 
 // Throws unless the site can run these workers, as far as this host can tell. On several hosts,
 // each worker checks its own GPUs.
-void check_site(const Site& site, int ranks, DeviceKind device);
+void check_environment(const LaunchEnvironment& environment, int ranks, DeviceKind device);
 
 // A ValueError if it is not on PATH.
 std::filesystem::path find_mpirun();

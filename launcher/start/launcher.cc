@@ -30,17 +30,17 @@ Seconds hang_timeout(const RunSettings& settings) {
 }
 
 // Pods are placed, and their images fetched, one by one.
-Seconds start_timeout(const Site& site, const RunSettings& settings) {
-  const double usual = site.is_local()                                     ? 120
-                       : site.task && site.task->scheduler == "Kubernetes" ? 900
-                                                                           : 30;
+Seconds start_timeout(const LaunchEnvironment& environment, const RunSettings& settings) {
+  const double usual = environment.is_local()                                            ? 120
+                       : environment.task && environment.task->scheduler == "Kubernetes" ? 900
+                                                                                         : 30;
   return Seconds(settings.start_timeout.value_or(
       settings.hang_timeout ? std::min(usual, *settings.hang_timeout + 5) : usual));
 }
 
 // So that a job on one host can be suspended, as by Ctrl-Z, for any time.
-Seconds patience(const Site& site, const RunSettings& settings) {
-  return site.is_local() && !settings.hang_timeout ? Seconds(0) : hang_timeout(settings);
+Seconds patience(const LaunchEnvironment& environment, const RunSettings& settings) {
+  return environment.is_local() && !settings.hang_timeout ? Seconds(0) : hang_timeout(settings);
 }
 
 std::string given_token() {
@@ -52,152 +52,161 @@ std::string given_token() {
                                kTokenVariable));
 }
 
-std::string listening_host(const Site& site, const RunSettings& settings) {
+std::string listening_host(const LaunchEnvironment& environment, const RunSettings& settings) {
   if (!settings.address.empty()) return resolve_address(settings.address);
-  return site.is_local() || (site.task && site.task->one_host) ? kLoopback : kEveryAddress;
+  return environment.is_local() || (environment.task && environment.task->one_host) ? kLoopback
+                                                                                    : kEveryAddress;
 }
 
 }  // namespace
 
-TaskOptions task_options(const Site& site, const RunSettings& settings) {
-  return {site, fs::absolute(settings.out), start_timeout(site, settings), hang_timeout(settings)};
+TaskOptions task_options(const LaunchEnvironment& environment, const RunSettings& settings) {
+  return {environment, fs::absolute(settings.out), start_timeout(environment, settings),
+          hang_timeout(settings)};
 }
 
-Launcher::Launcher(Site site, const RunSettings& settings, HubHooks hooks,
-                   std::function<void()> poll)
-    : site_(std::move(site)),
-      hosts_(site_.hosts),
+Launcher::Launcher(LaunchEnvironment environment, const RunSettings& settings,
+                   CoordinatorHooks hooks, std::function<void()> poll)
+    : environment_(std::move(environment)),
+      hosts_(environment_.hosts),
       settings_(settings),
       poll_(std::move(poll)),
-      launch_(site_.task ? site_.task->launch : random_name()),
-      host_(listening_host(site_, settings)),
+      launch_(environment_.task ? environment_.task->launch : random_name()),
+      host_(listening_host(environment_, settings)),
       // The crew's own verdict on a silent worker says more, so it is given time to come first.
-      hub_({.host = host_,
-            .port = settings.port,
-            .token = given_token(),
-            .tls = settings.tls.value_or(!is_loopback(host_)),
-            .patience = site_.is_local() ? Seconds(0) : hang_timeout(settings) + Seconds(2),
-            .tasks = site_.task ? site_.task->count : 0,
-            .is_elastic = settings.min_devices > 0,
-            .launch = launch_,
-            .hooks = std::move(hooks)}) {}
+      coordinator_server_(
+          {.host = host_,
+           .port = settings.port,
+           .token = given_token(),
+           .tls = settings.tls.value_or(!is_loopback(host_)),
+           .patience = environment_.is_local() ? Seconds(0) : hang_timeout(settings) + Seconds(2),
+           .tasks = environment_.task ? environment_.task->count : 0,
+           .is_elastic = settings.min_devices > 0,
+           .launch = launch_,
+           .hooks = std::move(hooks)}) {}
 
 Launcher::~Launcher() {
   end_workers();
-  hub_.fail("the job has ended");
-  hub_.tasks().dismiss(exit_status_);
+  coordinator_server_.fail("the job has ended");
+  coordinator_server_.tasks().dismiss(exit_status_);
 }
 
 void Launcher::poll() {
   if (poll_) poll_();
-  hub_.throw_if_failed();
+  coordinator_server_.throw_if_failed();
 }
 
 void Launcher::wait_for_tasks() {
-  if (!site_.task) return;
-  TaskOptions options = task_options(site_, settings_);
-  options.poll = [this] { hub_.throw_if_failed(); };
+  if (!environment_.task) return;
+  TaskOptions options = task_options(environment_, settings_);
+  options.poll = [this] { coordinator_server_.throw_if_failed(); };
   own_task_ = std::async(std::launch::async, [this, options] {
     try {
       serve_task(options);
     } catch (const std::exception& error) {
-      hub_.fail(error.what());
+      coordinator_server_.fail(error.what());
     }
   });
   const auto deadline = Clock::now() + options.start_timeout;
-  for (std::vector<int> missing; !(missing = hub_.tasks().wait_for_all(Seconds(0.05))).empty();) {
+  for (std::vector<int> missing;
+       !(missing = coordinator_server_.tasks().wait_for_all(Seconds(0.05))).empty();) {
     poll();
     if (Clock::now() < deadline) continue;
     if (settings_.min_devices > 0 && missing.front() != 0) return;
     throw Error(fmt::format(
         "of the {} tasks of {}, these did not join within {:g} seconds: {:.200}. Every host must "
         "share --out, and reach this one at {}.",
-        site_.task->count, site_.task->scheduler, options.start_timeout.count(),
-        fmt::to_string(fmt::join(missing, ", ")), hub_.endpoint().address));
+        environment_.task->count, environment_.task->scheduler, options.start_timeout.count(),
+        fmt::to_string(fmt::join(missing, ", ")), coordinator_server_.endpoint().address));
   }
 }
 
-Crew& Launcher::start(int ranks, DeviceChoice device, const fs::path& logs, bool deterministic) {
+WorkerGroup& Launcher::start(int ranks, DeviceChoice device, const fs::path& logs,
+                             bool deterministic) {
   end_workers();
   device_ = device;
   deterministic_ = deterministic;
-  crew_ = hub_.new_crew({.ranks = ranks,
-                         .start_timeout = start_timeout(site_, settings_),
-                         .hang_timeout = hang_timeout(settings_),
-                         .poll = [this] {
-                           if (poll_) poll_();
-                           look_for_lost_hosts();
-                         }});
+  worker_group_ =
+      coordinator_server_.new_worker_group({.ranks = ranks,
+                                            .start_timeout = start_timeout(environment_, settings_),
+                                            .hang_timeout = hang_timeout(settings_),
+                                            .poll = [this] {
+                                              if (poll_) poll_();
+                                              look_for_lost_hosts();
+                                            }});
   begin(logs);
   try {
-    crew_->wait_for_workers();
+    worker_group_->wait_for_workers();
   } catch (const Fault& fault) {
     // An elastic job goes on to `usable_devices`, which tries the hosts itself.
-    if (site_.hosts.empty() || settings_.min_devices > 0) throw;
+    if (environment_.hosts.empty() || settings_.min_devices > 0) throw;
     end_workers();
     throw Fault(examine_failed_start(fault.what(), ranks));
   }
-  return *crew_;
+  return *worker_group_;
 }
 
 void Launcher::begin_in_tasks() {
-  const int ranks = crew_->ranks();
-  const int tasks = hub_.tasks().count();
+  const int ranks = worker_group_->ranks();
+  const int tasks = coordinator_server_.tasks().count();
   rpc::TaskCommand command;
   rpc::TaskCommand::Begin& begin = *command.mutable_begin();
-  begin.set_attempt(crew_->options().attempt);
+  begin.set_attempt(worker_group_->options().attempt);
   begin.set_ranks(ranks);
   begin.set_ranks_per_task(ranks_per_task_ > 0 ? ranks_per_task_ : (ranks + tasks - 1) / tasks);
   begin.set_mpi(device_ == DeviceKind::kCpu && ranks > 1);
   begin.set_hang_seconds(hang_timeout(settings_).count());
   begin.set_device_by_default(!device_.is_asked_for);
   begin.set_deterministic(deterministic_);
-  if (hub_.tasks().begin(command)) return;
-  hub_.throw_if_failed();
-  throw Fault(
-      fmt::format("only {} of the {} tasks of {} are there, which is too few for {} workers",
-                  hub_.tasks().present().size(), tasks, site_.task->scheduler, ranks));
+  if (coordinator_server_.tasks().begin(command)) return;
+  coordinator_server_.throw_if_failed();
+  throw Fault(fmt::format(
+      "only {} of the {} tasks of {} are there, which is too few for {} workers",
+      coordinator_server_.tasks().present().size(), tasks, environment_.task->scheduler, ranks));
 }
 
 void Launcher::begin(const fs::path& logs) {
   // The workers would warn of a cache that they pass over only in their logs.
-  if (site_.hosts.empty()) cache_folder();
-  if (site_.task) return begin_in_tasks();
+  if (environment_.hosts.empty()) cache_folder();
+  if (environment_.task) return begin_in_tasks();
 
-  const int ranks = crew_->ranks();
-  const int attempt = crew_->options().attempt;
+  const int ranks = worker_group_->ranks();
+  const int attempt = worker_group_->options().attempt;
   const fs::path& scratch = scratch_.emplace().path();
-  if (site_.is_local()) write_job_file(scratch, job_file());
-  const WorkerOptions worker{.job = site_.is_local() ? scratch : fs::absolute(settings_.out),
+  if (environment_.is_local()) write_job_file(scratch, job_file());
+  const WorkerOptions worker{.job = environment_.is_local() ? scratch : fs::absolute(settings_.out),
                              .launch = launch_,
                              .logs = logs.empty() ? scratch : fs::absolute(logs),
                              .attempt = attempt,
                              .ranks = ranks,
-                             .patience = patience(site_, settings_).count(),
-                             .under_mpirun = !site_.is_local(),
+                             .patience = patience(environment_, settings_).count(),
+                             .under_mpirun = !environment_.is_local(),
                              .siblings = ranks,
                              .device_by_default = !device_.is_asked_for,
                              .deterministic = deterministic_};
-  if (!site_.is_local()) hosts_in_use_ = place_ranks(hosts_, ranks);
-  Arguments command = site_.is_local() ? Arguments() : mpirun_on(hosts_in_use_, scratch);
-  for (std::string& word : worker_command(site_.program, worker))
+  if (!environment_.is_local()) hosts_in_use_ = place_ranks(hosts_, ranks);
+  Arguments command = environment_.is_local() ? Arguments() : mpirun_on(hosts_in_use_, scratch);
+  for (std::string& word : worker_command(environment_.program, worker))
     command.push_back(std::move(word));
-  KeptCommand kept{site_.program, {command, 1, scratch}, worker.logs / "start.log"};
+  SupervisedCommand supervised{
+      environment_.program, {command, 1, scratch}, worker.logs / "start.log"};
   // Within an allocation, mpirun reaches other hosts through Slurm, and needs its variables.
-  if (site_.is_local()) {
-    kept.without = launcher_variables();
-    kept.is_whole_job_here = true;
-    kept.keeper.copies = kept.keeper.ranks_per_task = ranks;
-    if (device_ == DeviceKind::kCpu && ranks > 1) kept.keeper.mpi_ranks = ranks;
+  if (environment_.is_local()) {
+    supervised.without = launcher_variables();
+    supervised.is_whole_job_here = true;
+    supervised.supervisor.copies = supervised.supervisor.ranks_per_task = ranks;
+    if (device_ == DeviceKind::kCpu && ranks > 1) supervised.supervisor.mpi_ranks = ranks;
   }
-  kept.without.emplace_back(kTokenVariable);
-  kept_.emplace(kept, [crew = crew_](const std::string& what) { crew->lose_process(what); });
+  supervised.without.emplace_back(kTokenVariable);
+  supervised_.emplace(supervised, [worker_group = worker_group_](const std::string& what) {
+    worker_group->lose_process(what);
+  });
 }
 
 std::vector<Host> Launcher::sound_hosts(const std::vector<Host>& hosts,
                                         std::vector<std::string>& problems) {
   const std::vector<std::string> found =
-      probe_hosts({site_.program, hosts}, fs::absolute(settings_.out), [this] { poll(); });
+      probe_hosts({environment_.program, hosts}, fs::absolute(settings_.out), [this] { poll(); });
   std::vector<Host> sound;
   for (size_t i = 0; i < hosts.size(); ++i) {
     if (found[i].empty()) {
@@ -212,10 +221,11 @@ std::vector<Host> Launcher::sound_hosts(const std::vector<Host>& hosts,
 // A host that crashes closes no connection. A job that can go on without it need not wait for the
 // hang timeout, which is long enough for a worker that is only held up.
 void Launcher::look_for_lost_hosts() {
-  if (settings_.min_devices == 0 || site_.hosts.empty() || !crew_ || Clock::now() < next_look_)
+  if (settings_.min_devices == 0 || environment_.hosts.empty() || !worker_group_ ||
+      Clock::now() < next_look_)
     return;
   std::set<int> silent;
-  for (const WorkerView& view : crew_->views()) {
+  for (const WorkerView& view : worker_group_->views()) {
     if (view.silence > kSuspiciousSilence) silent.insert(view.info.rank);
   }
   std::vector<Host> suspects;
@@ -226,8 +236,8 @@ void Launcher::look_for_lost_hosts() {
     if (first != silent.end() && *first < end) suspects.push_back(host);
   }
   std::vector<std::string> problems;
-  if (!crew_->failure()) sound_hosts(suspects, problems);
-  for (const std::string& problem : problems) crew_->lose_process(problem);
+  if (!worker_group_->failure()) sound_hosts(suspects, problems);
+  for (const std::string& problem : problems) worker_group_->lose_process(problem);
   next_look_ = Clock::now() + (suspects.empty() ? 1s : 10s);
 }
 
@@ -241,28 +251,29 @@ std::string Launcher::examine_failed_start(const std::string& why, int ranks) {
 
 int Launcher::usable_devices(int wanted) {
   end_workers();
-  if (site_.task) return usable_in_tasks(wanted);
-  if (site_.is_local()) return wanted;
+  if (environment_.task) return usable_in_tasks(wanted);
+  if (environment_.is_local()) return wanted;
   std::vector<std::string> problems;
-  const std::vector<Host> sound = sound_hosts(with_slots(site_.hosts, wanted), problems);
+  const std::vector<Host> sound = sound_hosts(with_slots(environment_.hosts, wanted), problems);
   for (const std::string& problem : problems) warn(problem);
   has_lost_host_ = std::ranges::any_of(hosts_in_use_, [&](const Host& host) {
     return std::ranges::find(sound, host.name, &Host::name) == sound.end();
   });
   const int usable = std::min(wanted, slots_of(sound));
   // A job that cannot go on with so few may try all the hosts again, and is then told what fails.
-  hosts_ =
-      usable >= (settings_.min_devices > 0 ? settings_.min_devices : wanted) ? sound : site_.hosts;
+  hosts_ = usable >= (settings_.min_devices > 0 ? settings_.min_devices : wanted)
+               ? sound
+               : environment_.hosts;
   return usable;
 }
 
 // A task behind a cut link is still connected for a while, so only an answer shows that it is
 // there.
 int Launcher::usable_in_tasks(int wanted) {
-  Tasks& tasks = hub_.tasks();
+  Tasks& tasks = coordinator_server_.tasks();
   ranks_per_task_ = (wanted + tasks.count() - 1) / tasks.count();
   tasks.call_roll();
-  const auto deadline = Clock::now() + start_timeout(site_, settings_);
+  const auto deadline = Clock::now() + start_timeout(environment_, settings_);
   do {
     poll();
   } while (!tasks.wait_for_answers(Seconds(0.05)) && Clock::now() < deadline);
@@ -270,25 +281,27 @@ int Launcher::usable_in_tasks(int wanted) {
   const std::vector<int> present = tasks.present();
   for (int task = 0; task < tasks.count(); ++task) {
     if (!std::ranges::binary_search(present, task))
-      warn(fmt::format("task {} of {} has died or cannot be reached", task, site_.task->scheduler));
+      warn(fmt::format("task {} of {} has died or cannot be reached", task,
+                       environment_.task->scheduler));
   }
   return std::min(wanted, static_cast<int>(present.size()) * ranks_per_task_);
 }
 
 void Launcher::end_workers() {
-  if (!crew_) return;
-  const Seconds grace = crew_->dismiss() || device_ == DeviceKind::kCuda ? kExitGrace : Seconds(0);
+  if (!worker_group_) return;
+  const Seconds grace =
+      worker_group_->dismiss() || device_ == DeviceKind::kCuda ? kExitGrace : Seconds(0);
   rpc::TaskCommand command;
   command.mutable_end()->set_grace_seconds(grace.count());
-  hub_.tasks().broadcast(command);
-  if (kept_) kept_->wait_for(grace);
-  kept_.reset();
+  coordinator_server_.tasks().broadcast(command);
+  if (supervised_) supervised_->wait_for(grace);
+  supervised_.reset();
   scratch_.reset();
-  crew_.reset();
+  worker_group_.reset();
 }
 
 void Launcher::leave_out(const std::string& host) {
-  for (std::vector<Host>* hosts : {&site_.hosts, &hosts_})
+  for (std::vector<Host>* hosts : {&environment_.hosts, &hosts_})
     std::erase_if(*hosts, [&](const Host& each) { return each.name == host; });
 }
 

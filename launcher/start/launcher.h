@@ -12,21 +12,22 @@
 namespace shardwright::internal {
 
 // For a task's `serve_task`, with the timeouts that the settings give or imply.
-TaskOptions task_options(const Site& site, const RunSettings& settings);
+TaskOptions task_options(const LaunchEnvironment& environment, const RunSettings& settings);
 
 // Used from one thread at a time. At a site of tasks, only the first has one.
 class Launcher {
  public:
   // Listens. `poll` is called about every 50 ms by the calls that wait, its crews' too.
-  Launcher(Site site, const RunSettings& settings, HubHooks hooks, std::function<void()> poll);
+  Launcher(LaunchEnvironment environment, const RunSettings& settings, CoordinatorHooks hooks,
+           std::function<void()> poll);
   // Ends the workers, and then the other tasks.
   ~Launcher();
 
-  const Site& site() const { return site_; }
-  Hub& hub() { return hub_; }
+  const LaunchEnvironment& environment() const { return environment_; }
+  CoordinatorServer& coordinator_server() { return coordinator_server_; }
   // Where it listens, with no port.
   const std::string& host() const { return host_; }
-  JobFile job_file() const { return {hub_.endpoint(), launch_}; }
+  JobFile job_file() const { return {coordinator_server_.endpoint(), launch_}; }
 
   // A site that is not local needs the job's file in the settings' `out` from here on.
 
@@ -35,8 +36,8 @@ class Launcher {
   void wait_for_tasks();
   // Ends any earlier workers, and returns when all the new ones have said hello. With no folder for
   // the logs, they are temporary.
-  Crew& start(int ranks, DeviceChoice device, const std::filesystem::path& logs,
-              bool deterministic = false);
+  WorkerGroup& start(int ranks, DeviceChoice device, const std::filesystem::path& logs,
+                     bool deterministic = false);
   // Returns when this host's have gone.
   void end_workers();
   // For after a Fault or a failed start, with no workers running. It tries every host or task of
@@ -64,7 +65,7 @@ class Launcher {
   void look_for_lost_hosts();
   std::string examine_failed_start(const std::string& why, int ranks);
 
-  Site site_;
+  LaunchEnvironment environment_;
   std::vector<Host> hosts_;  // Those of the site's that the next start may use.
   int ranks_per_task_ =
       0;  // In the job at its full size, once `usable_devices` has been told that.
@@ -75,15 +76,15 @@ class Launcher {
   std::function<void()> poll_;
   std::string launch_;
   std::string host_;
-  Hub hub_;
+  CoordinatorServer coordinator_server_;
   std::future<void> own_task_;
   int exit_status_ = kExitFailed;
 
-  std::shared_ptr<Crew> crew_;
+  std::shared_ptr<WorkerGroup> worker_group_;
   DeviceChoice device_;
   bool deterministic_ = false;
   std::optional<TemporaryFolder> scratch_;
-  std::optional<Kept> kept_;
+  std::optional<SupervisedProcess> supervised_;
 };
 
 }  // namespace shardwright::internal

@@ -28,18 +28,19 @@ bool is_forwarded(const std::string& name) {
 }
 
 // Runs the program on one host, and looks for the job's file there.
-class Probe {
+class HostCheck {
  public:
-  Probe(const fs::path& program, const Host& host, const fs::path& folder) : folder_(folder) {
+  HostCheck(const fs::path& program, const Host& host, const fs::path& folder) : folder_(folder) {
     Arguments command = mpirun_on({{host.name, 1}}, scratch_.path());
     command.insert(command.end(),
                    {"/bin/sh", "-c", R"("$0" --version && if test -e "$1"; then echo shared; fi)",
                     program, folder / kJobFile});
-    kept_.emplace(KeptCommand{program, {command, 1, scratch_.path()}, scratch_.path() / "log"},
-                  [](const std::string& /*what*/) {});
+    supervised_.emplace(
+        SupervisedCommand{program, {command, 1, scratch_.path()}, scratch_.path() / "log"},
+        [](const std::string& /*what*/) {});
   }
 
-  bool wait_for(Seconds limit) const { return kept_->wait_for(limit); }
+  bool wait_for(Seconds limit) const { return supervised_->wait_for(limit); }
 
   std::string problem() const {
     if (!wait_for({}))
@@ -66,7 +67,7 @@ class Probe {
  private:
   fs::path folder_;
   TemporaryFolder scratch_;
-  std::optional<Kept> kept_;
+  std::optional<SupervisedProcess> supervised_;
 };
 
 }  // namespace
@@ -91,15 +92,16 @@ Arguments mpirun_on(const std::vector<Host>& hosts, const fs::path& scratch) {
   return command;
 }
 
-std::vector<std::string> probe_hosts(const Site& site, const fs::path& folder,
+std::vector<std::string> probe_hosts(const LaunchEnvironment& environment, const fs::path& folder,
                                      const std::function<void()>& poll) {
   std::vector<std::string> problems;
-  while (problems.size() < site.hosts.size()) {
-    std::deque<Probe> probes;
-    for (size_t i = problems.size(); i < site.hosts.size() && probes.size() < kProbesAtOnce; ++i)
-      probes.emplace_back(site.program, site.hosts[i], folder);
+  while (problems.size() < environment.hosts.size()) {
+    std::deque<HostCheck> probes;
+    for (size_t i = problems.size(); i < environment.hosts.size() && probes.size() < kProbesAtOnce;
+         ++i)
+      probes.emplace_back(environment.program, environment.hosts[i], folder);
     const auto deadline = Clock::now() + kProbeLimit;
-    for (const Probe& probe : probes) {
+    for (const HostCheck& probe : probes) {
       while (!probe.wait_for(Seconds(0.05)) && Clock::now() < deadline) poll();
       problems.push_back(probe.problem());
     }

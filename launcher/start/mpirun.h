@@ -8,12 +8,14 @@
 
 namespace shardwright::internal {
 
-// Starts one process for each slot, and is to be followed by a command. `scratch` is its keeper's.
+// Starts one process for each slot, and is to be followed by a command. `scratch` is its
+// supervisor's.
 Arguments mpirun_on(const std::vector<Host>& hosts, const std::filesystem::path& scratch);
 
 // For each of the site's hosts, why it could not run a worker of the job whose file is in `folder`,
 // or else nothing. They are tried one by one, since mpirun starts on none if one fails.
-std::vector<std::string> probe_hosts(const Site& site, const std::filesystem::path& folder,
+std::vector<std::string> probe_hosts(const LaunchEnvironment& environment,
+                                     const std::filesystem::path& folder,
                                      const std::function<void()>& poll);
 
 }  // namespace shardwright::internal

@@ -17,18 +17,18 @@ std::string flag(std::string_view name, const Value& value) {
   return fmt::format("--{}={}", name, value);
 }
 
-Arguments keeper_command(const KeptCommand& command) {
-  const KeeperOptions& keeper = command.keeper;
+Arguments supervisor_command(const SupervisedCommand& command) {
+  const SupervisorOptions& supervisor = command.supervisor;
   Arguments words = {command.program,
-                     "keeper",
-                     flag("scratch", keeper.scratch.string()),
-                     flag("copies", keeper.copies),
-                     flag("first-rank", keeper.first_rank),
-                     flag("mpi-ranks", keeper.mpi_ranks),
-                     flag("ranks-per-task", keeper.ranks_per_task),
-                     flag("attempt", keeper.attempt),
+                     "supervisor",
+                     flag("scratch", supervisor.scratch.string()),
+                     flag("copies", supervisor.copies),
+                     flag("first-rank", supervisor.first_rank),
+                     flag("mpi-ranks", supervisor.mpi_ranks),
+                     flag("ranks-per-task", supervisor.ranks_per_task),
+                     flag("attempt", supervisor.attempt),
                      "--"};
-  words.insert(words.end(), keeper.command.begin(), keeper.command.end());
+  words.insert(words.end(), supervisor.command.begin(), supervisor.command.end());
   return words;
 }
 
@@ -69,7 +69,8 @@ Arguments worker_command(const std::filesystem::path& program, const WorkerOptio
   return words;
 }
 
-Kept::Kept(const KeptCommand& command, std::function<void(const std::string&)> lose) {
+SupervisedProcess::SupervisedProcess(const SupervisedCommand& command,
+                                     std::function<void(const std::string&)> lose) {
   std::error_code ignored;  // Opening the log says what is wrong.
   std::filesystem::create_directories(command.log.parent_path(), ignored);
   const FileHandle output = open_file(command.log, O_WRONLY | O_CREAT | O_APPEND);
@@ -81,12 +82,12 @@ Kept::Kept(const KeptCommand& command, std::function<void(const std::string&)> l
   // NCCL's bootstrap and its sockets listen on the interface that it picks, and it shuns loopback.
   if (command.is_whole_job_here && !variable("NCCL_SOCKET_IFNAME"))
     environment["NCCL_SOCKET_IFNAME"] = "lo";
-  keeper_ = spawn({.arguments = keeper_command(command),
-                   .environment = environment,
-                   .without = command.without,
-                   .input = sockets[1].number(),
-                   .output = output.number(),
-                   .new_session = true});
+  supervisor_ = spawn({.arguments = supervisor_command(command),
+                       .environment = environment,
+                       .without = command.without,
+                       .input = sockets[1].number(),
+                       .output = output.number(),
+                       .new_session = true});
   const auto report = [lose = std::move(lose), log = command.log, before](const std::string& what) {
     const std::string printed = tail_of(log, before);
     lose(printed.empty() ? what : what + ", after this output:\n" + printed);
@@ -103,13 +104,13 @@ Kept::Kept(const KeptCommand& command, std::function<void(const std::string&)> l
   });
 }
 
-Kept::~Kept() {
+SupervisedProcess::~SupervisedProcess() {
   shutdown(socket_.number(), SHUT_RDWR);
-  wait_for_child(keeper_);
+  wait_for_child(supervisor_);
   watcher_.wait();
 }
 
-bool Kept::wait_for(Seconds limit) const {
+bool SupervisedProcess::wait_for(Seconds limit) const {
   return watcher_.wait_for(limit) == std::future_status::ready;
 }
 

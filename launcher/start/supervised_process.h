@@ -1,4 +1,5 @@
-// A command that runs under a keeper, so that nothing of it outlives this object or this process.
+// A command that runs under a supervisor, so that nothing of it outlives this object or this
+// process.
 #pragma once
 
 #include <functional>
@@ -15,9 +16,9 @@ namespace shardwright::internal {
 
 using Arguments = std::vector<std::string>;
 
-struct KeptCommand {
+struct SupervisedCommand {
   std::filesystem::path program;  // Ours.
-  KeeperOptions keeper;
+  SupervisorOptions supervisor;
   std::filesystem::path log;  // Its output is added to this.
   // Prefixes of the environment variables that it does not get.
   std::vector<std::string> without = {};
@@ -29,19 +30,19 @@ std::vector<std::string> launcher_variables();
 
 Arguments worker_command(const std::filesystem::path& program, const WorkerOptions& options);
 
-class Kept {
+class SupervisedProcess {
  public:
   // Calls `lose` on another thread for each process that ends, with how it did and the output.
-  Kept(const KeptCommand& command, std::function<void(const std::string&)> lose);
+  SupervisedProcess(const SupervisedCommand& command, std::function<void(const std::string&)> lose);
   // Kills what is left, and returns when every process has gone.
-  ~Kept();
+  ~SupervisedProcess();
 
   // Whether they have all ended by themselves within the limit.
   bool wait_for(Seconds limit) const;
 
  private:
-  FileHandle socket_;  // To the keeper.
-  pid_t keeper_ = 0;
+  FileHandle socket_;  // To the supervisor.
+  pid_t supervisor_ = 0;
   std::future<void> watcher_;
 };
 

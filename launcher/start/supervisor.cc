@@ -22,19 +22,19 @@ namespace shardwright::internal {
 namespace {
 
 constexpr int kLauncher = STDIN_FILENO;
-// The socket outlives a launcher that has forked, so the keeper also looks at its parent this
+// The socket outlives a launcher that has forked, so the supervisor also looks at its parent this
 // often.
 constexpr int kParentCheckMs = 500;
 
 // Leaves no descendant and no scratch folder when it goes.
-class Keeper {
+class Supervisor {
  public:
-  explicit Keeper(const KeeperOptions& options) : options_(options) {
+  explicit Supervisor(const SupervisorOptions& options) : options_(options) {
     // Orphaned descendants become this process's children, so none can slip away.
     prctl(PR_SET_CHILD_SUBREAPER, 1);
   }
 
-  ~Keeper() {
+  ~Supervisor() {
     do {
       for (const pid_t child : children_of(getpid())) kill(child, SIGKILL);
     } while (wait(nullptr) > 0);
@@ -82,7 +82,7 @@ class Keeper {
     start_pmix(pmix);
   }
 
-  const KeeperOptions& options_;
+  const SupervisorOptions& options_;
   std::map<pid_t, std::string> running_;
 };
 
@@ -101,22 +101,22 @@ FileHandle watch_children() {
 
 }  // namespace
 
-void run_keeper(const KeeperOptions& options) {
+void run_supervisor(const SupervisorOptions& options) {
   struct stat input = {};
   if (fstat(kLauncher, &input) != 0 || !S_ISSOCK(input.st_mode)) {
-    throw ValueError("only a launcher can start a keeper");
+    throw ValueError("only a launcher can start a supervisor");
   }
   const pid_t launcher = getppid();
-  Keeper keeper(options);
+  Supervisor supervisor(options);
   const FileHandle exits = watch_children();
-  keeper.start();
+  supervisor.start();
 
   std::array<pollfd, 2> files = {{{kLauncher, POLLIN, 0}, {exits.number(), POLLIN, 0}}};
   while (TEMP_FAILURE_RETRY(poll(files.data(), files.size(), kParentCheckMs)) >= 0 &&
          files[0].revents == 0 && getppid() == launcher) {
     signalfd_siginfo signal = {};
     if (files[1].revents != 0 && read(exits.number(), &signal, sizeof(signal)) > 0)
-      keeper.report_exits();
+      supervisor.report_exits();
   }
 }
 

@@ -1,5 +1,5 @@
 // The process between a launcher and its workers. A launcher that is killed can clean up nothing,
-// so the keeper does it for every kind of exit.
+// so the supervisor does it for every kind of exit.
 #pragma once
 
 #include <filesystem>
@@ -11,7 +11,7 @@ namespace shardwright::internal {
 // Tells a worker its rank, where `mpirun` does not.
 constexpr const char* kRankVariable = "SHARDWRIGHT_RANK";
 
-struct KeeperOptions {
+struct SupervisorOptions {
   std::vector<std::string> command;
   int copies = 1;  // Each has its number in kRankVariable.
   std::filesystem::path scratch;
@@ -23,9 +23,9 @@ struct KeeperOptions {
   int attempt = 0;
 };
 
-// Starts the command. Standard input is a socket to the launcher, on which the keeper sends a
+// Starts the command. Standard input is a socket to the launcher, on which the supervisor sends a
 // message for each copy that ends, and which it shuts when all have. When the launcher shuts its
-// end, or dies, the keeper kills all its descendants, removes `scratch`, and returns.
-void run_keeper(const KeeperOptions& options);
+// end, or dies, the supervisor kills all its descendants, removes `scratch`, and returns.
+void run_supervisor(const SupervisorOptions& options);
 
 }  // namespace shardwright::internal

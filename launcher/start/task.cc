@@ -20,27 +20,27 @@ using namespace std::chrono_literals;
 
 struct Attendance {
   Endpoint endpoint;
-  std::unique_ptr<TaskUplink> uplink;
+  std::unique_ptr<TaskStream> client_stream;
 };
 
 // Nothing if it is worth trying again, since the job's file may be one that an earlier pod left.
 std::optional<Attendance> try_to_attend(const TaskOptions& options, const JobFile& job) {
   const std::optional<Endpoint> endpoint = choose_address(job.endpoint, 5s);
   if (!endpoint || !fetch_status(*endpoint)) return std::nullopt;
-  auto uplink = std::make_unique<TaskUplink>(*endpoint, options.hang_timeout);
+  auto client_stream = std::make_unique<TaskStream>(*endpoint, options.hang_timeout);
   rpc::TaskReport report;
   report.mutable_hello()->set_version(version());
-  report.mutable_hello()->set_task(options.site.task->number);
+  report.mutable_hello()->set_task(options.environment.task->number);
   report.mutable_hello()->set_host(host_name());
   report.mutable_hello()->set_launch(job.launch);
-  uplink->send(report);
-  if (uplink->receive()) return Attendance{*endpoint, std::move(uplink)};
-  if (const auto ending = uplink->finish(); ending.refused) throw Error(ending.why);
+  client_stream->send(report);
+  if (client_stream->receive()) return Attendance{*endpoint, std::move(client_stream)};
+  if (const auto ending = client_stream->finish(); ending.refused) throw Error(ending.why);
   return std::nullopt;
 }
 
 Attendance attend(const TaskOptions& options) {
-  const SchedulerTask& task = *options.site.task;
+  const SchedulerTask& task = *options.environment.task;
   std::string why = fmt::format(
       "task {} on {} does not see this job's {}. Every host must share --out. For a job of its own "
       "in each task, give --local.",
@@ -65,48 +65,49 @@ class OwnWorkers {
  public:
   OwnWorkers(const TaskOptions& options, const Attendance& attendance,
              const rpc::TaskCommand::Begin& begin) {
-    const SchedulerTask& task = *options.site.task;
+    const SchedulerTask& task = *options.environment.task;
     const int copies = std::min(begin.ranks_per_task(), begin.ranks() - begin.first_rank());
     const std::filesystem::path logs = options.folder / "logs";
     write_job_file(scratch_.path(), {attendance.endpoint, task.launch});
-    const Arguments worker = worker_command(
-        options.site.program, {.job = scratch_.path(),
-                               .launch = task.launch,
-                               .logs = logs,
-                               .attempt = begin.attempt(),
-                               .ranks = begin.ranks(),
-                               .patience = begin.hang_seconds(),
-                               .siblings = copies,
-                               .first_rank = begin.first_rank(),
-                               .first_local_rank = task.local_number * begin.ranks_per_task(),
-                               .device_by_default = begin.device_by_default(),
-                               .deterministic = begin.deterministic()});
-    const auto lose = [&uplink = *attendance.uplink,
+    const Arguments worker =
+        worker_command(options.environment.program,
+                       {.job = scratch_.path(),
+                        .launch = task.launch,
+                        .logs = logs,
+                        .attempt = begin.attempt(),
+                        .ranks = begin.ranks(),
+                        .patience = begin.hang_seconds(),
+                        .siblings = copies,
+                        .first_rank = begin.first_rank(),
+                        .first_local_rank = task.local_number * begin.ranks_per_task(),
+                        .device_by_default = begin.device_by_default(),
+                        .deterministic = begin.deterministic()});
+    const auto lose = [&client_stream = *attendance.client_stream,
                        attempt = begin.attempt()](const std::string& what) {
       rpc::TaskReport report;
       report.mutable_loss()->set_attempt(attempt);
       report.mutable_loss()->set_account(fmt::format("on {}, {}", host_name(), what));
-      uplink.send(report);
+      client_stream.send(report);
     };
-    kept_.emplace(KeptCommand{options.site.program,
-                              {.command = worker,
-                               .copies = copies,
-                               .scratch = scratch_.path(),
-                               .first_rank = begin.first_rank(),
-                               .mpi_ranks = begin.mpi() ? begin.ranks() : 0,
-                               .ranks_per_task = begin.ranks_per_task(),
-                               .attempt = begin.attempt()},
-                              logs / fmt::format("start-{}.log", task.number),
-                              launcher_variables(),
-                              task.one_host},
-                  lose);
+    supervised_.emplace(SupervisedCommand{options.environment.program,
+                                          {.command = worker,
+                                           .copies = copies,
+                                           .scratch = scratch_.path(),
+                                           .first_rank = begin.first_rank(),
+                                           .mpi_ranks = begin.mpi() ? begin.ranks() : 0,
+                                           .ranks_per_task = begin.ranks_per_task(),
+                                           .attempt = begin.attempt()},
+                                          logs / fmt::format("start-{}.log", task.number),
+                                          launcher_variables(),
+                                          task.one_host},
+                        lose);
   }
 
-  void wait_for(Seconds grace) const { kept_->wait_for(grace); }
+  void wait_for(Seconds grace) const { supervised_->wait_for(grace); }
 
  private:
   TemporaryFolder scratch_;
-  std::optional<Kept> kept_;
+  std::optional<SupervisedProcess> supervised_;
 };
 
 }  // namespace
@@ -114,18 +115,18 @@ class OwnWorkers {
 int serve_task(const TaskOptions& options) {
   raise_open_file_limit();
   const Attendance attendance = attend(options);
-  TaskUplink& uplink = *attendance.uplink;
-  const SignalWatch signals(options.site.task->number == 0
+  TaskStream& client_stream = *attendance.client_stream;
+  const SignalWatch signals(options.environment.task->number == 0
                                 ? std::vector<int>()
                                 : std::vector{SIGINT, SIGTERM, SIGHUP, SIGUSR1},
                             [&](int signal, pid_t /*sender*/) {
                               rpc::TaskReport report;
                               report.set_signal(signal);
-                              uplink.send(report);
+                              client_stream.send(report);
                             });
   std::optional<OwnWorkers> workers;
-  while (const auto letter = uplink.receive()) {
-    const rpc::TaskCommand& command = letter->body;
+  while (const auto envelope = client_stream.receive()) {
+    const rpc::TaskCommand& command = envelope->body;
     if (command.has_exit_status()) return command.exit_status();
     if (workers) workers->wait_for(Seconds(command.end().grace_seconds()));
     workers.reset();
@@ -133,11 +134,12 @@ int serve_task(const TaskOptions& options) {
     if (command.has_roll_call()) {
       rpc::TaskReport report;
       report.set_roll_call(command.roll_call());
-      uplink.send(report);
+      client_stream.send(report);
     }
   }
-  throw Error(fmt::format("task {} on {} has lost its coordinator: {}", options.site.task->number,
-                          host_name(), uplink.finish().why));
+  throw Error(fmt::format("task {} on {} has lost its coordinator: {}",
+                          options.environment.task->number, host_name(),
+                          client_stream.finish().why));
 }
 
 }  // namespace shardwright::internal

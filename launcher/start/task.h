@@ -9,7 +9,7 @@
 namespace shardwright::internal {
 
 struct TaskOptions {
-  Site site;
+  LaunchEnvironment environment;
   std::filesystem::path folder;  // That of the job's file, and of `logs/`.
   Seconds start_timeout;
   Seconds hang_timeout;

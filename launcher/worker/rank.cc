@@ -30,7 +30,7 @@ constexpr int64_t kTrialElements = int64_t{1} << 24;
 
 // When such a command throws, the rank can go on, and the other ranks are not waiting for it.
 bool may_be_declined(const Command& command) {
-  return command.has_load_side() || command.has_use_data() || command.has_save() ||
+  return command.has_load_evaluation() || command.has_use_data() || command.has_save() ||
          command.restore().trial() || command.restore().replaceable();
 }
 
@@ -72,7 +72,7 @@ void Rank::obey(const Command& command, std::string_view attachment) {
     return;
   }
   if (command.has_forget()) {
-    sides_.erase(command.forget().plan());
+    evaluations_.erase(command.forget().plan());
     return;
   }
   if (command.save().background()) return save_apart(command.save());
@@ -92,7 +92,7 @@ void Rank::obey(const Command& command, std::string_view attachment) {
     *answer.mutable_done()->mutable_timing() = gauges_.timing();
   received_.clear();
   enter(Doing::kIdle);
-  uplink_.send(answer, why_not);
+  client_stream_.send(answer, why_not);
 }
 
 void Rank::abort() {
@@ -106,8 +106,8 @@ void Rank::carry_out(const Command& command, std::string_view attachment, rpc::R
       return load(attachment, answer);
     case Command::kStart:
       return start(command.start());
-    case Command::kLoadSide:
-      return load_side(command.load_side().plan(), attachment);
+    case Command::kLoadEvaluation:
+      return load_evaluation(command.load_evaluation().plan(), attachment);
     case Command::kUseData:
       enter(Doing::kReadingData);
       data_.emplace(open_data(load_source(command.use_data())));
@@ -176,11 +176,11 @@ void Rank::start(const Command::Start& start) {
   note("ready");
 }
 
-void Rank::load_side(int number, std::string_view bytes) {
+void Rank::load_evaluation(int number, std::string_view bytes) {
   enter(Doing::kCompiling);
   auto plan = std::make_shared<const PlanData>(parse_plan(bytes));
   check_plan(*plan);
-  sides_.try_emplace(number, std::move(plan), executor());
+  evaluations_.try_emplace(number, std::move(plan), executor());
   note(fmt::format("compiled side plan {}", number));
 }
 
@@ -215,7 +215,7 @@ void Rank::run_grant(const Command::Grant& grant) {
   if (!data_) throw Error("the coordinator named no data for its steps");
   const bool has_scalars = seat_.rank == reporting_rank(*plan_);
   std::optional<StepOutbox> outbox;
-  if (has_scalars || grant.profile()) outbox.emplace(uplink_);
+  if (has_scalars || grant.profile()) outbox.emplace(client_stream_);
   Command::Step step;
   step.set_update(true);
   step.set_reads_files(true);
@@ -288,7 +288,7 @@ rpc::Report::Outcome Rank::run_fed(const Command::Step& step, StepStats stats,
   if (traced)
     gauges_.add_to_trace(step.step(), began_by_wall, agreeing_ms, stats, *plan_, seat_.rank);
   // So that a status has every rank's figures as soon as it has a step.
-  if (trains && !std::exchange(has_trained_, true)) uplink_.send(gauges_.heartbeat());
+  if (trains && !std::exchange(has_trained_, true)) client_stream_.send(gauges_.heartbeat());
 
   outcome.set_step(step.step());
   if (step.profile() || !step.reads_files()) {
@@ -318,7 +318,7 @@ void Rank::read(const Command::Read& read) {
   const auto send = [&](const Piece& piece) {
     rpc::Report report;
     *report.mutable_piece() = piece_header(piece.name, piece.data.dtype(), piece.shape, piece.box);
-    uplink_.send(report, as_text(piece.data.bytes()));
+    client_stream_.send(report, as_text(piece.data.bytes()));
   };
   executor(read.plan())
       .read(port_kind(read.ports()), send, PortNames(read.names().begin(), read.names().end()));
@@ -336,7 +336,7 @@ void Rank::save_apart(const Command::Save& save) {
     gauges_.set_writing_checkpoint(false);
     rpc::Report report;
     report.mutable_saved();
-    uplink_.send(report, why_not);
+    client_stream_.send(report, why_not);
   };
   enter(Doing::kSaving);
   if (saving_.valid()) saving_.get();
@@ -404,8 +404,8 @@ void Rank::measure(const Command::Measure& measure, rpc::Report& answer) {
 Executor& Rank::executor(int plan) {
   if (!executor_) throw Error("the coordinator sent work before it started this worker");
   if (plan == 0) return *executor_;
-  const auto side = sides_.find(plan);
-  if (side == sides_.end()) throw Error(fmt::format("this worker has no plan {}", plan));
+  const auto side = evaluations_.find(plan);
+  if (side == evaluations_.end()) throw Error(fmt::format("this worker has no plan {}", plan));
   return side->second;
 }
 

@@ -28,7 +28,8 @@ struct Seat {
 
 class Rank {
  public:
-  Rank(Seat seat, Uplink& uplink, Gauges& gauges) : seat_(seat), uplink_(uplink), gauges_(gauges) {}
+  Rank(Seat seat, WorkerStream& client_stream, Gauges& gauges)
+      : seat_(seat), client_stream_(client_stream), gauges_(gauges) {}
 
   // Carries out any command but Exit and Hold, and answers it as proto/worker.proto says.
   void obey(const rpc::Command& command, std::string_view attachment);
@@ -43,7 +44,7 @@ class Rank {
   void load(std::string_view bytes, rpc::Report& answer);
   void connect(bool cuda, int threads, const std::string& nccl_id);
   void start(const rpc::Command::Start& start);
-  void load_side(int number, std::string_view bytes);
+  void load_evaluation(int number, std::string_view bytes);
   void write(const rpc::Command::Write& write);
   void step(const rpc::Command::Step& step, rpc::Report& answer);
   void run_grant(const rpc::Command::Grant& grant);
@@ -61,7 +62,7 @@ class Rank {
   void enter(Doing doing) { gauges_.activity()->enter(doing); }
 
   Seat seat_;
-  Uplink& uplink_;
+  WorkerStream& client_stream_;
   Gauges& gauges_;
   std::shared_ptr<const PlanData> plan_;  // Only ever a checked one.
   std::mutex connecting_;                 // Against `abort`, for the next two.
@@ -69,7 +70,7 @@ class Rank {
   std::unique_ptr<Communicator> communicator_;
   std::vector<std::vector<int>> measured_groups_;
   std::optional<Executor> executor_;
-  std::map<int, Executor> sides_;
+  std::map<int, Executor> evaluations_;
   std::optional<ReadAhead> data_;
   std::map<std::string, Piece> received_;  // For the next Write or Step.
   std::atomic<int64_t> held_grant_ = 0;

@@ -8,8 +8,9 @@ constexpr std::chrono::milliseconds kPause(5);
 
 }  // namespace
 
-StepOutbox::StepOutbox(Uplink& uplink)
-    : uplink_(uplink), sender_([this](const std::stop_token& stop) { send_until(stop); }) {}
+StepOutbox::StepOutbox(WorkerStream& client_stream)
+    : client_stream_(client_stream),
+      sender_([this](const std::stop_token& stop) { send_until(stop); }) {}
 
 void StepOutbox::add(rpc::Report::Outcome outcome) {
   const std::lock_guard lock(mutex_);
@@ -26,7 +27,7 @@ void StepOutbox::send_until(const std::stop_token& stop) {
       *report.mutable_stepped()->add_outcomes() = std::move(waiting_.front());
     }
     lock.unlock();
-    uplink_.send(report);
+    client_stream_.send(report);
     lock.lock();
     filled_.wait_for(lock, stop, kPause, [] { return false; });
   }

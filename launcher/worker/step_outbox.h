@@ -13,7 +13,7 @@ namespace shardwright::internal {
 // The length of a grant bounds what can pile up in it.
 class StepOutbox {
  public:
-  explicit StepOutbox(Uplink& uplink);
+  explicit StepOutbox(WorkerStream& client_stream);
   // Returns once everything has been sent.
   ~StepOutbox() = default;
 
@@ -23,7 +23,7 @@ class StepOutbox {
  private:
   void send_until(const std::stop_token& stop);
 
-  Uplink& uplink_;
+  WorkerStream& client_stream_;
   std::mutex mutex_;
   std::condition_variable_any filled_;
   std::deque<rpc::Report::Outcome> waiting_;

@@ -38,38 +38,38 @@ constexpr unsigned kAbortSeconds = 3;
 // is doing.
 class Inbox {
  public:
-  Inbox(Uplink& uplink, Rank& rank)
-      : reader_([this, &uplink, &rank] { read_until_exit(uplink, rank); }) {}
+  Inbox(WorkerStream& client_stream, Rank& rank)
+      : reader_([this, &client_stream, &rank] { read_until_exit(client_stream, rank); }) {}
 
-  Letter<rpc::Command> take() {
+  Envelope<rpc::Command> take() {
     std::unique_lock lock(mutex_);
-    filled_.wait(lock, [&] { return !letters_.empty(); });
-    Letter<rpc::Command> letter = std::move(letters_.front());
-    letters_.pop_front();
-    return letter;
+    filled_.wait(lock, [&] { return !envelopes_.empty(); });
+    Envelope<rpc::Command> envelope = std::move(envelopes_.front());
+    envelopes_.pop_front();
+    return envelope;
   }
 
  private:
-  void read_until_exit(Uplink& uplink, Rank& rank) {
-    while (auto letter = uplink.receive()) {
-      if (letter->body.has_hold()) {
-        rank.hold(letter->body.hold());
+  void read_until_exit(WorkerStream& client_stream, Rank& rank) {
+    while (auto envelope = client_stream.receive()) {
+      if (envelope->body.has_hold()) {
+        rank.hold(envelope->body.hold());
         continue;
       }
       const std::lock_guard lock(mutex_);
-      letters_.push_back(std::move(*letter));
+      envelopes_.push_back(std::move(*envelope));
       filled_.notify_one();
-      if (letters_.back().body.has_exit()) return;
+      if (envelopes_.back().body.has_exit()) return;
     }
     alarm(kAbortSeconds);
     rank.abort();
-    note("leaving, as the coordinator has gone or ended the job. " + uplink.finish().why);
+    note("leaving, as the coordinator has gone or ended the job. " + client_stream.finish().why);
     std::_Exit(EXIT_FAILURE);
   }
 
   std::mutex mutex_;
   std::condition_variable filled_;
-  std::deque<Letter<rpc::Command>> letters_;
+  std::deque<Envelope<rpc::Command>> envelopes_;
   std::jthread reader_;
 };
 
@@ -132,22 +132,23 @@ rpc::Report hello(const WorkerOptions& options, int rank, const std::string& add
   return report;
 }
 
-void beat(const std::stop_token& stop, Uplink& uplink, const Gauges& gauges, Seconds interval) {
+void beat(const std::stop_token& stop, WorkerStream& client_stream, const Gauges& gauges,
+          Seconds interval) {
   std::mutex mutex;
   std::condition_variable_any stopped;
   std::unique_lock lock(mutex);
   do {
-    uplink.send(gauges.heartbeat());
+    client_stream.send(gauges.heartbeat());
   } while (!stopped.wait_for(lock, stop, interval, [&] { return stop.stop_requested(); }));
 }
 
-void report_failure(Uplink& uplink, const std::exception& error) {
+void report_failure(WorkerStream& client_stream, const std::exception& error) {
   const bool no_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
   const std::string why = no_memory ? "out of memory" : error.what();
   std::cerr << why << '\n';
   rpc::Report report;
   report.mutable_failure();
-  uplink.send(report, why);
+  client_stream.send(report, why);
 }
 
 }  // namespace
@@ -164,29 +165,29 @@ void run_worker(const WorkerOptions& options) {
 
   Gauges gauges;
   const Monitor monitor(endpoint, seat.rank, gauges);
-  Uplink uplink(endpoint, Seconds(options.patience));
-  uplink.send(hello(options, seat.rank, monitor.address()));
+  WorkerStream client_stream(endpoint, Seconds(options.patience));
+  client_stream.send(hello(options, seat.rank, monitor.address()));
   // A scheduler signals every process of a job, and the coordinator decides when it stops.
   const SignalWatch signals({SIGTERM, SIGUSR1}, [&](int signal, pid_t sender) {
     // That is only mpirun's answer to another rank's death.
     if (options.under_mpirun && signal == SIGTERM && sender == getppid()) return;
     rpc::Report report;
     report.set_signal(signal);
-    uplink.send(report);
+    client_stream.send(report);
   });
   const std::jthread heart([&](const std::stop_token& stop) {
-    beat(stop, uplink, gauges, heartbeat_interval(seat.ranks));
+    beat(stop, client_stream, gauges, heartbeat_interval(seat.ranks));
   });
-  Rank rank(seat, uplink, gauges);
-  Inbox inbox(uplink, rank);
+  Rank rank(seat, client_stream, gauges);
+  Inbox inbox(client_stream, rank);
   // A rank that has failed stays until the job is ended, so that its peers do not fail too.
   bool failed = false;
-  for (auto letter = inbox.take(); !letter.body.has_exit(); letter = inbox.take()) {
+  for (auto envelope = inbox.take(); !envelope.body.has_exit(); envelope = inbox.take()) {
     try {
-      if (!failed) rank.obey(letter.body, letter.attachment);
+      if (!failed) rank.obey(envelope.body, envelope.attachment);
     } catch (const std::exception& error) {
       failed = true;
-      report_failure(uplink, error);
+      report_failure(client_stream, error);
     }
   }
   note(fmt::format("dismissed; its peak resident memory was {} bytes", peak_resident_bytes()));

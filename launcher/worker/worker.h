@@ -14,7 +14,7 @@ struct WorkerOptions {
   int attempt = 0;
   int ranks = 1;
   double patience = 0;  // Seconds, for a coordinator that does not answer; 0 for no limit.
-  // mpirun says which worker it is. A keeper says only which of its own.
+  // mpirun says which worker it is. A supervisor says only which of its own.
   bool under_mpirun = false;
   int siblings = 1;
   int first_rank = 0;

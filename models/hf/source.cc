@@ -15,7 +15,7 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::json;
 
-constexpr int64_t kLongestUsualSeq = 2048;
+constexpr int64_t kLongestDefaultSeq = 2048;
 constexpr int64_t kLargestVocab = 1 << 24;
 constexpr int64_t kRowsAtOnce = 256;
 
@@ -146,7 +146,7 @@ Source open_folder(const fs::path& path, bool only_shapes, const std::string& ea
                 fs::absolute(path)};
   models::Config& config = source.description.config;
   if (config.family == models::Family::kGpt2) config.positions = config.seq;
-  config.seq = std::min(config.seq, kLongestUsualSeq);
+  config.seq = std::min(config.seq, kLongestDefaultSeq);
   try {
     source.weights = find_weights(path);
     if (source.weights.empty()) refuse_file(path, "has no tensors in its safetensors");

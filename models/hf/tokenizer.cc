@@ -15,11 +15,11 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::json;
 
-constexpr size_t kMostBytes = 256 << 20;
+constexpr size_t kMostTokenizerBytes = 256 << 20;
 
 // An empty object if there is no such file.
 Json read_if_there(const fs::path& folder, const char* name) {
-  return is_there(folder / name) ? read_json(folder / name, kMostBytes) : Json::object();
+  return is_there(folder / name) ? read_json(folder / name, kMostTokenizerBytes) : Json::object();
 }
 
 // As in `transformers`, the older file counts only if the newer one lists no tokens.
@@ -31,7 +31,7 @@ Json settings_in(const fs::path& folder) {
 }
 
 // A token is its text, or an object that also has options. Empty for anything else.
-std::string text_of(const Json& token) {
+std::string token_text(const Json& token) {
   const Json text = token.is_object() ? token.value("content", Json()) : token;
   return text.is_string() ? text.get<std::string>() : "";
 }
@@ -42,7 +42,7 @@ std::vector<std::string> tokens_named_in(const fs::path& folder) {
   std::map<int64_t, std::string> numbered;
   if (settings.contains("added_tokens_decoder")) {
     for (const auto& [id, token] : settings.at("added_tokens_decoder").items())
-      numbered[Json::parse(id)] = text_of(token);
+      numbered[Json::parse(id)] = token_text(token);
   } else {
     const Json older = read_if_there(folder, "added_tokens.json");
     for (const auto& [token, id] : older.items()) numbered[id] = token;
@@ -51,10 +51,10 @@ std::vector<std::string> tokens_named_in(const fs::path& folder) {
   tokens.reserve(numbered.size());
   for (const auto& [id, token] : numbered) tokens.push_back(token);
   for (const auto& [role, token] : settings.items()) {
-    if (role.ends_with("_token")) tokens.push_back(text_of(token));
+    if (role.ends_with("_token")) tokens.push_back(token_text(token));
   }
   for (const char* key : {"extra_special_tokens", "additional_special_tokens"}) {
-    for (const Json& token : settings.value(key, Json())) tokens.push_back(text_of(token));
+    for (const Json& token : settings.value(key, Json())) tokens.push_back(token_text(token));
   }
   return tokens;
 }
@@ -62,7 +62,7 @@ std::vector<std::string> tokens_named_in(const fs::path& folder) {
 }  // namespace
 
 Vocabulary::Vocabulary(const fs::path& path) {
-  const Json file = read_json(path, kMostBytes);
+  const Json file = read_json(path, kMostTokenizerBytes);
   try {
     // A Unigram model lists (token, score), and the others map each token to its id.
     const Json& vocab = file.at("model").at("vocab");
@@ -109,7 +109,7 @@ std::map<std::string, std::string> special_tokens_in(const fs::path& folder) {
   std::map<std::string, std::string> tokens;
   const Json settings = folder.empty() ? Json::object() : settings_in(folder);
   for (const auto& [role, token] : settings.items()) {
-    if (role.ends_with("_token") && !text_of(token).empty()) tokens[role] = text_of(token);
+    if (role.ends_with("_token") && !token_text(token).empty()) tokens[role] = token_text(token);
   }
   return tokens;
 }

@@ -19,13 +19,13 @@ using Values = std::map<int, Array>;
 
 void evaluate_node(const Ir& ir, const Node& node, Values& values) {
   if (!node.body && node.op->composite_fn) {
-    const Opened opened = open_alone(*node.op, ir.types(node.inputs), node.attrs);
+    const Decomposed decomposed = decompose_alone(*node.op, ir.types(node.inputs), node.attrs);
     Values inner;
     for (const int input : node.inputs) inner.emplace(inner.size(), values.at(input));
-    for (const Node& part : std::span(opened.ir->nodes).subspan(node.inputs.size()))
-      evaluate_node(*opened.ir, part, inner);
+    for (const Node& part : std::span(decomposed.ir->nodes).subspan(node.inputs.size()))
+      evaluate_node(*decomposed.ir, part, inner);
     for (size_t k = 0; k < node.outputs.size(); ++k)
-      values[node.outputs[k]] = inner.at(opened.outputs[k]);
+      values[node.outputs[k]] = inner.at(decomposed.outputs[k]);
     return;
   }
   if (node.op->name == "Reshape") {

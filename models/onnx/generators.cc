@@ -8,6 +8,9 @@
 namespace shardwright::internal::onnx {
 namespace {
 
+// A literal 0 could also be a null pointer to an attribute's name.
+constexpr size_t kFirstInput = 0;
+
 template <typename T>
 Array listed(const std::vector<T>& values) {
   return Array::of<T>({std::ssize(values)}, values);
@@ -56,7 +59,7 @@ Tensor range(Use& n) {
   const Tensor steps = n.graph.arange(static_cast<int64_t>(std::ceil(span)),
                                       is_float(n[0].dtype()) ? DType::kFloat64 : DType::kInt64);
   return is_float(n[0].dtype()) ? steps * step + start
-                                : steps * n.integer(2) + n.integer(size_t{0});
+                                : steps * n.integer(2) + n.integer(kFirstInput);
 }
 
 Tensor eye_like(Use& n) {
@@ -68,7 +71,7 @@ Tensor eye_like(Use& n) {
 
 // a - b cos(t) + c cos(2 t), over one turn.
 Tensor window(Use& n, double a, double b, double c) {
-  const int64_t size = n.integer(size_t{0});
+  const int64_t size = n.integer(kFirstInput);
   const auto period = static_cast<double>(n.flag("periodic") ? size : size - 1);
   const Tensor angle = n.graph.arange(size, DType::kFloat64) * (2 * std::numbers::pi / period);
   return (a - b * ops::cos(angle) + c * ops::cos(2 * angle))

@@ -117,7 +117,7 @@ Tensor beside(const Tensor& numbers, const Tensor& x, int64_t axis) {
   return is_list ? along_axis(numbers, checked_axis(axis, x.ndim()), x) : numbers;
 }
 
-Tensor centred(const Use& n, size_t slot, size_t zero, int64_t axis) {
+Tensor minus_zero_point(const Use& n, size_t slot, size_t zero, int64_t axis) {
   const Tensor x = n[slot].astype(DType::kFloat64);
   return n.has(zero) ? x - beside(n[zero], x, axis) : x;
 }
@@ -153,20 +153,23 @@ void declare_quantisation(Operators& add) {
   add("DequantizeLinear", dequantised);
   add("DynamicQuantizeLinear", dynamically_quantised);
   add("MatMulInteger", [](Use& n) {
-    return ops::matmul(centred(n, 0, 2, -2), centred(n, 1, 3, -1)).astype(DType::kInt32);
+    return ops::matmul(minus_zero_point(n, 0, 2, -2), minus_zero_point(n, 1, 3, -1))
+        .astype(DType::kInt32);
   });
   add("ConvInteger", [](Use& n) {
-    return ops::round(convolved(n, {centred(n, 0, 2, 1), centred(n, 1, 3, 0)}))
+    return ops::round(convolved(n, {minus_zero_point(n, 0, 2, 1), minus_zero_point(n, 1, 3, 0)}))
         .astype(DType::kInt32);
   });
   add("QLinearMatMul", [](Use& n) {
-    return requantised(n, ops::matmul(centred(n, 0, 2, -2), centred(n, 3, 5, -1)), -2, -1);
+    return requantised(n, ops::matmul(minus_zero_point(n, 0, 2, -2), minus_zero_point(n, 3, 5, -1)),
+                       -2, -1);
   });
   add("QLinearConv", [](Use& n) {
-    return requantised(n,
-                       ops::round(convolved(n, {centred(n, 0, 2, 1), centred(n, 3, 5, 0),
-                                                n.has(8) ? n[8] : Tensor()})),
-                       1, 1);
+    return requantised(
+        n,
+        ops::round(convolved(n, {minus_zero_point(n, 0, 2, 1), minus_zero_point(n, 3, 5, 0),
+                                 n.has(8) ? n[8] : Tensor()})),
+        1, 1);
   });
 }
 

@@ -34,7 +34,7 @@ std::vector<Schema::Parameter> parameters_of(const Json& list, const Json& types
   return all;
 }
 
-Schema::Attribute attribute_of(const Json& entry) {
+Schema::Attribute schema_attribute(const Json& entry) {
   Schema::Attribute made{entry[0], entry.size() > 1 && entry[1].is_null()};
   if (entry.size() == 1 || made.required) return made;
   if (made.kind == "int") made.fallback = entry[1].get<int64_t>();
@@ -51,7 +51,7 @@ struct Table {
     for (const Json& row : all["rows"]) {
       Schema schema{row[0], row[1], parameters_of(row[2], row[5]), parameters_of(row[3], row[5])};
       for (const auto& [name, entry] : row[4].items())
-        schema.attributes[name] = attribute_of(entry);
+        schema.attributes[name] = schema_attribute(entry);
       by_name[row[0]].push_back(std::move(schema));
     }
   }

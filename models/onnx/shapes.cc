@@ -96,9 +96,10 @@ Tensor padded(Use& n) {
   for (size_t i = 0; i < pads.size(); ++i)
     widths[2 * axes[i % axes.size()] + i / axes.size()] = pads[i];
   const std::string mode = n.choice("mode", {"constant", "reflect", "edge", "wrap"});
-  const Operand value = n.has(2) && mode == "constant" ? n.beside(2, n[0])
-                        : n.has("value")               ? Operand(n.real("value"))
-                                                       : false;
+  const Operand value = mode != "constant" ? false
+                        : n.has(2)         ? n.beside(2, n[0])
+                        : n.has("value")   ? Operand(n.real("value"))
+                                           : false;
   if (!std::holds_alternative<Tensor>(value.value)) return ops::pad(n[0], widths, mode, value);
   const Tensor inside =
       ops::pad(filled(n.graph, n[0].shape(), 1, DType::kBool), widths, mode, false);

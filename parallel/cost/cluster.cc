@@ -35,7 +35,7 @@ Cluster a100() {
                     .launch = 4e-6,
                     .step = 2e-4,
                     .overlap = 0.85,
-                    .spread = 0.02},
+                    .spmd = 0.02},
           .levels = {{kDgxGpus, 190e9, 3e-6}, {0, 22e9, 8e-6}}};
 }
 

@@ -39,7 +39,7 @@ struct Rates {
   double launch = 0;      // Seconds for each call.
   double step = 0;        // Seconds for each step, beside its calls.
   double overlap = 0;     // The share of a transfer's time in which the device can also compute.
-  double spread = 0;      // The standard deviation of devices' speeds, as a share.
+  double spmd = 0;        // The standard deviation of devices' speeds, as a share.
   double meeting = 0;     // Seconds lost when ranks that have been computing wait for a collective.
   double threading = 1;   // What each further thread of a CPU worker adds, as a share of the first.
 };

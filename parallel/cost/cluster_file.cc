@@ -35,7 +35,7 @@ constexpr std::array<RateKey, 16> kRateKeys = {{
     {"launch", &Rates::launch, 0, 1},
     {"step", &Rates::step, 0, 100},
     {"overlap", &Rates::overlap, 0, 1},
-    {"spread", &Rates::spread, 0, 1},
+    {"spread", &Rates::spmd, 0, 1},
     {"meeting", &Rates::meeting, 0, 1},
     {"threading", &Rates::threading, 0, 2},
 }};

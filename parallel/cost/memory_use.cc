@@ -106,7 +106,8 @@ MemoryUse fullest_memory_use(const PlanData& plan) {
   for (const Entry& entry : program.order) {
     BytesByKind& most = use.by_entry.emplace_back(now);
     const Phase phase = program.tasks[entry.task].phase;
-    const bool repeats = Moment{phase}.in_loop() && entry.micro_batch + 1 < plan.micro_batches;
+    const bool repeats =
+        ScheduleSlot{phase}.in_loop() && entry.micro_batch + 1 < plan.micro_batches;
     for (const auto& [at, b, sign] : changes[entry.task]) {
       const Allocation& buffer = program.buffers[b];
       // What all micro-batches share stays until the last is done with it.

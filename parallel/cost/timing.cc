@@ -59,7 +59,7 @@ Timing::Timing(const Cluster& cluster, int ranks, int stage_ranks)
     }
   };
   // All wait for the slowest, and the largest of n normal samples is near sqrt(2 ln n).
-  scale(1 / (1 + rates_.spread * std::sqrt(2 * std::log(ranks))));
+  scale(1 / (1 + rates_.spmd * std::sqrt(2 * std::log(ranks))));
   if (cluster.device != DeviceKind::kCpu) return;
   // CPU workers are dealt out evenly, and a node's share its cores.
   const int per_node = (ranks + cluster.nodes - 1) / cluster.nodes;
@@ -82,7 +82,7 @@ double Timing::matrix_rate(int64_t width) const {
 
 // Short sides waste part of each tile, a shallow product spends its time filling and draining, and
 // on average half of the last wave of tiles is idle. A deep product is split to make more tiles.
-double Timing::product(const ProductShape& shape, int64_t width) const {
+double Timing::matmul(const MatmulShape& shape, int64_t width) const {
   constexpr double kTileVolume = 128.0 * 128 * 4096;
   constexpr double kTileDepth = 4096;
   const auto& [batch, m, n, k] = shape;
@@ -109,8 +109,8 @@ double Timing::loops(double bytes, double operations) const {
 double Timing::call(const Call& call) const {
   if (call.kind == CallKind::kMatMul) {
     const Shape& c = call.outputs[0].shape;
-    const ProductShape shape{real(c[0]), real(c[1]), real(c[2]), real(call.inputs[0].shape[2])};
-    return launch() + std::max(product(shape, size_of(call.inputs[0].dtype)),
+    const MatmulShape shape{real(c[0]), real(c[1]), real(c[2]), real(call.inputs[0].shape[2])};
+    return launch() + std::max(matmul(shape, size_of(call.inputs[0].dtype)),
                                loops(real(memory_bytes(call)), 0));
   }
   if (call.kind == CallKind::kAttention || call.kind == CallKind::kAttentionGrad) {
@@ -123,14 +123,14 @@ double Timing::call(const Call& call) const {
     const Shape s = Convolution(call).as_product();
     // Winograd's maps cost more than the quarter of the products that is left.
     const double share = has_flag(call, "winograd") ? 0.6 : 1;
-    return launch() + share * product({real(s[0]), real(s[1]), real(s[2]), real(s[3])},
-                                      size_of(call.inputs[0].dtype));
+    return launch() + share * matmul({real(s[0]), real(s[1]), real(s[2]), real(s[3])},
+                                     size_of(call.inputs[0].dtype));
   }
   if (call.kind == CallKind::kLapack) {
     // Between a third and two thirds of a product's work, at a lower rate.
     const Shape& x = call.outputs[0].shape;
-    return launch() + product({real(x[0]), real(x[1]), real(x[2]), real(x[2])},
-                              size_of(call.outputs[0].dtype));
+    return launch() +
+           matmul({real(x[0]), real(x[1]), real(x[2]), real(x[2])}, size_of(call.outputs[0].dtype));
   }
   return launch() + loops(real(memory_bytes(call)), operations_of(call.body));
 }

@@ -7,7 +7,7 @@
 namespace shardwright::internal {
 
 // c[batch, m, n] = a[batch, m, k] b[batch, k, n]
-struct ProductShape {
+struct MatmulShape {
   double batch = 1;
   double m = 1;
   double n = 1;
@@ -24,7 +24,7 @@ class Timing {
   Timing(const Cluster& cluster, int ranks, int stage_ranks);
 
   // These three leave out the launch. `width` is an element's bytes.
-  double product(const ProductShape& shape, int64_t width) const;
+  double matmul(const MatmulShape& shape, int64_t width) const;
   double attention(double flops, double keys, int64_t width) const;
   double loops(double bytes, double operations) const;
   double launch() const { return rates_.launch; }

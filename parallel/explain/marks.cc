@@ -97,11 +97,11 @@ class MarkWriter {
     Row dims;
     std::string blocks;
     for (const std::vector<int>& axes : sharding.axes()) {
-      Row cut;
-      for (int axis : axes) cut.push_back(names[axis]);
+      Row named;
+      for (int axis : axes) named.push_back(names[axis]);
       if (const int64_t count = sharding.blocks(dims.size()); count > 1)
         blocks += fmt::format(".in_blocks({}, {})", dims.size(), count);
-      dims.push_back(cut.empty() ? "None" : cut.size() == 1 ? cut[0] : tuple_of(cut));
+      dims.push_back(named.empty() ? "None" : named.size() == 1 ? named[0] : tuple_of(named));
     }
     return fmt::format("{}({}){}", layout_name(number), fmt::join(dims, ", "), blocks);
   }
@@ -116,7 +116,7 @@ class MarkWriter {
     Row calls(3);
     if (node.origin.recompute) calls[2] = "recompute()";
     // Sources and matmuls are never recomputed unasked, so they need no mark to be kept.
-    if (node.origin.kept && !node.op->is(kSource) && !node.op->is(kMatrix))
+    if (node.origin.no_recompute && !node.op->is(kSource) && !node.op->is(kMatrix))
       calls[2] = "recompute(False)";
     if (!node.marks) return calls;
     const Marks& marks = *node.marks;

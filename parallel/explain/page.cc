@@ -141,7 +141,7 @@ class Page {
       const double drawn = width > 3 ? width - 0.6 : width;
       paths[kind] += fmt::format("M{:.2f} {}h{:.2f}v{}h{:.2f}z", x_of(task.begin),
                                  top_of(task.stage), drawn, kRowHeight - 3, -drawn);
-      if (width > 15 && Moment{phase}.in_loop())
+      if (width > 15 && ScheduleSlot{phase}.in_loop())
         labels += label(x_of(task.begin) + width / 2, top_of(task.stage) + 13, "middle",
                         std::to_string(entry.micro_batch), "#fff");
     }
@@ -190,9 +190,9 @@ class Page {
     std::string arcs;
     for (const Decision& node : planned_.decisions) {
       const std::string scope = node.name.substr(0, node.name.rfind('.') + 1);
-      const std::string cut = describe(TensorLayout{.dims = node.layout.dims});
+      const std::string sharding = describe(TensorLayout{.dims = node.layout.dims});
       const Row key = {without_numbers(scope), node.op,
-                       std::to_string(seen_in_scope[scope + node.op]++), cut};
+                       std::to_string(seen_in_scope[scope + node.op]++), sharding};
       if (!numbers.contains(key) && rows.size() > kMostNodes) continue;
       const auto [entry, is_new] = numbers.try_emplace(key, rows.size());
       const size_t row = row_of[node.node] = entry->second;
@@ -200,7 +200,7 @@ class Page {
         const auto found = collectives.find(node.name);
         rows.push_back(
             {node.name, "", node.op + (node.recompute ? ", recomputed" : ""),
-             std::to_string(node.stage), cut, to_string(local_shape(node.layout, {})),
+             std::to_string(node.stage), sharding, to_string(local_shape(node.layout, {})),
              found == collectives.end() ? "" : fmt::to_string(fmt::join(found->second, ", "))});
         copies.push_back(0);
         arcs += arcs_into(node, row_of);

@@ -16,7 +16,7 @@ constexpr size_t kMostRunsShown = 8;
 // A forward node that computes something, and a rough count of its operations.
 struct Work {
   const Node* node = nullptr;
-  const Cut* cut = nullptr;
+  const NodeSharding* sharding = nullptr;
   double amount = 0;
 };
 
@@ -35,20 +35,21 @@ double amount_of(const Ir& ir, const Node& node) {
 
 // For each block of ranks. Data parallelism always repeats what is computed from weights alone, so
 // that counts only in a graph that has no inputs.
-std::vector<std::vector<Work>> work_of_blocks(const Ir& ir, const Assignment& assignment,
-                                              int blocks) {
+std::vector<std::vector<Work>> work_of_pipeline_ranks(const Ir& ir, const Assignment& assignment,
+                                                      int pipeline_ranks) {
   const auto is_fed = [&](const Node& node) {
     return node.op->name == "Input" && !ir.type(node.outputs[0]).shape.empty();
   };
   std::vector<bool> counts(ir.nodes.size(), std::ranges::none_of(ir.nodes, is_fed));
-  std::vector<std::vector<Work>> work(blocks);
+  std::vector<std::vector<Work>> work(pipeline_ranks);
   for (size_t n = 0; n < ir.nodes.size(); ++n) {
     const Node& node = ir.nodes[n];
     if (node.origin.role != Role::kForward) continue;
     counts[n] = counts[n] || is_fed(node) ||
                 std::ranges::any_of(node.inputs, [&](int v) { return counts[ir.values[v].node]; });
     if (counts[n] && !node.inputs.empty() && !is_free(ir, node))
-      work[node.origin.stage % blocks].push_back({&node, &assignment[n].cut, amount_of(ir, node)});
+      work[node.origin.stage % pipeline_ranks].push_back(
+          {&node, &assignment[n].sharding, amount_of(ir, node)});
   }
   return work;
 }
@@ -72,12 +73,14 @@ const Work* largest_if_nearly_all(const std::vector<Work>& all, const Test& is_w
   return wasted > 0 && wasted >= kNearlyAll * total_of(all) ? largest : nullptr;
 }
 
-int64_t ranks_dividing(const Work& work) { return block_count(without_time(axes_of(*work.cut))); }
+int64_t ranks_dividing(const Work& work) {
+  return block_count(device_axes(axes_of(*work.sharding)));
+}
 
 // The factors that have fewer elements than shards.
 DimLayout short_factors(const Work& work) {
   DimLayout found;
-  for (const DimLayout& index : *work.cut) {
+  for (const DimLayout& index : *work.sharding) {
     for (const Factor& factor : index) {
       if (!factor.axes.empty() && factor.size < block_count(factor.axes)) found.push_back(factor);
     }
@@ -86,7 +89,7 @@ DimLayout short_factors(const Work& work) {
 }
 
 bool is_always_empty(const DimLayout& factors, int rank, int micro_batches) {
-  const int times = has_time(cut_axes(factors)) ? micro_batches : 1;
+  const int times = has_micro_batch_axis(sharded_axes(factors)) ? micro_batches : 1;
   for (int time = 0; time < times; ++time) {
     if (local_extent(factors, {rank, time}) > 0) return false;
   }
@@ -126,9 +129,11 @@ std::string as_runs(const std::vector<int>& numbers) {
   return fmt::format("{}", fmt::join(runs, ", "));
 }
 
-std::string describe_idle(const std::vector<int>& idle, int ranks, const std::vector<Work>& block) {
-  const Work& largest = *std::ranges::max_element(
-      block, {}, [](const Work& work) { return short_factors(work).empty() ? 0 : work.amount; });
+std::string describe_idle(const std::vector<int>& idle, int ranks,
+                          const std::vector<Work>& pipeline_rank) {
+  const Work& largest = *std::ranges::max_element(pipeline_rank, {}, [](const Work& work) {
+    return short_factors(work).empty() ? 0 : work.amount;
+  });
   const Factor factor = short_factors(largest)[0];
   return fmt::format(
       "{} of the {} ranks are idle (rank {}), because their shards are empty: {} cuts a dimension "
@@ -139,28 +144,31 @@ std::string describe_idle(const std::vector<int>& idle, int ranks, const std::ve
 
 }  // namespace
 
-std::vector<std::string> describe_waste(const Ir& ir, const Assignment& assignment, int blocks,
-                                        int stage_ranks, int micro_batches) {
+std::vector<std::string> describe_waste(const Ir& ir, const Assignment& assignment,
+                                        int pipeline_ranks, int stage_ranks, int micro_batches) {
   if (stage_ranks == 1 && micro_batches == 1) return {};
-  const std::vector<std::vector<Work>> work = work_of_blocks(ir, assignment, blocks);
+  const std::vector<std::vector<Work>> work =
+      work_of_pipeline_ranks(ir, assignment, pipeline_ranks);
   std::vector<int> idle;
   std::vector<int> repeating;
   std::vector<Work> everything;
   const Work* repeated = nullptr;
-  for (int block = 0; block < blocks; ++block) {
-    everything.insert(everything.end(), work[block].begin(), work[block].end());
-    for (const int rank : idle_ranks(work[block], stage_ranks, micro_batches))
-      idle.push_back(block * stage_ranks + rank);
+  for (int pipeline_rank = 0; pipeline_rank < pipeline_ranks; ++pipeline_rank) {
+    everything.insert(everything.end(), work[pipeline_rank].begin(), work[pipeline_rank].end());
+    for (const int rank : idle_ranks(work[pipeline_rank], stage_ranks, micro_batches))
+      idle.push_back(pipeline_rank * stage_ranks + rank);
     const Work* largest = largest_if_nearly_all(
-        work[block], [&](const Work& one) { return ranks_dividing(one) < stage_ranks; });
+        work[pipeline_rank], [&](const Work& one) { return ranks_dividing(one) < stage_ranks; });
     if (largest == nullptr) continue;
     if (repeated == nullptr) repeated = largest;
-    for (int rank = 0; rank < stage_ranks; ++rank) repeating.push_back(block * stage_ranks + rank);
+    for (int rank = 0; rank < stage_ranks; ++rank)
+      repeating.push_back(pipeline_rank * stage_ranks + rank);
   }
 
   std::vector<std::string> warnings;
   if (!idle.empty())
-    warnings.push_back(describe_idle(idle, blocks * stage_ranks, work[idle[0] / stage_ranks]));
+    warnings.push_back(
+        describe_idle(idle, pipeline_ranks * stage_ranks, work[idle[0] / stage_ranks]));
   if (repeated != nullptr) {
     warnings.push_back(fmt::format(
         "ranks {} repeat each other's work, all or nearly all of it: {} is computed {} times over. "
@@ -169,7 +177,7 @@ std::vector<std::string> describe_waste(const Ir& ir, const Assignment& assignme
         stage_ranks / ranks_dividing(*repeated)));
   }
   const Work* whole = largest_if_nearly_all(
-      everything, [](const Work& one) { return !has_time(axes_of(*one.cut)); });
+      everything, [](const Work& one) { return !has_micro_batch_axis(axes_of(*one.sharding)); });
   if (micro_batches > 1 && whole != nullptr) {
     warnings.push_back(fmt::format(
         "the {} micro-batches divide little or none of the work: {} runs once, for the whole batch",

@@ -12,7 +12,7 @@ AxisList merged(const AxisList& axes) {
   AxisList result;
   for (Axis axis : axes) {
     if (axis.size == 1) continue;
-    if (!result.empty() && !axis.is_time() && result.back().stride == top_of(axis)) {
+    if (!result.empty() && !axis.is_micro_batch() && result.back().stride == top_of(axis)) {
       result.back() = {result.back().size * axis.size, axis.stride};
     } else {
       result.push_back(axis);
@@ -80,7 +80,8 @@ std::optional<std::pair<DimLayout, DimLayout>> aligned(const DimLayout& a, const
 // Drops the innermost device axis, or time if that is all there is.
 void drop_an_axis(DimLayout& dim) {
   for (auto factor = dim.rbegin(); factor != dim.rend(); ++factor) {
-    if (!factor->axes.empty() && !factor->axes.back().is_time()) return factor->axes.pop_back();
+    if (!factor->axes.empty() && !factor->axes.back().is_micro_batch())
+      return factor->axes.pop_back();
   }
   for (Factor& factor : dim) factor.axes.clear();
 }
@@ -90,8 +91,8 @@ void drop_an_axis(DimLayout& dim) {
 bool independent(const AxisList& a, const AxisList& b) {
   for (Axis x : a) {
     for (Axis y : b) {
-      const bool apart = x.is_time() || y.is_time()
-                             ? x.is_time() != y.is_time()
+      const bool apart = x.is_micro_batch() || y.is_micro_batch()
+                             ? x.is_micro_batch() != y.is_micro_batch()
                              : x.stride % top_of(y) == 0 || y.stride % top_of(x) == 0;
       if (!apart) return false;
     }
@@ -113,7 +114,7 @@ std::optional<AxisList> subtract(AxisList all, const AxisList& part) {
   all = as_set(std::move(all));
   for (Axis taken : part) {
     const auto holder = std::find_if(all.begin(), all.end(), [taken](Axis axis) {
-      if (axis.is_time() || taken.is_time()) return axis == taken;
+      if (axis.is_micro_batch() || taken.is_micro_batch()) return axis == taken;
       return taken.stride % axis.stride == 0 && top_of(axis) % top_of(taken) == 0;
     });
     if (holder == all.end()) return std::nullopt;
@@ -135,7 +136,7 @@ std::optional<std::pair<AxisList, AxisList>> take_prefix(const AxisList& axes, i
     } else if (count % axis.size == 0) {
       prefix.push_back(axis);
       count /= axis.size;
-    } else if (axis.size % count == 0 && !axis.is_time()) {
+    } else if (axis.size % count == 0 && !axis.is_micro_batch()) {
       prefix.push_back({count, top_of(axis) / count});
       rest.push_back({axis.size / count, axis.stride});
       count = 1;
@@ -155,7 +156,8 @@ DimLayout canonical(const DimLayout& dim) {
     while (!result.empty()) {
       const Factor& outer = result.back();
       // Time stays the outermost axis of its factor.
-      const bool one_each = block_count(outer.axes) == outer.size && !has_time(factor.axes);
+      const bool one_each =
+          block_count(outer.axes) == outer.size && !has_micro_batch_axis(factor.axes);
       if (!one_each && !(factor.axes.empty() && is_even(outer))) break;
       factor = {outer.size * factor.size, merged(joined(outer.axes, factor.axes))};
       result.pop_back();
@@ -177,38 +179,40 @@ std::vector<DimLayout> split_dim(DimLayout dim, const Shape& extents) {
   }
 }
 
-DimLayout time_part(DimLayout dim) {
+DimLayout micro_batch_part(DimLayout dim) {
   for (Factor& factor : dim) {
     AxisList& axes = factor.axes;
-    axes.erase(std::remove_if(axes.begin(), axes.end(), std::not_fn(&Axis::is_time)), axes.end());
+    axes.erase(std::remove_if(axes.begin(), axes.end(), std::not_fn(&Axis::is_micro_batch)),
+               axes.end());
   }
   return canonical(dim);
 }
 
 DimLayout device_part(DimLayout dim) {
-  for (Factor& factor : dim) factor.axes = without_time(factor.axes);
+  for (Factor& factor : dim) factor.axes = device_axes(factor.axes);
   return canonical(dim);
 }
 
-bool same_time(const TensorLayout& a, const TensorLayout& b) {
-  return std::equal(
-      a.dims.begin(), a.dims.end(), b.dims.begin(),
-      [](const DimLayout& x, const DimLayout& y) { return time_part(x) == time_part(y); });
+bool same_micro_batches(const TensorLayout& a, const TensorLayout& b) {
+  return std::equal(a.dims.begin(), a.dims.end(), b.dims.begin(),
+                    [](const DimLayout& x, const DimLayout& y) {
+                      return micro_batch_part(x) == micro_batch_part(y);
+                    });
 }
 
-DimLayout overlay(const DimLayout& in_time, const DimLayout& cut) {
-  if (time_part(cut) == in_time) return cut;
-  const DimLayout devices = device_part(cut);
-  if (auto both = aligned(in_time, devices)) {
+DimLayout overlay(const DimLayout& by_micro_batch, const DimLayout& sharding) {
+  if (micro_batch_part(sharding) == by_micro_batch) return sharding;
+  const DimLayout devices = device_part(sharding);
+  if (auto both = aligned(by_micro_batch, devices)) {
     for (size_t f = 0; f < both->first.size(); ++f) {
       both->first[f].axes = joined(both->first[f].axes, both->second[f].axes);
     }
     return canonical(both->first);
   }
   // The ranks' blocks cross those of time, so the ranks share out each micro-batch instead.
-  DimLayout result = in_time;
+  DimLayout result = by_micro_batch;
   for (Factor& factor : result) {
-    if (has_time(factor.axes)) factor.axes = joined(factor.axes, cut_axes(devices));
+    if (has_micro_batch_axis(factor.axes)) factor.axes = joined(factor.axes, sharded_axes(devices));
   }
   return canonical(result);
 }
@@ -229,7 +233,7 @@ std::optional<AxisList> added_axes(const DimLayout& coarse, const DimLayout& fin
 
 // Equal shards come first, as they need no padding and give every rank one program. Then the first
 // dimension, whose shards are contiguous.
-std::optional<TensorLayout> cut_further(TensorLayout layout, const AxisList& axes) {
+std::optional<TensorLayout> shard_further(TensorLayout layout, const AxisList& axes) {
   for (const bool even : {true, false}) {
     for (DimLayout& dim : layout.dims) {
       if (dim.size() != 1) continue;

@@ -31,18 +31,18 @@ DimLayout canonical(const DimLayout& dim);
 std::vector<DimLayout> split_dim(DimLayout dim, const Shape& extents);
 
 // A dimension's cut in time alone, and across ranks alone.
-DimLayout time_part(DimLayout dim);
+DimLayout micro_batch_part(DimLayout dim);
 DimLayout device_part(DimLayout dim);
-bool same_time(const TensorLayout& a, const TensorLayout& b);
+bool same_micro_batches(const TensorLayout& a, const TensorLayout& b);
 
-// Cuts each micro-batch's part of `in_time` further, by the device axes of `cut`.
-DimLayout overlay(const DimLayout& in_time, const DimLayout& cut);
+// Cuts each micro-batch's part of `by_micro_batch` further, by the device axes of `sharding`.
+DimLayout overlay(const DimLayout& by_micro_batch, const DimLayout& sharding);
 
 // If each block of `fine` lies within the same holder's block of `coarse`, the axes that it adds.
 std::optional<AxisList> added_axes(const DimLayout& coarse, const DimLayout& fine);
 
 // `layout` with `axes` added to one dimension, if one has a row for each rank.
-std::optional<TensorLayout> cut_further(TensorLayout layout, const AxisList& axes);
+std::optional<TensorLayout> shard_further(TensorLayout layout, const AxisList& axes);
 
 bool is_even(const Factor& factor);
 

@@ -8,7 +8,7 @@ namespace shardwright::internal {
 namespace {
 
 int64_t digit_of(Axis axis, Holder holder) {
-  return axis.is_time() ? holder.micro_batch : holder.rank / axis.stride % axis.size;
+  return axis.is_micro_batch() ? holder.micro_batch : holder.rank / axis.stride % axis.size;
 }
 
 // ceil(block * size / count), without forming a product that could overflow.
@@ -19,8 +19,8 @@ int64_t block_start(int64_t block, int64_t size, int64_t count) {
 std::string describe_axes(const AxisList& axes) {
   std::string text;
   for (Axis axis : axes) {
-    text += axis.is_time() ? fmt::format("/t{}", axis.size)
-                           : fmt::format("/{}@{}", axis.size, axis.stride);
+    text += axis.is_micro_batch() ? fmt::format("/t{}", axis.size)
+                                  : fmt::format("/{}@{}", axis.size, axis.stride);
   }
   return text;
 }
@@ -106,32 +106,33 @@ std::vector<ShardBox> shard_boxes(const TensorLayout& layout, Holder holder) {
   return boxes;
 }
 
-AxisList cut_axes(const DimLayout& dim) {
+AxisList sharded_axes(const DimLayout& dim) {
   AxisList axes;
   for (const Factor& factor : dim) axes.insert(axes.end(), factor.axes.begin(), factor.axes.end());
   return axes;
 }
 
-AxisList cut_axes(const TensorLayout& layout) {
+AxisList sharded_axes(const TensorLayout& layout) {
   AxisList axes;
   for (const DimLayout& dim : layout.dims) {
-    for (Axis axis : cut_axes(dim)) axes.push_back(axis);
+    for (Axis axis : sharded_axes(dim)) axes.push_back(axis);
   }
   return axes;
 }
 
-bool has_time(const AxisList& axes) {
-  return std::any_of(axes.begin(), axes.end(), [](Axis axis) { return axis.is_time(); });
+bool has_micro_batch_axis(const AxisList& axes) {
+  return std::any_of(axes.begin(), axes.end(), [](Axis axis) { return axis.is_micro_batch(); });
 }
 
-AxisList without_time(AxisList axes) {
-  axes.erase(std::remove_if(axes.begin(), axes.end(), std::mem_fn(&Axis::is_time)), axes.end());
+AxisList device_axes(AxisList axes) {
+  axes.erase(std::remove_if(axes.begin(), axes.end(), std::mem_fn(&Axis::is_micro_batch)),
+             axes.end());
   return axes;
 }
 
 std::vector<int> group_of(int64_t rank, const AxisList& axes) {
   std::vector<int> group = {static_cast<int>(rank)};
-  for (Axis axis : without_time(axes)) {
+  for (Axis axis : device_axes(axes)) {
     const int64_t own = digit_of(axis, {rank, 0});
     std::vector<int> wider;
     for (int member : group) {
@@ -147,7 +148,7 @@ std::vector<int> group_of(int64_t rank, const AxisList& axes) {
 
 int64_t first_replica(const TensorLayout& layout, int64_t rank) {
   int64_t first = 0;
-  for (Axis axis : cut_axes(layout)) first += digit_of(axis, {rank, 0}) * axis.stride;
+  for (Axis axis : sharded_axes(layout)) first += digit_of(axis, {rank, 0}) * axis.stride;
   return first;
 }
 

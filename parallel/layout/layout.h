@@ -18,7 +18,7 @@ struct Axis {
   int64_t size = 1;
   int64_t stride = 1;
 
-  bool is_time() const { return stride == 0; }
+  bool is_micro_batch() const { return stride == 0; }
   bool operator==(const Axis&) const = default;
 };
 
@@ -72,10 +72,10 @@ struct ShardBox {
 std::vector<ShardBox> shard_boxes(const TensorLayout& layout, Holder holder);
 
 // The axes that cut a dimension or a tensor, time among them.
-AxisList cut_axes(const DimLayout& dim);
-AxisList cut_axes(const TensorLayout& layout);
-bool has_time(const AxisList& axes);
-AxisList without_time(AxisList axes);
+AxisList sharded_axes(const DimLayout& dim);
+AxisList sharded_axes(const TensorLayout& layout);
+bool has_micro_batch_axis(const AxisList& axes);
+AxisList device_axes(AxisList axes);
 
 // The ranks of a stage that differ from `rank` only on `axes`, ascending.
 std::vector<int> group_of(int64_t rank, const AxisList& axes);

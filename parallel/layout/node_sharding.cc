@@ -7,12 +7,12 @@
 namespace shardwright::internal {
 namespace {
 
-TensorLayout layout_of(const Rule::Dims& dims, const Cut& cut) {
+TensorLayout layout_of(const Rule::Dims& dims, const NodeSharding& sharding) {
   TensorLayout layout;
   layout.dims.reserve(dims.size());
   for (const std::vector<int>& indices : dims) {
     DimLayout dim;
-    for (int index : indices) dim.insert(dim.end(), cut[index].begin(), cut[index].end());
+    for (int index : indices) dim.insert(dim.end(), sharding[index].begin(), sharding[index].end());
     layout.dims.push_back(indices.size() == 1 ? std::move(dim) : canonical(dim));
   }
   return layout;
@@ -20,27 +20,30 @@ TensorLayout layout_of(const Rule::Dims& dims, const Cut& cut) {
 
 }  // namespace
 
-Cut whole_cut(const Rule& rule) {
-  Cut cut;
-  cut.reserve(rule.indices.size());
-  for (const Rule::Index& index : rule.indices) cut.push_back({Factor{index.extent, {}}});
-  return cut;
+NodeSharding unsharded(const Rule& rule) {
+  NodeSharding sharding;
+  sharding.reserve(rule.indices.size());
+  for (const Rule::Index& index : rule.indices) sharding.push_back({Factor{index.extent, {}}});
+  return sharding;
 }
 
-AxisList axes_of(const Cut& cut) { return cut_axes(TensorLayout{.dims = cut}); }
-
-TensorLayout input_layout(const Rule& rule, const Cut& cut, size_t slot) {
-  return layout_of(rule.inputs[slot], cut);
+AxisList axes_of(const NodeSharding& sharding) {
+  return sharded_axes(TensorLayout{.dims = sharding});
 }
 
-TensorLayout output_layout(const Rule& rule, const Cut& cut, size_t slot) {
-  TensorLayout layout = layout_of(rule.outputs[slot], cut);
-  std::vector<bool> kept(cut.size());
+TensorLayout input_layout(const Rule& rule, const NodeSharding& sharding, size_t slot) {
+  return layout_of(rule.inputs[slot], sharding);
+}
+
+TensorLayout output_layout(const Rule& rule, const NodeSharding& sharding, size_t slot) {
+  TensorLayout layout = layout_of(rule.outputs[slot], sharding);
+  std::vector<bool> kept(sharding.size());
   for (const std::vector<int>& indices : rule.outputs[slot]) {
     for (int index : indices) kept[index] = true;
   }
-  for (size_t index = 0; index < cut.size(); ++index) {
-    if (!kept[index]) layout.partial = joined(std::move(layout.partial), cut_axes(cut[index]));
+  for (size_t index = 0; index < sharding.size(); ++index) {
+    if (!kept[index])
+      layout.partial = joined(std::move(layout.partial), sharded_axes(sharding[index]));
   }
   layout.partial = as_set(std::move(layout.partial));
   if (!layout.partial.empty()) layout.combiner = rule.combiner;

@@ -9,14 +9,14 @@
 namespace shardwright::internal {
 
 // For each index of a node's rule, its factors.
-using Cut = std::vector<DimLayout>;
+using NodeSharding = std::vector<DimLayout>;
 
-Cut whole_cut(const Rule& rule);
-AxisList axes_of(const Cut& cut);
+NodeSharding unsharded(const Rule& rule);
+AxisList axes_of(const NodeSharding& sharding);
 
-TensorLayout input_layout(const Rule& rule, const Cut& cut, size_t slot);
+TensorLayout input_layout(const Rule& rule, const NodeSharding& sharding, size_t slot);
 // Partial over the axes of the indices that the output lacks.
-TensorLayout output_layout(const Rule& rule, const Cut& cut, size_t slot);
+TensorLayout output_layout(const Rule& rule, const NodeSharding& sharding, size_t slot);
 
 // A view, a constant or a widening cast: made again wherever it is read, instead of being stored.
 bool is_free(const Ir& ir, const Node& node);

@@ -41,7 +41,7 @@ class Resharder {
 
   // Cuts by the axes along which the tensor is replicated.
   void slice() {
-    const AxisList used = joined(cut_axes(now_), now_.partial);
+    const AxisList used = joined(sharded_axes(now_), now_.partial);
     const auto [layout, added] =
         refined([&](const AxisList& axes) { return independent(used, axes); });
     if (!added.empty()) add(TransferKind::kSlice, layout, {});
@@ -59,7 +59,7 @@ class Resharder {
   void exchange() {
     AxisList lost;
     AxisList gained;
-    bool nested = same_time(now_, to_);
+    bool nested = same_micro_batches(now_, to_);
     for (size_t d = 0; d < now_.dims.size() && nested; ++d) {
       if (const auto fewer = added_axes(to_.dims[d], now_.dims[d])) {
         lost = joined(lost, *fewer);
@@ -92,9 +92,9 @@ AxisList exchange_group(const TensorLayout& from, const TensorLayout& to) {
   for (size_t d = 0; d < from.dims.size(); ++d) {
     if (added_axes(from.dims[d], to.dims[d])) continue;
     const auto lost = added_axes(to.dims[d], from.dims[d]);
-    group = joined(group, lost ? *lost : cut_axes(from.dims[d]));
+    group = joined(group, lost ? *lost : sharded_axes(from.dims[d]));
   }
-  return as_set(without_time(group));
+  return as_set(device_axes(group));
 }
 
 }  // namespace shardwright::internal

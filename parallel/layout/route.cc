@@ -147,7 +147,9 @@ int64_t most_staging_bytes(const Transfer& transfer, int stage_ranks, int stage,
     return route_of(transfer, stage_ranks, stage, {}).staging_bytes;
   }
   const int times =
-      has_time(joined(cut_axes(transfer.from), cut_axes(transfer.to))) ? micro_batches : 1;
+      has_micro_batch_axis(joined(sharded_axes(transfer.from), sharded_axes(transfer.to)))
+          ? micro_batches
+          : 1;
   int64_t most = 0;
   for (int rank = 0; rank < stage_ranks; ++rank) {
     for (int t = 0; t < times; ++t)

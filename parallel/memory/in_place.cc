@@ -12,7 +12,7 @@
 namespace shardwright::internal {
 namespace {
 
-constexpr int64_t kNever = std::numeric_limits<int64_t>::max();
+constexpr int64_t kReadForever = std::numeric_limits<int64_t>::max();
 
 // Whether every reduction ends before its row's stores begin: all fold the same last indices, but
 // for sums down the columns, which nothing in the call goes on to use.
@@ -60,7 +60,7 @@ class Sharer {
   void run() {
     for_each_instruction(
         [&](const Instruction& instruction, int64_t at) { note(instruction, at); });
-    for (int buffer : program_.port_buffers) uses_[buffer].last = kNever;
+    for (int buffer : program_.port_buffers) uses_[buffer].last = kReadForever;
     for_each_instruction([&](const Instruction& instruction, int64_t at) {
       const Call& call = program_.calls[instruction.call];
       if (call.kind == CallKind::kGenerated) {
@@ -79,7 +79,7 @@ class Sharer {
 
  private:
   struct Uses {
-    int64_t first = kNever;
+    int64_t first = kReadForever;
     int64_t last = -1;  // Leaves out the waits of the all-reduces that read it.
     int all_reduces = 0;
   };

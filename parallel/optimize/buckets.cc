@@ -21,17 +21,18 @@ bool go_together(const Transfer& a, const Transfer& b) {
          a.from.combiner == b.from.combiner;
 }
 
-int64_t bytes_of(const Transfer& transfer) {
+int64_t transfer_bytes(const Transfer& transfer) {
   return size_of(transfer.dtype) * std::max(element_count(local_shape(transfer.from, {})),
                                             element_count(local_shape(transfer.to, {})));
 }
 
 class Filler {
  public:
-  Filler(Spread& spread, const std::vector<bool>& stored, Moment moment, std::vector<int>& nodes)
-      : spread_(spread), stored_(stored), moment_(moment), nodes_(nodes) {
+  Filler(SpmdGraph& spmd, const std::vector<bool>& stored, ScheduleSlot schedule_slot,
+         std::vector<int>& nodes)
+      : spmd_(spmd), stored_(stored), schedule_slot_(schedule_slot), nodes_(nodes) {
     for (int n : nodes) {
-      for (int value : spread.nodes[n].node.inputs) note_read(value);
+      for (int value : spmd.nodes[n].node.inputs) note_read(value);
     }
   }
 
@@ -50,34 +51,33 @@ class Filler {
       Bucket& bucket = buckets[*own];
       if (!bucket.nodes.empty()) transfer_at(bucket.nodes.back()).joins_next = true;
       bucket.nodes.push_back(n);
-      bucket.bytes += bytes_of(transfer_at(n));
+      bucket.bytes += transfer_bytes(transfer_at(n));
       if (bucket.bytes >= kBucketBytes) open.erase(own);
     }
     reorder(buckets);
   }
 
  private:
-  Transfer& transfer_at(int n) { return spread_.transfers[spread_.nodes[n].transfer]; }
-  bool starts_early() const { return moment_.phase == Phase::kEpilogue; }
+  Transfer& transfer_at(int n) { return spmd_.transfers[spmd_.nodes[n].transfer]; }
+  bool starts_early() const { return schedule_slot_.phase == Phase::kEpilogue; }
 
   // A view is made again in the task that reads it, and so is not among its nodes.
   void note_read(int value) {
-    while (read_.insert(value).second && !stored_[value] && spread_.values[value].node >= 0) {
-      const SpreadNode& producer = spread_.nodes[spread_.values[value].node];
+    while (read_.insert(value).second && !stored_[value] && spmd_.values[value].node >= 0) {
+      const SpmdNode& producer = spmd_.nodes[spmd_.values[value].node];
       if (!producer.free || producer.node.inputs.empty()) break;
       value = producer.node.inputs[0];
     }
   }
 
   bool may_join(int n) {
-    const SpreadNode& node = spread_.nodes[n];
-    if (node.transfer < 0 || !is_named(transfer_at(n).kind) ||
-        spread_.paced.contains(node.transfer))
+    const SpmdNode& node = spmd_.nodes[n];
+    if (node.transfer < 0 || !is_named(transfer_at(n).kind) || spmd_.paced.contains(node.transfer))
       return false;
     if (!starts_early()) return !read_.contains(node.node.outputs[0]);
     const int input = node.node.inputs[0];
-    const int producer = spread_.values[input].node;
-    return stored_[input] && (producer < 0 || spread_.nodes[producer].moment < moment_);
+    const int producer = spmd_.values[input].node;
+    return stored_[input] && (producer < 0 || spmd_.nodes[producer].schedule_slot < schedule_slot_);
   }
 
   // Early buckets go before all else, and the others where their last members were.
@@ -99,21 +99,21 @@ class Filler {
     nodes_ = std::move(ordered);
   }
 
-  Spread& spread_;
+  SpmdGraph& spmd_;
   const std::vector<bool>& stored_;
-  Moment moment_;
+  ScheduleSlot schedule_slot_;
   std::vector<int>& nodes_;
   std::set<int> read_;
 };
 
 }  // namespace
 
-void fill_buckets(Spread& spread, TaskGraph& tasks) {
+void fill_buckets(SpmdGraph& spmd, TaskGraph& tasks) {
   for (auto& stage : tasks.stages) {
-    for (auto& [moment, nodes] : stage) {
-      if (moment.phase == Phase::kPrologue || moment.phase == Phase::kBackward ||
-          moment.phase == Phase::kEpilogue)
-        Filler(spread, tasks.stored, moment, nodes).run();
+    for (auto& [schedule_slot, nodes] : stage) {
+      if (schedule_slot.phase == Phase::kPrologue || schedule_slot.phase == Phase::kBackward ||
+          schedule_slot.phase == Phase::kEpilogue)
+        Filler(spmd, tasks.stored, schedule_slot, nodes).run();
     }
   }
 }

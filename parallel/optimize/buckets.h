@@ -8,7 +8,7 @@ namespace shardwright::internal {
 // Sets `joins_next`, and puts the members of each bucket side by side. They are collectives whose
 // results their task does not read, or in the epilogue whose inputs are there before it begins.
 // Every rank of a stage gets the same buckets, whatever the size of its own shards.
-void fill_buckets(Spread& spread, TaskGraph& tasks);
+void fill_buckets(SpmdGraph& spmd, TaskGraph& tasks);
 
 bool joins_next(const PlanData& plan, const Call& call);
 

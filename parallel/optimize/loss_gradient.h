@@ -8,10 +8,10 @@ namespace shardwright::internal {
 // Where the backward pass begins with a cross-entropy's gradient, with no product, transfer or
 // recomputed node before it, moves that into the forward task. The loss and its gradient can then
 // be one kernel, which reads the logits and writes over them.
-void advance_loss_gradient(Spread& spread, int rounds);
+void advance_loss_gradient(SpmdGraph& spmd, int virtual_stages);
 
 // Where the forward pass ends with a product that is worth taking in chunks of rows, moves it and
 // what follows into the backward task. Each chunk's gradients can then be taken before the next.
-void delay_last_product(Spread& spread, int rounds);
+void delay_last_matmul(SpmdGraph& spmd, int virtual_stages);
 
 }  // namespace shardwright::internal

@@ -7,6 +7,6 @@ namespace shardwright::internal {
 
 // A product that gives a weight's gradient holds nothing up. So it goes just after the start of the
 // next collective that the pass must wait for, if one comes soon.
-void overlap_weight_gradients(const Spread& spread, TaskGraph& tasks);
+void overlap_weight_gradients(const SpmdGraph& spmd, TaskGraph& tasks);
 
 }  // namespace shardwright::internal

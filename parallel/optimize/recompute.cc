@@ -22,7 +22,7 @@ class Recomputer {
       if (node.origin.role == Role::kForward) {
         // Keeping a view of a flagged value would keep the value.
         const bool is_view = is_free(ir_, node) && !node.inputs.empty() &&
-                             is_recomputed(node, node.inputs[0]) && !is_marked_as_kept(node);
+                             is_recomputed(node, node.inputs[0]) && !forbids_recompute(node);
         flagged_[n] = !node.op->is(kSource) && (node.origin.recompute || is_view);
       }
       const bool backward = node.origin.role == Role::kBackward;
@@ -39,8 +39,9 @@ class Recomputer {
  private:
   // Whether it gives the result of a primitive with recompute(False). The views that such a
   // primitive takes of its own inputs still follow the marks of those.
-  bool is_marked_as_kept(const Node& node) const {
-    return node.origin.kept && std::ranges::any_of(readers_[node.outputs[0]], [&](int reader) {
+  bool forbids_recompute(const Node& node) const {
+    return node.origin.no_recompute &&
+           std::ranges::any_of(readers_[node.outputs[0]], [&](int reader) {
              return ir_.nodes[reader].origin.name != node.origin.name;
            });
   }

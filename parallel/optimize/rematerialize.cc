@@ -47,8 +47,8 @@ class Finder {
     const int from = ir_.values[input].node;
     const Assigned& producer = assignment_[from];
     return ir_.nodes[from].origin.stage != ir_.nodes[n].origin.stage ||
-           output_layout(*producer.rule, producer.cut, input - ir_.nodes[from].outputs[0]) !=
-               input_layout(*assignment_[n].rule, assignment_[n].cut, slot);
+           output_layout(*producer.rule, producer.sharding, input - ir_.nodes[from].outputs[0]) !=
+               input_layout(*assignment_[n].rule, assignment_[n].sharding, slot);
   }
 
   void survey(int n) {
@@ -59,7 +59,7 @@ class Finder {
       values_[root].written |= is_moved(n, slot);
       if (is_free(ir_, node)) {
         values_[node.outputs[0]].viewed = root;
-        values_[root].written |= node.origin.kept && node.origin.role == Role::kForward;
+        values_[root].written |= node.origin.no_recompute && node.origin.role == Role::kForward;
       } else {
         values_[root].written |= !is_generated(node);
         values_[root].kept |= node.origin.role == Role::kBackward;
@@ -71,7 +71,8 @@ class Finder {
     const Node& node = ir_.producer(value);
     const auto reduces = [](const Term& term) { return term.code == Code::kReduce; };
     if (values_[value].written || node.origin.role != Role::kForward || node.origin.recompute ||
-        node.origin.kept || !is_generated(node) || node.op->is(kSource) || node.op->is(kRandom) ||
+        node.origin.no_recompute || !is_generated(node) || node.op->is(kSource) ||
+        node.op->is(kRandom) ||
         std::any_of(node.body->terms.begin(), node.body->terms.end(), reduces) ||
         chain.nodes.size() == kMostNodes) {
       return false;
@@ -92,6 +93,6 @@ class Finder {
 
 }  // namespace
 
-void flag_cheap_values(Ir& ir, const Assignment& assignment) { Finder(ir, assignment).run(); }
+void flag_rematerialized(Ir& ir, const Assignment& assignment) { Finder(ir, assignment).run(); }
 
 }  // namespace shardwright::internal

@@ -5,9 +5,9 @@
 
 namespace shardwright::internal {
 
-// The cast of a parameter moves to kInit, and its result becomes a kRounded port and one more
+// The cast of a parameter moves to kInit, and its result becomes a kWeightCache port and one more
 // output of the parameter's update. Such a copy lasts for ever, so the cast stays where it is
 // unless the copy would be in memory at its stage's peak anyway.
-void keep_rounded_weights(Spread& spread, int stages, int micro_batches);
+void cache_bf16_weights(SpmdGraph& spmd, int stages, int micro_batches);
 
 }  // namespace shardwright::internal

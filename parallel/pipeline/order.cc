@@ -13,19 +13,19 @@ class Orderer {
       : tasks_(tasks), slots_(tasks.stages.size()), open_(tasks.stages.size()) {}
 
   // Every stage's task of one moment outside the loop, and then its links.
-  void add_round(Moment moment) {
-    for (int s = 0; s < std::ssize(slots_); ++s) compute(s, moment, 0);
-    for (int s = 0; s < std::ssize(slots_); ++s) start_links(s, moment, 0);
+  void add_round(ScheduleSlot schedule_slot) {
+    for (int s = 0; s < std::ssize(slots_); ++s) compute(s, schedule_slot, 0);
+    for (int s = 0; s < std::ssize(slots_); ++s) start_links(s, schedule_slot, 0);
     wait_for_all();
   }
 
   void add_loop(const Pipeline& pipeline) {
-    const std::vector<std::vector<Turn>> turns = timetable(pipeline);
+    const std::vector<std::vector<ScheduledTask>> turns = timetable(pipeline);
     // At one instant, links start before tasks do. Those from even stages go first, or each would
     // queue behind its neighbour's.
-    std::vector<std::tuple<int64_t, bool, int, int, const Turn*>> events;
+    std::vector<std::tuple<int64_t, bool, int, int, const ScheduledTask*>> events;
     for (int s = 0; s < std::ssize(turns); ++s) {
-      for (const Turn& turn : turns[s]) {
+      for (const ScheduledTask& turn : turns[s]) {
         events.emplace_back(turn.begin, true, 0, s, &turn);
         events.emplace_back(turn.end, false, s % 2, s, &turn);
       }
@@ -33,72 +33,76 @@ class Orderer {
     std::sort(events.begin(), events.end());
     for (const auto& [time, begins, parity, stage, turn] : events) {
       if (begins) {
-        compute(stage, turn->moment, turn->micro_batch);
+        compute(stage, turn->schedule_slot, turn->micro_batch);
       } else {
-        start_links(stage, turn->moment, turn->micro_batch);
+        start_links(stage, turn->schedule_slot, turn->micro_batch);
       }
     }
     wait_for_all();
   }
 
-  std::vector<std::vector<Slot>> finish() { return std::move(slots_); }
+  std::vector<std::vector<OrderEntry>> finish() { return std::move(slots_); }
 
  private:
   template <typename Test>
   void wait_for(int stage, const Test& test) {
-    std::erase_if(open_[stage], [&](const Slot& started) {
+    std::erase_if(open_[stage], [&](const OrderEntry& started) {
       if (!test(started)) return false;
       slots_[stage].push_back(
-          {Slot::Kind::kWait, started.moment, started.link, started.micro_batch});
+          {OrderEntry::Kind::kWait, started.schedule_slot, started.link, started.micro_batch});
       return true;
     });
   }
 
   void wait_for_all() {
-    for (int s = 0; s < std::ssize(slots_); ++s) wait_for(s, [](const Slot&) { return true; });
+    for (int s = 0; s < std::ssize(slots_); ++s)
+      wait_for(s, [](const OrderEntry&) { return true; });
   }
 
   // A receiver waits just before the task that reads; a sender after its next task.
-  void compute(int stage, Moment moment, int micro_batch) {
-    wait_for(stage, [&](const Slot& started) {
+  void compute(int stage, ScheduleSlot schedule_slot, int micro_batch) {
+    wait_for(stage, [&](const OrderEntry& started) {
       const Link& link = tasks_.links[started.link];
-      return link.to == stage && link.arrives == moment && started.micro_batch == micro_batch;
+      return link.to == stage && link.arrives == schedule_slot &&
+             started.micro_batch == micro_batch;
     });
-    if (tasks_.stages[stage].contains(moment))
-      slots_[stage].push_back({Slot::Kind::kCompute, moment, -1, micro_batch});
-    wait_for(stage, [&](const Slot& started) { return tasks_.links[started.link].from == stage; });
+    if (tasks_.stages[stage].contains(schedule_slot))
+      slots_[stage].push_back({OrderEntry::Kind::kCompute, schedule_slot, -1, micro_batch});
+    wait_for(stage,
+             [&](const OrderEntry& started) { return tasks_.links[started.link].from == stage; });
   }
 
-  void start_links(int stage, Moment moment, int micro_batch) {
+  void start_links(int stage, ScheduleSlot schedule_slot, int micro_batch) {
     for (int l = 0; l < std::ssize(tasks_.links); ++l) {
       const Link& link = tasks_.links[l];
-      if (link.from != stage || link.moment != moment) continue;
+      if (link.from != stage || link.schedule_slot != schedule_slot) continue;
       for (int end : {link.from, link.to}) {
-        slots_[end].push_back({Slot::Kind::kStart, moment, l, micro_batch});
+        slots_[end].push_back({OrderEntry::Kind::kStart, schedule_slot, l, micro_batch});
         open_[end].push_back(slots_[end].back());
       }
     }
   }
 
   const TaskGraph& tasks_;
-  std::vector<std::vector<Slot>> slots_;
-  std::vector<std::vector<Slot>> open_;  // For each stage, the links that it has yet to wait for.
+  std::vector<std::vector<OrderEntry>> slots_;
+  std::vector<std::vector<OrderEntry>>
+      open_;  // For each stage, the links that it has yet to wait for.
 };
 
 }  // namespace
 
-std::vector<std::vector<Slot>> order_tasks(const TaskGraph& tasks, const Pipeline& pipeline) {
-  std::set<Moment> moments = {{Phase::kForward}};
+std::vector<std::vector<OrderEntry>> order_tasks(const TaskGraph& tasks, const Pipeline& pipeline) {
+  std::set<ScheduleSlot> schedule_slots = {{Phase::kForward}};
   for (const auto& stage : tasks.stages) {
-    for (const auto& [moment, nodes] : stage) moments.insert(moment);
+    for (const auto& [schedule_slot, nodes] : stage) schedule_slots.insert(schedule_slot);
   }
-  for (const Link& link : tasks.links) moments.insert(link.moment);
+  for (const Link& link : tasks.links) schedule_slots.insert(link.schedule_slot);
   Orderer orderer(tasks);
-  for (Moment moment : moments) {
-    if (moment == Moment{Phase::kForward}) {
+  for (ScheduleSlot schedule_slot : schedule_slots) {
+    if (schedule_slot == ScheduleSlot{Phase::kForward}) {
       orderer.add_loop(pipeline);
-    } else if (!moment.in_loop()) {
-      orderer.add_round(moment);
+    } else if (!schedule_slot.in_loop()) {
+      orderer.add_round(schedule_slot);
     }
   }
   return orderer.finish();

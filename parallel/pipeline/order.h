@@ -8,11 +8,11 @@
 
 namespace shardwright::internal {
 
-struct Slot {
+struct OrderEntry {
   enum class Kind : uint8_t { kCompute, kStart, kWait };
 
   Kind kind = Kind::kCompute;
-  Moment moment;
+  ScheduleSlot schedule_slot;
   int link = -1;  // Which one starts or is waited for.
   int micro_batch = 0;
 };
@@ -20,6 +20,6 @@ struct Slot {
 // Both ends of a link start it at its place in the one order, and wait for it later. Whatever a
 // stage waits for therefore comes earlier in that order, so the plan cannot deadlock, even when no
 // send is buffered.
-std::vector<std::vector<Slot>> order_tasks(const TaskGraph& tasks, const Pipeline& pipeline);
+std::vector<std::vector<OrderEntry>> order_tasks(const TaskGraph& tasks, const Pipeline& pipeline);
 
 }  // namespace shardwright::internal

@@ -98,28 +98,29 @@ void check_stages(const Ir& ir) {
   find_anchors(ir);
 }
 
-std::pair<int, int> count_blocks(const Ir& ir, const PlanOptions& options) {
+std::pair<int, int> count_pipeline_ranks(const Ir& ir, const PlanOptions& options) {
   const std::map<int, const Node*> used = marked_stages(ir);
   const int count = static_cast<int>(used.size());
-  int rounds = std::max(options.virtual_stages, 1);
-  if (count <= 1 && rounds == 1) return {1, 1};
+  int virtual_stages = std::max(options.virtual_stages, 1);
+  if (count <= 1 && virtual_stages == 1) return {1, 1};
   if (options.virtual_stages == 0 && options.pipeline_schedule == PipelineSchedule::kInterleaved) {
-    while (count % rounds != 0 || options.devices % (count / rounds) != 0) ++rounds;
+    while (count % virtual_stages != 0 || options.devices % (count / virtual_stages) != 0)
+      ++virtual_stages;
   }
   const std::string last = count == 0 ? "" : describe(used.rbegin()->second->origin) + ": ";
-  if (count == 0 || count % rounds != 0) {
+  if (count == 0 || count % virtual_stages != 0) {
     throw PlanError(
         fmt::format("{}{} stages are marked, and virtual_stages={} needs a multiple of {}", last,
-                    count, rounds, rounds));
+                    count, virtual_stages, virtual_stages));
   }
-  const int blocks = count / rounds;
-  if (options.devices % blocks != 0) {
+  const int pipeline_ranks = count / virtual_stages;
+  if (options.devices % pipeline_ranks != 0) {
     throw DevicesDoNotFit(
         fmt::format("{}its stage makes {} stages, which cannot have equal shares of {} device(s). "
                     "Plan for a multiple of {} devices.",
-                    last, count, options.devices, blocks));
+                    last, count, options.devices, pipeline_ranks));
   }
-  return {blocks, rounds};
+  return {pipeline_ranks, virtual_stages};
 }
 
 std::vector<int> first_stages(const Ir& ir) {

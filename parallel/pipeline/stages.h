@@ -17,7 +17,7 @@ void check_stages(const Ir& ir);
 
 // The blocks of ranks that the `set_stage` marks ask for, and the stages that each runs. The marks
 // must leave no stage empty, and the devices must divide among the blocks.
-std::pair<int, int> count_blocks(const Ir& ir, const PlanOptions& options);
+std::pair<int, int> count_pipeline_ranks(const Ir& ir, const PlanOptions& options);
 
 // The first node that is marked for each stage.
 std::map<int, const Node*> marked_stages(const Ir& ir);

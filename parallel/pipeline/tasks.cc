@@ -5,59 +5,60 @@
 namespace shardwright::internal {
 namespace {
 
-bool crosses_stages(const Spread& spread, const SpreadNode& node) {
+bool crosses_stages(const SpmdGraph& spmd, const SpmdNode& node) {
   return node.transfer >= 0 &&
-         spread.transfers[node.transfer].from_stage != spread.transfers[node.transfer].to_stage;
+         spmd.transfers[node.transfer].from_stage != spmd.transfers[node.transfer].to_stage;
 }
 
-void add_to_link(const Spread& spread, int n, std::vector<Link>& links) {
-  const SpreadNode& node = spread.nodes[n];
-  const Transfer& transfer = spread.transfers[node.transfer];
+void add_to_link(const SpmdGraph& spmd, int n, std::vector<Link>& links) {
+  const SpmdNode& node = spmd.nodes[n];
+  const Transfer& transfer = spmd.transfers[node.transfer];
   auto link = std::find_if(links.begin(), links.end(), [&](const Link& each) {
-    return each.moment == node.moment && each.from == transfer.from_stage &&
+    return each.schedule_slot == node.schedule_slot && each.from == transfer.from_stage &&
            each.to == transfer.to_stage;
   });
   if (link == links.end())
-    link = links.insert(link, {node.moment,
+    link = links.insert(link, {node.schedule_slot,
                                transfer.from_stage,
                                transfer.to_stage,
                                {},
-                               spread.values[node.node.outputs[0]].ready});
+                               spmd.values[node.node.outputs[0]].ready});
   link->nodes.push_back(n);
 }
 
 }  // namespace
 
-TaskGraph group_tasks(const Spread& spread, int stages) {
-  TaskGraph graph{std::vector<std::map<Moment, std::vector<int>>>(stages),
+TaskGraph group_tasks(const SpmdGraph& spmd, int stages) {
+  TaskGraph graph{std::vector<std::map<ScheduleSlot, std::vector<int>>>(stages),
                   {},
-                  std::vector<bool>(spread.values.size())};
-  for (const SpreadPort& port : spread.ports) graph.stored[port.value] = true;
-  for (int n = 0; n < std::ssize(spread.nodes); ++n) {
+                  std::vector<bool>(spmd.values.size())};
+  for (const SpmdPort& port : spmd.ports) graph.stored[port.value] = true;
+  for (int n = 0; n < std::ssize(spmd.nodes); ++n) {
     // A gather that starts early cannot wait for its task to make a view dense.
-    const auto paced = spread.paced.find(spread.nodes[n].transfer);
-    if (paced != spread.paced.end() && paced->second != Pace::kScatter)
-      graph.stored[spread.nodes[n].node.inputs[0]] = true;
-    if (!crosses_stages(spread, spread.nodes[n])) continue;
-    graph.stored[spread.nodes[n].node.inputs[0]] = true;
-    graph.stored[spread.nodes[n].node.outputs[0]] = true;
-    add_to_link(spread, n, graph.links);
+    const auto paced = spmd.paced.find(spmd.nodes[n].transfer);
+    if (paced != spmd.paced.end() && paced->second != Pace::kScatter)
+      graph.stored[spmd.nodes[n].node.inputs[0]] = true;
+    if (!crosses_stages(spmd, spmd.nodes[n])) continue;
+    graph.stored[spmd.nodes[n].node.inputs[0]] = true;
+    graph.stored[spmd.nodes[n].node.outputs[0]] = true;
+    add_to_link(spmd, n, graph.links);
   }
 
   const auto is_remade = [&](int value) {
-    const int n = spread.values[value].node;
-    return n >= 0 && spread.nodes[n].free && !graph.stored[value];
+    const int n = spmd.values[value].node;
+    return n >= 0 && spmd.nodes[n].free && !graph.stored[value];
   };
-  for (int n = 0; n < std::ssize(spread.nodes); ++n) {
-    const SpreadNode& node = spread.nodes[n];
-    if (crosses_stages(spread, node) || is_remade(node.node.outputs[0])) continue;
-    graph.stages[node.node.origin.stage][node.moment].push_back(n);
+  for (int n = 0; n < std::ssize(spmd.nodes); ++n) {
+    const SpmdNode& node = spmd.nodes[n];
+    if (crosses_stages(spmd, node) || is_remade(node.node.outputs[0])) continue;
+    graph.stages[node.node.origin.stage][node.schedule_slot].push_back(n);
     for (int value : node.node.inputs) {
-      while (is_remade(value) && !spread.nodes[spread.values[value].node].node.inputs.empty()) {
-        value = spread.nodes[spread.values[value].node].node.inputs[0];
+      while (is_remade(value) && !spmd.nodes[spmd.values[value].node].node.inputs.empty()) {
+        value = spmd.nodes[spmd.values[value].node].node.inputs[0];
       }
-      const int producer = spread.values[value].node;
-      if (producer >= 0 && !is_remade(value) && spread.nodes[producer].moment != node.moment)
+      const int producer = spmd.values[value].node;
+      if (producer >= 0 && !is_remade(value) &&
+          spmd.nodes[producer].schedule_slot != node.schedule_slot)
         graph.stored[value] = true;
     }
   }

@@ -10,21 +10,21 @@ namespace shardwright::internal {
 
 // The transfers that one task of a stage hands to another stage.
 struct Link {
-  Moment moment;
+  ScheduleSlot schedule_slot;
   int from = 0;
   int to = 0;
   std::vector<int> nodes;
-  Moment arrives;  // The receiver's first task that may read them.
+  ScheduleSlot arrives;  // The receiver's first task that may read them.
 };
 
 struct TaskGraph {
   // For each stage, the nodes of each task in order. A free node that is not stored is in none.
-  std::vector<std::map<Moment, std::vector<int>>> stages;
+  std::vector<std::map<ScheduleSlot, std::vector<int>>> stages;
   std::vector<Link> links;
   // For each value, whether it is kept in memory for another task or for the outside.
   std::vector<bool> stored;
 };
 
-TaskGraph group_tasks(const Spread& spread, int stages);
+TaskGraph group_tasks(const SpmdGraph& spmd, int stages);
 
 }  // namespace shardwright::internal

@@ -56,30 +56,30 @@ std::shared_ptr<const Ir> extended(const Ir& earlier, const Ir& later) {
   return graph;
 }
 
-Plan plan_beside(const Plan& host, std::shared_ptr<const Ir> graph, std::vector<int> outputs,
-                 bool training) {
-  const Planned& planned = PlanAccess::get(host);
-  const Side side{planned.data, outputs.size(), training};
+Plan plan_evaluation(const Plan& training_plan, std::shared_ptr<const Ir> graph,
+                     std::vector<int> outputs, bool training) {
+  const Planned& planned = PlanAccess::get(training_plan);
+  const Evaluation evaluation{planned.data, outputs.size(), training};
   outputs.insert(outputs.end(), planned.outputs.begin(), planned.outputs.end());
   PlanOptions options = planned.options;
   options.optimizer.reset();
   options.clip_norm = 0;
   if (options.num_micro_batches > 1) {
     try {
-      return make_plan(graph, outputs, options, planned.live_graph, side);
+      return make_plan(graph, outputs, options, planned.live_graph, evaluation);
     } catch (const PlanError&) {
       // These outputs may need the batch in one piece, though the host's do not.
       options.num_micro_batches = 1;
     }
   }
-  return make_plan(std::move(graph), std::move(outputs), options, planned.live_graph, side);
+  return make_plan(std::move(graph), std::move(outputs), options, planned.live_graph, evaluation);
 }
 
-Rewritten fit_beside(const PlanData& host, int rounds, const Ir& ir, const std::vector<int>& roots,
-                     Assignment& assignment) {
+Rewritten fit_to_training_plan(const PlanData& training_plan, int virtual_stages, const Ir& ir,
+                               const std::vector<int>& roots, Assignment& assignment) {
   const std::vector<bool> needed = needed_nodes(ir, roots);
-  const Places places = places_of_parameters(host);
-  const int last_stage = static_cast<int>(host.stages.size()) * rounds - 1;
+  const Places places = places_of_parameters(training_plan);
+  const int last_stage = static_cast<int>(training_plan.stages.size()) * virtual_stages - 1;
   Rewriter rewriter(ir);
   Assignment kept;
   for (size_t n = 0; n < ir.nodes.size(); ++n) {
@@ -95,7 +95,7 @@ Rewritten fit_beside(const PlanData& host, int rounds, const Ir& ir, const std::
       stage = place->second.first;
       const std::vector<DimLayout>& dims = place->second.second->dims;
       for (size_t d = 0; d < dims.size(); ++d)
-        assigned.cut[assigned.rule->outputs[0][d][0]] = dims[d];
+        assigned.sharding[assigned.rule->outputs[0][d][0]] = dims[d];
     }
     rewriter.replace(node, rewriter.copy(node, inputs));
   }

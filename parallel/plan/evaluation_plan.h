@@ -20,12 +20,12 @@ Plan with_every_parameter(const Plan& plan);
 std::shared_ptr<const Ir> extended(const Ir& earlier, const Ir& later);
 
 // `graph` begins with the host's. With `training`, dropout is on, with the masks of a step.
-Plan plan_beside(const Plan& host, std::shared_ptr<const Ir> graph, std::vector<int> outputs,
-                 bool training);
+Plan plan_evaluation(const Plan& training_plan, std::shared_ptr<const Ir> graph,
+                     std::vector<int> outputs, bool training);
 
 // The pass that makes one: keeps only what `roots` need, and puts it on the host's stages and the
 // parameters in the host's layouts. `assignment` becomes that of the result.
-Rewritten fit_beside(const PlanData& host, int rounds, const Ir& ir, const std::vector<int>& roots,
-                     Assignment& assignment);
+Rewritten fit_to_training_plan(const PlanData& training_plan, int virtual_stages, const Ir& ir,
+                               const std::vector<int>& roots, Assignment& assignment);
 
 }  // namespace shardwright::internal

@@ -53,7 +53,7 @@ std::string describe_program(const Program& program) {
 std::vector<int64_t> signature_of(const Stage& stage, int64_t rank, int micro_batches) {
   std::vector<int64_t> signature;
   for (const Factor& factor : stage.uneven) {
-    for (int t = 0; t < (has_time(factor.axes) ? micro_batches : 1); ++t)
+    for (int t = 0; t < (has_micro_batch_axis(factor.axes) ? micro_batches : 1); ++t)
       signature.push_back(block_of(factor, {rank, t}).size());
   }
   return signature;

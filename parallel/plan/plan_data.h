@@ -93,7 +93,7 @@ enum class PortKind : uint8_t {
   kOutput,     // Readable after a step.
   kConstant,   // Written once, before the first step.
   // A parameter in bfloat16, under its name. It is made in kInit, and kept up by the update.
-  kRounded,
+  kWeightCache,
 };
 
 // Names of the feed and the outputs that the planner adds.

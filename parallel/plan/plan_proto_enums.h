@@ -57,7 +57,7 @@ inline constexpr auto kStoredPorts = enum_table<PortKind, proto::Port::Kind>(
                         {PortKind::kGradient, proto::Port::GRADIENT},
                         {PortKind::kOutput, proto::Port::OUTPUT},
                         {PortKind::kConstant, proto::Port::CONSTANT},
-                        {PortKind::kRounded, proto::Port::ROUNDED},
+                        {PortKind::kWeightCache, proto::Port::WEIGHT_CACHE},
                     });
 
 inline constexpr auto kStoredDevices = enum_table<DeviceKind, proto::Plan::Device>(

@@ -17,7 +17,7 @@ namespace {
 
 // What the programs of one plan share.
 struct Context {
-  const Spread& spread;
+  const SpmdGraph& spmd;
   const TaskGraph& tasks;
   const Target& target;
   PlanData& plan;
@@ -43,9 +43,9 @@ constexpr size_t kPacedAtOnce = 4;
 class ProgramBuilder {
  public:
   ProgramBuilder(Context& context, int stage, int rank)
-      : context_(context), spread_(context.spread), stage_(stage), rank_(rank) {}
+      : context_(context), spmd_(context.spmd), stage_(stage), rank_(rank) {}
 
-  Program build(const std::vector<Slot>& slots) {
+  Program build(const std::vector<OrderEntry>& slots) {
     const Stage& stage = context_.plan.stages[stage_];
     const int micro_batches = context_.plan.micro_batches;
     program_.signature = signature_of(stage, rank_, micro_batches);
@@ -58,13 +58,14 @@ class ProgramBuilder {
         sizes.push_back(block_of(factor, {rank_, t}).size());
       stand_in[t] = first_alike.try_emplace(sizes, t).first->second;
     }
-    for (const Slot& slot : slots) {
-      if (slot.kind == Slot::Kind::kCompute) begin_fusing(slot.moment, stand_in[slot.micro_batch]);
+    for (const OrderEntry& slot : slots) {
+      if (slot.kind == OrderEntry::Kind::kCompute)
+        begin_fusing(slot.schedule_slot, stand_in[slot.micro_batch]);
     }
-    for (const Slot& slot : slots)
+    for (const OrderEntry& slot : slots)
       program_.order.push_back({task_of(slot, stand_in[slot.micro_batch]), slot.micro_batch});
-    for (const SpreadPort& port : spread_.ports) {
-      if (spread_.values[port.value].stage == stage_)
+    for (const SpmdPort& port : spmd_.ports) {
+      if (spmd_.values[port.value].stage == stage_)
         program_.port_buffers.push_back(buffer_of(port.value));
     }
     share_buffers(context_.plan, program_);
@@ -82,47 +83,50 @@ class ProgramBuilder {
 
   // The buffer of a stored value, which holds its largest micro-batch.
   int buffer_of(int id) {
-    if (spread_.values[id].storage >= 0) id = spread_.values[id].storage;
+    if (spmd_.values[id].storage >= 0) id = spmd_.values[id].storage;
     const auto [entry, is_new] = stored_.try_emplace(id);
     if (!is_new) return entry->second;
-    const SpreadValue& value = spread_.values[id];
-    const bool cut_in_time = has_time(cut_axes(value.layout));
+    const SpmdValue& value = spmd_.values[id];
+    const bool micro_batched = has_micro_batch_axis(sharded_axes(value.layout));
     int64_t most = 0;
-    for (int t = 0; t < (cut_in_time ? context_.plan.micro_batches : 1); ++t) {
+    for (int t = 0; t < (micro_batched ? context_.plan.micro_batches : 1); ++t) {
       most = std::max(most, element_count(local_shape(value.layout, {rank_, t})));
     }
-    return entry->second =
-               new_buffer(most * size_of(value.dtype),
-                          cut_in_time || has_time(value.layout.partial) || value.ready.in_loop());
+    return entry->second = new_buffer(most * size_of(value.dtype),
+                                      micro_batched || has_micro_batch_axis(value.layout.partial) ||
+                                          value.ready.in_loop());
   }
 
-  int add_call(Call call, Moment moment) {
+  int add_call(Call call, ScheduleSlot schedule_slot) {
     if (call.kind == CallKind::kTransfer) {
       call.workspace_bytes = context_.staging_bytes(transfer_of(context_.plan, call), stage_);
     }
     program_.workspaces.push_back(
-        call.workspace_bytes > 0 ? new_buffer(call.workspace_bytes, moment.in_loop()) : -1);
+        call.workspace_bytes > 0 ? new_buffer(call.workspace_bytes, schedule_slot.in_loop()) : -1);
     program_.calls.push_back(std::move(call));
     return static_cast<int>(program_.calls.size()) - 1;
   }
 
-  int task_of(const Slot& slot, int micro_batch) {
-    const auto [entry, is_new] =
-        tasks_.try_emplace({slot.kind, slot.moment, slot.link, micro_batch}, program_.tasks.size());
+  int task_of(const OrderEntry& slot, int micro_batch) {
+    const auto [entry, is_new] = tasks_.try_emplace(
+        {slot.kind, slot.schedule_slot, slot.link, micro_batch}, program_.tasks.size());
     if (!is_new) return entry->second;
-    Task task{slot.moment.phase, {}};
-    if (slot.kind == Slot::Kind::kCompute) {
-      const std::vector<int> calls = with_whole_buckets(context_.plan, program_, slot.moment.phase,
-                                                        compute_calls(slot.moment, micro_batch));
-      task.instructions = instructions_of(with_late_sums(with_early_gathers(calls), slot.moment));
-    } else if (slot.kind == Slot::Kind::kStart) {
+    Task task{slot.schedule_slot.phase, {}};
+    if (slot.kind == OrderEntry::Kind::kCompute) {
+      const std::vector<int> calls =
+          with_whole_buckets(context_.plan, program_, slot.schedule_slot.phase,
+                             compute_calls(slot.schedule_slot, micro_batch));
+      task.instructions =
+          instructions_of(with_late_sums(with_early_gathers(calls), slot.schedule_slot));
+    } else if (slot.kind == OrderEntry::Kind::kStart) {
       for (int n : context_.tasks.links[slot.link].nodes) {
         task.instructions.push_back(
             {Instruction::Kind::kStart,
-             add_call(link_call(spread_.nodes[n], micro_batch), slot.moment)});
+             add_call(link_call(spmd_.nodes[n], micro_batch), slot.schedule_slot)});
       }
     } else {
-      task = program_.tasks[tasks_.at({Slot::Kind::kStart, slot.moment, slot.link, micro_batch})];
+      task = program_.tasks[tasks_.at(
+          {OrderEntry::Kind::kStart, slot.schedule_slot, slot.link, micro_batch})];
       for (Instruction& instruction : task.instructions)
         instruction.kind = Instruction::Kind::kWait;
     }
@@ -131,25 +135,26 @@ class ProgramBuilder {
   }
 
   // This stage's end of a transfer between stages.
-  Call link_call(const SpreadNode& node, int micro_batch) {
-    const Transfer& transfer = spread_.transfers[node.transfer];
+  Call link_call(const SpmdNode& node, int micro_batch) {
+    const Transfer& transfer = spmd_.transfers[node.transfer];
     const bool sends = transfer.from_stage == stage_;
     const int value = sends ? node.node.inputs[0] : node.node.outputs[0];
     Call call{.kind = CallKind::kTransfer, .name = transfer.name, .attrs = node.node.attrs};
     (sends ? call.inputs : call.outputs)
         .push_back(dense_view(
             buffer_of(value),
-            {transfer.dtype, local_shape(spread_.values[value].layout, {rank_, micro_batch})}));
+            {transfer.dtype, local_shape(spmd_.values[value].layout, {rank_, micro_batch})}));
     return call;
   }
 
   // A large task is fused on a thread of its own.
-  void begin_fusing(Moment moment, int micro_batch) {
+  void begin_fusing(ScheduleSlot schedule_slot, int micro_batch) {
     constexpr size_t kWorthAThread = 500;
-    const auto [entry, is_new] = fusing_.try_emplace({moment, micro_batch});
+    const auto [entry, is_new] = fusing_.try_emplace({schedule_slot, micro_batch});
     if (!is_new) return;
-    LocalTask local = localise(spread_, context_.tasks, context_.tasks.stages[stage_].at(moment),
-                               {rank_, micro_batch}, context_.arguments);
+    LocalTask local =
+        localise(spmd_, context_.tasks, context_.tasks.stages[stage_].at(schedule_slot),
+                 {rank_, micro_batch}, context_.arguments);
     const auto when =
         local.graph.nodes.size() < kWorthAThread ? std::launch::deferred : std::launch::async;
     entry->second = {std::move(local.shared),
@@ -157,8 +162,8 @@ class ProgramBuilder {
                                 std::move(local.outputs), context_.target)};
   }
 
-  std::vector<int> compute_calls(Moment moment, int micro_batch) {
-    Fusing& local = fusing_.at({moment, micro_batch});
+  std::vector<int> compute_calls(ScheduleSlot schedule_slot, int micro_batch) {
+    Fusing& local = fusing_.at({schedule_slot, micro_batch});
     CallList list = local.calls.get();
     context_.warnings.insert(list.warnings.begin(), list.warnings.end());
     std::vector<int> buffers(list.buffers.size(), -1);
@@ -168,11 +173,12 @@ class ProgramBuilder {
       for (auto* views : {&call.inputs, &call.outputs}) {
         for (View& view : *views) {
           int& buffer = buffers[view.buffer];
-          if (buffer < 0) buffer = new_buffer(list.buffers[view.buffer].bytes(), moment.in_loop());
+          if (buffer < 0)
+            buffer = new_buffer(list.buffers[view.buffer].bytes(), schedule_slot.in_loop());
           view.buffer = buffer;
         }
       }
-      calls.push_back(add_call(std::move(call), moment));
+      calls.push_back(add_call(std::move(call), schedule_slot));
     }
     return calls;
   }
@@ -180,8 +186,8 @@ class ProgramBuilder {
   bool has_pace(int id, Pace pace) const {
     const Call& call = program_.calls[id];
     if (call.kind != CallKind::kTransfer) return false;
-    const auto found = spread_.paced.find(static_cast<int>(attr<int64_t>(call.attrs, "transfer")));
-    return found != spread_.paced.end() && found->second == pace;
+    const auto found = spmd_.paced.find(static_cast<int>(attr<int64_t>(call.attrs, "transfer")));
+    return found != spmd_.paced.end() && found->second == pace;
   }
 
   // Each gather takes the place of one a few before it. That depends on the transfers alone, so
@@ -210,8 +216,8 @@ class ProgramBuilder {
 
   // A scattered gradient is added to its sum over micro-batches only a few scatters later, so that
   // the scatter runs beside the backward pass. Nothing in the loop reads those sums.
-  std::vector<int> with_late_sums(const std::vector<int>& calls, Moment moment) const {
-    if (context_.plan.micro_batches == 1 || !moment.in_loop()) return calls;
+  std::vector<int> with_late_sums(const std::vector<int>& calls, ScheduleSlot schedule_slot) const {
+    if (context_.plan.micro_batches == 1 || !schedule_slot.in_loop()) return calls;
     std::vector<int> ordered;
     std::map<int, size_t> scatters;  // Their numbers, by the buffer of their result.
     std::multimap<size_t, int> held;
@@ -277,13 +283,13 @@ class ProgramBuilder {
   };
 
   Context& context_;
-  const Spread& spread_;
+  const SpmdGraph& spmd_;
   int stage_;
   int rank_;
   Program program_;
   std::unordered_map<int, int> stored_;
-  std::map<std::pair<Moment, int>, Fusing> fusing_;
-  std::map<std::tuple<Slot::Kind, Moment, int, int>, int> tasks_;
+  std::map<std::pair<ScheduleSlot, int>, Fusing> fusing_;
+  std::map<std::tuple<OrderEntry::Kind, ScheduleSlot, int, int>, int> tasks_;
 };
 
 void note_uneven(const std::vector<DimLayout>& dims, Stage& stage) {
@@ -299,21 +305,21 @@ void note_uneven(const std::vector<DimLayout>& dims, Stage& stage) {
 
 }  // namespace
 
-std::vector<std::string> build_programs(const Spread& spread, const TaskGraph& tasks,
-                                        const std::vector<std::vector<Slot>>& order,
+std::vector<std::string> build_programs(const SpmdGraph& spmd, const TaskGraph& tasks,
+                                        const std::vector<std::vector<OrderEntry>>& order,
                                         const Target& target, PlanData& plan) {
-  plan.transfers = spread.transfers;
+  plan.transfers = spmd.transfers;
   plan.stages.resize(order.size());
-  for (const SpreadValue& value : spread.values)
+  for (const SpmdValue& value : spmd.values)
     note_uneven(value.layout.dims, plan.stages[value.stage]);
-  for (const SpreadNode& node : spread.nodes)
-    note_uneven(node.cut, plan.stages[node.node.origin.stage]);
-  for (const SpreadPort& port : spread.ports) {
-    const SpreadValue& value = spread.values[port.value];
+  for (const SpmdNode& node : spmd.nodes)
+    note_uneven(node.sharding, plan.stages[node.node.origin.stage]);
+  for (const SpmdPort& port : spmd.ports) {
+    const SpmdValue& value = spmd.values[port.value];
     plan.stages[value.stage].ports.push_back({port.kind, port.name, value.dtype, value.layout});
   }
 
-  Context context{spread, tasks, target, plan, ArgumentTable(spread.arguments), {}, {}};
+  Context context{spmd, tasks, target, plan, ArgumentTable(spmd.arguments), {}, {}};
   for (int s = 0; s < std::ssize(plan.stages); ++s) {
     std::set<Shape> signatures;
     for (int rank = 0; rank < plan.stage_ranks; ++rank) {

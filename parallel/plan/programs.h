@@ -9,8 +9,8 @@ namespace shardwright::internal {
 
 // Fills in the stages, transfers and arguments of `plan`, whose other fields are set. Returns the
 // warnings of the expansions that were chosen.
-std::vector<std::string> build_programs(const Spread& spread, const TaskGraph& tasks,
-                                        const std::vector<std::vector<Slot>>& order,
+std::vector<std::string> build_programs(const SpmdGraph& spmd, const TaskGraph& tasks,
+                                        const std::vector<std::vector<OrderEntry>>& order,
                                         const Target& target, PlanData& plan);
 
 }  // namespace shardwright::internal

@@ -15,7 +15,7 @@ namespace shardwright {
 namespace internal {
 namespace {
 
-constexpr std::string_view kFormat = "shardwright-choices";
+constexpr std::string_view kChoicesFormat = "shardwright-choices";
 constexpr int kFormatVersion = 1;
 constexpr size_t kMostBytes = 256 << 20;
 
@@ -66,7 +66,7 @@ proto::Choices read_file(const std::filesystem::path& path) {
   const MappedFile file(path);
   std::string_view bytes = file.bytes();
   proto::Choices stored;
-  stored.set_format(std::string(kFormat));
+  stored.set_format(std::string(kChoicesFormat));
   if (!bytes.starts_with(stored.SerializeAsString()))
     refuse_file(path, "is not a saved plan, such as `shardwright plan --save` writes");
   if (bytes.size() > kMostBytes) refuse_file(path, "is over 256 MiB, the most for a saved plan");
@@ -118,7 +118,7 @@ void save_plan(const Plan& plan, const std::filesystem::path& path, const ModelF
   const Planned& planned = PlanAccess::get(plan);
   const PlanOptions& options = planned.options;
   proto::Choices stored;
-  stored.set_format(std::string(kFormat));
+  stored.set_format(std::string(kChoicesFormat));
   stored.set_version(kFormatVersion);
   stored.set_graph_hash(outline_of(planned).hash);
   for (int n = 0; n < nodes_needed(planned); ++n) {
@@ -186,7 +186,8 @@ Plan plan_as_saved(const std::filesystem::path& path, Planned request) {
     if (marks.node() >= outline.nodes.size())
       refuse_file(path, "marks a node that the graph lacks");
     Node& node = nodes[outline.nodes[marks.node()]];
-    node.origin.recompute = marks.recompute() && node.op->assigned.empty() && !node.origin.kept;
+    node.origin.recompute =
+        marks.recompute() && node.op->assigned.empty() && !node.origin.no_recompute;
     if (!node.marks) node.marks = std::make_shared<Marks>();
     node.marks->in_strategy = load_strategy(marks.in_strategy());
     node.marks->out_strategy = load_strategy(marks.out_strategy());

@@ -25,7 +25,7 @@ int common_period(const PlanData& plan, int a, int b) {
 int period_of(const PlanData& plan, const Program& program, int id) {
   const Call& call = program.calls[id];
   for (int number : call.arguments) {
-    if (has_time(plan.arguments[number].block.axes)) return plan.micro_batches;
+    if (has_micro_batch_axis(plan.arguments[number].block.axes)) return plan.micro_batches;
   }
   int period = 1;
   const auto use = [&](int buffer) {

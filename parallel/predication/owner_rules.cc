@@ -35,8 +35,8 @@ std::optional<OwnedResults> follow_rule(const Rule& rule, const std::vector<Owne
     all = *both;
   }
   if (all.owners.is_single()) all.indices.clear();
-  const auto is_cuttable = [&](int index) { return rule.indices[index].cuttable; };
-  if (!std::ranges::all_of(all.indices, is_cuttable)) return std::nullopt;
+  const auto is_shardable = [&](int index) { return rule.indices[index].shardable; };
+  if (!std::ranges::all_of(all.indices, is_shardable)) return std::nullopt;
 
   const auto is_reduced = [&](int index) {
     return std::ranges::none_of(rule.outputs, [&](const Rule::Dims& output) {

@@ -18,9 +18,9 @@ namespace {
 
 class Predicator {
  public:
-  Predicator(const Ir& ir, const Assignment& in_time, int micro_batches)
+  Predicator(const Ir& ir, const Assignment& by_micro_batch, int micro_batches)
       : ir_(ir),
-        in_time_(in_time),
+        by_micro_batch_(by_micro_batch),
         micro_batches_(micro_batches),
         rules_(ir),
         rewriter_(ir),
@@ -38,7 +38,7 @@ class Predicator {
     Predicated result{drop_unused(*all.ir, kept, training), {}, {}};
     for (size_t n = 0; n < all.ir->nodes.size(); ++n) {
       if (result.graph.map[all.ir->nodes[n].outputs[0]] >= 0)
-        result.in_time.push_back(std::move(assignment_[n]));
+        result.by_micro_batch.push_back(std::move(assignment_[n]));
     }
     for (int& value : all.map) value = result.graph.map[value];
     result.graph.map = std::move(all.map);
@@ -82,7 +82,7 @@ class Predicator {
     if (!in_loop) common.from_input = common.from_parameter = true;
     for (const int output : node.outputs) values_[output] = common;
 
-    if (in_loop && follows_its_cut(n)) {
+    if (in_loop && follows_its_sharding(n)) {
       keep(n, /*masks=*/false);
     } else if (!in_loop || !add_at_full_size(n)) {
       keep(n, /*masks=*/true);
@@ -93,16 +93,17 @@ class Predicator {
   }
 
   TensorLayout read_layout(int n, size_t slot) const {
-    return input_layout(*in_time_[n].rule, in_time_[n].cut, slot);
+    return input_layout(*by_micro_batch_[n].rule, by_micro_batch_[n].sharding, slot);
   }
 
   // Whether each micro-batch has the true values of all that its shard of the node reads.
-  bool follows_its_cut(int n) const {
+  bool follows_its_sharding(int n) const {
     const Node& node = ir_.nodes[n];
-    const TensorLayout result = output_layout(*in_time_[n].rule, in_time_[n].cut, 0);
+    const TensorLayout result =
+        output_layout(*by_micro_batch_[n].rule, by_micro_batch_[n].sharding, 0);
     // As a partial sum, the result of a look-up along the batch would have no owners.
-    if (node.op->name == "Gather" && has_time(result.partial)) return false;
-    if (!has_time(axes_of(in_time_[n].cut))) return node.inputs.empty();
+    if (node.op->name == "Gather" && has_micro_batch_axis(result.partial)) return false;
+    if (!has_micro_batch_axis(axes_of(by_micro_batch_[n].sharding))) return node.inputs.empty();
     for (size_t slot = 0; slot < node.inputs.size(); ++slot) {
       const State& input = values_[node.inputs[slot]];
       if (input.can_be_invariant() || input.kind == Kind::kInvariant) continue;
@@ -116,13 +117,14 @@ class Predicator {
 
   TensorLayout made_layout(int value) const {
     const int n = ir_.values[value].node;
-    return output_layout(*in_time_[n].rule, in_time_[n].cut, value - ir_.nodes[n].outputs[0]);
+    return output_layout(*by_micro_batch_[n].rule, by_micro_batch_[n].sharding,
+                         value - ir_.nodes[n].outputs[0]);
   }
 
   bool arrives_as_read(int n, size_t slot) const {
     const int input = ir_.nodes[n].inputs[slot];
     return values_[input].kind == Kind::kSharded &&
-           same_time(made_layout(input), read_layout(n, slot));
+           same_micro_batches(made_layout(input), read_layout(n, slot));
   }
 
   // Adds the node with the cut that it has. With `masks`, it reads owned values as partial sums.
@@ -136,15 +138,15 @@ class Predicator {
       inputs.push_back(is_redone ? invariant(input) : masks ? as_sum(input) : values_[input].made);
     }
     const Tensors outputs = copy(node, inputs);
-    assign(in_time_[n].cut, InLoop::kByLayout);
+    assign(by_micro_batch_[n].sharding, InLoop::kByLayout);
     for (size_t k = 0; k < outputs.size(); ++k) {
       State& state = values_[node.outputs[k]];
       const TensorLayout layout = made_layout(node.outputs[k]);
       state.made = outputs[k];
       state.owners = owners_of_shards(layout);
-      state.kind = masks || has_time(layout.partial) ? Kind::kLate
-                   : has_time(cut_axes(layout))      ? Kind::kSharded
-                                                     : Kind::kInvariant;
+      state.kind = masks || has_micro_batch_axis(layout.partial) ? Kind::kLate
+                   : has_micro_batch_axis(sharded_axes(layout))  ? Kind::kSharded
+                                                                 : Kind::kInvariant;
     }
   }
 
@@ -160,7 +162,7 @@ class Predicator {
       owners.push_back(is_invariant ? Owners() : state.owners);
       varies |= !is_invariant;
     }
-    const Rule& rule = *in_time_[n].rule;
+    const Rule& rule = *by_micro_batch_[n].rule;
     const std::optional<OwnedResults> results =
         varies ? rules_.follow(node, rule, owners) : OwnedResults{};
     if (!results) return false;
@@ -241,7 +243,7 @@ class Predicator {
       numbers = ops::gather(ops::gather(table, ids, 0).reshape({-1}), numbers, 0);
     }
     const Tensor mask = is_running(numbers.reshape(shape), micro_batches_);
-    cut_last_node(0, {{micro_batches_, {{micro_batches_, 0}}}});
+    shard_last_node(0, {{micro_batches_, {{micro_batches_, 0}}}});
     return mask;
   }
 
@@ -270,7 +272,7 @@ class Predicator {
     int64_t axis = 0;
     for (const DimLayout& dim : layout.dims) {
       for (const Factor& factor : dim) {
-        if (has_time(factor.axes)) axis = std::ssize(factors.dims);
+        if (has_micro_batch_axis(factor.axes)) axis = std::ssize(factors.dims);
         factors.dims.push_back({factor});
       }
     }
@@ -278,10 +280,10 @@ class Predicator {
     Tensor table = state.made;
     if (factors.dims.size() > layout.dims.size()) {
       table = table.reshape(global_shape(factors));
-      cut_like_input(layout);
+      shard_like_input(layout);
     }
     const Tensor rows = ops::gather(table, iota(table, table.shape()[axis]), axis);
-    cut_last_node(static_cast<int>(axis), factors.dims[axis]);
+    shard_last_node(static_cast<int>(axis), factors.dims[axis]);
     return widened = rows.reshape(state.made.shape());
   }
 
@@ -320,24 +322,24 @@ class Predicator {
     const Ir& made = *rewriter_.ir();
     while (assignment_.size() < made.nodes.size()) {
       const auto rule = std::make_shared<const Rule>(rule_of(made, made.nodes[assignment_.size()]));
-      assignment_.push_back({rule, whole_cut(*rule)});
+      assignment_.push_back({rule, unsharded(*rule)});
     }
   }
 
-  // For the last new node. An empty `cut` leaves it whole.
-  void assign(const Cut& cut, InLoop in_loop) {
+  // For the last new node. An empty `sharding` leaves it whole.
+  void assign(const NodeSharding& sharding, InLoop in_loop) {
     fill_assignment();
-    if (!cut.empty()) assignment_.back().cut = cut;
+    if (!sharding.empty()) assignment_.back().sharding = sharding;
     assignment_.back().in_loop = in_loop;
   }
 
   // The last node sums over `index`, and each micro-batch keeps its own term of that sum.
-  void cut_last_node(int index, const DimLayout& cut) {
+  void shard_last_node(int index, const DimLayout& sharding) {
     assign({}, InLoop::kOwnRows);
-    assignment_.back().cut[index] = cut;
+    assignment_.back().sharding[index] = sharding;
   }
 
-  void cut_like_input(const TensorLayout& layout) {
+  void shard_like_input(const TensorLayout& layout) {
     fill_assignment();
     Assigned& last = assignment_.back();
     for (size_t d = 0; d < layout.dims.size(); ++d) {
@@ -345,12 +347,12 @@ class Predicator {
       Shape extents;
       for (const int index : indices) extents.push_back(last.rule->indices[index].extent);
       const std::vector<DimLayout> pieces = split_dim(layout.dims[d], extents);
-      for (size_t i = 0; i < indices.size(); ++i) last.cut[indices[i]] = pieces[i];
+      for (size_t i = 0; i < indices.size(); ++i) last.sharding[indices[i]] = pieces[i];
     }
   }
 
   const Ir& ir_;
-  const Assignment& in_time_;
+  const Assignment& by_micro_batch_;
   int micro_batches_;
   OwnerRules rules_;
   Rewriter rewriter_;
@@ -362,10 +364,10 @@ class Predicator {
 
 }  // namespace
 
-std::optional<Predicated> predicate_micro_batches(const Ir& ir, const Assignment& in_time,
+std::optional<Predicated> predicate_micro_batches(const Ir& ir, const Assignment& by_micro_batch,
                                                   int micro_batches, const std::vector<int>& roots,
                                                   bool training) {
-  return Predicator(ir, in_time, micro_batches).run(roots, training);
+  return Predicator(ir, by_micro_batch, micro_batches).run(roots, training);
 }
 
 }  // namespace shardwright::internal

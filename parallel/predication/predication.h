@@ -27,13 +27,13 @@ namespace shardwright::internal {
 
 struct Predicated {
   Rewritten graph;
-  Assignment in_time;  // Of the new graph.
-  std::string note;    // For the printed plan: where the work at full size begins.
+  Assignment by_micro_batch;  // Of the new graph.
+  std::string note;           // For the printed plan: where the work at full size begins.
 };
 
-// `in_time` has the cuts of `ir` in time alone, and `roots` are the values that a step returns.
-// It gives nothing if predication helps no node.
-std::optional<Predicated> predicate_micro_batches(const Ir& ir, const Assignment& in_time,
+// `by_micro_batch` has the cuts of `ir` in time alone, and `roots` are the values that a step
+// returns. It gives nothing if predication helps no node.
+std::optional<Predicated> predicate_micro_batches(const Ir& ir, const Assignment& by_micro_batch,
                                                   int micro_batches, const std::vector<int>& roots,
                                                   bool training);
 

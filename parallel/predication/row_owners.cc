@@ -58,12 +58,12 @@ Owners compressed(Owners owners) {
 Owners owners_of_shards(const TensorLayout& layout) {
   const Shape shape = global_shape(layout);
   for (int64_t d = 0; d < std::ssize(shape); ++d) {
-    const DimLayout in_time = time_part(layout.dims[d]);
-    const AxisList axes = cut_axes(in_time);
+    const DimLayout by_micro_batch = micro_batch_part(layout.dims[d]);
+    const AxisList axes = sharded_axes(by_micro_batch);
     if (axes.empty()) continue;
     std::vector<int> rows(shape[d]);
     for (int time = 0; time < block_count(axes); ++time) {
-      for (const Range& range : local_ranges(in_time, {0, time}))
+      for (const Range& range : local_ranges(by_micro_batch, {0, time}))
         std::fill(rows.begin() + range.begin, rows.begin() + range.end, time);
     }
     return owners_along(std::move(rows), shape, d, -1);

@@ -12,8 +12,8 @@ namespace shardwright::internal {
 namespace {
 
 constexpr size_t kMostMicroBatchCounts = 8;
-constexpr int kMostSearchedRounds = 12;
-constexpr size_t kMostListedCuts = 1500;
+constexpr int kMostSearchedVirtualStages = 12;
+constexpr size_t kMostListedShardings = 1500;
 // How far behind in time or over in memory an estimate may be and still be kept.
 constexpr double kSlack = 1.1;
 constexpr double kThoroughSlack = 1.5;
@@ -34,9 +34,9 @@ std::vector<Value> one_or(std::optional<Value> fixed, std::vector<Value> all) {
 
 class Lister {
  public:
-  Lister(const Sketch& sketch, const PlanOptions& options, const Degrees& fixed,
+  Lister(const SearchGraph& search_graph, const PlanOptions& options, const Degrees& fixed,
          const Cluster& cluster, int64_t limit, bool thorough)
-      : sketch_(sketch),
+      : search_graph_(search_graph),
         options_(options),
         fixed_(fixed),
         cluster_(cluster),
@@ -45,11 +45,13 @@ class Lister {
         slack_(thorough ? kThoroughSlack : kSlack) {}
 
   Candidates run() {
-    for (int blocks : divisors_of(options_.devices)) {
-      if (fixed_.pp.value_or(blocks) != blocks || (rounds_[blocks] = rounds_for(blocks)).empty())
+    for (int pipeline_ranks : divisors_of(options_.devices)) {
+      if (fixed_.pp.value_or(pipeline_ranks) != pipeline_ranks ||
+          (virtual_stages_[pipeline_ranks] = virtual_stages_for(pipeline_ranks)).empty())
         continue;
       try {
-        add_blocks(blocks, pins_of(sketch_, options_.devices / blocks));
+        add_blocks(pipeline_ranks,
+                   constraints_of(search_graph_, options_.devices / pipeline_ranks));
       } catch (const DevicesDoNotFit&) {
         continue;  // Another number of blocks may suit the marks.
       }
@@ -66,32 +68,35 @@ class Lister {
   }
 
  private:
-  std::vector<int> rounds_for(int blocks) const {
-    if (const int marked = sketch_.marked_stages; marked > 0) {
-      return count_blocks(*sketch_.ir, options_).first == blocks ? std::vector{marked / blocks}
-                                                                 : std::vector<int>();
+  std::vector<int> virtual_stages_for(int pipeline_ranks) const {
+    if (const int marked = search_graph_.marked_stages; marked > 0) {
+      return count_pipeline_ranks(*search_graph_.ir, options_).first == pipeline_ranks
+                 ? std::vector{marked / pipeline_ranks}
+                 : std::vector<int>();
     }
-    const int64_t units = std::ssize(sketch_.fine.units);
+    const int64_t units = std::ssize(search_graph_.fine.units);
     if (fixed_.virtual_stages) {
-      const int rounds = *fixed_.virtual_stages;
-      return int64_t{blocks} * rounds <= units && (blocks > 1 || rounds == 1) ? std::vector{rounds}
-                                                                              : std::vector<int>();
+      const int virtual_stages = *fixed_.virtual_stages;
+      return int64_t{pipeline_ranks} * virtual_stages <= units &&
+                     (pipeline_ranks > 1 || virtual_stages == 1)
+                 ? std::vector{virtual_stages}
+                 : std::vector<int>();
     }
-    std::vector<int> rounds;
-    if (blocks <= units) rounds.push_back(1);
-    const bool interleaves = blocks > 1 && options_.optimizer &&
+    std::vector<int> virtual_stages;
+    if (pipeline_ranks <= units) virtual_stages.push_back(1);
+    const bool interleaves = pipeline_ranks > 1 && options_.optimizer &&
                              fixed_.pipeline_schedule != PipelineSchedule::kGPipe &&
                              fixed_.pipeline_schedule != PipelineSchedule::kOneFOneB;
-    for (int more = 2; interleaves && more <= kMostSearchedRounds &&
-                       blocks * more <= std::ssize(sketch_.coarse.units);
+    for (int more = 2; interleaves && more <= kMostSearchedVirtualStages &&
+                       pipeline_ranks * more <= std::ssize(search_graph_.coarse.units);
          ++more)
-      rounds.push_back(more);
-    return rounds;
+      virtual_stages.push_back(more);
+    return virtual_stages;
   }
 
   // Those that give each of `sharing` ranks whole samples, the most first.
   std::vector<int> micro_batch_counts(int64_t sharing) const {
-    const int64_t each = (sketch_.batch + sharing - 1) / sharing;
+    const int64_t each = (search_graph_.batch + sharing - 1) / sharing;
     if (fixed_.num_micro_batches) return {*fixed_.num_micro_batches};
     if (const auto size = fixed_.micro_batch_size)
       return {static_cast<int>(std::min<int64_t>((each + *size - 1) / *size, kMaxMicroBatches))};
@@ -123,53 +128,61 @@ class Lister {
     return zeros;
   }
 
-  void add_blocks(int blocks, const Pins& pins) {
-    const int ranks = options_.devices / blocks;
+  void add_blocks(int pipeline_ranks, const Constraints& constraints) {
+    const int ranks = options_.devices / pipeline_ranks;
     const Timing timing(cluster_, options_.devices, ranks);
-    const Estimator estimator(sketch_, options_, timing);
+    const Estimator estimator(search_graph_, options_, timing);
 
-    for (const NamedMesh& named : list_meshes(sketch_, ranks, fixed_, pins, thorough_)) {
-      Candidate base{.degrees = named.degrees, .pipeline = {blocks}, .family = families_++};
-      base.degrees.pp = blocks;
+    for (const NamedMesh& named :
+         list_meshes(search_graph_, ranks, fixed_, constraints, thorough_)) {
+      Candidate base{.degrees = named.degrees, .pipeline = {pipeline_ranks}, .family = families_++};
+      base.degrees.pp = pipeline_ranks;
       const int64_t sharing = named.degrees.dp
                                   ? int64_t{*named.degrees.dp} * named.degrees.ep.value_or(1)
-                              : pins.empty() ? ranks
-                                             : 1;
+                              : constraints.empty() ? ranks
+                                                    : 1;
       const std::vector<Zero> zeros = zeros_for(named, ranks, timing);
       for (int count : micro_batch_counts(sharing)) {
         base.degrees.num_micro_batches = base.pipeline.micro_batches = count;
-        for (Spreading& spreading : spreadings_of(estimator, named, count, pins)) {
-          if (!named.degrees.dp && pins.empty() && !thorough_ && is_batch_parallel(spreading))
+        for (ShardingCandidate& candidate_sharding :
+             shardings_of(estimator, named, count, constraints)) {
+          if (!named.degrees.dp && constraints.empty() && !thorough_ &&
+              is_batch_parallel(candidate_sharding))
             continue;
-          base.spreading = std::make_shared<const Spreading>(std::move(spreading));
-          base.follows_marks = !pins.empty();
+          base.candidate_sharding =
+              std::make_shared<const ShardingCandidate>(std::move(candidate_sharding));
+          base.follows_marks = !constraints.empty();
           add_outlines(estimator, base, zeros);
         }
       }
     }
   }
 
-  bool is_batch_parallel(const Spreading& spreading) const {
-    for (size_t p = 0; p < sketch_.parts.size(); ++p) {
-      if (sketch_.parts[p].is_heavy() && spreading.cuts[p][0] != sketch_.parts[p].batch)
+  bool is_batch_parallel(const ShardingCandidate& candidate_sharding) const {
+    for (size_t p = 0; p < search_graph_.parts.size(); ++p) {
+      if (search_graph_.parts[p].is_heavy() &&
+          candidate_sharding.shardings[p][0] != search_graph_.parts[p].batch)
         return false;
     }
     return true;
   }
 
   // A large graph's cuts are chosen once for each set of inner axes.
-  std::vector<Spreading> spreadings_of(const Estimator& estimator, const NamedMesh& named,
-                                       int count, const Pins& pins) {
+  std::vector<ShardingCandidate> shardings_of(const Estimator& estimator, const NamedMesh& named,
+                                              int count, const Constraints& constraints) {
     const Degrees& degrees = named.degrees;
     if (thorough_ && !degrees.dp) {
-      std::vector<Spreading> all = all_cuts(estimator, named.mesh, count, pins, kMostListedCuts);
+      std::vector<ShardingCandidate> all =
+          all_shardings(estimator, named.mesh, count, constraints, kMostListedShardings);
       if (!all.empty()) return all;
     }
     if (thorough_ || !degrees.dp)
-      return {choose_cuts(estimator, named.mesh, count, pins, found_.exact)};
+      return {choose_shardings(estimator, named.mesh, count, constraints, found_.exact)};
     const auto [entry, is_new] =
         chosen_.try_emplace({degrees.dp > 1, degrees.tp, degrees.cp, degrees.ep, degrees.sp});
-    if (is_new) entry->second = choose_cuts(estimator, named.mesh, count, pins, found_.exact).cuts;
+    if (is_new)
+      entry->second =
+          choose_shardings(estimator, named.mesh, count, constraints, found_.exact).shardings;
     return {{named.mesh, count, entry->second}};
   }
 
@@ -182,11 +195,11 @@ class Lister {
   void add_outlines(const Estimator& estimator, Candidate candidate,
                     const std::vector<Zero>& zeros) {
     const Pipeline& pipeline = candidate.pipeline;
-    Loads loads(estimator, *candidate.spreading, pipeline.blocks > 1);
-    const bool is_coarse =
-        pipeline.blocks * rounds_[pipeline.blocks][0] <= std::ssize(sketch_.coarse.units) ||
-        sketch_.marked_stages > 0;
-    candidate.division = is_coarse ? &sketch_.coarse : &sketch_.fine;
+    Costs estimated(estimator, *candidate.candidate_sharding, pipeline.pipeline_ranks > 1);
+    const bool is_coarse = pipeline.pipeline_ranks * virtual_stages_[pipeline.pipeline_ranks][0] <=
+                               std::ssize(search_graph_.coarse.units) ||
+                           search_graph_.marked_stages > 0;
+    candidate.division = is_coarse ? &search_graph_.coarse : &search_graph_.fine;
     const auto levels = options_.optimizer
                             ? std::vector{Recompute::kNone, Recompute::kSelective, Recompute::kFull}
                             : std::vector{Recompute::kNone};
@@ -194,9 +207,9 @@ class Lister {
       // With no loop, level 2 sends what level 1 does, and holds less.
       if (zero.level == 1 && pipeline.micro_batches == 1 && !fixed_.zero) continue;
       for (Recompute recompute : one_or(fixed_.recompute, levels)) {
-        std::vector<UnitCost> costs = loads.unit_costs(*candidate.division, zero, recompute);
-        const auto [seconds, bytes] =
-            lower_bounds(*candidate.division, costs, pipeline.blocks, pipeline.micro_batches);
+        std::vector<UnitCost> costs = estimated.unit_costs(*candidate.division, zero, recompute);
+        const auto [seconds, bytes] = lower_bounds(*candidate.division, costs,
+                                                   pipeline.pipeline_ranks, pipeline.micro_batches);
         candidate.degrees.zero = zero.level;
         candidate.degrees.zero_group = zero.group;
         candidate.degrees.recompute = recompute;
@@ -209,26 +222,26 @@ class Lister {
   void add_pipelines(Outline& outline) {
     Candidate& candidate = outline.candidate;
     Pipeline& pipeline = candidate.pipeline;
-    const int ranks = options_.devices / pipeline.blocks;
-    for (int rounds : rounds_[pipeline.blocks]) {
-      candidate.degrees.virtual_stages = pipeline.rounds = rounds;
+    const int ranks = options_.devices / pipeline.pipeline_ranks;
+    for (int virtual_stages : virtual_stages_[pipeline.pipeline_ranks]) {
+      candidate.degrees.virtual_stages = pipeline.virtual_stages = virtual_stages;
       for (PipelineSchedule schedule : schedules_for(pipeline)) {
         ++found_.considered;
         if (is_hopeless(outline.least_seconds, outline.least_bytes)) continue;
         candidate.degrees.pipeline_schedule = pipeline.schedule = schedule;
         const Timing timing(cluster_, options_.devices, ranks);
         candidate.estimate = estimate(*candidate.division, outline.costs, pipeline, timing, ranks,
-                                      limit_, sketch_.marked_starts);
+                                      limit_, search_graph_.marked_starts);
         add(candidate);
       }
     }
   }
 
   std::vector<PipelineSchedule> schedules_for(const Pipeline& pipeline) const {
-    std::vector schedules = {pipeline.rounds > 1 ? PipelineSchedule::kInterleaved
-                                                 : PipelineSchedule::kOneFOneB};
+    std::vector schedules = {pipeline.virtual_stages > 1 ? PipelineSchedule::kInterleaved
+                                                         : PipelineSchedule::kOneFOneB};
     if (fixed_.pipeline_schedule) return {*fixed_.pipeline_schedule};
-    if (options_.optimizer && pipeline.blocks > 1 && pipeline.micro_batches > 1)
+    if (options_.optimizer && pipeline.pipeline_ranks > 1 && pipeline.micro_batches > 1)
       schedules.push_back(PipelineSchedule::kZeroBubble);
     return schedules;
   }
@@ -245,7 +258,7 @@ class Lister {
 
   using Degree = std::optional<int>;
 
-  const Sketch& sketch_;
+  const SearchGraph& search_graph_;
   const PlanOptions& options_;
   const Degrees& fixed_;
   const Cluster& cluster_;
@@ -253,20 +266,22 @@ class Lister {
   bool thorough_;
   double slack_;
   std::vector<Outline> outlines_;
-  std::map<int, std::vector<int>> rounds_;  // For each number of blocks.
+  std::map<int, std::vector<int>> virtual_stages_;  // For each number of blocks.
   Candidates found_;
   int families_ = 0;
   double sure_seconds_ = HUGE_VAL;
   double least_bytes_ = HUGE_VAL;
-  std::map<std::tuple<bool, Degree, Degree, Degree, std::optional<bool>>, std::vector<Cuttings>>
+  std::map<std::tuple<bool, Degree, Degree, Degree, std::optional<bool>>,
+           std::vector<AxisShardings>>
       chosen_;
 };
 
 }  // namespace
 
-Candidates list_candidates(const Sketch& sketch, const PlanOptions& options, const Degrees& fixed,
-                           const Cluster& cluster, int64_t limit, bool thorough) {
-  return Lister(sketch, options, fixed, cluster, limit, thorough).run();
+Candidates list_candidates(const SearchGraph& search_graph, const PlanOptions& options,
+                           const Degrees& fixed, const Cluster& cluster, int64_t limit,
+                           bool thorough) {
+  return Lister(search_graph, options, fixed, cluster, limit, thorough).run();
 }
 
 }  // namespace shardwright::internal

@@ -6,7 +6,7 @@
 namespace shardwright::internal {
 
 struct Candidate {
-  std::shared_ptr<const Spreading> spreading;
+  std::shared_ptr<const ShardingCandidate> candidate_sharding;
   // All are set, but the first six only if they say what the cuts are.
   Degrees degrees;
   Pipeline pipeline;
@@ -25,7 +25,8 @@ struct Candidates {
 
 // `limit` is the largest arena, or 0. A `thorough` search lists every cut of a small graph.
 // The list is empty if the marks and what is fixed leave nothing.
-Candidates list_candidates(const Sketch& sketch, const PlanOptions& options, const Degrees& fixed,
-                           const Cluster& cluster, int64_t limit, bool thorough);
+Candidates list_candidates(const SearchGraph& search_graph, const PlanOptions& options,
+                           const Degrees& fixed, const Cluster& cluster, int64_t limit,
+                           bool thorough);
 
 }  // namespace shardwright::internal

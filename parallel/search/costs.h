@@ -6,7 +6,7 @@
 namespace shardwright::internal {
 
 // What an axis of the device matrix is there to cut.
-enum class Duty : uint8_t {
+enum class AxisRole : uint8_t {
   kBatch,
   kExperts,            // Batched weights, and elsewhere the batch.
   kWeights,            // Those of every large product.
@@ -17,19 +17,19 @@ enum class Duty : uint8_t {
 
 struct MeshAxis {
   Axis axis;
-  Duty duty = Duty::kAnything;
+  AxisRole role = AxisRole::kAnything;
 };
 
 // In the order in which they are settled.
 using Mesh = std::vector<MeshAxis>;
 
 // A part's cutting by each axis of a mesh.
-using Cuttings = std::vector<Cutting>;
+using AxisShardings = std::vector<AxisSharding>;
 
-struct Spreading {
+struct ShardingCandidate {
   Mesh mesh;
   int micro_batches = 1;
-  std::vector<Cuttings> cuts;  // For each part.
+  std::vector<AxisShardings> shardings;  // For each part.
 };
 
 // Seconds for one micro-batch.
@@ -55,23 +55,23 @@ struct WeightShare {
 };
 
 // Sizes are a rank's bytes for one micro-batch.
-struct PartLoad {
+struct PartCost {
   bool possible = true;  // Whether layouts can say these cuts.
   Passes compute;
-  Passes talk;
+  Passes communication;
   double weight_gradient = 0;  // The seconds of the backward pass that no other stage waits for.
   absl::InlinedVector<double, 1> output_bytes;
-  std::array<double, 2> kept = {};  // As Use::kept.
-  double kept_for_weights = 0;
+  std::array<double, 2> saved = {};  // As Use::kept.
+  double saved_for_weights = 0;
   double transient = 0;
   absl::InlinedVector<WeightShare, 1> weights;
 };
 
-struct EdgeLoad {
-  Passes talk;
+struct EdgeCost {
+  Passes communication;
   double hidden =
-      0;            // The part of its backward pass that runs beside the reader's weight gradient.
-  double kept = 0;  // A second copy of the value, in the reader's layout.
+      0;             // The part of its backward pass that runs beside the reader's weight gradient.
+  double saved = 0;  // A second copy of the value, in the reader's layout.
 };
 
 struct Zero {
@@ -80,30 +80,31 @@ struct Zero {
 };
 
 // Seconds and bytes.
-struct WeightLoad {
+struct WeightCost {
   Passes beside;  // Transfers in each micro-batch, which run beside its kernels.
   double summing = 0;
-  double step_talk = 0;
+  double step_communication = 0;
   double step_compute = 0;
-  double lasting = 0;
+  double persistent = 0;
   double gradients = 0;
   double transient = 0;
 };
 
 class Estimator {
  public:
-  Estimator(const Sketch& sketch, const PlanOptions& options, const Timing& timing);
+  Estimator(const SearchGraph& search_graph, const PlanOptions& options, const Timing& timing);
 
-  const Sketch& sketch() const { return sketch_; }
+  const SearchGraph& search_graph() const { return search_graph_; }
   const Timing& timing() const { return timing_; }
 
-  PartLoad load(const Part& part, const Cuttings& cuts, const Spreading& spreading) const;
-  EdgeLoad load(const Edge& edge, const Cuttings& from, const Cuttings& to,
-                const Spreading& spreading) const;
-  WeightLoad load(const WeightShare& weight, Zero zero, int micro_batches) const;
+  PartCost cost(const Part& part, const AxisShardings& shardings,
+                const ShardingCandidate& candidate_sharding) const;
+  EdgeCost cost(const Edge& edge, const AxisShardings& from, const AxisShardings& to,
+                const ShardingCandidate& candidate_sharding) const;
+  WeightCost cost(const WeightShare& weight, Zero zero, int micro_batches) const;
 
  private:
-  const Sketch& sketch_;
+  const SearchGraph& search_graph_;
   const Timing& timing_;
   double weight_width_;
   double states_ = 0;  // The optimizer's tensors for each weight.

@@ -16,9 +16,10 @@ double exposed(double compute, double awaited, double beside, double unqueued, d
 
 void add(UnitCost& sum, const UnitCost& unit) {
   for (double UnitCost::*field :
-       {&UnitCost::compute, &UnitCost::talk, &UnitCost::weight_gradients, &UnitCost::step_compute,
-        &UnitCost::step_talk, &UnitCost::lasting, &UnitCost::gradients, &UnitCost::kept,
-        &UnitCost::kept_for_weights, &UnitCost::deferred}) {
+       {&UnitCost::compute, &UnitCost::communication, &UnitCost::weight_gradients,
+        &UnitCost::step_compute, &UnitCost::step_communication, &UnitCost::persistent,
+        &UnitCost::gradients, &UnitCost::saved, &UnitCost::saved_for_weights,
+        &UnitCost::deferred}) {
     sum.*field += unit.*field;
   }
   sum.transient = std::max(sum.transient, unit.transient);
@@ -30,7 +31,7 @@ class Splitter {
       : units_(division.units),
         costs_(costs),
         pipeline_(pipeline),
-        stages_(pipeline.blocks * pipeline.rounds) {}
+        stages_(pipeline.pipeline_ranks * pipeline.virtual_stages) {}
 
   // The least bound on a stage's time that can be met, by bisection.
   std::vector<int> split(double limit) const {
@@ -66,28 +67,32 @@ class Splitter {
 
   // What a stage keeps of the micro-batches that it has in flight.
   double activations(const UnitCost& cost, int stage) const {
-    const int block = stage % pipeline_.blocks;
-    const int blocks = pipeline_.blocks;
-    const int group = blocks * pipeline_.rounds;
-    const int beats = 2 * (pipeline_.rounds - stage / blocks) * blocks - 1 - 2 * block;
+    const int pipeline_rank = stage % pipeline_.pipeline_ranks;
+    const int pipeline_ranks = pipeline_.pipeline_ranks;
+    const int group = pipeline_ranks * pipeline_.virtual_stages;
+    const int beats = 2 * (pipeline_.virtual_stages - stage / pipeline_ranks) * pipeline_ranks - 1 -
+                      2 * pipeline_rank;
     const auto begun_in = [&](int life) {
-      return life / group * blocks + std::min(blocks, life % group);
+      return life / group * pipeline_ranks + std::min(pipeline_ranks, life % group);
     };
     const auto slots = [&](int later) {
-      const int count = pipeline_.rounds == 1 ? blocks - block + later : begun_in(beats + later);
+      const int count = pipeline_.virtual_stages == 1 ? pipeline_ranks - pipeline_rank + later
+                                                      : begun_in(beats + later);
       return pipeline_.schedule == PipelineSchedule::kGPipe
                  ? pipeline_.micro_batches
                  : std::min(count, pipeline_.micro_batches);
     };
-    if (!pipeline_.defers()) return cost.kept * slots(0);
-    return (cost.kept - cost.kept_for_weights) * slots(0) + cost.kept_for_weights * slots(block) +
-           cost.deferred * std::min(block + 1, pipeline_.micro_batches);
+    if (!pipeline_.defers()) return cost.saved * slots(0);
+    return (cost.saved - cost.saved_for_weights) * slots(0) +
+           cost.saved_for_weights * slots(pipeline_rank) +
+           cost.deferred * std::min(pipeline_rank + 1, pipeline_.micro_batches);
   }
 
   // With no loop, gradients take the place of the activations that they were made from.
-  double bytes(const UnitCost& block, double kept) const {
-    return block.lasting + block.transient +
-           (pipeline_.micro_batches > 1 ? block.gradients + kept : std::max(block.gradients, kept));
+  double bytes(const UnitCost& pipeline_rank, double saved) const {
+    return pipeline_rank.persistent + pipeline_rank.transient +
+           (pipeline_.micro_batches > 1 ? pipeline_rank.gradients + saved
+                                        : std::max(pipeline_rank.gradients, saved));
   }
 
  private:
@@ -119,13 +124,13 @@ class Splitter {
 
 // The time from the first forward task to the last backward one.
 double loop_seconds(const std::vector<UnitCost>& stages, const Pipeline& pipeline, bool in_step) {
-  std::vector<double> slowest(pipeline.rounds);
-  std::vector<double> of_blocks(pipeline.blocks);
+  std::vector<double> slowest(pipeline.virtual_stages);
+  std::vector<double> of_blocks(pipeline.pipeline_ranks);
   double ramp = 0;
   for (int s = 0; s < std::ssize(stages); ++s) {
-    double& most = slowest[s / pipeline.blocks];
+    double& most = slowest[s / pipeline.pipeline_ranks];
     most = std::max(most, stages[s].seconds());
-    of_blocks[s % pipeline.blocks] += stages[s].seconds();
+    of_blocks[s % pipeline.pipeline_ranks] += stages[s].seconds();
     // A late weight gradient is not on the way to the first stage, and also fills a gap.
     ramp += stages[s].seconds() - (pipeline.defers() ? 2 * stages[s].weight_gradients : 0);
   }
@@ -134,46 +139,50 @@ double loop_seconds(const std::vector<UnitCost>& stages, const Pipeline& pipelin
   double period = *std::ranges::max_element(of_blocks);
   if (in_step)
     period = std::accumulate(slowest.begin(), slowest.end(), 0.0) * (pipeline.defers() ? 1.06 : 1);
-  const int blocks = pipeline.blocks;
-  const int beats =
-      pipeline.rounds == 1 ? pipeline.micro_batches : std::max(pipeline.micro_batches, blocks);
-  return beats * period + std::max(ramp, 0.0) / static_cast<double>(stages.size()) * (blocks - 1);
+  const int pipeline_ranks = pipeline.pipeline_ranks;
+  const int beats = pipeline.virtual_stages == 1 ? pipeline.micro_batches
+                                                 : std::max(pipeline.micro_batches, pipeline_ranks);
+  return beats * period +
+         std::max(ramp, 0.0) / static_cast<double>(stages.size()) * (pipeline_ranks - 1);
 }
 
 Estimate estimate_split(const Splitter& splitter, const Pipeline& pipeline, const Timing& timing,
                         int stage_ranks, std::vector<int> starts) {
   std::vector<UnitCost> stages = splitter.stage_costs(starts);
-  std::vector<UnitCost> blocks(pipeline.blocks);
-  std::vector<double> kept(pipeline.blocks);
+  std::vector<UnitCost> pipeline_ranks(pipeline.pipeline_ranks);
+  std::vector<double> saved(pipeline.pipeline_ranks);
   const bool in_step = std::ranges::any_of(
-      stages, [](const UnitCost& stage) { return stage.talk > 0.02 * stage.compute; });
+      stages, [](const UnitCost& stage) { return stage.communication > 0.02 * stage.compute; });
   for (int s = 1; s < std::ssize(stages); ++s) {
     // One message goes each way, and holds up both ends.
     const double link =
         (in_step ? 2 : 1) * timing.message(stages[s].entering,
-                                           int64_t{(s - 1) % pipeline.blocks} * stage_ranks,
-                                           int64_t{s % pipeline.blocks} * stage_ranks);
-    stages[s].talk += link;
-    stages[s - 1].talk += link;
+                                           int64_t{(s - 1) % pipeline.pipeline_ranks} * stage_ranks,
+                                           int64_t{s % pipeline.pipeline_ranks} * stage_ranks);
+    stages[s].communication += link;
+    stages[s - 1].communication += link;
   }
   for (int s = 0; s < std::ssize(stages); ++s) {
-    add(blocks[s % pipeline.blocks], stages[s]);
-    kept[s % pipeline.blocks] += splitter.activations(stages[s], s) + 2 * stages[s].entering;
+    add(pipeline_ranks[s % pipeline.pipeline_ranks], stages[s]);
+    saved[s % pipeline.pipeline_ranks] +=
+        splitter.activations(stages[s], s) + 2 * stages[s].entering;
   }
   Estimate result{.starts = std::move(starts)};
   double epilogue = 0;
-  for (int b = 0; b < pipeline.blocks; ++b) {
-    const UnitCost& block = blocks[b];
-    result.bytes = std::max(result.bytes, splitter.bytes(block, kept[b]));
-    epilogue = std::max(epilogue, block.step_compute + block.step_talk);
+  for (int b = 0; b < pipeline.pipeline_ranks; ++b) {
+    const UnitCost& pipeline_rank = pipeline_ranks[b];
+    result.bytes = std::max(result.bytes, splitter.bytes(pipeline_rank, saved[b]));
+    epilogue = std::max(epilogue, pipeline_rank.step_compute + pipeline_rank.step_communication);
     result.time.compute +=
-        (pipeline.micro_batches * block.compute + block.step_compute) / pipeline.blocks;
+        (pipeline.micro_batches * pipeline_rank.compute + pipeline_rank.step_compute) /
+        pipeline.pipeline_ranks;
     result.time.communication +=
-        (pipeline.micro_batches * block.talk + block.step_talk) / pipeline.blocks;
+        (pipeline.micro_batches * pipeline_rank.communication + pipeline_rank.step_communication) /
+        pipeline.pipeline_ranks;
   }
   const double busy = result.time.total();
   const double end = std::max(loop_seconds(stages, pipeline, in_step) + epilogue,
-                              timing.shared_floor(busy * pipeline.blocks * stage_ranks));
+                              timing.shared_floor(busy * pipeline.pipeline_ranks * stage_ranks));
   result.time.bubble = std::max(end - busy, 0.0);
   result.time.compute += timing.rates().step;
   return result;
@@ -181,38 +190,42 @@ Estimate estimate_split(const Splitter& splitter, const Pipeline& pipeline, cons
 
 }  // namespace
 
-Loads::Loads(const Estimator& estimator, const Spreading& spreading, bool pipelined)
-    : estimator_(estimator), micro_batches_(spreading.micro_batches), pipelined_(pipelined) {
-  const Sketch& sketch = estimator.sketch();
-  for (size_t p = 0; p < sketch.parts.size(); ++p)
-    parts_.push_back(estimator.load(sketch.parts[p], spreading.cuts[p], spreading));
-  for (const Edge& edge : sketch.edges)
-    edges_.push_back(
-        estimator.load(edge, spreading.cuts[edge.from], spreading.cuts[edge.to], spreading));
+Costs::Costs(const Estimator& estimator, const ShardingCandidate& candidate_sharding,
+             bool pipelined)
+    : estimator_(estimator),
+      micro_batches_(candidate_sharding.micro_batches),
+      pipelined_(pipelined) {
+  const SearchGraph& search_graph = estimator.search_graph();
+  for (size_t p = 0; p < search_graph.parts.size(); ++p)
+    parts_.push_back(
+        estimator.cost(search_graph.parts[p], candidate_sharding.shardings[p], candidate_sharding));
+  for (const Edge& edge : search_graph.edges)
+    edges_.push_back(estimator.cost(edge, candidate_sharding.shardings[edge.from],
+                                    candidate_sharding.shardings[edge.to], candidate_sharding));
 }
 
-const std::vector<WeightLoad>& Loads::weights_under(Zero zero) {
+const std::vector<WeightCost>& Costs::weights_under(Zero zero) {
   const auto [entry, is_new] = weights_.try_emplace({zero.level, zero.group}, parts_.size());
   for (size_t p = 0; is_new && p < parts_.size(); ++p) {
-    WeightLoad& sum = entry->second[p];
+    WeightCost& sum = entry->second[p];
     for (const WeightShare& weight : parts_[p].weights) {
       // In a pipeline, a second reader is likely on another stage, and has a whole copy there.
       if (!weight.first && !pipelined_) continue;
-      const WeightLoad load = estimator_.load(weight, weight.first ? zero : Zero(), micro_batches_);
-      sum.beside.add(load.beside);
-      for (double WeightLoad::*field :
-           {&WeightLoad::summing, &WeightLoad::step_talk, &WeightLoad::step_compute,
-            &WeightLoad::lasting, &WeightLoad::gradients, &WeightLoad::transient}) {
-        sum.*field += load.*field;
+      const WeightCost cost = estimator_.cost(weight, weight.first ? zero : Zero(), micro_batches_);
+      sum.beside.add(cost.beside);
+      for (double WeightCost::*field :
+           {&WeightCost::summing, &WeightCost::step_communication, &WeightCost::step_compute,
+            &WeightCost::persistent, &WeightCost::gradients, &WeightCost::transient}) {
+        sum.*field += cost.*field;
       }
     }
   }
   return entry->second;
 }
 
-UnitCost Loads::cost_of(const Unit& unit, const std::vector<WeightLoad>& weights,
+UnitCost Costs::cost_of(const Unit& unit, const std::vector<WeightCost>& weights,
                         Recompute recompute) const {
-  const Sketch& sketch = estimator_.sketch();
+  const SearchGraph& search_graph = estimator_.search_graph();
   const size_t level = recompute == Recompute::kSelective ? 1 : 0;
   const bool full = recompute == Recompute::kFull && unit.recomputable;
   UnitCost cost;
@@ -222,29 +235,31 @@ UnitCost Loads::cost_of(const Unit& unit, const std::vector<WeightLoad>& weights
   double gathered = 0;
   double unqueued = 0;  // Of `beside`, what nothing waits behind.
   for (int p : unit.parts) {
-    const PartLoad& part = parts_[p];
+    const PartCost& part = parts_[p];
     compute.add(part.compute);
-    awaited.add(part.talk);
+    awaited.add(part.communication);
     beside.add(weights[p].beside);
-    compute.backward += weights[p].summing +
-                        (!full && sketch.parts[p].recomputed[level] ? part.compute.forward : 0);
+    compute.backward +=
+        weights[p].summing +
+        (!full && search_graph.parts[p].recomputed[level] ? part.compute.forward : 0);
     cost.weight_gradients += part.weight_gradient;
     cost.step_compute += weights[p].step_compute;
-    cost.step_talk += weights[p].step_talk;
-    cost.lasting += weights[p].lasting;
+    cost.step_communication += weights[p].step_communication;
+    cost.persistent += weights[p].persistent;
     cost.gradients += weights[p].gradients;
-    cost.kept += part.kept[level];
-    cost.kept_for_weights += part.kept_for_weights;
+    cost.saved += part.saved[level];
+    cost.saved_for_weights += part.saved_for_weights;
     if (part.weight_gradient > 0) cost.deferred += part.output_bytes[0];
     cost.transient = std::max(cost.transient, part.transient);
     gathered += weights[p].transient;
   }
   for (int e : unit.edges) {
-    const double hidden = std::min(edges_[e].hidden, parts_[sketch.edges[e].to].weight_gradient);
-    awaited.add({edges_[e].talk.forward, edges_[e].talk.backward - hidden});
+    const double hidden =
+        std::min(edges_[e].hidden, parts_[search_graph.edges[e].to].weight_gradient);
+    awaited.add({edges_[e].communication.forward, edges_[e].communication.backward - hidden});
     beside.backward += hidden;
     unqueued += hidden;
-    cost.kept += edges_[e].kept;
+    cost.saved += edges_[e].saved;
   }
   for (const auto& [part, output] : unit.entering)
     cost.entering += parts_[part].output_bytes[output];
@@ -252,20 +267,22 @@ UnitCost Loads::cost_of(const Unit& unit, const std::vector<WeightLoad>& weights
   if (full) {
     for (int at : unit.parts_again) {
       compute.backward += parts_[unit.parts[at]].compute.forward;
-      awaited.backward += parts_[unit.parts[at]].talk.forward;
+      awaited.backward += parts_[unit.parts[at]].communication.forward;
     }
-    for (int at : unit.edges_again) awaited.backward += edges_[unit.edges[at]].talk.forward;
-    cost.transient += std::exchange(cost.kept, cost.entering);
-    cost.deferred += std::exchange(cost.kept_for_weights, 0);
+    for (int at : unit.edges_again)
+      awaited.backward += edges_[unit.edges[at]].communication.forward;
+    cost.transient += std::exchange(cost.saved, cost.entering);
+    cost.deferred += std::exchange(cost.saved_for_weights, 0);
   }
   const double overlap = estimator_.timing().rates().overlap;
   cost.compute = compute.both();
-  cost.talk = exposed(compute.forward, awaited.forward, beside.forward, 0, overlap) +
-              exposed(compute.backward, awaited.backward, beside.backward, unqueued, overlap);
+  cost.communication =
+      exposed(compute.forward, awaited.forward, beside.forward, 0, overlap) +
+      exposed(compute.backward, awaited.backward, beside.backward, unqueued, overlap);
   return cost;
 }
 
-std::vector<UnitCost> Loads::unit_costs(const Division& division, Zero zero, Recompute recompute) {
+std::vector<UnitCost> Costs::unit_costs(const Division& division, Zero zero, Recompute recompute) {
   std::vector<UnitCost> costs;
   for (const Unit& unit : division.kinds)
     costs.push_back(cost_of(unit, weights_under(zero), recompute));
@@ -273,11 +290,12 @@ std::vector<UnitCost> Loads::unit_costs(const Division& division, Zero zero, Rec
 }
 
 std::pair<double, double> lower_bounds(const Division& division, const std::vector<UnitCost>& costs,
-                                       int blocks, int micro_batches) {
+                                       int pipeline_ranks, int micro_batches) {
   UnitCost sum;
   for (int kind : division.units) add(sum, costs[kind]);
-  return {(micro_batches * sum.seconds() + sum.step_compute + sum.step_talk) / blocks,
-          (sum.lasting + std::max(sum.gradients, sum.kept)) / blocks};
+  return {
+      (micro_batches * sum.seconds() + sum.step_compute + sum.step_communication) / pipeline_ranks,
+      (sum.persistent + std::max(sum.gradients, sum.saved)) / pipeline_ranks};
 }
 
 Estimate estimate(const Division& division, const std::vector<UnitCost>& costs,
@@ -289,7 +307,7 @@ Estimate estimate(const Division& division, const std::vector<UnitCost>& costs,
                                      is_open ? splitter.split(0) : std::move(starts));
   constexpr double kMostToShift = 1.5;
   if (!is_open || quickest.bytes <= limit || quickest.bytes > limit * kMostToShift ||
-      pipeline.rounds > 1 || pipeline.blocks == 1)
+      pipeline.virtual_stages > 1 || pipeline.pipeline_ranks == 1)
     return quickest;
   constexpr double kSafely = 0.97;
   starts = splitter.split(limit * kSafely);

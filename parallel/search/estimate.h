@@ -10,40 +10,40 @@ namespace shardwright::internal {
 // Seconds and a rank's bytes, for one micro-batch unless they say "step".
 struct UnitCost {
   double compute = 0;
-  double talk = 0;  // Exposed.
+  double communication = 0;  // Exposed.
   double weight_gradients = 0;
   double step_compute = 0;
-  double step_talk = 0;
-  double lasting = 0;
+  double step_communication = 0;
+  double persistent = 0;
   double gradients = 0;
-  double kept = 0;
-  double kept_for_weights = 0;
+  double saved = 0;
+  double saved_for_weights = 0;
   double deferred = 0;  // Gradients of results, which wait for a late weight gradient.
   double transient = 0;
   double entering = 0;
 
-  double seconds() const { return compute + talk; }
+  double seconds() const { return compute + communication; }
 };
 
 // The loads of all of one spreading.
-class Loads {
+class Costs {
  public:
-  Loads(const Estimator& estimator, const Spreading& spreading, bool pipelined);
+  Costs(const Estimator& estimator, const ShardingCandidate& candidate_sharding, bool pipelined);
 
   // Of each kind of unit.
   std::vector<UnitCost> unit_costs(const Division& division, Zero zero, Recompute recompute);
 
  private:
-  const std::vector<WeightLoad>& weights_under(Zero zero);
-  UnitCost cost_of(const Unit& unit, const std::vector<WeightLoad>& weights,
+  const std::vector<WeightCost>& weights_under(Zero zero);
+  UnitCost cost_of(const Unit& unit, const std::vector<WeightCost>& weights,
                    Recompute recompute) const;
 
   const Estimator& estimator_;
   int micro_batches_;
   bool pipelined_;
-  std::vector<PartLoad> parts_;
-  std::vector<EdgeLoad> edges_;
-  std::map<std::pair<int, int>, std::vector<WeightLoad>> weights_;
+  std::vector<PartCost> parts_;
+  std::vector<EdgeCost> edges_;
+  std::map<std::pair<int, int>, std::vector<WeightCost>> weights_;
 };
 
 struct Estimate {
@@ -54,7 +54,7 @@ struct Estimate {
 
 // No pipeline of so many blocks does better in time, nor in bytes.
 std::pair<double, double> lower_bounds(const Division& division, const std::vector<UnitCost>& costs,
-                                       int blocks, int micro_batches);
+                                       int pipeline_ranks, int micro_batches);
 
 // With no `starts`, it makes the slowest stage as quick as `limit` bytes allow, or failing that as
 // quick as can be.

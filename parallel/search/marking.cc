@@ -14,11 +14,13 @@ namespace {
 
 class Speller {
  public:
-  Speller(const Sketch& sketch, const Spreading& spreading)
-      : sketch_(sketch), spreading_(spreading), mesh_(spreading.mesh) {
+  Speller(const SearchGraph& search_graph, const ShardingCandidate& candidate_sharding)
+      : search_graph_(search_graph),
+        candidate_sharding_(candidate_sharding),
+        mesh_(candidate_sharding.mesh) {
     constexpr std::array kNames = {"dp", "ep", "tp", "tp", "cp", "axis"};
     for (const MeshAxis& axis : mesh_) {
-      const std::string name = kNames.at(static_cast<size_t>(axis.duty));
+      const std::string name = kNames.at(static_cast<size_t>(axis.role));
       const auto same = std::ranges::count_if(
           names_, [&](const std::string& other) { return other.starts_with(name); });
       names_.push_back(same == 0 ? name : fmt::format("{}{}", name, same + 1));
@@ -38,8 +40,8 @@ class Speller {
 
   // Empty where the part is left to follow its inputs.
   AddedMarks strategies_of(int p) const {
-    const Part& part = sketch_.parts[p];
-    const Node& node = sketch_.ir->nodes[part.node];
+    const Part& part = search_graph_.parts[p];
+    const Node& node = search_graph_.ir->nodes[part.node];
     const bool is_marked = node.marks && !node.marks->in_strategy.empty();
     const bool has_tensor = std::ranges::any_of(
         part.rule().inputs, [](const Rule::Dims& dims) { return !dims.empty(); });
@@ -53,12 +55,13 @@ class Speller {
       marks.in_strategy.push_back(*sharding);
     }
     try {
-      cut_of_strategy(*sketch_.ir, node, part.rule(), marks.in_strategy, ranks_);
+      sharding_of_strategy(*search_graph_.ir, node, part.rule(), marks.in_strategy, ranks_);
     } catch (const PlanError&) {
       return {};  // No strategy says this cut, so propagation must find it, or one as good.
     }
     if (const Edge* edge = scattering_edge(p)) {
-      if (const auto out = sharding_of(edge->to, sketch_.parts[edge->to].rule().inputs[edge->slot]))
+      if (const auto out =
+              sharding_of(edge->to, search_graph_.parts[edge->to].rule().inputs[edge->slot]))
         marks.out_strategy = {*out};
     }
     return marks;
@@ -66,24 +69,24 @@ class Speller {
 
  private:
   Place made(const Edge& edge, size_t a) const {
-    const Rule& rule = sketch_.parts[edge.from].rule();
-    return place_of(rule, rule.outputs[edge.output], spreading_.cuts[edge.from][a]);
+    const Rule& rule = search_graph_.parts[edge.from].rule();
+    return place_of(rule, rule.outputs[edge.output], candidate_sharding_.shardings[edge.from][a]);
   }
 
   Place read(const Edge& edge, size_t a) const {
-    const Rule& rule = sketch_.parts[edge.to].rule();
-    return place_of(rule, rule.inputs[edge.slot], spreading_.cuts[edge.to][a]);
+    const Rule& rule = search_graph_.parts[edge.to].rule();
+    return place_of(rule, rule.inputs[edge.slot], candidate_sharding_.shardings[edge.to][a]);
   }
 
   // The edge to a reader that wants a product's partial sums cut, if all its readers do.
   const Edge* scattering_edge(int p) const {
-    if (!sketch_.ir->nodes[sketch_.parts[p].node].op->is(kContraction)) return nullptr;
+    if (!search_graph_.ir->nodes[search_graph_.parts[p].node].op->is(kContraction)) return nullptr;
     const Edge* found = nullptr;
-    for (const Edge& edge : sketch_.edges) {
+    for (const Edge& edge : search_graph_.edges) {
       if (edge.from != p) continue;
       bool scatters = false;
       for (size_t a = 0; a < mesh_.size(); ++a)
-        scatters |= made(edge, a).dim == Place::kLacking && read(edge, a).is_cut();
+        scatters |= made(edge, a).dim == Place::kLacking && read(edge, a).is_sharded();
       if (!scatters) return nullptr;
       found = found == nullptr ? &edge : found;
     }
@@ -91,15 +94,15 @@ class Speller {
   }
 
   bool follows_inputs(int p) const {
-    const std::vector<int>& edges = sketch_.edges_into[sketch_.parts[p].node];
+    const std::vector<int>& edges = search_graph_.edges_into[search_graph_.parts[p].node];
     for (size_t a = 0; a < mesh_.size(); ++a) {
-      bool is_offered = spreading_.cuts[p][a].index < 0;
+      bool is_offered = candidate_sharding_.shardings[p][a].index < 0;
       for (int e : edges) {
-        const Edge& edge = sketch_.edges[e];
+        const Edge& edge = search_graph_.edges[e];
         const bool scatters =
             made(edge, a).dim == Place::kLacking && scattering_edge(edge.from) == &edge;
-        if (made(edge, a).is_cut() && made(edge, a) != read(edge, a)) return false;
-        is_offered |= read(edge, a).is_cut() && (made(edge, a).is_cut() || scatters);
+        if (made(edge, a).is_sharded() && made(edge, a) != read(edge, a)) return false;
+        is_offered |= read(edge, a).is_sharded() && (made(edge, a).is_sharded() || scatters);
       }
       if (!is_offered) return false;
     }
@@ -109,23 +112,23 @@ class Speller {
   // Where two axes cut one index, the one that is gathered between products goes inside. That is
   // tp along a sample, and otherwise the one that was settled later.
   std::optional<Sharding> sharding_of(int p, const Rule::Dims& dims) const {
-    const Part& part = sketch_.parts[p];
-    std::vector<std::vector<std::tuple<int64_t, int64_t, size_t>>> cuts(dims.size());
+    const Part& part = search_graph_.parts[p];
+    std::vector<std::vector<std::tuple<int64_t, int64_t, size_t>>> shardings(dims.size());
     for (size_t a = 0; a < mesh_.size(); ++a) {
-      const Cutting cutting = spreading_.cuts[p][a];
-      const Place place = place_of(part.rule(), dims, cutting);
-      const bool by_stride = std::ranges::count(part.along_samples, cutting) > 0;
-      if (place.is_cut())
-        cuts[place.dim].emplace_back(place.outer, by_stride ? -mesh_[a].axis.stride : 0, a);
+      const AxisSharding axis_sharding = candidate_sharding_.shardings[p][a];
+      const Place place = place_of(part.rule(), dims, axis_sharding);
+      const bool by_stride = std::ranges::count(part.along_samples, axis_sharding) > 0;
+      if (place.is_sharded())
+        shardings[place.dim].emplace_back(place.outer, by_stride ? -mesh_[a].axis.stride : 0, a);
     }
     std::vector<Layout::Names> names(dims.size(), "None");
-    Shape blocks(dims.size(), 1);
+    Shape pipeline_ranks(dims.size(), 1);
     for (size_t d = 0; d < dims.size(); ++d) {
-      std::ranges::sort(cuts[d]);
-      int64_t outer = cuts[d].empty() ? 1 : std::get<0>(cuts[d][0]);
+      std::ranges::sort(shardings[d]);
+      int64_t outer = shardings[d].empty() ? 1 : std::get<0>(shardings[d][0]);
       int64_t covered = outer;
-      if (dims[d].size() == 1) blocks[d] = outer;
-      for (const auto& [own_outer, order, a] : cuts[d]) {
+      if (dims[d].size() == 1) pipeline_ranks[d] = outer;
+      for (const auto& [own_outer, order, a] : shardings[d]) {
         if (dims[d].size() == 1 && own_outer != outer && own_outer != covered) return std::nullopt;
         outer = own_outer;
         covered *= mesh_[a].axis.size;
@@ -134,57 +137,60 @@ class Speller {
     }
     Sharding sharding = layout_.value()(names);
     for (int64_t d = 0; d < std::ssize(dims); ++d) {
-      if (blocks[d] > 1) sharding = sharding.in_blocks(d, blocks[d]);
+      if (pipeline_ranks[d] > 1) sharding = sharding.in_blocks(d, pipeline_ranks[d]);
     }
     return sharding;
   }
 
-  const Sketch& sketch_;
-  const Spreading& spreading_;
+  const SearchGraph& search_graph_;
+  const ShardingCandidate& candidate_sharding_;
   const Mesh& mesh_;
   std::vector<std::string> names_;
   std::optional<Layout> layout_;
   int ranks_ = 1;
 };
 
-std::vector<AddedMarks> strategies_of_parts(const Sketch& sketch, const Candidate& candidate) {
-  std::vector<AddedMarks> marks(sketch.parts.size());
-  const Mesh& mesh = candidate.spreading->mesh;
+std::vector<AddedMarks> strategies_of_parts(const SearchGraph& search_graph,
+                                            const Candidate& candidate) {
+  std::vector<AddedMarks> marks(search_graph.parts.size());
+  const Mesh& mesh = candidate.candidate_sharding->mesh;
   // With no strategy at all, a graph is batch-parallel.
-  if (candidate.follows_marks || mesh.empty() || (mesh.size() == 1 && mesh[0].duty == Duty::kBatch))
+  if (candidate.follows_marks || mesh.empty() ||
+      (mesh.size() == 1 && mesh[0].role == AxisRole::kBatch))
     return marks;
-  const Speller speller(sketch, *candidate.spreading);
+  const Speller speller(search_graph, *candidate.candidate_sharding);
   for (int p = 0; p < std::ssize(marks); ++p) marks[p] = speller.strategies_of(p);
   return marks;
 }
 
 }  // namespace
 
-std::vector<AddedMarks> marks_of(const Sketch& sketch, const Candidate& candidate) {
-  const Ir& ir = *sketch.ir;
-  const std::vector<AddedMarks> of_parts = strategies_of_parts(sketch, candidate);
+std::vector<AddedMarks> marks_of(const SearchGraph& search_graph, const Candidate& candidate) {
+  const Ir& ir = *search_graph.ir;
+  const std::vector<AddedMarks> of_parts = strategies_of_parts(search_graph, candidate);
   const std::vector<int>& starts = candidate.estimate.starts;
-  const std::vector<bool> in_full = flags_of_full_recompute(sketch, *candidate.division);
+  const std::vector<bool> in_full = flags_of_full_recompute(search_graph, *candidate.division);
   std::vector<int> stages(ir.nodes.size(), -1);  // What each node has from its ancestors.
   std::vector<AddedMarks> all;
   for (size_t n = 0; n < ir.nodes.size(); ++n) {
     const Node& node = ir.nodes[n];
-    const int part = sketch.part_of[n];
+    const int part = search_graph.part_of[n];
     if (part < 0) continue;
     AddedMarks marks = of_parts[part];
-    marks.node = sketch.user_nodes[n];
+    marks.node = search_graph.user_nodes[n];
     for (int input : node.inputs) stages[n] = std::max(stages[n], stages[ir.values[input].node]);
     const auto stage =
         static_cast<int>(std::ranges::upper_bound(starts, candidate.division->unit_of[n]) -
                          starts.begin()) -
         1;
-    if (sketch.marked_stages == 0 && starts.size() > 1 && sketch.staged[n] && stage > stages[n])
+    if (search_graph.marked_stages == 0 && starts.size() > 1 && search_graph.staged[n] &&
+        stage > stages[n])
       marks.stage = stages[n] = stage;
     marks.recompute =
         !node.origin.recompute && (candidate.degrees.recompute == Recompute::kFull
                                        ? in_full[n]
                                        : candidate.degrees.recompute == Recompute::kSelective &&
-                                             sketch.parts[part].recomputed[1]);
+                                             search_graph.parts[part].recomputed[1]);
     if (marks.recompute || marks.stage >= 0 || !marks.in_strategy.empty())
       all.push_back(std::move(marks));
   }

@@ -16,7 +16,7 @@ struct AddedMarks {
 };
 
 // Only what propagation would not find. The user's own marks stay.
-std::vector<AddedMarks> marks_of(const Sketch& sketch, const Candidate& candidate);
+std::vector<AddedMarks> marks_of(const SearchGraph& search_graph, const Candidate& candidate);
 
 std::shared_ptr<const Ir> with_marks(const Ir& graph, const std::vector<AddedMarks>& marks);
 

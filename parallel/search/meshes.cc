@@ -11,10 +11,10 @@ namespace {
 constexpr int kMostInnerRanks = 256;
 
 // Axes of which each of the marks' is a run, as far as those nest.
-Mesh mesh_of_marks(const Pins& pins, int ranks) {
+Mesh mesh_of_marks(const Constraints& constraints, int ranks) {
   std::set<int64_t> strides = {ranks};
-  for (const auto& [node, cut] : pins) {
-    for (Axis axis : axes_of(cut)) strides.insert({axis.stride, axis.stride * axis.size});
+  for (const auto& [node, sharding] : constraints) {
+    for (Axis axis : axes_of(sharding)) strides.insert({axis.stride, axis.stride * axis.size});
   }
   Mesh mesh;
   int64_t below = 1;
@@ -27,8 +27,8 @@ Mesh mesh_of_marks(const Pins& pins, int ranks) {
 }
 
 // Grouped heads are two indices, so an axis that is more than the key heads must be two as well.
-int64_t outer_heads(const Sketch& sketch, int count) {
-  for (const Part& part : sketch.parts) {
+int64_t outer_heads(const SearchGraph& search_graph, int count) {
+  for (const Part& part : search_graph.parts) {
     if (part.kind != Part::Kind::kAttention) continue;
     for (const std::vector<int>& dim : part.rule().inputs[0]) {
       if (dim.size() > 1) return std::gcd<int64_t>(part.rule().indices[dim[0]].extent, count);
@@ -37,20 +37,21 @@ int64_t outer_heads(const Sketch& sketch, int count) {
   return count;
 }
 
-NamedMesh named_mesh(const Sketch& sketch, int dp, int ep, int cp, int tp, bool sp) {
+NamedMesh named_mesh(const SearchGraph& search_graph, int dp, int ep, int cp, int tp, bool sp) {
   NamedMesh named{{}, {.dp = dp, .tp = tp, .cp = cp, .ep = ep, .sp = sp}};
-  const auto add = [&](int64_t size, int64_t stride, Duty duty) {
-    if (size > 1) named.mesh.push_back({{size, stride}, duty});
+  const auto add = [&](int64_t size, int64_t stride, AxisRole role) {
+    if (size > 1) named.mesh.push_back({{size, stride}, role});
   };
-  const auto add_halves = [&](int64_t size, int64_t outer, int64_t stride, Duty duty) {
-    add(outer, stride * size / outer, duty);
-    add(size / outer, stride, duty);
+  const auto add_halves = [&](int64_t size, int64_t outer, int64_t stride, AxisRole role) {
+    add(outer, stride * size / outer, role);
+    add(size / outer, stride, role);
   };
-  add(dp, int64_t{ep} * cp * tp, Duty::kBatch);
-  add(ep, int64_t{cp} * tp, Duty::kExperts);
-  const int64_t by_tp = outer_heads(sketch, tp);
-  add_halves(tp, by_tp, 1, sp ? Duty::kWeightsAndSamples : Duty::kWeights);
-  add_halves(cp, std::gcd<int64_t>(outer_heads(sketch, tp * cp) / by_tp, cp), tp, Duty::kSamples);
+  add(dp, int64_t{ep} * cp * tp, AxisRole::kBatch);
+  add(ep, int64_t{cp} * tp, AxisRole::kExperts);
+  const int64_t by_tp = outer_heads(search_graph, tp);
+  add_halves(tp, by_tp, 1, sp ? AxisRole::kWeightsAndSamples : AxisRole::kWeights);
+  add_halves(cp, std::gcd<int64_t>(outer_heads(search_graph, tp * cp) / by_tp, cp), tp,
+             AxisRole::kSamples);
   return named;
 }
 
@@ -69,10 +70,12 @@ std::vector<int> divisors_of(int64_t count) {
   return divisors;
 }
 
-std::vector<NamedMesh> list_meshes(const Sketch& sketch, int ranks, const Degrees& fixed,
-                                   const Pins& pins, bool thorough) {
-  if (!pins.empty()) return {{mesh_of_marks(pins, ranks), {}}};
-  const auto any_part = [&](const auto& test) { return std::ranges::any_of(sketch.parts, test); };
+std::vector<NamedMesh> list_meshes(const SearchGraph& search_graph, int ranks, const Degrees& fixed,
+                                   const Constraints& constraints, bool thorough) {
+  if (!constraints.empty()) return {{mesh_of_marks(constraints, ranks), {}}};
+  const auto any_part = [&](const auto& test) {
+    return std::ranges::any_of(search_graph.parts, test);
+  };
   const bool has_weights = any_part([](const Part& part) { return part.weight >= 0; });
   const bool has_samples =
       any_part([](const Part& part) { return part.is_heavy() && !part.along_samples.empty(); });
@@ -84,9 +87,9 @@ std::vector<NamedMesh> list_meshes(const Sketch& sketch, int ranks, const Degree
         const int dp = ranks / tp / cp / ep;
         if (fixed.dp.value_or(dp) != dp) continue;
         if (tp == 1 || !fixed.sp.value_or(false))
-          meshes.push_back(named_mesh(sketch, dp, ep, cp, tp, false));
+          meshes.push_back(named_mesh(search_graph, dp, ep, cp, tp, false));
         if (tp > 1 && fixed.sp.value_or(true))
-          meshes.push_back(named_mesh(sketch, dp, ep, cp, tp, true));
+          meshes.push_back(named_mesh(search_graph, dp, ep, cp, tp, true));
       }
     }
   }

@@ -13,8 +13,9 @@ struct NamedMesh {
 // Ascending.
 std::vector<int> divisors_of(int64_t count);
 
-// Ranks fill [dp, ep, cp, tp] row-major. Where there are `pins`, the axes are theirs instead.
-std::vector<NamedMesh> list_meshes(const Sketch& sketch, int ranks, const Degrees& fixed,
-                                   const Pins& pins, bool thorough);
+// Ranks fill [dp, ep, cp, tp] row-major. Where there are `constraints`, the axes are theirs
+// instead.
+std::vector<NamedMesh> list_meshes(const SearchGraph& search_graph, int ranks, const Degrees& fixed,
+                                   const Constraints& constraints, bool thorough);
 
 }  // namespace shardwright::internal

@@ -16,7 +16,7 @@ bool is_attention(const Node& node) {
   return node.op->name.starts_with("Attention") || node.op->name == "PackedAttention";
 }
 
-double bytes_of(const Ir& ir, int value) { return static_cast<double>(ir.type(value).bytes()); }
+double value_bytes(const Ir& ir, int value) { return static_cast<double>(ir.type(value).bytes()); }
 
 // A node with fresh inputs, which are the graph's first values.
 struct Alone {
@@ -29,8 +29,8 @@ struct Alone {
     for (int& value : gradients) value = next.map[value];
     ir = std::move(next.ir);
   }
-  void open(Opening which) {
-    if (has_composites(*ir, which)) advance(open_composites(std::move(*ir), which));
+  void open(Decomposition which) {
+    if (has_composites(*ir, which)) advance(decompose_composites(std::move(*ir), which));
   }
 };
 
@@ -65,7 +65,7 @@ bool fuses(const Ir& ir, const Node& attention, const PlanOptions& options) {
 }
 
 // As a device with no fused kernel would.
-Rewritten open_attention(const Ir& ir) {
+Rewritten decomposed_attention(const Ir& ir) {
   Rewriter rewriter(ir);
   for (const Node& node : ir.nodes) {
     if (is_attention(node)) {
@@ -78,10 +78,10 @@ Rewritten open_attention(const Ir& ir) {
 }
 
 // Follows a cut of one index through the parts, and counts where they cannot keep it.
-InnerTraffic follow_cut(const Ir& ir, const std::vector<Rule>& rules, const Rule& outer,
-                        int index) {
+InnerTraffic follow_sharding(const Ir& ir, const std::vector<Rule>& rules, const Rule& outer,
+                             int index) {
   InnerTraffic traffic;
-  std::vector<int> cut_dim(ir.values.size(), -1);
+  std::vector<int> sharded_dim(ir.values.size(), -1);
   const auto dim_of = [](const Rule::Dims& dims, int wanted) {
     const auto found = std::ranges::find_if(
         dims, [&](const std::vector<int>& dim) { return std::ranges::count(dim, wanted) > 0; });
@@ -89,25 +89,25 @@ InnerTraffic follow_cut(const Ir& ir, const std::vector<Rule>& rules, const Rule
   };
   const auto exchange = [&](int value) {
     ++traffic.collectives;
-    traffic.bytes += bytes_of(ir, value);
+    traffic.bytes += value_bytes(ir, value);
   };
-  for (size_t i = 0; i < outer.inputs.size(); ++i) cut_dim[i] = dim_of(outer.inputs[i], index);
+  for (size_t i = 0; i < outer.inputs.size(); ++i) sharded_dim[i] = dim_of(outer.inputs[i], index);
   for (size_t n = 0; n < rules.size(); ++n) {
     const Node& node = ir.nodes[n];
     int own = -1;
     for (size_t slot = 0; slot < node.inputs.size(); ++slot) {
-      const int dim = cut_dim[node.inputs[slot]];
+      const int dim = sharded_dim[node.inputs[slot]];
       if (dim < 0) continue;
       const int met = rules[n].inputs[slot][dim][0];
-      if (rules[n].indices[met].cuttable && (own < 0 || own == met)) {
+      if (rules[n].indices[met].shardable && (own < 0 || own == met)) {
         own = met;
       } else {
         exchange(node.inputs[slot]);
       }
     }
     for (size_t k = 0; k < node.outputs.size() && own >= 0; ++k) {
-      cut_dim[node.outputs[k]] = dim_of(rules[n].outputs[k], own);
-      if (cut_dim[node.outputs[k]] < 0) exchange(node.outputs[k]);
+      sharded_dim[node.outputs[k]] = dim_of(rules[n].outputs[k], own);
+      if (sharded_dim[node.outputs[k]] < 0) exchange(node.outputs[k]);
     }
   }
   return traffic;
@@ -115,18 +115,18 @@ InnerTraffic follow_cut(const Ir& ir, const std::vector<Rule>& rules, const Rule
 
 class Counter {
  public:
-  Counter(const Alone& alone, Probe& probe)
-      : ir_(*alone.ir), probe_(probe), roots_(ir_.values.size()), uses_(ir_.values.size()) {
+  Counter(const Alone& alone, OpProfile& profile_op)
+      : ir_(*alone.ir), profile_(profile_op), roots_(ir_.values.size()), uses_(ir_.values.size()) {
     for (const Node& node : ir_.nodes) {
       const bool is_view = is_free(ir_, node) && !node.inputs.empty();
       for (int output : node.outputs) roots_[output] = is_view ? roots_[node.inputs[0]] : output;
       if (!is_free(ir_, node) && !node.op->is(kSource)) count(node);
     }
-    for (size_t i = 0; i < probe.rule.inputs.size(); ++i)
-      probe.keeps_input.push_back(uses_[i].kept);
+    for (size_t i = 0; i < profile_op.rule.inputs.size(); ++i)
+      profile_op.saves_input.push_back(uses_[i].saved);
     for (int output : alone.outputs) {
-      probe.keeps_output.push_back(uses_[roots_[output]].kept &&
-                                   !ir_.producer(roots_[output]).op->is(kSource));
+      profile_op.saves_output.push_back(uses_[roots_[output]].saved &&
+                                        !ir_.producer(roots_[output]).op->is(kSource));
       uses_[roots_[output]].outside = true;
     }
     for (int gradient : alone.gradients) uses_[roots_[gradient]].outside = true;
@@ -135,26 +135,26 @@ class Counter {
 
  private:
   struct Uses {
-    bool kept = false;
+    bool saved = false;
     bool by_library = false;
     bool by_loops = false;
     bool outside = false;
   };
 
   PassWork& work_of(const Node& node) const {
-    return node.origin.role == Role::kForward ? probe_.forward : probe_.backward;
+    return node.origin.role == Role::kForward ? profile_.forward : profile_.backward;
   }
 
   void count(const Node& node) {
     PassWork& work = work_of(node);
     for (int input : node.inputs) {
       Uses& uses = uses_[roots_[input]];
-      uses.kept |= node.origin.role != ir_.producer(roots_[input]).origin.role;
+      uses.saved |= node.origin.role != ir_.producer(roots_[input]).origin.role;
       (is_generated(node) ? uses.by_loops : uses.by_library) = true;
     }
     if (is_attention(node)) {
-      probe_.keys = static_cast<double>(ir_.type(node.inputs[1]).shape[1]);
-      work.attention_flops += (node.origin.role == Role::kForward ? 4 : 10) * probe_.keys *
+      profile_.keys = static_cast<double>(ir_.type(node.inputs[1]).shape[1]);
+      work.attention_flops += (node.origin.role == Role::kForward ? 4 : 10) * profile_.keys *
                               static_cast<double>(element_count(ir_.type(node.inputs[0]).shape)) /
                               (attr<bool>(node.attrs, "causal") ? 2 : 1);
     } else if (node.op->name.starts_with("Convolve")) {
@@ -163,18 +163,18 @@ class Counter {
                       ir_.type(node.outputs[0]).shape)
               .as_product();
       const std::vector<double> s(sizes.begin(), sizes.end());
-      work.products.push_back({s[0], s[1], s[2], s[3]});
+      work.matmuls.push_back({s[0], s[1], s[2], s[3]});
     } else if (is_generated(node)) {
       work.operations += operations_of(*node.body);
     } else if (node.body && !node.op->is(kLookup)) {
       const Rule rule = rule_of(ir_, node);
       const auto size = [&](const std::vector<int>& indices) {
-        double product = 1;
-        for (int index : indices) product *= static_cast<double>(rule.indices[index].extent);
-        return product;
+        double matmul = 1;
+        for (int index : indices) matmul *= static_cast<double>(rule.indices[index].extent);
+        return matmul;
       };
-      const ProductIndices by = product_indices(rule);
-      work.products.push_back({size(by.batch), size(by.m), size(by.n), size(by.k)});
+      const MatmulIndices by = matmul_indices(rule);
+      work.matmuls.push_back({size(by.batch), size(by.m), size(by.n), size(by.k)});
     }
     if (!is_generated(node)) ++work.launches;
   }
@@ -184,16 +184,16 @@ class Counter {
     const Node& node = ir_.producer(value);
     const Uses& uses = uses_[value];
     if (uses.outside || node.op->is(kSource) || is_free(ir_, node)) return;
-    const double bytes = bytes_of(ir_, value);
-    if (uses.kept) probe_.kept_bytes += bytes;
-    if (!uses.kept && !uses.by_library && is_generated(node)) return;
-    if (!uses.kept && (node.origin.role != Role::kForward || probe_.backward.launches == 0))
-      probe_.scratch_bytes += bytes;
+    const double bytes = value_bytes(ir_, value);
+    if (uses.saved) profile_.saved_bytes += bytes;
+    if (!uses.saved && !uses.by_library && is_generated(node)) return;
+    if (!uses.saved && (node.origin.role != Role::kForward || profile_.backward.launches == 0))
+      profile_.scratch_bytes += bytes;
     work_of(node).bytes += bytes * ((is_generated(node) ? 1 : 0) + (uses.by_loops ? 1 : 0));
   }
 
   const Ir& ir_;
-  Probe& probe_;
+  OpProfile& profile_;
   std::vector<int> roots_;  // What each value is a view of.
   std::vector<Uses> uses_;
 };
@@ -205,48 +205,48 @@ bool has_index(const Rule::Dims& dims, int index) {
       dims, [&](const std::vector<int>& dim) { return std::ranges::count(dim, index) > 0; });
 }
 
-ProductIndices product_indices(const Rule& rule) {
-  ProductIndices by;
+MatmulIndices matmul_indices(const Rule& rule) {
+  MatmulIndices by;
   for (int index = 0; index < std::ssize(rule.indices); ++index) {
     const bool in_a = has_index(rule.inputs[0], index);
     const bool in_b = has_index(rule.inputs[1], index);
     const bool in_result = has_index(rule.outputs[0], index);
     // A convolution's image is not summed over. Its places are those of the result.
-    if (in_a && !in_b && !in_result && !rule.indices[index].cuttable) continue;
+    if (in_a && !in_b && !in_result && !rule.indices[index].shardable) continue;
     (!in_result ? by.k : in_a && in_b ? by.batch : in_b ? by.n : by.m).push_back(index);
   }
   return by;
 }
 
-Probe probe(const Ir& ir, const Node& node, const std::vector<bool>& wanted,
-            const PlanOptions& options) {
-  Probe result{.rule = rule_of(ir, node)};
+OpProfile profile_op(const Ir& ir, const Node& node, const std::vector<bool>& wanted,
+                     const PlanOptions& options) {
+  OpProfile result{.rule = rule_of(ir, node)};
   Alone alone = set_apart(ir, node, wanted, options.precision);
-  alone.open(Opening::kNoGradient);
+  alone.open(Decomposition::kNoGradient);
   const auto is_real = [&](int value) { return is_float(alone.ir->type(value).dtype); };
   if (const auto first = std::ranges::find_if(alone.outputs, is_real);
       first != alone.outputs.end()) {
     for (const Gradient& gradient : differentiate(alone.ir, *first))
       alone.gradients.push_back(gradient.value);
   }
-  alone.open(Opening::kAll);
+  alone.open(Decomposition::kAll);
   result.inner.resize(result.rule.indices.size());
-  if (node.op->opens()) {
+  if (node.op->decomposes()) {
     std::vector<Rule> rules;
     for (const Node& part : alone.ir->nodes) {
       if (part.origin.role == Role::kForward)
         rules.push_back(part.inputs.empty() ? Rule() : rule_of(*alone.ir, part));
     }
     for (int index = 0; index < std::ssize(result.inner); ++index)
-      result.inner[index] = follow_cut(*alone.ir, rules, result.rule, index);
+      result.inner[index] = follow_sharding(*alone.ir, rules, result.rule, index);
   }
   const auto is_unfused = [&](const Node& part) {
     return is_attention(part) && part.op->name != "AttentionGrad" &&
            !fuses(*alone.ir, part, options);
   };
   if (std::ranges::any_of(alone.ir->nodes, is_unfused)) {
-    alone.advance(open_attention(*alone.ir));
-    alone.open(Opening::kAll);
+    alone.advance(decomposed_attention(*alone.ir));
+    alone.open(Decomposition::kAll);
   }
   const Counter counter(alone, result);
   return result;

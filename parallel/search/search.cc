@@ -74,19 +74,20 @@ struct Trial {
 class Search {
  public:
   // Candidates are listed for estimates within `listing_limit`, and trials must be within `limit`.
-  Search(const Planned& request, const Sketch& sketch, const Degrees& fixed, const Cluster& cluster,
-         int64_t limit, int64_t listing_limit, bool quick)
+  Search(const Planned& request, const SearchGraph& search_graph, const Degrees& fixed,
+         const Cluster& cluster, int64_t limit, int64_t listing_limit, bool quick)
       : request_(request),
-        sketch_(sketch),
+        search_graph_(search_graph),
         cluster_(cluster),
         limit_(limit),
-        thorough_(!quick && sketch.parts.size() + sketch.repeated_nodes <= kSmallGraph),
+        thorough_(!quick && search_graph.parts.size() + search_graph.repeated_nodes <= kSmallGraph),
         budget_(quick ? 1
                       : std::clamp<int64_t>(
-                            kNodesToTry / std::max<int64_t>(std::ssize(sketch.ir->nodes), 1),
+                            kNodesToTry / std::max<int64_t>(std::ssize(search_graph.ir->nodes), 1),
                             kTrialsAtOnce, kMostTrials) /
                             kTrialsAtOnce),
-        found_(list_candidates(sketch, request.options, fixed, cluster, listing_limit, thorough_)),
+        found_(list_candidates(search_graph, request.options, fixed, cluster, listing_limit,
+                               thorough_)),
         tried_(found_.list.size()) {}
 
   const Candidates& found() const { return found_; }
@@ -173,7 +174,7 @@ class Search {
   Trial attempt(const Candidate& candidate) const {
     Trial trial{&candidate};
     Planned request = request_;
-    request.graph = with_marks(*request_.graph, marks_of(sketch_, candidate));
+    request.graph = with_marks(*request_.graph, marks_of(search_graph_, candidate));
     request.options = chosen(request_.options, candidate.degrees);
     request.is_trial = true;
     try {
@@ -250,7 +251,7 @@ class Search {
   }
 
   const Planned& request_;
-  const Sketch& sketch_;
+  const SearchGraph& search_graph_;
   const Cluster& cluster_;
   int64_t limit_;
   bool thorough_;
@@ -268,17 +269,19 @@ class Search {
 
 // Runs a new `search`. Leaner candidates are listed only where the others seem not to fit, but
 // estimates leave overhead out and may be too low. So if nothing fits, it lists a second time.
-const Trial* run_search(std::optional<Search>& search, const Planned& request, const Sketch& sketch,
-                        const Degrees& fixed, const Cluster& cluster, int64_t limit, bool quick) {
-  const Trial* winner = search.emplace(request, sketch, fixed, cluster, limit, limit, quick).run();
+const Trial* run_search(std::optional<Search>& search, const Planned& request,
+                        const SearchGraph& search_graph, const Degrees& fixed,
+                        const Cluster& cluster, int64_t limit, bool quick) {
+  const Trial* winner =
+      search.emplace(request, search_graph, fixed, cluster, limit, limit, quick).run();
   const int64_t corrected = search->corrected_limit();
   if (winner != nullptr || corrected >= limit || search->refuses_micro_batches()) return winner;
-  return search.emplace(request, sketch, fixed, cluster, limit, corrected, quick).run();
+  return search.emplace(request, search_graph, fixed, cluster, limit, corrected, quick).run();
 }
 
 // Of the counts 2^n and 3 * 2^n, on more nodes of the same kind. It stops where more no longer
 // help.
-int fewest_devices(Planned request, const Sketch& sketch, Degrees fixed, Cluster cluster,
+int fewest_devices(Planned request, const SearchGraph& search_graph, Degrees fixed, Cluster cluster,
                    int64_t limit) {
   constexpr double kHelps = 0.97;
   constexpr int kPatience = 3;
@@ -290,10 +293,10 @@ int fewest_devices(Planned request, const Sketch& sketch, Degrees fixed, Cluster
     const auto power = static_cast<int>(std::bit_floor(static_cast<unsigned>(devices)));
     devices = devices < power + power / 2 ? power + power / 2 : 2 * power;
     if (devices > kMaxDevices) break;
-    if (sketch.marked_stages > 0 && devices % sketch.marked_stages != 0) continue;
+    if (search_graph.marked_stages > 0 && devices % search_graph.marked_stages != 0) continue;
     cluster.nodes = (devices + cluster.devices_per_node - 1) / cluster.devices_per_node;
     std::optional<Search> search;
-    if (run_search(search, request, sketch, fixed, cluster, limit, /*quick=*/true) != nullptr)
+    if (run_search(search, request, search_graph, fixed, cluster, limit, /*quick=*/true) != nullptr)
       return devices;
     const double before = least;
     for (const Candidate& each : search->found().list) least = std::min(least, each.estimate.bytes);
@@ -345,23 +348,26 @@ Plan search_plan(Planned request) {
   const int64_t limit = request.options.memory > 0
                             ? request.options.memory
                             : room_for_arena(cluster, request.options.devices);
-  const Sketch sketch = sketch_of(*request.graph, request.outputs, request.options);
+  const SearchGraph search_graph =
+      search_graph_of(*request.graph, request.outputs, request.options);
   std::optional<Search> search;
-  const Trial* winner = run_search(search, request, sketch, fixed, cluster, limit, /*quick=*/false);
+  const Trial* winner =
+      run_search(search, request, search_graph, fixed, cluster, limit, /*quick=*/false);
   if (search->refuses_micro_batches() && !fixed.num_micro_batches && !fixed.micro_batch_size) {
     fixed.num_micro_batches = 1;
-    winner = run_search(search, request, sketch, fixed, cluster, limit, /*quick=*/false);
+    winner = run_search(search, request, search_graph, fixed, cluster, limit, /*quick=*/false);
   }
   if (winner == nullptr) winner = search->nearest_miss();
   if (winner == nullptr) refuse_request(request, fixed, *search);
   report.degrees = winner->candidate->degrees;
   report.limit = left_of(limit, winner->overhead);
   report.fits = search->fits(*winner);
-  if (!report.fits) report.fewest_devices = fewest_devices(request, sketch, fixed, cluster, limit);
+  if (!report.fits)
+    report.fewest_devices = fewest_devices(request, search_graph, fixed, cluster, limit);
   report.rivals = search->rivals(*winner);
   report.considered = search->found().considered;
   report.simulated = static_cast<int>(search->trials().size());
-  report.repeated_nodes = sketch.repeated_nodes;
+  report.repeated_nodes = search_graph.repeated_nodes;
   report.exact = search->found().exact;
   return finished(winner->plan.value(), std::move(report));
 }

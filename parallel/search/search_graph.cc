@@ -21,31 +21,32 @@ constexpr int64_t kShortBlock = 8;
 constexpr size_t kMostOptions = 10;
 constexpr double kLargeElements = 1 << 20;
 
-std::optional<Cutting> cutting_at(const Rule& rule, const Rule::Dims& dims, Place place) {
-  if (!place.is_cut()) return std::nullopt;
+std::optional<AxisSharding> sharding_at(const Rule& rule, const Rule::Dims& dims, Place place) {
+  if (!place.is_sharded()) return std::nullopt;
   int64_t outer = place.outer;
   for (int index : dims[place.dim]) {
     const int64_t extent = rule.indices[index].extent;
     if (extent > outer && extent % outer == 0)
-      return rule.indices[index].cuttable ? std::optional(Cutting{index, outer}) : std::nullopt;
+      return rule.indices[index].shardable ? std::optional(AxisSharding{index, outer})
+                                           : std::nullopt;
     if (extent == 0 || outer % extent != 0) break;
     outer /= extent;
   }
   return std::nullopt;
 }
 
-bool add_new(std::vector<Cutting>& list, std::optional<Cutting> cutting) {
-  if (!cutting || list.size() >= kMostOptions || std::ranges::count(list, *cutting) > 0)
+bool add_new(std::vector<AxisSharding>& list, std::optional<AxisSharding> axis_sharding) {
+  if (!axis_sharding || list.size() >= kMostOptions || std::ranges::count(list, *axis_sharding) > 0)
     return false;
-  list.push_back(*cutting);
+  list.push_back(*axis_sharding);
   return true;
 }
 
 class Sketcher {
  public:
-  Sketcher(Sketch& sketch, const PlanOptions& options)
-      : sketch_(sketch),
-        ir_(*sketch.ir),
+  Sketcher(SearchGraph& search_graph, const PlanOptions& options)
+      : search_graph_(search_graph),
+        ir_(*search_graph.ir),
         options_(options),
         readers_(readers(ir_)),
         values_(ir_.values.size()) {}
@@ -55,11 +56,11 @@ class Sketcher {
     if (options_.optimizer) trace_gradients(loss);
     const std::vector<Repeat> repeats = make_parts();
     make_edges();
-    for (int n : active_) note_kept(n);
-    for (Part& part : sketch_.parts) describe_uses(part);
-    for (Part& part : sketch_.parts) choose_recomputed(part);
+    for (int n : active_) note_saved(n);
+    for (Part& part : search_graph_.parts) describe_uses(part);
+    for (Part& part : search_graph_.parts) choose_recomputed(part);
     widen_options();
-    divide(sketch_, repeats);
+    divide(search_graph_, repeats);
   }
 
  private:
@@ -69,21 +70,21 @@ class Sketcher {
     bool trainable = false;  // It depends on a parameter that is trained.
     bool has_gradient = false;
     int root = 0;  // What it is a view of.
-    bool kept = false;
+    bool saved = false;
     bool for_weights = false;
     bool library_reads = false;
   };
 
   void trace_sources() {
     const bool any_weight = std::ranges::any_of(ir_.nodes, is_variable);
-    sketch_.staged.resize(ir_.nodes.size());
+    search_graph_.staged.resize(ir_.nodes.size());
     for (int n = 0; n < std::ssize(ir_.nodes); ++n) {
       const Node& node = ir_.nodes[n];
       Facts facts;
       if (node.op->name == "Input" && !ir_.type(node.outputs[0]).shape.empty()) {
         facts.source = Source::kActivation;
         if (const BatchAxis samples = samples_of_input(ir_, node))
-          sketch_.batch = std::max(sketch_.batch, samples.size);
+          search_graph_.batch = std::max(search_graph_.batch, samples.size);
       } else if (is_variable(node)) {
         facts = {Source::kWeight, true,
                  node.op->name == "Parameter" && attr<bool>(node.attrs, "trainable")};
@@ -101,7 +102,7 @@ class Sketcher {
       }
       if (facts.source != Source::kActivation || node.inputs.empty()) continue;
       active_.push_back(n);
-      sketch_.staged[n] = facts.from_weight || !any_weight;
+      search_graph_.staged[n] = facts.from_weight || !any_weight;
     }
   }
 
@@ -125,7 +126,7 @@ class Sketcher {
   // All that a node's cost depends on, and nothing of its name.
   std::string form_of(const Node& node) const {
     std::string form = fmt::format("{} {} {}{}", node.op->name, describe(node.attrs),
-                                   node.origin.recompute, node.origin.kept);
+                                   node.origin.recompute, node.origin.no_recompute);
     const std::vector<bool> wanted = wanted_by(node);
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       form += fmt::format(" {}{}{}", describe(ir_.type(node.inputs[i])),
@@ -144,7 +145,8 @@ class Sketcher {
     for (int n : active_) {
       const auto [entry, is_new] = numbers.try_emplace(form_of(ir_.nodes[n]), numbers.size());
       if (is_new)
-        sketch_.probes.push_back(probe(ir_, ir_.nodes[n], wanted_by(ir_.nodes[n]), options_));
+        search_graph_.probes.push_back(
+            profile_op(ir_, ir_.nodes[n], wanted_by(ir_.nodes[n]), options_));
       forms.push_back(entry->second);
     }
     std::vector<Repeat> repeats;
@@ -155,36 +157,36 @@ class Sketcher {
       for (int64_t i = repeat.range.begin + period; i < repeat.range.end; ++i) twin[i] = i - period;
       repeat.range = {active_[repeat.range.begin], active_[repeat.range.end - 1] + 1};
     }
-    sketch_.part_of.assign(ir_.nodes.size(), -1);
+    search_graph_.part_of.assign(ir_.nodes.size(), -1);
     for (size_t i = 0; i < active_.size(); ++i) {
-      int& part = sketch_.part_of[active_[i]];
-      part =
-          twin[i] >= 0 ? sketch_.part_of[active_[twin[i]]] : static_cast<int>(sketch_.parts.size());
-      if (twin[i] < 0) add_part(active_[i], sketch_.probes[forms[i]]);
-      ++sketch_.parts[part].copies;
+      int& part = search_graph_.part_of[active_[i]];
+      part = twin[i] >= 0 ? search_graph_.part_of[active_[twin[i]]]
+                          : static_cast<int>(search_graph_.parts.size());
+      if (twin[i] < 0) add_part(active_[i], search_graph_.probes[forms[i]]);
+      ++search_graph_.parts[part].copies;
     }
-    sketch_.repeated_nodes = static_cast<int>(active_.size() - sketch_.parts.size());
+    search_graph_.repeated_nodes = static_cast<int>(active_.size() - search_graph_.parts.size());
     return repeats;
   }
 
-  static Part::Kind kind_of(const Node& node, const Probe& probe) {
+  static Part::Kind kind_of(const Node& node, const OpProfile& profile_op) {
     if (node.op->is(kFree)) return Part::Kind::kView;
     if (node.op->is(kLookup)) return Part::Kind::kLookup;
-    if (probe.forward.attention_flops > 0 || probe.forward.products.size() > 1)
+    if (profile_op.forward.attention_flops > 0 || profile_op.forward.matmuls.size() > 1)
       return Part::Kind::kAttention;
-    return probe.forward.products.empty() ? Part::Kind::kLoops : Part::Kind::kProduct;
+    return profile_op.forward.matmuls.empty() ? Part::Kind::kLoops : Part::Kind::kMatmul;
   }
 
-  void add_part(int n, const Probe& probe) {
+  void add_part(int n, const OpProfile& profile_op) {
     const Node& node = ir_.nodes[n];
-    Part part{.node = n, .kind = kind_of(node, probe), .probe = &probe};
-    const Rule& rule = probe.rule;
-    if (part.kind == Part::Kind::kProduct) part.product = product_indices(rule);
+    Part part{.node = n, .kind = kind_of(node, profile_op), .profile_op = &profile_op};
+    const Rule& rule = profile_op.rule;
+    if (part.kind == Part::Kind::kMatmul) part.matmul = matmul_indices(rule);
     for (int index = 0; index < std::ssize(rule.indices); ++index) {
       const auto has_it = [&](const Rule::Dims& dims) { return has_index(dims, index); };
-      if (rule.indices[index].cuttable && rule.indices[index].extent > 1 &&
+      if (rule.indices[index].shardable && rule.indices[index].extent > 1 &&
           std::ranges::any_of(rule.inputs, has_it))
-        add_new(part.options, Cutting{index});
+        add_new(part.options, AxisSharding{index});
     }
     for (int slot = 0; slot < std::ssize(node.inputs); ++slot) {
       const int input = node.inputs[slot];
@@ -193,11 +195,11 @@ class Sketcher {
         part.weight = slot;
       const auto [batch, others] = sample_places(input);
       if (part.batch.index < 0)
-        part.batch = cutting_at(rule, rule.inputs[slot], batch).value_or(Cutting());
+        part.batch = sharding_at(rule, rule.inputs[slot], batch).value_or(AxisSharding());
       for (Place place : others)
-        add_new(part.along_samples, cutting_at(rule, rule.inputs[slot], place));
+        add_new(part.along_samples, sharding_at(rule, rule.inputs[slot], place));
     }
-    sketch_.parts.push_back(std::move(part));
+    search_graph_.parts.push_back(std::move(part));
   }
 
   // Where the batch lies in a value, and where the inputs' other dimensions do. The last one of an
@@ -214,54 +216,54 @@ class Sketcher {
       }
       return {Place{batch, samples.outer}, others};
     }
-    const int number = sketch_.part_of[ir_.values[value].node];
+    const int number = search_graph_.part_of[ir_.values[value].node];
     if (number < 0) return {};
-    const Part& part = sketch_.parts[number];
+    const Part& part = search_graph_.parts[number];
     const Rule::Dims& dims = part.rule().outputs[value - node.outputs[0]];
-    for (Cutting cutting : part.along_samples)
-      others.push_back(place_of(part.rule(), dims, cutting));
+    for (AxisSharding axis_sharding : part.along_samples)
+      others.push_back(place_of(part.rule(), dims, axis_sharding));
     return {place_of(part.rule(), dims, part.batch), others};
   }
 
   void make_edges() {
     std::map<std::array<int, 4>, int> numbers;
-    sketch_.edges_into.resize(ir_.nodes.size());
+    search_graph_.edges_into.resize(ir_.nodes.size());
     for (int n : active_) {
       const Node& node = ir_.nodes[n];
       for (int slot = 0; slot < std::ssize(node.inputs); ++slot) {
         const int input = node.inputs[slot];
-        const int from = sketch_.part_of[ir_.values[input].node];
+        const int from = search_graph_.part_of[ir_.values[input].node];
         if (from < 0) continue;
         const int output = input - ir_.producer(input).outputs[0];
         const auto [entry, is_new] =
-            numbers.try_emplace({from, output, sketch_.part_of[n], slot}, numbers.size());
+            numbers.try_emplace({from, output, search_graph_.part_of[n], slot}, numbers.size());
         if (is_new) {
           const std::vector<int>& all = readers_[input];
           const auto siblings =
               std::ranges::count_if(all, [&](int other) { return ir_.nodes[other].op == node.op; });
-          sketch_.edges.push_back({from, output, sketch_.part_of[n], slot, 0,
-                                   1 / static_cast<double>(all.size()),
-                                   1 / static_cast<double>(siblings)});
+          search_graph_.edges.push_back({from, output, search_graph_.part_of[n], slot, 0,
+                                         1 / static_cast<double>(all.size()),
+                                         1 / static_cast<double>(siblings)});
         }
-        ++sketch_.edges[entry->second].copies;
-        sketch_.edges_into[n].push_back(entry->second);
+        ++search_graph_.edges[entry->second].copies;
+        search_graph_.edges_into[n].push_back(entry->second);
       }
     }
   }
 
   Facts& root_of(int value) { return values_[values_[value].root]; }
 
-  void note_kept(int n) {
+  void note_saved(int n) {
     const Node& node = ir_.nodes[n];
-    const Part& part = sketch_.parts[sketch_.part_of[n]];
+    const Part& part = search_graph_.parts[search_graph_.part_of[n]];
     for (size_t slot = 0; slot < node.inputs.size(); ++slot) {
       Facts& facts = root_of(node.inputs[slot]);
-      facts.kept |= part.probe->keeps_input[slot];
-      facts.for_weights |= part.probe->keeps_input[slot] && part.weight >= 0;
+      facts.saved |= part.profile_op->saves_input[slot];
+      facts.for_weights |= part.profile_op->saves_input[slot] && part.weight >= 0;
       facts.library_reads |= part.is_heavy();
     }
-    for (size_t k = 0; k < part.probe->keeps_output.size(); ++k)
-      root_of(node.outputs[k]).kept |= part.probe->keeps_output[k];
+    for (size_t k = 0; k < part.profile_op->saves_output.size(); ++k)
+      root_of(node.outputs[k]).saved |= part.profile_op->saves_output[k];
   }
 
   Use use_of(int value) const {
@@ -274,7 +276,8 @@ class Sketcher {
   }
 
   bool runs_as_loops(int n) const {
-    return sketch_.part_of[n] >= 0 && !sketch_.parts[sketch_.part_of[n]].is_heavy();
+    return search_graph_.part_of[n] >= 0 &&
+           !search_graph_.parts[search_graph_.part_of[n]].is_heavy();
   }
 
   void describe_uses(Part& part) {
@@ -284,13 +287,13 @@ class Sketcher {
       use.first = readers_[input][0] == part.node;
       use.fused = use.first && runs_as_loops(ir_.values[values_[input].root].node);
     }
-    for (size_t k = 0; k < part.probe->keeps_output.size(); ++k) {
+    for (size_t k = 0; k < part.profile_op->saves_output.size(); ++k) {
       const int output = node.outputs[k];
       Use& use = part.outputs.emplace_back(use_of(output));
-      use.kept.fill(values_[output].kept);
+      use.saved.fill(values_[output].saved);
       use.for_weights = values_[output].for_weights;
       use.fused =
-          !values_[output].kept && !values_[output].library_reads && readers_[output].size() == 1;
+          !values_[output].saved && !values_[output].library_reads && readers_[output].size() == 1;
     }
   }
 
@@ -300,16 +303,16 @@ class Sketcher {
     const Node& node = ir_.nodes[part.node];
     Facts& result = values_[node.outputs[0]];
     const bool is_cheap =
-        part.kind == Part::Kind::kLoops && result.kept && node.op->assigned.empty() &&
-        !node.origin.kept && std::ranges::all_of(node.inputs, [&](int input) {
-          return values_[input].source != Source::kActivation || root_of(input).kept ||
+        part.kind == Part::Kind::kLoops && result.saved && node.op->assigned.empty() &&
+        !node.origin.no_recompute && std::ranges::all_of(node.inputs, [&](int input) {
+          return values_[input].source != Source::kActivation || root_of(input).saved ||
                  ir_.producer(values_[input].root).op->is(kSource);
         });
-    const bool unasked = is_cheap && !result.library_reads && part.probe->kept_bytes == 0 &&
+    const bool unasked = is_cheap && !result.library_reads && part.profile_op->saved_bytes == 0 &&
                          part.outputs[0].elements >= kLargeElements;
     part.recomputed = {node.origin.recompute || unasked, node.origin.recompute || is_cheap};
     for (size_t level = 0; level < part.recomputed.size(); ++level) {
-      for (Use& use : part.outputs) use.kept[level] &= !part.recomputed[level];
+      for (Use& use : part.outputs) use.saved[level] &= !part.recomputed[level];
     }
   }
 
@@ -318,22 +321,23 @@ class Sketcher {
     const auto offer = [](const Part& giver, const Rule::Dims& given, Part& taker,
                           const Rule::Dims& taken) {
       bool changed = false;
-      for (Cutting cutting : std::vector(giver.options))
-        changed |= add_new(taker.options,
-                           cutting_at(taker.rule(), taken, place_of(giver.rule(), given, cutting)));
+      for (AxisSharding axis_sharding : std::vector(giver.options))
+        changed |=
+            add_new(taker.options,
+                    sharding_at(taker.rule(), taken, place_of(giver.rule(), given, axis_sharding)));
       return changed;
     };
     for (bool changed = true; std::exchange(changed, false);) {
-      for (const Edge& edge : sketch_.edges) {
-        Part& from = sketch_.parts[edge.from];
-        Part& to = sketch_.parts[edge.to];
+      for (const Edge& edge : search_graph_.edges) {
+        Part& from = search_graph_.parts[edge.from];
+        Part& to = search_graph_.parts[edge.to];
         changed |= offer(from, from.rule().outputs[edge.output], to, to.rule().inputs[edge.slot]);
         changed |= offer(to, to.rule().inputs[edge.slot], from, from.rule().outputs[edge.output]);
       }
     }
   }
 
-  Sketch& sketch_;
+  SearchGraph& search_graph_;
   const Ir& ir_;
   const PlanOptions& options_;
   std::vector<std::vector<int>> readers_;
@@ -343,31 +347,33 @@ class Sketcher {
 
 }  // namespace
 
-Place place_of(const Rule& rule, const Rule::Dims& dims, Cutting cutting) {
-  if (cutting.index < 0) return {};
+Place place_of(const Rule& rule, const Rule::Dims& dims, AxisSharding axis_sharding) {
+  if (axis_sharding.index < 0) return {};
   for (size_t d = 0; d < dims.size(); ++d) {
-    int64_t outer = cutting.outer;
+    int64_t outer = axis_sharding.outer;
     for (int index : dims[d]) {
-      if (index == cutting.index) return {static_cast<int>(d), outer};
+      if (index == axis_sharding.index) return {static_cast<int>(d), outer};
       outer *= rule.indices[index].extent;
     }
   }
   return {Place::kLacking};
 }
 
-Sketch sketch_of(const Ir& graph, const std::vector<int>& outputs, const PlanOptions& options) {
+SearchGraph search_graph_of(const Ir& graph, const std::vector<int>& outputs,
+                            const PlanOptions& options) {
   const Simplified simplified = simplify(graph, outputs, options.optimizer.has_value());
   mark_sample_wise(*simplified.graph.ir, trace_batch(*simplified.graph.ir, graph.arrays));
-  Sketch sketch{.ir = simplified.graph.ir};
-  sketch.user_nodes.resize(sketch.ir->nodes.size());
+  SearchGraph search_graph{.ir = simplified.graph.ir};
+  search_graph.user_nodes.resize(search_graph.ir->nodes.size());
   for (int n = 0; n < std::ssize(graph.nodes); ++n) {
     const int value = simplified.graph.map[graph.nodes[n].outputs[0]];
-    if (value >= 0 && !simplified.folded[n]) sketch.user_nodes[sketch.ir->values[value].node] = n;
+    if (value >= 0 && !simplified.folded[n])
+      search_graph.user_nodes[search_graph.ir->values[value].node] = n;
   }
-  check_stages(*sketch.ir);
-  sketch.marked_stages = static_cast<int>(marked_stages(*sketch.ir).size());
-  Sketcher(sketch, options).run(simplified.outputs[0]);
-  return sketch;
+  check_stages(*search_graph.ir);
+  search_graph.marked_stages = static_cast<int>(marked_stages(*search_graph.ir).size());
+  Sketcher(search_graph, options).run(simplified.outputs[0]);
+  return search_graph;
 }
 
 }  // namespace shardwright::internal

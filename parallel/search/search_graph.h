@@ -9,11 +9,11 @@
 namespace shardwright::internal {
 
 // How one axis cuts a node. Its index is `outer` equal blocks, and each of those is cut.
-struct Cutting {
+struct AxisSharding {
   int index = -1;  // None: the axis's ranks all do the same.
   int64_t outer = 1;
 
-  auto operator<=>(const Cutting&) const = default;
+  auto operator<=>(const AxisSharding&) const = default;
 };
 
 // The same for one operand.
@@ -24,11 +24,11 @@ struct Place {
   int dim = kWhole;
   int64_t outer = 1;
 
-  bool is_cut() const { return dim >= 0; }
+  bool is_sharded() const { return dim >= 0; }
   bool operator==(const Place&) const = default;
 };
 
-Place place_of(const Rule& rule, const Rule::Dims& dims, Cutting cutting);
+Place place_of(const Rule& rule, const Rule::Dims& dims, AxisSharding axis_sharding);
 
 // Whether a value depends on an input, or else on a parameter or a buffer, or on neither.
 enum class Source : uint8_t { kConstant, kWeight, kActivation };
@@ -41,31 +41,31 @@ struct Use {
   bool fused = false;  // It passes between generated kernels that become one.
   bool first = false;  // Of a weight: this is its first reader.
   // Of an output: whether it stays in memory with no recomputation, and with selective.
-  std::array<bool, 2> kept = {};
+  std::array<bool, 2> saved = {};
   bool for_weights = false;  // Whether a weight's gradient needs it.
 };
 
 // The nodes that stand in the same place in each copy of a block, and are cut alike.
 struct Part {
-  enum class Kind : uint8_t { kView, kLoops, kLookup, kProduct, kAttention };
+  enum class Kind : uint8_t { kView, kLoops, kLookup, kMatmul, kAttention };
 
   int node = 0;  // The first.
   Kind kind = Kind::kLoops;
-  const Probe* probe = nullptr;
-  ProductIndices product = {};
+  const OpProfile* profile_op = nullptr;
+  MatmulIndices matmul = {};
   std::vector<Use> inputs = {};
   std::vector<Use> outputs = {};
   int weight = -1;  // The input that is its matrix or its table.
   double copies = 0;
   // Every cutting that its own indices, or its neighbours' reshapes, suggest.
-  std::vector<Cutting> options = {};
-  Cutting batch = {};
-  std::vector<Cutting> along_samples =
+  std::vector<AxisSharding> options = {};
+  AxisSharding batch = {};
+  std::vector<AxisSharding> along_samples =
       {};                               // Those of an input's other dimensions, such as a sequence.
-  std::array<bool, 2> recomputed = {};  // As `kept`.
+  std::array<bool, 2> recomputed = {};  // As `saved`.
 
   bool is_heavy() const { return kind != Kind::kView && kind != Kind::kLoops; }
-  const Rule& rule() const { return probe->rule; }
+  const Rule& rule() const { return profile_op->rule; }
 };
 
 struct Edge {
@@ -98,10 +98,10 @@ struct Division {
   std::vector<int> unit_of;  // For each node.
 };
 
-struct Sketch {
+struct SearchGraph {
   std::shared_ptr<const Ir> ir;  // Simplified.
   std::vector<int> user_nodes;   // For each of its nodes.
-  std::deque<Probe> probes;
+  std::deque<OpProfile> probes;
   std::vector<Part> parts;
   std::vector<Edge> edges;
   std::vector<int> part_of;                  // For each node; -1 unless it computes an activation.
@@ -116,9 +116,11 @@ struct Sketch {
   int repeated_nodes = 0;  // Those that share the part of an earlier one.
 };
 
-Sketch sketch_of(const Ir& graph, const std::vector<int>& outputs, const PlanOptions& options);
+SearchGraph search_graph_of(const Ir& graph, const std::vector<int>& outputs,
+                            const PlanOptions& options);
 
 // Whether full recomputation flags a node: all of a unit's but those that later units read.
-std::vector<bool> flags_of_full_recompute(const Sketch& sketch, const Division& division);
+std::vector<bool> flags_of_full_recompute(const SearchGraph& search_graph,
+                                          const Division& division);
 
 }  // namespace shardwright::internal

@@ -10,11 +10,11 @@ namespace shardwright::internal {
 namespace {
 
 // For each value, the last node with a part that reads it, or -1.
-std::vector<int> last_readers(const Sketch& sketch) {
-  std::vector<int> last(sketch.ir->values.size(), -1);
-  for (int n = 0; n < std::ssize(sketch.ir->nodes); ++n) {
-    if (sketch.part_of[n] < 0) continue;
-    for (int input : sketch.ir->nodes[n].inputs) last[input] = n;
+std::vector<int> last_readers(const SearchGraph& search_graph) {
+  std::vector<int> last(search_graph.ir->values.size(), -1);
+  for (int n = 0; n < std::ssize(search_graph.ir->nodes); ++n) {
+    if (search_graph.part_of[n] < 0) continue;
+    for (int input : search_graph.ir->nodes[n].inputs) last[input] = n;
   }
   return last;
 }
@@ -25,18 +25,18 @@ struct Boundary {
 };
 
 // Between each two heavy nodes, the last place that the fewest bytes cross.
-std::vector<Boundary> narrow_places(const Sketch& sketch) {
-  const Ir& ir = *sketch.ir;
-  const std::vector<int> last = last_readers(sketch);
+std::vector<Boundary> narrow_places(const SearchGraph& search_graph) {
+  const Ir& ir = *search_graph.ir;
+  const std::vector<int> last = last_readers(search_graph);
   std::vector<int64_t> ending(ir.nodes.size());
   std::vector<Boundary> found;
   std::optional<Boundary> best;
   int64_t crossing = 0;
   bool begun = false;
   for (int n = 0; n < std::ssize(ir.nodes); ++n) {
-    if (!sketch.staged[n]) continue;
+    if (!search_graph.staged[n]) continue;
     if (begun && (!best || crossing <= best->bytes)) best = {n, crossing};
-    if (sketch.parts[sketch.part_of[n]].is_heavy()) {
+    if (search_graph.parts[search_graph.part_of[n]].is_heavy()) {
       if (best) found.push_back(*best);
       best.reset();
       begun = true;
@@ -52,7 +52,7 @@ std::vector<Boundary> narrow_places(const Sketch& sketch) {
 }
 
 // Of the places in a repeated block, only the narrowest of each copy.
-std::vector<Boundary> between_blocks(const Sketch& sketch, std::vector<Boundary> places,
+std::vector<Boundary> between_blocks(const SearchGraph& search_graph, std::vector<Boundary> places,
                                      const std::vector<Repeat>& repeats) {
   for (const Repeat& repeat : repeats) {
     const auto is_inside = [&](const Boundary& place) {
@@ -67,56 +67,58 @@ std::vector<Boundary> between_blocks(const Sketch& sketch, std::vector<Boundary>
         best = place;
     }
     std::erase_if(places, [&](const Boundary& place) {
-      return is_inside(place) && sketch.part_of[place.node] != sketch.part_of[best->node];
+      return is_inside(place) &&
+             search_graph.part_of[place.node] != search_graph.part_of[best->node];
     });
   }
   return places;
 }
 
-std::vector<int> units_of_nodes(const Sketch& sketch, const std::vector<Boundary>& places) {
-  std::vector<int> units(sketch.ir->nodes.size());
+std::vector<int> units_of_nodes(const SearchGraph& search_graph,
+                                const std::vector<Boundary>& places) {
+  std::vector<int> units(search_graph.ir->nodes.size());
   for (const Boundary& place : places) units[place.node] = 1;
   std::partial_sum(units.begin(), units.end(), units.begin());
   return units;
 }
 
 // For each node, whether the backward pass would need it run again, were it flagged.
-std::vector<bool> needed_again(const Sketch& sketch, const std::vector<bool>& flagged) {
-  const Ir& ir = *sketch.ir;
+std::vector<bool> needed_again(const SearchGraph& search_graph, const std::vector<bool>& flagged) {
+  const Ir& ir = *search_graph.ir;
   std::vector<bool> needed(ir.nodes.size());
   for (size_t n = ir.nodes.size(); n-- > 0;) {
-    if (sketch.part_of[n] < 0) continue;
-    const Probe& probe = *sketch.parts[sketch.part_of[n]].probe;
-    needed[n] = flagged[n] && (needed[n] || probe.kept_bytes > 0 ||
-                               std::ranges::count(probe.keeps_output, true) > 0);
+    if (search_graph.part_of[n] < 0) continue;
+    const OpProfile& profile_op = *search_graph.parts[search_graph.part_of[n]].profile_op;
+    needed[n] = flagged[n] && (needed[n] || profile_op.saved_bytes > 0 ||
+                               std::ranges::count(profile_op.saves_output, true) > 0);
     for (size_t slot = 0; slot < ir.nodes[n].inputs.size(); ++slot) {
-      if (needed[n] || probe.keeps_input[slot])
+      if (needed[n] || profile_op.saves_input[slot])
         needed[ir.values[ir.nodes[n].inputs[slot]].node] = true;
     }
   }
   return needed;
 }
 
-Division division_of(const Sketch& sketch, std::vector<int> unit_of) {
-  const Ir& ir = *sketch.ir;
+Division division_of(const SearchGraph& search_graph, std::vector<int> unit_of) {
+  const Ir& ir = *search_graph.ir;
   Division division{.unit_of = std::move(unit_of)};
   std::vector<Unit> units(*std::ranges::max_element(division.unit_of) + 1);
-  const std::vector<bool> flagged = flags_of_full_recompute(sketch, division);
-  const std::vector<bool> again = needed_again(sketch, flagged);
-  const std::vector<int> last = last_readers(sketch);
+  const std::vector<bool> flagged = flags_of_full_recompute(search_graph, division);
+  const std::vector<bool> again = needed_again(search_graph, flagged);
+  const std::vector<int> last = last_readers(search_graph);
   for (int n = 0; n < std::ssize(ir.nodes); ++n) {
-    const int part = sketch.part_of[n];
+    const int part = search_graph.part_of[n];
     if (part < 0) continue;
     Unit& unit = units[division.unit_of[n]];
     unit.recomputable |= flagged[n];
     if (again[n]) unit.parts_again.push_back(static_cast<int>(unit.parts.size()));
     unit.parts.push_back(part);
-    for (int edge : sketch.edges_into[n]) {
-      if (again[ir.values[ir.nodes[n].inputs[sketch.edges[edge].slot]].node] || again[n])
+    for (int edge : search_graph.edges_into[n]) {
+      if (again[ir.values[ir.nodes[n].inputs[search_graph.edges[edge].slot]].node] || again[n])
         unit.edges_again.push_back(static_cast<int>(unit.edges.size()));
       unit.edges.push_back(edge);
     }
-    for (size_t k = 0; k < sketch.parts[part].outputs.size() && sketch.staged[n]; ++k) {
+    for (size_t k = 0; k < search_graph.parts[part].outputs.size() && search_graph.staged[n]; ++k) {
       const int reader = last[ir.nodes[n].outputs[k]];
       if (reader >= 0 && division.unit_of[reader] > division.unit_of[n])
         units[division.unit_of[reader]].entering.emplace_back(part, k);
@@ -134,14 +136,15 @@ Division division_of(const Sketch& sketch, std::vector<int> unit_of) {
 }  // namespace
 
 // The last unit's backward pass follows its forward pass at once, so it would gain nothing.
-std::vector<bool> flags_of_full_recompute(const Sketch& sketch, const Division& division) {
-  const Ir& ir = *sketch.ir;
+std::vector<bool> flags_of_full_recompute(const SearchGraph& search_graph,
+                                          const Division& division) {
+  const Ir& ir = *search_graph.ir;
   const int last = *std::ranges::max_element(division.unit_of);
   std::vector<bool> flagged(ir.nodes.size());
   for (size_t n = 0; n < ir.nodes.size(); ++n) {
     const Node& node = ir.nodes[n];
-    flagged[n] = sketch.staged[n] && division.unit_of[n] < last && !node.origin.kept &&
-                 node.op->assigned.empty();
+    flagged[n] = search_graph.staged[n] && division.unit_of[n] < last &&
+                 !node.origin.no_recompute && node.op->assigned.empty();
     for (int input : node.inputs) {
       const int producer = ir.values[input].node;
       if (division.unit_of[producer] != division.unit_of[n]) flagged[producer] = false;
@@ -150,28 +153,29 @@ std::vector<bool> flags_of_full_recompute(const Sketch& sketch, const Division& 
   return flagged;
 }
 
-void divide(Sketch& sketch, const std::vector<Repeat>& repeats) {
-  const std::vector<Boundary> places = narrow_places(sketch);
-  std::vector<int> coarse = units_of_nodes(sketch, between_blocks(sketch, places, repeats));
-  if (sketch.marked_stages == 0) {
-    sketch.fine = division_of(sketch, units_of_nodes(sketch, places));
-    sketch.coarse = division_of(sketch, std::move(coarse));
+void divide(SearchGraph& search_graph, const std::vector<Repeat>& repeats) {
+  const std::vector<Boundary> places = narrow_places(search_graph);
+  std::vector<int> coarse =
+      units_of_nodes(search_graph, between_blocks(search_graph, places, repeats));
+  if (search_graph.marked_stages == 0) {
+    search_graph.fine = division_of(search_graph, units_of_nodes(search_graph, places));
+    search_graph.coarse = division_of(search_graph, std::move(coarse));
     return;
   }
   // A unit then lies within one of the marked stages, and they come in order.
-  const std::vector<int> stages = first_stages(*sketch.ir);
+  const std::vector<int> stages = first_stages(*search_graph.ir);
   std::map<std::pair<int, int>, int> numbers;
   for (size_t n = 0; n < stages.size(); ++n)
-    numbers[{stages[n], sketch.part_of[n] < 0 ? 0 : coarse[n]}];
+    numbers[{stages[n], search_graph.part_of[n] < 0 ? 0 : coarse[n]}];
   int count = 0;
   for (auto& [key, number] : numbers) {
-    if (std::ssize(sketch.marked_starts) <= key.first)
-      sketch.marked_starts.resize(key.first + 1, count);
+    if (std::ssize(search_graph.marked_starts) <= key.first)
+      search_graph.marked_starts.resize(key.first + 1, count);
     number = count++;
   }
   for (size_t n = 0; n < stages.size(); ++n)
-    coarse[n] = numbers[{stages[n], sketch.part_of[n] < 0 ? 0 : coarse[n]}];
-  sketch.coarse = division_of(sketch, std::move(coarse));
+    coarse[n] = numbers[{stages[n], search_graph.part_of[n] < 0 ? 0 : coarse[n]}];
+  search_graph.coarse = division_of(search_graph, std::move(coarse));
 }
 
 }  // namespace shardwright::internal

@@ -7,6 +7,6 @@
 namespace shardwright::internal {
 
 // Fills in both divisions. `repeats` are ranges of nodes.
-void divide(Sketch& sketch, const std::vector<Repeat>& repeats);
+void divide(SearchGraph& search_graph, const std::vector<Repeat>& repeats);
 
 }  // namespace shardwright::internal

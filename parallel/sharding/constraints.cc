@@ -7,16 +7,17 @@
 
 namespace shardwright::internal {
 
-Pinned pin_marks(Ir ir, int stage_ranks) {
-  Pinned result;
+Constrained constrain_marks(Ir ir, int stage_ranks) {
+  Constrained result;
   Rewriter rewriter(ir);
-  const auto pin = [&](Cut cut) {
-    result.pins.push_back(std::move(cut));
-    return static_cast<int>(result.pins.size()) - 1;
+  const auto constraint = [&](NodeSharding sharding) {
+    result.constraints.push_back(std::move(sharding));
+    return static_cast<int>(result.constraints.size()) - 1;
   };
-  const auto pinned_identity = [&](const Tensor& x, const TensorLayout& layout, Attrs attrs) {
-    Node identity{
-        .op = &builtin_op("Identity"), .attrs = std::move(attrs), .pin = pin(layout.dims)};
+  const auto constrained_identity = [&](const Tensor& x, const TensorLayout& layout, Attrs attrs) {
+    Node identity{.op = &builtin_op("Identity"),
+                  .attrs = std::move(attrs),
+                  .constraint = constraint(layout.dims)};
     return rewriter.reapply(std::move(identity), {x})[0];
   };
 
@@ -32,8 +33,9 @@ Pinned pin_marks(Ir ir, int stage_ranks) {
     }
     const Marks& marks = *node.marks;
     const Rule rule = rule_of(ir, node);
-    const Cut cut = cut_of_strategy(ir, node, rule, marks.in_strategy, stage_ranks);
-    const int64_t used = block_count(axes_of(cut));
+    const NodeSharding sharding =
+        sharding_of_strategy(ir, node, rule, marks.in_strategy, stage_ranks);
+    const int64_t used = block_count(axes_of(sharding));
     if (used < stage_ranks && !node.op->is(kSource) && !marks.searched) {
       result.warnings.push_back(
           fmt::format("{}: the strategy {} uses {} of {} devices, so its work is done {} times",
@@ -42,18 +44,18 @@ Pinned pin_marks(Ir ir, int stage_ranks) {
     }
 
     Tensors inputs = rewriter.begin(node);
-    if (node.op->opens()) {
+    if (node.op->decomposes()) {
       for (size_t i = 0; i < inputs.size(); ++i)
-        inputs[i] = pinned_identity(inputs[i], input_layout(rule, cut, i), {});
+        inputs[i] = constrained_identity(inputs[i], input_layout(rule, sharding, i), {});
     } else {
-      node.pin = pin(cut);
+      node.constraint = constraint(sharding);
     }
     Tensors outputs = rewriter.copy(node, inputs);
     if (!marks.out_strategy.empty()) {
       const auto layouts =
-          layouts_of_out_strategy(node, rule, cut, marks.out_strategy, stage_ranks);
+          layouts_of_out_strategy(node, rule, sharding, marks.out_strategy, stage_ranks);
       for (size_t k = 0; k < layouts.size(); ++k)
-        outputs[k] = pinned_identity(outputs[k], layouts[k], {{"out", true}});
+        outputs[k] = constrained_identity(outputs[k], layouts[k], {{"out", true}});
     }
     rewriter.replace(node, outputs);
   }

@@ -9,14 +9,14 @@
 
 namespace shardwright::internal {
 
-struct Pinned {
+struct Constrained {
   Rewritten graph;
-  std::vector<Cut> pins;  // What Node::pin numbers.
+  std::vector<NodeSharding> constraints;  // What Node::pin numbers.
   std::vector<std::string> warnings;
 };
 
 // A marked primitive is pinned. A marked composite gets a pinned Identity before each input, which
 // its parts will follow, and an out_strategy one after each output, with the attribute "out".
-Pinned pin_marks(Ir ir, int stage_ranks);
+Constrained constrain_marks(Ir ir, int stage_ranks);
 
 }  // namespace shardwright::internal

@@ -13,7 +13,7 @@
 namespace shardwright::internal {
 namespace {
 
-enum class Across : uint8_t { kTime, kRanks };
+enum class Across : uint8_t { kMicroBatches, kRanks };
 
 bool is_forward(const Node& node) { return node.origin.role == Role::kForward; }
 
@@ -37,10 +37,10 @@ class Propagation {
       const Node& node = ir.nodes[n];
       std::shared_ptr<const Rule>& rule = rules[node.body.get()];
       if (!rule || !node.body) rule = std::make_shared<const Rule>(rule_of(ir, node));
-      Cut cut = whole_cut(*rule);
+      NodeSharding sharding = unsharded(*rule);
       const bool read_once = std::all_of(node.outputs.begin(), node.outputs.end(),
                                          [&](int value) { return readers_[value].size() <= 1; });
-      nodes_.push_back({rule, std::move(cut), Reason::kNothingCuts, read_once});
+      nodes_.push_back({rule, std::move(sharding), Reason::kReplicated, read_once});
       publish(n);
       (is_forward(node) ? forward_ : others_).push_back(n);
       if (!is_forward(node)) continue;
@@ -50,34 +50,35 @@ class Propagation {
     }
   }
 
-  void cut_time(int micro_batches) {
-    across_ = Across::kTime;
-    cut_batches({micro_batches, 0}, std::vector<bool>(ir_.nodes.size()));
+  void shard_micro_batches(int micro_batches) {
+    across_ = Across::kMicroBatches;
+    shard_batches({micro_batches, 0}, std::vector<bool>(ir_.nodes.size()));
     hoist();
-    spread_to_others();
+    propagate_to_others();
   }
 
-  void take_time(const Assignment& in_time) {
+  void take_micro_batches(const Assignment& by_micro_batch) {
     for (int n = 0; n < std::ssize(nodes_); ++n) {
-      nodes_[n].cut = in_time[n].cut;
-      nodes_[n].in_loop = in_time[n].in_loop;
+      nodes_[n].sharding = by_micro_batch[n].sharding;
+      nodes_[n].in_loop = by_micro_batch[n].in_loop;
       publish(n);
     }
   }
 
-  void cut_ranks(const std::vector<Cut>& pins, int ranks) {
+  void shard_ranks(const std::vector<NodeSharding>& constraints, int ranks) {
     across_ = Across::kRanks;
     for (int n : forward_) {
-      if (ir_.nodes[n].pin < 0) continue;
-      Cut& cut = nodes_[n].cut;
-      for (size_t i = 0; i < cut.size(); ++i) cut[i] = overlay(cut[i], pins[ir_.nodes[n].pin][i]);
+      if (ir_.nodes[n].constraint < 0) continue;
+      NodeSharding& sharding = nodes_[n].sharding;
+      for (size_t i = 0; i < sharding.size(); ++i)
+        sharding[i] = overlay(sharding[i], constraints[ir_.nodes[n].constraint][i]);
       nodes_[n].reason = Reason::kMarked;
       fixed_[n] = true;
       publish(n);
     }
     if (ranks == 1) return;
-    cut_batches({ranks, 1}, reached_by_marks());
-    spread_to_others();
+    shard_batches({ranks, 1}, reached_by_marks());
+    propagate_to_others();
   }
 
   Assignment finish() { return std::move(nodes_); }
@@ -86,11 +87,11 @@ class Propagation {
   void publish(int n) {
     const std::vector<int>& outputs = ir_.nodes[n].outputs;
     for (size_t k = 0; k < outputs.size(); ++k)
-      made_[outputs[k]] = output_layout(*nodes_[n].rule, nodes_[n].cut, k);
+      made_[outputs[k]] = output_layout(*nodes_[n].rule, nodes_[n].sharding, k);
   }
 
   TensorLayout read_layout(int n, size_t slot) const {
-    return input_layout(*nodes_[n].rule, nodes_[n].cut, slot);
+    return input_layout(*nodes_[n].rule, nodes_[n].sharding, slot);
   }
 
   // A node of the backward pass sees a forward value as its own forward node did.
@@ -105,9 +106,10 @@ class Propagation {
   // where there are too few to go round.
   DimLayout batch_layout(int n, int64_t dim, Axis axis) const {
     const BatchAxis groups = samples_of_input(ir_, ir_.nodes[n]);
-    const bool too_few = groups.size < axis.size * block_count(cut_axes(nodes_[n].cut[dim]));
+    const bool too_few =
+        groups.size < axis.size * block_count(sharded_axes(nodes_[n].sharding[dim]));
     if (groups.size == groups.extent()) return {{groups.size, {axis}}};
-    if (!too_few || across_ == Across::kTime)
+    if (!too_few || across_ == Across::kMicroBatches)
       return canonical({{groups.outer, {}}, {groups.size, {axis}}, {groups.inner, {}}});
     const int64_t outer = std::gcd(groups.outer, axis.size);
     if (outer == 1) return {{groups.extent(), {axis}}};
@@ -117,7 +119,7 @@ class Propagation {
                       {groups.inner, {}}});
   }
 
-  bool cut_batch(int n, Axis axis) {
+  bool shard_batch(int n, Axis axis) {
     const auto dim = attr<int64_t>(ir_.nodes[n].attrs, "batch_dim");
     if (dim < 0 || !refine(n, static_cast<int>(dim), batch_layout(n, dim, axis))) return false;
     if (across_ == Across::kRanks) nodes_[n].reason = Reason::kBatchParallel;
@@ -126,36 +128,36 @@ class Propagation {
   }
 
   // The inputs go first, since rows that were taken from them may have to lie as they do.
-  void cut_batches(Axis axis, const std::vector<bool>& left_alone) {
+  void shard_batches(Axis axis, const std::vector<bool>& left_alone) {
     for (const bool is_input : {true, false}) {
       bool changed = is_input;
       for (int n : forward_) {
         const Node& node = ir_.nodes[n];
         if (!left_alone[n] && node.inputs.empty() == is_input && starts_batch(node))
-          changed |= cut_batch(n, axis);
+          changed |= shard_batch(n, axis);
       }
-      if (changed) spread(forward_);
+      if (changed) propagate(forward_);
     }
   }
 
   bool refine(int n, int index, const DimLayout& offered) {
-    Cut& cut = nodes_[n].cut;
-    const AxisList axes = cut_axes(offered);
-    if (axes.empty() || !nodes_[n].rule->indices[index].cuttable) return false;
+    NodeSharding& sharding = nodes_[n].sharding;
+    const AxisList axes = sharded_axes(offered);
+    if (axes.empty() || !nodes_[n].rule->indices[index].shardable) return false;
     DimLayout result;
-    if (across_ == Across::kTime) {
-      if (has_time(axes_of(cut))) return false;
+    if (across_ == Across::kMicroBatches) {
+      if (has_micro_batch_axis(axes_of(sharding))) return false;
       result = offered;
     } else {
-      const AxisList devices = without_time(axes);
-      if (devices.empty() || !without_time(cut_axes(cut[index])).empty() ||
-          !independent(axes_of(cut), devices)) {
+      const AxisList devices = device_axes(axes);
+      if (devices.empty() || !device_axes(sharded_axes(sharding[index])).empty() ||
+          !independent(axes_of(sharding), devices)) {
         return false;
       }
-      result = overlay(cut[index], offered);
+      result = overlay(sharding[index], offered);
     }
     if (result.size() > 1 && is_table_row(ir_.nodes[n], index)) return false;
-    cut[index] = std::move(result);
+    sharding[index] = std::move(result);
     return true;
   }
 
@@ -198,7 +200,7 @@ class Propagation {
     std::erase_if(users, [&](int user) { return ir_.nodes[user].origin.role != node.origin.role; });
     if (node.op->is(kSource) && !users.empty()) {
       const auto marked = std::find_if(users.begin(), users.end(),
-                                       [&](int user) { return ir_.nodes[user].pin >= 0; });
+                                       [&](int user) { return ir_.nodes[user].constraint >= 0; });
       users = {marked == users.end() ? users[0] : *marked};
     }
     std::optional<TensorLayout> common;
@@ -216,19 +218,20 @@ class Propagation {
 
   bool follow_users(int n) {
     const Node& node = ir_.nodes[n];
-    if (across_ == Across::kTime && node.op->is(kSource)) return false;
+    if (across_ == Across::kMicroBatches && node.op->is(kSource)) return false;
     bool changed = false;
     for (size_t k = 0; k < node.outputs.size(); ++k) {
       const auto wanted = wanted_by_users(node, node.outputs[k]);
       // A constant has no micro-batches, so its shards would not be the rows that a rank reads.
-      if (!wanted || (node.op->name == "Constant" && has_time(cut_axes(*wanted)))) continue;
+      if (!wanted || (node.op->name == "Constant" && has_micro_batch_axis(sharded_axes(*wanted))))
+        continue;
       changed |= offer(n, nodes_[n].rule->outputs[k], *wanted, Reason::kFollowsUsers);
     }
     return changed;
   }
 
   // A node looks again only at a side where something has changed.
-  void spread(const std::vector<int>& nodes) {
+  void propagate(const std::vector<int>& nodes) {
     std::vector<bool> inputs_seen(ir_.nodes.size());
     std::vector<bool> users_seen(ir_.nodes.size());
     bool changed = true;
@@ -265,34 +268,37 @@ class Propagation {
       if (common && *common != read) return made_[value];
       common = std::move(read);
     }
-    return common && same_time(*common, made_[value]) ? *common : made_[value];
+    return common && same_micro_batches(*common, made_[value]) ? *common : made_[value];
   }
 
   // The backward pass and the optimizer, once the forward pass is settled.
-  void spread_to_others() {
+  void propagate_to_others() {
     for (int n : others_) {
       const Node& node = ir_.nodes[n];
       if (node.like < 0) continue;
       const bool is_sum = node.origin.role == Role::kBackward && node.origin.family < 0;
       const TensorLayout layout = is_sum ? summed_layout(node.like) : seen_layout(node, node.like);
       // Predication may have given the node another cut in time than its forward value has.
-      if (across_ == Across::kRanks && !fixed_[n] && !same_time(layout, made_[node.outputs[0]]))
+      if (across_ == Across::kRanks && !fixed_[n] &&
+          !same_micro_batches(layout, made_[node.outputs[0]]))
         continue;
       for (size_t d = 0; d < layout.dims.size(); ++d)
-        nodes_[n].cut[nodes_[n].rule->outputs[0][d][0]] = layout.dims[d];
+        nodes_[n].sharding[nodes_[n].rule->outputs[0][d][0]] = layout.dims[d];
       fixed_[n] = true;
       publish(n);
     }
-    spread(others_);
+    propagate(others_);
   }
 
   bool needs_whole_batch(int n) const {
     const Node& node = ir_.nodes[n];
     for (size_t slot = 0; slot < node.inputs.size(); ++slot) {
       const TensorLayout& given = made_[node.inputs[slot]];
-      if (has_time(cut_axes(given)) && !same_time(given, read_layout(n, slot))) return true;
+      if (has_micro_batch_axis(sharded_axes(given)) &&
+          !same_micro_batches(given, read_layout(n, slot)))
+        return true;
     }
-    return has_time(made_[node.outputs[0]].partial);
+    return has_micro_batch_axis(made_[node.outputs[0]].partial);
   }
 
   // What needs the whole batch but no parameter, such as a count of targets, is taken out of the
@@ -310,7 +316,7 @@ class Propagation {
     for (auto n = forward_.rbegin(); n != forward_.rend(); ++n) {
       if (!hoisted[*n] || ir_.nodes[*n].op->is(kSource)) continue;
       for (int input : ir_.nodes[*n].inputs) hoisted[ir_.values[input].node] = true;
-      nodes_[*n].cut = whole_cut(*nodes_[*n].rule);
+      nodes_[*n].sharding = unsharded(*nodes_[*n].rule);
       publish(*n);
     }
   }
@@ -324,7 +330,7 @@ class Propagation {
       reached[n] = true;
     };
     for (int n : forward_) {
-      if (ir_.nodes[n].pin >= 0) reach(n);
+      if (ir_.nodes[n].constraint >= 0) reach(n);
     }
     while (!pending.empty()) {
       const Node& node = ir_.nodes[pending.back()];
@@ -349,30 +355,30 @@ class Propagation {
   std::vector<int> others_;
   // By family and value, the first forward node that reads it, and in which slot.
   std::map<std::pair<int, int>, std::pair<int, size_t>> family_reads_;
-  Across across_ = Across::kTime;
+  Across across_ = Across::kMicroBatches;
 };
 
 }  // namespace
 
-Assignment assign_cuts(const Ir& ir, const std::vector<Cut>& pins, int stage_ranks,
-                       int micro_batches) {
+Assignment propagate_shardings(const Ir& ir, const std::vector<NodeSharding>& constraints,
+                               int stage_ranks, int micro_batches) {
   Propagation propagation(ir);
-  if (micro_batches > 1) propagation.cut_time(micro_batches);
-  propagation.cut_ranks(pins, stage_ranks);
+  if (micro_batches > 1) propagation.shard_micro_batches(micro_batches);
+  propagation.shard_ranks(constraints, stage_ranks);
   return propagation.finish();
 }
 
-Assignment assign_time(const Ir& ir, int micro_batches) {
+Assignment propagate_micro_batches(const Ir& ir, int micro_batches) {
   Propagation propagation(ir);
-  propagation.cut_time(micro_batches);
+  propagation.shard_micro_batches(micro_batches);
   return propagation.finish();
 }
 
-Assignment assign_ranks(const Ir& ir, const Assignment& in_time, const std::vector<Cut>& pins,
-                        int stage_ranks) {
+Assignment propagate_ranks(const Ir& ir, const Assignment& by_micro_batch,
+                           const std::vector<NodeSharding>& constraints, int stage_ranks) {
   Propagation propagation(ir);
-  propagation.take_time(in_time);
-  propagation.cut_ranks(pins, stage_ranks);
+  propagation.take_micro_batches(by_micro_batch);
+  propagation.shard_ranks(constraints, stage_ranks);
   return propagation.finish();
 }
 

@@ -7,13 +7,7 @@
 
 namespace shardwright::internal {
 
-enum class Reason : uint8_t {
-  kNothingCuts,
-  kMarked,
-  kBatchParallel,
-  kFollowsInputs,
-  kFollowsUsers
-};
+enum class Reason : uint8_t { kReplicated, kMarked, kBatchParallel, kFollowsInputs, kFollowsUsers };
 
 // What ZeRO has made of a node's result.
 struct ZeroShard {
@@ -33,8 +27,8 @@ enum class InLoop : uint8_t {
 
 struct Assigned {
   std::shared_ptr<const Rule> rule;
-  Cut cut;
-  Reason reason = Reason::kNothingCuts;
+  NodeSharding sharding;
+  Reason reason = Reason::kReplicated;
   // Whether no output has a second reader, so that a partial sum may pass on. It is settled before
   // recomputation moves readers, because a copy must round as its original did.
   bool read_once = false;
@@ -47,12 +41,12 @@ using Assignment = std::vector<Assigned>;
 
 // Cuts time first, from the inputs' batch dimensions, and then across ranks within it. Any
 // assignment computes the same thing; this one tries to move the least data. `ir` has no composite.
-Assignment assign_cuts(const Ir& ir, const std::vector<Cut>& pins, int stage_ranks,
-                       int micro_batches);
+Assignment propagate_shardings(const Ir& ir, const std::vector<NodeSharding>& constraints,
+                               int stage_ranks, int micro_batches);
 
 // Its two halves, for a pass that works between them.
-Assignment assign_time(const Ir& ir, int micro_batches);
-Assignment assign_ranks(const Ir& ir, const Assignment& in_time, const std::vector<Cut>& pins,
-                        int stage_ranks);
+Assignment propagate_micro_batches(const Ir& ir, int micro_batches);
+Assignment propagate_ranks(const Ir& ir, const Assignment& by_micro_batch,
+                           const std::vector<NodeSharding>& constraints, int stage_ranks);
 
 }  // namespace shardwright::internal

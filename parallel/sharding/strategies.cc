@@ -130,7 +130,7 @@ class InStrategy {
     for (size_t i = 0; i < operands.size(); ++i) add_places(i, *operands[i]);
   }
 
-  Cut resolve() {
+  NodeSharding resolve() {
     // A dimension that is several indices is shared out once the others have fixed theirs.
     for (bool single : {true, false}) {
       for (const Place& place : places_) {
@@ -138,9 +138,9 @@ class InStrategy {
       }
     }
     if (!named_) lay_out_counts();
-    Cut cut = whole_cut(rule_);
+    NodeSharding sharding = unsharded(rule_);
     AxisList used;
-    for (size_t index = 0; index < cut.size(); ++index) {
+    for (size_t index = 0; index < sharding.size(); ++index) {
       if (!owners_[index]) continue;
       const Place& owner = *owners_[index];
       if (!independent(used, owner.axes)) {
@@ -150,9 +150,9 @@ class InStrategy {
                         owner.dim, reading_.input(owner.operand)));
       }
       used = joined(used, owner.axes);
-      cut[index] = reading_.in_blocks(rule_.indices[index].extent, owner.blocks, owner.axes);
+      sharding[index] = reading_.in_blocks(rule_.indices[index].extent, owner.blocks, owner.axes);
     }
-    return cut;
+    return sharding;
   }
 
  private:
@@ -184,12 +184,12 @@ class InStrategy {
       Place part = left;
       if (i + 1 < indices.size()) {
         part.count = owner ? std::gcd(owner->count, left.count)
-                           : std::gcd(info.cuttable ? info.extent : 1, left.count);
+                           : std::gcd(info.shardable ? info.extent : 1, left.count);
         left.count /= part.count;
         if (const auto parts = take_prefix(left.axes, part.count))
           std::tie(part.axes, left.axes) = *parts;
       }
-      if (part.count > 1 && !info.cuttable) {
+      if (part.count > 1 && !info.shardable) {
         reading_.fail(
             fmt::format("cuts dimension {} of {} {} ways, but the op must see that "
                         "dimension whole. Leave it uncut.",
@@ -257,14 +257,14 @@ std::optional<std::vector<AxisList>> axes_near(const TensorLayout& made, const S
   std::vector<AxisList> dims;
   AxisList spare = made.partial;
   for (size_t d = 0; d < counts.size(); ++d) {
-    const AxisList axes = cut_axes(made.dims[d]);
+    const AxisList axes = sharded_axes(made.dims[d]);
     const auto parts = take_prefix(axes, std::gcd(counts[d], block_count(axes)));
     if (!parts) return std::nullopt;
     dims.push_back(parts->first);
     spare = joined(spare, parts->second);
   }
-  spare = joined(spare,
-                 subtract({{ranks, 1}}, joined(cut_axes(made), made.partial)).value_or(AxisList()));
+  spare = joined(
+      spare, subtract({{ranks, 1}}, joined(sharded_axes(made), made.partial)).value_or(AxisList()));
   for (size_t d = 0; d < counts.size(); ++d) {
     const auto parts = take_prefix(spare, counts[d] / block_count(dims[d]));
     if (!parts) return std::nullopt;
@@ -276,16 +276,16 @@ std::optional<std::vector<AxisList>> axes_near(const TensorLayout& made, const S
 
 }  // namespace
 
-Cut cut_of_strategy(const Ir& ir, const Node& node, const Rule& rule, const Strategy& strategy,
-                    int ranks) {
+NodeSharding sharding_of_strategy(const Ir& ir, const Node& node, const Rule& rule,
+                                  const Strategy& strategy, int ranks) {
   // A number that has become a setting may still have its empty tuple.
   const bool has_spare = node.inputs.size() == 1 && strategy.size() == 2 && strategy[1].ndim() == 0;
   return InStrategy(ir, node, rule, has_spare ? Strategy{strategy[0]} : strategy, ranks).resolve();
 }
 
 std::vector<TensorLayout> layouts_of_out_strategy(const Node& node, const Rule& rule,
-                                                  const Cut& cut, const Strategy& strategy,
-                                                  int ranks) {
+                                                  const NodeSharding& sharding,
+                                                  const Strategy& strategy, int ranks) {
   const Reading reading(node, strategy, ranks, "out_strategy");
   std::vector<const Rule::Dims*> outputs;
   for (size_t k = 0; k + node.op->saved < rule.outputs.size(); ++k)
@@ -294,7 +294,7 @@ std::vector<TensorLayout> layouts_of_out_strategy(const Node& node, const Rule& 
 
   std::vector<TensorLayout> layouts;
   for (size_t k = 0; k < outputs.size(); ++k) {
-    const TensorLayout made = output_layout(rule, cut, k);
+    const TensorLayout made = output_layout(rule, sharding, k);
     std::vector<AxisList> dims;
     if (strategy[k].is_named()) {
       dims = reading.named_axes(strategy[k]);

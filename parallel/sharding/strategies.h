@@ -10,13 +10,13 @@
 namespace shardwright::internal {
 
 // The cut of a marked node whose operands lie as `strategy` says, on a stage of `ranks` ranks.
-Cut cut_of_strategy(const Ir& ir, const Node& node, const Rule& rule, const Strategy& strategy,
-                    int ranks);
+NodeSharding sharding_of_strategy(const Ir& ir, const Node& node, const Rule& rule,
+                                  const Strategy& strategy, int ranks);
 
-// The layout that `strategy` asks of each output of a node cut as `cut`. Counts keep the axes that
-// already cut the output, and add those over which it is partial first.
+// The layout that `strategy` asks of each output of a node cut as `sharding`. Counts keep the axes
+// that already cut the output, and add those over which it is partial first.
 std::vector<TensorLayout> layouts_of_out_strategy(const Node& node, const Rule& rule,
-                                                  const Cut& cut, const Strategy& strategy,
-                                                  int ranks);
+                                                  const NodeSharding& sharding,
+                                                  const Strategy& strategy, int ranks);
 
 }  // namespace shardwright::internal

@@ -18,7 +18,7 @@ class StorageCutter {
   StorageCutter(Ir& ir, Assignment& assignment, int level, int group)
       : ir_(ir), assignment_(assignment), readers_(readers(ir)), level_(level), group_(group) {}
 
-  void cut_parameter(int n) {
+  void shard_parameter(int n) {
     const int value = ir_.nodes[n].outputs[0];
     const auto update = std::ranges::find_if(
         readers_[value], [&](int reader) { return is_update(ir_.nodes[reader]); });
@@ -27,23 +27,23 @@ class StorageCutter {
         (trained && is_stored_to(ir_.nodes[*update].outputs[0]))) {
       return;
     }
-    const TensorLayout usual = output_layout(*assignment_[n].rule, assignment_[n].cut, 0);
-    const AxisList axes = replica_axes(value, cut_axes(usual));
+    const TensorLayout usual = output_layout(*assignment_[n].rule, assignment_[n].sharding, 0);
+    const AxisList axes = replica_axes(value, sharded_axes(usual));
     const std::optional<TensorLayout> layout =
-        axes.empty() ? std::nullopt : cut_further(usual, axes);
+        axes.empty() ? std::nullopt : shard_further(usual, axes);
     if (!layout) return;
 
-    cut_weight(n, *layout);
+    shard_weight(n, *layout);
     if (!trained) return;
-    cut_output(*update, *layout);
+    shard_output(*update, *layout);
     // Its state and its gradient; the rest are scalars.
     for (const int input : ir_.nodes[*update].inputs) {
       if (input == value || ir_.type(input).shape.empty()) continue;
       const int producer = ir_.values[input].node;
-      cut_output(producer, *layout);
+      shard_output(producer, *layout);
       if (ir_.nodes[producer].op->is(kSource)) continue;
       assignment_[producer].shard = {ZeroShard::Of::kGradient, axes};
-      cut_norm(input, *layout);
+      sharded_norm(input, *layout);
     }
   }
 
@@ -62,32 +62,32 @@ class StorageCutter {
       if (readers_[value].empty() || ir_.nodes[readers_[value][0]].origin.role != Role::kForward)
         break;
       const int reader = readers_[value][0];
-      const AxisList used = as_set(without_time(axes_of(assignment_[reader].cut)));
+      const AxisList used = as_set(device_axes(axes_of(assignment_[reader].sharding)));
       axes = subtract(used, as_set(own)).value_or(AxisList());
       value = ir_.nodes[reader].outputs[0];
     }
     return nearest_axes(std::move(axes), group_);
   }
 
-  void cut_operand(int n, const Rule::Dims& dims, const TensorLayout& layout) {
-    for (size_t d = 0; d < dims.size(); ++d) assignment_[n].cut[dims[d][0]] = layout.dims[d];
+  void shard_operand(int n, const Rule::Dims& dims, const TensorLayout& layout) {
+    for (size_t d = 0; d < dims.size(); ++d) assignment_[n].sharding[dims[d][0]] = layout.dims[d];
   }
 
-  void cut_output(int n, const TensorLayout& layout) {
-    cut_operand(n, assignment_[n].rule->outputs[0], layout);
+  void shard_output(int n, const TensorLayout& layout) {
+    shard_operand(n, assignment_[n].rule->outputs[0], layout);
   }
 
   // A cast to 16 bits is made of the shard, so that it is the narrow copy that is gathered.
-  void cut_weight(int n, const TensorLayout& layout) {
-    cut_output(n, layout);
+  void shard_weight(int n, const TensorLayout& layout) {
+    shard_output(n, layout);
     assignment_[n].shard.of = ZeroShard::Of::kWeight;
     for (const int reader : readers_[ir_.nodes[n].outputs[0]]) {
       Node& node = ir_.nodes[reader];
-      if (node.origin.role != Role::kForward || node.pin >= 0) continue;
+      if (node.origin.role != Role::kForward || node.constraint >= 0) continue;
       if (node.op->name == "Cast" && !is_free(ir_, node) &&
           node.origin.stage == ir_.nodes[n].origin.stage) {
         node.origin.recompute = false;
-        cut_weight(reader, layout);
+        shard_weight(reader, layout);
       } else if (level_ == 3) {
         recompute_views(reader);
       }
@@ -104,13 +104,13 @@ class StorageCutter {
   }
 
   // The gradient's squares, and their sum.
-  void cut_norm(int value, const TensorLayout& layout) {
+  void sharded_norm(int value, const TensorLayout& layout) {
     for (const int reader : readers_[value]) {
       const Node& node = ir_.nodes[reader];
       if (node.origin.role != Role::kOptimizer) continue;
-      cut_operand(reader, assignment_[reader].rule->inputs[0], layout);
+      shard_operand(reader, assignment_[reader].rule->inputs[0], layout);
       if (ir_.type(node.outputs[0]).shape == ir_.type(value).shape)
-        cut_norm(node.outputs[0], layout);
+        sharded_norm(node.outputs[0], layout);
     }
   }
 
@@ -131,10 +131,10 @@ AxisList nearest_axes(AxisList axes, int group) {
   return parts ? parts->second : AxisList();
 }
 
-void cut_storage(Ir& ir, Assignment& assignment, int level, int group) {
+void shard_storage(Ir& ir, Assignment& assignment, int level, int group) {
   StorageCutter cutter(ir, assignment, level, group);
   for (int n = 0; n < std::ssize(ir.nodes); ++n) {
-    if (ir.nodes[n].op->name == "Parameter") cutter.cut_parameter(n);
+    if (ir.nodes[n].op->name == "Parameter") cutter.shard_parameter(n);
   }
 }
 

@@ -12,6 +12,6 @@ AxisList nearest_axes(AxisList axes, int group);
 // `group` is the most ranks that share one copy, or 0 for all. Below level 3, only parameters that
 // are trained are cut. A parameter stays as it is if no dimension has a row for each rank, or if
 // the graph itself writes to it.
-void cut_storage(Ir& ir, Assignment& assignment, int level, int group);
+void shard_storage(Ir& ir, Assignment& assignment, int level, int group);
 
 }  // namespace shardwright::internal

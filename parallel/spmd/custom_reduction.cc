@@ -32,10 +32,12 @@ std::shared_ptr<const Compute> combining(Term reduction, const Types& parts) {
 
 }  // namespace
 
-std::vector<int> SpreadBuilder::add_custom(Node node, Cut cut, const std::vector<DType>& dtypes,
-                                           const TensorLayout& layout) {
+std::vector<int> SpmdBuilder::add_custom(Node node, NodeSharding sharding,
+                                         const std::vector<DType>& dtypes,
+                                         const TensorLayout& layout) {
   AxisList axes = layout.partial;
-  std::stable_partition(axes.begin(), axes.end(), [](const Axis& axis) { return axis.is_time(); });
+  std::stable_partition(axes.begin(), axes.end(),
+                        [](const Axis& axis) { return axis.is_micro_batch(); });
   TensorLayout apart{.dims = layout.dims};
   apart.dims.insert(apart.dims.begin(), {Factor{block_count(axes), axes}});
   TensorLayout together = apart;
@@ -47,7 +49,7 @@ std::vector<int> SpreadBuilder::add_custom(Node node, Cut cut, const std::vector
   Node total{.op = node.op, .body = combining(reduction, types), .origin = node.origin};
   node.body = with_part_dimension(*node.body);
   for (const int part :
-       add(std::move(node), std::move(cut), dtypes, std::vector(dtypes.size(), apart))) {
+       add(std::move(node), std::move(sharding), dtypes, std::vector(dtypes.size(), apart))) {
     total.inputs.push_back(convert(part, together, total.origin));
   }
   return add(std::move(total), together.dims, dtypes,

@@ -9,12 +9,12 @@ namespace {
 
 class BodyLocaliser {
  public:
-  BodyLocaliser(const Cut& cut, Holder holder, ArgumentTable& table)
-      : cut_(cut), holder_(holder), table_(table) {}
+  BodyLocaliser(const NodeSharding& sharding, Holder holder, ArgumentTable& table)
+      : sharding_(sharding), holder_(holder), table_(table) {}
 
   Compute run(const Compute& body) {
     for (size_t i = 0; i < body.extents.size(); ++i)
-      result_.extents.push_back(local_extent(cut_[i], holder_));
+      result_.extents.push_back(local_extent(sharding_[i], holder_));
     std::vector<int> ids;
     std::map<int64_t, int> index_terms;
     for (Term term : body.terms) {
@@ -22,7 +22,7 @@ class BodyLocaliser {
         term = identity_of(body.terms[term.args[0]].combiner, term.type);
       for (int& arg : term.args) arg = ids[arg];
       if (term.code == Code::kPosition) {
-        ids.push_back(position(index_terms.at(term.integer), cut_[term.integer]));
+        ids.push_back(position(index_terms.at(term.integer), sharding_[term.integer]));
       } else if (term.code == Code::kKey) {
         ids.push_back(argument({term.integer, {}}));
       } else {
@@ -83,7 +83,7 @@ class BodyLocaliser {
     return total;
   }
 
-  const Cut& cut_;
+  const NodeSharding& sharding_;
   Holder holder_;
   ArgumentTable& table_;
   Compute result_;
@@ -91,18 +91,18 @@ class BodyLocaliser {
 
 class TaskLocaliser {
  public:
-  TaskLocaliser(const Spread& spread, const TaskGraph& tasks, Holder holder, ArgumentTable& table)
-      : spread_(spread), tasks_(tasks), holder_(holder), table_(table) {}
+  TaskLocaliser(const SpmdGraph& spmd, const TaskGraph& tasks, Holder holder, ArgumentTable& table)
+      : spmd_(spmd), tasks_(tasks), holder_(holder), table_(table) {}
 
   LocalTask run(const std::vector<int>& nodes) {
     task_.graph.nodes.reserve(3 * nodes.size());
     task_.graph.values.reserve(3 * nodes.size());
     local_.reserve(3 * nodes.size());
     for (int n : nodes) {
-      for (int input : spread_.nodes[n].node.inputs) bring(input);
-      add(spread_.nodes[n]);
-      for (int output : spread_.nodes[n].node.outputs) {
-        if (!tasks_.stored[output] || spread_.values[output].storage >= 0) continue;
+      for (int input : spmd_.nodes[n].node.inputs) bring(input);
+      add(spmd_.nodes[n]);
+      for (int output : spmd_.nodes[n].node.outputs) {
+        if (!tasks_.stored[output] || spmd_.values[output].storage >= 0) continue;
         task_.outputs.push_back(local_[output]);
         task_.shared[local_[output]] = output;
       }
@@ -112,28 +112,28 @@ class TaskLocaliser {
 
  private:
   TensorType type_of(int value) const {
-    return {spread_.values[value].dtype, local_shape(spread_.values[value].layout, holder_)};
+    return {spmd_.values[value].dtype, local_shape(spmd_.values[value].layout, holder_)};
   }
 
   // Makes `value` available: from memory, or by repeating the free nodes that lead to it.
   void bring(int value) {
-    std::vector<const SpreadNode*> chain;
+    std::vector<const SpmdNode*> chain;
     while (!local_.contains(value)) {
       if (tasks_.stored[value]) {
-        const int storage = spread_.values[value].storage;
+        const int storage = spmd_.values[value].storage;
         local_[value] = task_.graph.append({.op = &builtin_op("Input")}, {type_of(value)})[0];
         task_.shared[local_[value]] = storage >= 0 ? storage : value;
         break;
       }
-      chain.push_back(&spread_.nodes[spread_.values[value].node]);
+      chain.push_back(&spmd_.nodes[spmd_.values[value].node]);
       if (chain.back()->node.inputs.empty()) break;
       value = chain.back()->node.inputs[0];
     }
     for (auto node = chain.rbegin(); node != chain.rend(); ++node) add(**node);
   }
 
-  void add(const SpreadNode& spread_node) {
-    const Node& whole = spread_node.node;
+  void add(const SpmdNode& spmd_node) {
+    const Node& whole = spmd_node.node;
     // An expansion reads the attributes only of a node that has no body.
     Node node{.op = whole.op,
               .attrs = whole.body ? Attrs() : whole.attrs,
@@ -147,26 +147,26 @@ class TaskLocaliser {
     Types types;
     for (int output : whole.outputs) types.push_back(type_of(output));
     if (node.body) {
-      auto& [cut, body] = last_localised_[node.body.get()];
-      if (!body || *cut != spread_node.cut) {
-        cut = &spread_node.cut;
-        body =
-            std::make_shared<const Compute>(BodyLocaliser(*cut, holder_, table_).run(*node.body));
+      auto& [sharding, body] = last_localised_[node.body.get()];
+      if (!body || *sharding != spmd_node.sharding) {
+        sharding = &spmd_node.sharding;
+        body = std::make_shared<const Compute>(
+            BodyLocaliser(*sharding, holder_, table_).run(*node.body));
       }
       node.body = body;
     }
     if (node.attrs.contains("shape")) node.attrs["shape"] = types[0].shape;
     const std::vector<int> made = task_.graph.append(std::move(node), std::move(types));
-    for (size_t k = 0; k < made.size(); ++k) local_[spread_node.node.outputs[k]] = made[k];
+    for (size_t k = 0; k < made.size(); ++k) local_[spmd_node.node.outputs[k]] = made[k];
   }
 
-  const Spread& spread_;
+  const SpmdGraph& spmd_;
   const TaskGraph& tasks_;
   Holder holder_;
   ArgumentTable& table_;
   LocalTask task_;
   std::unordered_map<int, int> local_;
-  std::unordered_map<const Compute*, std::pair<const Cut*, std::shared_ptr<const Compute>>>
+  std::unordered_map<const Compute*, std::pair<const NodeSharding*, std::shared_ptr<const Compute>>>
       last_localised_;
 };
 
@@ -180,9 +180,9 @@ int ArgumentTable::number_of(const Argument& argument) {
   return entry->second;
 }
 
-LocalTask localise(const Spread& spread, const TaskGraph& tasks, const std::vector<int>& nodes,
+LocalTask localise(const SpmdGraph& spmd, const TaskGraph& tasks, const std::vector<int>& nodes,
                    Holder holder, ArgumentTable& table) {
-  return TaskLocaliser(spread, tasks, holder, table).run(nodes);
+  return TaskLocaliser(spmd, tasks, holder, table).run(nodes);
 }
 
 }  // namespace shardwright::internal

@@ -29,7 +29,7 @@ struct LocalTask {
 
 // The result depends on the holder only through the sizes of its blocks. Where they start is left
 // to launch arguments, so that all holders of the same sizes share it.
-LocalTask localise(const Spread& spread, const TaskGraph& tasks, const std::vector<int>& nodes,
+LocalTask localise(const SpmdGraph& spmd, const TaskGraph& tasks, const std::vector<int>& nodes,
                    Holder holder, ArgumentTable& table);
 
 }  // namespace shardwright::internal

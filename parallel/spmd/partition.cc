@@ -15,7 +15,7 @@ namespace {
 struct Flow {
   std::vector<int> slots;  // The inputs in which the node is linear.
   AxisList devices;        // Over which its result will be partial.
-  AxisList time;
+  AxisList micro_batches;
 };
 
 class Partitioner {
@@ -24,17 +24,17 @@ class Partitioner {
       : ir_(ir),
         assignment_(assignment),
         zero_(how.zero),
-        time_{how.micro_batches, 0},
+        micro_batch_axis_{how.micro_batches, 0},
         readers_(readers(ir)),
         builder_(how, ir.nodes.size()),
         made_(ir.values.size(), -1) {}
 
-  Spread run(const std::vector<SpreadPort>& results) {
+  SpmdGraph run(const std::vector<SpmdPort>& results) {
     for (int n = 0; n < std::ssize(ir_.nodes); ++n) {
       const Node& node = ir_.nodes[n];
       if (is_made_on_demand(node)) continue;
       if (node.op->is(kSource)) {
-        add_lasting(n);
+        add_persistent(n);
       } else if (node.op->name == "Identity" && made_[node.inputs[0]] < 0) {
         const auto same = same_as_.find(node.inputs[0]);
         same_as_[node.outputs[0]] = same == same_as_.end() ? node.inputs[0] : same->second;
@@ -42,7 +42,7 @@ class Partitioner {
         add_node(n);
       }
     }
-    for (const SpreadPort& result : results) {
+    for (const SpmdPort& result : results) {
       TensorLayout layout = {.dims = layout_of(result.value).dims};
       for (DimLayout& dim : layout.dims) dim = device_part(dim);
       const Origin& origin = ir_.producer(result.value).origin;
@@ -60,7 +60,8 @@ class Partitioner {
 
   TensorLayout layout_of(int value) const {
     const int n = ir_.values[value].node;
-    return output_layout(*assignment_[n].rule, assignment_[n].cut, value - ir_.nodes[n].outputs[0]);
+    return output_layout(*assignment_[n].rule, assignment_[n].sharding,
+                         value - ir_.nodes[n].outputs[0]);
   }
 
   int fetch(int value, const TensorLayout& layout, const Origin& reader) {
@@ -72,7 +73,7 @@ class Partitioner {
     }
     Node producer = ir_.producer(value);
     producer.origin.stage = reader.stage;
-    producer.origin.round = 0;
+    producer.origin.virtual_stage = 0;
     const DType dtype = ir_.type(value).dtype;
     copies.push_back(
         producer.op->is(kSource)
@@ -87,14 +88,14 @@ class Partitioner {
   }
 
   // A parameter, a buffer, a constant or the optimizer's state.
-  void add_lasting(int n) {
+  void add_persistent(int n) {
     Node node = ir_.nodes[n];
     const int value = node.outputs[0];
     const PortKind kind = port_kind(node);
     const std::string name = attr<std::string>(node.attrs, "name");
     node.op = &builtin_op("FirstValue");
     node.origin.role = Role::kInit;
-    made_[value] = builder_.add(std::move(node), assignment_[n].cut, {ir_.type(value).dtype},
+    made_[value] = builder_.add(std::move(node), assignment_[n].sharding, {ir_.type(value).dtype},
                                 {layout_of(value)})[0];
     builder_.add_port(kind, name, made_[value]);
   }
@@ -108,16 +109,16 @@ class Partitioner {
     const TensorLayout& layout = builder_[made_[input]].layout;
     const bool passes =
         !layout.partial.empty() && layout.combiner == Combiner::kSum &&
-        layout.dims == input_layout(*assignment_[n].rule, assignment_[n].cut, slot).dims &&
-        independent(without_time(layout.partial), axes_of(assignment_[n].cut)) &&
+        layout.dims == input_layout(*assignment_[n].rule, assignment_[n].sharding, slot).dims &&
+        independent(device_axes(layout.partial), axes_of(assignment_[n].sharding)) &&
         ir_.type(node.outputs[0]).bytes() <= ir_.type(input).bytes();
     return passes ? layout.partial : AxisList();
   }
 
   // A sum over micro-batches passes if the node can then run in the loop with no reduction there.
-  bool time_passes(int n, const Flow& flow) const {
+  bool micro_batch_sum_passes(int n, const Flow& flow) const {
     const Node& node = ir_.nodes[n];
-    if (has_time(axes_of(assignment_[n].cut))) return false;
+    if (has_micro_batch_axis(axes_of(assignment_[n].sharding))) return false;
     for (int slot = 0; slot < std::ssize(node.inputs); ++slot) {
       const int made = made_[node.inputs[slot]];
       if (std::find(flow.slots.begin(), flow.slots.end(), slot) == flow.slots.end()) {
@@ -125,8 +126,8 @@ class Partitioner {
         continue;
       }
       const AxisList axes = passing(n, slot);
-      if (!has_time(axes) || builder_[made].stage != node.origin.stage ||
-          !subtract(flow.devices, without_time(axes))) {
+      if (!has_micro_batch_axis(axes) || builder_[made].stage != node.origin.stage ||
+          !subtract(flow.devices, device_axes(axes))) {
         return false;
       }
     }
@@ -135,7 +136,7 @@ class Partitioner {
 
   Flow choose_flow(int n) const {
     const Node& node = ir_.nodes[n];
-    if (node.pin >= 0 || node.attrs.contains("complete")) return {};
+    if (node.constraint >= 0 || node.attrs.contains("complete")) return {};
     for (std::vector<int> slots : node.op->linear_groups) {
       if (slots.empty()) {
         slots.resize(node.inputs.size());
@@ -144,11 +145,11 @@ class Partitioner {
       if (!distributes_over_sums(ir_, node, slots)) continue;
       Flow flow{slots, {}, {}};
       for (int slot : slots) {
-        const AxisList axes = without_time(passing(n, slot));
+        const AxisList axes = device_axes(passing(n, slot));
         if (block_count(axes) > block_count(flow.devices)) flow.devices = axes;
       }
-      if (time_passes(n, flow)) flow.time = {passing(n, slots[0]).back()};
-      if (!flow.devices.empty() || !flow.time.empty()) return flow;
+      if (micro_batch_sum_passes(n, flow)) flow.micro_batches = {passing(n, slots[0]).back()};
+      if (!flow.devices.empty() || !flow.micro_batches.empty()) return flow;
     }
     return {};
   }
@@ -161,10 +162,10 @@ class Partitioner {
         made_[value] < 0 || element_count(ir_.type(value).shape) < kWorthACollective) {
       return false;
     }
-    const SpreadValue& made = builder_[made_[value]];
+    const SpmdValue& made = builder_[made_[value]];
     if (made.ready.phase != Phase::kForward || made.layout == layout ||
         !made.layout.partial.empty() || !layout.partial.empty() ||
-        !same_time(made.layout, layout)) {
+        !same_micro_batches(made.layout, layout)) {
       return false;
     }
     const std::vector<Move> moves = reshard(made.layout, layout);
@@ -178,7 +179,8 @@ class Partitioner {
     const bool is_passing =
         zero_ == 3 && assignment_[ir_.values[value].node].shard.of == ZeroShard::Of::kWeight &&
         node.origin.role <= Role::kBackward && layout.partial.empty() &&
-        (!builder_.looped() || is_free(ir_, node) || has_time(axes_of(assignment_[n].cut)));
+        (!builder_.looped() || is_free(ir_, node) ||
+         has_micro_batch_axis(axes_of(assignment_[n].sharding)));
     if (is_passing || gathers_again(node, value, layout))
       return builder_.borrow(made_[value], layout, node.origin,
                              is_passing ? Pace::kGather : Pace::kRegather);
@@ -191,14 +193,14 @@ class Partitioner {
 
   int fetch_input(int n, int slot, const Flow& flow) {
     const Node& node = ir_.nodes[n];
-    TensorLayout layout = input_layout(*assignment_[n].rule, assignment_[n].cut, slot);
+    TensorLayout layout = input_layout(*assignment_[n].rule, assignment_[n].sharding, slot);
     if (std::find(flow.slots.begin(), flow.slots.end(), slot) == flow.slots.end()) {
       return fetch_operand(n, slot, layout);
     }
     // An addend that is not partial over some of the axes is added on one rank along them.
-    const AxisList own = without_time(passing(n, slot));
+    const AxisList own = device_axes(passing(n, slot));
     const std::optional<AxisList> missing = subtract(flow.devices, own);
-    layout.partial = as_set(joined(missing ? own : AxisList(), flow.time));
+    layout.partial = as_set(joined(missing ? own : AxisList(), flow.micro_batches));
     const int value = fetch_operand(n, slot, layout);
     const AxisList replicated = missing.value_or(flow.devices);
     return replicated.empty() ? value : builder_.add_once(value, replicated, node.origin);
@@ -230,18 +232,18 @@ class Partitioner {
     for (int output : outputs) {
       dtypes.push_back(ir_.type(output).dtype);
       TensorLayout& layout = layouts.emplace_back(layout_of(output));
-      layout.partial = as_set(joined(joined(layout.partial, flow.devices), flow.time));
-      if (in_loop == InLoop::kOwnRows) layout.partial = without_time(layout.partial);
+      layout.partial = as_set(joined(joined(layout.partial, flow.devices), flow.micro_batches));
+      if (in_loop == InLoop::kOwnRows) layout.partial = device_axes(layout.partial);
       if (in_loop == InLoop::kPartialSum) {
-        layout.partial = as_set(joined(layout.partial, {time_}));
+        layout.partial = as_set(joined(layout.partial, {micro_batch_axis_}));
         layout.combiner = assignment_[n].rule->combiner;
       }
     }
-    const Cut& cut = assignment_[n].cut;
+    const NodeSharding& sharding = assignment_[n].sharding;
     const std::vector<int> made =
         layouts[0].combiner == Combiner::kCustom
-            ? builder_.add_custom(std::move(node), cut, dtypes, layouts[0])
-            : builder_.add(std::move(node), cut, dtypes, layouts, is_free(ir_, ir_.nodes[n]),
+            ? builder_.add_custom(std::move(node), sharding, dtypes, layouts[0])
+            : builder_.add(std::move(node), sharding, dtypes, layouts, is_free(ir_, ir_.nodes[n]),
                            in_loop == InLoop::kOwnRows);
     if (assignment_[n].shard.of == ZeroShard::Of::kWeight) builder_.move_to_prologue(made[0]);
     for (size_t k = 0; k < made.size(); ++k) made_[outputs[k]] = made[k];
@@ -258,16 +260,16 @@ class Partitioner {
 
   // A cut contraction ends in an all-reduce, unless an out_strategy says how it ends.
   void reduce_at_once(const Node& node, const TensorLayout& layout) {
-    if (has_time(layout.partial) || has_out_strategy(node.outputs[0])) return;
+    if (has_micro_batch_axis(layout.partial) || has_out_strategy(node.outputs[0])) return;
     made_[node.outputs[0]] = fetch(node.outputs[0], {.dims = layout.dims}, node.origin);
   }
 
   const Ir& ir_;
   const Assignment& assignment_;
   int zero_;
-  Axis time_;
+  Axis micro_batch_axis_;
   std::vector<std::vector<int>> readers_;
-  SpreadBuilder builder_;
+  SpmdBuilder builder_;
   std::vector<int> made_;  // For each value, the spread one; -1 if it is made on demand.
   std::map<int, std::vector<int>> on_demand_;  // The copies made of such a value so far.
   std::map<int, int> same_as_;                 // For an Identity of one, that value.
@@ -275,8 +277,8 @@ class Partitioner {
 
 }  // namespace
 
-Spread partition(const Ir& ir, const Assignment& assignment, const std::vector<SpreadPort>& results,
-                 const Partitioning& how) {
+SpmdGraph partition(const Ir& ir, const Assignment& assignment,
+                    const std::vector<SpmdPort>& results, const Partitioning& how) {
   return Partitioner(ir, assignment, how).run(results);
 }
 

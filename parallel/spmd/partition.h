@@ -13,32 +13,32 @@ namespace shardwright::internal {
 // When something happens in a step. The prologue and the epilogue pass values between stages in
 // both directions, and so have several rounds. The loop's rounds are in
 // parallel/pipeline/schedule.h.
-struct Moment {
+struct ScheduleSlot {
   Phase phase = Phase::kPrologue;
   int round = 0;
 
   bool in_loop() const { return phase == Phase::kForward || phase == Phase::kBackward; }
-  auto operator<=>(const Moment&) const = default;
+  auto operator<=>(const ScheduleSlot&) const = default;
 };
 
-struct SpreadValue {
+struct SpmdValue {
   DType dtype = DType::kFloat32;
   TensorLayout layout;
   int stage = 0;
-  Moment ready;
+  ScheduleSlot ready;
   int node = -1;     // None for a feed.
   int storage = -1;  // The value whose memory it is written over, if any.
 };
 
-struct SpreadNode {
+struct SpmdNode {
   Node node;  // Its inputs and outputs are spread values.
-  Cut cut;
-  Moment moment;
+  NodeSharding sharding;
+  ScheduleSlot schedule_slot;
   bool free = false;
   int transfer = -1;  // Between stages, the node is on the sender's.
 };
 
-struct SpreadPort {
+struct SpmdPort {
   PortKind kind = PortKind::kOutput;
   std::string name;
   int value = 0;
@@ -51,12 +51,12 @@ enum class Pace : uint8_t {
   kScatter,   // Is waited for a little after its start.
 };
 
-struct Spread {
-  std::vector<SpreadValue> values;
-  std::vector<SpreadNode> nodes;
+struct SpmdGraph {
+  std::vector<SpmdValue> values;
+  std::vector<SpmdNode> nodes;
   std::vector<Transfer> transfers;
   std::map<int, Pace> paced;  // By transfer.
-  std::vector<SpreadPort> ports;
+  std::vector<SpmdPort> ports;
   // The launch arguments that its nodes' bodies already use.
   std::vector<Argument> arguments;
 };
@@ -70,13 +70,13 @@ class NeedsWholeBatch : public PlanError {
 struct Partitioning {
   int stage_ranks = 1;
   int micro_batches = 1;
-  int rounds = 1;  // Of each pass; see parallel/pipeline/schedule.h.
+  int virtual_stages = 1;  // Of each pass; see parallel/pipeline/schedule.h.
   int zero = 0;
 };
 
 // Puts a transfer wherever a value is needed in another layout or on another stage; nothing else
 // makes collectives. `results` name the values of `ir` that are read after a step.
-Spread partition(const Ir& ir, const Assignment& assignment, const std::vector<SpreadPort>& results,
-                 const Partitioning& how);
+SpmdGraph partition(const Ir& ir, const Assignment& assignment,
+                    const std::vector<SpmdPort>& results, const Partitioning& how);
 
 }  // namespace shardwright::internal

@@ -41,7 +41,7 @@ bool is_reproducible(const Term& term) {
 
 // A sum's order follows from the shapes in its kernel, and not from the host. But ranks whose
 // shards differ in size run different programs, which may fuse the sum with different neighbours.
-bool is_reproducible(const SpreadNode& node, bool has_uneven_shards) {
+bool is_reproducible(const SpmdNode& node, bool has_uneven_shards) {
   if (!is_generated(node.node)) return node.free;
   const std::vector<Term>& terms = node.node.body->terms;
   return std::ranges::all_of(terms, [&](const Term& term) {
@@ -59,7 +59,7 @@ bool is_reproducible(const SpreadNode& node, bool has_uneven_shards) {
 
 bool is_uneven_across_ranks(const DimLayout& dim) {
   return std::ranges::any_of(dim, [](const Factor& factor) {
-    return !is_even(factor) && !without_time(factor.axes).empty();
+    return !is_even(factor) && !device_axes(factor.axes).empty();
   });
 }
 
@@ -80,7 +80,7 @@ AxisList common_axes(const AxisList& a, const AxisList& b) {
 AxisList ReplicaAnalysis::divergent_axes(int value) {
   if (stage_ranks_ == 1) return {};
   catch_up();
-  return divergent_axes(values_[value], spread_.values[value].layout);
+  return divergent_axes(values_[value], spmd_.values[value].layout);
 }
 
 void ReplicaAnalysis::note_identical(int value) {
@@ -93,23 +93,24 @@ AxisList ReplicaAnalysis::divergent_axes(const Agreement& agreement,
   if (agreement.everywhere) return {};
   const AxisList all = {{stage_ranks_, 1}};
   const AxisList replicas =
-      subtract(all, as_set(without_time(joined(cut_axes(layout), layout.partial)))).value_or(all);
+      subtract(all, as_set(device_axes(joined(sharded_axes(layout), layout.partial))))
+          .value_or(all);
   return subtract(replicas, common_axes(replicas, agreement.along)).value_or(replicas);
 }
 
 // Feeds, and what lasts from step to step, start out the same everywhere.
 void ReplicaAnalysis::catch_up() {
-  for (size_t v = values_.size(); v < spread_.values.size() && !has_uneven_shards_; ++v)
-    has_uneven_shards_ = std::ranges::any_of(spread_.values[v].layout.dims, is_uneven_across_ranks);
-  values_.resize(spread_.values.size());
-  for (; nodes_seen_ < spread_.nodes.size(); ++nodes_seen_) {
-    const SpreadNode& node = spread_.nodes[nodes_seen_];
+  for (size_t v = values_.size(); v < spmd_.values.size() && !has_uneven_shards_; ++v)
+    has_uneven_shards_ = std::ranges::any_of(spmd_.values[v].layout.dims, is_uneven_across_ranks);
+  values_.resize(spmd_.values.size());
+  for (; nodes_seen_ < spmd_.nodes.size(); ++nodes_seen_) {
+    const SpmdNode& node = spmd_.nodes[nodes_seen_];
     const Agreement agreement = node.transfer >= 0 ? after_transfer(node) : after_compute(node);
     for (const int output : node.node.outputs) values_[output] = agreement;
   }
 }
 
-ReplicaAnalysis::Agreement ReplicaAnalysis::after_compute(const SpreadNode& node) const {
+ReplicaAnalysis::Agreement ReplicaAnalysis::after_compute(const SpmdNode& node) const {
   if (!is_reproducible(node, has_uneven_shards_)) return {.everywhere = false};
   Agreement result;
   for (const int input : node.node.inputs) {
@@ -120,15 +121,15 @@ ReplicaAnalysis::Agreement ReplicaAnalysis::after_compute(const SpreadNode& node
   return result;
 }
 
-ReplicaAnalysis::Agreement ReplicaAnalysis::after_transfer(const SpreadNode& node) const {
-  const Transfer& transfer = spread_.transfers[node.transfer];
+ReplicaAnalysis::Agreement ReplicaAnalysis::after_transfer(const SpmdNode& node) const {
+  const Transfer& transfer = spmd_.transfers[node.transfer];
   const Agreement& given = values_[node.node.inputs[0]];
   Agreement result{false, transfer.group};
   // Two groups may add the same floats in different orders.
   if (transfer.from.partial == transfer.to.partial || !is_float(transfer.dtype)) {
     if (divergent_axes(given, transfer.from).empty()) return {};
     for (const Axis axis : given.along) {
-      if (independent(joined(cut_axes(transfer.from), transfer.from.partial), {axis}))
+      if (independent(joined(sharded_axes(transfer.from), transfer.from.partial), {axis}))
         result.along.push_back(axis);
     }
   }

@@ -19,9 +19,9 @@ namespace shardwright::internal {
 
 class ReplicaAnalysis {
  public:
-  // `spread` outlives the analysis, and may grow between questions.
-  ReplicaAnalysis(const Spread& spread, int stage_ranks)
-      : spread_(spread), stage_ranks_(stage_ranks) {}
+  // `spmd` outlives the analysis, and may grow between questions.
+  ReplicaAnalysis(const SpmdGraph& spmd, int stage_ranks)
+      : spmd_(spmd), stage_ranks_(stage_ranks) {}
 
   // The axes along which ranks that hold the same shard of `value` may hold different bits.
   AxisList divergent_axes(int value);
@@ -37,11 +37,11 @@ class ReplicaAnalysis {
   };
 
   void catch_up();
-  Agreement after_compute(const SpreadNode& node) const;
-  Agreement after_transfer(const SpreadNode& node) const;
+  Agreement after_compute(const SpmdNode& node) const;
+  Agreement after_transfer(const SpmdNode& node) const;
   AxisList divergent_axes(const Agreement& agreement, const TensorLayout& layout) const;
 
-  const Spread& spread_;
+  const SpmdGraph& spmd_;
   int stage_ranks_;
   size_t nodes_seen_ = 0;
   bool has_uneven_shards_ = false;

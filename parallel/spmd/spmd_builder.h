@@ -10,28 +10,28 @@
 
 namespace shardwright::internal {
 
-class SpreadBuilder {
+class SpmdBuilder {
  public:
-  SpreadBuilder(const Partitioning& how, size_t expected_nodes)
-      : how_(how), looped_(how.micro_batches > 1), replicas_(spread_, how.stage_ranks) {
-    spread_.nodes.reserve(expected_nodes);
-    spread_.values.reserve(expected_nodes);
+  SpmdBuilder(const Partitioning& how, size_t expected_nodes)
+      : how_(how), looped_(how.micro_batches > 1), replicas_(spmd_, how.stage_ranks) {
+    spmd_.nodes.reserve(expected_nodes);
+    spmd_.values.reserve(expected_nodes);
   }
 
-  const SpreadValue& operator[](int value) const { return spread_.values[value]; }
+  const SpmdValue& operator[](int value) const { return spmd_.values[value]; }
 
   bool looped() const { return looped_; }
 
   // Adds a node on its origin's stage, as early as its inputs allow, and returns its outputs.
   // It is in the loop over micro-batches if its layouts have time, or if `in_loop` says so. An
   // input that is ready only after the loop is then a NeedsWholeBatch.
-  std::vector<int> add(Node node, Cut cut, const std::vector<DType>& dtypes,
+  std::vector<int> add(Node node, NodeSharding sharding, const std::vector<DType>& dtypes,
                        const std::vector<TensorLayout>& layouts, bool free = false,
                        bool in_loop = false);
 
   // The same for a reduction that is cut and has a combining function of its own. Its partial
   // results are gathered, and then combined where they arrive.
-  std::vector<int> add_custom(Node node, Cut cut, const std::vector<DType>& dtypes,
+  std::vector<int> add_custom(Node node, NodeSharding sharding, const std::vector<DType>& dtypes,
                               const TensorLayout& layout);
 
   // An input in one layout, which each rank reads for itself.
@@ -63,28 +63,28 @@ class SpreadBuilder {
   // What `reconcile` has made of `value`, if anything, and otherwise `value`.
   int reconciled(int value) const;
 
-  Spread finish() { return std::move(spread_); }
+  SpmdGraph finish() { return std::move(spmd_); }
 
  private:
-  Moment moment_of(const Node& node, bool in_loop) const;
-  int append(SpreadNode node, SpreadValue output);
+  ScheduleSlot schedule_slot_of(const Node& node, bool in_loop) const;
+  int append(SpmdNode node, SpmdValue output);
   int accumulate(int value);
   int cast(int value, DType dtype);
-  Moment arrival(Moment sent, int from, int to) const;
+  ScheduleSlot arrival(ScheduleSlot sent, int from, int to) const;
   int send(int value, const TensorLayout& layout, const Origin& reader);
   int move(int value, const Move& move, int stage, const Origin& reader);
-  int add_transfer(int value, const Move& move, int stage, const Origin& reader, Moment moment,
-                   Moment ready);
+  int add_transfer(int value, const Move& move, int stage, const Origin& reader,
+                   ScheduleSlot schedule_slot, ScheduleSlot ready);
   int reshard_in_stage(int value, const TensorLayout& layout, const Origin& reader);
   [[noreturn]] void refuse_loop(const Node& node, int late_value) const;
 
   Partitioning how_;
   bool looped_;
-  Spread spread_;
+  SpmdGraph spmd_;
   ReplicaAnalysis replicas_;
   std::map<int, int> broadcast_;               // By the value whose replicas might differ.
   std::map<int, std::vector<int>> converted_;  // For each value, those made from it by one step.
-  std::map<std::pair<int, Moment>, std::vector<int>> borrowed_;
+  std::map<std::pair<int, ScheduleSlot>, std::vector<int>> borrowed_;
 };
 
 }  // namespace shardwright::internal

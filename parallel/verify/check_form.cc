@@ -32,10 +32,11 @@ bool within(int64_t index, const List& list) {
 void check_axes(const PlanData& plan, const AxisList& axes) {
   AxisList seen;
   for (Axis axis : axes) {
-    const bool fits = axis.is_time() ? axis.size == plan.micro_batches
-                                     : axis.size >= 1 && axis.size <= plan.stage_ranks &&
-                                           axis.stride >= 1 && axis.stride <= plan.stage_ranks &&
-                                           plan.stage_ranks % (axis.size * axis.stride) == 0;
+    const bool fits = axis.is_micro_batch()
+                          ? axis.size == plan.micro_batches
+                          : axis.size >= 1 && axis.size <= plan.stage_ranks && axis.stride >= 1 &&
+                                axis.stride <= plan.stage_ranks &&
+                                plan.stage_ranks % (axis.size * axis.stride) == 0;
     require(fits && independent(seen, {axis}), "an axis does not fit the ranks of a stage");
     seen.push_back(axis);
   }
@@ -56,7 +57,7 @@ void check_layout(const PlanData& plan, const TensorLayout& layout) {
   }
   require(count <= static_cast<double>(kMaxElements), "a tensor is too large");
   require(layout.combiner != Combiner::kCustom, "a collective has no such combiner");
-  check_axes(plan, joined(cut_axes(layout), layout.partial));
+  check_axes(plan, joined(sharded_axes(layout), layout.partial));
 }
 
 void check_view(const Program& program, const View& view, std::string_view name) {

@@ -31,8 +31,8 @@ void check_meaning(const Transfer& transfer) {
     TensorLayout from = transfer.from;
     TensorLayout to = transfer.to;
     const std::optional<AxisList> reduced = subtract(from.partial, to.partial);
-    if (transfer.kind == TransferKind::kReduceScatter && reduced && !has_time(*reduced) &&
-        (to.partial.empty() || to.combiner == from.combiner)) {
+    if (transfer.kind == TransferKind::kReduceScatter && reduced &&
+        !has_micro_batch_axis(*reduced) && (to.partial.empty() || to.combiner == from.combiner)) {
       from.partial = *reduced;
       to = {.dims = to.dims};
     }

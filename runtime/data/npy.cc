@@ -14,7 +14,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // The text after `'key':` in the header, which is a Python dictionary.
-std::string_view field(const fs::path& path, std::string_view header, std::string_view key) {
+std::string_view header_field(const fs::path& path, std::string_view header, std::string_view key) {
   const size_t colon = header.find(':', header.find(key));
   const size_t value = header.find_first_not_of(": ", colon);
   if (value == std::string_view::npos)
@@ -23,7 +23,7 @@ std::string_view field(const fs::path& path, std::string_view header, std::strin
 }
 
 Shape read_shape(const fs::path& path, std::string_view header) {
-  std::string_view text = field(path, header, "shape");
+  std::string_view text = header_field(path, header, "shape");
   text = text.substr(0, text.find(')'));
   Shape shape;
   for (size_t at = 0; (at = text.find_first_not_of("(, ", at)) != std::string_view::npos;) {
@@ -69,12 +69,12 @@ NpyHeader read_npy_header(const OpenFile& file) {
     bytes = file.read(0, std::min(start + length, kMostBytes));
   const std::string_view header = std::string_view(bytes).substr(start, length);
 
-  std::string_view type = field(path, header, "descr").substr(1);
+  std::string_view type = header_field(path, header, "descr").substr(1);
   type = type.substr(0, std::min(type.find_first_of("'\""), kTypeTextShown));
   return {.type_text = std::string(type),
           .dtype = dtype_of_text(type),
           .big_endian = type.starts_with('>'),
-          .by_columns = field(path, header, "fortran_order").starts_with("True"),
+          .by_columns = header_field(path, header, "fortran_order").starts_with("True"),
           .shape = read_shape(path, header),
           .offset = start + length};
 }

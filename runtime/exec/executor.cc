@@ -64,7 +64,7 @@ bool is_own_feed(const Port& port) {
 }
 
 int turns_of(const Port& port, const PlanData& plan) {
-  return has_time(cut_axes(port.layout)) ? plan.micro_batches : 1;
+  return has_micro_batch_axis(sharded_axes(port.layout)) ? plan.micro_batches : 1;
 }
 
 }  // namespace
@@ -332,18 +332,19 @@ void Executor::read_share(const std::function<void(Piece)>& take) {
   };
   const int64_t most =
       state_->device.kind() == DeviceKind::kCpu ? kSlabElements : kLargeSlabElements;
-  std::vector<std::pair<AxisList, Replicas>> by_cut;
+  std::vector<std::pair<AxisList, Replicas>> by_sharding;
   for (size_t p = 0; p < state_->stage.ports.size(); ++p) {
     const Port& port = state_->stage.ports[p];
     if (port.kind != PortKind::kParameter && port.kind != PortKind::kState) continue;
-    const AxisList cut = cut_axes(port.layout);
-    auto found = std::ranges::find_if(by_cut, [&](const auto& row) { return row.first == cut; });
-    if (found == by_cut.end()) {
-      Replicas replicas{std::vector<int64_t>(state_->plan->stage_ranks / block_count(cut))};
+    const AxisList axes = sharded_axes(port.layout);
+    auto found =
+        std::ranges::find_if(by_sharding, [&](const auto& row) { return row.first == axes; });
+    if (found == by_sharding.end()) {
+      Replicas replicas{std::vector<int64_t>(state_->plan->stage_ranks / block_count(axes))};
       const int64_t first = first_replica(port.layout, state_->rank);
       for (int rank = 0; rank < state_->rank; ++rank)
         replicas.own += first_replica(port.layout, rank) == first ? 1 : 0;
-      found = by_cut.emplace(by_cut.end(), cut, std::move(replicas));
+      found = by_sharding.emplace(by_sharding.end(), axes, std::move(replicas));
     }
     auto& [given, own] = found->second;
     const auto least = std::ranges::min_element(given);

@@ -85,7 +85,7 @@ void RankProgram::find_rounding() {
   const std::vector<Port>& ports = plan_.stages[stage_].ports;
   std::set<int> rounded;
   for (size_t p = 0; p < ports.size(); ++p) {
-    if (ports[p].kind == PortKind::kRounded) rounded.insert(program_.port_buffers[p]);
+    if (ports[p].kind == PortKind::kWeightCache) rounded.insert(program_.port_buffers[p]);
   }
   std::ranges::copy_if(init_.steps, std::back_inserter(rounding_), [&](const Step& step) {
     const Launch* launch = std::get_if<Launch>(&step);
@@ -98,7 +98,8 @@ void RankProgram::find_rounding() {
 void RankProgram::check_ports() const {
   const std::vector<Port>& ports = plan_.stages[stage_].ports;
   for (size_t p = 0; p < ports.size(); ++p) {
-    for (int t = 0; t < (has_time(cut_axes(ports[p].layout)) ? plan_.micro_batches : 1); ++t) {
+    for (int t = 0;
+         t < (has_micro_batch_axis(sharded_axes(ports[p].layout)) ? plan_.micro_batches : 1); ++t) {
       const TensorType type{ports[p].dtype, local_shape(ports[p].layout, {rank_, t})};
       if (type.bytes() > program_.buffers[program_.port_buffers[p]].bytes) {
         refuse_plan(fmt::format("the buffer of \"{}\" is too small", ports[p].name));

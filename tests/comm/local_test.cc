@@ -10,9 +10,9 @@ namespace shardwright::internal {
 namespace {
 
 using Kind = Collective::Kind;
-using testing::AllOf;
+using ::testing::AllOf;
 using testing::Each;
-using testing::HasSubstr;
+using ::testing::HasSubstr;
 
 // Each rank's error, or "". The communicators all live until every rank has returned.
 std::vector<std::string> on_threads(int ranks, bool lazy,

@@ -13,10 +13,10 @@
 namespace shardwright::internal {
 namespace {
 
-using testing::AllOf;
+using ::testing::AllOf;
 using testing::Each;
 using testing::Field;
-using testing::HasSubstr;
+using ::testing::HasSubstr;
 using Command = std::vector<std::string>;
 
 constexpr int kTimedOut = 124;

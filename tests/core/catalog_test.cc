@@ -9,9 +9,9 @@
 namespace shardwright::internal {
 namespace {
 
-using testing::AllOf;
-using testing::HasSubstr;
-using testing::ThrowsMessage;
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
 
 const Callable& find(const std::vector<Callable>& callables, const std::string& name) {
   return *std::find_if(callables.begin(), callables.end(),
@@ -20,7 +20,7 @@ const Callable& find(const std::vector<Callable>& callables, const std::string& 
 
 Given integer(int64_t value) { return Attr(value); }
 
-class Overloads : public testing::Test {
+class Overloads : public ::testing::Test {
  protected:
   static Tensor function(const std::string& name, const Arguments& arguments) {
     return call(find(catalog().functions, name), arguments).at(0);

@@ -98,25 +98,25 @@ TEST(Passes, MixedPrecisionNarrowsProductsAndSumsWeightGradientsWide) {
 }
 
 // For each dimension of the first input, the product of its indices that can be cut.
-Shape cuttable_part(const Tensor& result) {
+Shape shardable_part(const Tensor& result) {
   const internal::Ir& ir = *TensorAccess::ir(result);
   const internal::Rule rule = rule_of(ir, ir.producer(TensorAccess::value(result)));
   Shape sizes;
   for (const std::vector<int>& indices : rule.inputs[0]) {
     sizes.push_back(1);
     for (int index : indices)
-      sizes.back() *= rule.indices[index].cuttable ? rule.indices[index].extent : 1;
+      sizes.back() *= rule.indices[index].shardable ? rule.indices[index].extent : 1;
   }
   return sizes;
 }
 
 TEST(Rules, DeriveFromBodies) {
   const Tensor x = Graph().input("x", {6, 4});
-  EXPECT_THAT(cuttable_part(x.sum({0})), ElementsAre(6, 4));
-  EXPECT_THAT(cuttable_part(ops::narrow(x, 1, 1, 2)), ElementsAre(6, 1));
-  EXPECT_THAT(cuttable_part(ops::concat({x, x}, 0)), ElementsAre(1, 4));
-  EXPECT_THAT(cuttable_part(x.reshape({2, 12})), ElementsAre(6, 4));
-  EXPECT_THAT(cuttable_part(x.reshape({4, 6})), ElementsAre(2, 1));
+  EXPECT_THAT(shardable_part(x.sum({0})), ElementsAre(6, 4));
+  EXPECT_THAT(shardable_part(ops::narrow(x, 1, 1, 2)), ElementsAre(6, 1));
+  EXPECT_THAT(shardable_part(ops::concat({x, x}, 0)), ElementsAre(1, 4));
+  EXPECT_THAT(shardable_part(x.reshape({2, 12})), ElementsAre(6, 4));
+  EXPECT_THAT(shardable_part(x.reshape({4, 6})), ElementsAre(2, 1));
 }
 
 TEST(Forward, TurnsDropoutOffAndNeedsOnlyTheInputsThatItReads) {

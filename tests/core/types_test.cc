@@ -13,10 +13,10 @@ namespace shardwright::internal {
 namespace {
 
 using enum DType;
-using testing::AllOf;
-using testing::ElementsAre;
-using testing::HasSubstr;
-using testing::ThrowsMessage;
+using ::testing::AllOf;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
 
 constexpr uint16_t kInfinityBits = 0x7c00;
 

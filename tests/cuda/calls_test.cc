@@ -14,10 +14,10 @@ using enum DType;
 class CompiledCall : public OnRunner {};
 class LibraryCall : public OnRunner {};
 class Memory : public OnRunner {};
-INSTANTIATE_TEST_SUITE_P(, CompiledCall, testing::Values(Runner::kEmulator, Runner::kGpu),
+INSTANTIATE_TEST_SUITE_P(, CompiledCall, ::testing::Values(Runner::kEmulator, Runner::kGpu),
                          runner_name);
-INSTANTIATE_TEST_SUITE_P(, LibraryCall, testing::Values(Runner::kGpu), runner_name);
-INSTANTIATE_TEST_SUITE_P(, Memory, testing::Values(Runner::kGpu), runner_name);
+INSTANTIATE_TEST_SUITE_P(, LibraryCall, ::testing::Values(Runner::kGpu), runner_name);
+INSTANTIATE_TEST_SUITE_P(, Memory, ::testing::Values(Runner::kGpu), runner_name);
 
 TEST_P(CompiledCall, Copy) {
   for (const Call& call : copies()) {
@@ -66,12 +66,12 @@ TEST_P(Memory, CopiesLargerThanTheStagingArriveWhole) {
 
 TEST_P(Memory, RunningOutSaysHowMuchIsFree) {
   EXPECT_THAT([] { make_device(GetParam())->allocate(int64_t{1} << 50); },
-              testing::ThrowsMessage<Error>(testing::HasSubstr("MiB are free")));
+              ::testing::ThrowsMessage<Error>(::testing::HasSubstr("MiB are free")));
 }
 
 TEST(CudaDevice, ThatIsNotThereIsAnErrorThatSaysWhy) {
   EXPECT_THAT([] { make_cuda_device(cuda_device_count()); },
-              testing::ThrowsMessage<Error>(
+              ::testing::ThrowsMessage<Error>(
                   testing::ContainsRegex("NVIDIA driver|this process sees|no CUDA back end")));
 }
 

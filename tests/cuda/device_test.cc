@@ -100,15 +100,15 @@ TEST_P(Tuning, EveryWayOfALargeKernelIsTimed) {
     b.store(at, x - b.reduce(Combiner::kSum, x, {at[1]}), kFloat64);
   });
   call.workspace_bytes = generated_workspace_bytes(call, DeviceKind::kCuda);
-  const std::vector<CudaSource> ways = cuda_ways(call);
-  EXPECT_GT(ways.back().launches[0].blocks_per_core, 0);
+  const std::vector<CudaSource> variants = cuda_variants(call);
+  EXPECT_GT(variants.back().launches[0].blocks_per_core, 0);
   const Contents start = random_contents(call);
   std::vector<double> expected = start.at(0).values();
   for (auto row = expected.begin(); row != expected.end(); row += shape[1]) {
     const double sum = std::accumulate(row, row + shape[1], 0.0);
     std::for_each(row, row + shape[1], [&](double& value) { value -= sum; });
   }
-  EXPECT_EQ(timings_of(call, start, {kFloat64, {std::ssize(expected)}, expected}), ways.size());
+  EXPECT_EQ(timings_of(call, start, {kFloat64, {std::ssize(expected)}, expected}), variants.size());
 }
 
 // A counter in device memory, and a kernel that adds to it through the device's scratch memory.

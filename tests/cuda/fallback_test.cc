@@ -10,8 +10,8 @@ namespace shardwright::internal {
 namespace {
 
 using enum DType;
-using testing::AllOf;
-using testing::HasSubstr;
+using ::testing::AllOf;
+using ::testing::HasSubstr;
 
 // Our attention computes in float32, so only the last rounding to bfloat16 may differ.
 constexpr double kLastPlace = 0x1p-7;
@@ -21,7 +21,7 @@ Attrs window(const Shape& stride, const Shape& padding, const Shape& dilation) {
 }
 
 // The text of the handwritten kernels, in the emulator.
-class FallbackText : public testing::Test {
+class FallbackText : public ::testing::Test {
  protected:
   void SetUp() override {
     if (!can_emulate()) GTEST_SKIP() << "no C++ compiler";
@@ -90,12 +90,12 @@ TEST(Fallback, ScratchIsBoundedAndAttentionFitsItsPlannedWorkspace) {
 
 TEST(Fallback, SaysWhatItCannotRun) {
   EXPECT_THAT([] { cuda_source({.kind = CallKind::kLapack}); },
-              testing::ThrowsMessage<Error>(HasSubstr("a lapack call has no CUDA text")));
+              ::testing::ThrowsMessage<Error>(HasSubstr("a lapack call has no CUDA text")));
   EXPECT_THAT(
       [] {
         cuda_source(matmul(kFloat32, kFloat32, {1, 1 << 22, 1 << 22, 1}, 0));
       },
-      testing::ThrowsMessage<ValueError>(HasSubstr("at most 2^31 - 1")));
+      ::testing::ThrowsMessage<ValueError>(HasSubstr("at most 2^31 - 1")));
 }
 
 // The device's choice of a fallback, on a fake GPU whose libraries are told to refuse.
@@ -105,12 +105,12 @@ class Refused : public OnFakeGpu {
   template <typename Calls>
   static std::string check(const char* refused, const Calls& calls) {
     const Refusals refusals(refused);
-    testing::internal::CaptureStderr();
+    ::testing::internal::CaptureStderr();
     expect_right(GetParam(), calls);
-    return testing::internal::GetCapturedStderr();
+    return ::testing::internal::GetCapturedStderr();
   }
 };
-INSTANTIATE_TEST_SUITE_P(, Refused, testing::Values(Runner::kGpu), runner_name);
+INSTANTIATE_TEST_SUITE_P(, Refused, ::testing::Values(Runner::kGpu), runner_name);
 
 TEST_P(Refused, TheBiasEpilogueBecomesAKernel) {
   for (const Call& call : {matmul(kBFloat16, kBFloat16, {2, 5, 24, 8}, kWithBias, 1),
@@ -148,10 +148,10 @@ TEST_P(Refused, EqualLayersShareOneKernelAndOneWarning) {
   layers[1].outputs[0].buffer = 7;
   layers[2].inputs[0].offset = 1;
   const std::unique_ptr<Device> device = make_device(GetParam());
-  testing::internal::CaptureStderr();
+  ::testing::internal::CaptureStderr();
   const auto kernels =
       device->prepare(std::vector<const Call*>{&layers[0], &layers[1], &layers[2]});
-  EXPECT_EQ(testing::internal::GetCapturedStderr(),
+  EXPECT_EQ(::testing::internal::GetCapturedStderr(),
             "shardwright: warning: the matmul of float32[1, 4, 8], float32[1, 8, 6], first in "
             "\"layer0\", runs as a slower kernel of Shardwright's own: cuBLASLt has no algorithm "
             "for it\n");

@@ -162,7 +162,7 @@ void OnRunner::SetUp() {
   if (GetParam() == Runner::kEmulator && !can_emulate()) GTEST_SKIP() << "no C++ compiler";
 }
 
-std::string runner_name(const testing::TestParamInfo<Runner>& info) {
+std::string runner_name(const ::testing::TestParamInfo<Runner>& info) {
   return std::array{"Reference", "Interpreter", "Emulator", "Gpu"}[static_cast<int>(info.param)];
 }
 

@@ -15,7 +15,7 @@ class Ops : public OnRunner {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, Ops, testing::Values(Runner::kInterpreter, Runner::kGpu), runner_name);
+INSTANTIATE_TEST_SUITE_P(, Ops, ::testing::Values(Runner::kInterpreter, Runner::kGpu), runner_name);
 
 TEST_P(Ops, AgreeWithPyTorchInFloat32) {
   for (const std::string& family : op_families())

@@ -83,7 +83,7 @@ class PresetKernels : public OnRunner {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, PresetKernels, testing::Values(Runner::kInterpreter, Runner::kGpu),
+INSTANTIATE_TEST_SUITE_P(, PresetKernels, ::testing::Values(Runner::kInterpreter, Runner::kGpu),
                          runner_name);
 
 TEST_P(PresetKernels, Gpt2At124M) {

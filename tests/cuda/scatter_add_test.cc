@@ -45,7 +45,7 @@ void expect_same_table(const Contents& actual, const Call& call, const Contents&
 }
 
 class ScatterAdd : public OnRunner {};
-INSTANTIATE_TEST_SUITE_P(, ScatterAdd, testing::Values(Runner::kEmulator, Runner::kGpu),
+INSTANTIATE_TEST_SUITE_P(, ScatterAdd, ::testing::Values(Runner::kEmulator, Runner::kGpu),
                          runner_name);
 
 // No id comes over 256 times, so the sums have the CPU's order.
@@ -106,7 +106,7 @@ TEST_P(ScatterAdd, TheLargestOfALongRunMayBeNegativeOrNan) {
 }
 
 class ManyIds : public OnRunner {};
-INSTANTIATE_TEST_SUITE_P(, ManyIds, testing::Values(Runner::kGpu), runner_name);
+INSTANTIATE_TEST_SUITE_P(, ManyIds, ::testing::Values(Runner::kGpu), runner_name);
 
 TEST_P(ManyIds, TakeSeveralChunks) {
   const Call call = scatter_add(kInt64, kFloat32, {1'100'001, 100, 1}, false, true);

@@ -75,7 +75,7 @@ class Step : public OnRunner {
 };
 
 INSTANTIATE_TEST_SUITE_P(, Step,
-                         testing::Values(Runner::kInterpreter, Runner::kEmulator, Runner::kGpu),
+                         ::testing::Values(Runner::kInterpreter, Runner::kEmulator, Runner::kGpu),
                          runner_name);
 
 TEST_P(Step, Gpt2InMixedPrecision) {
@@ -98,26 +98,26 @@ class RefusedStep : public Step {
   // Returns the warnings.
   static std::string train_refusing(const char* refused) {
     const Refusals refusals(refused);
-    testing::internal::CaptureStderr();
+    ::testing::internal::CaptureStderr();
     EXPECT_NO_THROW(expect_like_cpu(Family::kGpt2, Precision::kBf16Mixed, "dp=1"));
-    return testing::internal::GetCapturedStderr();
+    return ::testing::internal::GetCapturedStderr();
   }
 };
-INSTANTIATE_TEST_SUITE_P(, RefusedStep, testing::Values(Runner::kGpu), runner_name);
+INSTANTIATE_TEST_SUITE_P(, RefusedStep, ::testing::Values(Runner::kGpu), runner_name);
 
 TEST_P(RefusedStep, TrainsWithNoEpilogue) {
-  EXPECT_THAT(train_refusing("epilogue"), testing::HasSubstr("bias added by a separate kernel"));
+  EXPECT_THAT(train_refusing("epilogue"), ::testing::HasSubstr("bias added by a separate kernel"));
 }
 
 TEST_P(RefusedStep, TrainsWithNeitherLibrary) {
   EXPECT_THAT(train_refusing("matmul,attention"),
-              testing::AllOf(testing::HasSubstr("the matmul of"),
-                             testing::HasSubstr("the attention_grad of")));
+              ::testing::AllOf(::testing::HasSubstr("the matmul of"),
+                               ::testing::HasSubstr("the attention_grad of")));
 }
 
 // Threads share only host memory, so a GPU cannot run this.
 class SpreadStep : public Step {};
-INSTANTIATE_TEST_SUITE_P(, SpreadStep, testing::Values(Runner::kInterpreter), runner_name);
+INSTANTIATE_TEST_SUITE_P(, SpreadStep, ::testing::Values(Runner::kInterpreter), runner_name);
 
 TEST_P(SpreadStep, InMixedPrecision) {
   for (const Family family : {Family::kGpt2, Family::kLlama}) {

@@ -22,7 +22,7 @@ class TemplateText : public OnRunner {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, TemplateText, testing::Values(Runner::kEmulator, Runner::kGpu),
+INSTANTIATE_TEST_SUITE_P(, TemplateText, ::testing::Values(Runner::kEmulator, Runner::kGpu),
                          runner_name);
 
 TEST_P(TemplateText, AgreesWithTheDefinition) {
@@ -69,7 +69,7 @@ TEST_P(TemplateText, QuickMathKeepsItsBounds) {
       1 / x, [](double a) { return 1 / a; }, [](double) { return 1.0; });
 }
 
-TEST(Ways, AllGiveTheSameBits) {
+TEST(Variants, AllGiveTheSameBits) {
   if (!can_emulate()) GTEST_SKIP() << "no C++ compiler";
   const std::unique_ptr<Device> device = make_device(Runner::kEmulator);
   for (Call call : {bias_gelu({5, 1536, DType::kBFloat16}), adamw({5, 1536, DType::kBFloat16}),
@@ -78,11 +78,12 @@ TEST(Ways, AllGiveTheSameBits) {
     call.workspace_bytes = generated_workspace_bytes(call, DeviceKind::kCuda);
     const Contents start = random_contents(call, 0.05);
     const Contents usual = run_call(Runner::kEmulator, call, start);
-    const std::vector<CudaSource> ways = generate_cuda_ways(call);
-    EXPECT_EQ(ways.at(0), generate_cuda(call));
-    EXPECT_GE(ways.size(), 2) << describe(call);
-    for (const CudaSource& way : ways)
-      EXPECT_TRUE(run_kernel(*device, *emulate(call, way), call, start) == usual) << way.text;
+    const std::vector<CudaSource> variants = generate_cuda_variants(call);
+    EXPECT_EQ(variants.at(0), generate_cuda(call));
+    EXPECT_GE(variants.size(), 2) << describe(call);
+    for (const CudaSource& variant : variants)
+      EXPECT_TRUE(run_kernel(*device, *emulate(call, variant), call, start) == usual)
+          << variant.text;
   }
 }
 

@@ -76,7 +76,7 @@ TEST(Traffic, AGatedActivationMovesOnlyItsOperandsAndResults) {
     if (matrix_flops(call) == 0 && memory_bytes(call) >= kTensorBytes)
       tensors_moved.push_back(memory_bytes(call) / kTensorBytes);
   }
-  EXPECT_THAT(tensors_moved, testing::ElementsAre(3, 5));
+  EXPECT_THAT(tensors_moved, ::testing::ElementsAre(3, 5));
 }
 
 TEST(Traffic, ATensorThatIsReadThroughTwoViewsCountsOnce) {
@@ -113,7 +113,7 @@ TEST(Traffic, ADeterministicPlanTellsEveryLibraryCallAndKeepsRoomForTheScores) {
 }
 
 class LargeLogits : public OnRunner {};
-INSTANTIATE_TEST_SUITE_P(, LargeLogits, testing::Values(Runner::kGpu), runner_name);
+INSTANTIATE_TEST_SUITE_P(, LargeLogits, ::testing::Values(Runner::kGpu), runner_name);
 
 // Each row's loss. A maximum down the rows keeps the logits from being taken in chunks.
 Plan losses_of_whole_logits(int64_t batch, int64_t seq) {

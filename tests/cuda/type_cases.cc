@@ -14,7 +14,7 @@ using enum Code;
 __extension__ using Wide = __int128;
 using Function = std::function<Number(Number, Number)>;
 
-constexpr Number kInfinity = INFINITY;
+constexpr Number kInfiniteNumber = INFINITY;
 constexpr int kTypeCount = 13;
 
 Number span_of(DType dtype) { return std::ldexp(1.0L, static_cast<int>(8 * size_of(dtype))); }
@@ -32,7 +32,7 @@ Number nearest(Number x, DType dtype) {
   const int top = dtype == DType::kFloat16 ? 15 : other_top;
   const Number step = std::ldexp(1.0L, std::max(std::ilogb(x), 1 - top) + 1 - digits_of(dtype));
   const Number result = std::nearbyint(x / step) * step;
-  return std::abs(result) < std::ldexp(2.0L, top) ? result : x * kInfinity;
+  return std::abs(result) < std::ldexp(2.0L, top) ? result : x * kInfiniteNumber;
 }
 
 Number modulo(Wide x, DType dtype) {
@@ -58,7 +58,8 @@ Array array_of(DType dtype, const Numbers& values) {
 Numbers awkward_values(DType dtype) {
   Numbers values = {0, 1, -1, 2, 7, -3};
   if (is_float(dtype)) {
-    values.insert(values.end(), {-0.0L, 0.1L, 0.5L, -1.5L, 2.5L, 300, kInfinity, -kInfinity, NAN});
+    values.insert(values.end(),
+                  {-0.0L, 0.1L, 0.5L, -1.5L, 2.5L, 300, kInfiniteNumber, -kInfiniteNumber, NAN});
   } else {
     const Number half = span_of(dtype) / 2;
     values.insert(values.end(), {half - 1, half, half + 1, half / 2 + 1, 100});

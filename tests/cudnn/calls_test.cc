@@ -10,7 +10,7 @@ namespace {
 using enum DType;
 using testing::Contains;
 using testing::Each;
-using testing::HasSubstr;
+using ::testing::HasSubstr;
 using testing::Not;
 using testing::SizeIs;
 

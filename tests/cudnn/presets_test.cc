@@ -10,8 +10,8 @@
 namespace shardwright::internal {
 namespace {
 
-using testing::ElementsAre;
-using testing::HasSubstr;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
 using testing::IsEmpty;
 
 // Whole and under tensor parallelism, with and without packed documents and "deterministic".

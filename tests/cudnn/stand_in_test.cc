@@ -12,7 +12,7 @@
 namespace shardwright::internal {
 namespace {
 
-using testing::HasSubstr;
+using ::testing::HasSubstr;
 
 // Builds a 1 x 1 convolution of tensors 1 and 2 into tensor 3, with no front end to check it.
 class BareConvolution {

@@ -29,7 +29,7 @@ namespace shardwright::internal {
 namespace {
 
 namespace fs = std::filesystem;
-using testing::ElementsAre;
+using ::testing::ElementsAre;
 using testing::Pair;
 
 // The step of each checkpoint, and the value of its weight.

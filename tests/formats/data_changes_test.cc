@@ -16,7 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using Kind = DataDifference::Kind;
-using testing::HasSubstr;
+using ::testing::HasSubstr;
 
 constexpr int64_t kLarge = int64_t{1} << 30;
 

@@ -112,7 +112,7 @@ PlanData second_sample_plan() {
 PlanData third_sample_plan() {
   PlanData plan = second_sample_plan();
   plan.transfers[1].joins_next = true;
-  plan.stages[0].ports.push_back({PortKind::kRounded, "port", DType::kBFloat16, {}});
+  plan.stages[0].ports.push_back({PortKind::kWeightCache, "port", DType::kBFloat16, {}});
   return plan;
 }
 

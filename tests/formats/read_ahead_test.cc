@@ -8,7 +8,7 @@
 namespace shardwright::internal {
 namespace {
 
-using testing::ElementsAre;
+using ::testing::ElementsAre;
 
 TEST(ReadAhead, GivesEachStepItsOwnFeedsAndReadsThemOnce) {
   constexpr int64_t kDamagedStep = 8;

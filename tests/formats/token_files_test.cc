@@ -19,7 +19,7 @@ Tokens tokens_of(const std::string& path, int64_t vocab = 256) {
   return tokens;
 }
 
-Tokens bytes_of(std::string_view text) {
+Tokens token_bytes(std::string_view text) {
   Tokens tokens;
   for (unsigned char byte : text) tokens.push_back(byte);
   return tokens;
@@ -85,14 +85,14 @@ TEST(TokenFiles, WindowsTextReadsLikeCleanTextFromEveryPosition) {
   }
   const ScratchFolder folder;
   const std::string path = folder.write("windows.txt", windows);
-  ASSERT_EQ(tokens_of(path), bytes_of(clean));
+  ASSERT_EQ(tokens_of(path), token_bytes(clean));
   const TokenFile file(path, 256);
   for (int64_t position = 0; position + 3 <= file.size(); ++position) {
     Tokens part(3);
     file.read(position, part);
-    ASSERT_EQ(part, bytes_of(clean.substr(position, 3))) << position;
+    ASSERT_EQ(part, token_bytes(clean.substr(position, 3))) << position;
   }
-  EXPECT_EQ(tokens_of(folder.write("marked.txt", "\xef\xbb\xbf" + clean)), bytes_of(clean));
+  EXPECT_EQ(tokens_of(folder.write("marked.txt", "\xef\xbb\xbf" + clean)), token_bytes(clean));
 }
 
 TEST(TokenFiles, WhatIsNotAFileOfTokensIsRefusedWithTheCause) {

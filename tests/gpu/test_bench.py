@@ -69,7 +69,7 @@ def test_no_part_may_take_over_eight_minutes():
 def test_a_crash_or_a_hang_costs_only_its_own_case(tmp_path):
     def hang(case):
         case.figures["so far"] = 3
-        # The descendant is paused, and in a session of its own, as a keeper may be.
+        # The descendant is paused, and in a session of its own, as a supervisor may be.
         inner = f"echo $$ >{tmp_path}/pid; kill -STOP $$"
         pid = tmp_path / "pid"
 

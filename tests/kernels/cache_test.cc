@@ -200,7 +200,7 @@ TEST_F(Cache, ADamagedEntryIsProducedAgain) {
 TEST_F(Cache, KeepsTheFastestWayThatWorks) {
   using Times = std::vector<std::optional<double>>;
   const auto fastest = [](const std::string& key, const Times& times) {
-    return fastest_way(key, times.size(), [&](size_t way) { return times[way]; });
+    return fastest_variant(key, times.size(), [&](size_t variant) { return times[variant]; });
   };
   EXPECT_EQ(fastest("a", {3, std::nullopt, 1, 2}), 2);
   EXPECT_EQ(fastest("a", {1, 2, 3, 4}), 2) << "a later worker must choose alike";

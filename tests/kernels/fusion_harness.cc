@@ -49,8 +49,8 @@ void define(const Ir& ir, const Node& node, int64_t shift, Contents& values) {
   if (node.op->name == "Input") return;
   for (int value : node.outputs) values[value] = unwritten(ir.type(value));
   if (node.op->composite_fn) {
-    const Opened opened = open_alone(*node.op, ir.types(node.inputs), node.attrs);
-    const Rewritten parts = open_composites(*opened.ir);
+    const Decomposed opened = decompose_alone(*node.op, ir.types(node.inputs), node.attrs);
+    const Rewritten parts = decompose_composites(*opened.ir);
     Contents inner;
     for (int k = 0; k < node.inputs.size(); ++k) inner[parts.map[k]] = values.at(node.inputs[k]);
     for (const Node& part : parts.ir->nodes) define(*parts.ir, part, 0, inner);
@@ -90,7 +90,7 @@ Array random_array(const TensorType& type, uint64_t seed) {
 }
 
 LocalGraph::LocalGraph(const Tensors& outputs, int64_t shift) : shift_(shift) {
-  const Rewritten opened = open_composites(*TensorAccess::ir(outputs[0]));
+  const Rewritten opened = decompose_composites(*TensorAccess::ir(outputs[0]));
   ir_ = *opened.ir;
   for (int value : values_of(outputs)) outputs_.push_back(opened.map[value]);
   for (Node& node : ir_.nodes) {

@@ -12,8 +12,8 @@
 namespace shardwright::internal {
 namespace {
 
-using testing::ElementsAre;
-using testing::HasSubstr;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
 using testing::IsEmpty;
 using testing::SizeIs;
 

@@ -17,13 +17,13 @@ using ::testing::AllOf;
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kInf = std::numeric_limits<double>::infinity();
 constexpr std::array kFunctions = {Code::kExp, Code::kTanh, Code::kLog,  Code::kErf,
                                    Code::kSin, Code::kCos,  Code::kSqrt, Code::kPow};
 
 // Special values, every order of magnitude, and a fine sweep of exp's whole range.
 std::vector<double> arguments_to_try() {
-  std::vector<double> values = {0, kInfinity, std::nan(""), 88.72, 88.73, 103.9, 104.1};
+  std::vector<double> values = {0, kInf, std::nan(""), 88.72, 88.73, 103.9, 104.1};
   for (double x = 1e-44; x < 1e38; x *= 1.37) values.push_back(x);
   for (int k = 1; k < 8000; ++k) values.push_back(k * 0.01379);
   for (size_t k = values.size(); k-- > 0;) values.push_back(-values[k]);
@@ -120,7 +120,7 @@ TEST(Jit, RandomNumbersHaveTheReferenceBits) {
 
 TEST(Jit, ConstantsAndRoundingToBFloat16AreExact) {
   const std::vector<double> values = {1.00390625, 1.01171875, 1.0039064, -3.4e38,
-                                      1e-40,      -0.0,       kInfinity, std::nan("")};
+                                      1e-40,      -0.0,       kInf,      std::nan("")};
   const std::vector<Call> calls{make_call({{DType::kFloat32, {8}}}, [](Body& b) {
     const Expr i = b.index(8);
     b.store({i}, b.load(0, {i}), DType::kBFloat16);

@@ -10,7 +10,7 @@
 namespace shardwright::internal {
 namespace {
 
-void check_product(ProductSize size, bool by_columns, bool accumulate) {
+void check_product(MatmulSize size, bool by_columns, bool accumulate) {
   // Odd, so that rows start at every alignment, and longer than any row.
   constexpr int64_t kPitch = 521;
   std::mt19937 random(size.m + size.n + size.k);
@@ -38,7 +38,7 @@ void check_product(ProductSize size, bool by_columns, bool accumulate) {
   EXPECT_TRUE(actual == expected) << size.m << " x " << size.n << " x " << size.k;
 }
 
-TEST(SmallProduct, MatchesLoopsAtEveryEdgeOfATileAndAPanel) {
+TEST(SmallMatmul, MatchesLoopsAtEveryEdgeOfATileAndAPanel) {
 #ifdef __x86_64__
   if (!__builtin_cpu_supports("avx2")) GTEST_SKIP() << "this processor has no AVX2";
 #endif

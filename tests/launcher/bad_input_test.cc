@@ -7,7 +7,7 @@ namespace shardwright::internal {
 namespace {
 
 namespace fs = std::filesystem;
-using testing::HasSubstr;
+using ::testing::HasSubstr;
 
 void expect_refusal(const Outcome& outcome, const std::string& cause) {
   EXPECT_EQ(outcome.status, 2) << outcome.output;

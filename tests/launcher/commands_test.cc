@@ -13,9 +13,9 @@ namespace shardwright::internal {
 namespace {
 
 namespace fs = std::filesystem;
-using testing::AllOf;
+using ::testing::AllOf;
 using testing::ContainsRegex;
-using testing::HasSubstr;
+using ::testing::HasSubstr;
 
 TEST(Train, LossFallsOnText) {
   Training run(Variables{{"--devices", "2"}, {"--seq", "32"}, {"--steps", "40"}});
@@ -131,7 +131,7 @@ TEST(Help, ListsWhatUsersMayRun) {
   EXPECT_EQ(help.status, 0);
   EXPECT_THAT(help.output,
               AllOf(HasSubstr("  train "), HasSubstr("  plan "), HasSubstr("  verify "),
-                    HasSubstr("  status "), testing::Not(HasSubstr("keeper"))));
+                    HasSubstr("  status "), testing::Not(HasSubstr("supervisor"))));
   EXPECT_THAT(run_command({"train", "--help"}).output,
               AllOf(HasSubstr("--global-batch"), HasSubstr("llama-mini")));
   EXPECT_EQ(run_command({"--version"}).output, "shardwright " + version() + "\n");

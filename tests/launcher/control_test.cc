@@ -21,10 +21,10 @@ namespace shardwright::internal {
 namespace {
 
 namespace fs = std::filesystem;
-using testing::AllOf;
-using testing::HasSubstr;
+using ::testing::AllOf;
+using ::testing::HasSubstr;
 using testing::Not;
-using testing::ThrowsMessage;
+using ::testing::ThrowsMessage;
 
 Endpoint endpoint_of(const Training& run) {
   const Json job = Json::parse(file_contents(run.out() / "job.json"));
@@ -112,7 +112,7 @@ TEST(ControlPort, IsOnLoopbackAndItsTokenIsPrivate) {
 }
 
 TEST(ControlPort, IgnoresProxies) {
-  const Hub unrelated({});  // A port that is ours, and is no proxy.
+  const CoordinatorServer unrelated({});  // A port that is ours, and is no proxy.
   const std::string proxy = "http://" + unrelated.endpoint().address;
   Training run({{"--steps", "1"}},
                {{"grpc_proxy", proxy}, {"http_proxy", proxy}, {"no_grpc_proxy", "example.org"}});
@@ -144,39 +144,42 @@ TEST(SharedPorts, TheSecondJobOnAPortFailsAndLeavesNoRun) {
 }
 
 TEST(DisagreeingRanks, AWorkerOfAnotherVersionIsRefused) {
-  Hub hub({});
-  const std::shared_ptr<Crew> crew = hub.new_crew({.ranks = 2});
-  Uplink worker(hub.endpoint());
+  CoordinatorServer coordinator_server({});
+  const std::shared_ptr<WorkerGroup> worker_group =
+      coordinator_server.new_worker_group({.ranks = 2});
+  WorkerStream worker(coordinator_server.endpoint());
   rpc::Report report;
   report.mutable_hello()->set_version("0.0.9");
   report.mutable_hello()->set_rank(1);
   worker.send(report);
   EXPECT_THAT(
-      [&] { crew->wait_for_workers(); },
+      [&] { worker_group->wait_for_workers(); },
       ThrowsMessage<Error>(AllOf(HasSubstr("rank 1"), HasSubstr("0.0.9"), HasSubstr(version()))));
   EXPECT_FALSE(worker.receive().has_value());
 }
 
 TEST(Joining, AWorkerWhoseFirstConnectionFailsTriesAgain) {
-  const Endpoint endpoint = Hub({}).endpoint();  // Nobody listens there now.
-  std::future<std::unique_ptr<Uplink>> connecting =
-      std::async(std::launch::async, [&] { return std::make_unique<Uplink>(endpoint); });
+  const Endpoint endpoint = CoordinatorServer({}).endpoint();  // Nobody listens there now.
+  std::future<std::unique_ptr<WorkerStream>> connecting =
+      std::async(std::launch::async, [&] { return std::make_unique<WorkerStream>(endpoint); });
   EXPECT_EQ(connecting.wait_for(std::chrono::milliseconds(200)), std::future_status::timeout);
-  Hub hub({.port = std::stoi(endpoint.address.substr(endpoint.address.rfind(':') + 1)),
-           .token = endpoint.token});
-  const std::shared_ptr<Crew> crew = hub.new_crew({.ranks = 1});
-  const std::unique_ptr<Uplink> worker = connecting.get();
+  CoordinatorServer coordinator_server(
+      {.port = std::stoi(endpoint.address.substr(endpoint.address.rfind(':') + 1)),
+       .token = endpoint.token});
+  const std::shared_ptr<WorkerGroup> worker_group =
+      coordinator_server.new_worker_group({.ranks = 1});
+  const std::unique_ptr<WorkerStream> worker = connecting.get();
   rpc::Report report;
   report.mutable_hello()->set_version(version());
   report.mutable_hello()->set_host("late");
   worker->send(report);
-  EXPECT_EQ(crew->wait_for_workers().at(0).host, "late");
+  EXPECT_EQ(worker_group->wait_for_workers().at(0).host, "late");
 }
 
 TEST(DisagreeingRanks, ATaskOfAnotherLaunchOrVersionIsRefused) {
-  Hub hub({.tasks = 2, .launch = "ours"});
+  CoordinatorServer coordinator_server({.tasks = 2, .launch = "ours"});
   const auto refusal = [&](const std::string& launch, const std::string& its_version) {
-    TaskUplink task(hub.endpoint());
+    TaskStream task(coordinator_server.endpoint());
     rpc::TaskReport report;
     report.mutable_hello()->set_launch(launch);
     report.mutable_hello()->set_version(its_version);
@@ -185,9 +188,10 @@ TEST(DisagreeingRanks, ATaskOfAnotherLaunchOrVersionIsRefused) {
     return task.receive() ? "it was admitted" : task.finish().why;
   };
   EXPECT_THAT(refusal("theirs", version()), HasSubstr("another job"));
-  EXPECT_NO_THROW(hub.throw_if_failed());
+  EXPECT_NO_THROW(coordinator_server.throw_if_failed());
   EXPECT_THAT(refusal("ours", "0.0.9"), HasSubstr("0.0.9"));
-  EXPECT_THAT([&] { hub.throw_if_failed(); }, ThrowsMessage<Error>(HasSubstr("task 1")));
+  EXPECT_THAT([&] { coordinator_server.throw_if_failed(); },
+              ThrowsMessage<Error>(HasSubstr("task 1")));
 }
 
 // Two stages of one rank each, with two tensors going from the first to the second.

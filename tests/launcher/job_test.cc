@@ -17,8 +17,8 @@
 namespace shardwright::internal {
 namespace {
 
-using testing::HasSubstr;
-using testing::ThrowsMessage;
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
 
 // Small whole numbers, so that sums of them are exact in any order.
 Array pattern(const Shape& shape, int period) {

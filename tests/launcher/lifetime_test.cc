@@ -12,7 +12,7 @@ namespace shardwright::internal {
 namespace {
 
 namespace fs = std::filesystem;
-using testing::HasSubstr;
+using ::testing::HasSubstr;
 
 Variables endless(int devices) {
   return {{"--devices", std::to_string(devices)}, {"--steps", "1000000"}};

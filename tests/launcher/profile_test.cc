@@ -6,7 +6,7 @@
 namespace shardwright::internal {
 namespace {
 
-using testing::HasSubstr;
+using ::testing::HasSubstr;
 
 double total(const Json& rows, const std::string& key, const Json& like) {
   double sum = 0;

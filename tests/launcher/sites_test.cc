@@ -10,9 +10,9 @@
 namespace shardwright::internal {
 namespace {
 
-using testing::ElementsAre;
-using testing::HasSubstr;
-using testing::ThrowsMessage;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
 
 std::vector<Host> hosts_in(std::string_view text) {
   const ScratchFolder folder;

@@ -97,13 +97,13 @@ double tolerance_of(const Tensors& tensors) {
   return tolerance;
 }
 
-testing::AssertionResult agrees(const Array& actual, const Array& expected, double tolerance) {
+::testing::AssertionResult agrees(const Array& actual, const Array& expected, double tolerance) {
   if (is_float(expected.dtype())) {
     // The floor is for a result that is zero but for rounding.
     return is_near(actual, expected, tolerance * std::max(largest_magnitude(expected), 0.01));
   }
-  if (actual == expected) return testing::AssertionSuccess();
-  return is_near(actual, expected, 0) ? testing::AssertionFailure() << "the low bits differ"
+  if (actual == expected) return ::testing::AssertionSuccess();
+  return is_near(actual, expected, 0) ? ::testing::AssertionFailure() << "the low bits differ"
                                       : is_near(actual, expected, 0);
 }
 

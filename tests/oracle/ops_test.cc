@@ -21,16 +21,16 @@ struct Trial {
   bool may_be_refused = false;
 };
 
-Trial cutting(const Rule& rule, const std::map<int, int>& counts) {
+Trial axis_sharding(const Rule& rule, const std::map<int, int>& counts) {
   Trial trial;
   for (const auto& [index, count] : counts) trial.devices *= count;
   for (const Rule::Dims& dims : rule.inputs) {
-    Shape cut(dims.size(), 1);
+    Shape sharding(dims.size(), 1);
     for (size_t d = 0; d < dims.size(); ++d) {
-      for (int index : dims[d]) cut[d] *= counts.contains(index) ? counts.at(index) : 1;
-      trial.may_be_refused |= cut[d] > 1 && dims[d].size() > 1;
+      for (int index : dims[d]) sharding[d] *= counts.contains(index) ? counts.at(index) : 1;
+      trial.may_be_refused |= sharding[d] > 1 && dims[d].size() > 1;
     }
-    trial.strategy.emplace_back(cut);
+    trial.strategy.emplace_back(sharding);
   }
   return trial;
 }
@@ -43,18 +43,18 @@ std::vector<Trial> trials_of(const Tensor& result) {
   for (const Rule::Dims& dims : rule.inputs) {
     for (const std::vector<int>& dim : dims) indices.insert(dim.begin(), dim.end());
   }
-  std::erase_if(indices, [&](int index) { return !rule.indices[index].cuttable; });
+  std::erase_if(indices, [&](int index) { return !rule.indices[index].shardable; });
   std::vector<Trial> trials;
   for (int index : indices) {
-    for (int count : {2, 3}) trials.push_back(cutting(rule, {{index, count}}));
+    for (int count : {2, 3}) trials.push_back(axis_sharding(rule, {{index, count}}));
   }
   if (indices.size() > 1) {
-    trials.push_back(cutting(rule, {{*indices.begin(), 2}, {*indices.rbegin(), 2}}));
+    trials.push_back(axis_sharding(rule, {{*indices.begin(), 2}, {*indices.rbegin(), 2}}));
   }
   return trials;
 }
 
-class Family : public testing::TestWithParam<std::string> {
+class Family : public ::testing::TestWithParam<std::string> {
  protected:
   static void check_compiled(DType wide) {
     CaseGraph all(wide);
@@ -79,7 +79,7 @@ TEST_P(Family, EachAloneOnTheReferenceDevice) {
   }
 }
 
-TEST_P(Family, UnderEachCut) {
+TEST_P(Family, UnderEachSharding) {
   for (const OpCase& one : op_cases(GetParam())) {
     CaseGraph alone(DType::kFloat64);
     const Tensor result = alone.add(one).at(0);
@@ -101,7 +101,7 @@ TEST_P(Family, CompiledInFloat64) { check_compiled(DType::kFloat64); }
 
 TEST_P(Family, CompiledInFloat32) { check_compiled(DType::kFloat32); }
 
-INSTANTIATE_TEST_SUITE_P(OpsAgainstPyTorch, Family, testing::ValuesIn(op_families()),
+INSTANTIATE_TEST_SUITE_P(OpsAgainstPyTorch, Family, ::testing::ValuesIn(op_families()),
                          [](const auto& info) { return info.param; });
 
 TEST(OpsAgainstPyTorch, EveryPublicOpHasACase) {

@@ -9,7 +9,7 @@
 namespace shardwright::internal {
 namespace {
 
-constexpr int kSteps = 10;
+constexpr int kOptimizerSteps = 10;
 
 const std::map<std::string, PlanOptions> kCases = {
     {"sgd", {optim::SGD{0.3}}},
@@ -32,13 +32,13 @@ Arrays train(const Backend& backend, const PlanOptions& options) {
   const Tensor prediction = ops::tanh(ops::matmul(graph.input("x", {6, 4}), w) + b);
   LocalJob job = backend.job({ops::mse_loss(prediction, graph.input("y", {6, 5}))}, options);
   Arrays series;
-  for (int step = 1; step <= kSteps; ++step) {
+  for (int step = 1; step <= kOptimizerSteps; ++step) {
     job.run({{"x", pattern(fmt::format("x{}", step), {6, 4})},
              {"y", pattern(fmt::format("y{}", step), {6, 5})}});
     const Arrays outputs = job.read(PortKind::kOutput);
     for (std::string_view name : {kLossOutput, kGradNormOutput, kLearningRateOutput}) {
       Array& values =
-          series.try_emplace(std::string(name.substr(1)), DType::kFloat64, Shape{kSteps})
+          series.try_emplace(std::string(name.substr(1)), DType::kFloat64, Shape{kOptimizerSteps})
               .first->second;
       values.set(step - 1, outputs.at(std::string(name)).get(0));
     }

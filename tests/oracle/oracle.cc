@@ -43,21 +43,21 @@ double largest_magnitude(const Array& array) {
   return largest;
 }
 
-testing::AssertionResult is_near(const Array& actual, const Array& expected, double limit) {
+::testing::AssertionResult is_near(const Array& actual, const Array& expected, double limit) {
   if (actual.shape() != expected.shape()) {
-    return testing::AssertionFailure() << "the shape is " << to_string(actual.shape())
-                                       << ", and PyTorch's " << to_string(expected.shape());
+    return ::testing::AssertionFailure() << "the shape is " << to_string(actual.shape())
+                                         << ", and PyTorch's " << to_string(expected.shape());
   }
   for (int64_t i = 0; i < expected.size(); ++i) {
     const double ours = actual.get(i);
     const double theirs = expected.get(i);
     if (ours == theirs || std::abs(ours - theirs) <= limit) continue;
     if (std::isnan(ours) && std::isnan(theirs)) continue;
-    return testing::AssertionFailure()
+    return ::testing::AssertionFailure()
            << fmt::format("element {} is {}, and PyTorch's {}; they may differ by {:.2g}", i, ours,
                           theirs, limit);
   }
-  return testing::AssertionSuccess();
+  return ::testing::AssertionSuccess();
 }
 
 std::string Backend::name() const {

@@ -21,7 +21,7 @@ Array pattern(const std::string& name, const Shape& shape);
 double largest_magnitude(const Array& array);
 
 // Whether the shapes are equal, and no element is off by more than `limit`.
-testing::AssertionResult is_near(const Array& actual, const Array& expected, double limit);
+::testing::AssertionResult is_near(const Array& actual, const Array& expected, double limit);
 
 // One way to run a graph on one device.
 struct Backend {

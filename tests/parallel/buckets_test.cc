@@ -27,7 +27,7 @@ PlanData planned(PlanOptions options) {
 struct Bucket {
   int members = 0;
   int64_t bytes = 0;
-  int products_before = 0;
+  int matmuls_before = 0;
 };
 
 // Those of a KiB or more.
@@ -38,14 +38,14 @@ std::vector<Bucket> buckets_of(const PlanData& plan, internal::TransferKind kind
   for (const internal::Task& task : program.tasks) {
     for (const Instruction& instruction : task.instructions) {
       const internal::Call& call = program.calls[instruction.call];
-      open.products_before += call.kind == internal::CallKind::kMatMul ? 1 : 0;
+      open.matmuls_before += call.kind == internal::CallKind::kMatMul ? 1 : 0;
       if (instruction.kind != Instruction::Kind::kStart || transfer_of(plan, call).kind != kind)
         continue;
       ++open.members;
       open.bytes += std::max(reach(call.inputs[0]), reach(call.outputs[0]));
       if (transfer_of(plan, call).joins_next) continue;
       if (open.bytes >= 1024) buckets.push_back(open);
-      open = {.products_before = open.products_before};
+      open = {.matmuls_before = open.matmuls_before};
     }
   }
   return buckets;
@@ -57,7 +57,7 @@ TEST(Buckets, FillTo25MiBAndStartBesideTheBackwardPass) {
   EXPECT_EQ(buckets[0].members + buckets[1].members, 24);
   EXPECT_EQ(buckets[0].bytes >> 20, 28);
   // Twelve products forward, and two for each of seven layers backward, of 35 in all.
-  EXPECT_NEAR(buckets[0].products_before, 26, 1);
+  EXPECT_NEAR(buckets[0].matmuls_before, 26, 1);
 }
 
 TEST(Buckets, HoldTheSumsOverMicroBatchesAndZeROsCollectivesToo) {

@@ -14,10 +14,10 @@ Plan gated(int64_t rows, int devices = 1, bool cut_apart = false) {
   const auto project = [&](const std::string& name) {
     return ops::matmul(x, graph.parameter(name, {4, kHidden}, DType::kFloat64, init::normal(1)));
   };
-  const Tensor opened = ops::silu(project("gate"));
-  const Tensor y = opened * project("up");
+  const Tensor decomposed = ops::silu(project("gate"));
+  const Tensor y = decomposed * project("up");
   if (cut_apart) {
-    opened.primitive().shard({{devices, 1}});
+    decomposed.primitive().shard({{devices, 1}});
     y.primitive().shard({{1, devices}, {1, devices}});
   }
   return plan(y.sum(), {.optimizer = optim::SGD{}, .devices = devices});
@@ -29,7 +29,7 @@ Arrays gradients(const Plan& step, const Array& x) {
   return job.read(internal::PortKind::kGradient);
 }
 
-TEST(CheapValues, AreNotKeptAndGiveTheSumOfTheHalvesGradients) {
+TEST(Rematerialization, AreNotKeptAndGiveTheSumOfTheHalvesGradients) {
   constexpr int64_t kValueBytes = kLarge * kHidden * 8;
   EXPECT_LT(gated(kLarge).peak_bytes(), 2.1 * kValueBytes);
   EXPECT_GT(2 * gated(kLarge / 2).peak_bytes(), 3 * kValueBytes);
@@ -43,7 +43,7 @@ TEST(CheapValues, AreNotKeptAndGiveTheSumOfTheHalvesGradients) {
   }
 }
 
-TEST(CheapValues, RepeatNoTransfer) {
+TEST(Rematerialization, RepeatNoTransfer) {
   EXPECT_EQ(gated(kLarge, 2, true).collectives("backward").size(),
             gated(kLarge / 2, 2, true).collectives("backward").size());
 }

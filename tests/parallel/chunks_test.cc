@@ -9,12 +9,12 @@ namespace {
 using internal::Call;
 using internal::CallKind;
 
-constexpr int64_t kRows = 16500;  // Two chunks, of unequal size.
-constexpr int64_t kWidth = 4;
+constexpr int64_t kHeadRows = 16500;  // Two chunks, of unequal size.
+constexpr int64_t kHeadWidth = 4;
 constexpr int64_t kClasses = 8200;
-constexpr int64_t kLogitsBytes = kRows * kClasses * 4;
+constexpr int64_t kLogitsBytes = kHeadRows * kClasses * 4;
 
-int products_in(const Plan& plan) {
+int matmuls_in(const Plan& plan) {
   const std::vector<Call>& calls = internal::PlanAccess::get(plan).data->program_of(0).calls;
   return static_cast<int>(std::ranges::count_if(
       calls, [](const Call& call) { return call.kind == CallKind::kMatMul; }));
@@ -22,8 +22,8 @@ int products_in(const Plan& plan) {
 
 // One table embeds the tokens and is the head too.
 struct Model {
-  explicit Model(int64_t rows = kRows, bool biased = false)
-      : table(graph.parameter("table", random_array({kClasses, kWidth}, 1, DType::kFloat32))),
+  explicit Model(int64_t rows = kHeadRows, bool biased = false)
+      : table(graph.parameter("table", random_array({kClasses, kHeadWidth}, 1, DType::kFloat32))),
         labels(graph.input("labels", {rows}, DType::kInt32)),
         logits(ops::matmul(ops::embedding(graph.input("ids", {rows}, DType::kInt32), table),
                            ops::transpose(table, {1, 0}))) {
@@ -40,7 +40,8 @@ struct Model {
 
 // Each row's loss and gradients, by plain loops in float64.
 std::pair<double, std::vector<double>> by_arithmetic(const Arrays& feeds) {
-  const std::vector<double> table = random_array({kClasses, kWidth}, 1, DType::kFloat32).values();
+  const std::vector<double> table =
+      random_array({kClasses, kHeadWidth}, 1, DType::kFloat32).values();
   std::vector<double> gradient(table.size());
   std::vector<double> powers(kClasses);
   double loss = 0;
@@ -55,7 +56,8 @@ std::pair<double, std::vector<double>> by_arithmetic(const Arrays& feeds) {
     double total = 0;
     for (int64_t c = 0; c < kClasses; ++c) {
       double logit = 0;
-      for (int64_t k = 0; k < kWidth; ++k) logit += table[id * kWidth + k] * table[c * kWidth + k];
+      for (int64_t k = 0; k < kHeadWidth; ++k)
+        logit += table[id * kHeadWidth + k] * table[c * kHeadWidth + k];
       total += powers[c] = std::exp(logit);
     }
     std::vector<double> slopes(kClasses);
@@ -66,9 +68,9 @@ std::pair<double, std::vector<double>> by_arithmetic(const Arrays& feeds) {
       slopes[label] -= share;
     }
     for (int64_t c = 0; c < kClasses; ++c) {
-      for (int64_t k = 0; k < kWidth; ++k) {
-        gradient[id * kWidth + k] += slopes[c] * table[c * kWidth + k];
-        gradient[c * kWidth + k] += slopes[c] * table[id * kWidth + k];
+      for (int64_t k = 0; k < kHeadWidth; ++k) {
+        gradient[id * kHeadWidth + k] += slopes[c] * table[c * kHeadWidth + k];
+        gradient[c * kHeadWidth + k] += slopes[c] * table[id * kHeadWidth + k];
       }
     }
   }
@@ -76,16 +78,16 @@ std::pair<double, std::vector<double>> by_arithmetic(const Arrays& feeds) {
 }
 
 TEST(Chunks, HalveTheLogitsAndChangeNoResult) {
-  struct Spreading {
+  struct ShardingCandidate {
     int devices;
     int micro_batches;
   };
-  for (const auto& [devices, micro_batches] : {Spreading{1, 1}, {2, 1}, {1, 2}}) {
-    const int64_t rows = kRows * devices * micro_batches;
+  for (const auto& [devices, micro_batches] : {ShardingCandidate{1, 1}, {2, 1}, {1, 2}}) {
+    const int64_t rows = kHeadRows * devices * micro_batches;
     const Plan step =
         plan(Model(rows).loss(),
              {.optimizer = optim::SGD{}, .devices = devices, .num_micro_batches = micro_batches});
-    EXPECT_EQ(products_in(step), 6);
+    EXPECT_EQ(matmuls_in(step), 6);
     EXPECT_LT(step.peak_bytes(), 0.53 * kLogitsBytes);
     const Arrays feeds = {{"ids", random_ids({rows}, 50, 2)},
                           {"labels", random_ids({rows}, kClasses, 3)}};
@@ -105,18 +107,18 @@ TEST(Chunks, ServeAForwardPlanToo) {
 
 TEST(Chunks, AreNotAddedToAGradientThatIsKeptWhole) {
   const Plan step =
-      plan(Model(2 * kRows).loss(), {.optimizer = optim::SGD{}, .devices = 2, .zero = 3});
+      plan(Model(2 * kHeadRows).loss(), {.optimizer = optim::SGD{}, .devices = 2, .zero = 3});
   EXPECT_LT(step.peak_bytes(), 1.02 * kLogitsBytes);
 }
 
 TEST(Chunks, AreNotTakenOfLogitsThatAreNeededWhole) {
   const PlanOptions training{.optimizer = optim::SGD{}};
   const Model model;
-  EXPECT_EQ(products_in(plan({model.loss(), model.logits}, training)), 3);
+  EXPECT_EQ(matmuls_in(plan({model.loss(), model.logits}, training)), 3);
   // Each class's mean over the rows comes between the product and the loss.
   const Tensor centred = model.logits - model.logits.mean({0}, true);
-  EXPECT_EQ(products_in(plan(ops::cross_entropy(centred, model.labels), training)), 3);
-  EXPECT_EQ(products_in(plan(Model(kRows, /*biased=*/true).loss(), training)), 3);
+  EXPECT_EQ(matmuls_in(plan(ops::cross_entropy(centred, model.labels), training)), 3);
+  EXPECT_EQ(matmuls_in(plan(Model(kHeadRows, /*biased=*/true).loss(), training)), 3);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "parallel/plan/stretches.h"
 #include "tests/arrays.h"
 #include "tests/kernels/scoped_variable.h"
+#include "tests/parallel/plan_access.h"
 #include "tests/parallel/random_graph.h"
 #include "tests/parallel/watched_device.h"
 
@@ -17,10 +18,6 @@ using internal::WatchedDevice;
 using Logs = std::deque<WatchedDevice::Log>;
 
 constexpr const char* kSeparate = "SHARDWRIGHT_SEPARATE_BUFFERS";
-
-const internal::PlanData& data_of(const Plan& plan) {
-  return *internal::PlanAccess::get(plan).data;
-}
 
 // Each rank's log begins as a copy of `first`.
 internal::DeviceFactory watched(Logs& logs, const WatchedDevice::Log& first = {}) {
@@ -163,7 +160,7 @@ TEST(Tuning, IsOnRandomNumbersAndLeavesNothingThatChangesAResult) {
 double loss_beside(const Mlp& mlp, WatchedDevice::Log log) {
   const Plan host = mlp.planned(1, 2);
   const internal::Planned& planned = internal::PlanAccess::get(host);
-  const Plan side = internal::plan_beside(host, planned.graph, planned.outputs, false);
+  const Plan side = internal::plan_evaluation(host, planned.graph, planned.outputs, false);
   WatchedDevice device(log);
   const auto communicators = internal::make_local_communicators(1, false);
   internal::Executor running(planned.data, device, *communicators[0]);

@@ -5,6 +5,7 @@
 #include "parallel/search/search.h"
 #include "tests/arrays.h"
 #include "tests/files.h"
+#include "tests/parallel/plan_access.h"
 
 namespace shardwright::testing {
 namespace {
@@ -12,10 +13,6 @@ namespace {
 using ::testing::HasSubstr;
 
 constexpr int64_t kMiB = 1 << 20;
-
-const internal::PlanData& data_of(const Plan& plan) {
-  return *internal::PlanAccess::get(plan).data;
-}
 
 PlanOptions training_on(const std::string& cluster) {
   return {.optimizer = optim::SGD{},
@@ -54,7 +51,8 @@ bool takes_cudnn(PlanOptions options, int64_t head, int64_t seq = 128, bool pack
   const internal::Ir& ir = *internal::PlanAccess::get(step).graph;
   const internal::Node& node = *std::ranges::find_if(
       ir.nodes, [](const internal::Node& each) { return each.op->name.ends_with("Attention"); });
-  const internal::Probe probed = probe(ir, node, {true, true, true, false}, step.options());
+  const internal::OpProfile probed =
+      profile_op(ir, node, {true, true, true, false}, step.options());
   EXPECT_EQ(probed.forward.attention_flops > 0, fused);
 
   options.expansions = {{"dnn", "cuDNN"}};

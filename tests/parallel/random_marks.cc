@@ -22,8 +22,8 @@ std::vector<std::vector<int>> random_axes(const Rule& rule, const std::vector<Ru
   for (const Rule::Dims& dims : operands) {
     for (const std::vector<int>& indices : dims) {
       const bool is_inner =
-          indices.size() == 2 && rule.indices[indices[0]].cuttable && operands.size() == 3;
-      if ((indices.size() == 1 || is_inner) && rule.indices[indices.back()].cuttable)
+          indices.size() == 2 && rule.indices[indices[0]].shardable && operands.size() == 3;
+      if ((indices.size() == 1 || is_inner) && rule.indices[indices.back()].shardable)
         candidates.push_back(indices.back());
       if (has_groups && indices.size() == 2) candidates.push_back(indices[0]);
     }
@@ -66,7 +66,7 @@ Strategy convolution_strategy(const internal::Ir& ir, const internal::Node& node
   while (true) {
     Strategy strategy = random_strategy(rule, rule.inputs, ranks, dice, /*has_groups=*/true);
     try {
-      internal::cut_of_strategy(ir, node, rule, strategy, ranks);
+      internal::sharding_of_strategy(ir, node, rule, strategy, ranks);
       return strategy;
     } catch (const PlanError&) {
       continue;

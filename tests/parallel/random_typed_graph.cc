@@ -14,7 +14,7 @@ namespace {
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 // bfloat16 holds every whole number up to this, so sums that stay below it are exact in any order.
 constexpr double kLargestExact = 256;
-constexpr int64_t kMaxElements = 200;
+constexpr int64_t kMaxTypedElements = 200;
 
 // A tensor, and a bound on the magnitudes in it, which matters only if they are floats.
 struct Bounded {
@@ -35,7 +35,7 @@ class TypedGrower {
     for (int64_t left = dice_.between(1, 4); left > 0 && x.tensor.ndim() > 0; --left) {
       const Bounded y = grow(x.tensor, x.bound);
       const bool is_exact = !is_float(y.tensor.dtype()) || y.bound <= kLargestExact;
-      if (is_exact && element_count(y.tensor.shape()) <= kMaxElements) x = y;
+      if (is_exact && element_count(y.tensor.shape()) <= kMaxTypedElements) x = y;
     }
     case_.outputs = {is_float(x.tensor.dtype()) && dice_.chance(50) ? scaled(x.tensor) : x.tensor};
     case_.options.devices = static_cast<int>(dice_.between(2, 8));

@@ -7,20 +7,20 @@ namespace {
 using Dims = std::vector<Layout::Names>;
 
 // Every way to give some of the axes, in any order, to `count` dimensions.
-std::vector<Dims> all_cuts(const std::vector<std::string>& axes, size_t count) {
-  std::vector<Dims> cuts = {Dims(count, "None")};
+std::vector<Dims> all_shardings(const std::vector<std::string>& axes, size_t count) {
+  std::vector<Dims> shardings = {Dims(count, "None")};
   for (const std::string& axis : axes) {
-    for (Dims cut : std::vector<Dims>(cuts)) {
-      for (Layout::Names& dim : cut) {
+    for (Dims sharding : std::vector<Dims>(shardings)) {
+      for (Layout::Names& dim : sharding) {
         for (int64_t at = 1; at <= std::ssize(dim.names); ++at) {
           dim.names.insert(dim.names.begin() + at, axis);
-          cuts.push_back(cut);
+          shardings.push_back(sharding);
           dim.names.erase(dim.names.begin() + at);
         }
       }
     }
   }
-  return cuts;
+  return shardings;
 }
 
 // A product whose rows, columns and contraction are cut in every way leaves every layout, partial
@@ -39,12 +39,12 @@ void check_all_pairs(const Shape& matrix, const Shape& shape) {
     }
   }
 
-  for (const Dims& from : all_cuts(axes, 3)) {
+  for (const Dims& from : all_shardings(axes, 3)) {
     const Graph graph;
     const Tensor x = graph.input("x", left.shape(), DType::kFloat64);
     const Tensor w = graph.parameter("w", right);
     std::vector<Tensor> outputs;
-    for (const Dims& to : all_cuts(axes, 2)) {
+    for (const Dims& to : all_shardings(axes, 2)) {
       outputs.push_back(ops::MatMul().shard(
           {layout({from[0], from[1]}), layout({from[1], from[2]})}, {layout(to)})(x, w));
     }

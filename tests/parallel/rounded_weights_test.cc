@@ -9,7 +9,7 @@ using internal::PortKind;
 int copies_in(const Plan& plan) {
   const std::vector<internal::Port>& ports = internal::PlanAccess::get(plan).data->stages[0].ports;
   return static_cast<int>(std::ranges::count_if(
-      ports, [](const internal::Port& port) { return port.kind == PortKind::kRounded; }));
+      ports, [](const internal::Port& port) { return port.kind == PortKind::kWeightCache; }));
 }
 
 Tensor loss_of(const Graph& graph, int64_t rows) {
@@ -25,7 +25,7 @@ double next_loss(internal::LocalJob& job, const Arrays& feeds, bool update = tru
 }
 
 // A forward plan has no copies, and rounds the weights that it is given in each run.
-TEST(RoundedWeights, FollowEveryUpdateAndEveryWrite) {
+TEST(WeightCache, FollowEveryUpdateAndEveryWrite) {
   const Graph graph;
   const Tensor loss = loss_of(graph, 64);
   const Arrays feeds = {{"x", random_array({64, 16}, 1, DType::kFloat32)}};
@@ -59,7 +59,7 @@ TEST(RoundedWeights, FollowEveryUpdateAndEveryWrite) {
   }
 }
 
-TEST(RoundedWeights, AreKeptOnlyWhereThePeakOfMemoryHasRoom) {
+TEST(WeightCache, AreKeptOnlyWhereThePeakOfMemoryHasRoom) {
   PlanOptions options{.optimizer = optim::AdamW{}, .precision = Precision::kBf16Mixed};
   // The backward pass does not read the first weight.
   EXPECT_EQ(copies_in(plan(loss_of(Graph(), 64), options)), 1);
@@ -70,7 +70,7 @@ TEST(RoundedWeights, AreKeptOnlyWhereThePeakOfMemoryHasRoom) {
   EXPECT_EQ(copies_in(plan(loss_of(Graph(), 64), options)), 0);
 }
 
-TEST(RoundedWeights, OneThatIsAnOutputIsReadAsTheStepFoundIt) {
+TEST(WeightCache, OneThatIsAnOutputIsReadAsTheStepFoundIt) {
   const Graph graph;
   const Tensor weight = graph.parameter("w", {4, 4}, init::ones()).astype(DType::kBFloat16);
   const Tensor loss = ops::matmul(graph.input("x", {64, 4}), weight).mean();

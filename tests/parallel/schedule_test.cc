@@ -5,6 +5,7 @@
 #include "parallel/cost/simulate.h"
 #include "parallel/cost/timing.h"
 #include "tests/arrays.h"
+#include "tests/parallel/plan_access.h"
 
 namespace shardwright::testing {
 namespace {
@@ -16,7 +17,7 @@ constexpr int kWidth = 64;
 constexpr int kRows = 4;
 
 // Only products take time: one second for each of a micro-batch.
-Cluster products_only(int devices) {
+Cluster matmuls_only(int devices) {
   const double rate = 2.0 * kRows * kWidth * kWidth;
   return {.device = DeviceKind::kCpu,
           .devices_per_node = devices,
@@ -46,13 +47,9 @@ Plan chain(int blocks, int rounds, int micro_batches, PipelineSchedule schedule)
                          .virtual_stages = rounds});
 }
 
-const internal::PlanData& data_of(const Plan& plan) {
-  return *internal::PlanAccess::get(plan).data;
-}
-
 TEST(Simulator, GivesEachSchedulesKnownBubble) {
   const auto time_of = [](int rounds, PipelineSchedule schedule) {
-    return simulate(data_of(chain(4, rounds, 8, schedule)), products_only(4));
+    return simulate(data_of(chain(4, rounds, 8, schedule)), matmuls_only(4));
   };
   // A block's two layers take 2 s forward and 4 s backward, of which 2 s are for the weights.
   EXPECT_NEAR(time_of(1, PipelineSchedule::kOneFOneB).compute, 8 * 6, 1e-6);
@@ -64,7 +61,7 @@ TEST(Simulator, GivesEachSchedulesKnownBubble) {
 }
 
 TEST(Simulator, WorkersThatShareCoresTakeTheSumOfTheirWorkAndATenth) {
-  Cluster cluster = products_only(4);
+  Cluster cluster = matmuls_only(4);
   cluster.cores = 1;
   EXPECT_NEAR(simulate(data_of(chain(4, 1, 8, PipelineSchedule::kOneFOneB)), cluster).total(),
               8 * 8 * 3 * 1.1, 1e-6);
@@ -78,7 +75,7 @@ TEST(Simulator, HidesGradientsSumsBehindTheBackwardPass) {
         x, graph.parameter("w" + std::to_string(layer), {kWidth, kWidth}, init::normal(0.1)));
   const Plan planned = plan(x.sum(), {.optimizer = optim::SGD{}, .devices = 2});
   // Each all-reduce takes half a second, and only the last has nothing to hide behind.
-  Cluster cluster = products_only(2);
+  Cluster cluster = matmuls_only(2);
   cluster.levels[0].bandwidth = 2 * 4.0 * kWidth * kWidth;
   EXPECT_NEAR(simulate(data_of(planned), cluster).communication, 0.5, 1e-3);
   cluster.rates.overlap = 0;

@@ -89,7 +89,7 @@ struct Products {
 
 // The least time over every strategy of every node, every level of ZeRO, and both ways to stage it.
 double least_by_enumeration(int64_t batch, const Shape& widths, PlanOptions options) {
-  const std::vector<Strategy> cuts = {
+  const std::vector<Strategy> shardings = {
       {{1, 1}, {1, 1}}, {{2, 1}, {1, 1}}, {{1, 2}, {2, 1}}, {{1, 1}, {1, 2}}};
   const std::vector<Strategy> of_sum = {{{1, 1}}, {{2, 1}}, {{1, 2}}};
   const int64_t limit = std::exchange(options.memory, 0);
@@ -103,7 +103,8 @@ double least_by_enumeration(int64_t batch, const Shape& widths, PlanOptions opti
   sizes.insert(sizes.end(), {3, 4, 2});
   for_each_choice(sizes, [&](const std::vector<int>& choices) {
     const Products model(batch, widths);
-    for (size_t i = 0; i < model.products.size(); ++i) model.products[i].shard(cuts[choices[i]]);
+    for (size_t i = 0; i < model.products.size(); ++i)
+      model.products[i].shard(shardings[choices[i]]);
     model.sum.shard(of_sum[choices[sizes.size() - 3]]);
     PlanOptions given = options;
     given.zero = choices[sizes.size() - 2];

@@ -56,8 +56,8 @@ TEST(WrongNumbers, TheClippingNormSpansStages) {
 
 TEST(WrongNumbers, TheClippingNormCountsReplicasOnce) {
   const Graph graph;
-  const Tensor cut = ops::Mul().shard({{4}})(graph.parameter("cut", filled({4}, 1)), 2);
-  const Tensor loss = cut.sum() + (graph.parameter("whole", filled({1}, 1)) * 3).sum();
+  const Tensor sharding = ops::Mul().shard({{4}})(graph.parameter("cut", filled({4}, 1)), 2);
+  const Tensor loss = sharding.sum() + (graph.parameter("whole", filled({1}, 1)) * 3).sum();
   EXPECT_THAT(FirstStep(plan(loss, {.optimizer = kSgd, .devices = 4}), {}).grad_norm(),
               DoubleEq(5));
 }
@@ -96,8 +96,8 @@ TEST(WrongNumbers, ALossIsNoMeanOfMeans) {
   }
 }
 
-struct Mlp {
-  explicit Mlp(int stages, double dropout = 0) {
+struct SmallMlp {
+  explicit SmallMlp(int stages, double dropout = 0) {
     const Tensor up = ops::MatMul().set_stage(0)(graph.input("x", {16, 4}, kF64),
                                                  graph.parameter("w1", random_array({4, 6}, 1)));
     const Tensor hidden =
@@ -113,11 +113,11 @@ struct Mlp {
 };
 
 TEST(WrongNumbers, TheGradientsScaleIsNotThePipelines) {
-  const Mlp single(1);
+  const SmallMlp single(1);
   FirstStep expected(plan(single.loss, {.optimizer = kSgd}), single.feeds);
   for (int stages : {1, 2}) {
     for (int micro_batches : {1, 4, 8, 16}) {
-      const Mlp mlp(stages);
+      const SmallMlp mlp(stages);
       FirstStep step(
           plan(mlp.loss,
                {.optimizer = kSgd, .devices = stages, .num_micro_batches = micro_batches}),
@@ -132,7 +132,7 @@ TEST(WrongNumbers, TheGradientsScaleIsNotThePipelines) {
 }
 
 TEST(WrongNumbers, RecomputeKeepsTheDropoutMask) {
-  const Mlp mlp(1, 0.3);
+  const SmallMlp mlp(1, 0.3);
   const PlanOptions options{.optimizer = kSgd, .devices = 2, .num_micro_batches = 2};
   const FirstStep kept(plan(mlp.loss, options), mlp.feeds);
   for (const Primitive& primitive : mlp.graph.primitives()) primitive.recompute();
@@ -142,13 +142,13 @@ TEST(WrongNumbers, RecomputeKeepsTheDropoutMask) {
 }
 
 // The first weights, and two layers' masks in two steps, from the compiled kernels.
-std::vector<Array> random_bits(const Sharding& cut, int devices) {
+std::vector<Array> random_bits(const Sharding& sharding, int devices) {
   const Graph graph(7);
   const Tensor w = graph.parameter("w", {6, 10}, init::normal(1));
-  w.primitive().shard({cut});
+  w.primitive().shard({sharding});
   const Tensor ones = graph.input("x", {6, 10});
-  const Tensor first = ops::Dropout(0.5).shard({cut})(ones);
-  const Tensor second = ops::Dropout(0.5).shard({cut})(ones);
+  const Tensor first = ops::Dropout(0.5).shard({sharding})(ones);
+  const Tensor second = ops::Dropout(0.5).shard({sharding})(ones);
   internal::LocalJob job(plan({w.sum(), first, second}, {.optimizer = kSgd, .devices = devices}));
   std::vector<Array> bits = {job.read(internal::PortKind::kParameter).at("w")};
   for (int step = 0; step < 2; ++step) {
@@ -315,7 +315,7 @@ TEST(WrongNumbers, NoPaddingLeaksIntoTheSoftmax) {
 }
 
 TEST(WrongNumbers, AStepWithGradientsThatAreNotFiniteChangesNothing) {
-  const Mlp mlp(2);
+  const SmallMlp mlp(2);
   FirstStep step(plan(mlp.loss, {.optimizer = optim::AdamW{}, .devices = 2}),
                  {{"x", filled({16, 4}, NAN)}});
   EXPECT_TRUE(std::isnan(step.loss()));

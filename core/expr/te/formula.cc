@@ -17,8 +17,8 @@ const auto& item(const List& list, int64_t number) {
   return list[number];
 }
 
-void store(const Operation& op, const std::map<TensorKey, uint32_t>& numbers,
-           proto::Formula::Operation& to) {
+void write_operation(const Operation& op, const std::map<TensorKey, uint32_t>& numbers,
+                     proto::Formula::Operation& to) {
   const Shape extents = op.extents();
   store_numbers(op.shape, to.mutable_shape());
   to.mutable_reduced()->Add(extents.begin() + std::ssize(op.shape), extents.end());
@@ -34,7 +34,7 @@ void store(const Operation& op, const std::map<TensorKey, uint32_t>& numbers,
 }
 
 // The expressions are made anew, which checks them.
-Tensors load(const proto::Formula::Operation& stored, const Tensors& earlier, bool wide) {
+Tensors read_operation(const proto::Formula::Operation& stored, const Tensors& earlier, bool wide) {
   Tensors inputs;
   for (int k = 0; k < stored.inputs_size(); ++k) {
     const Boundary boundary = item(stored.clamps(), k) ? Boundary::kClamp : Boundary::kRefuse;
@@ -77,7 +77,7 @@ proto::Formula store_formula(const Tensors& given, const Tensors& outputs) {
     if (op->is_placeholder())
       throw ValueError(
           fmt::format("it reads the placeholder \"{}\", which is not one of its inputs", op->name));
-    store(*op, numbers, *stored.add_operations());
+    write_operation(*op, numbers, *stored.add_operations());
     for (const Tensor& output : outputs_of(op)) numbers[key_of(output)] = count++;
   }
   for (const Tensor& output : outputs) stored.add_outputs(numbers.at(key_of(output)));
@@ -86,7 +86,7 @@ proto::Formula store_formula(const Tensors& given, const Tensors& outputs) {
 
 Tensors load_formula(const proto::Formula& stored, Tensors given, bool wide) {
   for (const proto::Formula::Operation& op : stored.operations()) {
-    const Tensors made = load(op, given, wide);
+    const Tensors made = read_operation(op, given, wide);
     given.insert(given.end(), made.begin(), made.end());
   }
   Tensors outputs;
@@ -116,7 +116,7 @@ internal::Tensors add_stages(const Tensors& outputs,
     // A node with no input would be a source.
     if (inputs.empty()) inputs.push_back(scalar(beside, false, DType::kBool));
     proto::Formula::Operation stored;
-    store(*op, numbers, stored);
+    write_operation(*op, numbers, stored);
     // A reduction is rounded only once it is complete, which may be on other ranks.
     for (int k = 0; k < stored.dtypes_size() && stored.reduced_size() > 0; ++k)
       stored.set_dtypes(k, kStoredDTypes.store(widen(op->terms[op->results[k]].type)));
@@ -135,7 +135,7 @@ internal::Tensors add_stages(const Tensors& outputs,
 Tensors load_stage(const Attrs& attrs, const Tensors& inputs) {
   proto::Formula::Operation stored;
   stored.ParseFromString(attr<std::string>(attrs, kDefinitionAttr));
-  Tensors outputs = load(stored, inputs, false);
+  Tensors outputs = read_operation(stored, inputs, false);
   for (const Tensor& input : op_of(outputs[0]).inputs) {
     if (std::ranges::find(inputs, key_of(input), key_of) == inputs.end())
       throw ValueError("an expression is malformed");

@@ -19,7 +19,7 @@ bool is_one(const Expr& x) {
 
 // A factor of 1 is left out, so that the gradient of a product is known for one.
 Expr times(const Expr& a, const Expr& b) { return is_one(a) ? b : is_one(b) ? a : a * b; }
-Slope plus(const Slope& a, const Slope& b) { return a && b ? *a + *b : a ? a : b; }
+Slope sum_of_terms(const Slope& a, const Slope& b) { return a && b ? *a + *b : a ? a : b; }
 
 // Of y = f(x...) by argument `k`.
 Slope partial(Code code, const Exprs& x, const Expr& y, size_t k) {
@@ -89,7 +89,7 @@ Slope slope_of(const Term& term, const Exprs& x, const Expr& y, const std::vecto
   Slope sum;
   for (size_t k = 0; k < x.size(); ++k) {
     const Slope factor = slopes[term.args[k]] ? partial(term.code, x, y, k) : std::nullopt;
-    if (factor) sum = plus(sum, times(slope(k), *factor));
+    if (factor) sum = sum_of_terms(sum, times(slope(k), *factor));
   }
   return sum;
 }
@@ -173,7 +173,7 @@ class Differentiator {
         tensor.shape(),
         [&](const Axes& at) {
           Slope sum;
-          for (const Tensor& part : parts) sum = plus(sum, part(at));
+          for (const Tensor& part : parts) sum = sum_of_terms(sum, part(at));
           return sum.value_or(Expr(0).astype(widen(tensor.dtype())));
         },
         tensor.name() + ".grad");
@@ -212,8 +212,8 @@ class Differentiator {
           const Slope& slope = slopes[op->results[k]];
           if (!slope) continue;
           const Expr product = times(load(head, at).astype(slope->dtype()), *slope);
-          sum =
-              plus(sum, is_extreme ? if_then_else(wins(outputs[k], indices), product, 0) : product);
+          sum = sum_of_terms(
+              sum, is_extreme ? if_then_else(wins(outputs[k], indices), product, 0) : product);
         }
         varies = sum.has_value();
         return sum.value_or(0).astype(widen(op->terms[t].type));

@@ -44,7 +44,7 @@ BatchAxis in_indices(const Rule& rule, const Rule::Dims& operand, const BatchAxi
   BatchAxis found = locate(extents, axis.outer, axis.size);
   if (!found) return {};
   found.dim = operand[axis.dim][found.dim];
-  return rule.indices[found.dim].cuttable ? found : BatchAxis();
+  return rule.indices[found.dim].shardable ? found : BatchAxis();
 }
 
 BatchAxis in_operand(const Rule& rule, const Rule::Dims& operand, const BatchAxis& index) {

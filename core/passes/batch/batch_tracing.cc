@@ -208,11 +208,11 @@ class BatchTracer {
       suggest_for_slice(node, types, inputs, step.meetings);
       return step;
     }
-    if (!node.op->opens() || node.op->rule_fn || node.op->node_rule_fn)
+    if (!node.op->decomposes() || node.op->rule_fn || node.op->node_rule_fn)
       return follow_rule(rule_of(ir, node), inputs);
 
     rewrites &= moves_elements(*node.op);
-    const Opened parts = open_alone(*node.op, types, node.attrs);
+    const Decomposed parts = decompose_alone(*node.op, types, node.attrs);
     const Trace inside = run_parts(*parts.ir, inputs, rewrites);
     Step step{.meetings = inside.meetings};
     for (const int output : parts.outputs) step.outputs.push_back(inside.values[output].axis);

@@ -187,8 +187,8 @@ class Analysis {
                               std::max<int64_t>(element_count(frame.ir.type(value).shape), 1);
       return {within({0, static_cast<double>(choices - 1)})};
     }
-    if (moves_elements(*node.op) && node.op->opens()) {
-      const Opened parts = open_alone(*node.op, frame.ir.types(node.inputs), node.attrs);
+    if (moves_elements(*node.op) && node.op->decomposes()) {
+      const Decomposed parts = decompose_alone(*node.op, frame.ir.types(node.inputs), node.attrs);
       return bound({*parts.ir, &frame, &node}, parts.outputs[value - node.outputs[0]],
                    untested(query));
     }

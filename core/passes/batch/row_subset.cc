@@ -10,8 +10,9 @@ namespace {
 // them.
 void list_coupled_extents(const Ir& ir, Shape& extents) {
   for (const Node& node : ir.nodes) {
-    if (node.op->opens()) {
-      list_coupled_extents(*open_alone(*node.op, ir.types(node.inputs), node.attrs).ir, extents);
+    if (node.op->decomposes()) {
+      list_coupled_extents(*decompose_alone(*node.op, ir.types(node.inputs), node.attrs).ir,
+                           extents);
     } else if (node.body) {
       for (const Term& term : node.body->terms) {
         if (term.code == Code::kPosition) extents.push_back(node.body->extents[term.integer]);

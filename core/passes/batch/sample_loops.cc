@@ -40,7 +40,7 @@ class Reroller {
   Rewritten run() {
     for (const Node& node : ir_.nodes) {
       Tensor result;
-      if (trace_.pooled[node.outputs[0]] && !is_pinned(node))
+      if (trace_.pooled[node.outputs[0]] && !has_strategy(node))
         result = node.op->name == "Concat" ? reroll_join(node) : reroll_sum(node);
       const Tensors outputs =
           result ? Tensors{result} : rewriter_.copy(node, rewriter_.begin(node));
@@ -114,7 +114,7 @@ class Reroller {
   bool are_alike(int a, int b) const {
     const Node& x = ir_.producer(a);
     const Node& y = ir_.producer(b);
-    if (x.op != y.op || is_pinned(y) || placement_of(x) != placement_of(y) ||
+    if (x.op != y.op || has_strategy(y) || placement_of(x) != placement_of(y) ||
         ir_.types(x.inputs) != ir_.types(y.inputs) || ir_.type(a) != ir_.type(b) ||
         a - x.outputs[0] != b - y.outputs[0])
       return false;
@@ -233,15 +233,15 @@ std::optional<Rewritten> reroll_sample_loops(const Ir& ir, const BatchTrace& bef
                                              const Constants& constants,
                                              const std::vector<int>& roots, bool training) {
   if (count_rows_taken(ir, before) < 2) return std::nullopt;
-  const Rewritten opened = open_views(ir, before);
-  const BatchTrace trace = trace_batch(*opened.ir, constants);
+  const Rewritten decomposed = decompose_views(ir, before);
+  const BatchTrace trace = trace_batch(*decomposed.ir, constants);
   Rewritten rolled;
   try {
-    rolled = Reroller(*opened.ir, trace).run();
+    rolled = Reroller(*decomposed.ir, trace).run();
   } catch (const ValueError&) {
     return std::nullopt;  // Another dimension would pass a limit on a tensor's rank or size.
   }
-  Rewritten result = keep_needed(opened, std::move(rolled), roots, training);
+  Rewritten result = keep_needed(decomposed, std::move(rolled), roots, training);
   if (trace_batch(*result.ir, constants).meetings >= before.meetings) return std::nullopt;
   return result;
 }

@@ -70,7 +70,7 @@ class SelectionPusher {
 
   bool selects_activations(const Node& node) const {
     const std::string& op = node.op->name;
-    if ((op != "Narrow" && op != "Flip" && op != "Gather") || is_pinned(node) ||
+    if ((op != "Narrow" && op != "Flip" && op != "Gather") || has_strategy(node) ||
         trace_.nodes.contains(ir_.values[node.outputs[0]].node))
       return false;
     const BatchAxis& axis = trace_.axes[node.inputs[0]];
@@ -214,7 +214,7 @@ std::optional<Rewritten> start_batches(const Ir& ir, const BatchTrace& trace) {
     Tensors outputs = rewriter.copy(node, rewriter.begin(node));
     for (size_t k = 0; k < outputs.size(); ++k) {
       const int64_t dim = selected_dim(ir, trace, node, node.outputs[k]);
-      if (dim >= 0 && !is_done[node.outputs[k]] && !is_pinned(node))
+      if (dim >= 0 && !is_done[node.outputs[k]] && !has_strategy(node))
         outputs[k] = apply("Identity", {outputs[k]}, {{"batch_dim", dim}});
     }
     rewriter.replace(node, outputs);
@@ -227,11 +227,11 @@ std::optional<Rewritten> push_up_selections(const Ir& ir, const BatchTrace& befo
                                             const Constants& constants,
                                             const std::vector<int>& roots, bool training) {
   if (before.meetings == 0) return std::nullopt;
-  const Rewritten opened = open_views(ir, before);
-  const BatchTrace trace = trace_batch(*opened.ir, constants);
-  std::optional<Rewritten> pushed = SelectionPusher(*opened.ir, trace).run();
+  const Rewritten decomposed = decompose_views(ir, before);
+  const BatchTrace trace = trace_batch(*decomposed.ir, constants);
+  std::optional<Rewritten> pushed = SelectionPusher(*decomposed.ir, trace).run();
   if (!pushed) return std::nullopt;
-  return keep_needed(opened, std::move(*pushed), roots, training);
+  return keep_needed(decomposed, std::move(*pushed), roots, training);
 }
 
 }  // namespace shardwright::internal

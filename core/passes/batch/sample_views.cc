@@ -9,27 +9,29 @@
 namespace shardwright::internal {
 namespace {
 
-bool is_composite_view(const Op& op) { return moves_elements(op) && op.opens() && !op.rule_fn; }
+bool is_composite_view(const Op& op) {
+  return moves_elements(op) && op.decomposes() && !op.rule_fn;
+}
 
 // Applies an op that only moves elements as its parts, such as Narrow, Reshape and Concat.
 Tensors apply_in_parts(const std::shared_ptr<Ir>& ir, const Node& node, const Tensors& inputs) {
   if (!is_composite_view(*node.op))
     return apply(ir, {.op = node.op, .attrs = node.attrs, .inputs = values_of(inputs)});
-  const Opened opened = open_alone(*node.op, ir->types(values_of(inputs)), node.attrs);
+  const Decomposed decomposed = decompose_alone(*node.op, ir->types(values_of(inputs)), node.attrs);
   Tensors made = inputs;
   const auto tensors_for = [&](const std::vector<int>& values) {
     Tensors tensors;
     for (const int value : values) tensors.push_back(made[value]);
     return tensors;
   };
-  for (size_t n = inputs.size(); n < opened.ir->nodes.size(); ++n) {
-    const Node& part = opened.ir->nodes[n];
-    const bool is_idle = part.op->name == "Identity" && part.outputs != opened.outputs;
+  for (size_t n = inputs.size(); n < decomposed.ir->nodes.size(); ++n) {
+    const Node& part = decomposed.ir->nodes[n];
+    const bool is_idle = part.op->name == "Identity" && part.outputs != decomposed.outputs;
     const Tensors operands = tensors_for(part.inputs);
     const Tensors results = is_idle ? operands : apply_in_parts(ir, part, operands);
     made.insert(made.end(), results.begin(), results.end());
   }
-  return tensors_for(opened.outputs);
+  return tensors_for(decomposed.outputs);
 }
 
 std::vector<int> mapped(std::vector<int> values, const std::vector<int>& map) {
@@ -39,7 +41,7 @@ std::vector<int> mapped(std::vector<int> values, const std::vector<int>& map) {
 
 }  // namespace
 
-bool is_pinned(const Node& node) {
+bool has_strategy(const Node& node) {
   return node.marks && !node.marks->in_strategy.empty() && !node.marks->searched;
 }
 
@@ -51,10 +53,10 @@ void place_like(const Node& original, Ir& ir, size_t first) {
   for (size_t n = first; n < ir.nodes.size(); ++n) ir.nodes[n].marks = marks;
 }
 
-Rewritten open_views(const Ir& ir, const BatchTrace& trace) {
+Rewritten decompose_views(const Ir& ir, const BatchTrace& trace) {
   Rewriter rewriter(ir);
   for (const Node& node : ir.nodes) {
-    if (!is_composite_view(*node.op) || !trace.pooled[node.outputs[0]] || is_pinned(node)) {
+    if (!is_composite_view(*node.op) || !trace.pooled[node.outputs[0]] || has_strategy(node)) {
       rewriter.keep(node);
       continue;
     }

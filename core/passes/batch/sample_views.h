@@ -9,14 +9,14 @@
 namespace shardwright::internal {
 
 // Whether a user gave the node a strategy. That was written for the node as it is, so it must stay.
-bool is_pinned(const Node& node);
+bool has_strategy(const Node& node);
 
 // Gives the nodes from `first` on the stage and the recompute mark of `original`.
 void place_like(const Node& original, Ir& ir, size_t first);
 
 // Opens the views and joins that lose the batch, so that a slice is a Narrow however it was
 // spelled.
-Rewritten open_views(const Ir& ir, const BatchTrace& trace);
+Rewritten decompose_views(const Ir& ir, const BatchTrace& trace);
 
 // The two rewrites as one, without the nodes that `drop_unused` drops. `roots` are values of the
 // graph before both.

@@ -46,25 +46,25 @@ Tensors applied(const Node& node, const std::shared_ptr<Ir>& ir, const Tensors& 
 // Applies a slice or a join, or a composite whose parts may be such.
 Tensors move_by_sample(const Node& node, const Tensors& inputs, const SampleWise& axes) {
   const std::shared_ptr<Ir>& ir = TensorAccess::ir(inputs[0]);
-  if (!node.op->opens() || node.op->rule_fn)
+  if (!node.op->decomposes() || node.op->rule_fn)
     return {slice_by_sample(*node.op, node.attrs, inputs, axes.inputs, axes.outputs[0])};
-  const Opened opened = open_alone(*node.op, ir->types(values_of(inputs)), node.attrs);
-  const std::map<int, SampleWise> sample_wise = trace_parts(*opened.ir, axes.inputs);
+  const Decomposed decomposed = decompose_alone(*node.op, ir->types(values_of(inputs)), node.attrs);
+  const std::map<int, SampleWise> sample_wise = trace_parts(*decomposed.ir, axes.inputs);
   Tensors made = inputs;  // For each value of the parts.
   const auto tensors_for = [&](const std::vector<int>& values) {
     Tensors tensors;
     for (const int value : values) tensors.push_back(made[value]);
     return tensors;
   };
-  for (int n = static_cast<int>(inputs.size()); n < std::ssize(opened.ir->nodes); ++n) {
-    const Node& part = opened.ir->nodes[n];
+  for (int n = static_cast<int>(inputs.size()); n < std::ssize(decomposed.ir->nodes); ++n) {
+    const Node& part = decomposed.ir->nodes[n];
     const auto found = sample_wise.find(n);
     const Tensors results = found == sample_wise.end()
                                 ? applied(part, ir, tensors_for(part.inputs))
                                 : move_by_sample(part, tensors_for(part.inputs), found->second);
     made.insert(made.end(), results.begin(), results.end());
   }
-  return tensors_for(opened.outputs);
+  return tensors_for(decomposed.outputs);
 }
 
 Tensors parts_of(const Tensors& inputs, const Attrs& attrs) {
@@ -84,7 +84,7 @@ Rule rule_with_samples(const Types& inputs, const Attrs& attrs) {
     for (size_t i = 0; i < axes.size(); ++i) {
       if (!axes[i]) continue;
       if (samples < 0) samples = rule.add(axes[i].size);
-      for (const int index : operands[i][axes[i].dim]) rule.indices[index].cuttable = false;
+      for (const int index : operands[i][axes[i].dim]) rule.indices[index].shardable = false;
       operands[i][axes[i].dim] = {rule.add(axes[i].outer, false), samples,
                                   rule.add(axes[i].inner, false)};
     }
@@ -135,8 +135,8 @@ BatchAxis samples_of_input(const Ir& ir, const Node& input) {
 
 bool has_sample_wise(const Ir& ir) { return std::ranges::any_of(ir.nodes, is_sample_wise); }
 
-SampleWiseOpened open_sample_wise(const Ir& ir, bool assume_offsets) {
-  SampleWiseOpened result;
+SampleWiseDecomposed decompose_sample_wise(const Ir& ir, bool assume_offsets) {
+  SampleWiseDecomposed result;
   Rewriter rewriter(ir);
   for (const Node& node : ir.nodes) {
     if (!is_sample_wise(node)) {

@@ -29,7 +29,7 @@ struct AssumedOffsets {
   Range allowed;  // The offsets that stay within a sample.
 };
 
-struct SampleWiseOpened {
+struct SampleWiseDecomposed {
   Rewritten graph;
   std::vector<AssumedOffsets> assumed;
 };
@@ -38,6 +38,6 @@ bool has_sample_wise(const Ir& ir);
 
 // The second step. If `assume_offsets`, those look-ups are batched too, and the caller must refuse
 // feeds whose offsets are not allowed. Otherwise they read the whole batch, as they were written.
-SampleWiseOpened open_sample_wise(const Ir& ir, bool assume_offsets);
+SampleWiseDecomposed decompose_sample_wise(const Ir& ir, bool assume_offsets);
 
 }  // namespace shardwright::internal

@@ -22,7 +22,7 @@ std::vector<int> first_equals(const Ir& ir) {
       const double* number = std::get_if<double>(&entry.second);
       return number != nullptr && std::isnan(*number);
     });
-    if (!node.op->is(kRandom) && node.op->assigned.empty() && !is_pinned(node) && !has_nan) {
+    if (!node.op->is(kRandom) && node.op->assigned.empty() && !has_strategy(node) && !has_nan) {
       const auto key = std::tuple(node.op, operands, node.attrs, ir.type(first).shape,
                                   node.marks ? node.marks->stage : -1);
       first = known.try_emplace(key, first).first->second;

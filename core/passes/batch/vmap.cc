@@ -51,7 +51,7 @@ class Batcher {
         has_shared_weights())
       return with_a_larger_batch(1);
     // The parts of an op that has its own gradient might give another one.
-    return op_.opens() && !op_.gradient_fn ? by_parts() : std::nullopt;
+    return op_.decomposes() && !op_.gradient_fn ? by_parts() : std::nullopt;
   }
 
  private:
@@ -205,10 +205,10 @@ class Batcher {
   std::optional<Tensors> by_parts() const {
     Types types;
     for (const Mapped& input : inputs_) types.push_back({input.tensor.dtype(), input.shape()});
-    const Opened opened = open_alone(op_, types, attrs_);
+    const Decomposed decomposed = decompose_alone(op_, types, attrs_);
     std::vector<Mapped> made = inputs_;  // For each value of the parts.
-    for (size_t n = inputs_.size(); n < opened.ir->nodes.size(); ++n) {
-      const Node& part = opened.ir->nodes[n];
+    for (size_t n = inputs_.size(); n < decomposed.ir->nodes.size(); ++n) {
+      const Node& part = decomposed.ir->nodes[n];
       if (draws(*part.op, part.attrs) || part.op->name == "Input") return std::nullopt;
       std::vector<Mapped> operands;
       std::vector<int> values;
@@ -218,15 +218,16 @@ class Batcher {
       }
       const bool is_stacked = std::ranges::any_of(operands, &Mapped::is_stacked);
       std::optional<Tensors> outputs =
-          is_stacked ? vmap(*part.op, part.attrs, operands, opened.ir->types(part.outputs), count_)
-                     : apply(ir(), {.op = part.op, .attrs = part.attrs, .inputs = values});
+          is_stacked
+              ? vmap(*part.op, part.attrs, operands, decomposed.ir->types(part.outputs), count_)
+              : apply(ir(), {.op = part.op, .attrs = part.attrs, .inputs = values});
       if (!outputs) return std::nullopt;
       outputs->resize(part.outputs.size());
       for (const Tensor& output : *outputs) made.push_back({output, is_stacked});
     }
     Tensors outputs;
-    for (size_t k = 0; k + op_.saved < opened.outputs.size(); ++k)
-      outputs.push_back(made[opened.outputs[k]].stacked(count_));
+    for (size_t k = 0; k + op_.saved < decomposed.outputs.size(); ++k)
+      outputs.push_back(made[decomposed.outputs[k]].stacked(count_));
     return outputs;
   }
 

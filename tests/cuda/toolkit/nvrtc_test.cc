@@ -15,9 +15,9 @@
 namespace shardwright::internal {
 namespace {
 
-using testing::AllOf;
-using testing::HasSubstr;
-using testing::ThrowsMessage;
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
 
 constexpr int kHopper = 90;
 
@@ -89,8 +89,9 @@ TEST(Nvrtc, LargeKernelsStayInRegistersAndMoveSixteenBytesAtATime) {
 TEST(Nvrtc, CompilesEveryWayOfTheLargeKernels) {
   std::vector<std::string> texts;
   for (const Call& call : distinct_kernels("gpt2-124m")) {
-    const std::vector<CudaSource> ways = cuda_ways(call);
-    for (size_t way = 1; way < ways.size(); ++way) texts.push_back(ways[way].text);
+    const std::vector<CudaSource> variants = cuda_variants(call);
+    for (size_t variant = 1; variant < variants.size(); ++variant)
+      texts.push_back(variants[variant].text);
   }
   EXPECT_THAT(texts, testing::Contains(HasSubstr(") prefetch(&in0[")));
   EXPECT_GE(compile_cubins(texts, kHopper).size(), 10);

@@ -16,7 +16,7 @@ void expect_compiled(const std::vector<std::string>& texts) {
   constexpr int kHopper = 90;
   const auto cubins = internal::compile_cubins(texts, kHopper);
   for (const std::string& text : texts)
-    EXPECT_THAT(internal::file_contents(cubins.at(text)), testing::HasSubstr(".text."));
+    EXPECT_THAT(internal::file_contents(cubins.at(text)), ::testing::HasSubstr(".text."));
 }
 
 // Each row's maximum, from a shared tile, by so many threads.
