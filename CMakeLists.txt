@@ -16,6 +16,7 @@ set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 
 option(SHARDWRIGHT_PYTHON "Build the Python package for Python_EXECUTABLE" OFF)
 option(SHARDWRIGHT_TESTS "Build the tests, the benchmarks and the examples" ON)
+option(SHARDWRIGHT_UNITY "Compile the sources of a folder together, which is faster from cold" ON)
 
 include(cmake/dependencies.cmake)
 include(cmake/folders.cmake)

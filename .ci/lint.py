@@ -1,7 +1,7 @@
 """Runs clang-format, ruff, mypy and clang-tidy.
 
-The first three are quick, and see every file. clang-tidy sees each source file that differs from
-the base commit, or includes a header that does. It skips those that it has found clean before with
+The first three are quick, and see every file. clang-tidy reads the sources in the groups in which
+they are compiled, and sees each group that reaches a file that differs from the base commit. It skips those that it has found clean before with
 the same text, headers, flags and checks.
 """
 
@@ -84,7 +84,7 @@ def compile_flags() -> dict[Path, list[str]]:
 def tidy(source: Path, flags: list[str], version: str) -> bool:
     digest = hashlib.sha256(f"{version} {source} {flags}".replace(str(ROOT), "").encode())
     for file in sorted(with_includes(source) | SETTINGS):
-        digest.update(file.read_bytes())
+        digest.update(file.read_bytes().replace(bytes(ROOT), b""))
     clean = CACHE / digest.hexdigest()
     if clean.exists():
         return True
@@ -99,13 +99,16 @@ def tidy(source: Path, flags: list[str], version: str) -> bool:
 
 def tidy_all(files: list[Path], base: str | None, jobs: int) -> bool:
     flags = compile_flags()
-    sources = [file for file in files if file in flags]
-    unbuilt = [str(f.relative_to(ROOT)) for f in files if f.suffix == ".cc" and f not in flags]
+    ours = {file for file in files if file.suffix == ".cc"}
+    # A file of the unity build is generated, and only includes some of ours.
+    members = {source: ours & {source, *direct_includes(source)} for source in flags}
+    sources = sorted((source for source in flags if members[source]), key=lambda s: -len(members[s]))
+    unbuilt = sorted(str(file.relative_to(ROOT)) for file in ours.difference(*members.values()))
     if unbuilt:
         print("clang-tidy skips what this machine does not build:", *unbuilt)
     changed = changed_files(base)
     chosen = [source for source in sources if changed is None or with_includes(source) & changed]
-    print(f"clang-tidy: {len(chosen)} of {len(sources)} files", flush=True)
+    print(f"clang-tidy: {len(chosen)} of {len(sources)} groups", flush=True)
     CACHE.mkdir(parents=True, exist_ok=True)
     version = output_of("clang-tidy", "--version").partition("Host CPU")[0]
     with ThreadPoolExecutor(jobs) as pool:

@@ -5,11 +5,46 @@ include(GoogleTest)
 add_compile_options(-Wall -Wextra -Wno-sign-compare -Wno-missing-field-initializers)
 # GCC takes the unused half of an inlined vector for an uninitialised read.
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+# In a unity build, GCC takes each source for a header, whose types might be defined twice.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})
 
 set(standard_headers
-  <algorithm> <array> <cmath> <functional> <map> <memory> <numeric> <optional> <set> <span>
-  <string> <unordered_map> <variant> <vector> <absl/container/inlined_vector.h> <fmt/format.h>)
+  <algorithm> <array> <chrono> <cmath> <filesystem> <functional> <map> <memory> <mutex> <numeric>
+  <optional> <set> <span> <string> <unordered_map> <variant> <vector>
+  <absl/container/inlined_vector.h> <fmt/format.h>)
+
+# Two precompiled headers serve all targets: one for optimised code, and one for tests.
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/empty.cc CONTENT "")
+add_library(shardwright_pch OBJECT ${PROJECT_BINARY_DIR}/empty.cc)
+target_link_libraries(shardwright_pch PRIVATE fmt::fmt Threads::Threads)
+target_precompile_headers(shardwright_pch PRIVATE ${standard_headers})
+if(SHARDWRIGHT_TESTS)
+  add_library(shardwright_test_pch OBJECT ${PROJECT_BINARY_DIR}/empty.cc)
+  target_link_libraries(shardwright_test_pch PRIVATE fmt::fmt GTest::gmock)
+  target_compile_options(shardwright_test_pch PRIVATE -O0)
+  target_precompile_headers(shardwright_test_pch PRIVATE ${standard_headers} <gmock/gmock.h>)
+endif()
+
+# shardwright_compile_together(TARGET PCH) makes a unity build of the target: up to twelve sources of
+# one folder are compiled as one file, so their headers are parsed once. The private names of a
+# folder's sources must therefore differ.
+function(shardwright_compile_together target pch)
+  if(pch)
+    # A precompiled header is valid only with the flags that made it.
+    target_compile_options(${target} PRIVATE -fPIC)
+    target_precompile_headers(${target} REUSE_FROM ${pch})
+  endif()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${SHARDWRIGHT_UNITY} UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source ${sources})
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME folder)
+    math(EXPR group "0${count_${folder}} / 12")
+    math(EXPR count_${folder} "0${count_${folder}} + 1")
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder}_${group})
+  endforeach()
+endfunction()
 
 # shardwright_library(NAME SOURCES globs... USES libraries...) makes shardwright_NAME.
 function(shardwright_library name)
@@ -17,7 +52,7 @@ function(shardwright_library name)
   file(GLOB sources CONFIGURE_DEPENDS ${ARG_SOURCES})
   add_library(shardwright_${name} STATIC ${sources})
   target_link_libraries(shardwright_${name} PUBLIC ${ARG_USES} fmt::fmt Threads::Threads)
-  target_precompile_headers(shardwright_${name} PRIVATE ${standard_headers})
+  shardwright_compile_together(shardwright_${name} shardwright_pch)
 endfunction()
 
 # shardwright_test(NAME SOURCES globs... USES libraries...) makes NAME_test. A data/ folder beside
@@ -28,7 +63,7 @@ function(shardwright_test name)
   add_executable(${name}_test ${sources})
   target_link_libraries(${name}_test PRIVATE ${ARG_USES} GTest::gmock_main)
   target_compile_options(${name}_test PRIVATE -O0)
-  target_precompile_headers(${name}_test PRIVATE ${standard_headers} <gmock/gmock.h>)
+  shardwright_compile_together(${name}_test shardwright_test_pch)
   # Each case is a test of its own, so that ctest names those that it skips.
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
     TEST_FILTER -*DISABLED_*

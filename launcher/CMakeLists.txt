@@ -13,4 +13,4 @@ add_executable(shardwright ${command_sources})
 # The shared library comes first, so that the command and its plug-ins have one registry.
 target_link_libraries(shardwright PRIVATE
   shardwright_shared shardwright_launcher shardwright_models CLI11::CLI11 PkgConfig::TOML)
-target_precompile_headers(shardwright PRIVATE ${standard_headers})
+shardwright_compile_together(shardwright shardwright_pch)

@@ -28,7 +28,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cc)
 nanobind_add_module(shardwright_extension NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(shardwright_extension PRIVATE shardwright_shared fmt::fmt)
 target_compile_definitions(shardwright_extension PRIVATE SHARDWRIGHT_VERSION="${PROJECT_VERSION}")
-target_precompile_headers(shardwright_extension PRIVATE ${standard_headers} binding.h)
+shardwright_compile_together(shardwright_extension "")
 set_target_properties(shardwright_extension PROPERTIES
   OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN/lib)
 
