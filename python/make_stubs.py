@@ -26,7 +26,7 @@ from shardwright._arrays import NDArray, SupportsDLPack
 from shardwright._calls import Value
 from shardwright._dtype import DTypeLike
 from shardwright._primitive import Primitive as Primitive
-from shardwright._tensor import Tensor
+from shardwright._graph import Tensor
 
 _Bool: TypeAlias = builtins.bool | np.bool_
 _Int: TypeAlias = builtins.int | np.integer[Any]

@@ -23,13 +23,13 @@ from shardwright import (
 from shardwright._core import VERSION as _VERSION
 from shardwright._core import Error, PlanError
 from shardwright._dtype import DType
-from shardwright._graph import Graph, Layer, load
+from shardwright._graph import Graph, Tensor, load
 from shardwright._job import Job, StepResult, launch
+from shardwright._layer import Layer
 from shardwright._layout import Layout, Sharding
 from shardwright._lora import LoRA
 from shardwright._plan import Collective, Plan, Verification, forward, load_plan, plan
 from shardwright._primitive import Primitive
-from shardwright._tensor import Tensor
 from shardwright._torch import TorchModel, from_torch
 from shardwright._user_op import register_op
 from shardwright.comm import Communicator

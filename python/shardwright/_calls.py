@@ -2,22 +2,29 @@
 
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from shardwright import _arrays, _checks, _core, _dtype
 from shardwright._handle import Handle
 from shardwright._location import here, located
 
-if TYPE_CHECKING:
-    from shardwright._graph import Graph
-
 _PLAIN = {type(None), bool, int, float}
 
 
-class Value(Handle[_core.Tensor]):
-    """What this module needs of a Tensor."""
+class Owner(Protocol):
+    """What a call needs of a Graph, which is defined in a layer above this one."""
 
-    _graph: "Graph"
+    _primitives: dict[int, object]
+
+    def _tensor(self, handle: _core.Tensor) -> "Value": ...
+
+    def constant(self, value: Any) -> "Value": ...
+
+
+class Value(Handle[_core.Tensor]):
+    """The base of Tensor, with what a call needs of it."""
+
+    _graph: Owner
 
 
 def plain(value: Any, on_array: Callable[[Any], object], depth: int = 0) -> Any:

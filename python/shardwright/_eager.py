@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from shardwright._graph import Graph
+from shardwright._graph import Graph, Tensor
 from shardwright._plan import forward
-from shardwright._tensor import Tensor
 
 
 def apply(function: Callable[..., Any], operands: tuple[Any, ...], devices: int = 1) -> Any:

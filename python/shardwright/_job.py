@@ -16,10 +16,9 @@ from typing import Any, Self, overload
 from shardwright import _arrays, _checks, _core, _dtype, _fit
 from shardwright._arrays import NDArray
 from shardwright._checks import PathLike
-from shardwright._graph import Graph
+from shardwright._graph import Graph, Tensor
 from shardwright._handle import Handle
 from shardwright._plan import Device, Feeds, Plan, named_arrays, named_tensors
-from shardwright._tensor import Tensor
 from shardwright.data import Dataset
 
 _jobs: weakref.WeakSet[Job] = weakref.WeakSet()

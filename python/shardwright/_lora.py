@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, overload
 
 from shardwright import _checks, _core, _graph
-from shardwright._tensor import Tensor, tensors
+from shardwright._graph import Tensor, tensors
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,10 +9,9 @@ from typing import Any, Literal, Self, TypeAlias, overload
 
 from shardwright import _arrays, _checks, _core, optim
 from shardwright._arrays import ArrayLike, NDArray
-from shardwright._graph import Graph
+from shardwright._graph import Graph, Tensor, tensors
 from shardwright._handle import Handle
 from shardwright._location import warn
-from shardwright._tensor import Tensor, tensors
 
 Feeds: TypeAlias = Mapping[str, ArrayLike] | Mapping[Tensor, ArrayLike]
 Device: TypeAlias = Literal["cpu", "cuda"]

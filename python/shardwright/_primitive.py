@@ -4,15 +4,12 @@ import ast
 import contextlib
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from shardwright import _calls, _checks, _core, _layout
 from shardwright._dtype import DType
 from shardwright._handle import Handle
 from shardwright._location import located
-
-if TYPE_CHECKING:
-    from shardwright._tensor import Tensor
 
 DECLARED = {op_class.name: op_class for op_class in _core.classes()}
 # Begins the text of an attribute that the core has no type for, such as a dict.
@@ -211,7 +208,7 @@ def python_class(op_class: _core.Callable) -> type[Primitive]:
     return made
 
 
-def ask(identity: int, inputs: "list[Tensor]") -> _core.Tensor | None:
+def ask(identity: int, inputs: Sequence[_calls.Value]) -> _core.Tensor | None:
     """A subclass's answer to the planner. A number or an array becomes a constant."""
     primitive = _alive[identity]
     answer: Any = primitive.check_elim(*inputs)
@@ -222,4 +219,4 @@ def ask(identity: int, inputs: "list[Tensor]") -> _core.Tensor | None:
         return None
     if isinstance(answer[1], _calls.Value):
         return answer[1]._handle
-    return inputs[0].graph.constant(answer[1])._handle
+    return inputs[0]._graph.constant(answer[1])._handle

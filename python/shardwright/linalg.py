@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from shardwright import _checks, _eager, ops
+from shardwright._graph import Tensor
 from shardwright._location import located
-from shardwright._tensor import Tensor
 
 
 def cholesky(a: Any) -> Any:

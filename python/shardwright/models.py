@@ -5,7 +5,7 @@ import os as _os
 from pathlib import Path as _Path
 from typing import Any as _Any
 
-from shardwright import _checks, _core, _graph, _lora, _tensor
+from shardwright import _checks, _core, _graph, _lora
 
 __all__ = ["LanguageModel", "from_pretrained", "preset", "preset_names"]
 
@@ -18,8 +18,8 @@ class LanguageModel:
     """
 
     graph: _graph.Graph
-    logits: _tensor.Tensor
-    loss: _tensor.Tensor
+    logits: _graph.Tensor
+    loss: _graph.Tensor
     devices: int
     num_micro_batches: int
     zero: int = 0

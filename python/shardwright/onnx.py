@@ -4,7 +4,7 @@ import dataclasses as _dataclasses
 from collections import abc as _abc
 from typing import Any as _Any
 
-from shardwright import _arrays, _checks, _core, _graph, _location, _tensor
+from shardwright import _arrays, _checks, _core, _graph, _location
 
 __all__ = [
     "LATEST_OPSET",
@@ -29,8 +29,8 @@ class Model:
     """An imported file. Its inputs, outputs, parameters and nodes have the names in the file."""
 
     graph: _graph.Graph
-    inputs: list[_tensor.Tensor]
-    outputs: list[_tensor.Tensor]
+    inputs: list[_graph.Tensor]
+    outputs: list[_graph.Tensor]
     _handle: _core.OnnxModel = _dataclasses.field(repr=False)
 
     def save(self, path: _checks.PathLike, parameters: _Named | None = None) -> None:
@@ -137,7 +137,7 @@ def schema(op: str, opset: int = LATEST_OPSET) -> Schema:
 def apply(
     op: str,
     /,
-    *inputs: _tensor.Tensor | None,
+    *inputs: _graph.Tensor | None,
     outputs: int = 1,
     opset: int = LATEST_OPSET,
     name: str = "",
@@ -155,7 +155,7 @@ def apply(
 def check_op(
     op: str,
     /,
-    *inputs: _tensor.Tensor | None,
+    *inputs: _graph.Tensor | None,
     outputs: int = 1,
     opset: int = LATEST_OPSET,
     **attributes: _Any,
@@ -170,7 +170,7 @@ def _node(
     what = "each input"
     return _core.OnnxNode(
         _checks.text(op, "op"),
-        [None if x is None else _checks.instance(x, _tensor.Tensor, what)._handle for x in inputs],
+        [None if x is None else _checks.instance(x, _graph.Tensor, what)._handle for x in inputs],
         attributes,
         _checks.integer(outputs, "outputs", 31, signed=False),
         _checks.integer(opset, "opset"),

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from shardwright import _checks, _core, _eager
+from shardwright._graph import Tensor
 from shardwright._location import here, located
-from shardwright._tensor import Tensor
 
 
 @located

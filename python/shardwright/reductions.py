@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from shardwright import _borrow, _checks, _core, _dtype, _primitive
+from shardwright._graph import Tensor
 from shardwright._location import located
-from shardwright._tensor import Tensor
 
 Axes = int | Sequence[int] | None
 Routine = Sequence[str | None]

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardwright import _checks
-from shardwright._graph import Graph
+from shardwright._graph import Graph, Tensor
 from shardwright._location import located
-from shardwright._tensor import Tensor
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -10,9 +10,8 @@ import torch
 from torch.utils import _pytree as trees
 
 from shardwright import _core, ops
-from shardwright._graph import Graph
+from shardwright._graph import Graph, Tensor
 from shardwright._location import here
-from shardwright._tensor import Tensor
 from shardwright._torch import (
     elementwise,
     indexing,

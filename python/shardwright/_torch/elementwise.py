@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from shardwright import onnx, ops
-from shardwright._tensor import Tensor
+from shardwright._graph import Tensor
 from shardwright._torch.table import Use, converted, name_of, same_as, translates
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from shardwright import ops
-from shardwright._tensor import Tensor
+from shardwright._graph import Tensor
 from shardwright._torch.table import Use, require, same_as, translates
 
 same_as("gather", ops.gather_elements, 3)

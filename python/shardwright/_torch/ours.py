@@ -6,9 +6,8 @@ from typing import Any
 import torch
 
 from shardwright import _arrays, _core, ops, optim
-from shardwright._graph import Graph
+from shardwright._graph import Graph, Tensor
 from shardwright._plan import Plan, named_arrays, plan
-from shardwright._tensor import Tensor
 from shardwright._torch import sample
 from shardwright._torch.eager import Results
 from shardwright._torch.example import Example

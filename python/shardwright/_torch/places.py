@@ -11,9 +11,7 @@ from typing import Any
 
 import torch
 
-import shardwright
-
-_PACKAGES = tuple(f"{Path(one.__file__ or '').parent}{os.sep}" for one in (torch, shardwright))
+_PACKAGES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 _CALL_OF_A_LAYER = torch.nn.Module._call_impl.__code__
 
 

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from shardwright import onnx, ops
-from shardwright._tensor import Tensor
+from shardwright._graph import Tensor
 from shardwright._torch.table import Use, translates
 
 

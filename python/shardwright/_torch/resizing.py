@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from shardwright import ops
-from shardwright._tensor import Tensor
+from shardwright._graph import Tensor
 from shardwright._torch.table import Use, translates
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardwright import ops
-from shardwright._tensor import Tensor
+from shardwright._graph import Tensor
 from shardwright._torch.table import Use, same_as, translates
 
 same_as("permute", ops.permute, 2)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shardwright import ops
-from shardwright._tensor import Tensor
+from shardwright._graph import Tensor
 from shardwright._torch.table import Use, converted, translates
 
 # From here on 1 - erf(x) keeps under 13 digits, and this many terms of the fraction keep more.

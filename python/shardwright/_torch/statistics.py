@@ -11,7 +11,7 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from shardwright import ops
-from shardwright._tensor import Tensor
+from shardwright._graph import Tensor
 from shardwright._torch.table import Use, translates
 
 UPDATING_NORM = torch.ops.aten._native_batch_norm_legit_functional.default

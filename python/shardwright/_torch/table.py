@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from shardwright import ops
-from shardwright._graph import Graph
-from shardwright._tensor import Tensor
+from shardwright._graph import Graph, Tensor
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,9 +10,9 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as trees
 
 from shardwright import _core, ops
-from shardwright._graph import Graph, Layer
+from shardwright._graph import Graph, Tensor
+from shardwright._layer import Layer
 from shardwright._location import here
-from shardwright._tensor import Tensor
 from shardwright._torch import markers, modes
 from shardwright._torch.calls import Calls, Unknown
 from shardwright._torch.export import Exported, inputs_of, outputs_of, writes_of

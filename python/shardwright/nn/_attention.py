@@ -1,8 +1,8 @@
 """Attention with its projections."""
 
 from shardwright import ops
+from shardwright._graph import Tensor
 from shardwright._location import located
-from shardwright._tensor import Tensor
 from shardwright.nn._leaf import size
 from shardwright.nn._linear import Linear
 from shardwright.nn._module import Module

@@ -3,8 +3,8 @@
 import math
 
 from shardwright import _checks, ops
+from shardwright._graph import Tensor
 from shardwright._location import located
-from shardwright._tensor import Tensor
 from shardwright.init import uniform
 from shardwright.nn._leaf import Leaf, size
 from shardwright.nn._linear import Linear

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from shardwright import _checks
+from shardwright._graph import Tensor
 from shardwright._location import located
-from shardwright._tensor import Tensor
 from shardwright.init import uniform
 from shardwright.nn._leaf import Leaf, size
 from shardwright.nn._parameter import Init, Parameter

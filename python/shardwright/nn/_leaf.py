@@ -3,10 +3,10 @@
 from typing import Any, Self
 
 from shardwright import _checks
+from shardwright._graph import Tensor
 from shardwright._layout import StrategyLike
 from shardwright._location import located
 from shardwright._primitive import Primitive
-from shardwright._tensor import Tensor
 from shardwright.nn._module import Module
 
 

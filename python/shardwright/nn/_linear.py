@@ -2,8 +2,8 @@
 
 import math
 
+from shardwright._graph import Tensor
 from shardwright._location import located
-from shardwright._tensor import Tensor
 from shardwright.init import normal, uniform
 from shardwright.nn._leaf import Leaf, size
 from shardwright.nn._parameter import Init, Parameter

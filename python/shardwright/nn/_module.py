@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
 from shardwright import _checks
-from shardwright._graph import Graph, Layer
+from shardwright._graph import Graph, Tensor
+from shardwright._layer import Layer
 from shardwright._location import located
 from shardwright._primitive import Primitive
-from shardwright._tensor import Tensor
 from shardwright.nn._names import Call, Member, join, members_in, place_of, running, walk
 from shardwright.nn._parameter import Buffer, Parameter
 

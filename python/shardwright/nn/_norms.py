@@ -2,8 +2,8 @@
 
 from shardwright import _checks
 from shardwright._checks import ShapeLike
+from shardwright._graph import Tensor
 from shardwright._location import located
-from shardwright._tensor import Tensor
 from shardwright.nn._leaf import Leaf, size
 from shardwright.nn._parameter import Buffer, Parameter
 

@@ -8,10 +8,9 @@ from weakref import WeakKeyDictionary
 from shardwright import _arrays, _checks, ops
 from shardwright._arrays import ArrayLike
 from shardwright._checks import ShapeLike
-from shardwright._graph import Graph
+from shardwright._graph import Graph, Tensor
 from shardwright._layout import ShardingLike
 from shardwright._location import located
-from shardwright._tensor import Tensor
 from shardwright.init import Initializer
 from shardwright.nn._names import Member, place_of
 
