@@ -1,8 +1,8 @@
 """Runs clang-format, ruff, mypy and clang-tidy.
 
 The first three are quick, and see every file. clang-tidy reads the sources in the groups in which
-they are compiled, and sees each group that reaches a file that differs from the base commit. It skips those that it has found clean before with
-the same text, headers, flags and checks.
+they are compiled, and sees each group that reaches a file that differs from the base commit. It
+skips those that it has found clean before with the same text, headers, flags and checks.
 """
 
 import argparse
@@ -102,7 +102,9 @@ def tidy_all(files: list[Path], base: str | None, jobs: int) -> bool:
     ours = {file for file in files if file.suffix == ".cc"}
     # A file of the unity build is generated, and only includes some of ours.
     members = {source: ours & {source, *direct_includes(source)} for source in flags}
-    sources = sorted((source for source in flags if members[source]), key=lambda s: -len(members[s]))
+    sources = sorted(
+        (source for source in flags if members[source]), key=lambda s: -len(members[s])
+    )
     unbuilt = sorted(str(file.relative_to(ROOT)) for file in ours.difference(*members.values()))
     if unbuilt:
         print("clang-tidy skips what this machine does not build:", *unbuilt)

@@ -58,17 +58,17 @@ class Parameter:
     name: str
     kind: str
     default: str | None
-    spread: bool = False
+    variadic: bool = False
 
     def __str__(self) -> str:
-        if self.spread:
+        if self.variadic:
             return f"*{self.name}: {'_Int' if self.kind == 'int[]' else '_Tensor'}"
         hint = TYPES[self.kind] + (" | None" if self.default == "None" else "")
         return f"{self.name}: {hint}" + ("" if self.default is None else f" = {self.default}")
 
 
 def variants(declared: list[Parameter]) -> Iterator[list[Parameter]]:
-    """The ways to write one overload's arguments."""
+    """Yields each accepted spelling of one overload's arguments."""
     yield declared
     for axis, keepdims in SPELLINGS:
         names = dict.fromkeys(AXIS, axis) | dict.fromkeys(KEEPDIMS, keepdims)
@@ -77,8 +77,8 @@ def variants(declared: list[Parameter]) -> Iterator[list[Parameter]]:
         if parameter.kind == "Tensor..." or (
             parameter.kind == "int[]" and parameter is declared[-1]
         ):
-            spread = dataclasses.replace(parameter, spread=True)
-            yield [*declared[:place], spread, *declared[place + 1 :]]
+            variadic = dataclasses.replace(parameter, variadic=True)
+            yield [*declared[:place], variadic, *declared[place + 1 :]]
 
 
 def parameters_of(overload: _core.Overload) -> list[Parameter]:

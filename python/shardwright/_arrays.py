@@ -1,4 +1,4 @@
-"""Arrays into the core and out of it. NumPy is imported when the first one passes."""
+"""Converts arrays to and from the core's. NumPy is imported only on first use."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
@@ -24,7 +24,7 @@ def is_array(value: object) -> bool:
 
 
 def to_core(value: Any, what: str) -> _core.Array:
-    """A copy, of the value's own type. Python's numbers are float64, int64 or bool."""
+    """Copies an array in its own dtype. Python's numbers become float64, int64 or bool."""
     if is_array(value) and not _checks.is_numpy(value, "ndarray"):
         return _from_dlpack(value, what)
 

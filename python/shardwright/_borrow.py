@@ -1,4 +1,4 @@
-"""Users' arrays, which kernels read and write where they lie."""
+"""Borrows users' arrays, so that kernels read and write them in place."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ def is_foreign(value: object) -> bool:
 
 
 def foreign(value: Any, *, writable: bool) -> _core.Borrowed:
-    """One on a GPU is ordered with our stream by its own library."""
+    """Borrows a DLPack array. On a GPU, its own library synchronises it with our stream."""
     value = value.detach() if hasattr(value, "detach") else value
     kind, number = value.__dlpack_device__()
     if kind == _CUDA:
@@ -23,7 +23,7 @@ def foreign(value: Any, *, writable: bool) -> _core.Borrowed:
 
 
 def to_read(value: Any, what: str, *, dense: bool) -> _core.Borrowed:
-    """A NumPy array is copied only if a kernel could not read it as it lies."""
+    """Borrows an input. A NumPy array is copied only if a kernel cannot read it in place."""
     if is_foreign(value):
         return foreign(value, writable=False)
     if _checks.is_numpy(value, "ndarray") and value.dtype.kind in "biuf" and value.itemsize <= 8:
@@ -39,7 +39,7 @@ def to_read(value: Any, what: str, *, dense: bool) -> _core.Borrowed:
 
 
 class Result:
-    """Where a kernel writes what belongs in `out`. If elsewhere, `finish` brings it there."""
+    """The memory that a kernel writes: `out` itself, or a temporary that `finish` copies to it."""
 
     def __init__(self, out: Any, dtype: _core.DType, what: str) -> None:
         self._out, self._spare = out, None

@@ -1,4 +1,4 @@
-"""Python's arguments as the catalog takes them, and its functions as Python's."""
+"""Converts Python's arguments for the op catalog, and wraps its functions for Python."""
 
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,7 +28,7 @@ class Value(Handle[_core.Tensor]):
 
 
 def plain(value: Any, on_array: Callable[[Any], object], depth: int = 0) -> Any:
-    """The core's object for a tensor or a type, and Python's own for a number or a list."""
+    """Converts a tensor or a dtype to the core's object, and a number or a list to Python's."""
     if type(value) in _PLAIN:
         return value
     if isinstance(value, Value):
@@ -49,7 +49,7 @@ def plain(value: Any, on_array: Callable[[Any], object], depth: int = 0) -> Any:
 
 
 def as_list(array: Any) -> object:
-    """A NumPy array as a setting, such as a shape."""
+    """Converts a NumPy array that is given as a setting, such as a shape, to a list."""
     return array.tolist() if _checks.is_numpy(array, "ndarray") and array.ndim <= 2 else array
 
 

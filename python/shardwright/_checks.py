@@ -1,4 +1,4 @@
-"""Python values as the core's plain types. `what` names the argument in the error."""
+"""Validates arguments, and converts them for the core. `what` names the argument in the error."""
 
 import math
 import numbers

@@ -17,7 +17,7 @@ def length(data: object) -> int | None:
 
 
 def batches(data: Any, steps: int | None, graph: Graph) -> Iterator[Any]:
-    """Takes no more from `data` than it gives."""
+    """Yields batches, and takes no more from `data` than it yields."""
     if isinstance(data, Mapping | str | bytes) or not isinstance(data, Iterable):
         _checks.refuse(data, "fit's data", "from sw.data, or an iterable of feeds such as [feeds]")
     done = 0
@@ -48,7 +48,7 @@ def _feeds(batch: Any, graph: Graph) -> Any:
 
 
 def redraw_seconds() -> float:
-    """For a bar. A log or a pipe, which keeps every redraw, gets few of them."""
+    """Returns a progress bar's interval, which is long if a log or a pipe keeps every redraw."""
     live = "ipykernel" in sys.modules or getattr(sys.stderr, "isatty", bool)()
     return 0.1 if live else 10
 

@@ -18,7 +18,7 @@ from shardwright._text.vocabulary import Vocabulary
 def pick(
     logits: NDArray, random: np.random.Generator, temperature: float, top_k: int, top_p: float
 ) -> int:
-    """The likeliest at temperature 0. Otherwise a draw from the `top_k` that make up `top_p`."""
+    """Picks a token: greedily at temperature 0, and otherwise by top-k and top-p sampling."""
     if temperature == 0:
         return int(logits.argmax())
     order = np.argsort(-logits, kind="stable")[: top_k or None]
@@ -28,7 +28,7 @@ def pick(
 
 
 def continuation(folder: Path, prompt: Sequence[int], flags: argparse.Namespace) -> Iterator[int]:
-    """There is no cache of keys, so each token runs the whole sequence."""
+    """Generates tokens. There is no KV cache, so each one runs the whole sequence."""
     seq = len(prompt) + flags.max_tokens - 1
     model = sw.models.from_pretrained(folder, batch=1, seq=seq, dropout=0)
     last = ops.Gather(axis=1)(model.logits, model.graph.input("last", (), "int32"))

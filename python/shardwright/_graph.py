@@ -71,7 +71,7 @@ class Tensor(Methods):
 
     @located
     def shard(self, strategy: "_layout.ShardingLike | _layout.StrategyLike | None") -> Self:
-        """Says how a parameter, a buffer or an input lies: `(2, 1)`, or what a Layout gives."""
+        """Shards a parameter, a buffer or an input: by `(2, 1)`, or by what a Layout gives."""
         if not self._handle.is_source:
             raise TypeError(
                 f'"{self.name}" is the result of an op, and only a parameter, a buffer or an input '
@@ -142,7 +142,7 @@ class Graph(Handle[_core.Graph]):
         return self
 
     def _tensor(self, handle: _core.Tensor) -> Tensor:
-        """One object for each value, so that `is` and hashing tell tensors apart."""
+        """Returns the one Tensor of a value, so that `is` and hashing tell tensors apart."""
         tensor = self._tensors.get(handle.number)
         if tensor is None:
             tensor = object.__new__(Tensor)
@@ -158,7 +158,10 @@ class Graph(Handle[_core.Graph]):
     def input(
         self, name: str, shape: ShapeLike, dtype: DTypeLike = "float32", batch_dim: int | None = 0
     ) -> Tensor:
-        """A tensor that is fed in each step. Data parallelism and micro-batches cut `batch_dim`."""
+        """A tensor that is fed in each step.
+
+        Data parallelism shards `batch_dim`, and gradient accumulation splits it into micro-batches.
+        """
         name, sizes = _checks.text(name, "name"), _checks.shape(shape)
         dim = None if batch_dim is None else _checks.integer(batch_dim, "batch_dim", 32)
         return self._tensor(self._handle.input(name, sizes, _dtype.to_core(dtype), dim, here()))
@@ -226,7 +229,7 @@ class Graph(Handle[_core.Graph]):
 
     @located
     def arange(self, count: int, dtype: DTypeLike = "int64") -> Tensor:
-        """0, 1, ..., count - 1."""
+        """A tensor of 0, 1, ..., count - 1."""
         count = _checks.integer(count, "count")
         return self._tensor(self._handle.arange(count, _dtype.to_core(dtype), here()))
 
@@ -255,11 +258,11 @@ class Graph(Handle[_core.Graph]):
         return [self._tensor(handle) for handle in self._handle.buffers()]
 
     def outputs(self) -> list[Tensor]:
-        """Those that a loaded graph was saved with; otherwise what nothing reads, last first."""
+        """The outputs that a loaded graph was saved with, or else unread results, last first."""
         return [self._tensor(handle) for handle in self._handle.outputs()]
 
     def primitives(self, pattern: str = "*") -> list[Primitive]:
-        """Those whose names match a shell pattern, such as "blocks.*.mlp.up", to be marked."""
+        """The primitives whose names match a shell pattern, such as "blocks.*.mlp.up"."""
         return list(map(_primitive.of, self._handle.primitives(_checks.text(pattern, "pattern"))))
 
     def save(self, path: PathLike, outputs: Tensor | Sequence[Tensor] = ()) -> None:

@@ -12,7 +12,7 @@ _TEMPLATES = ["chat_template.jinja", "chat_template.json", "additional_chat_temp
 def locate(
     name: str, *, revision: str | None = None, weights: bool = True, tokenizer: bool = False
 ) -> Path:
-    """The file or folder of that name, or else what `fetch` gives."""
+    """Returns the local file or folder of that name, or else fetches it from the hub."""
     if not Path(name).exists():
         return Path(fetch(name, revision=revision, weights=weights, tokenizer=tokenizer))
     if revision is not None:
@@ -23,11 +23,11 @@ def locate(
 def fetch(
     name: str, *, revision: str | None = None, weights: bool = True, tokenizer: bool = False
 ) -> str:
-    """Its folder in the hub's cache, which is named after the commit. No pickle or code is fetched.
+    """Downloads a model, without any pickle or code, and returns its folder in the hub's cache.
 
     `revision` is a branch, a tag or a commit, and by default the main branch.
     """
-    # Importing it takes longer than importing all of this package.
+    # This import is late because it takes longer than importing all of this package.
     from huggingface_hub import snapshot_download
 
     patterns = ["config.json"]
@@ -37,7 +37,7 @@ def fetch(
         patterns += _TOKENIZER + _TEMPLATES
     try:
         return snapshot_download(name, revision=revision, allow_patterns=patterns)
-    except Exception as error:  # Its HTTP library's have no common base.
+    except Exception as error:  # Its HTTP library's errors have no common base.
         which = "" if revision is None else f' of its revision "{revision}"'
         raise ValueError(
             f'"{name}" is no file or folder, and the hub says{which}: {error}'

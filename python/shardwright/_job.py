@@ -26,7 +26,11 @@ _jobs: weakref.WeakSet[Job] = weakref.WeakSet()
 
 @dataclasses.dataclass(frozen=True)
 class StepResult:
-    """`grad_norm` is from before clipping, `step` counts from 1, and `fetched` follows `fetch`."""
+    """What a training step gives.
+
+    `grad_norm` is from before clipping, `step` counts from 1, and `fetched` has a value for each
+    tensor of `fetch`.
+    """
 
     loss: float
     grad_norm: float
@@ -93,7 +97,7 @@ class Job(Handle[_core.Job]):
         lr: float | None = None,
         fetch: Tensor | str | Sequence[Tensor | str] | None = None,
     ) -> StepResult:
-        """Runs the next training step. `lr` stands for the optimizer's rate in this step.
+        """Runs the next training step. `lr` overrides the optimizer's learning rate in this step.
 
         `fetch` names tensors of the graph, as this step computes them before its update.
         """
@@ -150,7 +154,7 @@ class Job(Handle[_core.Job]):
         self, feeds: Feeds | None = None, outputs: Sequence[Tensor | str] | None = None
     ) -> list[NDArray]: ...
     def evaluate(self, feeds: Feeds | None = None, outputs: Any = None) -> NDArray | list[NDArray]:
-        """A tensor of the graph or a list of them, by default the plan's outputs.
+        """Computes a tensor of the graph or a list of them, by default the plan's outputs.
 
         Dropout is off, running statistics are used, and nothing changes.
         """
@@ -186,12 +190,12 @@ class Job(Handle[_core.Job]):
             return _by_name(workers.gradients(named_arrays(feeds, "feed")))
 
     def parameters(self) -> dict[str, NDArray]:
-        """Whole parameters and buffers, by name."""
+        """Gathers the unsharded parameters and buffers, by name."""
         with self._workers() as workers:
             return _by_name(workers.parameters())
 
     def parameter(self, name: str | Tensor) -> NDArray:
-        """One whole parameter or buffer."""
+        """Gathers one unsharded parameter or buffer."""
         name = name.name if isinstance(name, Tensor) else _checks.text(name, "name")
         with self._workers() as workers:
             return _arrays.to_numpy(workers.parameter(name))
@@ -238,7 +242,7 @@ class Job(Handle[_core.Job]):
             return workers.checkpoint()
 
     def load(self, folder: PathLike, *, weights_only: bool = False) -> None:
-        """Continues from a checkpoint. One that does not suit the graph changes nothing."""
+        """Continues from a checkpoint. If it does not suit the graph, nothing changes."""
         with self._workers() as workers:
             if _checks.flag(weights_only, "weights_only"):
                 workers.load_parameters(_checks.path(folder, "folder"))
@@ -250,7 +254,7 @@ class Job(Handle[_core.Job]):
         self._close_after(None)
 
     def _close_after(self, error: BaseException | None) -> None:
-        """The run's status then says how the script ended."""
+        """Closes the job, and records in the run's status how the script ended."""
         ending, why = _core.Ending.DONE, ""
         if isinstance(error, KeyboardInterrupt):
             ending, why = _core.Ending.INTERRUPTED, "Ctrl-C"
@@ -311,7 +315,7 @@ def launch(
     cannot have one for each is refused. Each rank's log is kept in `log_directory`; by default the
     logs go when the job does. The other arguments are the flags of `shardwright train`.
 
-    With `out`, the job is a run that `shardwright top` and its kin can watch. It saves every ten
+    With `out`, the job is a run that `shardwright top` and `status` can watch. It saves every ten
     minutes, and however it ends. When it is asked to stop, it saves, and the call under way or the
     next raises `SystemExit(75)`. `restarts` and `min_devices` apply while `fit` reads a dataset of
     `sw.data`. Under srun, mpirun or Kubernetes a run spans all the tasks: the first goes on with

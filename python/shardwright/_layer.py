@@ -25,6 +25,9 @@ class Layer(Handle[_core.Layer]):
 
     @located
     def recompute(self, mode: bool = True) -> Self:
-        """The layer keeps its inputs, and computes all else again in the backward pass."""
+        """Turns on activation checkpointing for the layer.
+
+        It saves only its inputs, and recomputes all else in the backward pass.
+        """
         self._handle.recompute(_checks.flag(mode, "a layer's recompute mode"))
         return self

@@ -1,4 +1,4 @@
-"""How a user says where a tensor lies."""
+"""Device meshes, and the shardings of tensors over them."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -9,7 +9,10 @@ from shardwright._location import located
 
 
 class Sharding(Handle[_core.Sharding]):
-    """The cut of one tensor over named axes. Calling a Layout makes one."""
+    """The sharding of one tensor over named mesh axes, like JAX's PartitionSpec.
+
+    Calling a Layout makes one.
+    """
 
     def __init__(self) -> None:
         raise TypeError('a Sharding comes from calling a Layout, as in layout("dp", None)')
@@ -25,7 +28,7 @@ class Sharding(Handle[_core.Sharding]):
 
     @located
     def in_blocks(self, dim: int, count: int) -> "Sharding":
-        """The same, where dimension `dim` is `count` equal blocks and each of those is cut."""
+        """Treats dimension `dim` as `count` equal blocks and shards each, as for a fused QKV."""
         sizes = _checks.integer(dim, "dim"), _checks.integer(count, "count")
         return _named(self._handle.in_blocks(*sizes))
 
@@ -40,7 +43,7 @@ Strategy: TypeAlias = tuple[tuple[int, ...] | Sharding, ...]
 
 
 class Layout(Handle[_core.Layout]):
-    """A device matrix with named axes, which ranks fill row-major. One size may be -1."""
+    """A device mesh with named axes, which ranks fill row-major. One size may be -1."""
 
     @located
     def __init__(self, device_matrix: Sequence[int], alias_name: Sequence[str]) -> None:
@@ -51,7 +54,7 @@ class Layout(Handle[_core.Layout]):
 
     @located
     def __call__(self, *dims: str | Sequence[str | None] | None) -> Sharding:
-        """For each dimension, the axes that cut it, outermost first. None leaves it whole."""
+        """Takes the mesh axes that shard each dimension, outermost first. None replicates it."""
         names = [
             [
                 "None" if name is None else _checks.text(name, "an axis's name")

@@ -14,9 +14,9 @@ class LoRA:
 
     `alpha` is by default twice the rank. `targets` are shell patterns for the ends of the weights'
     names. The default, which "all-linear" also names, is every trainable matrix that is used only
-    as the right side of products. For "up.weight", the new parameters are "up.lora_a" and
+    as the right operand of matmuls. For "up.weight", the new parameters are "up.lora_a" and
     "up.lora_b", which starts at zero. A table that is named gets an adapter for its look-ups, whose
-    A starts at zero and has no dropout; a head tied to it is named apart, after its product.
+    A starts at zero and has no dropout; a head tied to it is named apart, after its matmul.
     """
 
     rank: int = 8

@@ -91,7 +91,7 @@ def batches(stream: Iterable[Piece]) -> Iterator[list[Piece]]:
 
 
 def write_all(writer: TextWriter | ChatWriter, stream: Iterable[Piece]) -> None:
-    """One batch is tokenized while the last is written and the next is read."""
+    """Writes all the pieces. A batch is tokenized while the last is written and the next read."""
 
     def encode(batch: list[Piece]) -> Any:
         try:

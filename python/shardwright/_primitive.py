@@ -14,8 +14,8 @@ from shardwright._location import located
 DECLARED = {op_class.name: op_class for op_class in _core.classes()}
 # Begins the text of an attribute that the core has no type for, such as a dict.
 _LITERAL = "python:"
-# By the identity of their marks. The core holds no Python object, so Python sees every cycle; a
-# graph keeps the primitives that were applied to it.
+# The live primitives, by the identity of their marks. The core holds no Python object, so Python
+# sees every cycle; a graph keeps the primitives that were applied to it.
 _alive: "weakref.WeakValueDictionary[int, Primitive]" = weakref.WeakValueDictionary()
 
 
@@ -83,7 +83,7 @@ class Primitive(Handle[_core.Primitive]):
         in_strategy: _layout.StrategyLike | None = None,
         out_strategy: _layout.StrategyLike | None = None,
     ) -> Self:
-        """Cuts the inputs, and with `out_strategy` the outputs. With neither, removes the mark.
+        """Shards the inputs, and with `out_strategy` the outputs. With neither, removes the mark.
 
         A strategy has an entry for each tensor: a count for each dimension, or what a Layout gives.
         """
@@ -95,25 +95,28 @@ class Primitive(Handle[_core.Primitive]):
 
     @located
     def set_stage(self, stage: int) -> Self:
-        """Puts it in that stage of the pipeline, counted from 0."""
+        """Puts the op in that stage of the pipeline, counted from 0."""
         self._handle.set_stage(_checks.integer(stage, f"{self.name}'s stage", 32))
         return self
 
     @located
     def recompute(self, mode: bool = True) -> Self:
-        """Computes the result again in the backward pass, with the same bits."""
+        """Turns on activation checkpointing: the backward pass recomputes the result exactly."""
         self._handle.recompute(_checks.flag(mode, f"{self.name}'s recompute mode"))
         return self
 
     @located
     def set_expansion(self, name: str) -> Self:
-        """Chooses how its library runs it, as "pure". Planning refuses one that does not apply."""
+        """Chooses the op's implementation, such as "pure".
+
+        Planning refuses an expansion that does not apply.
+        """
         self._handle.set_expansion(_checks.text(name, "an expansion"))
         return self
 
     @located
     def set_prim_instance_name(self, instance_name: str) -> Self:
-        """Names it in plans and errors, and for `Graph.primitives`."""
+        """Names the op in plans and errors, and for `Graph.primitives`."""
         self._handle.set_prim_instance_name(_checks.text(instance_name, "instance_name"))
         return self
 
@@ -209,7 +212,7 @@ def python_class(op_class: _core.Callable) -> type[Primitive]:
 
 
 def ask(identity: int, inputs: Sequence[_calls.Value]) -> _core.Tensor | None:
-    """A subclass's answer to the planner. A number or an array becomes a constant."""
+    """Calls a subclass's `check_elim` for the planner. A number or an array becomes a constant."""
     primitive = _alive[identity]
     answer: Any = primitive.check_elim(*inputs)
     what = f"{type(primitive).__name__}.check_elim"

@@ -10,7 +10,7 @@ from shardwright._location import located
 
 
 class Communicator(Handle[_core.Communicator]):
-    """One rank's end, which `mpi`, `nccl` or `local` gives.
+    """One rank's handle on a process group, which `mpi`, `nccl` or `local` gives.
 
     Every rank calls each collective, in one order and with arrays of one type and shape. Where they
     disagree, each gets a ValueError. An `op` is "sum", "max" or "min".
@@ -23,7 +23,7 @@ class Communicator(Handle[_core.Communicator]):
 
     @classmethod
     def mpi(cls) -> "Communicator":
-        """Among the processes that mpirun or srun started. It ends when the program does."""
+        """Connects the processes that mpirun or srun started, until the program ends."""
         if cls._world is None:
             cls._world = cls(_core.Communicator.mpi())
             atexit.register(vars(cls._world).clear)
@@ -31,13 +31,13 @@ class Communicator(Handle[_core.Communicator]):
 
     @staticmethod
     def nccl_id() -> bytes:
-        """Rank 0 makes it, and the program gives it to the others."""
+        """Makes the id for `nccl`. Call it on rank 0, and give the result to the other ranks."""
         return _core.Communicator.nccl_id()
 
     @classmethod
     @located
     def nccl(cls, id: bytes, rank: int, size: int, gpu: int = 0) -> "Communicator":
-        """Through a GPU of each process."""
+        """Connects processes by NCCL, through one GPU each."""
         own, count, device = (
             _checks.integer(each, "rank, size and gpu", 32) for each in (rank, size, gpu)
         )
@@ -46,7 +46,7 @@ class Communicator(Handle[_core.Communicator]):
     @classmethod
     @located
     def local(cls, ranks: int) -> list["Communicator"]:
-        """One for each of so many threads."""
+        """Returns a communicator for each of that many threads of this process."""
         return list(map(cls, _core.Communicator.local(_checks.integer(ranks, "ranks", 32))))
 
     @property
@@ -66,7 +66,7 @@ class Communicator(Handle[_core.Communicator]):
         return self._collective("all_reduce", x, op=op)
 
     def reduce(self, x: ArrayLike, root: int = 0, op: str = "sum") -> "NDArray | None":
-        """The result on `root`, and None elsewhere."""
+        """Returns the reduction on `root`, and None on the other ranks."""
         result = self._collective("reduce", x, root, op)
         return result if self.rank == root else None
 
@@ -74,7 +74,7 @@ class Communicator(Handle[_core.Communicator]):
         return self._collective("broadcast", x, root)
 
     def all_gather(self, x: ArrayLike) -> NDArray:
-        """Every rank's `x`, along a new first dimension."""
+        """Stacks every rank's `x` along a new first dimension."""
         return self._collective("all_gather", x)
 
     def reduce_scatter(self, x: ArrayLike, op: str = "sum") -> NDArray:
@@ -87,7 +87,7 @@ class Communicator(Handle[_core.Communicator]):
 
     @located
     def send(self, x: ArrayLike, to: int) -> None:
-        """Waits for that rank's `receive`."""
+        """Sends an array, and blocks until that rank calls `receive`."""
         self._handle.send(_arrays.to_core(x, "the array"), _checks.integer(to, "to", 32))
 
     @located

@@ -1,6 +1,7 @@
-"""First values of parameters.
+"""Initializers, which give parameters their first values.
 
-One depends on the graph's seed, the parameter's name and the element's place, and on nothing else.
+A value depends on the graph's seed, the parameter's name and the element's place, and on nothing
+else.
 """
 
 from shardwright import _checks, _core

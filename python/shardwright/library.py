@@ -1,4 +1,4 @@
-"""Libraries of nodes, and the ways to run each. docs/extending.md is their manual."""
+"""Libraries of nodes, and each node's implementations. docs/extending.md is their manual."""
 
 import dataclasses
 import os
@@ -22,7 +22,7 @@ class Input:
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """What `check_op` is asked about: a node before it is cut, on one kind of device."""
+    """What `check_op` is asked about: a node before it is sharded, on one kind of device."""
 
     device: str
     inputs: tuple[Input, ...]
@@ -126,7 +126,7 @@ def _node_class(name: str, library: Callable[[], str], doc: str | None) -> type[
         return {key: _calls.plain(value, _calls.as_list) for key, value in settings.items()}
 
     def body(*inputs: te.Tensor, **settings: Any) -> Any:
-        """Its own body, for those of other nodes."""
+        """The node's own body, which the bodies of other nodes may call."""
         handles = _core.library_body(
             library(), name, handles_of(inputs, "each input"), plain(settings)
         )

@@ -29,7 +29,7 @@ def inv(a: Any) -> Any:
 def tensordot(a: Any, b: Any, axes: int | Sequence[int | Sequence[int]] = 2) -> Any:
     """Sums over a's last and b's first `axes` dimensions, or over a pair of lists of axes."""
 
-    def product(x: Tensor, y: Tensor) -> Tensor:
+    def contract(x: Tensor, y: Tensor) -> Tensor:
         if not isinstance(axes, list | tuple):
             count = _checks.integer(axes, "axes")
             if not 0 <= count <= min(x.ndim, y.ndim):
@@ -39,4 +39,4 @@ def tensordot(a: Any, b: Any, axes: int | Sequence[int | Sequence[int]] = 2) -> 
             raise ValueError("axes must be a count, or a pair: the axes of a, and those of b")
         return ops.TensorDot(_checks.shape(axes[0], "axes"), _checks.shape(axes[1], "axes"))(x, y)
 
-    return _eager.apply(product, (a, b))
+    return _eager.apply(contract, (a, b))

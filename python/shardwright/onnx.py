@@ -58,8 +58,9 @@ def load(
 ) -> Model:
     """Reads an ONNX file. Whatever cannot be imported is a ValueError that names the cause.
 
-    `example_inputs` fixes open shapes, and the values of inputs that are themselves shapes or axes.
-    `dims` fixes open dimensions by their names. `batch_dims` says where an input's batch is.
+    `example_inputs` fixes dynamic shapes, and the values of inputs that are themselves shapes or
+    axes. `dims` fixes dynamic dimensions by their names. `batch_dims` says where an input's batch
+    is.
 
     The rest are shell patterns. The weights of the file's source train, unless `frozen` names them,
     and so does whatever `trainable` names. `tied` and `untied` say whether equal tensors are one

@@ -1,4 +1,4 @@
-"""Products of matrices that lie in blocks on a grid of ranks, which fill it row by row.
+"""Matmuls of matrices that are sharded in blocks over a grid of ranks, which fill it row by row.
 
 They take a graph's tensors, or arrays, whose ranks are threads.
 """
@@ -13,7 +13,7 @@ from shardwright._location import here, located
 
 
 @located
-def _product(function: Callable[..., _core.Tensor], a: Any, b: Any, grid: Sequence[int]) -> Any:
+def _matmul(function: Callable[..., _core.Tensor], a: Any, b: Any, grid: Sequence[int]) -> Any:
     sizes = _checks.shape(grid, "grid")
     if len(sizes) != 2:
         raise ValueError(f"a grid is (rows, columns), not {grid}")
@@ -26,9 +26,9 @@ def _product(function: Callable[..., _core.Tensor], a: Any, b: Any, grid: Sequen
 
 def pgemm(a: Any, b: Any, grid: Sequence[int]) -> Any:
     """a @ b. Each rank gathers its row of a's blocks and its column of b's, and keeps one block."""
-    return _product(_core.pgemm, a, b, grid)
+    return _matmul(_core.pgemm, a, b, grid)
 
 
 def pgemv(a: Any, x: Any, grid: Sequence[int]) -> Any:
     """a @ x. Each row of ranks sums its blocks' products, and keeps a part of the result."""
-    return _product(_core.pgemv, a, x, grid)
+    return _matmul(_core.pgemv, a, x, grid)

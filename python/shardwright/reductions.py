@@ -28,7 +28,7 @@ class ReductionFunc:
     def primitive(
         self, axis: Axes = None, dtype: Any = None, keepdims: bool = False, **parameters: float
     ) -> _primitive.Primitive:
-        """To be marked, and applied to a tensor. Any of its dimensions can be cut."""
+        """Returns a primitive to mark and apply to a tensor. Any dimension can be sharded."""
         return _primitive.of(self._handle.primitive(_options(axis, dtype, keepdims, parameters)))
 
     @located

@@ -18,7 +18,7 @@ class Arguments(dict[str, Any]):
 
     @staticmethod
     def text_of(arguments: dict[str, Any]) -> str:
-        """It is empty for arguments that the record gave as an object."""
+        """Returns the arguments' original JSON text, or "" if the record gave them as an object."""
         return arguments._text if isinstance(arguments, Arguments) else ""
 
 
@@ -76,7 +76,7 @@ def _tool(given: Any) -> dict[str, Any]:
 
 
 def _schema(value: Any) -> Any:
-    """It is returned without the nulls that stay in a file that was once Parquet."""
+    """Returns a schema without the nulls that stay in a file that was once Parquet."""
     if not isinstance(value, dict):
         return list(map(_schema, value)) if isinstance(value, list) else value
     return {

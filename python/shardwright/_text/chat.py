@@ -69,7 +69,7 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def _own_sources(vocabulary: Vocabulary) -> dict[str, str]:
-    """By name. Files of their own take the place of those in the settings."""
+    """Returns the tokenizer's templates by name. Template files override those in its settings."""
     folder = vocabulary.folder
     files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (folder / "chat_template.jinja").exists():
@@ -122,7 +122,7 @@ class Template:
         return self._compiled.get(name) or self._compile(name)
 
     def render(self, conversation: Conversation, prompt: bool = False) -> str:
-        """The text has markers where the template has `generation` tags."""
+        """Renders a conversation, with markers where the template has `generation` tags."""
         jinja = self.choose(conversation).jinja
         given = {"messages": conversation.messages, "tools": conversation.tools}
         try:
@@ -132,7 +132,7 @@ class Template:
             raise TemplateRefusalError(f"the chat template refuses it: {cause}") from error
 
     def prompt(self, messages: list[Message]) -> str:
-        """Up to where the assistant's answer would begin."""
+        """Renders a conversation up to where the assistant's answer would begin."""
         conversation = Conversation(messages, None, {}, [False] * len(messages))
         tags, refusals = self.choose(conversation).tags, []
         for form in forms_of(conversation):

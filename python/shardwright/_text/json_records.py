@@ -9,8 +9,8 @@ from shardwright._text.errors import BadRecordError, check_text
 
 MOST_RECORD_CHARACTERS = 64 << 20
 _BLOCK = 1 << 16
-# A number, a literal or an escape that the end of the buffer cuts is at most this long.
-_LONGEST_CUT = 16
+# A number, a literal or an escape that the end of the buffer truncates is at most this long.
+_LONGEST_FRAGMENT = 16
 # Files that were joined end to end each bring their byte-order mark.
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
@@ -85,10 +85,10 @@ class JsonRecords:
             try:
                 record, self._at = self._decode(self._buffer, self._at)
             except json.JSONDecodeError as error:
-                is_cut = error.msg.startswith("Unterminated string")
-                is_cut |= error.pos + _LONGEST_CUT >= len(self._buffer)
+                is_truncated = error.msg.startswith("Unterminated string")
+                is_truncated |= error.pos + _LONGEST_FRAGMENT >= len(self._buffer)
                 read = self._buffer[self._at : error.pos + 1]
-                if is_cut and self._read_more():
+                if is_truncated and self._read_more():
                     continue
                 raise BadRecordError(
                     f"it is not JSON: {error.msg.removesuffix(' at')} near "

@@ -41,7 +41,7 @@ def without(text: str) -> str:
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """It matches the longest of them, as its one group."""
+    """Returns a pattern that matches the longest of the texts, as its one group."""
     longest_first = sorted(set(texts), key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
@@ -67,7 +67,7 @@ def split_generated(text: str) -> tuple[str, list[Span]]:
 class Part(NamedTuple):
     turn: int  # It is the index of the message, or -1 for a tool's definition.
     kind: str  # It is "text", "reasoning", "call", "result" or "tool".
-    name: str  # A call's or a tool's.
+    name: str  # The name of a call or a tool.
 
 
 class Placed(NamedTuple):

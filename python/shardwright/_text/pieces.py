@@ -1,4 +1,4 @@
-"""Cuts a long text into pieces whose tokens, end to end, are those of the whole."""
+"""Splits a long text into pieces whose tokens, end to end, are those of the whole."""
 
 import itertools
 import re
@@ -23,16 +23,16 @@ class Piece(NamedTuple):
     stop: tuple[int, bool] | None = None  # A stop token to add, and whether it is a target.
 
 
-def _find_cut(tokenizer: Tokenizer, text: str, start: int) -> tuple[int, int] | None:
+def _find_boundary(tokenizer: Tokenizer, text: str, start: int) -> tuple[int, int] | None:
     """A place near `start` that no token spans, and the tokens in the context before it."""
     word_ends = (match.start() for match in _WORD_END.finditer(text, start, start + LENGTH // 2))
-    for cut in itertools.chain(itertools.islice(word_ends, _TRIES), range(start, start + _TRIES)):
+    for split in itertools.chain(itertools.islice(word_ends, _TRIES), range(start, start + _TRIES)):
         left, both = (
-            tokenizer.encode(text[cut - _CONTEXT : end], add_special_tokens=False).ids
-            for end in (cut, cut + _CONTEXT)
+            tokenizer.encode(text[split - _CONTEXT : end], add_special_tokens=False).ids
+            for end in (split, split + _CONTEXT)
         )
         if both[: len(left)] == left:
-            return cut, len(left)
+            return split, len(left)
     return None
 
 
@@ -41,10 +41,10 @@ def pieces(tokenizer: Tokenizer, blocks: Iterable[str]) -> Iterator[Piece]:
     for block in blocks:
         piece = piece._replace(text=piece.text + block)
         while len(piece.text) > start + LENGTH:
-            if found := _find_cut(tokenizer, piece.text, start):
-                cut, repeated = found
-                yield piece._replace(text=piece.text[:cut])
-                piece, start = Piece(piece.text[cut - _CONTEXT :], repeated, False), LENGTH
+            if found := _find_boundary(tokenizer, piece.text, start):
+                split, repeated = found
+                yield piece._replace(text=piece.text[:split])
+                piece, start = Piece(piece.text[split - _CONTEXT :], repeated, False), LENGTH
             else:
                 start += LENGTH
     yield piece

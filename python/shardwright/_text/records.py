@@ -42,7 +42,7 @@ _DECOMPRESSORS: dict[str, Callable[[BinaryIO], Any]] = {
 
 
 def format_of(path: Path) -> str:
-    """Its suffix in lower case, apart from that of its compression."""
+    """Returns a file's suffix in lower case, ignoring that of its compression."""
     name = Path(path.name.lower())
     return Path(name.stem).suffix if name.suffix in _DECOMPRESSORS else name.suffix
 
@@ -134,7 +134,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def field_of(record: Record, name: str) -> Any:
-    """In any letter case; None if there is none."""
+    """Returns a record's field, whose name may be in any letter case, or None."""
     if name in record:
         return record[name]
     return next((value for key, value in record.items() if key.lower() == name.lower()), None)

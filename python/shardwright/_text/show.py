@@ -14,7 +14,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def show(folder: Path, tokenizer: Tokenizer, count: int) -> None:
-    """It reads the written files back, so it shows what `train` will read."""
+    """Prints documents from the written files, so that it shows what `train` will read."""
     tokens = np.load(folder / "tokens.npy", mmap_mode="r")
     starts = [*np.load(folder / "documents.npy", mmap_mode="r")[: count + 1], len(tokens)]
     is_chat = (folder / "trained.npy").exists()
@@ -28,8 +28,8 @@ def show(folder: Path, tokenizer: Tokenizer, count: int) -> None:
         edges = np.flatnonzero(np.diff(trained, prepend=False, append=False))
         # A decoder may drop the space at the start of a text, so no stretch is decoded alone.
         text = tokenizer.decode(ids, skip_special_tokens=False)
-        cuts = [len(tokenizer.decode(ids[:edge], skip_special_tokens=False)) for edge in edges]
-        stretches = [text[a:b] for a, b in itertools.pairwise([0, *cuts, len(text)])]
+        offsets = [len(tokenizer.decode(ids[:edge], skip_special_tokens=False)) for edge in edges]
+        stretches = [text[a:b] for a, b in itertools.pairwise([0, *offsets, len(text)])]
         text = "".join(_OPEN + each + _CLOSE if n % 2 else each for n, each in enumerate(stretches))
         if len(ids) < end - start:
             print(f"--- Record {number}: its first {len(ids):,} tokens")

@@ -35,7 +35,7 @@ class Speller:
         self.removed_reasoning = 0  # It counts turns.
 
     def stop_tokens(self) -> list[int]:
-        """Those that have ended the assistant's turns."""
+        """The tokens that have ended the assistant's turns."""
         texts = self._stops - self._finder.inner_closers
         ids = {n for n in map(self._vocabulary.tokenizer.token_to_id, texts) if n is not None}
         return sorted(ids | set(self._ends[:1] if self._has_added_stop else ()))

@@ -56,7 +56,10 @@ class TurnFinder:
         self.inner_closers: set[str] = set()
 
     def find(self, marked: Conversation, located: Located, is_tagged: bool) -> list[Turn]:
-        """In the text's order. A turn that a tool's result interrupts comes twice."""
+        """Lists the assistant's turns in order.
+
+        A turn that a tool's result interrupts comes twice.
+        """
         messages, places = marked.messages, located.places
         kind = (self._template.choose(marked).jinja, not marked.tools, repr(marked.variables))
         owners = [
@@ -218,7 +221,7 @@ class TurnFinder:
         return [unit for unit in units if unit in self._added or unit in self._ends]
 
     def _remember(self, key: tuple[Any, ...], measure: Callable[[], T]) -> T:
-        """The key ends with the gap."""
+        """Caches an answer under a key that ends with the gap."""
         answer: T | None = self._remembered.get(key)
         if answer is None:
             answer = measure()

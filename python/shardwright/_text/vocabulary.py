@@ -15,7 +15,7 @@ _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """An object, which is empty if there is no such file."""
+    """Reads a JSON object, which is empty if there is no such file."""
     try:
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
     except (ValueError, TypeError, RecursionError) as error:
@@ -86,7 +86,7 @@ class Vocabulary:
         }
 
     def special_tokens(self) -> dict[str, str]:
-        """By role, as in "eos_token"."""
+        """The special tokens by their roles, such as "eos_token"."""
         found = {key: _added_token(token).content for key, token in self._named_tokens().items()}
         if self.settings.get("tokenizer_class") not in _GENERIC_CLASSES:
             # A family's own class has defaults that its files leave out. Its model names their ids.
@@ -107,7 +107,7 @@ class Vocabulary:
         }
 
     def end_tokens(self) -> list[int]:
-        """Any of them ends a text. The tokenizer's own comes first."""
+        """The tokens that end a text. The tokenizer's own comes first."""
         own = self.special_tokens().get("eos_token")
         ids = [] if own is None else self._valid_ids(self.tokenizer.token_to_id(own))
         for config in (self._config, read_json(self.folder / "generation_config.json")):
@@ -115,7 +115,7 @@ class Vocabulary:
         return ids
 
     def end_texts(self) -> list[str]:
-        """The texts of those that a template can spell."""
+        """The texts of the end tokens that a template can spell."""
         ids = {self.tokenizer.id_to_token(each): each for each in self.end_tokens()}
         encode = self.tokenizer.encode
         return [t for t, n in ids.items() if t and n in encode(t, add_special_tokens=False).ids]

@@ -1,4 +1,4 @@
-"""Finds the line at which the two sides part.
+"""Finds the line at which the imported graph and PyTorch diverge.
 
 Both know the layer and the line of each result. The sides agree on a line if one of our results
 there equals the last one that PyTorch computed there.

@@ -62,7 +62,7 @@ class Calls:
         self._named_calls: set[str] = set()
 
     def call(self, node: Any, args: Any, kwargs: Any) -> Any:
-        """None stands for what could not be translated."""
+        """Translates a call. None stands for what could not be translated."""
         name, results = str(node.target), node.meta.get("val")
         if node.target is operator.getitem:
             return None if isinstance(args[0], Unknown) else args[0][args[1]]
@@ -96,7 +96,7 @@ class Calls:
         return None
 
     def problems(self) -> str:
-        """Empty if there are none."""
+        """Describes what could not be translated, if anything."""
         lines = []
         for problem, nodes in self._problems.items():
             more = len(nodes) - MOST_NODES_SHOWN

@@ -221,6 +221,6 @@ class _Comparison:
 
 
 def _beyond(found: list[Difference], noisy: Results, theirs: Results) -> list[Difference]:
-    """Those that rounding does not account for."""
+    """Returns the differences that rounding does not account for."""
     noise = {(one.kind, one.name): one.error for one in distances(noisy, theirs)}
     return [one for one in found if one.error > MARGIN * noise.get((one.kind, one.name), 0)]

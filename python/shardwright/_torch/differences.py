@@ -67,7 +67,7 @@ def distances(ours: Results, theirs: Results) -> Iterator[Difference]:
 def differences(
     ours: Results, theirs: Results, tolerance: float, of_gradients: float
 ) -> list[Difference]:
-    """Those beyond their tolerance, which is a share of the norm."""
+    """Returns the differences that exceed their tolerance, which is relative to the norm."""
     found = list(distances(ours, theirs))
     squares = sum(one.size**2 for one in found if one.kind == "gradients")
     mean_square = squares / max(sum(x.numel() for x in theirs.gradients.values()), 1)

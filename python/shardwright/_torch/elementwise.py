@@ -31,7 +31,7 @@ def _binary(names: str, function: Any) -> None:
 
 
 def _scaling(n: Use, x: Any, other: Any) -> list[Any]:
-    """The operands of a product or a quotient. One of 16-bit floats reads a wider scalar whole."""
+    """Promotes the operands of `*` or `/`. With 16-bit floats, a wider scalar is not rounded."""
     return [x, other] if n.dtype in ("float16", "bfloat16") else _promoted(x, other)
 
 

@@ -122,7 +122,7 @@ def lowered_embedding_bag(n: Use, *arguments: Any) -> Any:
 
 @translates("embedding_bag.padding_idx", is_layer=True, sees_constants=True)
 def embedding_bag(n: Use, table: Any, ids: Any, offsets: Any, *settings: Any) -> Tensor:
-    """PyTorch flattens bags of one size. They get their batch back, so that it can be cut."""
+    """PyTorch flattens bags of one size. They get their batch back, so it can be sharded."""
     by_frequency, mode, _, weights, with_end, padding = settings
     require(not by_frequency, "scale_grad_by_freq")
     table, ids, weights = map(n.tensor, (table, ids, weights))

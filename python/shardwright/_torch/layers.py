@@ -1,4 +1,4 @@
-"""Products, convolutions, pools, norms, attention and dropout."""
+"""Matmuls, convolutions, pools, norms, attention and dropout."""
 
 import functools
 import math
@@ -20,15 +20,15 @@ same_as(
 
 @translates("linear", is_layer=True)
 def linear(n: Use, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product = n.named(ops.MatMul(transpose_b=weight.ndim > 1)(x, weight))
-    return product if bias is None else n.named(product + bias, ".add")
+    matmul = n.named(ops.MatMul(transpose_b=weight.ndim > 1)(x, weight))
+    return matmul if bias is None else n.named(matmul + bias, ".add")
 
 
 @translates("addmm baddbmm", is_layer=True)
-def add_product(n: Use, bias: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
-    product = n.named(a @ b)
-    product = product if alpha == 1 else product * alpha
-    return product if beta == 0 else n.named(product + (bias if beta == 1 else bias * beta), ".add")
+def add_matmul(n: Use, bias: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
+    matmul = n.named(a @ b)
+    matmul = matmul if alpha == 1 else matmul * alpha
+    return matmul if beta == 0 else n.named(matmul + (bias if beta == 1 else bias * beta), ".add")
 
 
 @translates("convolution", is_layer=True)
@@ -147,7 +147,7 @@ def bernoulli(n: Use, x: Tensor, p: float, *_: Any) -> Tensor:
 
 @translates("scaled_dot_product_attention", is_layer=True, sees_constants=True)
 def attention(n: Use, q: Any, k: Any, v: Any, mask: Any, p: float, causal: bool, *rest: Any) -> Any:
-    """A constant mask that is causal or hides nothing is dropped, so that no score is stored."""
+    """A constant mask that is causal or hides nothing is dropped, so flash attention applies."""
     scale = rest[0]
     require(scale != 0, "a scale of 0")
     if isinstance(mask, torch.Tensor):

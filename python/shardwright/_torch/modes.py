@@ -37,7 +37,7 @@ def aligned(training: Any, evaluation: Any | None) -> list[tuple[Any, Any]]:
 
 
 def _needed_calls(program: Any) -> list[Any]:
-    """Those that lead to an output. Evaluation keeps no write to the state."""
+    """Returns the calls that lead to an output. Evaluation keeps no write to the state."""
     outputs = set(outputs_of(program).values())
     needed: dict[Any, None] = {}
     for node in reversed(program.graph.nodes):

@@ -12,7 +12,7 @@ from shardwright._torch.sandbox import state_of
 # Together these keep the check to some seconds on two cores.
 MOST_STATE_BYTES = 2**27
 MOST_ELEMENTS = 2**26
-# A product's multiplications run so much faster than other work that this many count as an element.
+# A matmul's multiplications run so much faster than other work that this many count as an element.
 MULTIPLICATIONS_PER_ELEMENT = 128
 # A norm over the batch needs two.
 FEWEST_SAMPLES = 2

@@ -16,7 +16,7 @@ class Translation:
 
     function: Callable[..., Any]
     is_layer: bool  # A module that is nothing else gives it its own name.
-    sees_constants: bool  # Those come as PyTorch's tensors.
+    sees_constants: bool  # Whether constants come as PyTorch's tensors.
 
 
 TRANSLATIONS: dict[str, Translation] = {}
@@ -55,7 +55,7 @@ def converted(x: Tensor, dtype: str) -> Tensor:
 
 
 def constant(graph: Graph, value: Any) -> Tensor:
-    """Dimensions along which it repeats are broadcast, so that a batch of it can be cut."""
+    """Dimensions along which it repeats are broadcast, so that a batch of it can be sharded."""
     shape, dtype = tuple(value.shape), name_of(value.dtype)
     if value.numel() == 0:
         return graph.full([max(size, 1) for size in shape], 0, dtype)[tuple(map(slice, shape))]

@@ -129,8 +129,8 @@ class _Watcher:
     ) -> Any:
         """Stands for both kinds of `torch.utils.checkpoint`."""
         # The reentrant kind passes gradients only if one of its own arguments needs one.
-        is_cut = use_reentrant is not False and not any(map(_needs_gradient, args))
-        if is_cut or not torch.is_grad_enabled():
+        is_detached = use_reentrant is not False and not any(map(_needs_gradient, args))
+        if is_detached or not torch.is_grad_enabled():
             with torch.no_grad():
                 return function(*args, **kwargs)
         outer, before = self._checkpoint, self._versions()

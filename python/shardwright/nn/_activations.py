@@ -4,7 +4,7 @@ from shardwright.nn._leaf import Leaf
 
 
 class Identity(Leaf):
-    """x. Mark it to say how a tensor lies."""
+    """Returns x. Marking it puts a sharding constraint on a tensor."""
 
     def __init__(self) -> None:
         super().__init__("Identity")
@@ -39,14 +39,14 @@ class Tanh(Leaf):
 
 
 class GELU(Leaf):
-    """`approximate` is "none" or "tanh"."""
+    """The Gaussian error linear unit. `approximate` is "none" or "tanh"."""
 
     def __init__(self, approximate: str = "none") -> None:
         super().__init__("GeLU", approximate=approximate)
 
 
 class Softmax(Leaf):
-    """Along dimension `dim`."""
+    """Softmax along dimension `dim`."""
 
     def __init__(self, dim: int = -1) -> None:
         super().__init__("Softmax", axis=dim)

@@ -13,7 +13,8 @@ class Attention(Module):
     """Multi-head attention on x[batch, seq, dim], through the Linears `q`, `k`, `v` and `out`.
 
     `kv_heads` divides `heads`. With `rope_theta`, queries and keys get rotary positions. The
-    attention itself is the primitive "mix"; with a mask or dropout it stores its scores.
+    attention itself is the primitive "mix"; with a mask or dropout, its memory is quadratic in the
+    sequence.
     """
 
     @located

@@ -163,7 +163,7 @@ class MaxPool(Leaf):
 
 
 class AvgPool(Leaf):
-    """The mean of each window, likewise."""
+    """The mean of each window, over all dimensions but the first two."""
 
     @located
     def __init__(

@@ -11,12 +11,12 @@ from shardwright.nn._module import Module
 
 
 class Leaf(Module):
-    """Its path names its main primitive, as in `graph.primitives("blocks.*.mlp.up")`."""
+    """A layer whose path names its main primitive, as in `graph.primitives("blocks.*.mlp.up")`."""
 
     _is_leaf = True
 
     def __init__(self, op: str, /, **settings: Any) -> None:
-        Primitive(op, **settings)  # Which checks them.
+        Primitive(op, **settings)  # This validates the settings.
         self._op, self._settings = op, settings
         self._strategies: tuple[StrategyLike | None, StrategyLike | None] = (None, None)
         self._made = _Made()

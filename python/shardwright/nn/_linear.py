@@ -12,7 +12,7 @@ from shardwright.nn._parameter import Init, Parameter
 class Linear(Leaf):
     """`x @ weight.T + bias`, where the weight is [out_features, in_features].
 
-    Its strategy is that of the product: a tuple for x, and one for the weight. By default the
+    Its strategy is that of the matmul: a tuple for x, and one for the weight. By default the
     weight and the bias start uniform within 1 / sqrt(in_features); with `init`, the bias is 0.
     """
 

@@ -52,7 +52,7 @@ class Module(Member):
             caller = None
         with contextlib.ExitStack() as scopes:
             prefix = caller.unscoped if caller else ""
-            *outer, (_, segment) = self._way_from(caller.module if caller else None, graph)
+            *outer, (_, segment) = self._path_from(caller.module if caller else None, graph)
             for module, name in outer:
                 scopes.enter_context(graph.scope(join(prefix, name), module._own_layer))
                 prefix = ""
@@ -69,7 +69,10 @@ class Module(Member):
         return self
 
     def recompute(self, mode: bool = True) -> Self:
-        """Each call keeps its inputs, and computes all else again in the backward pass."""
+        """Turns on activation checkpointing for the module.
+
+        Each call saves only its inputs, and recomputes all else in the backward pass.
+        """
         self._own_layer.recompute(mode)
         self._own_marks["recompute"] = mode
         return self
@@ -136,19 +139,19 @@ class Module(Member):
             )
         return caller.graph
 
-    def _way_from(self, caller: Member | None, graph: Graph) -> list[tuple["Module", str]]:
+    def _path_from(self, caller: Member | None, graph: Graph) -> list[tuple["Module", str]]:
         """The modules below `caller` down to this one, with their names.
 
         Those between are not being called, as a ModuleList never is, but their marks hold.
         """
-        way: list[tuple[Module, str]] = []
+        chain: list[tuple[Module, str]] = []
         module: Member | None = self
-        while isinstance(module, Module) and (module is not caller or not way):
+        while isinstance(module, Module) and (module is not caller or not chain):
             place = place_of(module, graph)
-            way.append((module, place.segment))
+            chain.append((module, place.segment))
             module = place.parent
         # One that is shared with another part of the model goes with its caller.
-        return way[::-1] if module is caller else way[:1]
+        return chain[::-1] if module is caller else chain[:1]
 
     def _named(self, primitive: P, suffix: str = "") -> P:
         call = running.get()

@@ -18,7 +18,7 @@ class _Norm(Leaf):
 
 
 class LayerNorm(_Norm):
-    """Over the last dimensions, which have `normalized_shape`."""
+    """Normalises over the last dimensions, which have `normalized_shape`."""
 
     @located
     def __init__(
@@ -33,7 +33,7 @@ class LayerNorm(_Norm):
 
 
 class RMSNorm(_Norm):
-    """Over the last dimensions, which have `normalized_shape`."""
+    """Normalises over the last dimensions, which have `normalized_shape`."""
 
     @located
     def __init__(
@@ -44,7 +44,7 @@ class RMSNorm(_Norm):
 
 
 class GroupNorm(_Norm):
-    """Over each group of channels of x[batch, channels, ...]."""
+    """Normalises over each group of channels of x[batch, channels, ...]."""
 
     @located
     def __init__(
@@ -55,7 +55,10 @@ class GroupNorm(_Norm):
 
 
 class BatchNorm(_Norm):
-    """Over the whole batch of x[batch, channels, ...]. Evaluation uses the running statistics."""
+    """Normalises x[batch, channels, ...] over the global batch, as SyncBatchNorm does.
+
+    Evaluation uses the running statistics.
+    """
 
     @located
     def __init__(

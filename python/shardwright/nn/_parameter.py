@@ -63,12 +63,12 @@ class Parameter(Member):
 
     @located
     def shard(self, strategy: ShardingLike | None) -> Self:
-        """Says how it lies in every graph: `(2, 1)`, or what a Layout gives."""
+        """Shards the parameter in every graph: by `(2, 1)`, or by what a Layout gives."""
         given: Any = strategy
         is_nested = isinstance(given, list | tuple) and len(given) == 1
         if is_nested and not isinstance(given[0], numbers.Number):
             given = given[0]
-        ops.Identity().shard(None if given is None else (given,))  # Which checks it.
+        ops.Identity().shard(None if given is None else (given,))  # This validates the strategy.
         self._strategy = given
         for graph in list(self._graphs):
             self.tensor(graph).shard(given)

@@ -40,7 +40,10 @@ class Function:
 
     @located
     def interpret(self, *arrays: Any) -> None:
-        """The same, slowly, with no compiler or GPU. It checks every access and barrier."""
+        """Runs it in a slow interpreter, with no compiler or GPU.
+
+        It checks every access and barrier.
+        """
         self._run(arrays, interprets=True)
 
     def _run(self, arrays: Sequence[Any], *, interprets: bool) -> None:
@@ -83,6 +86,6 @@ def lower(schedule: Schedule, tensors: Sequence[Tensor]) -> Lowered:
 
 @located
 def build(lowered: Lowered, target: str = "cpu") -> Function:
-    """For "cpu" or "cuda". It needs no device until the function is called."""
+    """Builds a function for "cpu" or "cuda". It needs no device until the function is called."""
     handle = _checks.instance(lowered, Lowered, "lowered")._handle
     return Function(handle.build(_checks.text(target, "target")), lowered._tensors)

@@ -33,14 +33,17 @@ class Stage:
 
     @property
     def loops(self) -> list[Axis]:
-        """From the outermost."""
+        """The stage's loops, from the outermost."""
         return list(map(Axis, self._handle.loops))
 
     @located
     def split(
         self, axis: Axis, factor: int | None = None, nparts: int | None = None
     ) -> tuple[Axis, Axis]:
-        """(outer, inner): the inner has `factor` steps, or the outer `nparts`. Tails are safe."""
+        """Splits a loop into (outer, inner): the inner has `factor` steps, or the outer `nparts`.
+
+        Tails are safe.
+        """
         if (factor is None) == (nparts is None):
             raise TypeError("split takes either a factor or nparts")
         split = self._handle.split if nparts is None else self._handle.split_into
@@ -51,17 +54,17 @@ class Stage:
 
     @located
     def fuse(self, *axes: Axis) -> Axis:
-        """One loop for neighbours, given from the outermost."""
+        """Fuses adjacent loops, given from the outermost, into one."""
         return Axis(self._handle.fuse(axes_of(axes)))
 
     @located
     def reorder(self, *axes: Axis) -> None:
-        """Puts these in this order, in the places that they hold between them."""
+        """Puts these loops in this order, in the places that they hold between them."""
         self._handle.reorder(axes_of(axes))
 
     @located
     def tile(self, x: Axis, y: Axis, x_factor: int, y_factor: int) -> tuple[Axis, ...]:
-        """(x outer, y outer, x inner, y inner)."""
+        """Tiles two loops, and returns (x outer, y outer, x inner, y inner)."""
         x_size, y_size = (_checks.integer(each, "a factor") for each in (x_factor, y_factor))
         return tuple(map(Axis, self._handle.tile(_loop(x), _loop(y), x_size, y_size)))
 
@@ -85,7 +88,7 @@ class Stage:
 
     @located
     def bind(self, axis: Axis, thread: str) -> None:
-        """On a CPU, blocks are tasks and threads are a plain loop."""
+        """Binds a loop to a GPU's thread axis. On a CPU, blocks are tasks and threads a loop."""
         self._handle.bind(_loop(axis), _checks.text(thread, "a thread axis"))
 
     @located
@@ -98,7 +101,7 @@ class Stage:
 
     @located
     def parallel(self, axis: Axis) -> None:
-        """Over a CPU's threads, or a GPU's blocks."""
+        """Runs a loop in parallel over a CPU's threads, or a GPU's blocks."""
         self._handle.parallel(_loop(axis))
 
 

@@ -24,7 +24,7 @@ class Operation:
 
 
 class Tensor:
-    """Has no data. `tensor[i, j]` is an expression for one element."""
+    """A symbolic tensor, with no data. `tensor[i, j]` is an expression for one element."""
 
     def __init__(self, handle: _core.TeTensor) -> None:
         self._handle = handle
