@@ -88,12 +88,12 @@ INSTANTIATE_TEST_SUITE_P(, PresetKernels, ::testing::Values(Runner::kInterpreter
 
 TEST_P(PresetKernels, Gpt2At124M) {
   EXPECT_THAT(check_every_kernel("gpt2-124m"),
-              testing::IsSupersetOf({"pointwise", "resident_row", "streaming_row"}));
+              ::testing::IsSupersetOf({"pointwise", "resident_row", "streaming_row"}));
 }
 
 TEST_P(PresetKernels, LlamaMini) {
   EXPECT_THAT(check_every_kernel("llama-mini"),
-              testing::IsSupersetOf({"pointwise", "resident_row"}));
+              ::testing::IsSupersetOf({"pointwise", "resident_row"}));
 }
 
 }  // namespace

@@ -58,7 +58,7 @@ TEST_P(TemplateText, QuickMathKeepsItsBounds) {
         EXPECT_NEAR(result.get(i) / expected, 1, places(given.get(i)) * 0x1p-23) << given.get(i);
       } else {
         EXPECT_THAT(static_cast<float>(result.get(i)),
-                    testing::NanSensitiveFloatEq(static_cast<float>(expected)));
+                    ::testing::NanSensitiveFloatEq(static_cast<float>(expected)));
       }
     }
   };
