@@ -21,6 +21,7 @@ using internal::Ir;
 using internal::Marks;
 using internal::Node;
 using internal::TensorAccess;
+using internal::WeightLayout;
 
 constexpr int64_t kMaxRank = 4096;
 constexpr std::string_view kAllLinear = "all-linear";
@@ -37,48 +38,49 @@ bool matches(const std::string& pattern, const std::string& name) {
   });
 }
 
-enum class Use : uint8_t {
+enum class WeightUse : uint8_t {
   kMatmul,            // x W
   kTransposedMatmul,  // x W', of a weight stored as [outputs, inputs]
   kLookup,            // W[ids]
   kOther,
 };
 
-Use use_of(const Node& node, int weight) {
-  if (node.inputs.size() < 2 || node.inputs[0] == node.inputs[1]) return Use::kOther;
-  if (node.op->name == "Gather" && node.inputs[0] == weight)
-    return internal::attr<int64_t>(node.attrs, "axis") == 0 ? Use::kLookup : Use::kOther;
-  if (node.inputs[1] != weight) return Use::kOther;
-  if (node.op->name == "Dense") return Use::kTransposedMatmul;
-  if (node.op->name != "MatMul" || internal::attr<bool>(node.attrs, "transpose_a"))
-    return Use::kOther;
-  return internal::attr<bool>(node.attrs, "transpose_b") ? Use::kTransposedMatmul : Use::kMatmul;
+WeightUse use_of(const Node& node, int weight) {
+  if (node.inputs.size() < 2 || node.inputs[0] == node.inputs[1]) return WeightUse::kOther;
+  if (node.op->is(internal::IndexedAccess::kGatherSlices) && !node.op->is(internal::kWrapsIds) &&
+      node.inputs[0] == weight)
+    return internal::attr<int64_t>(node.attrs, "axis") == 0 ? WeightUse::kLookup
+                                                            : WeightUse::kOther;
+  if (node.inputs[1] != weight) return WeightUse::kOther;
+  const WeightLayout layout = weight_layout_of(node);
+  if (layout == WeightLayout::kNone) return WeightUse::kOther;
+  return layout == WeightLayout::kOutputsByInputs ? WeightUse::kTransposedMatmul
+                                                  : WeightUse::kMatmul;
 }
 
 // What can have an adapter: the nodes that use one weight in one way.
-struct Site {
-  std::string name;  // The weight's, or for the product with a tied table, that node's.
-  Use use;
+struct AdapterSite {
+  std::string name;  // The weight's, or for the matmul with a tied table, that node's.
+  WeightUse use;
   std::vector<int> nodes;
   bool is_linear;  // Whether "all-linear" names it.
 };
 
-std::vector<Site> sites_in(const Ir& graph) {
+std::vector<AdapterSite> sites_in(const Ir& graph) {
   const std::vector<std::vector<int>> uses = readers(graph);
-  std::vector<Site> sites;
+  std::vector<AdapterSite> sites;
   for (const Node& node : graph.nodes) {
     const int weight = node.outputs[0];
-    if (node.op->name != "Parameter" || !internal::attr<bool>(node.attrs, "trainable") ||
-        graph.type(weight).shape.size() != 2)
+    if (!is_trainable(node) || graph.type(weight).shape.size() != 2) continue;
+    std::map<WeightUse, std::vector<int>> readers_by_use;
+    for (const int n : uses[weight]) readers_by_use[use_of(graph.nodes[n], weight)].push_back(n);
+    if (readers_by_use.contains(WeightUse::kOther) ||
+        (readers_by_use.contains(WeightUse::kMatmul) &&
+         readers_by_use.contains(WeightUse::kTransposedMatmul)))
       continue;
-    std::map<Use, std::vector<int>> ways;
-    for (const int n : uses[weight]) ways[use_of(graph.nodes[n], weight)].push_back(n);
-    if (ways.contains(Use::kOther) ||
-        (ways.contains(Use::kMatmul) && ways.contains(Use::kTransposedMatmul)))
-      continue;
-    const bool is_table = ways.contains(Use::kLookup);
-    for (const auto& [use, nodes] : ways) {
-      const bool is_tied = is_table && use != Use::kLookup;
+    const bool is_table = readers_by_use.contains(WeightUse::kLookup);
+    for (const auto& [use, nodes] : readers_by_use) {
+      const bool is_tied = is_table && use != WeightUse::kLookup;
       sites.push_back({is_tied ? name_of(graph.nodes[nodes[0]]) + ".weight" : node.origin.name, use,
                        nodes, !is_table});
     }
@@ -87,24 +89,25 @@ std::vector<Site> sites_in(const Ir& graph) {
 }
 
 // `other_name` gives a second name by which a target may know a weight.
-std::vector<Site> choose(std::vector<Site> sites, std::vector<std::string> targets,
-                         const std::function<std::string(const std::string&)>& other_name) {
+std::vector<AdapterSite> choose(std::vector<AdapterSite> sites, std::vector<std::string> targets,
+                                const std::function<std::string(const std::string&)>& other_name) {
   if (targets.empty()) targets.emplace_back(kAllLinear);
-  const auto names = [&](const std::string& target, const Site& site) {
+  const auto names = [&](const std::string& target, const AdapterSite& site) {
     if (target == kAllLinear) return site.is_linear;
     return matches(target, site.name) || matches(target, other_name(site.name));
   };
   for (const std::string& target : targets) {
-    if (std::ranges::any_of(sites, [&](const Site& site) { return names(target, site); })) continue;
+    if (std::ranges::any_of(sites, [&](const AdapterSite& site) { return names(target, site); }))
+      continue;
     if (sites.empty() || target == kAllLinear)
       throw ValueError(
-          "LoRA needs a trainable matrix that is used only as the right side of products");
-    const auto linear = std::ranges::find_if(sites, &Site::is_linear);
+          "LoRA needs a trainable matrix that is used only as the right side of matmuls");
+    const auto linear = std::ranges::find_if(sites, &AdapterSite::is_linear);
     throw ValueError(fmt::format(
         "the LoRA target \"{:.80}\" matches no weight that can have an adapter, such as \"{}\"",
         target, stem_of(other_name((linear == sites.end() ? sites[0] : *linear).name))));
   }
-  std::erase_if(sites, [&](const Site& site) {
+  std::erase_if(sites, [&](const AdapterSite& site) {
     return std::ranges::none_of(targets, [&](const auto& target) { return names(target, site); });
   });
   return sites;
@@ -112,9 +115,10 @@ std::vector<Site> choose(std::vector<Site> sites, std::vector<std::string> targe
 
 class Adapter {
  public:
-  Adapter(const std::shared_ptr<Ir>& graph, const Lora& lora, const std::vector<Site>& chosen)
+  Adapter(const std::shared_ptr<Ir>& graph, const Lora& lora,
+          const std::vector<AdapterSite>& chosen)
       : from_(*graph), lora_(lora), map_(from_.values.size()) {
-    for (const Site& site : chosen) {
+    for (const AdapterSite& site : chosen) {
       for (const int node : site.nodes) chosen_.emplace(node, site);
     }
     if (lora.rank < 1 || lora.rank > kMaxRank)
@@ -156,18 +160,18 @@ class Adapter {
     Node node = old;
     for (int& input : node.inputs) input = map_[input];
     if (node.stand_in >= 0) node.stand_in = map_[node.stand_in.value_or(0)];
-    if (node.op->name == "Parameter") node.attrs["trainable"] = false;
+    if (is_parameter(node)) node.attrs["trainable"] = false;
     to_->layer = old.layer;
     const std::vector<int> outputs = to_->append(std::move(node), from_.types(old.outputs));
     for (size_t k = 0; k < outputs.size(); ++k) map_[old.outputs[k]] = outputs[k];
   }
 
   // As in `peft`, one of the two starts at zero, and the other as a layer of its kind would.
-  std::pair<Tensor, Tensor> make_factors(const Node& user, const Site& site) const {
+  std::pair<Tensor, Tensor> make_factors(const Node& user, const AdapterSite& site) const {
     const Graph graph = internal::GraphAccess::make(to_);
-    const bool looks_up = site.use == Use::kLookup;
+    const bool looks_up = site.use == WeightUse::kLookup;
     const internal::TensorType& type = from_.type(user.inputs[looks_up ? 0 : 1]);
-    const bool transposed = site.use == Use::kTransposedMatmul;
+    const bool transposed = site.use == WeightUse::kTransposedMatmul;
     const int64_t inputs = type.shape[transposed ? 1 : 0];
     const int64_t outputs = type.shape[transposed ? 0 : 1];
     const double bound = 1 / std::sqrt(static_cast<double>(inputs));
@@ -178,7 +182,7 @@ class Adapter {
                             looks_up ? init::normal(1) : init::zeros())};
   }
 
-  Tensor adapted(const Node& user, const Site& site) {
+  Tensor adapted(const Node& user, const AdapterSite& site) {
     if (!factors_.contains(site.name)) factors_[site.name] = make_factors(user, site);
     const auto& [a, b] = factors_.at(site.name);
     const auto part = [&](const char* name, const Tensor& y) {
@@ -189,7 +193,7 @@ class Adapter {
       return TensorAccess::make(to_, map_[user.inputs[number]]);
     };
     Tensor x;
-    if (site.use == Use::kLookup) {
+    if (site.use == WeightUse::kLookup) {
       x = part("a", internal::PrimitiveAccess::make("Gather", user.attrs)(a, input(1)));
     } else {
       x = lora_.dropout > 0 ? part("dropout", ops::dropout(input(0), lora_.dropout)) : input(0);
@@ -212,7 +216,7 @@ class Adapter {
 
   const Ir& from_;
   Lora lora_;
-  std::map<int, Site> chosen_;  // By the node that uses the weight.
+  std::map<int, AdapterSite> chosen_;  // By the node that uses the weight.
   std::vector<int> map_;
   std::shared_ptr<Ir> to_ = std::make_shared<Ir>();
   std::map<std::string, std::pair<Tensor, Tensor>> factors_;
@@ -235,10 +239,10 @@ std::vector<Tensor> add_lora(const std::vector<Tensor>& tensors, const Lora& lor
 models::LanguageModel add_lora(const models::LanguageModel& model, const Lora& lora) {
   const std::shared_ptr<Ir>& graph = internal::GraphAccess::ir(model.graph);
   const std::shared_ptr<Ir> resolved = internal::resolve_marks(graph);
-  std::vector<Site> sites = sites_in(*resolved);
+  std::vector<AdapterSite> sites = sites_in(*resolved);
   // Whether a GPT-2 looks its positions up depends on the sequence, which a new run may change.
-  std::erase_if(sites, [](const Site& site) { return site.name == "positions.weight"; });
-  for (Site& site : sites) site.is_linear &= site.name != "head.weight";
+  std::erase_if(sites, [](const AdapterSite& site) { return site.name == "positions.weight"; });
+  for (AdapterSite& site : sites) site.is_linear &= site.name != "head.weight";
   std::vector<std::string> targets = lora.targets;
   if (targets.empty()) targets.emplace_back(kAllLinear);
   if (model.config.has_added_tokens) targets.insert(targets.end(), {"embed", "head"});

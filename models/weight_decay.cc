@@ -8,32 +8,22 @@
 namespace shardwright::internal {
 namespace {
 
-using Names = std::set<std::string_view>;
-
-// The ops that hand their first input on with the same elements.
-const Names kViews = {"Identity",  "Cast",     "Reshape",    "Flatten",    "Squeeze",
-                      "Transpose", "SwapAxes", "ExpandDims", "BroadcastTo"};
-const Names kNorms = {"LayerNorm", "RmsNorm", "GroupNorm", "BatchNorm"};
-// The first two inputs of these are weights or activations. A third, if it is trained, is a bias.
-const Names kLinearOps = {
-    "MatMul",        "BatchMatMul", "Dense", "Einsum",       "TensorDot",         "Conv",
-    "ConvTranspose", "Gather",      "Take",  "EmbeddingBag", "RaggedEmbeddingBag"};
-
-struct Uses {
+struct ParameterUses {
   bool as_weight = false;
   bool in_norm = false;
 };
 
 // How each value is used, directly or through views of it.
-std::vector<Uses> uses_in(const Ir& graph) {
-  std::vector<Uses> uses(graph.values.size());
+std::vector<ParameterUses> uses_in(const Ir& graph) {
+  std::vector<ParameterUses> uses(graph.values.size());
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    const std::string& op = node->op->name;
+    const Op& op = *node->op;
+    const bool is_view = op.is(kCasts) || (op.is(kFree) && op.is(kSameElements));
     for (size_t i = 0; i < node->inputs.size(); ++i) {
-      const Uses onward = i == 0 && kViews.contains(op) ? uses[node->outputs[0]] : Uses();
-      Uses& use = uses[node->inputs[i]];
-      use.as_weight |= onward.as_weight || (i < 2 && kLinearOps.contains(op));
-      use.in_norm |= onward.in_norm || (i > 0 && kNorms.contains(op));
+      const ParameterUses onward = i == 0 && is_view ? uses[node->outputs[0]] : ParameterUses();
+      ParameterUses& use = uses[node->inputs[i]];
+      use.as_weight |= onward.as_weight || (i < 2 && op.is(kTakesWeights));
+      use.in_norm |= onward.in_norm || (i > 0 && op.is(kNormalizes));
     }
   }
   return uses;
@@ -53,7 +43,7 @@ std::string escaped(std::string_view text) {
 // one. Each name gets the shortest of its endings, such as "*.bias", that none of `others` has.
 std::set<std::string> patterns_for(const std::vector<std::string_view>& names,
                                    const std::vector<std::string_view>& others) {
-  Names taken;
+  std::set<std::string_view> taken;
   for (std::string_view name : others) {
     for (size_t dot = name.find('.'); dot != name.npos; dot = name.find('.', dot + 1))
       taken.insert(name.substr(dot));
@@ -75,12 +65,12 @@ std::set<std::string> patterns_for(const std::vector<std::string_view>& names,
 }  // namespace
 
 std::vector<optim::Group> groups_without_decay(const Ir& graph) {
-  const std::vector<Uses> uses = uses_in(graph);
+  const std::vector<ParameterUses> uses = uses_in(graph);
   std::vector<std::string_view> spared;
   std::vector<std::string_view> decayed;
   for (const auto& [name, value] : graph.sources) {
     const Node& node = graph.producer(value);
-    if (node.op->name != "Parameter" || !attr<bool>(node.attrs, "trainable")) continue;
+    if (!is_trainable(node)) continue;
     const bool is_vector =
         std::ranges::count_if(graph.type(value).shape, [](int64_t size) { return size > 1; }) <= 1;
     const bool is_spared = !uses[value].as_weight && (is_vector || uses[value].in_norm);

@@ -13,11 +13,11 @@ bool has_sound_size(const TensorType& type);
 
 bool lies_within(const Box& box, const Shape& shape);
 
-// Whether boxes that lie within `shape` hold each of its elements exactly once. False if they cut
+// Whether boxes that lie within `shape` hold each of its elements exactly once. False if they split
 // more than 16 dimensions.
 bool is_tiling(const std::vector<Box>& boxes, const Shape& shape);
 
-// The box, cut along its first dimension into parts of at most `elements`, or else of one row.
+// The box, split along its first dimension into parts of at most `elements`, or else of one row.
 std::vector<Box> slabs_of(const Box& box, int64_t elements);
 
 // "[0:4,8:16]"

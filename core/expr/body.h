@@ -40,10 +40,10 @@ class Body {
     return attr<T>(attrs_, name);
   }
 
-  // A new index. It can be cut only while it is used as nothing but a plain subscript.
+  // A new index. It can be sharded only while it is used as nothing but a plain subscript.
   Expr index(int64_t extent);
   Exprs indices(const Shape& shape);
-  // An index's value within the whole tensor, which does not keep it from being cut.
+  // An index's value within the whole tensor, which does not keep it from being sharded.
   Expr position(Expr index);
   Expr key();
   Expr constant(double value, DType type);
@@ -54,7 +54,7 @@ class Body {
 
   // An element of an input, widened.
   Expr load(int input, const Exprs& at);
-  // The same, where the input broadcasts to the indices `at`.
+  // An element of an input that broadcasts to the indices `at`, widened.
   Expr load_broadcast(int input, const Exprs& at);
   Expr reduce(Combiner combiner, Expr value, const Exprs& over);
   // Adds an output. Each subscript is an index, or integer(0) for a dimension of size 1.

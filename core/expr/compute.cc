@@ -68,7 +68,7 @@ bool is_sound(const Reducer& reducer) {
   return sound;
 }
 
-// By their bits, since a NaN does not equal itself.
+// Floats are compared by their bits, since a NaN does not equal itself.
 bool is_same(Term a, Term b) {
   const bool same_real = std::bit_cast<uint64_t>(a.real) == std::bit_cast<uint64_t>(b.real);
   a.real = b.real = 0;

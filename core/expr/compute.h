@@ -49,7 +49,7 @@ enum class Code : uint8_t {
   kSub,
   kMul,
   kDiv,  // On integers, only of a value >= 0 by a value > 0.
-  kMod,  // Integers only, likewise.
+  kMod,  // Integers only, and only of a value >= 0 by a value > 0.
   // Python's // and %, on integers and floats. An integer divided by 0 gives 0 in both.
   kFloorDiv,
   kFloorMod,
@@ -87,7 +87,7 @@ struct Term {
   double real = 0;
   Combiner combiner = Combiner::kSum;
   uint8_t component = 0;
-  const Reducer* reducer = nullptr;  // Of Combiner::kCustom.
+  const Reducer* reducer = nullptr;  // Set only for Combiner::kCustom.
 
   bool operator==(const Term&) const = default;
 };

@@ -111,8 +111,8 @@ class Evaluator {
                                 : of_integer(load_element<int64_t>(view.dtype, data, offset));
   }
 
-  // Each result is kept, or a column of sums that read a row's sum would take that sum anew for
-  // every element.
+  // Results are memoised. Otherwise a column of sums that read a row's sum would compute that sum
+  // again for every element.
   Scalar reduce(const Term& term) {
     int64_t place = 0;
     for (uint64_t mask = free_[&term - body_.terms.data()]; mask != 0; mask &= mask - 1) {

@@ -11,6 +11,7 @@
 namespace shardwright {
 
 using internal::builtin_op;
+using internal::SourceKind;
 using internal::TensorAccess;
 
 namespace {
@@ -19,10 +20,10 @@ std::string title(std::string_view op, const std::string& name, Location at) {
   return describe(internal::Origin{.name = name, .op = std::string(op), .location = at});
 }
 
-std::vector<Tensor> results_of(const std::shared_ptr<internal::Ir>& ir, std::string_view op) {
+std::vector<Tensor> sources_of_kind(const std::shared_ptr<internal::Ir>& ir, SourceKind kind) {
   std::vector<Tensor> found;
   for (const internal::Node& node : ir->nodes) {
-    if (node.op->name == op) found.push_back(TensorAccess::make(ir, node.outputs[0]));
+    if (node.op->is(kind)) found.push_back(TensorAccess::make(ir, node.outputs[0]));
   }
   return found;
 }
@@ -159,9 +160,11 @@ Tensor Graph::tensor(std::string_view name) const {
   return TensorAccess::make(ir_, found[0]);
 }
 
-std::vector<Tensor> Graph::inputs() const { return results_of(ir_, "Input"); }
-std::vector<Tensor> Graph::parameters() const { return results_of(ir_, "Parameter"); }
-std::vector<Tensor> Graph::buffers() const { return results_of(ir_, "Buffer"); }
+std::vector<Tensor> Graph::inputs() const { return sources_of_kind(ir_, SourceKind::kInput); }
+std::vector<Tensor> Graph::parameters() const {
+  return sources_of_kind(ir_, SourceKind::kParameter);
+}
+std::vector<Tensor> Graph::buffers() const { return sources_of_kind(ir_, SourceKind::kBuffer); }
 
 std::vector<Tensor> Graph::outputs() const {
   if (!ir_->saved_outputs.empty()) return internal::tensors_of(ir_, ir_->saved_outputs);
@@ -180,7 +183,8 @@ std::vector<Tensor> Graph::outputs() const {
 std::vector<Primitive> Graph::primitives(const std::string& pattern) const {
   std::vector<Primitive> found;
   for (internal::Node& node : ir_->nodes) {
-    const bool is_number = node.op->name == "Full" && ir_->type(node.outputs[0]).shape.empty();
+    const bool is_number =
+        node.op->is(SourceKind::kFill) && ir_->type(node.outputs[0]).shape.empty();
     if (!node.op->is(internal::kSource) && !is_number &&
         fnmatch(pattern.c_str(), internal::name_of(node).c_str(), 0) == 0) {
       found.push_back(internal::PrimitiveAccess::of(node));

@@ -67,7 +67,8 @@ class Graph {
   bool operator==(const Graph&) const = default;
   uint64_t seed() const;
 
-  // Data parallelism and micro-batches cut `batch_dim`. A scalar has none.
+  // Data parallelism and micro-batches (gradient accumulation) split `batch_dim`. A scalar has
+  // none.
   Tensor input(const std::string& name, const Shape& shape, DType dtype = DType::kFloat32,
                std::optional<int> batch_dim = 0, Location at = Location()) const;
 
@@ -97,7 +98,8 @@ class Graph {
   std::vector<Tensor> inputs() const;
   std::vector<Tensor> parameters() const;
   std::vector<Tensor> buffers() const;
-  // Those that a loaded graph was saved with. Otherwise the results that nothing reads, last first.
+  // For a loaded graph, the outputs that it was saved with. For any other, the results that nothing
+  // reads, last first.
   std::vector<Tensor> outputs() const;
 
   // The primitives, parameters aside, whose names match a shell pattern such as "blocks.*.mlp.up".

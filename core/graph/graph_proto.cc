@@ -109,9 +109,9 @@ std::shared_ptr<Marks> without_settings(std::shared_ptr<Marks> marks, const Op& 
   return marks;
 }
 
-class Writer {
+class GraphWriter {
  public:
-  explicit Writer(const Ir& graph) : graph_(graph) {}
+  explicit GraphWriter(const Ir& graph) : graph_(graph) {}
 
   Stored run(const std::vector<int>& outputs) {
     stored_.set_seed(graph_.seed);
@@ -167,9 +167,9 @@ class Writer {
   std::map<std::string_view, uint32_t> files_;
 };
 
-class Reader {
+class GraphReader {
  public:
-  explicit Reader(const Stored& stored) : stored_(stored) {}
+  explicit GraphReader(const Stored& stored) : stored_(stored) {}
 
   std::shared_ptr<Ir> run() {
     graph_->seed = stored_.seed();
@@ -225,7 +225,7 @@ class Reader {
     if (attr<std::string>(node.attrs, "name") != stored.name() ||
         graph_->sources.contains(stored.name()))
       return false;
-    if (node.op->name != "Input") return stored.has_value_hash() || node.op->name == "Parameter";
+    if (!is_input(node)) return stored.has_value_hash() || is_parameter(node);
     return !stored.has_value_hash() &&
            attr<int64_t>(node.attrs, "batch_dim") < std::ssize(types[0].shape);
   }
@@ -241,7 +241,8 @@ class Reader {
                         .op = shown_name(op, attrs),
                         .location = location_at(item(stored_.files(), stored.file(), "file"),
                                                 static_cast<int>(stored.line())),
-                        .key = stored.key()};
+                        .key = stored.key(),
+                        .user_op = &op};
     const auto alone = apply_alone({.op = &op, .attrs = attrs}, graph_->types(inputs), origin);
     Node node = std::move(alone->nodes.back());
     Types types = alone->types(node.outputs);
@@ -301,9 +302,9 @@ Strategy load_strategy(const Messages<Stored::Sharding>& from) {
 }
 
 proto::Graph store_graph(const Ir& graph, const std::vector<int>& outputs) {
-  return Writer(graph).run(outputs);
+  return GraphWriter(graph).run(outputs);
 }
 
-std::shared_ptr<Ir> load_graph(const proto::Graph& stored) { return Reader(stored).run(); }
+std::shared_ptr<Ir> load_graph(const proto::Graph& stored) { return GraphReader(stored).run(); }
 
 }  // namespace shardwright::internal

@@ -30,7 +30,7 @@ class Indexing {
       if (const auto* number = std::get_if<int64_t>(&subscript)) add(*number);
       if (const auto* slice = std::get_if<Slice>(&subscript)) add(*slice);
       if (const auto* tensor = std::get_if<Tensor>(&subscript)) add(*tensor);
-      if (std::holds_alternative<NewAxis>(subscript)) kept_.push_back(-1);
+      if (std::holds_alternative<NewAxis>(subscript)) visible_dims_.push_back(-1);
       for (int64_t i = 0; std::holds_alternative<Ellipsis>(subscript) && i < spare; ++i)
         add(Slice());
     }
@@ -40,7 +40,7 @@ class Indexing {
   Tensor run() {
     if (slices_ || picks_.empty()) x_ = ops::strided_slice({x_, at_}, begin_, end_, strides_);
     Shape shape;
-    for (int64_t dim : kept_) shape.push_back(dim < 0 ? 1 : x_.shape()[dim]);
+    for (int64_t dim : visible_dims_) shape.push_back(dim < 0 ? 1 : x_.shape()[dim]);
     if (shape != x_.shape()) x_ = x_.reshape(shape, at_);
     return picks_.empty() ? x_ : pick(shape);
   }
@@ -76,7 +76,7 @@ class Indexing {
   }
 
   void add(const Slice& slice) {
-    kept_.push_back(std::ssize(begin_));
+    visible_dims_.push_back(std::ssize(begin_));
     const bool rises = slice.step > 0;
     take(slice.start.value_or(rises ? 0 : kPastAnyEnd),
          slice.stop.value_or(rises ? kPastAnyEnd : -kPastAnyEnd), slice.step);
@@ -89,7 +89,7 @@ class Indexing {
                       "make the shape depend on the data; use where or masked_fill.",
                       title(), to_string(indices.dtype())));
     }
-    picks_.emplace_back(std::ssize(kept_), indices);
+    picks_.emplace_back(std::ssize(visible_dims_), indices);
     add(Slice());
   }
 
@@ -128,8 +128,8 @@ class Indexing {
   Shape end_;
   Shape strides_;
   bool slices_ = false;
-  Shape kept_;  // For each dimension that the tensors see: the one of x that it is, or -1.
-  std::vector<std::pair<int64_t, Tensor>> picks_;  // By their places in `kept_`.
+  Shape visible_dims_;  // For each dimension that the tensors see: the one of x that it is, or -1.
+  std::vector<std::pair<int64_t, Tensor>> picks_;  // By their places in `visible_dims_`.
   int runs_ = 0;
   bool in_run_ = false;
 };

@@ -44,7 +44,7 @@ std::vector<std::pair<int, int>> assignments_of(const Node& node) {
 }
 
 bool is_variable(const Node& node) {
-  return node.op->is(kSource) && (node.op->name == "Parameter" || node.op->name == "Buffer");
+  return is_parameter(node) || node.op->is(SourceKind::kBuffer);
 }
 
 bool is_state_name(std::string_view name) {

@@ -1,4 +1,19 @@
-// The graph as passes see it: a list of nodes, each after the nodes that it reads.
+// The graph as passes see it: a list of nodes in topological order, and the values that they give.
+// Nodes and values are named by their indices, which change whenever a pass rebuilds the graph.
+//
+// One type serves from the user's graph to a rank's task, so some fields are filled in on the way:
+//
+//   After                Valid fields
+//   apply                A node's op, attrs, inputs, outputs and body, and its origin's name, op,
+//                        user_op, location and key. In a user's graph, `layer` and Ir::layers.
+//   snapshot             The origin's recompute, no_recompute, segment and io_names. The node's
+//                        `stand_in`, which `simplify` consumes. The user no longer shares `marks`.
+//   assign_stages        The origin's stage.
+//   constrain_marks      The node's `constraint`.
+//   choose_expansions    The origin's `pure`.
+//   differentiate        The origin's family and role, and the node's `like`.
+//   add_optimizer        The origin's from_optimizer.
+//   fold_stages          The origin's virtual_stage. Its stage is then the pipeline rank.
 #pragma once
 
 #include <memory>
@@ -18,38 +33,48 @@ struct Op;
 struct Marks;
 struct LayerMarks;
 
-enum class Role : uint8_t { kInit, kForward, kBackward, kOptimizer, kUpdate };
+// The part of a training step that a node belongs to.
+enum class Role : uint8_t {
+  kInit,  // It runs once, before the first step.
+  kForward,
+  kBackward,
+  kOptimizer,  // It prepares the updates, as the gradient norm and the learning rate do.
+  kUpdate,     // It writes a variable or an optimizer's state.
+};
 
 // What a node hands on to the nodes that a pass makes from it.
 struct Origin {
   std::string name;
-  std::string op;  // The op that the user applied.
+  std::string op;  // The name of the op that the user applied, for messages.
   Location location{"", 0};
-  uint64_t key = 0;  // Of its random numbers.
+  uint64_t key = 0;  // The key of its random numbers.
   Role role = Role::kForward;
-  int stage = -1;
-  int virtual_stage =
-      0;  // Once stages are blocks of ranks: its turn among the stages of its block.
-  bool recompute = false;
-  bool pure = false;          // Its own body is to run, and no library.
+  int stage = -1;  // The pipeline stage.
+  // In an interleaved pipeline, the place of its stage among those of its pipeline rank, in the
+  // order in which its pass, forward or backward, visits them.
+  int virtual_stage = 0;
+  bool recompute = false;     // Activation checkpointing: the backward pass computes it again.
+  bool pure = false;          // Its pure expansion is to run, and no library.
   bool no_recompute = false;  // A mark says that it is not to be recomputed.
-  // Shared by a forward node, the nodes that it opens into, and the nodes of its gradient.
+  // Shared by a forward node, the nodes that it decomposes into, and the nodes of its gradient.
   int family = -1;
   // The call of a recomputed layer that it is in. Only that call's gradient computes it again.
   int segment = -1;
-  std::string io_names;  // "x, w -> y", if the user gave some.
+  std::string io_names;         // "x, w -> y", if the user named the inputs and outputs.
+  const Op* user_op = nullptr;  // The op that the user applied. Null for the planner's own nodes.
+  bool from_optimizer = false;  // Whether the optimizer added it.
 };
 
 struct Node {
   const Op* op = nullptr;
   Attrs attrs;
-  std::vector<int> inputs;  // Values.
+  std::vector<int> inputs;  // Indices into Ir::values, as are the outputs.
   std::vector<int> outputs;
   std::shared_ptr<const Compute> body;  // Null for an op that has none.
   Origin origin;
   std::shared_ptr<Marks> marks;  // The user's, shared with their Primitive.
   int layer = -1;                // In a user's graph: the innermost of Ir::layers around it.
-  int constraint = -1;           // The planner's number for a cut that a mark fixes.
+  int constraint = -1;           // The index of its sharding constraint, if a mark gives it one.
   int like = -1;                 // A value whose layout this node's first output must take.
   // A subclass's answer to check_elim: the value that stands for the first output, or -1 for none.
   std::optional<int> stand_in;
@@ -57,7 +82,7 @@ struct Node {
 
 struct Value {
   TensorType type;
-  int node = 0;
+  int node = 0;  // The node that gives it.
 };
 
 // One entry into a Layer. A layer that is applied twice has two, which share their marks.
@@ -72,9 +97,9 @@ struct Ir {
   std::vector<Value> values;
   // The given first values of parameters, buffers and constants.
   std::map<std::string, std::shared_ptr<const Array>, std::less<>> arrays;
-  // Those of parameters that stay in files.
+  // The first values of the parameters that stay in files until a rank reads them.
   std::map<std::string, FileValue, std::less<>> files;
-  // What exporting its parameters needs, if it is a model that can be. Checkpoints keep it.
+  // For a model that can be exported, a JSON record of what that needs. Checkpoints store it.
   std::string provenance;
   // Inputs, parameters, buffers and constants, by name.
   std::map<std::string, int, std::less<>> sources;

@@ -18,7 +18,8 @@ class Layer {
   Layer();
 
   Layer set_stage(int stage) const;
-  // The layer keeps its inputs, and computes all else again in the backward pass.
+  // Activation checkpointing: the layer saves its inputs, and computes all else again in the
+  // backward pass.
   Layer recompute(bool mode = true) const;
 
  private:

@@ -18,8 +18,8 @@ std::string io_names(const Marks& marks) {
 // What a call of a layer says, once the layers around it have had their say.
 struct Inherited {
   int stage = -1;
-  int segment = -1;   // The innermost call with a recompute flag, if that flag is true.
-  bool kept = false;  // Whether it is false.
+  int segment = -1;           // The innermost call with a recompute flag, if that flag is true.
+  bool no_recompute = false;  // Whether that flag is false.
 };
 
 // An outer call comes before the calls inside it.
@@ -30,7 +30,7 @@ std::vector<Inherited> inherit(const std::vector<LayerCall>& calls) {
     if (call.marks->stage >= 0) own.stage = call.marks->stage;
     if (const std::optional<bool> mode = call.marks->recompute) {
       own.segment = *mode ? static_cast<int>(all.size()) : -1;
-      own.kept = !*mode;
+      own.no_recompute = !*mode;
     }
     all.push_back(own);
   }
@@ -51,7 +51,7 @@ void freeze(Node& node, const Inherited& layer) {
     node.attrs[kExpansionAttr] = chosen->second.value_or(false);
   node.origin.segment = layer.segment;
   node.origin.recompute = marks.recompute.value_or(layer.segment >= 0) && node.op->assigned.empty();
-  node.origin.no_recompute = !marks.recompute.value_or(!layer.kept);
+  node.origin.no_recompute = !marks.recompute.value_or(!layer.no_recompute);
   if (says_nothing(marks) && layer.stage < 0) {
     node.marks = nullptr;
     return;

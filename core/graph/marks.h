@@ -21,7 +21,7 @@ struct Marks {
   std::map<std::string, std::optional<Attr>, std::less<>> attrs;
   std::vector<std::string> input_names;
   std::vector<std::string> output_names;
-  CheckElim check_elim;   // A subclass's.
+  CheckElim check_elim;   // A subclass's override, if it has one.
   bool searched = false;  // Whether the strategies are the planner's own.
 };
 
@@ -51,8 +51,8 @@ std::shared_ptr<Ir> resolve_marks(const std::shared_ptr<Ir>& graph);
 // Throws a PlanError unless `value` may stand for the result of node `n`.
 void check_stand_in(const Ir& graph, int n, int value);
 
-// The same copy with names and layers' marks worked in. Later marks and later nodes leave it alone,
-// and it holds no code of the user's.
+// As `resolve_marks`, with names and layers' marks worked into each node's origin. Later marks and
+// later nodes leave it alone, and it holds no code of the user's.
 std::shared_ptr<const Ir> snapshot(const std::shared_ptr<Ir>& graph);
 
 }  // namespace shardwright::internal

@@ -35,8 +35,8 @@ std::optional<Attr> as_number(const Operand& operand) {
 }
 
 // The graph of the tensors among `inputs`, and the type in which they meet.
-std::pair<std::shared_ptr<Ir>, DType> survey(const Primitive& primitive,
-                                             const std::vector<Operand>& inputs) {
+std::pair<std::shared_ptr<Ir>, DType> graph_and_type_of(const Primitive& primitive,
+                                                        const std::vector<Operand>& inputs) {
   const Location at = inputs.empty() ? Location("", 0) : inputs[0].location;
   std::shared_ptr<Ir> ir;
   DType dtype = DType::kBool;
@@ -218,7 +218,7 @@ std::vector<Tensor> Primitive::apply(const std::vector<Operand>& inputs) const {
     scalar_form.marks_ = marks_;
     return scalar_form.apply(inputs);
   }
-  const auto [ir, dtype] = survey(*this, inputs);
+  const auto [ir, dtype] = graph_and_type_of(*this, inputs);
   const Location at = inputs[0].location;
   if (op_->is(internal::kSource)) {
     throw TypeError(primitive_title(*this, at) + ": it cannot be applied to tensors");

@@ -31,10 +31,10 @@ class Primitive {
   const std::string& name() const;
   const std::string& instance_name() const;
 
-  // Cuts each input as `in_strategy` says. With `out_strategy`, the outputs then take that cut.
+  // Shards each input as `in_strategy` says, and reshards the outputs to any `out_strategy`.
   Primitive shard(Strategy in_strategy, Strategy out_strategy = {}) const;
   Primitive set_stage(int stage) const;
-  // Computes the result again in the backward pass, with the same bits, instead of keeping it.
+  // Activation checkpointing: the backward pass computes the result again, with the same bits.
   Primitive recompute(bool mode = true) const;
   // Chooses how its library runs it, as "pure". The planner refuses one that does not apply.
   Primitive set_expansion(const std::string& name) const;

@@ -31,7 +31,7 @@ Sharding Sharding::in_blocks(int64_t dim, int64_t count) const {
   const auto dims = static_cast<int64_t>(ndim());
   if (!is_named() || dim < -dims || dim >= dims || count < 1) {
     throw ValueError(
-        fmt::format("in_blocks({}, {}) of {} needs the cut of a Layout, one of its dimensions, and "
+        fmt::format("in_blocks({}, {}) of {} needs a Layout's sharding, one of its dimensions, and "
                     "a count of at least 1",
                     dim, count, to_string()));
   }
@@ -69,10 +69,10 @@ Layout::Layout(Shape device_matrix, std::vector<std::string> names)
   if (names_.empty() || names_.size() != device_matrix_.size()) {
     throw ValueError(what + " needs at least one axis, and one name for each");
   }
-  const auto open = std::count(device_matrix_.begin(), device_matrix_.end(), -1);
+  const auto inferred = std::count(device_matrix_.begin(), device_matrix_.end(), -1);
   const auto positive = std::count_if(device_matrix_.begin(), device_matrix_.end(),
                                       [](int64_t size) { return size > 0; });
-  if (open > 1 || open + positive != std::ssize(device_matrix_)) {
+  if (inferred > 1 || inferred + positive != std::ssize(device_matrix_)) {
     throw ValueError(what + " needs sizes of at least 1, of which one may be -1");
   }
   std::set<std::string_view> seen = {kWhole, ""};
@@ -100,7 +100,7 @@ Sharding Layout::operator()(const std::vector<Names>& dims) const {
       axes.push_back(static_cast<int>(found - names_.begin()));
       if (!used.insert(axes.back()).second) {
         throw ValueError(
-            fmt::format("the axis \"{}\" is named twice, but can cut a tensor only once", name));
+            fmt::format("the axis \"{}\" is named twice, but can shard a tensor only once", name));
       }
     }
   }

@@ -1,4 +1,4 @@
-// How a user says where a tensor lies.
+// How a user says how a tensor is sharded.
 #pragma once
 
 #include <initializer_list>
@@ -11,7 +11,7 @@ namespace shardwright {
 
 class Layout;
 
-// The cut of one tensor: a count for each dimension, as in {2, 1}, or what a Layout gives.
+// The sharding of one tensor: a count for each dimension, as in {2, 1}, or what a Layout gives.
 class Sharding {
  public:
   // A count below 1 is a ValueError.
@@ -20,15 +20,15 @@ class Sharding {
 
   bool is_named() const { return !device_matrix_.empty(); }
   size_t ndim() const { return is_named() ? axes_.size() : counts_.size(); }
-  // If not named.
+  // For a sharding that is not named: the number of shards along each dimension.
   const std::vector<int64_t>& counts() const { return counts_; }
-  // If named: the Layout's device matrix and names, and the axes of it that cut each dimension.
+  // For a named one: the Layout's device matrix and names, and the axes that shard each dimension.
   const Shape& device_matrix() const { return device_matrix_; }
   const std::vector<std::string>& axis_names() const { return names_; }
   const std::vector<std::vector<int>>& axes() const { return axes_; }
 
-  // The same, where dimension `dim` is `count` equal blocks and each of those is cut, as Q, K and V
-  // are in a fused projection. It must be named.
+  // This sharding, where dimension `dim` is `count` equal blocks and each of those is sharded, as
+  // Q, K and V are in a fused projection. It must be named.
   Sharding in_blocks(int64_t dim, int64_t count) const;
   int64_t blocks(size_t dim) const { return dim < blocks_.size() ? blocks_[dim] : 1; }
 
@@ -50,10 +50,10 @@ using Strategy = std::vector<Sharding>;
 
 std::string to_string(const Strategy& strategy);
 
-// A device matrix with named axes. Ranks fill it row-major.
+// A device matrix (a device mesh) with named axes. Ranks fill it row-major.
 class Layout {
  public:
-  // The axes that cut one dimension, outermost first. "None" leaves it whole.
+  // The axes that shard one dimension, outermost first. "None" leaves it replicated.
   struct Names {
     // NOLINTBEGIN(google-explicit-constructor): so that one name needs no braces.
     Names(const char* name) : names{name} {}

@@ -18,7 +18,8 @@ struct FileValue {
   bool transposed = false;
 };
 
-// In the file's type. A file that does not hold the value is a ValueError.
+// Reads one box of the value, in the file's type. A file that does not hold the value is a
+// ValueError.
 Array read_box(const FileValue& value, const Box& box);
 
 // Puts the value in place of a parameter's initializer. It has the parameter's shape.

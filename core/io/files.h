@@ -97,7 +97,7 @@ void sync_folder(const std::filesystem::path& folder);
 // once, one wins whole.
 void write_atomically(const std::filesystem::path& path, std::string_view bytes,
                       mode_t mode = 0666);
-// The same for `parts`, end to end.
+// Writes `parts` end to end, as atomically.
 void write_atomically(const std::filesystem::path& path, std::span<const std::string_view> parts,
                       mode_t mode = 0666);
 

@@ -37,14 +37,14 @@ constexpr std::array kNewestFunctions = {
     NewestFunction{"libcudart.", "cudaLibraryLoadFromFile", "CUDA 12.8"},
     NewestFunction{"libnccl.", "ncclCommSplit", "NCCL 2.18"}};
 
-struct State {
+struct LoaderState {
   std::mutex mutex;
   PythonPackages packages;
   std::map<std::string, void*> loaded;  // By name.
 };
 
-State& state() {
-  static State once;
+LoaderState& state() {
+  static LoaderState once;
   return once;
 }
 
@@ -171,9 +171,9 @@ void load_parts(const std::string& name, const fs::path& file) {
 void load_needs_of(const fs::path& file);
 
 // The search for one library.
-class Search {
+class LibrarySearch {
  public:
-  Search(std::string name, Paths linked_folders)
+  LibrarySearch(std::string name, Paths linked_folders)
       : name_(std::move(name)), linked_folders_(std::move(linked_folders)) {}
 
   void* run() {
@@ -263,7 +263,7 @@ void load_needs_of(const fs::path& file) {
   const SharedObject object(file);
   for (const std::string& name : object.needed()) {
     if (!is_nvidias(name) || state().loaded.contains(name)) continue;
-    void* library = Search(name, object.search_path()).run();
+    void* library = LibrarySearch(name, object.search_path()).run();
     state().loaded[name] = library;
     load_parts(name, path_of(library));
   }

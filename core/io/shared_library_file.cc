@@ -7,7 +7,7 @@
 namespace shardwright::internal {
 namespace {
 
-// As much of it as there is.
+// `size` bytes from `offset` on, or as many of them as there are.
 std::string_view part_of(std::string_view bytes, uint64_t offset, uint64_t size = UINT64_MAX) {
   return bytes.substr(std::min<uint64_t>(offset, bytes.size()), size);
 }

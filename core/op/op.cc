@@ -47,7 +47,7 @@ Inferred infer_anew(const Node& node, const Types& inputs) {
   return {body.outputs(), std::make_shared<const Compute>(body.compute())};
 }
 
-// By the bits of a float, since -0.0 equals 0.0.
+// Floats are hashed by their bits, since -0.0 equals 0.0 but may give another body.
 Hash hash_of(const Node& node, const Types& inputs) {
   Hash hash;
   hash.add(reinterpret_cast<uintptr_t>(node.op));
@@ -71,7 +71,8 @@ Hash hash_of(const Node& node, const Types& inputs) {
   return hash;
 }
 
-// Equal nodes share one body, by whose address later passes know them for equal.
+// Infers a node's types and body. Equal nodes share one body, so later passes can compare
+// addresses.
 Types infer(const Ir& ir, Node& node) {
   thread_local Memo<std::tuple<const Op*, Types, Attrs>, Inferred> memo;
   check_call(*node.op, node);
@@ -91,7 +92,7 @@ Types infer(const Ir& ir, Node& node) {
   return std::move(result.types);
 }
 
-// The same for a user's node, whose errors begin with its name and line.
+// As `infer`, for a user's node. Errors begin with the node's name and line.
 Types infer_checked(const Ir& ir, Node& node) {
   try {
     Types types = infer(ir, node);
@@ -119,9 +120,10 @@ void check_assigned(const Ir& ir, const Node& node) {
 }
 
 Origin new_origin(const Ir& ir, const Node& node, Location location) {
-  Origin origin{.op = shown_name(*node.op, node.attrs), .location = location};
+  Origin origin{.op = shown_name(*node.op, node.attrs), .location = location, .user_op = node.op};
   if (node.op->is(kSource)) {
-    // By name, so that adding a node to a model leaves its first weights as they were.
+    // The key depends on the name alone, so that adding a node to a model leaves its first weights
+    // as they were.
     origin.name = attr<std::string>(node.attrs, "name");
     origin.key = random_key(ir.seed, origin.name);
   } else {
@@ -148,8 +150,58 @@ Op& Op::completes(std::function<void(const Types&, Attrs&)> function) {
   return *this;
 }
 
-Op& Op::traits(int bits) {
-  trait_bits = bits;
+Op& Op::traits(uint32_t bits) {
+  trait_bits |= bits;
+  return *this;
+}
+
+Op& Op::source(SourceKind kind) {
+  source_kind = kind;
+  return *this;
+}
+
+Op& Op::moves(Movement how) {
+  movement = how;
+  return *this;
+}
+
+Op& Op::computes(Arithmetic what) {
+  arithmetic = what;
+  return *this;
+}
+
+Op& Op::indexes(IndexedAccess how) {
+  indexed_access = how;
+  return *this;
+}
+
+Op& Op::batches(Batching how) {
+  batching = how;
+  return *this;
+}
+
+Op& Op::linear_layer(WeightLayout (*function)(const Attrs&)) {
+  weight_layout_fn = function;
+  return *this;
+}
+
+Op& Op::factorises(bool (*function)(const Attrs&)) {
+  factorises_fn = function;
+  return *this;
+}
+
+Op& Op::fuses_as(std::string op_name) {
+  fused_op = std::move(op_name);
+  return *this;
+}
+
+Op& Op::calls(std::string call_name) {
+  library_call = std::move(call_name);
+  return *this;
+}
+
+Op& Op::evaluates_to(int slot) {
+  evaluation_slot = slot;
   return *this;
 }
 
@@ -242,6 +294,15 @@ Op& Op::settings(std::string parameters) {
 Op& Op::function(std::string names, std::string parameters) {
   function_texts.emplace_back(std::move(names), std::move(parameters));
   return *this;
+}
+
+WeightLayout weight_layout_of(const Node& node) {
+  const auto layout_fn = node.op->weight_layout_fn;
+  return layout_fn == nullptr ? WeightLayout::kNone : layout_fn(node.attrs);
+}
+
+bool needs_invertible(const Node& node) {
+  return node.op->factorises_fn != nullptr && node.op->factorises_fn(node.attrs);
 }
 
 const Op& builtin_op(std::string_view name) {

@@ -8,6 +8,7 @@
 
 #include "core/graph/ir.h"
 #include "core/graph/tensor.h"
+#include "core/op/traits.h"
 
 namespace shardwright::internal {
 
@@ -40,21 +41,10 @@ struct Ids {
   std::optional<int64_t> ignored = std::nullopt;  // One more that they may have.
 };
 
-enum Trait : uint16_t {
-  kSource = 1 << 0,        // An input, a variable or a constant, named by attribute "name".
-  kFree = 1 << 1,          // A view or a constant: repeated where it is needed, never stored.
-  kMatrix = 1 << 2,        // Takes and gives bfloat16 under mixed precision.
-  kWide = 1 << 3,          // Its result stays float32 under mixed precision.
-  kContraction = 1 << 4,   // In the forward pass, a partial result is reduced at once.
-  kRandom = 1 << 5,        // Depends on its node's key.
-  kTrainingOnly = 1 << 6,  // Passes its first input through when there is no training.
-  kLookup = 1 << 7,        // Reads or writes a table by ids, so its cuts are single blocks.
-  kList = 1 << 8,          // Its outputs are a list, even when there is just one.
-  kDetached = 1 << 9,      // No gradient flows through it.
-};
-
-// An op has a body, or is a composition of other ops, or states its types and rule. One that does
-// the last two stays whole until its expansion is chosen, and its composition is the pure one.
+// An op is defined in one of three ways: by a body, which is a tensor expression; as a composition
+// of other ops; or by stating its types and its sharding rule, for an op that a library runs. An op
+// that has both stated types and a composition stays one node until its expansion is chosen, and
+// the composition is then its pure expansion.
 struct Op {
   explicit Op(std::string name) : name(std::move(name)) {}
 
@@ -64,7 +54,7 @@ struct Op {
   Op& attr(const std::string& attr_name, Attr default_value);
   // Fills in the attributes whose defaults depend on the inputs.
   Op& completes(std::function<void(const Types&, Attrs&)> function);
-  Op& traits(int bits);
+
   Op& body(std::function<void(Body&)> function);
   Op& composite(std::function<Tensors(const Tensors&, const Attrs&)> function);
   Op& composite(std::function<Tensor(const Tensors&, const Attrs&)> function);
@@ -75,10 +65,10 @@ struct Op {
   // One tensor for each input, or an empty one where there is no gradient. A composition that has
   // none is differentiated through its parts.
   Op& gradient(std::function<Tensors(const Backward&)> function);
-  // That of the first input alone.
+  // The same for an op in which only the first input has a gradient.
   Op& gradient(std::function<Tensor(const Backward&)> function);
   Op& takes_ids(std::function<Ids(const Types&, const Attrs&)> function);
-  // The last `count` outputs are kept for the gradient and hidden from the user.
+  // The last `count` outputs are saved for the backward pass, and hidden from the user.
   Op& saves(int count);
   // The op is linear in these inputs taken together; none means all.
   Op& linear_in(std::vector<int> group = {});
@@ -88,8 +78,26 @@ struct Op {
   // has the attribute "training" sees it false where there is no training.
   Op& assigns(std::vector<int> slots);
 
-  // When its result is just one of its inputs: says which, or -1.
+  // `function` gives the input that a node's result equals, or -1 if there is none.
   Op& eliminates(std::function<int(const Types&, const Attrs&)> function);
+  // Outside training, the result is input `slot`, if the node has that input.
+  Op& evaluates_to(int slot);
+
+  // What passes may ask about the op. core/op/traits.h explains the values.
+  Op& traits(uint32_t bits);  // These add to the traits that it already has.
+  Op& source(SourceKind kind);
+  Op& moves(Movement how);
+  Op& computes(Arithmetic what);
+  Op& indexes(IndexedAccess how);
+  Op& batches(Batching how);
+  // The op is a linear layer, to which LoRA can add an adapter.
+  Op& linear_layer(WeightLayout (*function)(const Attrs&));
+  // `function` says whether a node fails unless its first input holds invertible matrices.
+  Op& factorises(bool (*function)(const Attrs&));
+  // The op that models use in its place when they have no mask and no dropout.
+  Op& fuses_as(std::string op_name);
+  // The library call that runs the op.
+  Op& calls(std::string call_name);
 
   // How users spell the op; core/op/catalog.h has the grammar. An op with no `doc` is the planner's
   // own. Any other is a class, whose constructor takes `settings`. With no `parameters`, a function
@@ -99,13 +107,30 @@ struct Op {
   Op& function(std::string names, std::string parameters = "");
 
   bool is(Trait trait) const { return (trait_bits & trait) != 0; }
+  bool is(SourceKind kind) const { return source_kind == kind; }
+  bool is(Movement how) const { return movement == how; }
+  bool is(Arithmetic what) const { return arithmetic == what; }
+  bool is(IndexedAccess how) const { return indexed_access == how; }
+  bool is(Batching how) const { return batching == how; }
+  // Whether the op only moves, repeats or pads elements, as slices, joins and reshapes do.
+  bool moves_elements() const { return movement != Movement::kNone; }
   bool decomposes() const { return composite_fn && !types_fn; }
 
-  std::string name;
+  std::string name;  // For users and stored files. Passes ask `is` instead.
   std::vector<std::string> input_names;
   Attrs defaults;
   std::function<void(const Types&, Attrs&)> complete_fn;
-  int trait_bits = 0;
+  uint32_t trait_bits = 0;
+  SourceKind source_kind = SourceKind::kNone;
+  Movement movement = Movement::kNone;
+  Arithmetic arithmetic = Arithmetic::kNone;
+  IndexedAccess indexed_access = IndexedAccess::kNone;
+  Batching batching = Batching::kByParts;
+  WeightLayout (*weight_layout_fn)(const Attrs&) = nullptr;
+  bool (*factorises_fn)(const Attrs&) = nullptr;
+  std::string fused_op;      // Empty if it has none.
+  std::string library_call;  // Empty if it has none.
+  int evaluation_slot = -1;
   std::function<void(Body&)> body_fn;
   std::function<Tensors(const Tensors&, const Attrs&)> composite_fn;
   std::function<Types(const Types&, const Attrs&)> types_fn;
@@ -124,6 +149,22 @@ struct Op {
   std::vector<std::pair<std::string, std::string>> function_texts;
 };
 
+inline bool is_input(const Node& node) { return node.op->is(SourceKind::kInput); }
+inline bool is_parameter(const Node& node) { return node.op->is(SourceKind::kParameter); }
+inline bool is_trainable(const Node& node) {
+  return is_parameter(node) && attr<bool>(node.attrs, "trainable");
+}
+
+// Whether the node is, or was made from, a user's node whose op has `trait`. The parts of a
+// composite and the nodes of its gradient count.
+inline bool comes_from(const Node& node, Trait trait) {
+  return node.origin.user_op != nullptr && node.origin.user_op->is(trait);
+}
+
+WeightLayout weight_layout_of(const Node& node);
+// Whether running the node on a singular matrix is an error.
+bool needs_invertible(const Node& node);
+
 // Every op of the library, and one of them by name. An unknown name is a ValueError.
 const std::vector<Op>& builtin_ops();
 const Op& builtin_op(std::string_view name);
@@ -141,7 +182,7 @@ Tensor apply(std::string_view op, const Tensors& inputs, Attrs attrs = {});
 // `node` applied to fresh inputs, as the last node of a graph of its own. Errors name `origin`.
 std::shared_ptr<Ir> apply_alone(Node node, const Types& inputs, const Origin& origin);
 
-// The input that the op says a node's result just is, or -1.
+// The input that a node's result equals, according to `Op::eliminates`, or -1.
 int eliminated_input(const Ir& ir, const Node& node);
 
 // A composite applied to fresh inputs, which are the first values of a graph of its own.
@@ -158,7 +199,7 @@ Tensor step_of(const std::shared_ptr<Ir>& ir);
 Tensors tensors_of(const std::shared_ptr<Ir>& ir, const std::vector<int>& values);
 std::vector<int> values_of(const Tensors& tensors);
 
-// The passes' door into a tensor.
+// Gives passes the graph and the value behind a Tensor, which users do not see.
 struct TensorAccess {
   static Tensor make(std::shared_ptr<Ir> ir, int value) { return {std::move(ir), value}; }
   static const std::shared_ptr<Ir>& ir(const Tensor& tensor);

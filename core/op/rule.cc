@@ -88,7 +88,7 @@ class DimClasses {
     return id;
   }
 
-  // Joins the dimensions that are one cuttable index of `node`.
+  // Joins the dimensions that are one shardable index of `node`.
   void join(const Node& node, const Rule& rule) {
     std::vector<int> seen(rule.indices.size(), -1);
     const auto visit = [&](const std::vector<int>& values, const std::vector<Rule::Dims>& dims) {
@@ -140,7 +140,8 @@ std::set<int> whole_classes(const Ir& ir, const DimClasses& classes) {
   return whole;
 }
 
-// A composite's rule says only which dimensions go together; its parts decide how a cut is run.
+// A composite's rule says only which dimensions go together; its parts decide how a sharding is
+// run.
 Rule rule_of_composite(const Decomposed& decomposed, size_t inputs, bool is_one_kernel) {
   DimClasses classes(*decomposed.ir);
   for (const Node& part : decomposed.ir->nodes) classes.join(part, rule_of(*decomposed.ir, part));

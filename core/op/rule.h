@@ -7,7 +7,9 @@
 
 namespace shardwright::internal {
 
-// An output that lacks a cut index is partial over the axes that cut it.
+// A matmul is `m k, k n -> m n`, as in einsum or Shardy's op sharding rules. To shard an index
+// shards every dimension that has it. An output that lacks a sharded index, as the matmul's lacks
+// k, is a partial result over the mesh axes that shard it, to be reduced by `combiner`.
 struct Rule {
   struct Index {
     int64_t extent = 1;
@@ -27,12 +29,13 @@ struct Rule {
   Combiner combiner = Combiner::kSum;
 };
 
-// From the node's body, from what its op states, or from the ops that it is composed of.
+// A node's rule comes from its body, from what its op states, or from the ops that it is composed
+// of.
 Rule rule_of(const Ir& ir, const Node& node);
 
 struct Decomposed;
-// That of a composition which runs as one kernel on each shard. An index can be cut only if no part
-// reduces it, or reads its position or across it.
+// The rule of a composition that runs as one kernel on each shard. An index can be sharded only if
+// no part reduces it, or reads its position or across it.
 Rule rule_of_whole(const Decomposed& decomposed, size_t inputs);
 
 }  // namespace shardwright::internal

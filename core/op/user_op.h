@@ -9,7 +9,7 @@
 
 namespace shardwright {
 
-// From placeholders for the inputs, and the primitive's settings, to the results. It is called for
+// Maps placeholders for the inputs, and the primitive's settings, to the results. It is called for
 // each node when the node is made. A 16-bit float is given to it as float32.
 using OpBody = std::function<te::Tensors(const te::Tensors& inputs, const Attrs& settings)>;
 

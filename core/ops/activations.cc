@@ -64,6 +64,7 @@ void declare_composed(OpList& op) {
   using X = const Tensors&;
   op("LeakyReLU")
       .inputs({"x"})
+      .batches(Batching::kElementwise)
       .doc("x, times negative_slope where it is not above 0.")
       .settings("float negative_slope=0.01")
       .function("leaky_relu")
@@ -73,6 +74,7 @@ void declare_composed(OpList& op) {
       });
   op("Elu")
       .inputs({"x"})
+      .batches(Batching::kElementwise)
       .doc("x above 0, and alpha * (exp(x) - 1) elsewhere.")
       .settings("float alpha=1.0")
       .function("elu")
@@ -83,17 +85,20 @@ void declare_composed(OpList& op) {
       });
   op("Softplus")
       .inputs({"x"})
+      .batches(Batching::kElementwise)
       .doc("log(1 + exp(beta * x)) / beta, or x where beta * x is above the threshold.")
       .settings("float beta=1.0, float threshold=20.0")
       .function("softplus")
       .composite(softplus);
   op("Mish")
       .inputs({"x"})
+      .batches(Batching::kElementwise)
       .doc("x * tanh(softplus(x)).")
       .function("mish")
       .composite([](X x, const Attrs&) { return x[0] * ops::tanh(ops::softplus(x[0])); });
   op("HSwish")
       .inputs({"x"})
+      .batches(Batching::kElementwise)
       .doc("x * hardsigmoid(x).")
       .function("hardswish")
       .composite([](X x, const Attrs&) { return x[0] * ops::hardsigmoid(x[0]); });
@@ -131,6 +136,7 @@ void declare_activations(OpList& op) {
       });
   op("GeLU")
       .inputs({"x"})
+      .batches(Batching::kElementwise)
       .doc(
           "x times the normal distribution's function at x. The class defaults to the tanh form, "
           "as in MindSpore, and the function to the exact one, as in PyTorch.")

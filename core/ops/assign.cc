@@ -26,7 +26,7 @@ std::function<void(Body&)> assignment(std::optional<Code> code) {
                       to_string(body.shape(1)), to_string(body.shape(0))));
     }
     const Exprs at = body.indices(body.shape(0));
-    // Loaded even if it is replaced, so that the variable is cut as the result is.
+    // Loaded even if it is replaced, so that the variable is sharded as the result is.
     const Expr old = body.load(0, at);
     const Expr value = cast(body.load_broadcast(1, at), old.type());
     body.store(at, code ? binary(*code, old, value) : value, dtype);

@@ -1,4 +1,4 @@
-// Attention and rotary positions, on [batch, seq, heads, size].
+// Flash attention and rotary position embeddings (RoPE), on [batch, seq, heads, size].
 #include <fmt/format.h>
 
 #include <cmath>
@@ -45,7 +45,7 @@ Types attention_types(const Types& inputs, const Attrs& attrs) {
   return {inputs[0], {widen(inputs[0].dtype), {q[0], q[2], q[1]}}};
 }
 
-// A query head is (key head, group). Cutting the group leaves the gradients of k and v partial.
+// A query head is (key head, group). Sharding the group leaves the gradients of k and v partial.
 Rule attention_rule(const Types& inputs, const Types& /*outputs*/) {
   const Shape& q = inputs[0].shape;
   const Shape& k = inputs[1].shape;
@@ -80,7 +80,7 @@ struct Unfused {
         scale(attr<double>(attrs, "scale")),
         narrow(x[0].dtype()),
         wide(widen(narrow)),
-        scores(product("bskgd,btkd->bkgst", grouped(x[0]), x[1], wide) * scale) {
+        scores(general_matmul("bskgd,btkd->bkgst", grouped(x[0]), x[1], wide) * scale) {
     if (!attr<bool>(attrs, "causal")) return;
     const Tensor key = iota(x[0], shape[1], DType::kInt32);
     const Tensor query = key.reshape({shape[1], 1});
@@ -112,7 +112,7 @@ Tensors pure_attention(const Tensors& x, const Attrs& attrs) {
   const Tensor weights = ops::exp(u.scores - top);
   const Tensor total = weights.sum({-1}, true);
   const Tensor mixed =
-      product("bkgst,btkd->bskgd", converted(weights / total, u.narrow), x[2], u.narrow);
+      general_matmul("bkgst,btkd->bskgd", converted(weights / total, u.narrow), x[2], u.narrow);
   return {mixed.reshape(u.shape),
           (top + ops::log(total)).reshape({u.shape[0], u.shape[2], u.shape[1]})};
 }
@@ -121,12 +121,12 @@ Tensors pure_attention_grad(const Tensors& x, const Attrs& attrs) {
   const Unfused u(x, attrs);
   const Tensor dy = u.grouped(x[5]);
   const Tensor weights = ops::exp(u.scores - x[4].reshape(u.row_shape()));
-  const Tensor by_weight = product("bskgd,btkd->bkgst", dy, x[2], u.wide);
+  const Tensor by_weight = general_matmul("bskgd,btkd->bkgst", dy, x[2], u.wide);
   const Tensor by_score =
       converted(weights * (by_weight - (weights * by_weight).sum({-1}, true)) * u.scale, u.narrow);
-  return {product("bkgst,btkd->bskgd", by_score, x[1], u.narrow).reshape(u.shape),
-          product("bkgst,bskgd->btkd", by_score, u.grouped(x[0]), u.narrow),
-          product("bkgst,bskgd->btkd", converted(weights, u.narrow), dy, u.narrow)};
+  return {general_matmul("bkgst,btkd->bskgd", by_score, x[1], u.narrow).reshape(u.shape),
+          general_matmul("bkgst,bskgd->btkd", by_score, u.grouped(x[0]), u.narrow),
+          general_matmul("bkgst,bskgd->btkd", converted(weights, u.narrow), dy, u.narrow)};
 }
 
 // On [batch, seq, heads, 2, size / 2], where the other element of a pair is one subscript away.
@@ -142,7 +142,7 @@ void rope_body(Body& body) {
   body.store(at, straight * cos + body.load(0, other) * sin, body.dtype(0));
 }
 
-Tensor turn(const Tensor& x, const Tensor& cos, const Tensor& sin, double direction) {
+Tensor apply_rope(const Tensor& x, const Tensor& cos, const Tensor& sin, double direction) {
   require_float("x", x.dtype());
   require_float("cos", cos.dtype());
   const Shape shape = x.shape();
@@ -165,7 +165,8 @@ void declare_attention(OpList& op) {
   const auto declare = [&](const char* name) -> Op& {
     return op(name)
         .attr("scale", 0.0)
-        .traits(kMatrix)
+        .traits(kMatrix | kFusedAttention)
+        .calls("attention")
         .completes([](const Types& inputs, Attrs& attrs) {
           if (attr<double>(attrs, "scale") != 0 || inputs[0].shape.empty()) return;
           attrs["scale"] = 1 / std::sqrt(static_cast<double>(inputs[0].shape.back()));
@@ -184,11 +185,13 @@ void declare_attention(OpList& op) {
   declare("Attention")
       .inputs({"q", "k", "v"})
       .doc(
-          "softmax(q k' * scale) v, without storing the scores. q is [batch, seq, heads, size], "
+          "Flash attention: softmax(q k' * scale) v, in memory that is linear in the sequence. "
+          "q is [batch, seq, heads, size], "
           "and k and v [batch, keys, kv_heads, size], where kv_heads divides heads. With no scale, "
-          "or 0, it is 1 / sqrt(size). The batch and the heads can be cut.")
+          "or 0, it is 1 / sqrt(size). The batch and the heads can be sharded.")
       .settings("bool causal=False, float scale=None")
-      .function("attention");
+      .function("attention")
+      .batches(Batching::kBatchInAll);
   declare("PackedAttention")
       .inputs({"q", "k", "v", "starts"})
       .doc(
@@ -200,6 +203,8 @@ void declare_attention(OpList& op) {
 
   op("AttentionGrad")
       .inputs({"q", "k", "v", "y", "lse", "dy", "starts?"})
+      .traits(kFusedAttentionGrad)
+      .calls("attention_grad")
       .stated(
           [](const Types& x, const Attrs&) {
             return Types{x[0], x[1], x[2]};
@@ -211,14 +216,15 @@ void declare_attention(OpList& op) {
 
   op("Rotary")
       .inputs({"x", "cos", "sin"})
+      .batches(Batching::kBatchInFirst)
       .doc(
-          "Turns elements j and j + size / 2 of each head of x[batch, seq, heads, size]. The "
-          "tables "
-          "are [seq, size / 2], and get no gradient.")
+          "RoPE: rotates elements j and j + size / 2 of each head of x[batch, seq, heads, size]. "
+          "The tables are [seq, size / 2], and get no gradient.")
       .function("rotary")
-      .composite([](const Tensors& x, const Attrs&) { return Tensors{turn(x[0], x[1], x[2], 1)}; })
+      .composite(
+          [](const Tensors& x, const Attrs&) { return Tensors{apply_rope(x[0], x[1], x[2], 1)}; })
       .gradient([](const Backward& b) {
-        return Tensors{turn(b.dy(), b.inputs[1], b.inputs[2], -1), Tensor(), Tensor()};
+        return Tensors{apply_rope(b.dy(), b.inputs[1], b.inputs[2], -1), Tensor(), Tensor()};
       });
 }
 

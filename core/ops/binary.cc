@@ -26,14 +26,21 @@ std::function<void(Body&)> scalar_body(const Binary& binary, bool swapped) {
   };
 }
 
+// What an op computes once its operands are swapped, if the analyses follow that.
+Arithmetic reflected(Arithmetic arithmetic) {
+  return arithmetic == Arithmetic::kSubtract ? Arithmetic::kSubtractFrom : Arithmetic::kNone;
+}
+
 Op& declare_scalar_form(OpList& op, const Binary& binary, bool swapped) {
   Op& form = op((swapped ? "R" : "") + binary.name + "Scalar")
                  .inputs({"x"})
                  .settings("number other")
+                 .computes(swapped ? reflected(binary.arithmetic) : binary.arithmetic)
+                 .batches(Batching::kElementwise)
                  .body(scalar_body(binary, swapped))
                  .doc(fmt::format("{} with a number for its {} operand.", binary.name,
                                   swapped ? "first" : "second"));
-  if (binary.linear == Linear::kInEach || (binary.linear == Linear::kInFirst && !swapped)) {
+  if (binary.linear == Linearity::kInEach || (binary.linear == Linearity::kInFirst && !swapped)) {
     form.linear_in().eliminates([](const Types&, const Attrs& attrs) {
       return real_of(number_in(attrs, "other")) == 1 ? 0 : -1;
     });
@@ -47,11 +54,12 @@ Op& declare_scalar_form(OpList& op, const Binary& binary, bool swapped) {
 
 Op& declare_tensor_form(OpList& op, const Binary& binary) {
   Op& form = op(binary.name).inputs({"x", "other"}).doc(binary.doc);
+  form.computes(binary.arithmetic).batches(Batching::kElementwise);
   form.body(elementwise(
       binary.gives, [formula = binary.formula](const Exprs& x) { return formula(x[0], x[1]); }));
-  if (binary.linear == Linear::kInBoth) form.linear_in();
-  if (binary.linear >= Linear::kInEach) form.linear_in({0});
-  if (binary.linear == Linear::kInEach) form.linear_in({1});
+  if (binary.linear == Linearity::kInBoth) form.linear_in();
+  if (binary.linear >= Linearity::kInEach) form.linear_in({0});
+  if (binary.linear == Linearity::kInEach) form.linear_in({1});
   if (binary.by_x == nullptr) return form;
   return form.gradient([by = std::array{binary.by_x, binary.by_other}](const Backward& b) {
     const Sides sides{b.inputs[0], b.inputs[1], b.y(), b.dy()};

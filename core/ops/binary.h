@@ -14,7 +14,7 @@ struct Sides {
   Tensor dy;
 };
 
-enum class Linear : uint8_t { kNot, kInBoth, kInEach, kInFirst };
+enum class Linearity : uint8_t { kNot, kInBoth, kInEach, kInFirst };
 
 struct Binary {
   std::string name;       // "Sub", which also declares SubScalar.
@@ -25,10 +25,11 @@ struct Binary {
   Expr (*formula)(Expr x, Expr other) = nullptr;
   // The op whose scalar form it is with its operands swapped. With none, it declares RSubScalar.
   std::string mirror = {};
-  Linear linear = Linear::kNot;
-  // At the result's shape.
+  Linearity linear = Linearity::kNot;
+  // The gradients of the two operands, each with the result's shape.
   Tensor (*by_x)(const Sides&) = nullptr;
   Tensor (*by_other)(const Sides&) = nullptr;
+  Arithmetic arithmetic = Arithmetic::kNone;
   // By default the number is converted to the result's type, and goes into `formula`.
   Expr (*with_number)(Expr x, DType dtype, const Attr& number) = nullptr;
 };

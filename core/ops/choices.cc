@@ -37,13 +37,15 @@ Tensor clip_by_numbers(const Tensors& inputs, const Attrs& attrs) {
 void filled_body(Body& body) {
   const DType dtype = body.attrs().contains("dtype") ? body.get<DType>("dtype") : body.dtype(0);
   const Exprs at = body.indices(body.shape(0));
-  body.load(0, at);  // So that the result is cut as the input is.
+  body.load(0, at);  // This makes the result's sharding follow the input's.
   body.store(at, body.number(number_in(body.attrs(), "fill_value"), dtype), dtype);
 }
 
 void declare_casts(OpList& op) {
   Op& cast = op("Cast")
                  .inputs({"x"})
+                 .traits(kCasts | kSameElements | kTakesHalves)
+                 .batches(Batching::kElementwise)
                  .doc("x in another element type.")
                  .settings("dtype dtype")
                  .function("cast astype .astype .to")
@@ -66,11 +68,12 @@ void declare_casts(OpList& op) {
   declare_unary(
       op, "StopGradient", "stop_gradient detach", Gives::kSame, [](Expr x) { return x; },
       "x, through which no gradient flows.")
-      .traits(kDetached);
+      .traits(kDetached | kSameElements | kTakesHalves);
   // `value`, whose gradient goes to `carrier` instead. The two have one shape, and the caller
   // detaches `value`. Nothing reads the carrier, so it is never computed.
   op("StraightThrough")
       .inputs({"value", "carrier"})
+      .batches(Batching::kElementwise)
       .composite([](const Tensors& x, const Attrs&) {
         if (x[0].shape() != x[1].shape()) throw ValueError("its inputs differ in shape");
         return ops::identity(x[0]);
@@ -85,7 +88,8 @@ void declare_casts(OpList& op) {
         .doc("A tensor of " + what + " with the shape of x, and by default its type.")
         .settings(settings)
         .function(function)
-        .traits(kDetached)
+        .traits(kDetached | kTakesHalves)
+        .batches(Batching::kElementwise)
         .body(filled_body);
   };
   filled("ZerosLike", "zeros_like", "dtype dtype=None", "zeros").attr("fill_value", false);
@@ -98,12 +102,15 @@ void declare_casts(OpList& op) {
 void declare_choices(OpList& op) {
   op("Select")
       .inputs({"condition", "a", "b"})
+      .computes(Arithmetic::kSelect)
+      .batches(Batching::kElementwise)
       .doc("a where the condition is not 0, and b elsewhere.")
       .function("where", "Tensor condition, Operand a, Operand b")
       .body(select_body)
       .gradient(select_gradient);
   op("MaskedFill")
       .inputs({"x", "mask", "value"})
+      .batches(Batching::kElementwise)
       .doc("x, with `value` where the mask is true.")
       .function("masked_fill .masked_fill", "Tensor x, Tensor mask, Operand value")
       .composite([](const Tensors& x, const Attrs&) {
@@ -111,12 +118,16 @@ void declare_choices(OpList& op) {
       });
   op("ClipScalar")
       .inputs({"x"})
+      .computes(Arithmetic::kClip)
+      .batches(Batching::kElementwise)
       .doc("x, moved into the range from min to max. Either may be left out.")
       .settings("number min=None, number max=None")
       .function(with_methods("clip clamp"))
       .composite(clip_by_numbers);
   op("Clip")
       .inputs({"x", "min", "max"})
+      .computes(Arithmetic::kClip)
+      .batches(Batching::kElementwise)
       .doc("ClipScalar with tensors for bounds.")
       .function(with_methods("clip clamp"), "Tensor x, Operand min, Operand max")
       .composite([](const Tensors& x, const Attrs&) {

@@ -63,6 +63,9 @@ Binary comparison(const char* name, const char* functions, const char* python,
           .gives = Gives::kBool,
           .formula = compare<kRelation>,
           .mirror = mirror,
+          .arithmetic = kRelation == Relation::kLess      ? Arithmetic::kLess
+                        : kRelation == Relation::kGreater ? Arithmetic::kGreater
+                                                          : Arithmetic::kNone,
           .with_number = compare_with_number<kRelation>};
 }
 
@@ -95,14 +98,24 @@ void declare_comparisons(OpList& op) {
        comparison<R::kGreaterEqual>("GreaterEqual", "greater_equal ge", "ge", ">=", "LessEqual"),
        {"LogicalAnd", "logical_and", "", "Whether neither is 0.", Gives::kBool, logical<Code::kAnd>,
         "LogicalAnd"},
-       {"LogicalOr", "logical_or", "", "Whether either is not 0.", Gives::kBool, logical<Code::kOr>,
-        "LogicalOr"},
+       {.name = "LogicalOr",
+        .functions = "logical_or",
+        .doc = "Whether either is not 0.",
+        .gives = Gives::kBool,
+        .formula = logical<Code::kOr>,
+        .mirror = "LogicalOr",
+        .arithmetic = Arithmetic::kOr},
        {"LogicalXor", "logical_xor", "", "Whether just one is 0.", Gives::kBool,
         logical<Code::kXor>, "LogicalXor"},
        {"BitwiseAnd", "bitwise_and", "and", "The bits that both have.", Gives::kSame,
         bitwise<Code::kAnd>, "BitwiseAnd"},
-       {"BitwiseOr", "bitwise_or", "or", "The bits that either has.", Gives::kSame,
-        bitwise<Code::kOr>, "BitwiseOr"},
+       {.name = "BitwiseOr",
+        .functions = "bitwise_or",
+        .python = "or",
+        .doc = "The bits that either has.",
+        .formula = bitwise<Code::kOr>,
+        .mirror = "BitwiseOr",
+        .arithmetic = Arithmetic::kOr},
        {"BitwiseXor", "bitwise_xor", "xor", "The bits that just one has.", Gives::kSame,
         bitwise<Code::kXor>, "BitwiseXor"}});
   declare_unary(

@@ -24,11 +24,11 @@ struct Convolution {
 
   int64_t batch() const { return shapes[kX][0]; }
   int64_t groups() const { return shapes[kX][1] / std::max<int64_t>(channels(), 1); }
-  // Of one group.
+  // The input and output channels of one group.
   int64_t channels() const { return shapes[kW][1]; }
   int64_t outputs() const { return shapes[kW][0] / std::max<int64_t>(groups(), 1); }
   Shape spatial(Part part) const { return {shapes[part].begin() + 2, shapes[part].end()}; }
-  // [batch, m, n, k] of a product that is as much work.
+  // [batch, m, n, k] of a matmul that is as much work.
   Shape as_product() const;
 
   Part wanted = kY;

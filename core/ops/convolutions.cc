@@ -1,4 +1,4 @@
-// Convolution and its transpose. The batch and both channels can be cut; the image cannot.
+// Convolution and its transpose. The batch and both channels can be sharded; the image cannot.
 #include <fmt/format.h>
 
 #include "core/op/rule.h"
@@ -45,7 +45,7 @@ Rule with_bias(Rule rule, const Types& inputs) {
   return rule;
 }
 
-// x[batch, channels, ...] -> [batch, channels, taps..., places...], with 0 for the padding.
+// im2col: x[batch, channels, ...] -> [batch, channels, taps..., places...], with 0 for the padding.
 void patches_body(Body& body) {
   const Shape& x = body.shape(0);
   const size_t dims = x.size() - 2;
@@ -63,7 +63,7 @@ void patches_body(Body& body) {
   body.store(at, select(inside, element, like(element, 0)), body.dtype(0));
 }
 
-// The way back: each element is the sum of its copies.
+// The inverse of Patches (col2im): each element is the sum of its copies.
 void overlap_body(Body& body) {
   const Shape& patches = body.shape(0);
   const size_t dims = patches.size() / 2 - 1;
@@ -105,7 +105,7 @@ Tensor pure_convolve(const Tensors& inputs, const Attrs& given) {
     return apply("Patches", {x}, attrs).reshape({c.batch(), c.groups(), patch, places});
   };
   constexpr std::array kEquations = {"ngkp,gkr->ngrp", "ngrp,ngkp->gkr", "ngrp,gkr->ngkp"};
-  const Tensor result = product(kEquations[c.wanted], matrices(0), matrices(1), dtype);
+  const Tensor result = general_matmul(kEquations[c.wanted], matrices(0), matrices(1), dtype);
   if (c.wanted != kX) return result.reshape(c.shapes[c.wanted]);
   return apply("Overlap", {result.reshape(joined({c.batch(), c.shapes[kX][1]}, patches))}, attrs);
 }
@@ -209,7 +209,8 @@ Tensor conv(const Tensors& inputs, const Attrs& attrs) {
   return s.biased(s.convolve(padded(inputs[0], widths), "y", even, y));
 }
 
-// A library's result may be up to a stride longer than the least. The rest is cut or padded after.
+// A library's result may be up to a stride longer than the least. The rest is cropped or padded
+// after.
 Tensor conv_transpose(const Tensors& inputs, const Attrs& attrs) {
   const Setting s(inputs, attrs, true);
   const Shape more = per_dimension(attrs, "output_padding", s.dims, 0);
@@ -230,7 +231,11 @@ Tensor conv_transpose(const Tensors& inputs, const Attrs& attrs) {
 }
 
 Op& declare_convolve(OpList& op, const char* name) {
-  Op& made = op(name).inputs({"a", "b"}).composite(pure_convolve);
+  Op& made = op(name)
+                 .inputs({"a", "b"})
+                 .traits(kBilinear | kConvolves)
+                 .calls("convolve")
+                 .composite(pure_convolve);
   made.types_fn = [](const Types& inputs, const Attrs& attrs) {
     const Convolution c = sizes_of(inputs, attrs);
     return Types{{attrs.contains("dtype") ? attr<DType>(attrs, "dtype") : inputs[0].dtype,
@@ -251,14 +256,15 @@ void declare_convolutions(OpList& op) {
       .doc(
           "Convolves x[batch, channels, ...] by weight[outputs, channels / groups, ...], in one to "
           "three dimensions. `padding` may give both sides: all the widths before, then all those "
-          "after. The batch and both channels can be cut.")
+          "after. The batch and both channels can be sharded.")
       .settings("int[] stride=1, int[] padding=0, int[] dilation=1, int groups=1")
       .function("conv conv1d conv2d conv3d")
       .function("conv conv1d conv2d conv3d",
                 "Tensor x, Tensor weight, Tensor bias=None, int[] stride=1, str "
                 "padding:pad_mode='valid', "
                 "int[] dilation=1, int groups=1")
-      .traits(kMatrix)
+      .traits(kMatrix | kTakesWeights)
+      .batches(Batching::kBatchInFirst)
       .composite(conv)
       .rule([](const Types& x, const Types& y) {
         return with_bias(rule_for({x[0].shape, x[1].shape, y[0].shape}, {kX, kW, kY}), x);
@@ -269,7 +275,8 @@ void declare_convolutions(OpList& op) {
       .settings(
           "int[] stride=1, int[] padding=0, int[] output_padding=0, int groups=1, int[] dilation=1")
       .function("conv_transpose conv_transpose1d conv_transpose2d conv_transpose3d")
-      .traits(kMatrix)
+      .traits(kMatrix | kTakesWeights)
+      .batches(Batching::kBatchInFirst)
       .composite(conv_transpose)
       .rule([](const Types& x, const Types& y) {
         return with_bias(rule_for({y[0].shape, x[1].shape, x[0].shape}, {kY, kW, kX}), x);

@@ -69,7 +69,7 @@ class Custom {
     given_ = stand_ins(inputs_, known_);
   }
 
-  Tensors open() const {
+  Tensors decompose() const {
     const auto chosen = attrs_.find(kExpansionAttr);
     for (const proto::Definition::Expansion& expansion : stored_.expansions()) {
       if (chosen == attrs_.end() || chosen->second != Attr(expansion.name())) continue;
@@ -114,7 +114,7 @@ class Custom {
 };
 
 Tensors decompose_custom(const Tensors& inputs, const Attrs& attrs) {
-  return Custom(inputs, attrs).open();
+  return Custom(inputs, attrs).decompose();
 }
 
 Decomposed decompose_pure(const Types& inputs, Attrs attrs) {
@@ -126,15 +126,19 @@ Decomposed decompose_pure(const Types& inputs, Attrs attrs) {
 
 void declare_custom(OpList& op) {
   // The precision pass makes "dtype" float64 where every float is to be.
-  for (const char* name : {"Custom", "CustomWhole"})
-    op(name)
+  const auto declare = [&](const char* name) -> Op& {
+    return op(name)
         .inputs({"inputs..."})
         .attr("dtype", DType::kFloat32)
         .traits(kWide)
         .composite(decompose_custom);
-  op.ops.back().gradient([](const Backward& b) { return Custom(b.inputs, b.attrs).gradient(b); });
+  };
+  declare("Custom").traits(kUserDefined);
+  declare("CustomWhole").gradient([](const Backward& b) {
+    return Custom(b.inputs, b.attrs).gradient(b);
+  });
   op("Stage").inputs({"inputs..."}).body(te::write_stage).gradient(stage_gradient);
-  Op& native = op("Native").inputs({"inputs..."});
+  Op& native = op("Native").inputs({"inputs..."}).calls("native");
   native.types_fn = [](const Types& inputs, const Attrs& attrs) {
     const Decomposed decomposed = decompose_pure(inputs, attrs);
     return decomposed.ir->types(decomposed.outputs);

@@ -1,8 +1,8 @@
 // How a user's op lies in a graph.
 //
-// "Custom" is the node that the user sees. It opens into a "Stage" for each tensor that its body
-// computes, and is differentiated through those. The planner makes it a "CustomWhole" if its
-// gradient is given, or if it opens into one "Native" node, which a plug-in runs.
+// "Custom" is the node that the user sees. It decomposes into a "Stage" for each tensor that its
+// body computes, and is differentiated through those. The planner makes it a "CustomWhole" if its
+// gradient is given, or if it decomposes into one "Native" node, which a plug-in runs.
 #pragma once
 
 #include <functional>
@@ -28,7 +28,7 @@ void check_user_name(const std::string& name);
 std::string trace(const Library& library, const LibraryNode& node,
                   const std::vector<TensorType>& inputs, const Attrs& settings);
 
-// The same for expressions that are written already.
+// As `trace`, for expressions that are written already.
 std::string define(const shardwright::te::Tensors& inputs, const shardwright::te::Tensors& outputs);
 
 // Its nodes get their definitions from `tracer`.

@@ -1,4 +1,4 @@
-// Einsum, as sums and products of two tensors, from left to right.
+// Einsum, as reductions and matmuls of two tensors, from left to right.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -36,9 +36,9 @@ std::string spelled_out(std::string term, size_t hidden) {
   return term;
 }
 
-class Einsum {
+class EinsumLowering {
  public:
-  Einsum(std::string equation, const Tensors& inputs) {
+  EinsumLowering(std::string equation, const Tensors& inputs) {
     std::erase(equation, ' ');
     const size_t arrow = equation.find("->");
     std::string terms = equation.substr(0, arrow) + ",";
@@ -67,13 +67,13 @@ class Einsum {
     for (size_t i = 1; i < operands_.size(); ++i) {
       const std::string later = letters_from(i + 1);
       const Labelled next = summed(operands_[i], later + total.letters);
-      std::string kept;
+      std::string remaining;
       for (char letter : result_ + total.letters + next.letters) {
         const bool is_here = has(total.letters + next.letters, letter);
-        if (is_here && has(later, letter) && !has(kept, letter)) kept += letter;
+        if (is_here && has(later, letter) && !has(remaining, letter)) remaining += letter;
       }
-      const std::string equation = total.letters + "," + next.letters + "->" + kept;
-      total = {apply("Contract", {total.tensor, next.tensor}, {{"equation", equation}}), kept};
+      const std::string equation = total.letters + "," + next.letters + "->" + remaining;
+      total = {apply("Contract", {total.tensor, next.tensor}, {{"equation", equation}}), remaining};
     }
     if (operands_.size() > 1) return total.tensor;
     Axes order;
@@ -115,7 +115,7 @@ class Einsum {
     return result;
   }
 
-  // Those of the result, and of the operands from `first` on.
+  // The letters of the result, and of the operands from `first` on.
   std::string letters_from(size_t first) const {
     std::string letters = result_;
     for (size_t i = first; i < operands_.size(); ++i) letters += operands_[i].letters;
@@ -127,7 +127,7 @@ class Einsum {
     x.letters.erase(dim, 1);
   }
 
-  // With no letter twice, and no dimension that broadcasts.
+  // The operand with no letter twice, and no dimension that broadcasts.
   Labelled plain(Labelled x) const {
     for (size_t d = x.letters.size(); d-- > 0;) {
       const int64_t size = x.tensor.shape()[d];
@@ -166,9 +166,9 @@ void declare_einsum(OpList& op) {
       .doc("NumPy's einsum. Operands are multiplied from left to right, two at a time.")
       .settings("str equation")
       .function("einsum", "str equation, Tensor... operands")
-      .traits(kMatrix)
+      .traits(kMatrix | kTakesWeights)
       .composite([](const Tensors& x, const Attrs& attrs) {
-        return Einsum(attr<std::string>(attrs, "equation"), x).run();
+        return EinsumLowering(attr<std::string>(attrs, "equation"), x).run();
       });
 }
 

@@ -162,6 +162,7 @@ Tensors combine_gradient(const Backward& b) {
 void declare_experts(OpList& op) {
   op("TopK")
       .inputs({"x"})
+      .batches(Batching::kAlongAxis)
       .doc(
           "The k largest elements along `axis`, largest first, and their int64 indices. Of equal "
           "elements the first wins. It makes k passes, and k is at most 256.")
@@ -191,7 +192,9 @@ void declare_experts(OpList& op) {
           [](const Backward& b) { return rows_of(flat_tokens(b.dy()), b.inputs[1]).sum({2}); });
   op("CombineTokens")
       .inputs({"y", "slots", "weights"})
-      .doc("The way back: for each token, the weighted sum of its slots' rows of y.")
+      .doc(
+          "The inverse of DispatchTokens: for each token, the weighted sum of its slots' rows of "
+          "y.")
       .function("combine_tokens")
       .composite(combine)
       .gradient(combine_gradient);

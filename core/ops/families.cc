@@ -44,6 +44,7 @@ Op& declare_unary(OpList& op, const char* name, const std::string& functions, Gi
       .inputs({"x"})
       .doc(std::move(doc))
       .function(with_methods(functions))
+      .batches(Batching::kElementwise)
       .body(elementwise(gives, [formula](const Exprs& x) { return formula(x[0]); }));
 }
 
@@ -79,50 +80,9 @@ Tensor zero_gradient(const Backward& b) {
 
 int its_input(const Types& /*inputs*/, const Attrs& /*attrs*/) { return 0; }
 
-Tensor converted(const Tensor& x, DType dtype) { return x.dtype() == dtype ? x : x.astype(dtype); }
-
-Tensor iota(const Tensor& beside, int64_t count, DType dtype) {
-  return apply(TensorAccess::ir(beside),
-               {.op = &builtin_op("Iota"), .attrs = {{"count", count}, {"dtype", dtype}}})[0];
-}
-
-Tensor scalar(const Tensor& beside, const Attr& number, DType dtype) {
-  return apply(TensorAccess::ir(beside),
-               {.op = &builtin_op("Full"),
-                .attrs = {{"shape", Shape()}, {"dtype", dtype}, {"value", number}}})[0];
-}
-
-Tensor product(const std::string& equation, const Tensor& a, const Tensor& b, DType dtype) {
-  return apply("Product", {a, b}, {{"equation", equation}, {"dtype", dtype}});
-}
-
-Tensor strided(const Tensor& x, int64_t axis, int64_t start, int64_t length, int64_t step) {
-  return apply("Narrow", {x},
-               {{"axis", axis}, {"start", start}, {"length", length}, {"step", step}});
-}
-
-Tensor placed(const Tensor& x, int64_t axis, int64_t start, int64_t size, int64_t step,
-              const Attr& fill) {
-  return apply("Place", {x},
-               {{"axis", axis}, {"start", start}, {"size", size}, {"step", step}, {"fill", fill}});
-}
-
-Tensor along_axis(const Tensor& values, int64_t axis, const Tensor& x) {
-  Shape shape = values.shape();
-  shape.resize(shape.size() + x.ndim() - 1 - axis, 1);
-  return values.reshape(shape);
-}
-
 Expr nearest_within(Expr place, int64_t size) {
   return binary(Code::kMin, binary(Code::kMax, place, place.body->integer(0)),
                 place.body->integer(size - 1));
-}
-
-const Attr& number_in(const Attrs& attrs, const std::string& name) {
-  const auto found = attrs.find(name);
-  if (found == attrs.end()) throw TypeError(fmt::format("it needs the number `{}`", name));
-  real_of(found->second);  // Which throws unless it is one.
-  return found->second;
 }
 
 Operand operand_of(const Attr& number) {
@@ -130,20 +90,6 @@ Operand operand_of(const Attr& number) {
   if (const auto* whole = std::get_if<int64_t>(&number)) return *whole;
   if (const auto* large = std::get_if<uint64_t>(&number)) return *large;
   return real_of(number);
-}
-
-int64_t axis_of(const Attrs& attrs, size_t ndim) {
-  return checked_axis(attr<int64_t>(attrs, "axis"), ndim);
-}
-
-std::vector<bool> chosen_dims(const Axes& axes, size_t ndim) {
-  std::vector<bool> chosen(ndim, axes.empty());
-  for (int64_t axis : axes) {
-    const int64_t dim = checked_axis(axis, ndim);
-    if (chosen[dim]) throw ValueError(fmt::format("axis {} is given twice", dim));
-    chosen[dim] = true;
-  }
-  return chosen;
 }
 
 void require_float(std::string_view input, DType dtype) {

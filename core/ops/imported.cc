@@ -37,7 +37,7 @@ CustomInputs split_inputs(const Tensors& inputs, const Attrs& attrs) {
 }
 
 // Copies the nodes between the placeholders and the formulas into the backward pass, with the real
-// gradients for the placeholders. The originals lose their only reader when the node is opened.
+// gradients for the placeholders. The originals lose their only reader when the node is decomposed.
 Tensors custom_gradient(const Backward& b) {
   const CustomInputs parts = split_inputs(b.inputs, b.attrs);
   const std::shared_ptr<Ir>& ir = TensorAccess::ir(b.x());
@@ -78,6 +78,7 @@ void declare_imported(OpList& op) {
   // depend on a trainable parameter, so the caller detaches the other inputs.
   op("CustomGradient")
       .inputs({"inputs..."})
+      .traits(kTakesHalves)
       .attr("values", int64_t{1})
       .composite([](const Tensors& inputs, const Attrs& attrs) {
         Tensors values = split_inputs(inputs, attrs).values;
@@ -91,6 +92,7 @@ void declare_imported(OpList& op) {
       .inputs({"x", "otherwise?"})
       .attr("training", true)
       .attr("refusal", std::string())
+      .evaluates_to(1)
       .eliminates([](const Types&, const Attrs&) { return 0; })
       .composite(if_training);
 }

@@ -75,7 +75,8 @@ Tensor concat(const Tensors& inputs, const Attrs& attrs) {
   return parts[0];
 }
 
-// A dimension whose size is the result's in every part is one index, and the other cannot be cut.
+// A dimension whose size is the result's in every part is one index, and the other cannot be
+// sharded.
 Rule concat_rule(const Types& inputs, const Types& outputs) {
   Rule rule;
   rule.inputs.resize(inputs.size());
@@ -181,9 +182,11 @@ Tensors unstack(const Tensors& x, const Attrs& attrs) {
 }  // namespace
 
 void declare_joins(OpList& op) {
-  op("Join").inputs({"parts..."}).body(join_body);
+  op("Join").inputs({"parts..."}).moves(Movement::kConcat).body(join_body);
   op("Concat")
       .inputs({"tensors..."})
+      .moves(Movement::kConcat)
+      .batches(Batching::kAlongAxis)
       .doc("Joins tensors along a dimension that they have.")
       .settings("int axis=0")
       .function("concat concatenate cat")
@@ -192,6 +195,7 @@ void declare_joins(OpList& op) {
       .gradient(concat_gradient);
   op("Stack")
       .inputs({"tensors..."})
+      .moves(Movement::kComposed)
       .doc("Joins tensors along a new dimension.")
       .settings("int axis=0")
       .function("stack")
@@ -203,6 +207,8 @@ void declare_joins(OpList& op) {
         .doc(doc)
         .settings(settings)
         .traits(kFree | kList)
+        .moves(Movement::kComposed)
+        .batches(Batching::kAlongAxis)
         .composite([sizes](const Tensors& x, const Attrs& attrs) {
           const int64_t axis = axis_of(attrs, x[0].ndim());
           return parts_of(x[0], axis, sizes(x[0].shape()[axis], attrs));
@@ -229,6 +235,7 @@ void declare_joins(OpList& op) {
       .settings("int axis=0")
       .function(with_methods("unstack unbind"))
       .traits(kFree | kList)
+      .moves(Movement::kComposed)
       .composite(unstack);
 }
 

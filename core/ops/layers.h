@@ -106,7 +106,7 @@ inline Tensor cross_entropy(const Operand& logits, const Operand& targets,
   return CrossEntropy(ignore_index, reduction, label_smoothing)(logits, targets);
 }
 
-// The same, of log-probabilities.
+// CrossEntropy for scores that are already log-probabilities.
 struct NLLLoss : Primitive {
   explicit NLLLoss(int64_t ignore_index = -100, const std::string& reduction = "mean")
       : Primitive("NLLLoss", {{"ignore_index", ignore_index}, {"reduction", reduction}}) {}

@@ -15,7 +15,7 @@ Shape leading(const Tensor& x, int64_t last) {
   return shape;
 }
 
-// In float32 or float64, which are what LAPACK has.
+// Checks that `a` is square, and gives it in float32 or float64, which are what LAPACK has.
 Tensor square(const Tensor& a) {
   const Shape shape = a.shape();
   if (shape.size() < 2 || shape.back() != shape[shape.size() - 2])
@@ -31,7 +31,7 @@ Tensors run(const char* routine, const Tensors& inputs) {
                                              .inputs = values_of(inputs)});
 }
 
-// From 1, and kept within the matrix, since LAPACK trusts them.
+// The pivots counted from 1, and clipped to the matrix, since LAPACK trusts them.
 Tensor lapack_pivots(const Tensor& lu, const Tensor& pivots) {
   require_integer("pivots", pivots.dtype());
   if (pivots.shape() != leading(lu, 1)) {
@@ -41,7 +41,7 @@ Tensor lapack_pivots(const Tensor& lu, const Tensor& pivots) {
   return ops::clip(converted(pivots, DType::kInt32), 0, lu.shape().back() - 1) + 1;
 }
 
-Tensor spread_to(const Tensor& x, Shape batch, int64_t last) {
+Tensor broadcast_batch(const Tensor& x, Shape batch, int64_t last) {
   const Shape own = x.shape();
   batch.insert(batch.end(), own.end() - last, own.end());
   return batch == own ? x : ops::broadcast_to(x, batch);
@@ -61,8 +61,9 @@ Tensor solve_factored(const Tensor& lu, const Tensor& pivots, const Tensor& b) {
                                  to_string(lu.shape()), to_string(b.shape())));
   }
   const Shape batch = broadcast_shape({leading(lu, 2), leading(columns, 2)});
-  const Tensor x = run("getrs", {spread_to(converted(columns, lu.dtype()), batch, 2),
-                                 spread_to(lu, batch, 2), spread_to(pivots, batch, 1)})[0];
+  const Tensor x =
+      run("getrs", {broadcast_batch(converted(columns, lu.dtype()), batch, 2),
+                    broadcast_batch(lu, batch, 2), broadcast_batch(pivots, batch, 1)})[0];
   return b.ndim() == 1 ? x.reshape(leading(x, 1)) : x;
 }
 
@@ -164,7 +165,7 @@ void declare_linalg(OpList& op) {
       .inputs({"a", "b"})
       .doc("Sums the products over pairs of axes. `sw.linalg.tensordot` takes NumPy's `axes`.")
       .settings("int[] a_axes, int[] b_axes")
-      .traits(kMatrix)
+      .traits(kMatrix | kTakesWeights)
       .composite(tensor_dot);
   declare("Potrf", {"a"}, "potrf",
           "LAPACK's: the lower half is Cholesky's, and the upper is a's. It has no gradient, nor "
@@ -181,12 +182,17 @@ void declare_linalg(OpList& op) {
         const Tensor lu = square(x[0]);
         return solve_factored(lu, lapack_pivots(lu, x[1]), x[2]);
       });
-  declare("Getri", {"lu", "pivots"}, "getri", "`inv`, likewise.").composite([](X x, A) {
-    const Tensor lu = square(x[0]);
-    return run("getri", {lu, lapack_pivots(lu, x[1])});
-  });
+  declare("Getri", {"lu", "pivots"}, "getri", "`inv`, from the results of `getrf`.")
+      .composite([](X x, A) {
+        const Tensor lu = square(x[0]);
+        return run("getri", {lu, lapack_pivots(lu, x[1])});
+      });
   // Its inputs are in the order of a kLapack call's, but row-major.
-  op("Lapack").inputs({"inputs..."}).stated(lapack_types, lapack_rule);
+  op("Lapack")
+      .inputs({"inputs..."})
+      .calls("lapack")
+      .factorises([](A attrs) { return attr<std::string>(attrs, "routine") != "getrs"; })
+      .stated(lapack_types, lapack_rule);
 }
 
 }  // namespace shardwright::internal

@@ -62,7 +62,7 @@ inline Tensor tensordot(const Operand& a, const Operand& b, const std::vector<in
 
 }  // namespace shardwright::linalg
 
-// Products of matrices that lie in blocks on a grid of ranks, which fill it row by row.
+// Matmuls of matrices that lie in blocks on a grid of ranks, which fill it row by row.
 namespace shardwright::pblas {
 
 using Grid = std::array<int64_t, 2>;

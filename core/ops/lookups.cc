@@ -1,5 +1,5 @@
-// Reading and adding to a table by ids. Each body is a sum over a mask, which is what makes a cut
-// table give a partial result. Their expansions touch only the rows that the ids name.
+// Reading and adding to a table by ids. Each body is a sum over a mask, which is what makes a
+// sharded table give a partial result. Their expansions touch only the rows that the ids name.
 #include <fmt/format.h>
 
 #include <utility>
@@ -10,9 +10,9 @@ namespace shardwright::internal {
 namespace {
 
 // The subscripts of a table and of the rows looked up in it, and whether the two meet.
-struct Lookup {
+struct LookupSubscripts {
   // If "along", the ids have the table's dimensions, and each picks one element and not a slice.
-  Lookup(Body& body, const Shape& table_shape) {
+  LookupSubscripts(Body& body, const Shape& table_shape) {
     require_integer("the ids", body.dtype(1));
     const int64_t axis = axis_of(body.attrs(), table_shape.size());
     table = body.indices(table_shape);
@@ -32,8 +32,8 @@ struct Lookup {
   Expr matches;
 };
 
-Expr reduce_matches(Body& body, Combiner combiner, const Lookup& lookup, const Exprs& from,
-                    const Exprs& over) {
+Expr reduce_matches(Body& body, Combiner combiner, const LookupSubscripts& lookup,
+                    const Exprs& from, const Exprs& over) {
   const Expr element = body.load(0, from);
   const Expr none = combiner == Combiner::kSum ? like(element, 0)
                                                : body.add(identity_of(combiner, element.type()));
@@ -41,7 +41,7 @@ Expr reduce_matches(Body& body, Combiner combiner, const Lookup& lookup, const E
 }
 
 void gather_body(Body& body) {
-  const Lookup lookup(body, body.shape(0));
+  const LookupSubscripts lookup(body, body.shape(0));
   body.store(lookup.rows, reduce_matches(body, Combiner::kSum, lookup, lookup.table, {lookup.row}),
              body.dtype(0));
 }
@@ -52,7 +52,7 @@ Tensor looked_up(const Backward& b, const Tensor& table) {
                {{"axis", attr<int64_t>(b.attrs, "axis")}});
 }
 
-// Ties share it.
+// Rows that tie for the maximum share its gradient.
 Tensor scatter_max_gradient(const Backward& b) {
   const Tensor wins = ops::equal(b.x(), looked_up(b, b.y()));
   const Tensor ties = apply("ScatterAdd", {wins.astype(b.x().dtype()), b.inputs[1]}, b.attrs);
@@ -149,29 +149,34 @@ void declare_lookups(OpList& op) {
       .function("gather .gather")
       .function("embedding", "Tensor ids, Tensor table")
       .function("index_select .index_select", "Tensor x:table, int axis, Tensor index:ids")
+      .traits(kTakesWeights)
+      .indexes(IndexedAccess::kGatherSlices)
+      .batches(Batching::kGather)
       .takes_ids(from_zero);
-  lookup("Pick", true);
+  lookup("Pick", true).batches(Batching::kAlongAxis);
   const auto scatter = [&](const char* name, Combiner combiner) -> Op& {
     return op(name)
         .inputs({"rows", "ids"})
         .attr("along", false)
         .traits(kLookup)
         .body([combiner](Body& body) {
-          const Lookup meeting(body, body.get<Shape>("shape"));
+          const LookupSubscripts meeting(body, body.get<Shape>("shape"));
           body.store(meeting.table,
                      reduce_matches(body, combiner, meeting, meeting.rows, meeting.ids),
                      body.dtype(0));
         });
   };
-  scatter("ScatterAdd", Combiner::kSum).gradient([](const Backward& b) {
-    return looked_up(b, b.dy());
-  });
+  scatter("ScatterAdd", Combiner::kSum)
+      .indexes(IndexedAccess::kSumRows)
+      .gradient([](const Backward& b) { return looked_up(b, b.dy()); });
   scatter("ScatterMax", Combiner::kMax).gradient(scatter_max_gradient);
   op("Take")
       .inputs({"x", "indices"})
       .doc("Gather, where negative indices count from the end. With no axis, x is flattened.")
       .settings("int axis=None")
       .function("take .take")
+      .traits(kWrapsIds | kTakesWeights)
+      .indexes(IndexedAccess::kGatherSlices)
       .takes_ids(from_both_ends)
       .composite(take);
   op("GatherD")
@@ -180,6 +185,7 @@ void declare_lookups(OpList& op) {
       .settings("int axis")
       .function("gather .gather", "Tensor x, int axis, Tensor index")
       .function("gather_elements", "Tensor x, int axis, Tensor index")
+      .indexes(IndexedAccess::kGatherElements)
       .takes_ids(from_zero)
       .composite(gather_elements);
   op("TakeAlongAxis")
@@ -187,6 +193,8 @@ void declare_lookups(OpList& op) {
       .doc("GatherD, where the other dimensions broadcast and negative indices count from the end.")
       .settings("int axis=-1")
       .function(with_methods("take_along_axis take_along_dim"))
+      .traits(kWrapsIds)
+      .indexes(IndexedAccess::kGatherElements)
       .takes_ids(from_both_ends)
       .composite(take_along_axis);
   op("WrapIndices")
@@ -195,6 +203,8 @@ void declare_lookups(OpList& op) {
           "Indices into `size` elements, counted from 0, or -1 for one that is outside. Indexing "
           "by a tensor makes one.")
       .settings("int size")
+      .computes(Arithmetic::kWrapIndex)
+      .batches(Batching::kElementwise)
       .takes_ids([](const Types&, const Attrs& attrs) {
         return Ids{0, -attr<int64_t>(attrs, "size"), attr<int64_t>(attrs, "size")};
       })

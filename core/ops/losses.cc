@@ -94,7 +94,7 @@ double smoothing_of(const Attrs& attrs) {
   throw ValueError(fmt::format("label_smoothing must be from 0 to 1, not {}", share));
 }
 
-// Three reductions over the classes, so that cutting those needs no code of its own.
+// It is three reductions over the classes, so vocabulary parallelism needs no code of its own.
 Tensors cross_entropy(const Tensors& inputs, const Attrs& attrs) {
   const Tensor& logits = inputs[0];
   const Targets targets(inputs, attrs);
@@ -124,8 +124,8 @@ Tensors cross_entropy_gradient(const Backward& b) {
       reduction_of(b.attrs) == "none" ? ops::expand_dims(b.dy(), -1) : b.dy() / b.outputs[3]);
   const Tensor given = share > 0 ? weight * (1 - share) : weight;
   const Tensor mass = targets.is_soft() ? given * row_sum(b.inputs[1]) + weight * share : weight;
-  const Tensor spread = ops::exp(b.x() - top) * (mass / total);
-  Tensors grads = {spread - targets.weigh(given)};
+  const Tensor by_softmax = ops::exp(b.x() - top) * (mass / total);
+  Tensors grads = {by_softmax - targets.weigh(given)};
   if (share > 0) grads[0] = grads[0] - weight * (share / static_cast<double>(targets.classes()));
   if (b.needed[1]) grads.push_back(given * (ops::log(total) + (top - b.x())));
   return grads;
@@ -191,7 +191,7 @@ Tensors binary_cross_entropy_gradient(const Backward& b) {
   const Ir& ir = *TensorAccess::ir(x);
   const Node& maker = ir.producer(TensorAccess::value(x));
   const bool was_rounded =
-      maker.op->name == "Cast" && ir.type(maker.inputs[0]).dtype == DType::kBFloat16;
+      maker.op->is(kCasts) && ir.type(maker.inputs[0]).dtype == DType::kBFloat16;
   const Tensor rest = was_rounded ? ops::maximum(1 - x, 0x1p-9) : 1 - x;
   // PyTorch holds this bound as a float32.
   Tensors grads = {weight * (x - target) / ops::maximum(rest * x, double{1e-12F})};
@@ -240,9 +240,10 @@ void declare_elementwise_losses(OpList& op) {
       ", float beta=1.0");
   loss("BinaryCrossEntropy", "binary_cross_entropy",
        "Of probabilities x. Each logarithm is at least -100.", binary_cross_entropy)
+      .batches(Batching::kLoss)
       .gradient(binary_cross_entropy_gradient);
   loss("BCEWithLogitsLoss", "binary_cross_entropy_with_logits",
-       "The same of sigmoid(x), with no overflow.",
+       "BinaryCrossEntropy of sigmoid(x), with no overflow.",
        [](T x, T target, const Attrs&) { return (1 - target) * x - ops::log_sigmoid(x); });
   loss("KLDivLoss", "kl_div",
        "target * (log(target) - x), of log-probabilities x. 'batchmean' divides the sum by the "
@@ -261,14 +262,15 @@ void declare_losses(OpList& op) {
           "over the targets that are not ignore_index, and is 0 if there are none.")
       .settings("int ignore_index=-100, str reduction='mean', float label_smoothing=0.0")
       .function("cross_entropy")
-      .traits(kWide)
+      .traits(kWide | kFusesWithGradient)
+      .batches(Batching::kLoss)
       .takes_ids(class_ids)
       .composite(cross_entropy)
       .saves(3)
       .gradient(cross_entropy_gradient);
   op("NLLLoss")
       .inputs({"x", "targets"})
-      .doc("The same, of log-probabilities.")
+      .doc("CrossEntropy for scores that are already log-probabilities.")
       .settings("int ignore_index=-100, str reduction='mean'")
       .function("nll_loss")
       .traits(kWide)

@@ -1,4 +1,4 @@
-// Attention with a mask or dropout, which stores its scores.
+// Attention with a mask or dropout, whose memory is quadratic in the sequence.
 #include <fmt/format.h>
 
 #include <cmath>
@@ -143,17 +143,18 @@ void declare_masked_attention(OpList& op) {
         .attr("training", true)
         .traits(kMatrix | kRandom);
   };
-  declare(
-      "MaskedAttention",
-      "Attention with a mask or dropout, which stores the scores. The mask broadcasts to [batch, "
-      "heads, seq, keys]. It is true where a key is seen, or is added to the scores. A query "
-      "that sees no key gives zeros.",
-      "bool causal=False, float scale=None, float dropout_p=0.0")
+  declare("MaskedAttention",
+          "Attention with a mask or dropout, whose memory is quadratic in the sequence. "
+          "The mask broadcasts to [batch, "
+          "heads, seq, keys]. It is true where a key is seen, or is added to the scores. A query "
+          "that sees no key gives zeros.",
+          "bool causal=False, float scale=None, float dropout_p=0.0")
       .function("attention")
+      .fuses_as("Attention")
       .composite(masked_attention)
       .rule(masked_attention_rule);
   declare(
-      "ScaledDotProductAttention", "The same on [..., heads, seq, size], as in PyTorch.",
+      "ScaledDotProductAttention", "MaskedAttention on [..., heads, seq, size], as in PyTorch.",
       "float dropout_p=0.0, bool is_causal:causal=False, float scale=None, bool enable_gqa=True")
       .function("scaled_dot_product_attention")
       .composite([](const Tensors& x, const Attrs& attrs) {

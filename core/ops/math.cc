@@ -23,7 +23,7 @@ Expr sign_of(Expr x) {
   return select(like(x, 0) < x, like(x, 1), select(x < like(x, 0), like(x, -1), x));
 }
 
-// Of any type, as a float, and infinity in that type.
+// The magnitude of `x` as a float, whatever its type, and infinity in that type.
 std::pair<Expr, Expr> size_and_infinity(Expr x) {
   const Expr size = unary(Code::kAbs, cast(x, as_float(x.type())));
   return {size, like(size, std::numeric_limits<double>::infinity())};

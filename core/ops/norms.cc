@@ -31,7 +31,7 @@ Axes normalized_axes(const Tensors& inputs, const Attrs& attrs) {
   return axes;
 }
 
-// With the weight and the bias, if they are among the inputs from `first` on.
+// Applies the weight and the bias, if they are among the inputs from `first` on.
 Tensor affine(Tensor x, const Tensors& inputs, size_t first = 1) {
   if (inputs.size() > first) x = x * inputs[first];
   return inputs.size() > first + 1 ? x + inputs[first + 1] : x;
@@ -187,6 +187,7 @@ void declare_softmax(OpList& op) {
       .doc("exp(x) / sum(exp(x)) along `axis`.")
       .settings("int axis=-1")
       .function("softmax .softmax")
+      .batches(Batching::kAlongAxis)
       .composite([](const Tensors& x, const Attrs& attrs) {
         const Tensor weights = ops::exp(below_largest(x[0], attrs));
         return weights / weights.sum(along(attrs), true);
@@ -199,6 +200,7 @@ void declare_softmax(OpList& op) {
       .doc("log(softmax(x)), with no underflow.")
       .settings("int axis=-1")
       .function("log_softmax .log_softmax")
+      .batches(Batching::kAlongAxis)
       .traits(kWide)
       .composite([](const Tensors& x, const Attrs& attrs) {
         const Tensor shifted = below_largest(x[0], attrs);
@@ -223,15 +225,19 @@ void declare_norms(OpList& op) {
           "layer_norm",
           "Tensor x, int[] normalized_shape, Tensor weight=None, Tensor bias=None, float eps=1e-5")
       .function("layer_norm", "Tensor x, Tensor weight=None, Tensor bias=None, float eps=1e-5")
+      .traits(kNormalizes)
+      .batches(Batching::kLastDims)
       .composite(layer_norm)
       .saves(2)
       .gradient(layer_norm_gradient);
   op("RmsNorm")
       .inputs({"x", "weight?"})
-      .doc("x / sqrt(mean(x * x) + eps) * weight, likewise.")
+      .doc("x / sqrt(mean(x * x) + eps) * weight, over the same dimensions as LayerNorm.")
       .settings("float eps=1e-5, int[] normalized_shape=None")
       .function("rms_norm", "Tensor x, int[] normalized_shape, Tensor weight=None, float eps=1e-5")
       .function("rms_norm", "Tensor x, Tensor weight=None, float eps=1e-5")
+      .traits(kNormalizes)
+      .batches(Batching::kLastDims)
       .composite(rms_norm)
       .saves(1)
       .gradient(rms_norm_gradient);
@@ -241,6 +247,8 @@ void declare_norms(OpList& op) {
       .settings("int num_groups, float eps=1e-5")
       .function("group_norm",
                 "Tensor x, int num_groups, Tensor weight=None, Tensor bias=None, float eps=1e-5")
+      .traits(kNormalizes)
+      .batches(Batching::kBatchInFirst)
       .composite(group_norm);
   op("BatchNorm")
       .inputs({"x", "running_mean", "running_var", "weight?", "bias?"})
@@ -251,6 +259,7 @@ void declare_norms(OpList& op) {
           "them. With `unbiased`, the variance that it keeps is divided by the count less 1.")
       .settings("bool training=True, float momentum=0.1, float eps=1e-5, bool unbiased=True")
       .function("batch_norm")
+      .traits(kNormalizes)
       .composite(batch_norm)
       .saves(2)
       .assigns({1, 2});
@@ -264,6 +273,7 @@ void declare_norms(OpList& op) {
       .doc("x divided by its p-norm along `axis`, or by eps if that is larger.")
       .settings("float p=2, int[] axis:axes=1, float eps=1e-12")
       .function("normalize")
+      .batches(Batching::kAlongAxes)
       .composite([](const Tensors& x, const Attrs& attrs) {
         const Tensor norm =
             ops::norm(x[0], attr<double>(attrs, "p"), attr<Axes>(attrs, "axes"), true);
@@ -277,7 +287,8 @@ void declare_norms(OpList& op) {
           "mask depends on the seed and the step, and not on the layout.")
       .settings("float p=0.5, bool training=True")
       .function("dropout")
-      .traits(kRandom | kTrainingOnly)
+      .traits(kRandom | kDropsOut)
+      .evaluates_to(0)
       .eliminates([](const Types&, const Attrs& attrs) {
         return attr<double>(attrs, "p") == 0 || !attr<bool>(attrs, "training") ? 0 : -1;
       })

@@ -77,6 +77,7 @@ void declare_padding(OpList& op) {
       .settings("pairs paddings, str mode='constant', number value=0")
       .function("pad", "Tensor x, int[] pad, str mode='constant', number value=None")
       .function("pad", "Tensor x, pairs pad_width:paddings, str mode='constant', number value=0")
+      .moves(Movement::kComposed)
       .composite(pad);
 }
 

@@ -1,4 +1,4 @@
-// Products on a grid of ranks. They only write marks, from which the planner makes the collectives.
+// Matmuls on a grid of ranks. They only write marks, from which the planner makes the collectives.
 #include <fmt/format.h>
 
 #include "core/ops/families.h"

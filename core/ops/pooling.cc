@@ -37,9 +37,9 @@ Expr fold(Body& body, Combiner combiner, int64_t count, const std::function<Expr
   return total;
 }
 
-class Reader {
+class WindowReader {
  public:
-  explicit Reader(Body& body) : windows(body.attrs()), body_(body) {
+  explicit WindowReader(Body& body) : windows(body.attrs()), body_(body) {
     Shape shape = body.shape(0);
     shape[windows.axis] = windows.count;
     at = body.indices(shape);
@@ -71,13 +71,13 @@ class Reader {
 };
 
 void sum_body(Body& body) {
-  const Reader reader(body);
+  const WindowReader reader(body);
   body.store(reader.at, reader.folded(Combiner::kSum), body.dtype(0));
 }
 
 // Also gives the first tap that has the largest element, or a NaN.
 void max_body(Body& body) {
-  const Reader reader(body);
+  const WindowReader reader(body);
   const Expr top = reader.folded(Combiner::kMax);
   const Expr none = body.integer(reader.windows.taps - 1, DType::kInt32);
   const Expr winner = fold(body, Combiner::kMin, reader.windows.taps, [&](Expr tap) {
@@ -236,8 +236,13 @@ Tensor adaptive_pool(Tensor x, const Attrs& attrs, bool largest) {
 // The class pools all dimensions but the first two, and the functions the last one, two or three.
 Op& declare_pool(OpList& op, const char* name, const char* function, const char* settings,
                  const char* doc) {
-  Op& made = op(name).inputs({"x"}).doc(doc).settings(settings).function(function).attr(
-      "spatial_dims", int64_t{0});
+  Op& made = op(name)
+                 .inputs({"x"})
+                 .doc(doc)
+                 .settings(settings)
+                 .function(function)
+                 .attr("spatial_dims", int64_t{0})
+                 .batches(Batching::kBatchInFirst);
   for (int dims = 1; dims <= kMostSpatialDims; ++dims) {
     made.function(fmt::format("{}{}d", function, dims),
                   fmt::format("Tensor x, {}, int spatial_dims={}", settings, dims));
@@ -265,7 +270,7 @@ void declare_pooling(OpList& op) {
       .composite(
           [](const Tensors& x, const Attrs& attrs) { return adaptive_pool(x[0], attrs, false); });
   declare_pool(op, "AdaptiveMaxPool", "adaptive_max_pool", "int[] output_size",
-               "MaxPool, likewise.")
+               "MaxPool, with the windows that give that size.")
       .composite(
           [](const Tensors& x, const Attrs& attrs) { return adaptive_pool(x[0], attrs, true); });
 

@@ -1,4 +1,4 @@
-// Matrix products.
+// Matmuls.
 #include <fmt/format.h>
 
 #include "core/ops/families.h"
@@ -84,12 +84,20 @@ Labels labels_of(const Attrs& attrs) {
 
 DType common_type(const Body& body) { return promote(body.dtype(0), body.dtype(1)); }
 
-Tensors product_gradient(const Backward& b, const Labels& labels) {
+Tensors matmul_gradient(const Backward& b, const Labels& labels) {
   const auto& [x, w, y] = labels;
   Tensors grads(2);
-  if (b.needed[0]) grads[0] = product(y + "," + w + "->" + x, b.dy(), b.inputs[1], b.grad_types[0]);
-  if (b.needed[1]) grads[1] = product(x + "," + y + "->" + w, b.inputs[0], b.dy(), b.grad_types[1]);
+  if (b.needed[0])
+    grads[0] = general_matmul(y + "," + w + "->" + x, b.dy(), b.inputs[1], b.grad_types[0]);
+  if (b.needed[1])
+    grads[1] = general_matmul(x + "," + y + "->" + w, b.inputs[0], b.dy(), b.grad_types[1]);
   return grads;
+}
+
+WeightLayout matmul_weight_layout(const Attrs& attrs) {
+  if (attr<bool>(attrs, "transpose_a")) return WeightLayout::kNone;
+  return attr<bool>(attrs, "transpose_b") ? WeightLayout::kOutputsByInputs
+                                          : WeightLayout::kInputsByOutputs;
 }
 
 Op& declare_matmul(OpList& op, const char* name, const char* doc, const char* functions) {
@@ -98,14 +106,14 @@ Op& declare_matmul(OpList& op, const char* name, const char* doc, const char* fu
       .doc(doc)
       .settings("bool transpose_a=False, bool transpose_b=False")
       .function(functions, "Tensor a, Tensor b")
-      .traits(kMatrix | kContraction)
+      .traits(kMatrix | kContraction | kBilinear | kTakesWeights)
+      .batches(Batching::kMatmul)
       .body([](Body& body) {
         contract(body, matmul_labels(body.shape(0), body.shape(1), body.attrs()),
                  common_type(body));
       })
       .gradient([](const Backward& b) {
-        return product_gradient(b,
-                                matmul_labels(b.inputs[0].shape(), b.inputs[1].shape(), b.attrs));
+        return matmul_gradient(b, matmul_labels(b.inputs[0].shape(), b.inputs[1].shape(), b.attrs));
       });
 }
 
@@ -115,13 +123,15 @@ void declare_products(OpList& op) {
   declare_matmul(
       op, "MatMul",
       "NumPy's matmul: leading dimensions broadcast. A transpose swaps an input's last two.",
-      "matmul .matmul .__matmul__ ~__rmatmul__");
-  declare_matmul(op, "BatchMatMul", "The same, under its other name.", "bmm .bmm");
+      "matmul .matmul .__matmul__ ~__rmatmul__")
+      .linear_layer(matmul_weight_layout);
+  declare_matmul(op, "BatchMatMul", "Another name for MatMul.", "bmm .bmm");
   op("Dense")
       .inputs({"x", "weight", "bias?"})
       .doc("x @ weight.T + bias, where the weight is [outputs, inputs].")
       .function("linear")
-      .traits(kMatrix)
+      .traits(kMatrix | kTakesWeights)
+      .linear_layer([](const Attrs&) { return WeightLayout::kOutputsByInputs; })
       .composite([](const Tensors& x, const Attrs&) {
         const Tensor y = ops::MatMul(false, true)(x[0], x[1]);
         return x.size() > 2 ? y + x[2] : y;
@@ -129,11 +139,12 @@ void declare_products(OpList& op) {
   // A step of an einsum. Each letter is in two of its three terms, or in all.
   op("Contract")
       .inputs({"a", "b"})
-      .traits(kMatrix | kContraction)
+      .traits(kMatrix | kContraction | kBilinear)
+      .batches(Batching::kEquation)
       .body([](Body& body) { contract(body, labels_of(body.attrs()), common_type(body)); })
-      .gradient([](const Backward& b) { return product_gradient(b, labels_of(b.attrs)); });
-  // The products inside gradients and expansions, whose partial sums may flow on.
-  op("Product").inputs({"a", "b"}).body([](Body& body) {
+      .gradient([](const Backward& b) { return matmul_gradient(b, labels_of(b.attrs)); });
+  // The matmuls inside gradients and expansions, whose partial sums may flow on.
+  op("Product").inputs({"a", "b"}).traits(kBilinear).body([](Body& body) {
     contract(body, labels_of(body.attrs()), body.get<DType>("dtype"));
   });
 }

@@ -10,31 +10,31 @@ std::function<void(Body&)> reduction(Combiner combiner) {
   return [combiner](Body& body) {
     const Exprs at = body.indices(body.shape(0));
     const std::vector<bool> reduced = chosen_dims(body.get<Axes>("axes"), at.size());
-    Exprs kept;
+    Exprs remaining;
     Exprs over;
     for (size_t d = 0; d < at.size(); ++d) {
-      (reduced[d] ? over : kept).push_back(at[d]);
-      if (reduced[d] && body.get<bool>("keepdims")) kept.push_back(body.integer(0));
+      (reduced[d] ? over : remaining).push_back(at[d]);
+      if (reduced[d] && body.get<bool>("keepdims")) remaining.push_back(body.integer(0));
       if (reduced[d] && combiner != Combiner::kSum && body.shape(0)[d] == 0) {
         throw ValueError(fmt::format("dimension {} is empty, so it has no extreme", d));
       }
     }
     const DType dtype = combiner == Combiner::kSum ? sum_type(body.dtype(0)) : body.dtype(0);
     const DType wide = size_of(widen(dtype)) < 4 ? DType::kInt32 : widen(dtype);
-    body.store(kept, body.reduce(combiner, cast(body.load(0, at), wide), over), dtype);
+    body.store(remaining, body.reduce(combiner, cast(body.load(0, at), wide), over), dtype);
   };
 }
 
 // A reduction's result or its gradient, with the reduced dimensions back at size 1.
-Tensor kept(const Backward& b, const Tensor& result) {
+Tensor with_reduced_dims(const Backward& b, const Tensor& result) {
   const Shape shape = reduced_shape(b.x(), attr<Axes>(b.attrs, "axes"), true);
   return result.shape() == shape || result.ndim() == 0 ? result : result.reshape(shape);
 }
 
 // Ties share the gradient evenly.
 Tensor extreme_gradient(const Backward& b) {
-  const Tensor won = ops::equal(b.x(), kept(b, b.y())).astype(b.dy().dtype());
-  return won * (kept(b, b.dy()) / won.sum(attr<Axes>(b.attrs, "axes"), true));
+  const Tensor won = ops::equal(b.x(), with_reduced_dims(b, b.y())).astype(b.dy().dtype());
+  return won * (with_reduced_dims(b, b.dy()) / won.sum(attr<Axes>(b.attrs, "axes"), true));
 }
 
 // The division follows the sum of all shards, and is by the whole tensor's count.
@@ -59,7 +59,8 @@ Op& declare_reduction(OpList& op, const char* name, const char* functions, std::
       .doc(std::move(doc))
       .settings("int[] axis:axes=None, bool keepdims=False" + more_settings)
       .function(with_methods(functions))
-      .traits(kWide);
+      .traits(kWide)
+      .batches(Batching::kAlongAxes);
 }
 
 DType sum_type(DType dtype) {
@@ -94,15 +95,17 @@ void declare_reductions(OpList& op) {
                     "The sum along `axis`, by default of all elements. Integers sum as int64.")
       .linear_in()
       .body(reduction(Combiner::kSum))
-      .gradient([](B b) { return ops::broadcast_to(kept(b, b.dy()), b.x().shape()); });
+      .gradient([](B b) { return ops::broadcast_to(with_reduced_dims(b, b.dy()), b.x().shape()); });
   declare_reduction(op, "ReduceMean", "mean", "The mean.").composite(mean).gradient([](B b) {
-    return ops::broadcast_to(kept(b, b.dy()) / reduced_count(b.x(), b.attrs), b.x().shape());
+    return ops::broadcast_to(with_reduced_dims(b, b.dy()) / reduced_count(b.x(), b.attrs),
+                             b.x().shape());
   });
   declare_reduction(op, "ReduceMax", "max amax",
                     "The largest element, without its index. Ties share the gradient.")
       .body(reduction(Combiner::kMax))
       .gradient(extreme_gradient);
-  declare_reduction(op, "ReduceMin", "min amin", "The smallest element, likewise.")
+  declare_reduction(op, "ReduceMin", "min amin",
+                    "The smallest element, without its index. Ties share the gradient.")
       .body(reduction(Combiner::kMin))
       .gradient(extreme_gradient);
   declare_reduction(op, "ReduceAny", "any", "Whether any element is not 0.")
@@ -115,7 +118,9 @@ void declare_reductions(OpList& op) {
       });
   declare_reduction(op, "LogSumExp", "logsumexp", "log(sum(exp(x))), with no overflow.")
       .composite(log_sum_exp)
-      .gradient([](B b) { return kept(b, b.dy()) * ops::exp(b.x() - kept(b, b.y())); });
+      .gradient([](B b) {
+        return with_reduced_dims(b, b.dy()) * ops::exp(b.x() - with_reduced_dims(b, b.y()));
+      });
 }
 
 }  // namespace shardwright::internal

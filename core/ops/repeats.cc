@@ -85,24 +85,30 @@ void declare_repeats(OpList& op) {
       .doc("Repeats the whole of x along each dimension.")
       .settings("int[] reps")
       .function("tile .tile")
+      .moves(Movement::kComposed)
       .composite(tile);
   op("RepeatInterleave")
       .inputs({"x"})
       .doc("Repeats each element along `axis`, or of the flattened x.")
       .settings("int repeats, int axis=None")
       .function("repeat_interleave repeat .repeat_interleave")
+      .moves(Movement::kComposed)
       .composite(repeat_interleave);
   op("Roll")
       .inputs({"x"})
       .doc("Moves elements along `axis`, or of the flattened x, around the end.")
       .settings("int[] shifts, int[] axis:axes=None")
       .function("roll .roll")
+      .moves(Movement::kComposed)
       .composite(roll);
   op("Flip")
       .inputs({"x"})
       .doc("Reverses the elements along `axis`, by default along all.")
       .settings("int[] axis:axes=None")
       .function("flip .flip")
+      .traits(kSameElements)
+      .moves(Movement::kFlip)
+      .batches(Batching::kAlongAxes)
       .linear_in()
       .body(flip_body)
       .gradient([](const Backward& b) { return apply("Flip", b.grads, b.attrs); });
@@ -112,6 +118,7 @@ void declare_repeats(OpList& op) {
         .doc(fmt::format("Zeroes each matrix {} its diagonal.", lower ? "above" : "below"))
         .settings("int diagonal=0")
         .function(with_methods(lower ? "tril" : "triu"))
+        .moves(Movement::kComposed)
         .composite(
             [lower](const Tensors& x, const Attrs& attrs) { return triangle(x[0], attrs, lower); });
   }

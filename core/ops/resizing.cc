@@ -128,6 +128,7 @@ void declare_resizing(OpList& op) {
           "align_corners=None, bool antialias=False")
       .attr("align_corners", false)
       .function("interpolate resize")
+      .batches(Batching::kBatchInFirst)
       .composite(resize);
   op("Resample")
       .inputs({"x"})

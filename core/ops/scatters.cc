@@ -25,7 +25,7 @@ struct Sender {
         {{"along", along}, {"axis", all ? axis : 0}, {"shape", all ? table : Shape{table[axis]}}});
   }
 
-  // Of a number for each id, shaped to broadcast against the table.
+  // Sends one number for each id, and gives the result shaped to broadcast against the table.
   Tensor tally(const char* op, const Tensor& numbers, const Tensor& x) const {
     return along ? send(op, numbers) : along_axis(send(op, numbers, false), axis, x);
   }
@@ -200,11 +200,13 @@ void declare_scatters(OpList& op) {
       .function(with_methods("scatter scatter_reduce"),
                 inputs + ", str reduce='none', bool include_self=True")
       .function(with_methods("scatter_add"), inputs + ", str reduce='sum'")
+      .indexes(IndexedAccess::kScatterElements)
       .composite(scatter);
-  declare("ScatterSlices", "The same for whole slices: for axis 0, out[index[i]] = source[i].")
+  declare("ScatterSlices", "Scatter for whole slices: for axis 0, out[index[i]] = source[i].")
       .function(with_methods("index_copy index_reduce"),
                 inputs + ", str reduce='none', bool include_self=True")
       .function(with_methods("index_add"), inputs + ", str reduce='sum'")
+      .indexes(IndexedAccess::kScatterSlices)
       .composite(scatter_slices);
   op("EmbeddingBag")
       .inputs({"table", "ids", "per_sample_weights?"})
@@ -213,20 +215,21 @@ void declare_scatters(OpList& op) {
       .function("embedding_bag",
                 "Tensor ids, Tensor table, str mode='mean', Tensor per_sample_weights=None, int "
                 "padding_idx=None")
-      .traits(kLookup)
+      .traits(kLookup | kTakesWeights)
       .takes_ids(into_the_table)
       .composite(bags);
   op("RaggedEmbeddingBag")
       .inputs({"table", "ids", "offsets", "per_sample_weights?"})
       .doc(
-          "The same for bags that lie end to end in ids[n], each from its offset on. An empty bag "
+          "EmbeddingBag for bags that lie end to end in ids[n], each from its offset on. An empty "
+          "bag "
           "gives zeros.")
       .settings("str mode='mean', bool include_last_offset=False, int padding_idx=None")
       .function("embedding_bag",
                 "Tensor ids, Tensor table, Tensor offsets, str mode='mean', Tensor "
                 "per_sample_weights=None, "
                 "bool include_last_offset=False, int padding_idx=None")
-      .traits(kLookup)
+      .traits(kLookup | kTakesWeights)
       .takes_ids(into_the_table)
       .composite(ragged_bags);
 }

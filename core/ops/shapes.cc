@@ -14,10 +14,10 @@ Types reshape_types(const Types& inputs, const Attrs& attrs) {
   const auto& wanted = attr<Shape>(attrs, "shape");
   const int64_t count = element_count(inputs[0].shape);
   Shape shape = wanted;
-  const auto open = std::find(shape.begin(), shape.end(), -1);
-  if (open != shape.end()) *open = 1;
+  const auto inferred = std::find(shape.begin(), shape.end(), -1);
+  if (inferred != shape.end()) *inferred = 1;
   check_shape(shape, count == 0 ? 0 : 1);
-  if (open != shape.end() && element_count(shape) > 0) *open = count / element_count(shape);
+  if (inferred != shape.end() && element_count(shape) > 0) *inferred = count / element_count(shape);
   if (element_count(shape) != count) {
     throw ValueError(fmt::format("the {} elements of shape {} do not fill the shape {}", count,
                                  to_string(inputs[0].shape), to_string(wanted)));
@@ -26,8 +26,8 @@ Types reshape_types(const Types& inputs, const Attrs& attrs) {
 }
 
 // One side of a reshape, as its dimensions are given indices from the outermost in.
-struct Side {
-  explicit Side(const Shape& shape) : shape(shape), dims(shape.size()), left(size(0)) {}
+struct ReshapeSide {
+  explicit ReshapeSide(const Shape& shape) : shape(shape), dims(shape.size()), left(size(0)) {}
 
   int64_t size(size_t d) const { return d < shape.size() ? shape[d] : 0; }
   bool done() const { return dim == shape.size(); }
@@ -42,11 +42,11 @@ struct Side {
   const Shape& shape;
   Rule::Dims dims;
   size_t dim = 0;
-  int64_t left;       // Of the current dimension.
-  int64_t taken = 1;  // Of the whole tensor.
+  int64_t left;       // The factor of the current dimension that has no index yet.
+  int64_t taken = 1;  // The product of the extents given out so far.
 };
 
-// Both shapes are products of their common factors, which can be cut. Where they share none, as
+// Both shapes are products of their common factors, which can be sharded. Where they share none, as
 // inside [6, 4] and [4, 6], each side has indices of its own, which cannot.
 Rule reshape_rule(const Types& inputs, const Types& outputs) {
   Rule rule;
@@ -56,8 +56,8 @@ Rule reshape_rule(const Types& inputs, const Types& outputs) {
     for (int64_t size : outputs[0].shape) rule.outputs[0].push_back({rule.add(size, false)});
     return rule;
   }
-  Side from(inputs[0].shape);
-  Side to(outputs[0].shape);
+  ReshapeSide from(inputs[0].shape);
+  ReshapeSide to(outputs[0].shape);
   while (!from.done() || !to.done()) {
     const int64_t common = std::gcd(from.left, to.left);
     if (from.taken == to.taken && !from.done() && !to.done() &&
@@ -69,7 +69,7 @@ Rule reshape_rule(const Types& inputs, const Types& outputs) {
     }
     const bool from_first =
         to.done() || from.left == 1 || (!from.done() && to.left != 1 && from.taken <= to.taken);
-    Side& side = from_first ? from : to;
+    ReshapeSide& side = from_first ? from : to;
     side.take(rule.add(side.left, false), side.left);
   }
   rule.inputs = {from.dims};
@@ -158,10 +158,12 @@ void broadcast_body(Body& body) {
 
 void declare_shapes(OpList& op) {
   const auto view = [&](const char* name, const char* doc, const char* settings) -> Op& {
-    return op(name).inputs({"x"}).doc(doc).settings(settings).traits(kFree);
+    return op(name).inputs({"x"}).doc(doc).settings(settings).traits(kFree | kSameElements);
   };
-  view("Identity", "x. Mark one to say how a tensor lies, or on which stage.", "")
+  view("Identity", "x. Mark one to say how a tensor is sharded, or on which stage.", "")
       .function("identity .clone .contiguous .__pos__")
+      .moves(Movement::kIdentity)
+      .batches(Batching::kElementwise)
       .linear_in()
       .eliminates(its_input)
       .body(elementwise(Gives::kSame, [](const Exprs& x) { return x[0]; }))
@@ -169,6 +171,9 @@ void declare_shapes(OpList& op) {
   view("Reshape", "The same elements in row-major order, in another shape. One size may be -1.",
        "int[] shape")
       .function("reshape .reshape .view")
+      .traits(kKeepsOrder)
+      .moves(Movement::kReshape)
+      .batches(Batching::kReshape)
       .linear_in()
       .eliminates(its_input)
       .stated(reshape_types, reshape_rule)
@@ -176,22 +181,31 @@ void declare_shapes(OpList& op) {
   view("Flatten", "Joins the dimensions from start_dim to end_dim.",
        "int start_dim=1, int end_dim=-1")
       .function("flatten .flatten", "Tensor x, int start_dim=0, int end_dim=-1")
+      .traits(kKeepsOrder)
+      .moves(Movement::kComposed)
       .composite(flatten);
   view("Squeeze", "Drops the dimensions of size 1, or those of them in `axis`.",
        "int[] axis:axes=None")
       .function("squeeze .squeeze")
+      .traits(kKeepsOrder)
+      .moves(Movement::kComposed)
       .composite(squeeze);
   view("ExpandDims", "Adds a dimension of size 1.", "int axis")
       .function(with_methods("expand_dims unsqueeze"))
+      .traits(kKeepsOrder)
+      .moves(Movement::kComposed)
       .composite(expand_dims);
   view("SwapAxes",
        "Swaps two dimensions. `transpose` with two separate integers does, as in PyTorch.",
        "int dim0, int dim1")
       .function(with_methods("swapaxes transpose"))
+      .moves(Movement::kComposed)
       .composite(swap_axes);
   view("Transpose", "Dimension i of the result is dimension axes[i]. By default they are reversed.",
        "int[] axes:order=None")
       .function(with_methods("transpose permute"))
+      .moves(Movement::kTranspose)
+      .batches(Batching::kTranspose)
       .linear_in()
       .eliminates([](const Types& x, const Attrs& attrs) {
         const std::vector<int64_t> order = checked_order(attrs, x[0].shape.size());
@@ -201,6 +215,8 @@ void declare_shapes(OpList& op) {
       .gradient(transpose_gradient);
   view("BroadcastTo", "Repeats x to fill a shape, in which -1 keeps a size.", "int[] shape")
       .function("broadcast_to .broadcast_to .expand")
+      .moves(Movement::kBroadcast)
+      .batches(Batching::kBroadcast)
       .eliminates(its_input)
       .body(broadcast_body)
       .gradient([](const Backward& b) { return unbroadcast(b.dy(), b.x()); });

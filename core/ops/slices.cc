@@ -1,4 +1,4 @@
-// Taking a part of a dimension, and putting one back. That dimension cannot be cut.
+// Taking a part of a dimension, and putting one back. That dimension cannot be sharded.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -60,7 +60,7 @@ void place_body(Body& body) {
   body.store(at, select(inside, body.load(0, from), fill), body.dtype(0));
 }
 
-// As Python slices a list.
+// Slices one dimension as Python slices a list.
 Tensor sliced(const Tensor& x, int64_t axis, int64_t begin, int64_t end, int64_t stride) {
   if (stride == 0) throw ValueError("the step of a slice must not be 0");
   const int64_t size = x.shape()[axis];
@@ -105,21 +105,29 @@ void declare_slices(OpList& op) {
       .function("narrow .narrow")
       .attr("step", int64_t{1})
       .traits(kFree)
+      .moves(Movement::kSlice)
+      .batches(Batching::kAlongAxis)
       .linear_in()
       .eliminates(its_input)
       .body(narrow_body)
       .gradient(narrow_gradient);
-  op("Place").inputs({"x"}).body(place_body).gradient([](const Backward& b) {
-    const int64_t axis = axis_of(b.attrs, b.x().ndim());
-    return strided(b.dy(), axis, attr<int64_t>(b.attrs, "start"), b.x().shape()[axis],
-                   attr<int64_t>(b.attrs, "step"));
-  });
+  op("Place")
+      .inputs({"x"})
+      .moves(Movement::kPad)
+      .batches(Batching::kAlongAxis)
+      .body(place_body)
+      .gradient([](const Backward& b) {
+        const int64_t axis = axis_of(b.attrs, b.x().ndim());
+        return strided(b.dy(), axis, attr<int64_t>(b.attrs, "start"), b.x().shape()[axis],
+                       attr<int64_t>(b.attrs, "step"));
+      });
   op("StridedSlice")
       .inputs({"x"})
       .doc("x[begin[0]:end[0]:strides[0], ...], as Python slices. Indexing a tensor makes one.")
       .settings("int[] begin, int[] end, int[] strides=None")
       .function("strided_slice")
       .traits(kFree)
+      .moves(Movement::kComposed)
       .composite(strided_slice);
 }
 

@@ -51,17 +51,22 @@ Rule all_shardable(const Types& /*inputs*/, const Types& outputs) {
 }  // namespace
 
 void declare_sources(OpList& op) {
-  op("Input").traits(kSource).stated(
-      [](const Types&, const Attrs& attrs) {
-        return Types{{attr<DType>(attrs, "dtype"), attr<Shape>(attrs, "shape")}};
-      },
-      all_shardable);
+  op("Input")
+      .traits(kSource)
+      .source(SourceKind::kInput)
+      .stated(
+          [](const Types&, const Attrs& attrs) {
+            return Types{{attr<DType>(attrs, "dtype"), attr<Shape>(attrs, "shape")}};
+          },
+          all_shardable);
 
   // A tensor that lasts from step to step: a weight, or the optimizer's state for one. The body is
   // its first value.
-  for (const char* name : {"Parameter", "State"}) {
+  for (const auto& [name, kind] : {std::pair("Parameter", SourceKind::kParameter),
+                                   std::pair("State", SourceKind::kOptimizerState)}) {
     op(name)
         .traits(kSource)
+        .source(kind)
         .attr("dtype", DType::kFloat32)
         .attr("init", int64_t{0})
         .attr("offset", 0.0)
@@ -69,8 +74,9 @@ void declare_sources(OpList& op) {
   }
 
   // Their values are given, and are written over these zeros before the first step.
-  for (const char* name : {"Buffer", "Constant"}) {
-    op(name).traits(kSource).body([](Body& body) {
+  for (const auto& [name, kind] :
+       {std::pair("Buffer", SourceKind::kBuffer), std::pair("Constant", SourceKind::kConstant)}) {
+    op(name).traits(kSource).source(kind).body([](Body& body) {
       const auto& shape = body.get<Shape>("shape");
       const auto dtype = body.get<DType>("dtype");
       check_shape(shape, 1);
@@ -79,10 +85,10 @@ void declare_sources(OpList& op) {
     });
   }
 
-  // What any of those is in the task that computes first values.
+  // A parameter or a state becomes this op in the task that computes first values.
   op("FirstValue").body(first_value);
 
-  op("Full").traits(kFree).body([](Body& body) {
+  op("Full").traits(kFree).source(SourceKind::kFill).body([](Body& body) {
     const auto dtype = body.get<DType>("dtype");
     const auto value = body.attrs().find("value");
     if (value == body.attrs().end()) throw TypeError("attribute \"value\" is missing");
@@ -92,7 +98,7 @@ void declare_sources(OpList& op) {
     body.store(at, body.number(value->second, spelled), dtype);
   });
 
-  op("Iota").traits(kFree).body([](Body& body) {
+  op("Iota").traits(kFree).source(SourceKind::kIota).body([](Body& body) {
     const Expr i = body.index(body.get<int64_t>("count"));
     body.store({i}, body.position(i), body.get<DType>("dtype"));
   });

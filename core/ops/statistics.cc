@@ -51,7 +51,7 @@ Tensor p_norm(const Tensors& inputs, const Attrs& attrs) {
   return root((p == 2 ? ops::square(x) : ops::pow(ops::abs(x), p)).sum(axes, keepdims), p);
 }
 
-// The least place of an element that is as extreme as any. Both reductions can be cut.
+// The least place of an element that is as extreme as any. Both reductions can be sharded.
 Tensor first_extreme(const Tensor& x, const Attrs& attrs, bool largest) {
   const auto& axes = attr<Axes>(attrs, "axes");
   const Tensor wins = largest ? x >= x.max(axes, true) : x <= x.min(axes, true);
@@ -92,7 +92,8 @@ void declare_statistics(OpList& op) {
                     "PyTorch; NumPy's is 0.",
                     ", float correction=1")
       .composite(variance);
-  declare_reduction(op, "ReduceStd", "std", "The standard deviation, likewise.",
+  declare_reduction(op, "ReduceStd", "std",
+                    "The standard deviation, with the divisor of ReduceVar.",
                     ", float correction=1")
       .composite([](X x, const Attrs& attrs) { return root(variance(x, attrs), 2); });
   op("LpNorm")
@@ -101,6 +102,7 @@ void declare_statistics(OpList& op) {
       .settings("float p=2, int[] axis:axes=None, bool keepdims=False")
       .function("norm .norm")
       .traits(kWide)
+      .batches(Batching::kAlongAxes)
       .composite(p_norm);
   for (const bool largest : {true, false}) {
     op(largest ? "Argmax" : "Argmin")
@@ -112,6 +114,8 @@ void declare_statistics(OpList& op) {
         .function(with_methods(largest ? "argmax" : "argmin"),
                   "Tensor x, int[] axis:axes=(), bool keepdims=False")
         .traits(kDetached)
+        .computes(Arithmetic::kArgExtreme)
+        .batches(Batching::kAlongAxes)
         .composite(
             [largest](X x, const Attrs& attrs) { return first_extreme(x[0], attrs, largest); });
   }
@@ -123,6 +127,7 @@ void declare_statistics(OpList& op) {
       .settings("int axis, bool exclusive=False, bool reverse=False")
       .function("cumsum .cumsum")
       .traits(kWide)
+      .batches(Batching::kAlongAxis)
       .composite(running_sum)
       .gradient([](const Backward& b) {
         Attrs attrs = b.attrs;

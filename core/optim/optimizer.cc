@@ -131,7 +131,11 @@ class StepBuilder {
   }
 
   void begin(std::string name, int stage, Role role = Role::kOptimizer) {
-    ir_->origin = Origin{.name = std::move(name), .op = "Optimizer", .role = role, .stage = stage};
+    ir_->origin = Origin{.name = std::move(name),
+                         .op = "Optimizer",
+                         .role = role,
+                         .stage = stage,
+                         .from_optimizer = true};
   }
 
   // Each stage sums its own squares, and the first adds those sums.

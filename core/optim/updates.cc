@@ -125,7 +125,7 @@ void declare_updates(OpList& op) {
     body.store(at, select(first, x, like(x, 0)), body.dtype(0));
   });
 
-  op("Transfer").inputs({"x"});
+  op("Transfer").inputs({"x"}).traits(kTransfers);
 }
 
 }  // namespace shardwright::internal

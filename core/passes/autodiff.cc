@@ -1,23 +1,26 @@
+// Reverse-mode automatic differentiation, on the graph for one device and before any sharding.
+//
+// It visits the forward nodes from last to first. At each it sums what the node's readers have
+// contributed to its outputs' gradients, and calls the op's own gradient function. For y = x @ w,
+// that adds dx = dy @ w' and dw = x' @ dy. Every gradient that enters or leaves a node passes
+// through an Identity that is `like` its forward value, so the backward pass is later sharded as
+// the forward pass is.
 #include <algorithm>
 #include <utility>
 
-#include "core/ops/families.h"
+#include "core/op/builders.h"
 #include "core/passes/passes.h"
 
 namespace shardwright::internal {
 namespace {
 
-bool is_trainable(const Node& node) {
-  return node.op->name == "Parameter" && attr<bool>(node.attrs, "trainable");
-}
-
-class Differentiator {
+class BackwardBuilder {
  public:
-  explicit Differentiator(std::shared_ptr<Ir> ir)
+  explicit BackwardBuilder(std::shared_ptr<Ir> ir)
       : ir_(std::move(ir)),
         forward_nodes_(static_cast<int>(ir_->nodes.size())),
         values_(ir_->values.size()) {
-    for (int n = 0; n < forward_nodes_; ++n) survey(n);
+    for (int n = 0; n < forward_nodes_; ++n) analyze(n);
     constexpr size_t kUsualGrowth = 7;
     ir_->nodes.reserve(kUsualGrowth * ir_->nodes.size());
     ir_->values.reserve(kUsualGrowth * ir_->values.size());
@@ -53,11 +56,11 @@ class Differentiator {
     std::map<int, Tensor> sums;  // By stage, so that each stage sends one tensor.
   };
 
-  void survey(int n) {
+  void analyze(int n) {
     Node& node = ir_->nodes[n];
     node.origin.family = n;
     bool needs = is_trainable(node);
-    bool from_input = node.op->name == "Input";
+    bool from_input = is_input(node);
     for (int input : node.inputs) {
       ++values_[input].unseen_reads;
       needs |= values_[input].needs_gradient;
@@ -68,7 +71,7 @@ class Differentiator {
       values_[output].needs_gradient = needs && is_float(dtype) && !node.op->is(kDetached);
       values_[output].from_input = from_input;
       // Weight gradients are summed in float32, even those of a weight's bfloat16 copy.
-      values_[output].grad_type = node.op->name == "Cast" && !from_input ? widen(dtype) : dtype;
+      values_[output].grad_type = node.op->is(kCasts) && !from_input ? widen(dtype) : dtype;
     }
     // A variable's new value stands for the variable, not for what was assigned to it.
     for (const auto& [variable, value] : assignments_of(node))
@@ -167,7 +170,7 @@ class Differentiator {
 }  // namespace
 
 std::vector<Gradient> differentiate(const std::shared_ptr<Ir>& ir, int loss) {
-  return Differentiator(ir).run(loss);
+  return BackwardBuilder(ir).run(loss);
 }
 
 }  // namespace shardwright::internal

@@ -10,7 +10,7 @@
 namespace shardwright::internal {
 
 // Sets the types of a forward graph. Whatever the precision, an op that is neither a view nor a
-// matrix product computes on bfloat16 inputs in float32, and rounds once.
+// matmul computes on bfloat16 inputs in float32, and rounds once.
 Rewritten apply_precision(Ir ir, Precision precision);
 
 struct Gradient {
@@ -43,15 +43,15 @@ StepScalars add_optimizer(const std::shared_ptr<Ir>& ir, int loss,
                           const std::vector<Gradient>& gradients, const std::vector<Write>& writes,
                           const optim::Optimizer& optimizer, double clip_norm);
 
-// Which composites to open. Each choice includes the one before it.
+// Which composites to decompose. Each choice includes the one before it.
 enum class Decomposition : uint8_t {
-  kMatmuls,     // Those with matrix products among their parts, which must each get a precision.
+  kMatmuls,     // Those with matmuls among their parts, which must each get a precision.
   kNoGradient,  // Those that are differentiated through their parts.
   kAll,
 };
 
 bool has_composites(const Ir& ir, Decomposition which = Decomposition::kAll);
-// Replaces each by its parts, which take over its origin.
+// Replaces each chosen composite by its parts, which take over its origin.
 Rewritten decompose_composites(Ir ir, Decomposition which = Decomposition::kAll);
 
 }  // namespace shardwright::internal

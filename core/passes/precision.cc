@@ -1,7 +1,7 @@
 #include <algorithm>
-#include <set>
+#include <map>
 
-#include "core/ops/families.h"
+#include "core/op/builders.h"
 #include "core/passes/passes.h"
 
 namespace shardwright::internal {
@@ -60,10 +60,8 @@ class Narrowing {
   // Whether a node reads 16-bit floats as they are. A comparison must, as it rounds a number to the
   // type of its tensor.
   bool takes_halves(const Node& node) const {
-    static const std::set<std::string> kRoundNothing = {
-        "Cast", "StopGradient", "ZerosLike", "OnesLike", "FullLike", "CustomGradient"};
     const auto gives_float = [&](int output) { return is_float(ir_.type(output).dtype); };
-    return node.op->is(kFree) || node.op->is(kMatrix) || kRoundNothing.contains(node.op->name) ||
+    return node.op->is(kFree) || node.op->is(kMatrix) || node.op->is(kTakesHalves) ||
            std::none_of(node.outputs.begin(), node.outputs.end(), gives_float);
   }
 

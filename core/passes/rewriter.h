@@ -24,15 +24,16 @@ class Rewriter {
 
   // Adds `node` with its types as they are, reading `inputs`, and returns its outputs.
   Tensors copy(const Node& node, const Tensors& inputs);
-  // The same, where the inputs' types or the attributes have changed.
+  // As `copy`, but infers the types again, since the inputs' types or the attributes have changed.
   Tensors reapply(Node node, const Tensors& inputs);
 
   // Later nodes read `outputs` where they read those of `node`.
   void replace(const Node& node, const Tensors& outputs);
 
+  // Copies `node` to the new graph unchanged.
   void keep(const Node& node) { replace(node, copy(node, begin(node))); }
 
-  // The same for a node of a graph that is no longer needed.
+  // As `keep`, but moves the node and its values out of a graph that is no longer needed.
   void take(Node&& node, std::vector<Value>& values);
 
   Rewritten finish() { return std::move(result_); }

@@ -74,10 +74,9 @@ class Simplifier {
       check_stand_in(ir_, n, *node.stand_in);
       return *node.stand_in;
     }
-    if (!training_ && node.op->is(kTrainingOnly)) return node.inputs[0];
-    if (!training_ && node.op->name == "IfTraining")
-      return node.inputs.size() > 1 ? node.inputs[1] : -1;
-    // The op's own answer changes no value, so a node that is there to be cut can stay.
+    if (const int slot = node.op->evaluation_slot; !training_ && slot >= 0)
+      return slot < std::ssize(node.inputs) ? node.inputs[slot] : -1;
+    // The op's own answer changes no value, so a node that is there to be sharded can stay.
     const int slot = node.stand_in || is_sharded(node) ? -1 : eliminated_input(ir_, node);
     return slot < 0 ? -1 : node.inputs[slot];
   }
@@ -111,7 +110,8 @@ class Simplifier {
     }
   }
 
-  // Of the strategy, it keeps the tuple of the input that stands in, if an input does.
+  // The Identity that carries a folded node's marks. If an input stands in, it has that input's
+  // sharding, and otherwise the node's output sharding.
   static Node marked_identity(const Node& node, int stand_in) {
     auto marks = std::make_shared<Marks>(*node.marks);
     Strategy& strategy = marks->in_strategy;

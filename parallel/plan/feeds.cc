@@ -20,7 +20,7 @@ const Node* source_behind(const Ir& graph, int value) {
              element_count(graph.type(node->outputs[0]).shape)) {
     node = &graph.producer(node->inputs[0]);
   }
-  const bool is_given = node->op->name == "Input" || node->op->name == "Constant";
+  const bool is_given = is_input(*node) || node->op->is(SourceKind::kConstant);
   return is_given && is_integer(graph.type(node->outputs[0]).dtype) ? node : nullptr;
 }
 
@@ -75,7 +75,7 @@ std::string describe_source(const Ir& graph, std::string_view name) {
 
 bool is_input(const Ir& graph, std::string_view name) {
   const auto source = graph.sources.find(name);
-  return source != graph.sources.end() && graph.producer(source->second).op->name == "Input";
+  return source != graph.sources.end() && is_input(graph.producer(source->second));
 }
 
 void check_input_name(const Ir& graph, const std::string& name) {

@@ -15,7 +15,7 @@ struct Planned;
 // An input or a constant whose elements go, through views alone, to a table or a loss as ids.
 struct IdRange {
   std::string input;
-  std::string reader;  // As an error begins.
+  std::string reader;  // The node that reads it, as an error's first words name it.
   int64_t lowest = 0;
   int64_t count = 0;
   std::optional<int64_t> ignored;
@@ -41,7 +41,7 @@ void check_ids(const Planned& planned, const std::string& name, const Array& val
 // Throws a ValueError or a TypeError unless each input that the plan needs has a feed that passes
 // those checks and has its shape.
 void check_needed_feeds(const Planned& planned, const Arrays& feeds);
-// The same, and every feed must be for an input of the plan's graph.
+// As `check_needed_feeds`, and every feed must be for an input of the plan's graph.
 void check_feeds(const Planned& planned, const Arrays& feeds);
 
 // An output in the type that its tensor has in the graph, unless the plan is for float64.

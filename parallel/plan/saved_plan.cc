@@ -25,16 +25,16 @@ int nodes_needed(const Planned& planned) {
 }
 
 // The nodes that a file numbers, and their hash.
-struct Outline {
+struct GraphOutline {
   std::vector<int> nodes;
   uint64_t hash = 0;
 };
 
-// The plan of a graph with no dropout also serves that graph with some. `as_if_none` describes it
-// so: attention is then fused, and has a second output.
-Outline outline_of(const Planned& planned, bool as_if_none = false) {
+// The plan of a graph with no dropout also serves that graph with some. With `as_if_none`, the
+// graph is described as if it had none: attention is then the fused op, which has a second output.
+GraphOutline outline_of(const Planned& planned, bool as_if_none = false) {
   const Ir& graph = *planned.graph;
-  Outline outline;
+  GraphOutline outline;
   std::string text;
   std::vector<int> numbers(graph.values.size());
   int values = 0;
@@ -42,13 +42,14 @@ Outline outline_of(const Planned& planned, bool as_if_none = false) {
     const Node& node = graph.nodes[n];
     std::vector<int> inputs = node.inputs;
     for (int& input : inputs) input = numbers[input];
-    if (as_if_none && node.op->name == "Dropout") {
+    if (as_if_none && node.op->is(kDropsOut)) {
       numbers[node.outputs[0]] = inputs[0];
       continue;
     }
-    const bool fused = as_if_none && node.op->name == "MaskedAttention" && inputs.size() == 3;
+    const bool fused = as_if_none && !node.op->fused_op.empty() && inputs.size() == 3;
     outline.nodes.push_back(n);
-    text += fmt::format("{}({})", fused ? "Attention" : node.op->name, fmt::join(inputs, ","));
+    text +=
+        fmt::format("{}({})", fused ? node.op->fused_op : node.op->name, fmt::join(inputs, ","));
     for (int output : node.outputs) {
       text += fmt::format("[{}]", fmt::join(graph.type(output).shape, ","));
       numbers[output] = values++;
@@ -166,7 +167,7 @@ SavedChoices read_choices(const std::filesystem::path& path, PlanOptions options
 
 Plan plan_as_saved(const std::filesystem::path& path, Planned request) {
   const proto::Choices stored = read_file(path);
-  Outline outline = outline_of(request);
+  GraphOutline outline = outline_of(request);
   if (stored.graph_hash() != outline.hash) outline = outline_of(request, /*as_if_none=*/true);
   if (stored.graph_hash() != outline.hash) {
     refuse_file(path,

@@ -65,7 +65,7 @@ std::shared_ptr<const Ir> plain(const Ir& graph, bool is_reference) {
   for (Node& node : copy->nodes) {
     node.origin.recompute &= !is_reference;
     node.attrs.erase(kExpansionAttr);
-    if (node.op->name == "Custom") node.attrs[kCheckingAttr] = is_reference;
+    if (node.op->is(kUserDefined)) node.attrs[kCheckingAttr] = is_reference;
   }
   return copy;
 }
@@ -76,7 +76,7 @@ bool is_comparable_as_it_is(const Planned& planned) {
   return options.device == DeviceKind::kCpu && options.precision == Precision::kFp64 &&
          options.expansions.empty() &&
          std::ranges::none_of(planned.graph->nodes, [](const Node& node) {
-           return node.attrs.contains(kExpansionAttr) || node.op->name == "Custom";
+           return node.attrs.contains(kExpansionAttr) || node.op->is(kUserDefined);
          });
 }
 
@@ -92,10 +92,10 @@ Verification compare_with_one_device(const Plan& plan, const Arrays& feeds, int 
   options.device = DeviceKind::kCpu;
   options.precision = Precision::kFp64;
   options.expansions.clear();
-  LocalJob spread(is_comparable_as_it_is(planned)
-                      ? plan
-                      : make_plan(plain(*planned.graph, false), planned.outputs, options),
-                  make_device, poll);
+  LocalJob sharded(is_comparable_as_it_is(planned)
+                       ? plan
+                       : make_plan(plain(*planned.graph, false), planned.outputs, options),
+                   make_device, poll);
   options.mode = Mode::kStandAlone;
   options.num_micro_batches = 1;
   LocalJob single(make_plan(plain(*planned.graph, true), planned.outputs, options), make_device,
@@ -103,7 +103,7 @@ Verification compare_with_one_device(const Plan& plan, const Arrays& feeds, int 
 
   Verification result;
   for (int step = 1; step <= steps; ++step) {
-    spread.run(feeds);
+    sharded.run(feeds);
     single.run(feeds);
     const auto check = [&](const Arrays& expected, const Arrays& actual, std::string_view what) {
       compare(
@@ -115,15 +115,15 @@ Verification compare_with_one_device(const Plan& plan, const Arrays& feeds, int 
           result);
     };
     Arrays outputs = single.read(PortKind::kOutput);
-    const Arrays spread_outputs = spread.read(PortKind::kOutput);
+    const Arrays sharded_outputs = sharded.read(PortKind::kOutput);
     for (std::string_view name : {kGradNormOutput, kLearningRateOutput, kUpdatedOutput}) {
       Arrays alone;
       alone.insert(outputs.extract(std::string(name)));
-      check(alone, spread_outputs, "");
+      check(alone, sharded_outputs, "");
     }
-    check(outputs, spread_outputs, "");
-    check(single.read(PortKind::kGradient), spread.read(PortKind::kGradient), "gradient of");
-    check(single.read(PortKind::kParameter), spread.read(PortKind::kParameter), "weights of");
+    check(outputs, sharded_outputs, "");
+    check(single.read(PortKind::kGradient), sharded.read(PortKind::kGradient), "gradient of");
+    check(single.read(PortKind::kParameter), sharded.read(PortKind::kParameter), "weights of");
   }
   result.ok = result.error <= result.tolerance;
   return result;

@@ -19,7 +19,7 @@ struct Verification {
   std::string worst;  // Where it is, as in `gradient of "w1" at step 1`.
 };
 
-// Plans the same graph in float64 for the CPU, once as `plan` spreads it and once for one device,
+// Plans the same graph in float64 for the CPU, once as `plan` shards it and once for one device,
 // and compares them over `steps` steps on `feeds`. `poll` is called about every 50 ms while the
 // ranks run, and what it throws leaves the call.
 Verification verify(const Plan& plan, const Arrays& feeds, int steps = 1,
@@ -29,7 +29,8 @@ Verification verify(const Plan& plan, const Arrays& feeds, int steps = 1,
 // devices cannot be shared out among the stages as the marks need, every stage runs on all of them.
 std::vector<Array> forward(const std::vector<Tensor>& outputs, const Arrays& feeds,
                            int devices = 1);
-// The same under any options; their optimizer is ignored. A GPU can be used with one device only.
+// Computes `outputs` under any options. Their optimizer is ignored. A GPU can be used with one
+// device only.
 std::vector<Array> forward(const std::vector<Tensor>& outputs, const Arrays& feeds,
                            const PlanOptions& options);
 // The outputs of a plan that has no optimizer.

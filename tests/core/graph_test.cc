@@ -97,7 +97,7 @@ TEST(Passes, MixedPrecisionNarrowsProductsAndSumsWeightGradientsWide) {
   EXPECT_THAT(describe(*mixed.ir), ::testing::HasSubstr("float32[3, 4] = Product(%2, "));
 }
 
-// For each dimension of the first input, the product of its indices that can be cut.
+// For each dimension of the first input, the product of its indices that can be sharded.
 Shape shardable_part(const Tensor& result) {
   const internal::Ir& ir = *TensorAccess::ir(result);
   const internal::Rule rule = rule_of(ir, ir.producer(TensorAccess::value(result)));

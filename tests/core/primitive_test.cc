@@ -162,7 +162,7 @@ TEST(Graph, ListsItsTensorsByKind) {
   EXPECT_THAT([&] { graph.tensor("y"); }, refuses<ValueError>("\"y\""));
 }
 
-TEST(Graph, ConstantsAreCutLikeParametersButAreNotAmongThem) {
+TEST(Graph, ConstantsAreShardedLikeParametersButAreNotAmongThem) {
   const Graph graph;
   const Tensor table = graph.constant(counting({4, 2}, 0, DType::kInt16));
   const Tensor y =

@@ -145,7 +145,8 @@ TEST_F(Fusion, ViewsOfAProductsOperandsAndResultAreStrides) {
 }
 
 TEST_F(Fusion, AWeightGradientAddsToItsAccumulatorInsideTheProduct) {
-  const Tensor grad = product("bsk,bsn->kn", input({2, 3, 4}), input({2, 3, 5}), DType::kFloat32);
+  const Tensor grad =
+      general_matmul("bsk,bsn->kn", input({2, 3, 4}), input({2, 3, 5}), DType::kFloat32);
   apply("Accumulate", {input({4, 5}), grad}, {{"combiner", int64_t{0}}});
   const CallList list = checked({input({1})});
   ASSERT_EQ(kinds_of(list), "matmul");

@@ -41,6 +41,7 @@ BODIES = {
         (2, 1, 1)
     ),
     "norm": lambda lib, t, h, x, i: functional(lib).layer_norm(h, (D,)) * x,
+    "unit_rows": lambda lib, t, h, x, i: functional(lib).normalize(h, 2.0, 0) * x,
     "classes": lambda lib, t, h, x, i: functional(lib).cross_entropy(
         h, x.argmax(1), ignore_index=1, label_smoothing=0.25
     ),

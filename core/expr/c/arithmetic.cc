@@ -31,7 +31,7 @@ DType usual_type(const Expr& x, const Expr& y) {
   return is_unsigned(a) ? a : b;
 }
 
-// With the sign of `a`.
+// C's remainder, which has the sign of `a`.
 Expr c_remainder(const Expr& a, const Expr& b) {
   const Expr floored = a % b;
   return if_then_else(floored != 0 && ((a < 0) != (b < 0)), floored - b, floored);

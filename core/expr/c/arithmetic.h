@@ -17,7 +17,7 @@ Expr c_choice(const Expr& condition, const Expr& a, const Expr& b);
 // Nothing if C has no such name.
 std::optional<Expr> c_constant(const std::string& name);
 std::optional<Expr> c_function(const std::string& name, const Exprs& args);
-// Of words with one space between them, as in "unsigned long".
+// The type that C calls `words`, which have one space between them, as in "unsigned long".
 std::optional<DType> c_type_named(const std::string& words);
 
 }  // namespace shardwright::internal::te

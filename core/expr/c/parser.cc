@@ -35,7 +35,7 @@ using Kind = Token::Kind;
 // Helpers that call each other twice would otherwise take exponential time.
 constexpr int kMostSteps = 100'000;
 
-struct Context {
+struct ParserContext {
   const Tokens& preamble;
   const Names& globals;
   int nesting = 0;
@@ -53,7 +53,8 @@ int precedence_of(const Token& token) {
 
 class Parser {
  public:
-  Parser(const Tokens& tokens, size_t first, const Names& names, Helpers helpers, Context& context)
+  Parser(const Tokens& tokens, size_t first, const Names& names, Helpers helpers,
+         ParserContext& context)
       : tokens_(tokens), next_(first), names_(names), helpers_(helpers), context_(context) {}
 
   size_t place() const { return next_; }
@@ -142,7 +143,7 @@ class Parser {
     ~Nested() { --context_.nesting; }
 
    private:
-    Context& context_;
+    ParserContext& context_;
   };
 
   const Token& peek(size_t ahead = 0) const { return tokens_[next_ + ahead]; }
@@ -360,13 +361,13 @@ class Parser {
   size_t next_;
   const Names& names_;
   Helpers helpers_;
-  Context& context_;
+  ParserContext& context_;
 };
 
 }  // namespace
 
 CProgram::CProgram(Tokens preamble, const Names& names) : preamble_(std::move(preamble)) {
-  Context context{preamble_, names};
+  ParserContext context{preamble_, names};
   for (size_t next = 0; preamble_[next].kind != Kind::kEnd;) {
     Parser parser(preamble_, next, names, helpers_, context);
     auto helper = std::make_shared<const Helper>(parser.definition());
@@ -379,7 +380,7 @@ Exprs CProgram::evaluate(const Tokens& text, const Names& names, const std::stri
   // A function does not see its caller's operands.
   Names globals = names;
   for (const char* operand : {"in0", "a", "b"}) globals.values.erase(operand);
-  Context context{preamble_, globals};
+  ParserContext context{preamble_, globals};
   Parser parser(text, 0, names, helpers_, context);
   if (!target.empty()) {
     parser.expect(target);
@@ -391,7 +392,7 @@ Exprs CProgram::evaluate(const Tokens& text, const Names& names, const std::stri
 }
 
 std::vector<DType> CProgram::types(const Tokens& text, const Names& names) const {
-  Context context{preamble_, names};
+  ParserContext context{preamble_, names};
   Parser parser(text, 0, names, helpers_, context);
   const bool is_braced = parser.take("{");
   std::vector<DType> found = {parser.type()};

@@ -93,10 +93,10 @@ Tensor TypedRoutine::apply(const Tensor& x, const std::vector<bool>& reduced, bo
   Names names = names_for(element_count(x.shape()), element_count(shape), parameters);
   return shardwright::te::compute(
       shape,
-      [&](const Axes& kept) {
+      [&](const Axes& remaining) {
         Exprs at;
         Axes folded;
-        auto next = kept.begin();
+        auto next = remaining.begin();
         for (size_t d = 0; d < reduced.size(); ++d) {
           at.push_back(reduced[d] ? folded.emplace_back(shardwright::te::reduce_axis(x.shape()[d]))
                                   : *next);

@@ -65,7 +65,7 @@ class Ranges {
   }
 
   Interval of_atom(int atom) {
-    // What is known so far also ends a circle through the facts.
+    // The range so far is recorded first, which ends the recursion if the facts form a cycle.
     const auto [known, is_new] = atoms_.try_emplace(atom, pool_.ranges()[atom]);
     Interval& range = known->second;
     if (!is_new) return range;
@@ -123,7 +123,7 @@ class ReadFinder {
   // Conditions, and what each is.
   using Path = std::set<std::pair<int, bool>>;
 
-  // What follows from each condition joins the path.
+  // The facts that hold on `path`, with all that follows from each of its conditions.
   std::optional<Facts> facts_of(Path path) {
     Facts facts;
     for (std::vector pending(path.begin(), path.end()); !pending.empty();) {

@@ -18,10 +18,10 @@ struct Read {
   std::vector<Interval> evaluated;
 };
 
-// By the load's term, while the operation's indices are in `ranges`.
+// What each load reads, by its term, while the operation's indices are in `ranges`.
 std::map<int, Read> reads_of(const Operation& op, const std::vector<Interval>& ranges);
 
-// From 0 to the last element of each dimension.
+// The ranges from 0 to the last element of each dimension.
 std::vector<Interval> whole_ranges(const Shape& shape);
 
 inline bool contains(Interval outer, Interval inner) {

@@ -67,14 +67,14 @@ Expr logistic(const Expr& x) {
   return if_then_else(x < 0, small, 1) / (1 + small);
 }
 
-struct Function {
+struct MathFunction {
   size_t arity = 1;
   std::function<Expr(const Exprs&)> make;
 };
 
-std::map<std::string, Function, std::less<>> list_functions() {
+std::map<std::string, MathFunction, std::less<>> list_functions() {
   using X = const Exprs&;
-  std::map<std::string, Function, std::less<>> all = {
+  std::map<std::string, MathFunction, std::less<>> all = {
       {"greater", {2, [](X x) { return x[1] < x[0]; }}},
       {"greater_equal", {2, [](X x) { return x[1] <= x[0]; }}},
       {"not_equal", {2, [](X x) { return !(x[0] == x[1]); }}},

@@ -87,9 +87,9 @@ Folding folding_of(const Reducer* reducer) {
 }
 
 // Tries a combining function on small numbers from 1 up, which also serve as counts.
-class Trial {
+class CombinerTrial {
  public:
-  explicit Trial(const Reducer* reducer) : term_{.reducer = reducer} {
+  explicit CombinerTrial(const Reducer* reducer) : term_{.reducer = reducer} {
     for (const Term& each : reducer->identities) identity_.push_back({each.real, each.integer});
   }
 
@@ -155,7 +155,7 @@ class Trial {
   int64_t drawn_ = 0;
 };
 
-// With one more part, which says whether a partial result has any element in it.
+// Folds with one more part in the tuple, which says whether a partial result has any element in it.
 Exprs fold_flagged(const Folding& folding, Exprs values, const Axes& axes) {
   // A flag as wide as the values keeps to their vector lanes.
   const DType flag = size_of(values[0].dtype()) == 8 ? DType::kInt64 : DType::kInt32;
@@ -229,7 +229,7 @@ Exprs fold_from(const Combine& combine, const std::optional<Exprs>& identities, 
   values = cast_like(values, values, "");
   const Exprs first = cast_like(identities.value_or(Exprs(values.size(), 0)), values, "identity");
   const Reducer* reducer = trace(combine, first);
-  Trial trial(reducer);
+  CombinerTrial trial(reducer);
   trial.check_order();
   const auto is_empty = [](const Axis& axis) { return variable_of(axis).range.size() == 0; };
   if (std::ranges::any_of(axes, is_empty)) {
@@ -279,7 +279,7 @@ Exprs reduce(const Combine& combine, const Exprs& identities, const Exprs& value
   namespace te = internal::te;
   const internal::Reducer* reducer =
       te::trace(combine, te::cast_like(identities, values, "identity"));
-  te::Trial trial(reducer);
+  te::CombinerTrial trial(reducer);
   trial.check_order();
   if (!trial.identity_is_neutral())
     throw ValueError(

@@ -11,7 +11,7 @@ namespace shardwright::internal::te {
 Exprs fold_from(const Combine& combine, const std::optional<Exprs>& identities, Exprs values,
                 const Axes& axes);
 
-// The same way to fold, with every float a float64.
+// `folding` with every float a float64.
 Folding widened(const Folding& folding);
 
 }  // namespace shardwright::internal::te

@@ -6,7 +6,7 @@
 #include "core/expr/te/bounds.h"
 #include "core/expr/te/folding.h"
 #include "core/expr/terms_proto.h"
-#include "core/ops/families.h"
+#include "core/op/builders.h"
 
 namespace shardwright::internal::te {
 namespace {

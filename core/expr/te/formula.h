@@ -21,7 +21,7 @@ internal::Tensors add_stages(const Tensors& outputs,
 
 // The operation of a "Stage" node on these inputs.
 Tensors load_stage(const Attrs& attrs, const Tensors& inputs);
-// Writes it as a body, whose indices can be cut wherever they are plain subscripts.
+// Writes it as a body, whose indices can be sharded wherever they are plain subscripts.
 void write_stage(Body& body);
 
 }  // namespace shardwright::internal::te

@@ -17,11 +17,11 @@ bool is_one(const Expr& x) {
   return Access::node(x).term.code == Code::kConstant && Access::node(x).term.real == 1;
 }
 
-// A factor of 1 is left out, so that the gradient of a product is known for one.
+// A factor of 1 is left out, so that the gradient of a product is itself recognised as a product.
 Expr times(const Expr& a, const Expr& b) { return is_one(a) ? b : is_one(b) ? a : a * b; }
 Slope sum_of_terms(const Slope& a, const Slope& b) { return a && b ? *a + *b : a ? a : b; }
 
-// Of y = f(x...) by argument `k`.
+// The partial derivative of y = f(x...) by argument `k`.
 Slope partial(Code code, const Exprs& x, const Expr& y, size_t k) {
   const Expr& a = x[0];
   const Expr& b = x.back();
@@ -94,7 +94,7 @@ Slope slope_of(const Term& term, const Exprs& x, const Expr& y, const std::vecto
   return sum;
 }
 
-// Of each of an operation's terms by one of its loads.
+// The derivative of each of an operation's terms by one of its loads.
 std::vector<Slope> slopes_by(const Operation& op, int load, Expander& values) {
   std::vector<Slope> slopes(op.terms.size());
   slopes[load] = Expr(1).astype(widen(op.terms[load].type));

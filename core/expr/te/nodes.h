@@ -70,7 +70,7 @@ struct Operation {
   int depth = 1;
 
   bool is_placeholder() const { return results.empty(); }
-  // Of all its indices.
+  // The extents of all its indices.
   Shape extents() const;
   // The reduction that gives output `part`, from the terms `values`.
   Term reduction(size_t part, const TermList& values) const;
@@ -130,7 +130,7 @@ class Flattener {
   std::map<std::tuple<Code, DType, TermList, int64_t, uint64_t>, int> numbers_;
 };
 
-// The reverse, for terms that may have come from a file.
+// Turns terms back into expressions. The terms may have come from a file.
 class Expander {
  public:
   // `leaf` gives what an index or an argument stands for. With `wide`, every float is a float64.

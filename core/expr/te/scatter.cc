@@ -13,9 +13,9 @@ namespace {
 
 using shardwright::te::floor_divide;
 
-class Solver {
+class SubscriptSolver {
  public:
-  Solver(const Operation& op, int load)
+  SubscriptSolver(const Operation& op, int load)
       : op_(op), extents_(op.extents()), indices_(extents_.size()) {
     const std::vector<int> numbers = pooled(op, pool_, whole_ranges(extents_));
     const Tensor& input = op.inputs[op.terms[load].integer];
@@ -35,7 +35,7 @@ class Solver {
     for (const size_t d : dims) {
       const int64_t size = variable_of(element[d]).range.size();
       const Term& at = pool_[subscripts_[d]];
-      // A plain subscript stays one, so that the gradient can be cut as the operation is.
+      // A plain subscript stays one, so that the gradient can be sharded as the operation is.
       if (at.code == Code::kIndex && !indices_[at.integer] && size <= extents_[at.integer]) {
         indices_[at.integer] = element[d];
       } else if (size > 1) {
@@ -76,7 +76,7 @@ class Solver {
       conditions_.push_back(value(term) == target);
   }
 
-  // For the part that has the most values, which leaves the least to sum over.
+  // Solves for the part that has the most values, which leaves the least to sum over.
   void solve_sum(const Linear& sum, Expr target) {
     const auto worth = [&](const auto& part) {
       const Interval range = pool_.ranges()[part.first];
@@ -145,7 +145,7 @@ Tensor scatter(const Operation& op, int load,
                const std::function<Expr(const Exprs&)>& contribution) {
   return shardwright::te::compute(
       op.inputs[op.terms[load].integer].shape(),
-      [&](const Axes& element) { return Solver(op, load).run(element, contribution); },
+      [&](const Axes& element) { return SubscriptSolver(op, load).run(element, contribution); },
       op.name + ".grad");
 }
 

@@ -30,7 +30,7 @@ class Tensor {
   const Axes& axes() const;
   const Axes& reduce_axes() const;
 
-  // The same elements.
+  // The same elements, with another rule for reads outside the tensor.
   Tensor with_boundary(Boundary boundary) const;
 
   Expr operator()(const Exprs& subscripts) const;

@@ -80,15 +80,7 @@ Tensor ungroup_samples(const Tensor& grouped, const BatchAxis& axis) {
 }
 
 bool starts_batch(const Node& node) {
-  return (node.op->name == "Input" || node.op->name == "Identity") &&
-         node.attrs.contains("batch_dim");
-}
-
-bool moves_elements(const Op& op) {
-  for (const char* member : {"Reshape", "Narrow", "Concat"}) {
-    if (op.family == builtin_op(member).family) return true;
-  }
-  return false;
+  return (is_input(node) || node.op->is(Movement::kIdentity)) && node.attrs.contains("batch_dim");
 }
 
 }  // namespace shardwright::internal

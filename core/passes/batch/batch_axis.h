@@ -34,20 +34,17 @@ BatchAxis reshaped(const BatchAxis& axis, const Shape& from, const Shape& to);
 // The index of a rule that holds the samples of an operand, as `dim`, and that index's factors.
 // It is none if no one index holds them, or if that index cannot be sharded.
 BatchAxis in_indices(const Rule& rule, const Rule::Dims& operand, const BatchAxis& axis);
-// The inverse. It is none if the operand lacks the index.
+// The inverse of `in_indices`. It is none if the operand lacks the index.
 BatchAxis in_operand(const Rule& rule, const Rule::Dims& operand, const BatchAxis& index);
 
 // `x` with the dimension of `axis` replaced by `sizes`.
 Tensor with_factors(const Tensor& x, const BatchAxis& axis, const Shape& sizes);
-// `x` with that dimension as two: the samples, and the outer x inner rows of each.
+// `x` with the dimension of `axis` as two: the samples, and the outer x inner rows of each.
 Tensor group_by_sample(const Tensor& x, const BatchAxis& axis);
 Tensor ungroup_samples(const Tensor& grouped, const BatchAxis& axis);
 
 // Whether the node is an Input, or an Identity that stands for one: the rows that a graph has taken
 // from its inputs. Either has the attribute "batch_dim".
 bool starts_batch(const Node& node);
-
-// Whether the op only moves, repeats or pads elements, as slices, joins and reshapes do.
-bool moves_elements(const Op& op);
 
 }  // namespace shardwright::internal

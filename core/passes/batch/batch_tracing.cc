@@ -10,7 +10,6 @@
 #include <tuple>
 #include <utility>
 
-#include "core/ops/families.h"
 #include "core/passes/batch/sample_slices.h"
 
 namespace shardwright::internal {
@@ -19,11 +18,11 @@ namespace {
 constexpr size_t kMostTraces = 16;
 
 // What a value has of the batch.
-struct Samples {
+struct ValueSamples {
   BatchAxis axis;
   bool pooled = false;  // It has no samples, and depends on all of them, as their mean does.
 
-  auto operator<=>(const Samples&) const = default;
+  auto operator<=>(const ValueSamples&) const = default;
 };
 
 // Suggests that wherever there are outer x size x inner samples, they be taken as `size` groups.
@@ -45,15 +44,15 @@ struct Meetings {
 };
 
 // The trace of one node.
-struct Step {
+struct NodeTrace {
   BatchAxes outputs;
   Meetings meetings = {};
   bool sample_wise = false;
   std::optional<SampleLookup> lookup = std::nullopt;
 };
 
-struct Trace {
-  std::vector<Samples> values;
+struct GraphTrace {
+  std::vector<ValueSamples> values;
   Meetings meetings = {};
   std::map<int, SampleWise> nodes = {};
 };
@@ -78,7 +77,7 @@ void suggest_for_slice(const Node& node, const Types& types, const BatchAxes& in
   const BatchAxis axis = *std::ranges::find_if(inputs, &BatchAxis::operator bool);
   // The largest number of rows of which every part has a whole number.
   int64_t rows = axis.period();
-  if (node.op->name == "Concat") {
+  if (node.op->is(Movement::kConcat)) {
     for (const TensorType& part : types) rows = std::gcd(rows, part.shape[axis.dim]);
   } else if (const auto step = attr<int64_t>(node.attrs, "step"); step > 1) {
     const int64_t inner = step / std::gcd(step, axis.inner);
@@ -102,8 +101,8 @@ void suggest_agreement(const BatchAxis& fine, const BatchAxis& coarse, Meetings&
     meetings.suggest(coarse.outer / fine.outer, coarse.size, coarse.inner / fine.inner);
 }
 
-Step follow_rule(const Rule& rule, const BatchAxes& inputs) {
-  Step step;
+NodeTrace follow_rule(const Rule& rule, const BatchAxes& inputs) {
+  NodeTrace step;
   BatchAxis index;
   for (size_t slot = 0; slot < inputs.size(); ++slot) {
     if (!inputs[slot]) continue;
@@ -127,9 +126,10 @@ class BatchTracer {
 
   // `values` has the samples of the graph's inputs. Unless `rewrites`, its nodes will run as they
   // are, so only their own rules count.
-  Trace run(const Ir& ir, std::vector<Samples> values, bool rewrites, bool is_whole_graph) {
+  GraphTrace run(const Ir& ir, std::vector<ValueSamples> values, bool rewrites,
+                 bool is_whole_graph) {
     values.resize(ir.values.size());
-    Trace trace{std::move(values)};
+    GraphTrace trace{std::move(values)};
     for (int n = 0; n < std::ssize(ir.nodes); ++n) {
       const Node& node = ir.nodes[n];
       if (node.inputs.empty() || starts_batch(node)) continue;
@@ -143,9 +143,9 @@ class BatchTracer {
         for (const int output : node.outputs) trace.values[output].pooled = pooled;
         continue;
       }
-      const Step step = is_whole_graph && looks_up_along_batch(ir, node, inputs)
-                            ? follow_lookup(ir, node, inputs)
-                            : remembered(ir, node, inputs, rewrites);
+      const NodeTrace step = is_whole_graph && looks_up_along_batch(ir, node, inputs)
+                                 ? follow_lookup(ir, node, inputs)
+                                 : remembered(ir, node, inputs, rewrites);
       trace.meetings.add(step.meetings);
       trace.meetings.count += pooled ? 1 : 0;
       for (size_t k = 0; k < node.outputs.size(); ++k)
@@ -156,17 +156,17 @@ class BatchTracer {
     return trace;
   }
 
-  Trace run_parts(const Ir& parts, const BatchAxes& inputs, bool rewrites) {
-    std::vector<Samples> values;
+  GraphTrace run_parts(const Ir& parts, const BatchAxes& inputs, bool rewrites) {
+    std::vector<ValueSamples> values;
     for (const BatchAxis& axis : inputs) values.push_back({axis});
     return run(parts, std::move(values), rewrites, /*is_whole_graph=*/false);
   }
 
  private:
-  Step follow_lookup(const Ir& ir, const Node& node, const BatchAxes& inputs) {
+  NodeTrace follow_lookup(const Ir& ir, const Node& node, const BatchAxes& inputs) {
     if (const auto lookup = match_sample_lookup(ir, *constants_, node, inputs))
       return {{lookup->output}, {}, true, lookup};
-    Step step = remembered(ir, node, inputs, /*rewrites=*/false);
+    NodeTrace step = remembered(ir, node, inputs, /*rewrites=*/false);
     step.meetings.count = std::max(step.meetings.count, 1);
     // The table's rows may go in groups, one for each id, or the ids in groups, one for each
     // sample.
@@ -181,27 +181,28 @@ class BatchTracer {
   }
 
   // Layers repeat, so most nodes have been followed before.
-  const Step& remembered(const Ir& ir, const Node& node, const BatchAxes& inputs, bool rewrites) {
+  const NodeTrace& remembered(const Ir& ir, const Node& node, const BatchAxes& inputs,
+                              bool rewrites) {
     std::vector<Shape> shapes;
     for (const int input : node.inputs) shapes.push_back(ir.type(input).shape);
     const auto known = steps_.find(std::tie(node.op, rewrites, inputs, shapes, node.attrs));
     if (known != steps_.end()) return known->second;
-    Step step = follow(ir, node, inputs, rewrites);
+    NodeTrace step = follow(ir, node, inputs, rewrites);
     return steps_[{node.op, rewrites, inputs, shapes, node.attrs}] = std::move(step);
   }
 
-  Step follow(const Ir& ir, const Node& node, const BatchAxes& inputs, bool rewrites) {
+  NodeTrace follow(const Ir& ir, const Node& node, const BatchAxes& inputs, bool rewrites) {
     const Types types = ir.types(node.inputs);
-    if (node.op->name == "Reshape") {
+    if (node.op->is(Movement::kReshape)) {
       const Shape& to = ir.type(node.outputs[0]).shape;
-      Step step{{reshaped(inputs[0], types[0].shape, to)}};
+      NodeTrace step{{reshaped(inputs[0], types[0].shape, to)}};
       if (step.outputs[0] || element_count(to) == 0) return step;
       ++step.meetings.count;
       suggest_for_reshape(inputs[0], types[0].shape, to, step.meetings);
       return step;
     }
     if (rewrites && slices_along_batch(ir, node, inputs)) {
-      Step step{{axis_after_slicing(*node.op, node.attrs, types, inputs)}};
+      NodeTrace step{{axis_after_slicing(*node.op, node.attrs, types, inputs)}};
       step.sample_wise = static_cast<bool>(step.outputs[0]);
       if (step.sample_wise) return step;
       ++step.meetings.count;
@@ -211,10 +212,10 @@ class BatchTracer {
     if (!node.op->decomposes() || node.op->rule_fn || node.op->node_rule_fn)
       return follow_rule(rule_of(ir, node), inputs);
 
-    rewrites &= moves_elements(*node.op);
+    rewrites &= node.op->moves_elements();
     const Decomposed parts = decompose_alone(*node.op, types, node.attrs);
-    const Trace inside = run_parts(*parts.ir, inputs, rewrites);
-    Step step{.meetings = inside.meetings};
+    const GraphTrace inside = run_parts(*parts.ir, inputs, rewrites);
+    NodeTrace step{.meetings = inside.meetings};
     for (const int output : parts.outputs) step.outputs.push_back(inside.values[output].axis);
     step.sample_wise =
         rewrites && inside.meetings.count == 0 &&
@@ -223,7 +224,8 @@ class BatchTracer {
   }
 
   const Constants* constants_;
-  std::map<std::tuple<const Op*, bool, BatchAxes, std::vector<Shape>, Attrs>, Step, std::less<>>
+  std::map<std::tuple<const Op*, bool, BatchAxes, std::vector<Shape>, Attrs>, NodeTrace,
+           std::less<>>
       steps_;
 };
 
@@ -265,9 +267,10 @@ BatchTrace trace_batch(const Ir& ir, const Constants& constants) {
   for (size_t c = 0; c < std::min(candidates.size(), kMostTraces); ++c) {
     const int64_t samples = sample_count(candidates[c]);
     if (std::pair(0, -samples) >= least) continue;
-    std::vector<Samples> values(ir.values.size());
+    std::vector<ValueSamples> values(ir.values.size());
     for (const auto& [node, axis] : candidates[c]) values[ir.nodes[node].outputs[0]] = {axis};
-    Trace trace = tracer.run(ir, std::move(values), /*rewrites=*/true, /*is_whole_graph=*/true);
+    GraphTrace trace =
+        tracer.run(ir, std::move(values), /*rewrites=*/true, /*is_whole_graph=*/true);
     for (const Grouping& grouping : trace.meetings.suggestions) {
       InputAxes next = regrouped(candidates[c], grouping);
       if (std::ranges::count(candidates, next) == 0) candidates.push_back(std::move(next));
@@ -275,7 +278,7 @@ BatchTrace trace_batch(const Ir& ir, const Constants& constants) {
     if (std::pair(trace.meetings.count, -samples) >= least) continue;
     least = {trace.meetings.count, -samples};
     best = {std::move(trace.nodes), candidates[c], trace.meetings.count};
-    for (const Samples& value : trace.values) {
+    for (const ValueSamples& value : trace.values) {
       best.axes.push_back(value.axis);
       best.pooled.push_back(value.pooled);
     }

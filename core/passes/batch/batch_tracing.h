@@ -28,7 +28,8 @@ struct BatchTrace {
 
 BatchTrace trace_batch(const Ir& ir, const Constants& constants);
 
-// The same for the parts of a composite, whose inputs have their samples at `inputs`.
+// The sample-wise nodes among the parts of a composite, whose inputs have their samples at
+// `inputs`.
 std::map<int, SampleWise> trace_parts(const Ir& parts, const BatchAxes& inputs);
 
 }  // namespace shardwright::internal

@@ -6,26 +6,31 @@
 #include <optional>
 #include <utility>
 
-#include "core/ops/families.h"
+#include "core/base/promotion.h"
+#include "core/op/attributes.h"
 
 namespace shardwright::internal {
 namespace {
 
-constexpr double kInfinity = Interval::kInfinity;
+constexpr double kInfinity = IndexInterval::kInfinity;
 constexpr int kMostSteps = 1000;
 
 // One entry for each sample, or one that holds for all.
 using Bounds = std::vector<IndexBounds>;
 
-Interval operator+(Interval a, Interval b) { return {a.low + b.low, a.high + b.high}; }
-Interval operator*(Interval a, double factor) {
-  if (factor == 0) return {0, 0};
-  return factor > 0 ? Interval{a.low * factor, a.high * factor}
-                    : Interval{a.high * factor, a.low * factor};
+IndexInterval operator+(IndexInterval a, IndexInterval b) {
+  return {a.low + b.low, a.high + b.high};
 }
-Interval hull(Interval a, Interval b) { return {std::min(a.low, b.low), std::max(a.high, b.high)}; }
+IndexInterval operator*(IndexInterval a, double factor) {
+  if (factor == 0) return {0, 0};
+  return factor > 0 ? IndexInterval{a.low * factor, a.high * factor}
+                    : IndexInterval{a.high * factor, a.low * factor};
+}
+IndexInterval hull(IndexInterval a, IndexInterval b) {
+  return {std::min(a.low, b.low), std::max(a.high, b.high)};
+}
 
-IndexBounds within(Interval value) { return {.value = value, .residue = value}; }
+IndexBounds within(IndexInterval value) { return {.value = value, .residue = value}; }
 bool may_be_missing(const IndexBounds& x) { return x.missing > -kInfinity; }
 
 // The same elements, with the negative ones counted among the others.
@@ -63,7 +68,7 @@ IndexBounds either(IndexBounds a, IndexBounds b) {
 
 IndexBounds wrapped(const IndexBounds& given, int64_t size, int64_t modulus) {
   IndexBounds x = merged(given);
-  const Interval rows = {0, static_cast<double>(size - 1)};
+  const IndexInterval rows = {0, static_cast<double>(size - 1)};
   if (x.value.low >= 0 && x.value.high <= rows.high) return x;
   if (size % modulus != 0) x = within(rows);
   x.value = rows;
@@ -107,17 +112,17 @@ Query untested(const Query& query) {
 }
 
 // A graph, or the parts of the composite `call` of another frame.
-struct Frame {
+struct GraphFrame {
   const Ir& ir;
-  const Frame* outer = nullptr;
+  const GraphFrame* outer = nullptr;
   const Node* call = nullptr;
 };
 
-class Analysis {
+class BoundsAnalysis {
  public:
-  explicit Analysis(const Constants& constants) : constants_(constants) {}
+  explicit BoundsAnalysis(const Constants& constants) : constants_(constants) {}
 
-  Bounds bound(const Frame& frame, int value, const Query& query) {
+  Bounds bound(const GraphFrame& frame, int value, const Query& query) {
     if (frame.call != nullptr && value < std::ssize(frame.call->inputs))
       return bound(*frame.outer, frame.call->inputs[value], untested(query));
     const DType dtype = frame.ir.type(value).dtype;
@@ -157,68 +162,78 @@ class Analysis {
   static Query for_input(const Ir& ir, const Node& node, size_t slot, Query query) {
     const Rule rule = rule_of(ir, node);
     for (BatchAxis* axis : {&query.samples, &query.sliced}) {
-      *axis = node.op->name == "Reshape"
+      *axis = node.op->is(Movement::kReshape)
                   ? reshaped(*axis, ir.type(node.outputs[0]).shape, ir.type(node.inputs[0]).shape)
                   : in_operand(rule, rule.inputs[slot], in_indices(rule, rule.outputs[0], *axis));
     }
-    if (moves_elements(*node.op)) query.tested.clear();
+    if (node.op->moves_elements()) query.tested.clear();
     return query;
   }
 
   // An input of a binary op, or the number that stands in its place.
-  Bounds operand(const Frame& frame, const Node& node, size_t slot, const Query& query) {
+  Bounds operand(const GraphFrame& frame, const Node& node, size_t slot, const Query& query) {
     if (slot < node.inputs.size())
       return bound(frame, node.inputs[slot], for_input(frame.ir, node, slot, query));
     const double number = real_of(number_in(node.attrs, "other"));
     return settled({within({number, number})}, query.modulus);
   }
 
-  Bounds of_node(const Frame& frame, int value, const Query& query) {
+  Bounds of_node(const GraphFrame& frame, int value, const Query& query) {
     const Node& node = frame.ir.producer(value);
-    std::string_view name = node.op->name;
-    if (name.ends_with("Scalar")) name.remove_suffix(std::string_view("Scalar").size());
+    const Op& op = *node.op;
     if (node.inputs.empty()) return of_source(frame.ir, node, query);
-    if (name == "Join") return of_join(frame, node, query);
-    if (name == "Narrow") return of_slice(frame, node, query);
-    if (name == "Select") return of_select(frame, node, query);
-    if (name == "Mul") return of_product(frame, node, query);
-    if (name == "Argmax" || name == "Argmin") {
+    if (op.is(Movement::kConcat) && !op.decomposes()) return of_join(frame, node, query);
+    if (op.is(Movement::kSlice)) return of_slice(frame, node, query);
+    if (op.is(Arithmetic::kArgExtreme)) {
       const int64_t choices = element_count(frame.ir.type(node.inputs[0]).shape) /
                               std::max<int64_t>(element_count(frame.ir.type(value).shape), 1);
       return {within({0, static_cast<double>(choices - 1)})};
     }
-    if (moves_elements(*node.op) && node.op->decomposes()) {
+    if (node.op->moves_elements() && node.op->decomposes()) {
       const Decomposed parts = decompose_alone(*node.op, frame.ir.types(node.inputs), node.attrs);
       return bound({*parts.ir, &frame, &node}, parts.outputs[value - node.outputs[0]],
                    untested(query));
     }
-    return of_elementwise(frame, node, name, query);
+    return of_elementwise(frame, node, query);
   }
 
-  Bounds of_elementwise(const Frame& frame, const Node& node, std::string_view name,
-                        const Query& query) {
+  Bounds of_elementwise(const GraphFrame& frame, const Node& node, const Query& query) {
     const auto input = [&](size_t slot) { return operand(frame, node, slot, query); };
     const auto negated = [&](size_t slot) {
       return settled(each(input(slot), [](const IndexBounds& x) { return scaled(x, -1); }),
                      query.modulus);
     };
-    for (const char* same :
-         {"Identity", "Reshape", "Transpose", "BroadcastTo", "Flip", "Cast", "StopGradient"}) {
-      if (name == same) return input(0);
+    if (node.op->is(kSameElements)) return input(0);
+    switch (node.op->arithmetic) {
+      case Arithmetic::kAdd:
+        return each(input(0), input(1), sum);
+      case Arithmetic::kSubtract:
+        return each(input(0), negated(1), sum);
+      case Arithmetic::kSubtractFrom:
+        return each(negated(0), input(1), sum);
+      case Arithmetic::kMultiply:
+        return of_product(frame, node, query);
+      case Arithmetic::kFloorDivide:
+      case Arithmetic::kFloorMod:
+        return of_division(frame, node, query);
+      case Arithmetic::kMaximum:
+      case Arithmetic::kMinimum:
+        return clipped(input(0), input(1), node.op->is(Arithmetic::kMaximum));
+      case Arithmetic::kSelect:
+        return of_select(frame, node, query);
+      case Arithmetic::kClip:
+        if (node.inputs.size() == 1) return of_clip_by_numbers(frame, node, query);
+        return clipped(clipped(input(0), input(1), true), input(2), false);
+      case Arithmetic::kWrapIndex:
+        return each(input(0), [&](const IndexBounds& x) {
+          return wrapped(x, attr<int64_t>(node.attrs, "size"), query.modulus);
+        });
+      default:
+        return Bounds(1);
     }
-    if (name == "Add") return each(input(0), input(1), sum);
-    if (name == "Sub") return each(input(0), negated(1), sum);
-    if (name == "RSub") return each(negated(0), input(1), sum);
-    if (name == "WrapIndices") {
-      return each(input(0), [&](const IndexBounds& x) {
-        return wrapped(x, attr<int64_t>(node.attrs, "size"), query.modulus);
-      });
-    }
-    if (name == "FloorDiv" || name == "FloorMod") return of_division(frame, node, name, query);
-    if (name == "Maximum" || name == "Minimum")
-      return clipped(input(0), input(1), name == "Maximum");
-    if (node.op->name == "Clip") return clipped(clipped(input(0), input(1), true), input(2), false);
-    if (node.op->name != "ClipScalar") return Bounds(1);
+  }
+
+  Bounds of_clip_by_numbers(const GraphFrame& frame, const Node& node, const Query& query) {
     Bounds all = bound(frame, node.inputs[0], {query.samples, query.modulus});
     for (const std::string limit : {"min", "max"}) {
       if (!node.attrs.contains(limit)) continue;
@@ -230,15 +245,15 @@ class Analysis {
 
   static Bounds clipped(const Bounds& x, const Bounds& limit, bool from_below) {
     return each(x, limit, [&](const IndexBounds& one, const IndexBounds& other) {
-      const Interval a = merged(one).value;
-      const Interval b = merged(other).value;
-      return within(from_below ? Interval{std::max(a.low, b.low), std::max(a.high, b.high)}
-                               : Interval{std::min(a.low, b.low), std::min(a.high, b.high)});
+      const IndexInterval a = merged(one).value;
+      const IndexInterval b = merged(other).value;
+      return within(from_below ? IndexInterval{std::max(a.low, b.low), std::max(a.high, b.high)}
+                               : IndexInterval{std::min(a.low, b.low), std::min(a.high, b.high)});
     });
   }
 
   // Modulo m, the product x * c depends only on x modulo m / gcd(m, c).
-  Bounds of_product(const Frame& frame, const Node& node, Query query) {
+  Bounds of_product(const GraphFrame& frame, const Node& node, Query query) {
     for (const size_t slot : {1, 0}) {
       const std::optional<double> factor = number_of(operand(frame, node, slot, query));
       if (!factor || std::abs(*factor) > kMaxElements) continue;
@@ -249,22 +264,22 @@ class Analysis {
     return Bounds(1);
   }
 
-  Bounds of_division(const Frame& frame, const Node& node, std::string_view name, Query query) {
+  Bounds of_division(const GraphFrame& frame, const Node& node, Query query) {
     const double divisor = number_of(operand(frame, node, 1, query)).value_or(0);
     if (divisor < 1 || divisor > kMaxElements) return Bounds(1);
-    const auto divided = [&](Interval x) {
-      return Interval{std::floor(x.low / divisor), std::floor(x.high / divisor)};
+    const auto divided = [&](IndexInterval x) {
+      return IndexInterval{std::floor(x.low / divisor), std::floor(x.high / divisor)};
     };
-    if (name == "FloorDiv") {
+    if (node.op->is(Arithmetic::kFloorDivide)) {
       return each(operand(frame, node, 0, query),
                   [&](const IndexBounds& x) { return within(divided(merged(x).value)); });
     }
     query.modulus = static_cast<int64_t>(divisor);
     return each(operand(frame, node, 0, query), [&](const IndexBounds& x) {
-      const Interval residue = merged(x).residue;
-      const Interval turns = divided(residue);
-      return within(residue.is_bounded() && turns.is_point() ? residue + turns * -divisor
-                                                             : Interval{0, divisor - 1});
+      const IndexInterval residue = merged(x).residue;
+      const IndexInterval quotients = divided(residue);
+      return within(residue.is_bounded() && quotients.is_point() ? residue + quotients * -divisor
+                                                                 : IndexInterval{0, divisor - 1});
     });
   }
 
@@ -273,22 +288,23 @@ class Analysis {
   bool find_sign_tests(const Ir& ir, int condition, std::vector<int>& tests) {
     const Node& node = ir.producer(condition);
     if (++steps_ > kMostSteps) return false;
-    if (node.op->name == "LessScalar" && real_of(number_in(node.attrs, "other")) == 0) {
+    if (node.op->is(Arithmetic::kLess) && node.inputs.size() == 1 &&
+        real_of(number_in(node.attrs, "other")) == 0) {
       tests.push_back(node.inputs[0]);
       return true;
     }
-    if (node.op->name != "BitwiseOr" && node.op->name != "LogicalOr") return false;
+    if (!node.op->is(Arithmetic::kOr) || node.inputs.size() != 2) return false;
     const bool first = find_sign_tests(ir, node.inputs[0], tests);
     return find_sign_tests(ir, node.inputs[1], tests) && first;
   }
 
-  Bounds of_select(const Frame& frame, const Node& node, const Query& query) {
+  Bounds of_select(const GraphFrame& frame, const Node& node, const Query& query) {
     // where(x < limit, limit, x) is a maximum, and the same with > a minimum.
     const Node& test = frame.ir.producer(node.inputs[0]);
-    if ((test.op->name == "Less" || test.op->name == "Greater") &&
+    if ((test.op->is(Arithmetic::kLess) || test.op->is(Arithmetic::kGreater)) &&
         test.inputs == std::vector{node.inputs[2], node.inputs[1]}) {
       return clipped(operand(frame, node, 2, query), operand(frame, node, 1, query),
-                     test.op->name == "Less");
+                     test.op->is(Arithmetic::kLess));
     }
     std::vector<int> tests;
     bool never = find_sign_tests(frame.ir, node.inputs[0], tests);
@@ -303,7 +319,7 @@ class Analysis {
     return never ? if_false : each(if_true, if_false, either);
   }
 
-  Bounds of_slice(const Frame& frame, const Node& node, const Query& query) {
+  Bounds of_slice(const GraphFrame& frame, const Node& node, const Query& query) {
     const Shape& shape = frame.ir.type(node.inputs[0]).shape;
     const int64_t axis = axis_of(node.attrs, shape.size());
     Query inner = for_input(frame.ir, node, 0, query);
@@ -314,7 +330,7 @@ class Analysis {
     return without_addend(bound(frame, node.inputs[0], inner));
   }
 
-  Bounds of_join(const Frame& frame, const Node& node, const Query& query) {
+  Bounds of_join(const GraphFrame& frame, const Node& node, const Query& query) {
     const auto axis = attr<int64_t>(node.attrs, "axis");
     const bool takes_one = query.sliced.dim == axis && query.sliced.size == query.sliced.extent();
     Bounds all;
@@ -344,15 +360,16 @@ class Analysis {
   }
 
   Bounds of_source(const Ir& ir, const Node& node, const Query& query) const {
-    const std::string& op = node.op->name;
     const Shape& shape = ir.type(node.outputs[0]).shape;
-    if (op == "Input") return {{.addend = node.origin.name}};
-    if (op == "Full") {
+    if (is_input(node)) return {{.addend = node.origin.name}};
+    if (node.op->is(SourceKind::kFill)) {
       const double number = real_of(number_in(node.attrs, "value"));
       return {within({number, number})};
     }
-    if (op == "Iota") return of_elements(shape, query, [](int64_t place) { return place; });
-    const auto array = op == "Constant" ? constants_.find(node.origin.name) : constants_.end();
+    if (node.op->is(SourceKind::kIota))
+      return of_elements(shape, query, [](int64_t place) { return place; });
+    const auto array =
+        node.op->is(SourceKind::kConstant) ? constants_.find(node.origin.name) : constants_.end();
     if (array == constants_.end()) return Bounds(1);
     const std::vector<int64_t> elements = array->second->values_as<int64_t>();
     return of_elements(shape, query, [&](int64_t place) { return elements[place]; });
@@ -386,9 +403,9 @@ class Analysis {
 
 std::vector<IndexBounds> bound_indices(const Ir& ir, const Constants& constants, int value,
                                        const BatchAxis& axis, int64_t modulus, int64_t wrap) {
-  Bounds all = Analysis(constants).bound({ir}, value, {axis, modulus});
+  Bounds all = BoundsAnalysis(constants).bound({ir}, value, {axis, modulus});
   if (wrap != 0) all = each(all, [&](const IndexBounds& x) { return wrapped(x, wrap, modulus); });
-  all = Analysis::settled(std::move(all), modulus);
+  all = BoundsAnalysis::settled(std::move(all), modulus);
   all.resize(axis.size, IndexBounds(all[0]));
   return all;
 }

@@ -13,7 +13,7 @@ namespace shardwright::internal {
 using Constants = decltype(Ir::arrays);
 
 // Doubles hold every index exactly, and have infinities.
-struct Interval {
+struct IndexInterval {
   static constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
   double low = -kInfinity;
@@ -25,13 +25,13 @@ struct Interval {
 
 // What is known of the elements that belong to one sample.
 struct IndexBounds {
-  Interval value = {};
+  IndexInterval value = {};
   // Each element is one of these, plus a multiple of the modulus.
-  Interval residue = {};
+  IndexInterval residue = {};
   // An element may instead be this or less. It is negative, as the index of nothing is.
-  double missing = -Interval::kInfinity;
+  double missing = -IndexInterval::kInfinity;
   // The residue, leaving out the addends that have no bounds.
-  Interval base = {0, 0};
+  IndexInterval base = {0, 0};
   // The input whose elements are the only such addend, if there is one.
   std::string addend = {};
 };

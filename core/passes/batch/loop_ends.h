@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/graph/ir.h"
+#include "core/op/traits.h"
 
 namespace shardwright::internal {
 
@@ -28,11 +29,11 @@ class LoopEnds {
   // gives nothing for any of those but the last.
   std::vector<int> joined_by(const Node& node) const;
 
-  // The same for the last of a chain of additions and subtractions.
+  // The terms of a chain of additions and subtractions. It gives nothing for any node but the last.
   Sum summed_by(const Node& node) const;
 
  private:
-  bool is_along(const Node& node, const char* op, int64_t axis) const;
+  bool is_along(const Node& node, Movement movement, int64_t axis) const;
   bool is_addition(const Node& node) const;
   bool is_inside_a_sum(int value) const;
 

@@ -47,16 +47,11 @@ bool takes_any_count(const Ir& ir, const Node& node, int output, const BatchAxis
 
 }  // namespace
 
-bool is_reshape(const Op& op) {
-  return op.name == "Reshape" || op.name == "Flatten" || op.name == "Squeeze" ||
-         op.name == "ExpandDims";
-}
-
 std::optional<BatchAxes> sample_axes_of_inputs(const Ir& ir, const Node& node, int output,
                                                const BatchAxis& axis) {
   if (node.inputs.empty() || !node.op->assigned.empty()) return std::nullopt;
-  if (node.op->name == "Dropout") return BatchAxes{axis};
-  if (is_reshape(*node.op)) {
+  if (node.op->is(kDropsOut)) return BatchAxes{axis};
+  if (node.op->is(kKeepsOrder)) {
     const BatchAxis from = reshaped(axis, ir.type(output).shape, ir.type(node.inputs[0]).shape);
     return from ? std::optional(BatchAxes{from}) : std::nullopt;
   }
@@ -75,7 +70,7 @@ Shape with_sample_count(Shape shape, const BatchAxis& axis, int64_t count) {
 
 Attrs attrs_for_result(const Node& node, const Shape& result) {
   Attrs attrs = node.attrs;
-  if (node.op->name == "Reshape" || node.op->name == "BroadcastTo") attrs["shape"] = result;
+  if (node.op->is(Movement::kReshape) || node.op->is(Movement::kBroadcast)) attrs["shape"] = result;
   return attrs;
 }
 

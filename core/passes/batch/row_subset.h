@@ -7,9 +7,6 @@
 
 namespace shardwright::internal {
 
-// Whether the op keeps every element in its order.
-bool is_reshape(const Op& op);
-
 // Where each input has the samples that the node's output `output` has at `axis`. It gives nothing
 // unless each sample's result follows from that sample alone, and not from its place in the batch.
 std::optional<BatchAxes> sample_axes_of_inputs(const Ir& ir, const Node& node, int output,

@@ -1,37 +1,25 @@
 #include "core/passes/batch/sample_lookups.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <set>
 
-#include "core/ops/families.h"
+#include "core/op/attributes.h"
+#include "core/op/builders.h"
+#include "core/ops/elementwise.h"
+#include "core/ops/structure.h"
 
 namespace shardwright::internal {
 namespace {
 
-// How an op reads its inputs, which are a table, ids, and for a scatter a source.
-struct Form {
-  std::string_view op;
-  bool along = false;  // Each id is for one element, and not for a slice.
-  bool wraps = false;  // Negative ids count from the end.
-};
-
-constexpr std::array<Form, 6> kForms = {{{"Gather", false, false},
-                                         {"Take", false, true},
-                                         {"ScatterSlices", false, false},
-                                         {"GatherD", true, false},
-                                         {"TakeAlongAxis", true, true},
-                                         {"Scatter", true, false}}};
-
-const Form* form_of(const Op& op) {
-  const auto* found = std::ranges::find(kForms, op.name, &Form::op);
-  return found == kForms.end() ? nullptr : found;
+// Whether each id is for one element, and not for a slice.
+bool indexes_elements(const Op& op) {
+  return op.is(IndexedAccess::kGatherElements) || op.is(IndexedAccess::kScatterElements);
 }
 
 // The table as the ids see it. With no axis, that is flattened.
-struct Table {
-  Table(const Attrs& attrs, const Shape& given)
+struct LookupTable {
+  LookupTable(const Attrs& attrs, const Shape& given)
       : shape(attrs.contains("axis") ? given : Shape{element_count(given)}),
         dim(attrs.contains("axis") ? axis_of(attrs, given.size()) : 0) {}
 
@@ -60,7 +48,7 @@ BatchAxes likely_axes(int64_t dim, int64_t extent, int64_t size, int64_t other_o
 }
 
 // The residues of each sample's ids, counted from the first row of that sample.
-Interval from_own_row(Interval residue, const BatchAxis& table, int64_t sample) {
+IndexInterval from_own_row(IndexInterval residue, const BatchAxis& table, int64_t sample) {
   const auto own = static_cast<double>(sample * table.inner);
   const auto period = static_cast<double>(table.period());
   const double first = own + std::floor((residue.low - own) / period) * period;
@@ -95,19 +83,19 @@ bool match_offsets(const std::vector<IndexBounds>& ids, const BatchAxis& table,
   return true;
 }
 
-bool has_plain_shapes(const Types& types, const Table& table, const Form& form) {
+bool has_plain_shapes(const Types& types, const LookupTable& table, const Op& op) {
   const Shape& ids = types[1].shape;
   if (element_count(table.shape) == 0 || element_count(ids) == 0 ||
       table.shape.size() + ids.size() >= kMaxDimensions)
     return false;
-  if (!form.along) return true;
+  if (!indexes_elements(op)) return true;
   return ids == table.rows(ids[table.dim]) &&
          (types.size() == 2 || types[2].shape.empty() || types[2].shape == ids);
 }
 
-BatchAxis axis_of_result(const Node& node, const Table& table, const BatchAxes& inputs) {
+BatchAxis axis_of_result(const Node& node, const LookupTable& table, const BatchAxes& inputs) {
   if (node.inputs.size() == 3) return inputs[0];
-  if (form_of(*node.op)->along) return inputs[1];
+  if (indexes_elements(*node.op)) return inputs[1];
   BatchAxis axis = inputs[1];
   axis.dim += table.dim;
   return axis;
@@ -116,14 +104,14 @@ BatchAxis axis_of_result(const Node& node, const Table& table, const BatchAxes& 
 // A table, ids and a source, each with its dimension of rows as two: [samples, rows of a sample].
 class BatchedLookup {
  public:
-  BatchedLookup(const Form& form, const Attrs& attrs, const Tensors& inputs, const BatchAxes& axes)
-      : along_(form.along),
+  BatchedLookup(const Op& op, const Attrs& attrs, const Tensors& inputs, const BatchAxes& axes)
+      : along_(indexes_elements(op)),
         table_(attrs, inputs[0].shape()),
         in_table_(reshaped(axes[0], inputs[0].shape(), table_.shape)),
         in_rows_(axes[1]),
         x_(group_by_sample(inputs[0].reshape(table_.shape), in_table_)) {
-    Tensor ids = form.wraps ? ops::WrapIndices(table_.height())(inputs[1])
-                            : converted(inputs[1], DType::kInt64);
+    Tensor ids = op.is(kWrapsIds) ? ops::WrapIndices(table_.height())(inputs[1])
+                                  : converted(inputs[1], DType::kInt64);
     if (!along_) {
       in_rows_ = reshaped(axes[1], ids.shape(), {element_count(ids.shape())});
       ids = ids.reshape({-1});
@@ -150,7 +138,7 @@ class BatchedLookup {
 
  private:
   // A tensor [samples, n] with the dimensions of the table around it, each of size 1.
-  Tensor spread(const Tensor& each_row) const {
+  Tensor aligned_with_table(const Tensor& each_row) const {
     if (along_) return each_row;
     Shape shape(x_.ndim(), 1);
     std::ranges::copy(each_row.shape(), shape.begin() + table_.dim);
@@ -158,7 +146,7 @@ class BatchedLookup {
   }
 
   Tensor for_each_element(const Tensor& ids) const {
-    const Tensor aligned = spread(ids);
+    const Tensor aligned = aligned_with_table(ids);
     Shape shape = x_.shape();
     shape[table_.dim + 1] = aligned.shape()[table_.dim + 1];
     return ops::broadcast_to(aligned, shape);
@@ -176,11 +164,11 @@ class BatchedLookup {
     const Tensor last = apply("ScatterMax", {order, local_ids_},
                               {{"along", true}, {"axis", int64_t{1}}, {"shape", places}});
     const Tensor winners = ops::maximum(last, -1).astype(DType::kInt64);
-    return ops::where(spread(winners) >= 0, pick(rows, winners), x_);
+    return ops::where(aligned_with_table(winners) >= 0, pick(rows, winners), x_);
   }
 
   bool along_;
-  Table table_;
+  LookupTable table_;
   BatchAxis in_table_;
   BatchAxis in_rows_;  // In the rows that are read or written.
   Tensor x_;
@@ -189,24 +177,27 @@ class BatchedLookup {
 
 }  // namespace
 
-bool is_lookup(const Op& op) { return form_of(op) != nullptr; }
+bool is_lookup(const Op& op) {
+  return indexes_elements(op) || op.is(IndexedAccess::kGatherSlices) ||
+         op.is(IndexedAccess::kScatterSlices);
+}
 
 bool looks_up_along_batch(const Ir& ir, const Node& node, const BatchAxes& inputs) {
   if (!is_lookup(*node.op)) return false;
   const Shape& given = ir.type(node.inputs[0]).shape;
-  const Table table(node.attrs, given);
+  const LookupTable table(node.attrs, given);
   if (inputs[0]) return reshaped(inputs[0], given, table.shape).dim == table.dim;
   if (inputs.size() < 3) return false;
-  const int64_t ids_dim = form_of(*node.op)->along ? table.dim : 0;
+  const int64_t ids_dim = indexes_elements(*node.op) ? table.dim : 0;
   return inputs[1] ? inputs[1].dim == ids_dim : inputs[2] && inputs[2].dim == table.dim;
 }
 
 std::optional<SampleLookup> match_sample_lookup(const Ir& ir, const Constants& constants,
                                                 const Node& node, const BatchAxes& inputs) {
-  const Form& form = *form_of(*node.op);
+  const Op& op = *node.op;
   const Types types = ir.types(node.inputs);
-  const Table table(node.attrs, types[0].shape);
-  if (!has_plain_shapes(types, table, form)) return std::nullopt;
+  const LookupTable table(node.attrs, types[0].shape);
+  if (!has_plain_shapes(types, table, op)) return std::nullopt;
   const BatchAxis known = *std::ranges::find_if(inputs, &BatchAxis::operator bool);
   const BatchAxes in_table = inputs[0]
                                  ? BatchAxes{reshaped(inputs[0], types[0].shape, table.shape)}
@@ -220,13 +211,13 @@ std::optional<SampleLookup> match_sample_lookup(const Ir& ir, const Constants& c
   std::optional<SampleLookup> assumed;
   for (const BatchAxis& rows : in_table) {
     for (const BatchAxis& ids : in_ids) {
-      if (ids.size != rows.size || (form.along && ids.dim != table.dim)) continue;
+      if (ids.size != rows.size || (indexes_elements(op) && ids.dim != table.dim)) continue;
       SampleLookup lookup{inputs};
       if (!inputs[0]) lookup.inputs[0] = rows;
       lookup.inputs[1] = ids;
       lookup.output = axis_of_result(node, table, lookup.inputs);
       const std::vector<IndexBounds> bounds = bound_indices(
-          ir, constants, node.inputs[1], ids, rows.period(), form.wraps ? table.height() : 0);
+          ir, constants, node.inputs[1], ids, rows.period(), op.is(kWrapsIds) ? table.height() : 0);
       if (stays_in_sample(bounds, rows)) return lookup;
       if (!assumed && match_offsets(bounds, rows, lookup)) assumed = lookup;
     }
@@ -236,11 +227,10 @@ std::optional<SampleLookup> match_sample_lookup(const Ir& ir, const Constants& c
 
 Tensor look_up_by_sample(const Op& op, const Attrs& attrs, const Tensors& inputs,
                          const BatchAxes& axes) {
-  const Form& form = *form_of(op);
-  const BatchedLookup lookup(form, attrs, inputs, axes);
+  const BatchedLookup lookup(op, attrs, inputs, axes);
   if (inputs.size() == 3) return lookup.scatter(inputs[2], attrs);
-  if (form.along) return lookup.gather();
-  const Table table(attrs, inputs[0].shape());
+  if (indexes_elements(op)) return lookup.gather();
+  const LookupTable table(attrs, inputs[0].shape());
   const Shape ids = inputs[1].shape();
   Shape shape = table.shape;
   shape.insert(shape.erase(shape.begin() + table.dim), ids.begin(), ids.end());

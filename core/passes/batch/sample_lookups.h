@@ -21,14 +21,15 @@ struct SampleLookup {
 // scatter of samples into a table that has none yet.
 bool looks_up_along_batch(const Ir& ir, const Node& node, const BatchAxes& inputs);
 
-// For such a node, unless a sample may name another's rows.
+// Matches a node that `looks_up_along_batch`. It gives nothing if a sample may name another's rows.
 std::optional<SampleLookup> match_sample_lookup(const Ir& ir, const Constants& constants,
                                                 const Node& node, const BatchAxes& inputs);
 
-// The same result by a batched gather or scatter.
+// Computes a matched node's result by a batched gather or scatter.
 Tensor look_up_by_sample(const Op& op, const Attrs& attrs, const Tensors& inputs,
                          const BatchAxes& axes);
 
+// Whether the op is a gather or a scatter whose first input is its table.
 bool is_lookup(const Op& op);
 
 }  // namespace shardwright::internal

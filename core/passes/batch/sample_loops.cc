@@ -5,7 +5,9 @@
 #include <numeric>
 
 #include "core/graph/marks.h"
-#include "core/ops/families.h"
+#include "core/op/attributes.h"
+#include "core/op/builders.h"
+#include "core/ops/structure.h"
 #include "core/passes/batch/batch_tracing.h"
 #include "core/passes/batch/loop_ends.h"
 #include "core/passes/batch/sample_views.h"
@@ -41,7 +43,7 @@ class Reroller {
     for (const Node& node : ir_.nodes) {
       Tensor result;
       if (trace_.pooled[node.outputs[0]] && !has_strategy(node))
-        result = node.op->name == "Concat" ? reroll_join(node) : reroll_sum(node);
+        result = node.op->is(Movement::kConcat) ? reroll_join(node) : reroll_sum(node);
       const Tensors outputs =
           result ? Tensors{result} : rewriter_.copy(node, rewriter_.begin(node));
       rewriter_.replace(node, outputs);
@@ -119,7 +121,7 @@ class Reroller {
         a - x.outputs[0] != b - y.outputs[0])
       return false;
     Attrs attrs = y.attrs;
-    if (x.op->name == "Narrow") attrs["start"] = x.attrs.at("start");
+    if (x.op->is(Movement::kSlice)) attrs["start"] = x.attrs.at("start");
     return x.attrs == attrs;
   }
 
@@ -136,11 +138,11 @@ class Reroller {
       inputs.push_back(operand.all);
       has_rows |= operand.has_rows;
     }
-    const bool is_slice = node.op->name == "Narrow";
+    const bool is_slice = node.op->is(Movement::kSlice);
     if (!has_rows && !(is_slice && !inputs[0].is_stacked)) return std::nullopt;
     const Tensor result = in_place_of(node, [&] {
       if (is_slice) return has_rows ? slices(values, inputs[0]) : rows(values, inputs[0].tensor);
-      if (node.op->name == "Dropout") return dropout(values, inputs[0].tensor);
+      if (node.op->is(kDropsOut)) return dropout(values, inputs[0].tensor);
       const auto outputs =
           vmap(*node.op, node.attrs, inputs, ir_.types(node.outputs), std::ssize(values));
       return outputs ? outputs->at(values[0] - node.outputs[0]) : Tensor();
@@ -220,7 +222,7 @@ class Reroller {
 int count_rows_taken(const Ir& ir, const BatchTrace& trace) {
   int count = 0;
   for (const Node& node : ir.nodes) {
-    if (moves_elements(*node.op) && !node.inputs.empty() && trace.axes[node.inputs[0]] &&
+    if (node.op->moves_elements() && !node.inputs.empty() && trace.axes[node.inputs[0]] &&
         trace.pooled[node.outputs[0]])
       count += static_cast<int>(node.outputs.size());
   }

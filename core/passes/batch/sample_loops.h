@@ -14,7 +14,8 @@
 
 namespace shardwright::internal {
 
-// Nothing, unless samples then meet in fewer places. It keeps what `drop_unused` does.
+// Gives the rerolled graph if samples meet in fewer places there, and otherwise nothing. Nodes that
+// `roots` do not need are dropped, as by `drop_unused`.
 std::optional<Rewritten> reroll_sample_loops(const Ir& ir, const BatchTrace& before,
                                              const Constants& constants,
                                              const std::vector<int>& roots, bool training);

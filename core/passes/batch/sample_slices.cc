@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "core/ops/families.h"
+#include "core/op/attributes.h"
+#include "core/ops/structure.h"
 
 namespace shardwright::internal {
 namespace {
@@ -51,8 +52,8 @@ BatchAxis after_place(const Attrs& attrs, BatchAxis axis) {
 }  // namespace
 
 bool slices_along_batch(const Ir& ir, const Node& node, const BatchAxes& inputs) {
-  const std::string& op = node.op->name;
-  if (op != "Narrow" && op != "Place" && op != "Concat") return false;
+  const Op& op = *node.op;
+  if (!op.is(Movement::kSlice) && !op.is(Movement::kPad) && !op.is(Movement::kConcat)) return false;
   const auto first = std::ranges::find_if(inputs, &BatchAxis::operator bool);
   const Shape& shape = ir.type(node.inputs[0]).shape;
   return first != inputs.end() && first->dim == axis_of(node.attrs, shape.size());
@@ -60,15 +61,15 @@ bool slices_along_batch(const Ir& ir, const Node& node, const BatchAxes& inputs)
 
 BatchAxis axis_after_slicing(const Op& op, const Attrs& attrs, const Types& types,
                              const BatchAxes& inputs) {
-  if (op.name == "Concat") return after_concat(types, inputs);
-  return op.name == "Narrow" ? after_narrow(attrs, inputs[0]) : after_place(attrs, inputs[0]);
+  if (op.is(Movement::kConcat)) return after_concat(types, inputs);
+  return op.is(Movement::kSlice) ? after_narrow(attrs, inputs[0]) : after_place(attrs, inputs[0]);
 }
 
 Tensor slice_by_sample(const Op& op, const Attrs& attrs, const Tensors& inputs,
                        const BatchAxes& axes, const BatchAxis& result) {
   Shape shape = inputs[0].shape();
   shape[result.dim] = result.extent();
-  if (op.name == "Narrow" && attr<int64_t>(attrs, "step") > 1) {
+  if (op.is(Movement::kSlice) && attr<int64_t>(attrs, "step") > 1) {
     const Tensor rows =
         with_factors(inputs[0], result, {result.extent(), attr<int64_t>(attrs, "step")});
     return ops::narrow(rows, result.dim + 1, start_of(attrs, axes[0].extent()), 1).reshape(shape);
@@ -80,10 +81,12 @@ Tensor slice_by_sample(const Op& op, const Attrs& attrs, const Tensors& inputs,
   Attrs in_batches = attrs;
   in_batches["axis"] = result.dim;
   for (const char* name : {"start", "length", "size"}) {
-    if (op.name != "Concat" && attrs.contains(name))
+    if (!op.is(Movement::kConcat) && attrs.contains(name))
       in_batches[name] = attr<int64_t>(attrs, name) / period;
   }
-  return apply(op.name, batches, in_batches).reshape(shape);
+  return apply(TensorAccess::ir(inputs[0]),
+               {.op = &op, .attrs = std::move(in_batches), .inputs = values_of(batches)})[0]
+      .reshape(shape);
 }
 
 }  // namespace shardwright::internal

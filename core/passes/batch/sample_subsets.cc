@@ -5,7 +5,10 @@
 #include <tuple>
 #include <utility>
 
-#include "core/ops/families.h"
+#include "core/op/attributes.h"
+#include "core/op/builders.h"
+#include "core/ops/elementwise.h"
+#include "core/ops/structure.h"
 #include "core/passes/batch/row_subset.h"
 #include "core/passes/batch/sample_views.h"
 
@@ -19,15 +22,13 @@ constexpr size_t kMostSubsets = 4;
 std::vector<bool> from_parameters(const Ir& ir) {
   std::vector<bool> follows(ir.values.size());
   for (const Node& node : ir.nodes) {
-    const bool is_from =
-        node.op->name == "Parameter" ||
-        std::ranges::any_of(node.inputs, [&](int input) { return follows[input]; });
+    const bool is_from = is_parameter(node) || std::ranges::any_of(node.inputs, [&](int input) {
+                           return follows[input];
+                         });
     for (const int output : node.outputs) follows[output] = is_from;
   }
   return follows;
 }
-
-bool is_gather(const Node& node) { return node.op->name == "Gather" || node.op->name == "Take"; }
 
 // The dimension in which `output` has rows that the node took from a batch, or -1.
 int64_t selected_dim(const Ir& ir, const BatchTrace& trace, const Node& node, int output) {
@@ -37,7 +38,8 @@ int64_t selected_dim(const Ir& ir, const BatchTrace& trace, const Node& node, in
   const int64_t dim = trace.axes[*batch].dim;
   const Shape& from = ir.type(*batch).shape;
   const Shape& to = ir.type(output).shape;
-  const bool selects = is_gather(node) || (moves_elements(*node.op) && !is_reshape(*node.op));
+  const bool selects = node.op->is(IndexedAccess::kGatherSlices) ||
+                       (node.op->moves_elements() && !node.op->is(kKeepsOrder));
   return selects && trace.pooled[output] && to.size() == from.size() && to[dim] > 1 ? dim : -1;
 }
 
@@ -69,25 +71,26 @@ class SelectionPusher {
   };
 
   bool selects_activations(const Node& node) const {
-    const std::string& op = node.op->name;
-    if ((op != "Narrow" && op != "Flip" && op != "Gather") || has_strategy(node) ||
+    const Op& op = *node.op;
+    const bool gathers = op.is(IndexedAccess::kGatherSlices) && !op.is(kWrapsIds);
+    if ((!op.is(Movement::kSlice) && !op.is(Movement::kFlip) && !gathers) || has_strategy(node) ||
         trace_.nodes.contains(ir_.values[node.outputs[0]].node))
       return false;
     const BatchAxis& axis = trace_.axes[node.inputs[0]];
     if (!axis || !from_parameter_[node.inputs[0]] || ir_.type(node.outputs[0]).bytes() == 0)
       return false;
     const size_t rank = ir_.type(node.inputs[0]).shape.size();
-    if (op == "Flip") return chosen_dims(attr<Axes>(node.attrs, "axes"), rank)[axis.dim];
+    if (op.is(Movement::kFlip)) return chosen_dims(attr<Axes>(node.attrs, "axes"), rank)[axis.dim];
     return axis_of(node.attrs, rank) == axis.dim &&
-           (op == "Narrow" ||
+           (op.is(Movement::kSlice) ||
             (!from_parameter_[node.inputs[1]] && !node.attrs.contains("padding_idx")));
   }
 
   // The rows that the node takes, in order. One that lies outside the batch is -1.
   Tensor rows_taken(const Node& node, const BatchAxis& axis) const {
     const Tensor beside = made_[node.inputs[0]];
-    if (node.op->name == "Flip") return (axis.extent() - 1) - iota(beside, axis.extent());
-    if (node.op->name == "Narrow") {
+    if (node.op->is(Movement::kFlip)) return (axis.extent() - 1) - iota(beside, axis.extent());
+    if (node.op->is(Movement::kSlice)) {
       const auto start = attr<int64_t>(node.attrs, "start");
       return iota(beside, attr<int64_t>(node.attrs, "length")) * attr<int64_t>(node.attrs, "step") +
              (start < 0 ? start + axis.extent() : start);
@@ -102,7 +105,7 @@ class SelectionPusher {
     const Tensor rows = rows_taken(node, axis);
     const int64_t count = rows.shape()[0];
     // Selections of the same samples share their work.
-    const int ids = node.op->name == "Gather" ? node.inputs[1] : -1;
+    const int ids = node.op->is(IndexedAccess::kGatherSlices) ? node.inputs[1] : -1;
     const auto key = std::tuple(node.op, node.attrs, ids, axis.outer, axis.size, axis.inner);
     const double batches =
         subsets_.contains(key) ? 0 : static_cast<double>(count) / static_cast<double>(axis.size);
@@ -125,7 +128,7 @@ class SelectionPusher {
     Tensor result =
         apply("Pick", {grouped, ops::broadcast_to(index, picked)}, {{"axis", axis.dim + 1}})
             .reshape(ir_.type(node.outputs[0]).shape);
-    if (node.op->name == "Flip") result = flip_other_dims(node, result, axis.dim);
+    if (node.op->is(Movement::kFlip)) result = flip_other_dims(node, result, axis.dim);
     place_like(node, *rewriter_.ir(), first);
     return result;
   }
@@ -181,12 +184,12 @@ class SelectionPusher {
       inputs.push_back(axes[slot] ? subset.values.at({input, axes[slot]}) : made_[input]);
     }
     const Shape& whole = ir_.type(value).shape;
-    if (node.op->name == "Dropout") {
+    if (node.op->is(kDropsOut)) {
       const Tensor dropped = dropped_elements(inputs[0], node.attrs, whole);
       return drop(inputs[0], take(dropped, axis, subset.samples), node.attrs);
     }
     const int output = value - node.outputs[0];
-    if (is_reshape(*node.op)) node.op = &builtin_op("Reshape");
+    if (node.op->is(kKeepsOrder)) node.op = &builtin_op("Reshape");
     node.attrs = attrs_for_result(node, with_sample_count(whole, axis, subset.samples.shape()[0]));
     node.body = nullptr;
     return rewriter_.reapply(std::move(node), inputs)[output];

@@ -3,14 +3,16 @@
 #include <utility>
 
 #include "core/graph/marks.h"
-#include "core/ops/families.h"
+#include "core/op/builders.h"
+#include "core/ops/elementwise.h"
+#include "core/ops/structure.h"
 #include "core/passes/simplify.h"
 
 namespace shardwright::internal {
 namespace {
 
 bool is_composite_view(const Op& op) {
-  return moves_elements(op) && op.decomposes() && !op.rule_fn;
+  return op.moves_elements() && op.decomposes() && !op.rule_fn;
 }
 
 // Applies an op that only moves elements as its parts, such as Narrow, Reshape and Concat.
@@ -26,7 +28,7 @@ Tensors apply_in_parts(const std::shared_ptr<Ir>& ir, const Node& node, const Te
   };
   for (size_t n = inputs.size(); n < decomposed.ir->nodes.size(); ++n) {
     const Node& part = decomposed.ir->nodes[n];
-    const bool is_idle = part.op->name == "Identity" && part.outputs != decomposed.outputs;
+    const bool is_idle = part.op->is(Movement::kIdentity) && part.outputs != decomposed.outputs;
     const Tensors operands = tensors_for(part.inputs);
     const Tensors results = is_idle ? operands : apply_in_parts(ir, part, operands);
     made.insert(made.end(), results.begin(), results.end());

@@ -14,7 +14,7 @@ bool has_strategy(const Node& node);
 // Gives the nodes from `first` on the stage and the recompute mark of `original`.
 void place_like(const Node& original, Ir& ir, size_t first);
 
-// Opens the views and joins that lose the batch, so that a slice is a Narrow however it was
+// Decomposes the views and joins that lose the batch, so that a slice is a Narrow however it was
 // spelled.
 Rewritten decompose_views(const Ir& ir, const BatchTrace& trace);
 

@@ -2,7 +2,7 @@
 // keep the samples apart: cat, chunk and slices, repeats, and indexing by arange(batch).
 //
 // It has two steps. The first swaps each such node for one whose sharding rule shows the samples,
-// so that the search sees one node for each of the user's. The second opens those nodes into
+// so that the search sees one node for each of the user's. The second decomposes those nodes into
 // ordinary ops, in which the samples are a factor that is never sliced or indexed. Both keep every
 // element and every other node as it was, and so random numbers keep their bits.
 #pragma once

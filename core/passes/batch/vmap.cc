@@ -4,12 +4,12 @@
 #include <numeric>
 #include <string_view>
 
-#include "core/ops/families.h"
+#include "core/op/attributes.h"
+#include "core/ops/elementwise.h"
+#include "core/ops/structure.h"
 
 namespace shardwright::internal {
 namespace {
-
-using Names = std::initializer_list<std::string_view>;
 
 Shape prefixed(int64_t count, Shape shape) {
   shape.insert(shape.begin(), count);
@@ -30,38 +30,43 @@ class Batcher {
   // The results have the right elements in row-major order, but not always the right shapes.
   std::optional<Tensors> run() {
     if (draws(op_, attrs_) || !op_.assigned.empty()) return std::nullopt;
-    if (is_in_family_of({"Add", "Equal", "Exp", "Select", "ReLU"}) ||
-        is({"Identity", "WrapIndices"}))
-      return applied(aligned(inputs_, results_[0].shape.size()));
-    if (is({"Reshape"})) return Tensors{inputs_[0].tensor};
-    if (is({"BroadcastTo"})) return broadcast();
-    if (is({"Transpose"})) return transpose();
-    if (is({"MatMul", "BatchMatMul"})) return matmul();
-    if (is({"Contract"})) return contract();
-    if (is({"Gather"})) return gather();
-    if (is({"CrossEntropy", "BinaryCrossEntropy"})) return loss();
-    if (is({"Narrow", "Place", "Concat", "Split", "SplitAt", "SplitSizes", "Chunk", "Pick",
-            "Softmax", "LogSoftmax", "Normalize", "CumSum", "TopK"}))
-      return along_axis();
-    if (is({"Flip"}) || is_in_family_of({"ReduceSum"})) return along_axes();
-    if (is({"LayerNorm", "RmsNorm"}) && has_shared_weights()) return applied(as_given());
-    if (is({"Attention"})) return with_a_larger_batch(inputs_.size());
-    if (is({"Conv", "ConvTranspose", "MaxPool", "AvgPool", "AdaptiveMaxPool", "AdaptiveAvgPool",
-            "Resize", "GroupNorm", "Rotary"}) &&
-        has_shared_weights())
-      return with_a_larger_batch(1);
+    switch (op_.batching) {
+      case Batching::kElementwise:
+        return applied(aligned(inputs_, results_[0].shape.size()));
+      case Batching::kReshape:
+        return Tensors{inputs_[0].tensor};
+      case Batching::kBroadcast:
+        return broadcast();
+      case Batching::kTranspose:
+        return transpose();
+      case Batching::kMatmul:
+        return matmul();
+      case Batching::kEquation:
+        return contract();
+      case Batching::kGather:
+        return gather();
+      case Batching::kLoss:
+        return loss();
+      case Batching::kAlongAxis:
+        return along_axis();
+      case Batching::kAlongAxes:
+        return along_axes();
+      case Batching::kBatchInAll:
+        return with_a_larger_batch(inputs_.size());
+      case Batching::kBatchInFirst:
+        if (has_shared_weights()) return with_a_larger_batch(1);
+        break;
+      case Batching::kLastDims:
+        if (has_shared_weights()) return applied(as_given());
+        break;
+      case Batching::kByParts:
+        break;
+    }
     // The parts of an op that has its own gradient might give another one.
     return op_.decomposes() && !op_.gradient_fn ? by_parts() : std::nullopt;
   }
 
  private:
-  bool is(Names names) const { return std::ranges::count(names, op_.name) > 0; }
-
-  bool is_in_family_of(Names names) const {
-    return std::ranges::any_of(
-        names, [&](std::string_view name) { return builtin_op(name).family == op_.family; });
-  }
-
   bool has_shared_weights() const {
     return std::none_of(inputs_.begin() + 1, inputs_.end(),
                         [](const Mapped& input) { return input.is_stacked; });
@@ -166,7 +171,8 @@ class Batcher {
     if (reduction == "none") return Tensors{losses};
     if (reduction == "sum") return Tensors{losses.sum({1})};
     if (reduction != "mean") return std::nullopt;
-    if (!is({"CrossEntropy"}) || is_float(operands[1].dtype())) return Tensors{losses.mean({1})};
+    if (!attrs_.contains("ignore_index") || is_float(operands[1].dtype()))
+      return Tensors{losses.mean({1})};
     const Tensor counted =
         ops::not_equal(operands[1].reshape({count_, -1}), attr<int64_t>(attrs_, "ignore_index"));
     return Tensors{losses.sum({1}) / ops::maximum(counted.sum({1}), 1)};
@@ -209,7 +215,7 @@ class Batcher {
     std::vector<Mapped> made = inputs_;  // For each value of the parts.
     for (size_t n = inputs_.size(); n < decomposed.ir->nodes.size(); ++n) {
       const Node& part = decomposed.ir->nodes[n];
-      if (draws(*part.op, part.attrs) || part.op->name == "Input") return std::nullopt;
+      if (draws(*part.op, part.attrs) || is_input(part)) return std::nullopt;
       std::vector<Mapped> operands;
       std::vector<int> values;
       for (const int input : part.inputs) {
@@ -253,7 +259,7 @@ std::optional<Tensors> vmap(const Op& op, const Attrs& attrs, const std::vector<
                             const Types& results, int64_t count) {
   std::optional<Tensors> outputs = Batcher(op, attrs, inputs, results, count).run();
   if (!outputs) return std::nullopt;
-  // What an op saves for its gradient is its own affair.
+  // Outputs that are only saved for the backward pass are left out.
   outputs->resize(results.size() - op.saved);
   for (size_t k = 0; k < outputs->size(); ++k) {
     const Shape shape = prefixed(count, results[k].shape);
