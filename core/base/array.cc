@@ -33,7 +33,7 @@ void check_index(int64_t index, int64_t size) {
   }
 }
 
-// T holds every element of `from`.
+// T must be able to hold every element of `from`.
 template <typename T>
 void convert_through(const Array& from, Array& to) {
   const std::byte* source = from.bytes().data();

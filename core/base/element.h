@@ -10,7 +10,8 @@
 
 namespace shardwright::internal {
 
-// As static_cast, so integers wrap; but a float is clamped to an integer type, and NaN gives 0.
+// Converts as static_cast does, so integers wrap; but a float is clamped to an integer type, and
+// NaN gives 0.
 template <typename To, typename From>
 To convert_number(From value) {
   if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To>) {

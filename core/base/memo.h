@@ -1,4 +1,4 @@
-// Results by their arguments. A model repeats its layers, so the planner meets most questions
+// Memoisation. A model repeats its layers, so the planner meets most questions
 // often.
 #pragma once
 
@@ -23,7 +23,7 @@ class Hash {
   uint64_t value_ = 1;
 };
 
-// It keeps one entry for each hash, and forgets all when it is full.
+// The memo holds one entry for each hash, and forgets all when it is full.
 template <typename Key, typename Result>
 class Memo {
  public:

@@ -11,7 +11,7 @@ namespace shardwright::internal {
 // (low, high) of `step`.
 std::array<uint32_t, 4> philox(uint64_t key, uint64_t step, uint64_t element);
 
-// In [0, 1): the top 24 bits of word 0, times 2^-24, so that float32 holds it exactly.
+// A number in [0, 1): the top 24 bits of word 0, times 2^-24, so that float32 holds it exactly.
 double random_uniform(uint64_t key, uint64_t step, uint64_t element);
 
 // Box-Muller in float64: sqrt(-2 log((word 0 + 1) 2^-32)) cos(2 pi word 1 2^-32). The log and the

@@ -56,7 +56,7 @@ using Attrs = std::map<std::string, Attr, std::less<>>;
 
 int64_t size_of(DType dtype);
 bool is_float(DType dtype);
-// One of the eight integer types, so not bool.
+// Whether it is one of the eight integer types. Bool is not.
 bool is_integer(DType dtype);
 int64_t element_count(const Shape& shape);
 

@@ -132,7 +132,7 @@ Expr Body::reduce(Combiner combiner, Expr value, const Exprs& over) {
 void Body::store(const Exprs& at, Expr value, DType type) {
   TensorType& output = outputs_.emplace_back(TensorType{type, {}});
   for (const Expr& subscript : at) output.shape.push_back(extent_of(subscript));
-  // Widening and narrowing again changes nothing, and would hide that a view is one.
+  // Widening and narrowing again changes nothing, and would make a view look like arithmetic.
   const Term& term = compute_.terms[value.id];
   if (term.code == Code::kCast && is_half(type) && compute_.terms[term.args[0]].type == type) {
     value.id = term.args[0];

@@ -99,7 +99,7 @@ struct Reducer {
   TermList results;
   std::vector<Term> identities;
 
-  // The same terms made by `make`, which gets each with its arguments replaced by what it made.
+  // Rebuilds the terms with `make`, which gets each term and what it has made of its arguments.
   template <typename Value, typename Make>
   std::vector<Value> apply(const std::vector<Value>& a, const std::vector<Value>& b,
                            const Make& make) const {
@@ -163,7 +163,7 @@ Term identity_of(Combiner combiner, DType type);
 // What a reduction of no elements gives.
 Term identity_of(const Term& reduction);
 
-// kAdd, kMax or kMin.
+// The binary operation of a combiner: kAdd, kMax or kMin.
 Code code_of(Combiner combiner);
 
 std::string describe(Code code);

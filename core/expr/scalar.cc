@@ -20,7 +20,8 @@ double floor_remainder(double a, double b) {
   return (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
-// Not floor(a / b), which is one too many when the quotient rounds up to a whole number.
+// Python's a // b. It is not floor(a / b), which is one too many when the quotient rounds up to a
+// whole number.
 double floor_quotient(double a, double b) {
   const double rest = std::fmod(a, b);
   const double whole =
@@ -157,7 +158,8 @@ uint64_t integer_result(Code code, T a, T b) {
   }
 }
 
-// Floats are held in float64. What jumps at some value sees them as their own type would have them.
+// Floats are held in float64. A step function, such as a comparison, must see them rounded to their
+// own type.
 double rounded(double value, DType type) {
   return type == DType::kFloat32 ? static_cast<float>(value) : value;
 }

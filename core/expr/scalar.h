@@ -20,7 +20,7 @@ inline Scalar of_integer(int64_t value) { return {0, value}; }
 // `argument_type` is the first argument's.
 Scalar evaluate_operation(const Term& term, DType argument_type, const std::array<Scalar, 3>& args);
 
-// Two partial results of a reduction made one. Each has a value for each of its arguments.
+// Combines two partial results of a reduction. Each has a value for each of its arguments.
 std::vector<Scalar> combine(const Term& reduction, const std::vector<Scalar>& a,
                             const std::vector<Scalar>& b);
 

@@ -44,11 +44,11 @@ inline Initializer normal(double stddev, double mean = 0) {
 // A handle: copies are the same graph.
 class Graph {
  public:
-  // While one lives, the names of new primitives begin with its name and a dot.
+  // While a Scope lives, the names of new primitives begin with its name and a dot.
   class Scope {
    public:
     Scope(const Graph& graph, const std::string& name);
-    // They also take the marks of `layer`. An empty name adds no prefix.
+    // New primitives also take the marks of `layer`. An empty name adds no prefix.
     Scope(const Graph& graph, const std::string& name, const Layer& layer);
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;

@@ -21,7 +21,7 @@ using internal::stored_hash;
 constexpr std::string_view kMagic = "shardwright-graph";
 constexpr uint64_t kVersion = 1;
 
-// Follows the magic. The message comes next, and then the given first values.
+// The header follows the magic number. The message comes next, and then the given first values.
 struct Header {
   uint64_t version = kVersion;
   uint64_t message_bytes = 0;

@@ -111,7 +111,7 @@ struct Ir {
   // While a user builds the graph: the prefix of new nodes' names, and the layer that they join.
   std::string scope;
   int layer = -1;
-  // While a pass builds it: the origin of new nodes.
+  // While a pass builds the graph: the origin of new nodes.
   std::optional<Origin> origin;
 
   const Node& producer(int value) const { return nodes[values[value].node]; }
@@ -132,7 +132,7 @@ bool is_variable(const Node& node);
 
 // Whether it is the name of an optimizer's state, as in "w:exp_avg".
 bool is_state_name(std::string_view name);
-// Whether a user's tensor may have it. The planner's own hold '$', or are a state's.
+// Whether a user's tensor may have this name. The planner's own names hold '$' or are a state's.
 bool is_free_name(std::string_view name);
 
 // `train.cc:41: `, or nothing for an unknown place.

@@ -15,7 +15,7 @@ std::string io_names(const Marks& marks) {
                      fmt::join(marks.output_names, ", "));
 }
 
-// What a call of a layer says, once the layers around it have had their say.
+// The marks of one call of a layer, with those that it inherits from the layers around it.
 struct Inherited {
   int stage = -1;
   int segment = -1;           // The innermost call with a recompute flag, if that flag is true.

@@ -197,7 +197,7 @@ void Primitive::override_check_elim(CheckElim function) const {
 }
 
 std::optional<Tensor> Primitive::check_elim(const std::vector<Tensor>& inputs) const {
-  // A copy, as the function may replace itself.
+  // This is a copy, as the function may replace itself.
   const CheckElim function = marks_->check_elim;
   return function ? function(inputs) : internal::PrimitiveAccess::builtin_check_elim(*this, inputs);
 }

@@ -36,9 +36,9 @@ class Primitive {
   Primitive set_stage(int stage) const;
   // Activation checkpointing: the backward pass computes the result again, with the same bits.
   Primitive recompute(bool mode = true) const;
-  // Chooses how its library runs it, as "pure". The planner refuses one that does not apply.
+  // Chooses an expansion, such as "pure". The planner refuses one that does not apply.
   Primitive set_expansion(const std::string& name) const;
-  // Names it in plans and errors, and for Graph::primitives.
+  // Names the primitive in plans and errors, and for Graph::primitives.
   Primitive set_prim_instance_name(std::string name) const;
   // Names its inputs and outputs in plans and errors.
   Primitive init_prim_io_names(std::vector<std::string> inputs,
@@ -62,7 +62,7 @@ class Primitive {
   const Strategy& out_strategy() const;
   std::optional<int> stage() const;
 
-  // Each adds a node to the inputs' graph. A number after the inputs is the setting "other".
+  // Each call adds a node to the inputs' graph. A number after the inputs is the setting "other".
   Tensor operator()(const Operand& x) const { return apply({x})[0]; }
   Tensor operator()(const Operand& x, const Operand& y) const { return apply({x, y})[0]; }
   Tensor operator()(const Operand& x, const Operand& y, const Operand& z) const {
@@ -73,8 +73,8 @@ class Primitive {
  protected:
   explicit Primitive(std::string_view op, Attrs attrs = {});
 
-  // For a subclass's constructor. A handle's copies are plain Primitives, so a virtual function
-  // would be lost.
+  // A subclass calls this in its constructor. A handle's copies are plain Primitives, so a virtual
+  // function would be lost.
   void override_check_elim(CheckElim function) const;
 
  private:

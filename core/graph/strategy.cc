@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::string_view kWhole = "None";
 
-// As Python writes a tuple.
+// The items as Python writes a tuple.
 std::string tuple_of(const std::vector<std::string>& items) {
   return fmt::format("({}{})", fmt::join(items, ", "), items.size() == 1 ? "," : "");
 }

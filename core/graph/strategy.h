@@ -1,4 +1,4 @@
-// How a user says how a tensor is sharded.
+// Sharding annotations, as users write them.
 #pragma once
 
 #include <initializer_list>

@@ -60,7 +60,7 @@ class Tensor {
   // The same value, through which no gradient flows.
   Tensor detach(Location at = Location()) const;
 
-  // As the functions of these names in `ops`.
+  // These methods are the functions of the same names in `ops`.
   Tensor equal(const Operand& other) const;
   Tensor not_equal(const Operand& other) const;
   Tensor less(const Operand& other) const;
@@ -97,7 +97,7 @@ struct Operand {
   Operand(T number, Location at = Location()) : value(static_cast<double>(number)), location(at) {}
   // NOLINTEND(google-explicit-constructor)
 
-  // A uint64_t only if an int64_t cannot hold the number.
+  // A number is a uint64_t only if an int64_t cannot hold the number.
   std::variant<Tensor, bool, int64_t, uint64_t, double> value;
   Location location;
 };

@@ -19,11 +19,11 @@ namespace shardwright::internal {
 // Throws the ValueError `"<path>" <problem>`.
 [[noreturn]] void refuse_file(const std::filesystem::path& path, std::string_view problem);
 
-// A broken link is there too.
+// Whether the path exists. A broken link counts.
 bool is_there(const std::filesystem::path& path);
-// None if the folder cannot be listed.
+// The names in a folder, or none if it cannot be listed.
 std::set<std::string> names_in(const std::filesystem::path& folder);
-// Renames it. A failure is an Error.
+// Renames a file. A failure is an Error.
 void move_file(const std::filesystem::path& from, const std::filesystem::path& to);
 
 // 16 hexadecimal digits that nobody can guess.
@@ -97,7 +97,7 @@ void sync_folder(const std::filesystem::path& folder);
 // once, one wins whole.
 void write_atomically(const std::filesystem::path& path, std::string_view bytes,
                       mode_t mode = 0666);
-// Writes `parts` end to end, as atomically.
+// Writes `parts` end to end, with the same guarantee.
 void write_atomically(const std::filesystem::path& path, std::span<const std::string_view> parts,
                       mode_t mode = 0666);
 

@@ -48,7 +48,8 @@ LoaderState& state() {
   return once;
 }
 
-// The driver is not among them: the system has the only one that suits its kernel module.
+// Whether it is one of NVIDIA's libraries. The driver does not count, since the system has the only
+// one that suits its kernel module.
 bool is_nvidias(const std::string& name) {
   return std::ranges::any_of(std::array{"libcudart.", "libcublas", "libcudnn", "libcusolver",
                                         "libcusparse", "libnccl.", "libnvrtc", "libnvJitLink."},
@@ -102,8 +103,8 @@ const std::vector<std::string>& packages_at_hand() {
   return once;
 }
 
-// Reads it from the file's real name, as in libcudnn.so.9.1.0, or else from the header that pip
-// installs beside it. Asking the library would load it for good.
+// Reads the version from the file's real name, as in libcudnn.so.9.1.0, or else from the header
+// that pip installs beside it. Asking the library would load it for good.
 std::optional<Version> cudnn_version_of(const fs::path& file) {
   Version version = {};
   std::error_code ignored;
@@ -121,7 +122,7 @@ std::optional<Version> cudnn_version_of(const fs::path& file) {
   return found == 3 ? std::optional(version) : std::nullopt;
 }
 
-// Empty if it will do, as far as its file tells.
+// Why a library is too old, or nothing if its file shows no such reason.
 std::string why_too_old(const std::string& name, const fs::path& file) {
   if (name.starts_with("libcudnn.")) {
     if (const auto version = cudnn_version_of(file); version && *version < kOldestCudnn) {
@@ -269,7 +270,7 @@ void load_needs_of(const fs::path& file) {
   }
 }
 
-// Empty for a library that is only there for another's sake.
+// A library's version, or nothing for one that is only another's dependency.
 std::string version_of(void* library) {
   const auto has = [&]<typename Function>(const char* name, Function*& function) {
     function = reinterpret_cast<Function*>(dlsym(library, name));

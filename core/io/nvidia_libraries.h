@@ -21,8 +21,7 @@ namespace shardwright::internal {
 // Throws an Error that names a library that cannot be loaded, and where it was looked for.
 void load_nvidia_libraries_of(const std::filesystem::path& module);
 
-// The libraries that have been found and loaded, as {"libcudnn.so.9", "9.19.0 at
-// /usr/lib/libcudnn.so.9"}.
+// The libraries loaded so far, as {"libcudnn.so.9", "9.19.0 at /usr/lib/libcudnn.so.9"}.
 std::map<std::string, std::string> describe_nvidia_libraries();
 
 // Folders that may hold pip's `nvidia` folder.

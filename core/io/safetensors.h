@@ -22,7 +22,7 @@ class SafetensorsWriter {
   // The size of a header that holds just this tensor.
   static int64_t header_bytes_for(const std::string& key, const Array& array);
 
-  // False, with nothing written, if the header is full or the tensor would be misaligned.
+  // Returns false, and writes nothing, if the header is full or the tensor would be misaligned.
   bool try_add(const std::string& key, const Array& array);
 
   // Returns the header, once the whole file is on the disk.

@@ -44,7 +44,7 @@ enum class Kind : uint8_t {
   kFloats,   // "float[]": a list of floats, or one. Integers are converted.
 };
 
-// What fits no kind. It keeps its type's name for the error.
+// An argument that fits no kind. It keeps its type's name for the error.
 struct Foreign {
   std::string type;
 };
@@ -81,7 +81,7 @@ struct Callable {
   std::vector<Overload> overloads;
 };
 
-// Each in the order of the declarations. A class has one overload, its constructor.
+// Each list is in the order of the declarations. A class has one overload, its constructor.
 struct Catalog {
   std::vector<Callable> classes;
   std::vector<Callable> functions;

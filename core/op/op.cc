@@ -71,8 +71,7 @@ Hash hash_of(const Node& node, const Types& inputs) {
   return hash;
 }
 
-// Infers a node's types and body. Equal nodes share one body, so later passes can compare
-// addresses.
+// Infers a node's types and body. Equal nodes share one body, so passes can compare addresses.
 Types infer(const Ir& ir, Node& node) {
   thread_local Memo<std::tuple<const Op*, Types, Attrs>, Inferred> memo;
   check_call(*node.op, node);

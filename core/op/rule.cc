@@ -140,8 +140,7 @@ std::set<int> whole_classes(const Ir& ir, const DimClasses& classes) {
   return whole;
 }
 
-// A composite's rule says only which dimensions go together; its parts decide how a sharding is
-// run.
+// A composite's rule says only which dimensions go together. Its parts decide how shards are run.
 Rule rule_of_composite(const Decomposed& decomposed, size_t inputs, bool is_one_kernel) {
   DimClasses classes(*decomposed.ir);
   for (const Node& part : decomposed.ir->nodes) classes.join(part, rule_of(*decomposed.ir, part));

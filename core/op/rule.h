@@ -29,8 +29,7 @@ struct Rule {
   Combiner combiner = Combiner::kSum;
 };
 
-// A node's rule comes from its body, from what its op states, or from the ops that it is composed
-// of.
+// A node's rule comes from its body, from what its op states, or from its composition.
 Rule rule_of(const Ir& ir, const Node& node);
 
 struct Decomposed;

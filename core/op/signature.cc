@@ -10,7 +10,7 @@
 namespace shardwright::internal {
 namespace {
 
-// In the order of Kind.
+// The names are in the order of Kind.
 constexpr std::array<std::string_view, 13> kKindNames = {
     "Tensor", "Operand", "Tensor[]", "Tensor...", "number", "bool",   "int",
     "float",  "str",     "int[]",    "dtype",     "pairs",  "float[]"};

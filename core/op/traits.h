@@ -109,9 +109,9 @@ enum class Arithmetic : uint8_t {
 enum class IndexedAccess : uint8_t {
   kNone,
   kGatherSlices,     // Its inputs are (table, ids), and each id names a slice.
-  kGatherElements,   // The same, but each id names one element, as in PyTorch's gather.
+  kGatherElements,   // As kGatherSlices, but each id names one element.
   kScatterSlices,    // Its inputs are (table, ids, source), and each id names a slice.
-  kScatterElements,  // The same, but each id names one element.
+  kScatterElements,  // As kScatterSlices, but each id names one element.
   kSumRows,          // It adds (rows, ids) into a table of zeros, as a gather's gradient does.
 };
 
@@ -124,10 +124,10 @@ enum class Batching : uint8_t {
   kTranspose,
   kMatmul,        // NumPy's matmul, with "transpose_a" and "transpose_b".
   kEquation,      // A contraction of two inputs by "equation".
-  kGather,        // Of slices along "axis".
+  kGather,        // It gathers slices along "axis".
   kLoss,          // It reduces by "reduction", and a mean leaves out any "ignore_index".
   kAlongAxis,     // It works along "axis", and treats all other dimensions alike.
-  kAlongAxes,     // The same for the list "axes", where an empty list means all.
+  kAlongAxes,     // It works along "axes", where an empty list means all.
   kLastDims,      // It works on the last dimensions of input 0. The other inputs are weights.
   kBatchInFirst,  // Input 0 and the results begin with a batch. The other inputs are weights.
   kBatchInAll,    // All the inputs and results begin with a batch.

@@ -150,8 +150,7 @@ Tensor apply_rope(const Tensor& x, const Tensor& cos, const Tensor& sin, double 
       sin.shape() != cos.shape()) {
     throw ValueError(
         fmt::format("x, cos and sin have shapes {}, {} and {}. x must be [batch, seq, heads, size] "
-                    "with an even "
-                    "size, and the tables [seq, size / 2].",
+                    "with an even size, and the tables [seq, size / 2].",
                     to_string(shape), to_string(cos.shape()), to_string(sin.shape())));
   }
   const Tensor pairs = x.reshape({shape[0], shape[1], shape[2], 2, shape[3] / 2});
@@ -185,10 +184,10 @@ void declare_attention(OpList& op) {
   declare("Attention")
       .inputs({"q", "k", "v"})
       .doc(
-          "Flash attention: softmax(q k' * scale) v, in memory that is linear in the sequence. "
-          "q is [batch, seq, heads, size], "
-          "and k and v [batch, keys, kv_heads, size], where kv_heads divides heads. With no scale, "
-          "or 0, it is 1 / sqrt(size). The batch and the heads can be sharded.")
+          "Flash attention: softmax(q k' * scale) v, in memory that is linear in the sequence. q "
+          "is [batch, seq, heads, size], and k and v [batch, keys, kv_heads, size], where kv_heads "
+          "divides heads. With no scale, or 0, it is 1 / sqrt(size). The batch and the heads can "
+          "be sharded.")
       .settings("bool causal=False, float scale=None")
       .function("attention")
       .batches(Batching::kBatchInAll);

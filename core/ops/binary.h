@@ -23,7 +23,8 @@ struct Binary {
   std::string doc;
   Gives gives = Gives::kSame;
   Expr (*formula)(Expr x, Expr other) = nullptr;
-  // The op whose scalar form it is with its operands swapped. With none, it declares RSubScalar.
+  // The op whose scalar form it is with its operands swapped. With none, a reflected form such as
+  // RSubScalar is declared.
   std::string mirror = {};
   Linearity linear = Linearity::kNot;
   // The gradients of the two operands, each with the result's shape.

@@ -261,8 +261,7 @@ void declare_convolutions(OpList& op) {
       .function("conv conv1d conv2d conv3d")
       .function("conv conv1d conv2d conv3d",
                 "Tensor x, Tensor weight, Tensor bias=None, int[] stride=1, str "
-                "padding:pad_mode='valid', "
-                "int[] dilation=1, int groups=1")
+                "padding:pad_mode='valid', int[] dilation=1, int groups=1")
       .traits(kMatrix | kTakesWeights)
       .batches(Batching::kBatchInFirst)
       .composite(conv)

@@ -1,4 +1,4 @@
-// How a user's op lies in a graph.
+// How a graph represents a user's op.
 //
 // "Custom" is the node that the user sees. It decomposes into a "Stage" for each tensor that its
 // body computes, and is differentiated through those. The planner makes it a "CustomWhole" if its
@@ -18,7 +18,7 @@ namespace shardwright::internal {
 inline constexpr const char* kNameAttr = "$name";
 inline constexpr const char* kLibraryAttr = "$library";
 inline constexpr const char* kExpansionAttr = "$expansion";
-// In `verify`: true for the reference, which is pure, and false for the best that applies.
+// Set by `verify`: true asks for the pure expansion, and false for the best that applies.
 inline constexpr const char* kCheckingAttr = "$checking";
 
 // Throws a ValueError unless a name has from 1 to 200 bytes.
@@ -31,7 +31,7 @@ std::string trace(const Library& library, const LibraryNode& node,
 // As `trace`, for expressions that are written already.
 std::string define(const shardwright::te::Tensors& inputs, const shardwright::te::Tensors& outputs);
 
-// Its nodes get their definitions from `tracer`.
+// A primitive whose nodes get their definitions from `tracer`.
 Primitive custom_primitive(const std::string& name, Tracer tracer);
 
 }  // namespace shardwright::internal

@@ -28,8 +28,7 @@ class Targets {
     if (is_soft() ? given_.shape() != x_.shape() : given_.shape() != rows) {
       throw ValueError(
           fmt::format("the targets are {}, but must be integers of shape {}, or floats of shape "
-                      "{}. The classes "
-                      "are the last dimension.",
+                      "{}. The classes are the last dimension.",
                       describe(TensorType{given_.dtype(), given_.shape()}), to_string(rows),
                       to_string(x_.shape())));
     }

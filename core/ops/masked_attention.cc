@@ -144,10 +144,9 @@ void declare_masked_attention(OpList& op) {
         .traits(kMatrix | kRandom);
   };
   declare("MaskedAttention",
-          "Attention with a mask or dropout, whose memory is quadratic in the sequence. "
-          "The mask broadcasts to [batch, "
-          "heads, seq, keys]. It is true where a key is seen, or is added to the scores. A query "
-          "that sees no key gives zeros.",
+          "Attention with a mask or dropout, whose memory is quadratic in the sequence. The mask "
+          "broadcasts to [batch, heads, seq, keys]. It is true where a key is seen, or is added to "
+          "the scores. A query that sees no key gives zeros.",
           "bool causal=False, float scale=None, float dropout_p=0.0")
       .function("attention")
       .fuses_as("Attention")

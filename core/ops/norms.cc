@@ -254,9 +254,9 @@ void declare_norms(OpList& op) {
       .inputs({"x", "running_mean", "running_var", "weight?", "bias?"})
       .doc(
           "Normalises each channel of x[batch, channels, ...] over the whole batch, on all "
-          "devices, "
-          "so it allows no micro-batches. A training step updates the two buffers; evaluation uses "
-          "them. With `unbiased`, the variance that it keeps is divided by the count less 1.")
+          "devices, so it allows no micro-batches. A training step updates the two buffers; "
+          "evaluation uses them. With `unbiased`, the variance that it keeps is divided by the "
+          "count less 1.")
       .settings("bool training=True, float momentum=0.1, float eps=1e-5, bool unbiased=True")
       .function("batch_norm")
       .traits(kNormalizes)

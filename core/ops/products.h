@@ -44,7 +44,7 @@ inline Tensor rotary(const Operand& x, const Operand& cos, const Operand& sin) {
   return Rotary()(x, cos, sin);
 }
 
-// On [batch, seq, heads, size]. A `scale` of 0 means 1 / sqrt(size).
+// Flash attention on [batch, seq, heads, size]. A `scale` of 0 means 1 / sqrt(size).
 struct Attention : Primitive {
   explicit Attention(bool causal = false, double scale = 0)
       : Primitive("Attention", {{"causal", causal}, {"scale", scale}}) {}
@@ -54,7 +54,7 @@ inline Tensor attention(const Operand& q, const Operand& k, const Operand& v, bo
   return Attention(causal, scale)(q, k, v);
 }
 
-// Causal, where query t of a sample sees no key before starts[sample, t].
+// Causal attention, where query t of a sample sees no key before starts[sample, t].
 struct PackedAttention : Primitive {
   explicit PackedAttention(double scale = 0) : Primitive("PackedAttention", {{"scale", scale}}) {}
 };
@@ -63,7 +63,7 @@ inline Tensor packed_attention(const Operand& q, const Operand& k, const Operand
   return PackedAttention(scale).apply({q, k, v, starts})[0];
 }
 
-// `apply` gives these two a mask as a fourth input.
+// `apply` can give this op and the next a mask as a fourth input.
 struct MaskedAttention : Primitive {
   explicit MaskedAttention(bool causal = false, double scale = 0, double dropout_p = 0)
       : Primitive("MaskedAttention",
@@ -74,7 +74,7 @@ inline Tensor attention(const Operand& q, const Operand& k, const Operand& v, co
   return MaskedAttention(causal, scale, dropout_p).apply({q, k, v, mask})[0];
 }
 
-// On [..., heads, seq, size].
+// PyTorch's attention, on [..., heads, seq, size].
 struct ScaledDotProductAttention : Primitive {
   explicit ScaledDotProductAttention(double dropout_p = 0, bool causal = false, double scale = 0)
       : Primitive("ScaledDotProductAttention",

@@ -121,8 +121,7 @@ void declare_resizing(OpList& op) {
       .inputs({"x"})
       .doc(
           "PyTorch's interpolate, of x[batch, channels, ...]. `mode` is 'nearest', "
-          "'nearest-exact', "
-          "'linear' ('bilinear', 'trilinear'), 'cubic' ('bicubic') or 'area'.")
+          "'nearest-exact', 'linear' ('bilinear', 'trilinear'), 'cubic' ('bicubic') or 'area'.")
       .settings(
           "int[] size=None, float[] scale_factor=None, str mode='nearest', bool "
           "align_corners=None, bool antialias=False")
@@ -134,9 +133,8 @@ void declare_resizing(OpList& op) {
       .inputs({"x"})
       .doc(
           "Resizes one dimension. Element i is x at the place (i + shift) * span / steps + origin, "
-          "by "
-          "the mode 'floor', 'ceil', 'linear' or 'cubic'. A `width` above 1 stretches the filter. "
-          "Places outside x repeat its ends, or with exclude_outside have no weight.")
+          "by the mode 'floor', 'ceil', 'linear' or 'cubic'. A `width` above 1 stretches the "
+          "filter. Places outside x repeat its ends, or with exclude_outside have no weight.")
       .settings(
           "int axis, int size, float shift=0, float span=1, float steps=1, float origin=0, "
           "str mode='linear', float cubic_coefficient=-0.75, float width=1, bool "

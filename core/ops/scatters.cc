@@ -222,13 +222,11 @@ void declare_scatters(OpList& op) {
       .inputs({"table", "ids", "offsets", "per_sample_weights?"})
       .doc(
           "EmbeddingBag for bags that lie end to end in ids[n], each from its offset on. An empty "
-          "bag "
-          "gives zeros.")
+          "bag gives zeros.")
       .settings("str mode='mean', bool include_last_offset=False, int padding_idx=None")
       .function("embedding_bag",
                 "Tensor ids, Tensor table, Tensor offsets, str mode='mean', Tensor "
-                "per_sample_weights=None, "
-                "bool include_last_offset=False, int padding_idx=None")
+                "per_sample_weights=None, bool include_last_offset=False, int padding_idx=None")
       .traits(kLookup | kTakesWeights)
       .takes_ids(into_the_table)
       .composite(ragged_bags);

@@ -31,7 +31,7 @@ class BackwardBuilder {
     begin(ir_->producer(loss).origin);
     contribute(loss, filled(loss, 1));
     for (int n = forward_nodes_; n-- > 0;) {
-      // A copy, as the list of nodes grows.
+      // This is a copy, as the list of nodes grows.
       const Node node = ir_->nodes[n];
       if (is_trainable(node) && node.outputs[0] == loss) finish_parameter(loss);
       if (node.op->is(kSource)) continue;

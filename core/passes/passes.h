@@ -26,7 +26,7 @@ std::vector<Gradient> differentiate(const std::shared_ptr<Ir>& ir, int loss);
 // The input that says how many updates the optimizer has made before this step.
 constexpr std::string_view kUpdatesInput = "$updates";
 
-// All are on one stage, so that one rank can report them.
+// The scalars that a step reports. All are on one stage, so that one rank can report them.
 struct StepScalars {
   int loss = 0;
   int grad_norm = 0;  // Before clipping.

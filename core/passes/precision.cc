@@ -21,7 +21,7 @@ Tensors in_float64(Rewriter& rewriter, const Ir& ir, Node node) {
   if (dtype != nullptr) {
     if (is_float(*dtype)) *dtype = DType::kFloat64;
   } else if (is_float(ir.type(node.outputs[0]).dtype) && !any_has(inputs, is_float)) {
-    // An op such as a division, which would make float32 of integers.
+    // An op such as a division would otherwise make float32 of integers.
     for (Tensor& input : inputs) input = input.astype(DType::kFloat64);
   }
   return rewriter.reapply(std::move(node), inputs);

@@ -21,7 +21,8 @@ namespace internal {
 namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-// A gradient that is 0 by arithmetic comes out as rounding noise, which has no share to compare.
+// A gradient that is 0 by arithmetic comes out as rounding noise, whose relative error means
+// nothing.
 constexpr double kNoise = 1e-14;
 
 double difference(double a, double b) {

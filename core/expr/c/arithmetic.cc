@@ -18,7 +18,7 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 Expr typed(const Expr& number, DType type) { return number.astype(type); }
 
-// What is narrower than an int is computed as one.
+// C's integer promotion: a type that is narrower than an int is computed as an int.
 DType promoted(DType type) {
   return is_float(type) ? widen(type) : size_of(type) < 4 ? DType::kInt32 : type;
 }
@@ -99,7 +99,7 @@ Expr c_binary(const std::string& sign, const Expr& a, const Expr& b) {
     const auto power = [&](const Expr& n) {
       return pow(typed(2, value.dtype()), n.astype(value.dtype()));
     };
-    // In two steps, since the highest power of two is negative.
+    // A shift is done in two steps, since the highest power of two is negative.
     return sign == "<<" ? value * power(b)
                         : floor_divide(floor_divide(value, power(floor_divide(b, 2))),
                                        power(b - floor_divide(b, 2)));

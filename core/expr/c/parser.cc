@@ -217,7 +217,8 @@ class Parser {
     return found == helpers_.end() ? nullptr : &*found;
   }
 
-  // The result, and the token after the body. A helper sees only those before it, so none recurses.
+  // Gives a call's result, and the token after the body. A helper sees only the helpers before it,
+  // so none recurses.
   std::pair<Exprs, size_t> call(const Helper& helper, Helpers earlier,
                                 const std::vector<Exprs>& args, const Token& token) {
     if (args.size() != helper.parameters.size())

@@ -1,4 +1,4 @@
-// The words of a C expression.
+// The tokens of a C expression.
 #pragma once
 
 #include <string>
@@ -22,7 +22,7 @@ class Tokens {
   // `title` names the text in errors. Comments and a byte-order mark are passed over.
   Tokens(std::string title, std::string text);
 
-  // Past the last, the end.
+  // A number past the last token gives the end token.
   const Token& operator[](size_t number) const {
     return tokens_[std::min(number, tokens_.size() - 1)];
   }

@@ -10,7 +10,7 @@
 namespace shardwright::internal::te {
 namespace {
 
-// Past any tensor, and exact in a long double's sums.
+// This bound is past any tensor's size, and exact in a long double's sums.
 constexpr int64_t kFar = int64_t{1} << 62;
 // A term that is reached under more sets of conditions than this is taken as unconditional.
 constexpr size_t kMostPaths = 64;
@@ -120,7 +120,7 @@ class ReadFinder {
   }
 
  private:
-  // Conditions, and what each is.
+  // The conditions under which a term is reached, each with its truth value.
   using Path = std::set<std::pair<int, bool>>;
 
   // The facts that hold on `path`, with all that follows from each of its conditions.

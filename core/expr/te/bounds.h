@@ -12,9 +12,9 @@ namespace shardwright::internal::te {
 
 // What one load's subscripts can be.
 struct Read {
-  // Where its value is used, under the conditions around it. Nothing if that is nowhere.
+  // The ranges in which its value is used, under the conditions around it. Nothing if it never is.
   std::optional<std::vector<Interval>> used;
-  // Whatever the conditions are, since both sides of a choice may be evaluated.
+  // The ranges whatever the conditions are, since both sides of a choice may be evaluated.
   std::vector<Interval> evaluated;
 };
 

@@ -46,7 +46,7 @@ using Exprs = std::vector<Expr>;
 class Axis : public Expr {
  public:
   const std::string& name() const;
-  // Starts at 0. After `lower`, it is as long as the loop that was inferred.
+  // The range starts at 0. After `lower`, it is as long as the loop that was inferred.
   Range range() const;
   bool is(const Axis& other) const;
 

@@ -1,13 +1,13 @@
-// From a user's combining function to a way to fold.
+// Turns a user's combining function into a reduction.
 #pragma once
 
 #include "core/expr/te/nodes.h"
 
 namespace shardwright::internal::te {
 
-// Folds `values` with no need of a true identity. With one, the result is `combine(identities,
-// total)`, and `identities` over no elements. With none it is the total, and there must be
-// elements.
+// Folds `values` with no need of a true identity. If `identities` are given, the result is
+// `combine(identities, total)`, or `identities` for no elements. Otherwise it is the total, and
+// there must be elements.
 Exprs fold_from(const Combine& combine, const std::optional<Exprs>& identities, Exprs values,
                 const Axes& axes);
 

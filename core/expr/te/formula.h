@@ -7,9 +7,9 @@
 
 namespace shardwright::internal::te {
 
-// `outputs`, computed from the placeholders `given`. Reading any other is a ValueError.
+// Stores `outputs`, computed from the placeholders `given`. Reading any other is a ValueError.
 proto::Formula store_formula(const Tensors& given, const Tensors& outputs);
-// The reverse. With `wide`, every float that it computes is a float64.
+// The inverse of `store_formula`. With `wide`, every float that it computes is a float64.
 Tensors load_formula(const proto::Formula& stored, Tensors given, bool wide = false);
 
 Tensors placeholders(const Types& types);
@@ -21,7 +21,8 @@ internal::Tensors add_stages(const Tensors& outputs,
 
 // The operation of a "Stage" node on these inputs.
 Tensors load_stage(const Attrs& attrs, const Tensors& inputs);
-// Writes it as a body, whose indices can be sharded wherever they are plain subscripts.
+// Writes a "Stage" node's operation as a body, whose indices can be sharded wherever they are plain
+// subscripts.
 void write_stage(Body& body);
 
 }  // namespace shardwright::internal::te

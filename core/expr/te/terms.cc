@@ -1,4 +1,4 @@
-// Between expressions and terms.
+// Converts expressions to terms, and back.
 #include <algorithm>
 #include <bit>
 
