@@ -1,4 +1,4 @@
-"""Users' reductions beside NumPy or CuPy, and a user's op beside PyTorch. See docs/extending.md."""
+"""Users' reductions beside NumPy or CuPy, and a user's op beside PyTorch (docs/performance.md)."""
 
 import argparse
 import importlib

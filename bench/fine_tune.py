@@ -1,4 +1,4 @@
-"""Published models beside `transformers` and `peft`. docs/hugging-face.md has the method."""
+"""Published models beside `transformers` and `peft`. docs/performance.md has the method."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Imported models beside PyTorch eager and ONNX Runtime. docs/importing.md has the method."""
+"""Imported models beside PyTorch eager and ONNX Runtime. docs/performance.md has the method."""
 
 import argparse
 import importlib

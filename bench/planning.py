@@ -1,4 +1,4 @@
-"""The planner's speed, choices and predictions. docs/planning.md has the method."""
+"""The planner's speed, choices and predictions. docs/performance.md has the method."""
 
 import argparse
 import csv

@@ -1,4 +1,4 @@
-"""`prepare` beside the tokenizer's own batches. docs/preparing-data.md has the method."""
+"""`prepare` beside the tokenizer's own batches. docs/performance.md has the method."""
 
 import csv
 import itertools

@@ -1,5 +1,5 @@
 // An MLP written for one device and marked up by hand: two pipeline stages of four workers, the
-// first of them cut by batch and by columns. It learns a fixed function of random inputs.
+// first of them sharded by batch and by columns. It learns a fixed function of random inputs.
 #include <shardwright/shardwright.h>
 
 #include <cmath>

@@ -1,4 +1,4 @@
-"""A recommender whose tables are cut by rows over three workers, which read the data themselves."""
+"""A recommender whose tables are sharded by rows over three workers, which read their own data."""
 
 import tempfile
 from pathlib import Path

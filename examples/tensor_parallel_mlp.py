@@ -1,4 +1,4 @@
-"""An MLP whose hidden layer is cut over four workers, from two marks."""
+"""An MLP whose hidden layer is sharded over four workers, from two marks."""
 
 import numpy as np
 from numpy.typing import NDArray

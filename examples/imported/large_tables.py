@@ -1,4 +1,4 @@
-"""A recommender whose tables are larger than a worker's memory limit, which `auto` cuts to fit."""
+"""A recommender whose tables are larger than a worker's memory limit, so `auto` shards them."""
 
 from typing import Any
 

@@ -8,7 +8,7 @@ namespace te = shardwright::te;
 
 namespace {
 
-// The definition, from which the node's type, cuts and gradient follow.
+// The definition, from which the node's type, sharding rule and gradient follow.
 te::Tensors softplus(const te::Tensors& inputs, const sw::Attrs& /*settings*/) {
   const te::Tensor& x = inputs.at(0);
   return {te::compute(
