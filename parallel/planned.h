@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/device/target.h"
 #include "core/graph/ir.h"
 #include "parallel/plan.h"
 #include "parallel/plan/feeds.h"
@@ -25,10 +26,11 @@ struct Decision {
   std::string notes;  // The names of its inputs and outputs, and the attributes added to it.
 };
 
-// What makes a plan a side plan; see parallel/plan/evaluation_plan.h.
+// What makes a plan an evaluation plan; see parallel/step/evaluation_plan.h.
 struct Evaluation {
   std::shared_ptr<const PlanData> training_plan;
-  // Its own outputs come first. The rest are the host's, which steer the cuts and are then dropped.
+  // Its own outputs come first. The rest are the training plan's, which steer the shardings and are
+  // then dropped.
   size_t outputs = 0;
   bool training = false;
 };
@@ -43,6 +45,8 @@ struct Planned {
   int64_t gpu_memory = 0;  // If it is not 0, a search takes each GPU to have so much.
   // If a search chose its options, and marked its graph.
   std::shared_ptr<const SearchReport> search;
+  // The request as it was made, if its `parallel` has since become marks and options.
+  std::shared_ptr<const Planned> original;
   std::string parallel;  // The degrees that its marks stand for, if those are known.
   // What workers get. Output i of the plan is the kOutput port named output_name(i).
   std::shared_ptr<const PlanData> data;
@@ -63,6 +67,10 @@ struct Planned {
 
 inline std::string output_name(size_t index) { return "$output" + std::to_string(index); }
 
+inline bool obeys_marks(const PlanOptions& options) {
+  return options.mode == Mode::kSemiAuto || options.mode == Mode::kAuto;
+}
+
 // The graph of a plan's outputs, which must be at least one, and all of that graph.
 const std::shared_ptr<Ir>& graph_of(const std::vector<Tensor>& outputs);
 
@@ -72,8 +80,8 @@ PlanOptions with_gpu_of_cluster(PlanOptions options);
 // For the graph and its marks as they now are.
 Planned request_for(const std::vector<Tensor>& outputs, const PlanOptions& options);
 
-// The largest head that the plan's GPU has fused attention for.
-int64_t largest_fused_head(const PlanOptions& options);
+// What a plan with these options may assume of its devices.
+Target target_of(const PlanOptions& options);
 
 // Throws a ValueError for an option out of range, and a PlanError for a loss that is no scalar.
 void check_request(const Ir& graph, const std::vector<int>& outputs, const PlanOptions& options);
@@ -90,6 +98,15 @@ Plan make_plan(std::shared_ptr<const Ir> graph, std::vector<int> outputs,
 // stages as the marks need, every stage runs on all of them.
 Plan make_forward_plan(const std::shared_ptr<const Ir>& graph, const std::vector<int>& outputs,
                        PlanOptions options);
+
+// The value that one of the planner's passes gave, as text.
+struct PassPrint {
+  std::string pass;
+  std::string text;
+};
+
+// Runs the passes that made `plan` again, and prints their results in order.
+std::vector<PassPrint> print_passes(const Plan& plan);
 
 struct PlanAccess {
   static Plan make(std::shared_ptr<const Planned> planned) { return Plan(std::move(planned)); }

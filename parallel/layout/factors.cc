@@ -69,7 +69,7 @@ std::optional<DimLayout> refined_by(const DimLayout& dim, const DimLayout& other
   return result;
 }
 
-// Both cuts, spelled with factors of the same sizes.
+// Both shardings, spelled with factors of the same sizes.
 std::optional<std::pair<DimLayout, DimLayout>> aligned(const DimLayout& a, const DimLayout& b) {
   const auto first = refined_by(a, b);
   const auto second = first ? refined_by(b, *first) : std::nullopt;
@@ -77,7 +77,7 @@ std::optional<std::pair<DimLayout, DimLayout>> aligned(const DimLayout& a, const
   return {{*first, *second}};
 }
 
-// Drops the innermost device axis, or time if that is all there is.
+// Drops the innermost device axis, or the micro-batch axis if there is no other.
 void drop_an_axis(DimLayout& dim) {
   for (auto factor = dim.rbegin(); factor != dim.rend(); ++factor) {
     if (!factor->axes.empty() && !factor->axes.back().is_micro_batch())
@@ -155,7 +155,7 @@ DimLayout canonical(const DimLayout& dim) {
     if (factor.size == 1 && factor.axes.empty()) continue;
     while (!result.empty()) {
       const Factor& outer = result.back();
-      // Time stays the outermost axis of its factor.
+      // The micro-batch axis stays the outermost one of its factor.
       const bool one_each =
           block_count(outer.axes) == outer.size && !has_micro_batch_axis(factor.axes);
       if (!one_each && !(factor.axes.empty() && is_even(outer))) break;
@@ -209,7 +209,8 @@ DimLayout overlay(const DimLayout& by_micro_batch, const DimLayout& sharding) {
     }
     return canonical(both->first);
   }
-  // The ranks' blocks cross those of time, so the ranks share out each micro-batch instead.
+  // The ranks' blocks cross those of the micro-batches, so the ranks share out each micro-batch
+  // instead.
   DimLayout result = by_micro_batch;
   for (Factor& factor : result) {
     if (has_micro_batch_axis(factor.axes)) factor.axes = joined(factor.axes, sharded_axes(devices));

@@ -1,4 +1,4 @@
-// The algebra of axes and factors: splitting, joining and comparing cuts.
+// The algebra of axes and factors: splitting, joining and comparing the shardings of a dimension.
 #pragma once
 
 #include <optional>
@@ -9,7 +9,7 @@
 
 namespace shardwright::internal {
 
-// Whether the two lists share no digit, so that both can cut one tensor.
+// Whether the two lists share no digit, so that both can shard one tensor.
 bool independent(const AxisList& a, const AxisList& b);
 
 AxisList joined(AxisList a, const AxisList& b);
@@ -20,22 +20,23 @@ AxisList as_set(AxisList axes);
 // The set `all` without the axes or sub-axes in `part`, if it has them all.
 std::optional<AxisList> subtract(AxisList all, const AxisList& part);
 
-// The outermost axes that count `count` blocks, and the rest. It may split an axis, but not time.
+// The outermost axes that count `count` blocks, and the rest. It may split a device axis, but not
+// the micro-batch axis.
 std::optional<std::pair<AxisList, AxisList>> take_prefix(const AxisList& axes, int64_t count);
 
-// The spelling of a cut with the fewest factors and axes.
+// The spelling of a sharding with the fewest factors and axes.
 DimLayout canonical(const DimLayout& dim);
 
-// The cut of each of the indices whose product the dimension is. Axes whose blocks are no products
-// of blocks of those indices are left out.
+// The sharding of each of the indices whose product the dimension is. An axis is left out if its
+// blocks are not products of blocks of those indices.
 std::vector<DimLayout> split_dim(DimLayout dim, const Shape& extents);
 
-// A dimension's cut in time alone, and across ranks alone.
+// A dimension's sharding by the micro-batch axis alone, and by the device axes alone.
 DimLayout micro_batch_part(DimLayout dim);
 DimLayout device_part(DimLayout dim);
 bool same_micro_batches(const TensorLayout& a, const TensorLayout& b);
 
-// Cuts each micro-batch's part of `by_micro_batch` further, by the device axes of `sharding`.
+// Shards each micro-batch's part of `by_micro_batch` further, by the device axes of `sharding`.
 DimLayout overlay(const DimLayout& by_micro_batch, const DimLayout& sharding);
 
 // If each block of `fine` lies within the same holder's block of `coarse`, the axes that it adds.

@@ -13,7 +13,8 @@
 namespace shardwright::internal {
 
 // One digit of a rank's number within its stage: (rank / stride) % size. Any device matrix and any
-// sub-axis of one is a set of these. Stride 0 is time, whose digit is the micro-batch.
+// sub-axis of one is a set of these. Stride 0 is the micro-batch axis, whose digit is the
+// micro-batch's number.
 struct Axis {
   int64_t size = 1;
   int64_t stride = 1;
@@ -25,7 +26,7 @@ struct Axis {
 // Most lists of axes and of factors have one item at most, and the planner copies millions of them.
 using AxisList = absl::InlinedVector<Axis, 1>;
 
-// One digit of a dimension's index, cut into as many blocks as its axes count, outermost first.
+// One digit of a dimension's index, sharded into as many blocks as its axes count, outermost first.
 // Block i of k starts at ceil(i * size / k).
 struct Factor {
   int64_t size = 1;
@@ -71,7 +72,7 @@ struct ShardBox {
 };
 std::vector<ShardBox> shard_boxes(const TensorLayout& layout, Holder holder);
 
-// The axes that cut a dimension or a tensor, time among them.
+// The axes that shard a dimension or a tensor, the micro-batch axis among them.
 AxisList sharded_axes(const DimLayout& dim);
 AxisList sharded_axes(const TensorLayout& layout);
 bool has_micro_batch_axis(const AxisList& axes);
@@ -85,7 +86,8 @@ int64_t first_replica(const TensorLayout& layout, int64_t rank);
 // Whether no lower rank holds the same shard.
 bool is_first_replica(const TensorLayout& layout, int64_t rank);
 
-// "[8/t4/2@2, 3 x 4/2@1 x 64] partial sum 2@4": `/k@s` cuts k ways between ranks s apart.
+// "[8/t4/2@2, 3 x 4/2@1 x 64] partial sum 2@4": `/k@s` makes k shards, on ranks s apart, and `/t4`
+// makes 4 micro-batches.
 std::string describe(const TensorLayout& layout);
 
 }  // namespace shardwright::internal

@@ -37,12 +37,12 @@ TensorLayout input_layout(const Rule& rule, const NodeSharding& sharding, size_t
 
 TensorLayout output_layout(const Rule& rule, const NodeSharding& sharding, size_t slot) {
   TensorLayout layout = layout_of(rule.outputs[slot], sharding);
-  std::vector<bool> kept(sharding.size());
+  std::vector<bool> in_output(sharding.size());
   for (const std::vector<int>& indices : rule.outputs[slot]) {
-    for (int index : indices) kept[index] = true;
+    for (int index : indices) in_output[index] = true;
   }
   for (size_t index = 0; index < sharding.size(); ++index) {
-    if (!kept[index])
+    if (!in_output[index])
       layout.partial = joined(std::move(layout.partial), sharded_axes(sharding[index]));
   }
   layout.partial = as_set(std::move(layout.partial));
@@ -51,11 +51,11 @@ TensorLayout output_layout(const Rule& rule, const NodeSharding& sharding, size_
 }
 
 bool is_generated(const Node& node) {
-  return node.body && !node.op->is(kMatrix) && !node.op->is(kLookup) && node.op->name != "Product";
+  return node.body && !node.op->is(kBilinear) && !node.op->is(kLookup);
 }
 
 bool is_free(const Ir& ir, const Node& node) {
-  return node.op->is(kFree) || (node.op->name == "Cast" && is_half(ir.type(node.inputs[0]).dtype) &&
+  return node.op->is(kFree) || (node.op->is(kCasts) && is_half(ir.type(node.inputs[0]).dtype) &&
                                 ir.type(node.outputs[0]).dtype == DType::kFloat32);
 }
 

@@ -1,4 +1,4 @@
-// How a node is cut, and the layouts that this gives its operands.
+// How a node is sharded, and the layouts that this gives its operands.
 #pragma once
 
 #include <vector>
@@ -15,7 +15,7 @@ NodeSharding unsharded(const Rule& rule);
 AxisList axes_of(const NodeSharding& sharding);
 
 TensorLayout input_layout(const Rule& rule, const NodeSharding& sharding, size_t slot);
-// Partial over the axes of the indices that the output lacks.
+// An output is partial over the axes that shard the indices that it lacks.
 TensorLayout output_layout(const Rule& rule, const NodeSharding& sharding, size_t slot);
 
 // A view, a constant or a widening cast: made again wherever it is read, instead of being stored.

@@ -39,7 +39,7 @@ class Resharder {
     return {layout, added};
   }
 
-  // Cuts by the axes along which the tensor is replicated.
+  // Shards the tensor by the axes along which it is replicated, which moves no data.
   void slice() {
     const AxisList used = joined(sharded_axes(now_), now_.partial);
     const auto [layout, added] =

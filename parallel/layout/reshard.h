@@ -13,9 +13,9 @@ struct Move {
   AxisList group;
 };
 
-// Slices, resolves partials, and then exchanges or gathers, which keeps the data smallest. `to` is
-// partial as `from` is, or not at all, and neither is in time. If both are cut in time, it is
-// alike.
+// It slices, resolves partial sums, and then exchanges or gathers, which keeps the data smallest.
+// `to` is partial as `from` is, or not at all, and neither is partial over micro-batches. If both
+// are sharded into micro-batches, they are so in the same way.
 std::vector<Move> reshard(const TensorLayout& from, const TensorLayout& to);
 
 // The axes on which the ranks that hold a rank's part of `to` may differ from it.

@@ -46,7 +46,7 @@ class Router {
     return region_of(layout, {member, holder_.micro_batch});
   }
 
-  // Also sets the count, which is that of the largest.
+  // Each member's shard of `layout`. It also sets the route's count, to the size of the largest.
   std::vector<Region> members_shards(const TensorLayout& layout) {
     std::vector<Region> shards;
     for (int member : members_) {

@@ -108,14 +108,15 @@ class Filler {
 
 }  // namespace
 
-void fill_buckets(SpmdGraph& spmd, TaskGraph& tasks) {
-  for (auto& stage : tasks.stages) {
+TaskedGraph fill_buckets(TaskedGraph graph) {
+  for (auto& stage : graph.tasks.stages) {
     for (auto& [schedule_slot, nodes] : stage) {
       if (schedule_slot.phase == Phase::kPrologue || schedule_slot.phase == Phase::kBackward ||
           schedule_slot.phase == Phase::kEpilogue)
-        Filler(spmd, tasks.stored, schedule_slot, nodes).run();
+        Filler(graph.spmd, graph.tasks.stored, schedule_slot, nodes).run();
     }
   }
+  return graph;
 }
 
 bool joins_next(const PlanData& plan, const Call& call) {

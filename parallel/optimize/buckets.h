@@ -1,4 +1,5 @@
-// Joins the collectives of gradients and weights, so that many small ones cost a GPU one launch.
+// Gradient bucketing, as in DDP: joins the collectives of gradients and weights, so that many small
+// ones cost a GPU one launch.
 #pragma once
 
 #include "parallel/pipeline/tasks.h"
@@ -8,7 +9,7 @@ namespace shardwright::internal {
 // Sets `joins_next`, and puts the members of each bucket side by side. They are collectives whose
 // results their task does not read, or in the epilogue whose inputs are there before it begins.
 // Every rank of a stage gets the same buckets, whatever the size of its own shards.
-void fill_buckets(SpmdGraph& spmd, TaskGraph& tasks);
+TaskedGraph fill_buckets(TaskedGraph graph);
 
 bool joins_next(const PlanData& plan, const Call& call);
 

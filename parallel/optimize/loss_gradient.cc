@@ -38,12 +38,10 @@ std::optional<int> stage_of_loss(const SpmdGraph& spmd) {
   return spmd.values[loss->value].stage;
 }
 
-// A weight that is gathered for each pass would be there twice, and so would a recomputed result.
 bool is_worth_delaying(const SpmdGraph& spmd, const Node& matmul) {
   const SpmdValue& result = spmd.values[matmul.outputs[0]];
   const Shape shape = local_shape(result.layout, {});
-  if (!matmul.body || matmul.origin.recompute || shape.size() < 2 || shape.back() == 0)
-    return false;
+  if (!matmul.body || shape.size() < 2 || shape.back() == 0) return false;
   const int64_t rows = element_count(shape) / shape.back();
   const auto is_gathered = [&](int value) {
     for (int n = spmd.values[value].node; n >= 0;) {
@@ -53,14 +51,25 @@ bool is_worth_delaying(const SpmdGraph& spmd, const Node& matmul) {
     }
     return false;
   };
-  return rows_in_chunk(rows, shape.back(), result.dtype) < rows &&
-         shape.back() == global_shape(result.layout).back() &&
-         std::none_of(matmul.inputs.begin(), matmul.inputs.end(), is_gathered);
+  const HeadMatmul head{.rows = rows,
+                        .columns = shape.back(),
+                        .dtype = result.dtype,
+                        .shards_columns = shape.back() != global_shape(result.layout).back(),
+                        .is_recomputed = matmul.origin.recompute,
+                        .gathers_operand = std::ranges::any_of(matmul.inputs, is_gathered)};
+  return head_chunk_rows(head) < rows;
 }
 
 }  // namespace
 
-void delay_last_matmul(SpmdGraph& spmd, int virtual_stages) {
+// A weight that is gathered for each pass would be in memory twice, and so would a recomputed
+// result.
+int64_t head_chunk_rows(const HeadMatmul& head) {
+  if (head.shards_columns || head.is_recomputed || head.gathers_operand) return head.rows;
+  return rows_in_chunk(head.rows, head.columns, head.dtype);
+}
+
+SpmdGraph delay_last_matmul(SpmdGraph spmd, int virtual_stages) {
   const ScheduleSlot forward{Phase::kForward, virtual_stages - 1};
   const std::optional<int> stage = stage_of_loss(spmd);
   const auto is_forward = [&](const SpmdNode& node) {
@@ -69,31 +78,34 @@ void delay_last_matmul(SpmdGraph& spmd, int virtual_stages) {
   const auto last = std::find_if(spmd.nodes.rbegin(), spmd.nodes.rend(), [&](const auto& node) {
     return is_forward(node) && !node.free && node.transfer < 0 && !is_generated(node.node);
   });
-  if (last == spmd.nodes.rend() || !is_worth_delaying(spmd, last->node)) return;
+  if (last == spmd.nodes.rend() || !is_worth_delaying(spmd, last->node)) return spmd;
   const auto first = std::prev(last.base());
   const auto leaves = [&](const SpmdNode& node) {
     return is_forward(node) && spmd.values[node.node.outputs[0]].stage != stage;
   };
-  if (std::any_of(first, spmd.nodes.end(), leaves)) return;
+  if (std::any_of(first, spmd.nodes.end(), leaves)) return spmd;
   for (auto node = first; node != spmd.nodes.end(); ++node) {
     if (!is_forward(*node)) continue;
     node->schedule_slot = kBackward;
     for (int output : node->node.outputs)
       spmd.values[output].ready = std::max(spmd.values[output].ready, kBackward);
   }
+  return spmd;
 }
 
-void advance_loss_gradient(SpmdGraph& spmd, int virtual_stages) {
+SpmdGraph advance_loss_gradient(SpmdGraph spmd, int virtual_stages) {
   const ScheduleSlot forward{Phase::kForward, virtual_stages - 1};
   const std::optional<int> stage = stage_of_loss(spmd);
-  if (!stage) return;
+  if (!stage) return spmd;
   std::vector<int> run = opening_run(spmd, *stage);
-  while (!run.empty() && spmd.nodes[run.back()].node.origin.op != "CrossEntropy") run.pop_back();
+  while (!run.empty() && !comes_from(spmd.nodes[run.back()].node, kFusesWithGradient))
+    run.pop_back();
   for (int n : run) {
     spmd.nodes[n].schedule_slot = forward;
     for (int output : spmd.nodes[n].node.outputs)
       spmd.values[output].ready = std::min(spmd.values[output].ready, forward);
   }
+  return spmd;
 }
 
 }  // namespace shardwright::internal

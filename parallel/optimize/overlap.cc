@@ -5,7 +5,8 @@
 namespace shardwright::internal {
 namespace {
 
-// Each keeps its operands in memory meanwhile. Three are those of Q, K and V.
+// A matmul that is put off keeps its operands in memory meanwhile. Three are enough for those of Q,
+// K and V.
 constexpr size_t kMostMatmulsPutOff = 3;
 
 bool is_library_call(const SpmdNode& node) {
@@ -69,18 +70,19 @@ class Overlapper {
 
   const SpmdGraph& spmd_;
   std::vector<bool> awaited_;
-  std::vector<bool> late_;  // Such a product, or what follows from one.
+  std::vector<bool> late_;  // A matmul that is put off, or what follows from one.
 };
 
 }  // namespace
 
-void overlap_weight_gradients(const SpmdGraph& spmd, TaskGraph& tasks) {
-  const Overlapper overlapper(spmd);
-  for (auto& stage : tasks.stages) {
+TaskedGraph overlap_weight_gradients(TaskedGraph graph) {
+  const Overlapper overlapper(graph.spmd);
+  for (auto& stage : graph.tasks.stages) {
     for (auto& [schedule_slot, nodes] : stage) {
       if (schedule_slot.phase == Phase::kBackward) overlapper.reorder(nodes);
     }
   }
+  return graph;
 }
 
 }  // namespace shardwright::internal

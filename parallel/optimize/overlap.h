@@ -5,8 +5,9 @@
 
 namespace shardwright::internal {
 
-// A product that gives a weight's gradient holds nothing up. So it goes just after the start of the
-// next collective that the pass must wait for, if one comes soon.
-void overlap_weight_gradients(const SpmdGraph& spmd, TaskGraph& tasks);
+// Nothing waits for a matmul that gives a weight's gradient. So it goes just after the start of the
+// next collective that the pass must wait for, if one comes soon, as in Megatron-LM's asynchronous
+// all-reduce.
+TaskedGraph overlap_weight_gradients(TaskedGraph graph);
 
 }  // namespace shardwright::internal

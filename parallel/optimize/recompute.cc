@@ -16,7 +16,7 @@ class Recomputer {
         flagged_(ir.nodes.size()),
         again_(ir.values.size()) {}
 
-  Recomputed run() {
+  RewrittenWithShardings run() {
     for (int n = 0; n < std::ssize(ir_.nodes); ++n) {
       const Node& node = ir_.nodes[n];
       if (node.origin.role == Role::kForward) {
@@ -97,7 +97,7 @@ class Recomputer {
 
 }  // namespace
 
-Recomputed add_recomputation(const Ir& ir, const Assignment& assignment) {
+RewrittenWithShardings add_recomputation(const Ir& ir, const Assignment& assignment) {
   return Recomputer(ir, assignment).run();
 }
 

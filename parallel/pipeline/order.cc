@@ -10,52 +10,52 @@ namespace {
 class Orderer {
  public:
   explicit Orderer(const TaskGraph& tasks)
-      : tasks_(tasks), slots_(tasks.stages.size()), open_(tasks.stages.size()) {}
+      : tasks_(tasks), entries_(tasks.stages.size()), pending_(tasks.stages.size()) {}
 
-  // Every stage's task of one moment outside the loop, and then its links.
+  // Adds every stage's task of one schedule slot outside the loop, and then its links.
   void add_round(ScheduleSlot schedule_slot) {
-    for (int s = 0; s < std::ssize(slots_); ++s) compute(s, schedule_slot, 0);
-    for (int s = 0; s < std::ssize(slots_); ++s) start_links(s, schedule_slot, 0);
+    for (int s = 0; s < std::ssize(entries_); ++s) compute(s, schedule_slot, 0);
+    for (int s = 0; s < std::ssize(entries_); ++s) start_links(s, schedule_slot, 0);
     wait_for_all();
   }
 
   void add_loop(const Pipeline& pipeline) {
-    const std::vector<std::vector<ScheduledTask>> turns = timetable(pipeline);
+    const std::vector<std::vector<ScheduledTask>> scheduled = timetable(pipeline);
     // At one instant, links start before tasks do. Those from even stages go first, or each would
     // queue behind its neighbour's.
     std::vector<std::tuple<int64_t, bool, int, int, const ScheduledTask*>> events;
-    for (int s = 0; s < std::ssize(turns); ++s) {
-      for (const ScheduledTask& turn : turns[s]) {
-        events.emplace_back(turn.begin, true, 0, s, &turn);
-        events.emplace_back(turn.end, false, s % 2, s, &turn);
+    for (int s = 0; s < std::ssize(scheduled); ++s) {
+      for (const ScheduledTask& task : scheduled[s]) {
+        events.emplace_back(task.begin, true, 0, s, &task);
+        events.emplace_back(task.end, false, s % 2, s, &task);
       }
     }
     std::sort(events.begin(), events.end());
-    for (const auto& [time, begins, parity, stage, turn] : events) {
+    for (const auto& [time, begins, parity, stage, task] : events) {
       if (begins) {
-        compute(stage, turn->schedule_slot, turn->micro_batch);
+        compute(stage, task->schedule_slot, task->micro_batch);
       } else {
-        start_links(stage, turn->schedule_slot, turn->micro_batch);
+        start_links(stage, task->schedule_slot, task->micro_batch);
       }
     }
     wait_for_all();
   }
 
-  std::vector<std::vector<OrderEntry>> finish() { return std::move(slots_); }
+  PipelineOrder finish() { return std::move(entries_); }
 
  private:
   template <typename Test>
   void wait_for(int stage, const Test& test) {
-    std::erase_if(open_[stage], [&](const OrderEntry& started) {
+    std::erase_if(pending_[stage], [&](const OrderEntry& started) {
       if (!test(started)) return false;
-      slots_[stage].push_back(
+      entries_[stage].push_back(
           {OrderEntry::Kind::kWait, started.schedule_slot, started.link, started.micro_batch});
       return true;
     });
   }
 
   void wait_for_all() {
-    for (int s = 0; s < std::ssize(slots_); ++s)
+    for (int s = 0; s < std::ssize(entries_); ++s)
       wait_for(s, [](const OrderEntry&) { return true; });
   }
 
@@ -67,7 +67,7 @@ class Orderer {
              started.micro_batch == micro_batch;
     });
     if (tasks_.stages[stage].contains(schedule_slot))
-      slots_[stage].push_back({OrderEntry::Kind::kCompute, schedule_slot, -1, micro_batch});
+      entries_[stage].push_back({OrderEntry::Kind::kCompute, schedule_slot, -1, micro_batch});
     wait_for(stage,
              [&](const OrderEntry& started) { return tasks_.links[started.link].from == stage; });
   }
@@ -77,21 +77,20 @@ class Orderer {
       const Link& link = tasks_.links[l];
       if (link.from != stage || link.schedule_slot != schedule_slot) continue;
       for (int end : {link.from, link.to}) {
-        slots_[end].push_back({OrderEntry::Kind::kStart, schedule_slot, l, micro_batch});
-        open_[end].push_back(slots_[end].back());
+        entries_[end].push_back({OrderEntry::Kind::kStart, schedule_slot, l, micro_batch});
+        pending_[end].push_back(entries_[end].back());
       }
     }
   }
 
   const TaskGraph& tasks_;
-  std::vector<std::vector<OrderEntry>> slots_;
-  std::vector<std::vector<OrderEntry>>
-      open_;  // For each stage, the links that it has yet to wait for.
+  PipelineOrder entries_;
+  PipelineOrder pending_;  // For each stage, the links that it has yet to wait for.
 };
 
 }  // namespace
 
-std::vector<std::vector<OrderEntry>> order_tasks(const TaskGraph& tasks, const Pipeline& pipeline) {
+PipelineOrder order_tasks(const TaskGraph& tasks, const Pipeline& pipeline) {
   std::set<ScheduleSlot> schedule_slots = {{Phase::kForward}};
   for (const auto& stage : tasks.stages) {
     for (const auto& [schedule_slot, nodes] : stage) schedule_slots.insert(schedule_slot);

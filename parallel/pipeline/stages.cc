@@ -66,7 +66,7 @@ StageSets stages_of_nodes(const Ir& ir) {
     for (size_t n = 0; n < ir.nodes.size(); ++n) {
       for (int input : ir.nodes[n].inputs) near[n] = std::max(near[n], near[ir.values[input].node]);
       // An input is fed to any stage, so where else it is read says nothing.
-      if (!placed[n].empty() && ir.nodes[n].op->name != "Input") near[n] = *placed[n].begin();
+      if (!placed[n].empty() && !is_input(ir.nodes[n])) near[n] = *placed[n].begin();
       if (assigns(ir.nodes[n])) fallback[n] = near[n];
     }
   }

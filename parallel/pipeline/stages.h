@@ -15,8 +15,8 @@ class DevicesDoNotFit : public PlanError {
 // Refuses `set_stage` marks that no number of devices could run.
 void check_stages(const Ir& ir);
 
-// The blocks of ranks that the `set_stage` marks ask for, and the stages that each runs. The marks
-// must leave no stage empty, and the devices must divide among the blocks.
+// The pipeline ranks that the `set_stage` marks ask for, and the virtual stages that each runs. The
+// marks must leave no stage empty, and the devices must divide among the pipeline ranks.
 std::pair<int, int> count_pipeline_ranks(const Ir& ir, const PlanOptions& options);
 
 // The first node that is marked for each stage.

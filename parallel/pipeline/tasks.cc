@@ -28,7 +28,7 @@ void add_to_link(const SpmdGraph& spmd, int n, std::vector<Link>& links) {
 
 }  // namespace
 
-TaskGraph group_tasks(const SpmdGraph& spmd, int stages) {
+TaskedGraph group_tasks(SpmdGraph spmd, int stages) {
   TaskGraph graph{std::vector<std::map<ScheduleSlot, std::vector<int>>>(stages),
                   {},
                   std::vector<bool>(spmd.values.size())};
@@ -62,7 +62,7 @@ TaskGraph group_tasks(const SpmdGraph& spmd, int stages) {
         graph.stored[value] = true;
     }
   }
-  return graph;
+  return {std::move(spmd), std::move(graph)};
 }
 
 }  // namespace shardwright::internal

@@ -1,4 +1,5 @@
-// Groups a spread graph's nodes into tasks, and finds the values that pass between tasks.
+// Groups an SPMD graph's nodes into tasks, and finds the values that pass between tasks. A task is
+// all that one pipeline rank runs in one schedule slot.
 #pragma once
 
 #include <map>
@@ -25,6 +26,11 @@ struct TaskGraph {
   std::vector<bool> stored;
 };
 
-TaskGraph group_tasks(const SpmdGraph& spmd, int stages);
+struct TaskedGraph {
+  SpmdGraph spmd;
+  TaskGraph tasks;
+};
+
+TaskedGraph group_tasks(SpmdGraph spmd, int stages);
 
 }  // namespace shardwright::internal

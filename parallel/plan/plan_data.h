@@ -130,7 +130,7 @@ struct Program {
 struct Stage {
   std::vector<Port> ports;
   std::vector<Factor> uneven;
-  std::vector<Program> programs;  // Just one, where every cut is even.
+  std::vector<Program> programs;  // Just one, if all shards are equal.
 
   bool operator==(const Stage&) const = default;
 };

@@ -1,13 +1,15 @@
 // A stretch ends at a transfer, at a call that a graph cannot hold, and at the end of its task. It
 // also ends where the next launch would stop micro-batches from sharing it. Take a forward pass of
 // 128 micro-batches, whose first launch reads that micro-batch's tokens, and whose other 400 use
-// the same memory every time. As one stretch it would need 128 graphs of 401 launches. Cut after
+// the same memory every time. As one stretch it would need 128 graphs of 401 launches. Split after
 // the first launch, it needs one graph of 400.
 #include "parallel/plan/stretches.h"
 
 #include <algorithm>
 #include <map>
 #include <numeric>
+
+#include "kernels/library_call.h"
 
 namespace shardwright::internal {
 namespace {
@@ -37,18 +39,16 @@ int period_of(const PlanData& plan, const Program& program, int id) {
   return period;
 }
 
-// A factorisation waits for its result, and a plug-in's code may do anything.
-bool can_be_recorded(const Program& program, const Instruction& instruction) {
-  const CallKind kind = program.calls[instruction.call].kind;
-  return instruction.kind == Instruction::Kind::kLaunch && kind != CallKind::kLapack &&
-         kind != CallKind::kNative;
+bool is_recorded(const Program& program, const Instruction& instruction) {
+  return instruction.kind == Instruction::Kind::kLaunch &&
+         can_be_recorded(program.calls[instruction.call]);
 }
 
 std::vector<LaunchStretch> stretches_of(const PlanData& plan, const Program& program,
                                         const Task& task) {
   std::vector<LaunchStretch> stretches;
   for (int i = 0; i < std::ssize(task.instructions); ++i) {
-    if (!can_be_recorded(program, task.instructions[i])) continue;
+    if (!is_recorded(program, task.instructions[i])) continue;
     const int period = period_of(plan, program, task.instructions[i].call);
     if (!stretches.empty() && stretches.back().first + stretches.back().count == i) {
       LaunchStretch& last = stretches.back();

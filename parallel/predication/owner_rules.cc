@@ -26,7 +26,7 @@ std::optional<IndexOwners> merged(const Rule& rule, const IndexOwners& a, const 
   return in_indices(rule, rule.outputs[0], *both);
 }
 
-// The sharding rule says that each place of a cuttable index is computed apart from the others.
+// The sharding rule says that each place of a shardable index is computed apart from the others.
 std::optional<OwnedResults> follow_rule(const Rule& rule, const std::vector<Owners>& inputs) {
   IndexOwners all;
   for (size_t slot = 0; slot < inputs.size(); ++slot) {
@@ -66,16 +66,16 @@ Owners one_row_for_each_id(const Shape& table, int64_t axis, int64_t ids, int lo
 // For a slice, a join or a flip: turns `at` from a place in its result into the place that it reads
 // there, and gives that input's number. It is -1 for padding.
 int source_of(const Ir& ir, const Node& node, Shape& at) {
-  const std::string& op = node.op->name;
+  const Op& op = *node.op;
   const Shape& from = ir.type(node.inputs[0]).shape;
-  if (op == "Flip") {
+  if (op.is(Movement::kFlip)) {
     const std::vector<bool> flipped = chosen_dims(attr<Axes>(node.attrs, "axes"), at.size());
     for (size_t d = 0; d < at.size(); ++d) at[d] = flipped[d] ? from[d] - 1 - at[d] : at[d];
     return 0;
   }
   const int64_t axis = axis_of(node.attrs, at.size());
   int64_t& place = at[axis];
-  if (op == "Join") {
+  if (op.is(Movement::kConcat)) {
     int slot = 0;
     while (place >= ir.type(node.inputs[slot]).shape[axis])
       place -= ir.type(node.inputs[slot++]).shape[axis];
@@ -83,7 +83,7 @@ int source_of(const Ir& ir, const Node& node, Shape& at) {
   }
   const auto start = attr<int64_t>(node.attrs, "start");
   const auto step = attr<int64_t>(node.attrs, "step");
-  if (op == "Narrow") {
+  if (op.is(Movement::kSlice)) {
     place = (start < 0 ? start + from[axis] : start) + place * step;
     return 0;
   }
@@ -108,8 +108,8 @@ std::optional<OwnedResults> OwnerRules::follow_exactly(const Node& node, const R
                                                        const std::vector<Owners>& inputs) {
   std::optional<Owners> owners;
   if (node.op->is(kLookup) && inputs[1] == Owners()) {
-    if (node.op->name == "Gather") owners = follow_gather(node, inputs[0]);
-    if (node.op->name == "ScatterAdd") owners = follow_scatter(node, inputs[0]);
+    if (node.op->is(IndexedAccess::kGatherSlices)) owners = follow_gather(node, inputs[0]);
+    if (node.op->is(IndexedAccess::kSumRows)) owners = follow_scatter(node, inputs[0]);
   } else {
     owners = follow_move(node, inputs);
   }
@@ -119,15 +119,17 @@ std::optional<OwnedResults> OwnerRules::follow_exactly(const Node& node, const R
 // Slices, joins and flips move the owners with their rows.
 std::optional<Owners> OwnerRules::follow_move(const Node& node,
                                               const std::vector<Owners>& inputs) const {
-  const std::string& op = node.op->name;
-  if (op != "Narrow" && op != "Place" && op != "Join" && op != "Flip") return std::nullopt;
+  const Op& op = *node.op;
+  if (!op.is(Movement::kSlice) && !op.is(Movement::kPad) && !op.is(Movement::kConcat) &&
+      !op.is(Movement::kFlip))
+    return std::nullopt;
   const Shape& shape = ir_.type(node.outputs[0]).shape;
   if (element_count(shape) == 0) return Owners();
-  if (op == "Flip" && inputs[0].is_single()) return inputs[0];
+  if (op.is(Movement::kFlip) && inputs[0].is_single()) return inputs[0];
 
   // The dimensions from `first` to `last` are those that decide an owner, before or after.
-  size_t first = op == "Flip" ? shape.size() : axis_of(node.attrs, shape.size());
-  size_t last = op == "Flip" ? 0 : first + 1;
+  size_t first = op.is(Movement::kFlip) ? shape.size() : axis_of(node.attrs, shape.size());
+  size_t last = op.is(Movement::kFlip) ? 0 : first + 1;
   const size_t axis = first;
   int lookup = -1;
   bool has_owner = false;
@@ -139,7 +141,7 @@ std::optional<Owners> OwnerRules::follow_move(const Node& node,
     const OwnerSpan span = span_of(inputs[slot], ir_.type(node.inputs[slot]).shape);
     // The sharding rule serves a move along another dimension, but for the gradient of a slice such
     // as h[b, :n]. That is padded along both, and only its one sample's rows may keep their owner.
-    if (op != "Flip" && (axis < span.first || axis >= span.last) &&
+    if (!op.is(Movement::kFlip) && (axis < span.first || axis >= span.last) &&
         !with_sole_owner(inputs[slot]).is_single())
       return std::nullopt;
     first = std::min(first, span.first);

@@ -23,11 +23,11 @@ void progressions_body(Body& body) {
 }
 
 void is_running_body(Body& body) {
-  const Expr time = body.index(body.get<int64_t>("micro_batches"));
+  const Expr micro_batch = body.index(body.get<int64_t>("micro_batches"));
   const Exprs at = body.indices(body.shape(0));
   const Expr owner = binary(Code::kMax, body.load(0, at), body.integer(0));
-  const Expr matches = cast(binary(Code::kEqual, owner, body.position(time)), DType::kInt32);
-  body.store(at, body.reduce(Combiner::kSum, matches, {time}), DType::kBool);
+  const Expr matches = cast(binary(Code::kEqual, owner, body.position(micro_batch)), DType::kInt32);
+  body.store(at, body.reduce(Combiner::kSum, matches, {micro_batch}), DType::kBool);
 }
 
 void masked_body(Body& body) {

@@ -13,7 +13,8 @@ namespace shardwright::internal {
 Tensor constant_vector(const Tensor& beside, const std::vector<int>& numbers);
 
 // Whether each of `owners` is the running micro-batch, where a negative owner counts as 0. It is a
-// sum over an index with one place for each micro-batch, which the caller must cut in time.
+// sum over an index with one place for each micro-batch, which the caller must shard by the
+// micro-batch axis.
 Tensor is_running(const Tensor& owners, int micro_batches);
 
 // `x` where `mask` is true, and zeros elsewhere. With `identity`, identity matrices elsewhere.

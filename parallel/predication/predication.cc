@@ -29,13 +29,13 @@ class Predicator {
   std::optional<Predicated> run(const std::vector<int>& roots, bool training) {
     for (int n = 0; n < std::ssize(ir_.nodes); ++n) add_node(n);
     if (first_ == nullptr) return std::nullopt;
-    std::vector<int> kept;
-    for (const int root : roots) kept.push_back(TensorAccess::value(as_sum(root)));
+    std::vector<int> new_roots;
+    for (const int root : roots) new_roots.push_back(TensorAccess::value(as_sum(root)));
     fill_assignment();
 
     Rewritten all = rewriter_.finish();
-    for (size_t i = 0; i < roots.size(); ++i) all.map[roots[i]] = kept[i];
-    Predicated result{drop_unused(*all.ir, kept, training), {}, {}};
+    for (size_t i = 0; i < roots.size(); ++i) all.map[roots[i]] = new_roots[i];
+    Predicated result{drop_unused(*all.ir, new_roots, training), {}, {}};
     for (size_t n = 0; n < all.ir->nodes.size(); ++n) {
       if (result.graph.map[all.ir->nodes[n].outputs[0]] >= 0)
         result.by_micro_batch.push_back(std::move(assignment_[n]));
@@ -72,8 +72,8 @@ class Predicator {
 
   void add_node(int n) {
     const Node& node = ir_.nodes[n];
-    State common{.from_input = node.op->name == "Input" && !ir_.type(node.outputs[0]).shape.empty(),
-                 .from_parameter = node.op->name == "Parameter"};
+    State common{.from_input = is_input(node) && !ir_.type(node.outputs[0]).shape.empty(),
+                 .from_parameter = is_parameter(node)};
     for (const int input : node.inputs) {
       common.from_input |= values_[input].from_input;
       common.from_parameter |= values_[input].from_parameter;
@@ -102,7 +102,8 @@ class Predicator {
     const TensorLayout result =
         output_layout(*by_micro_batch_[n].rule, by_micro_batch_[n].sharding, 0);
     // As a partial sum, the result of a look-up along the batch would have no owners.
-    if (node.op->name == "Gather" && has_micro_batch_axis(result.partial)) return false;
+    if (node.op->is(IndexedAccess::kGatherSlices) && has_micro_batch_axis(result.partial))
+      return false;
     if (!has_micro_batch_axis(axes_of(by_micro_batch_[n].sharding))) return node.inputs.empty();
     for (size_t slot = 0; slot < node.inputs.size(); ++slot) {
       const State& input = values_[node.inputs[slot]];
@@ -127,7 +128,8 @@ class Predicator {
            same_micro_batches(made_layout(input), read_layout(n, slot));
   }
 
-  // Adds the node with the cut that it has. With `masks`, it reads owned values as partial sums.
+  // Adds the node with the sharding that it has. With `masks`, it reads owned values as partial
+  // sums.
   void keep(int n, bool masks) {
     const Node& node = ir_.nodes[n];
     Tensors inputs;
@@ -150,7 +152,7 @@ class Predicator {
     }
   }
 
-  // Adds the node uncut in time, if its results then have owners or are sums over micro-batches.
+  // Adds the node at full size, if its results then have owners or are sums over micro-batches.
   bool add_at_full_size(int n) {
     const Node& node = ir_.nodes[n];
     std::vector<Owners> owners;
@@ -169,8 +171,7 @@ class Predicator {
     const bool reduces = varies && results->outputs.empty();
     if (reduces && !can_mask_reduction(node, rule, results->reduced)) return false;
     // LAPACK would call another micro-batch's matrix singular, so it gets the identity there.
-    const bool guards =
-        varies && node.op->name == "Lapack" && attr<std::string>(node.attrs, "routine") != "getrs";
+    const bool guards = varies && needs_invertible(node);
     if (guards && std::ranges::count(results->outputs[0].rows, Owners::kEvery) > 0) return false;
 
     Tensors inputs;
@@ -196,7 +197,7 @@ class Predicator {
   // A library's sum of products is masked by zeros in its factors, so that it stays that library's.
   bool masks_factors(const Node& node, const Rule& rule, const IndexOwners& reduced) const {
     if (rule.combiner != Combiner::kSum ||
-        !(node.body ? !is_generated(node) : node.op->name.starts_with("Convolve")))
+        !(node.body ? !is_generated(node) : node.op->is(kConvolves)))
       return false;
     for (size_t slot = 0; slot < node.inputs.size(); ++slot) {
       const bool is_ids = node.op->is(kLookup) && slot == 1;
@@ -287,7 +288,7 @@ class Predicator {
     return widened = rows.reshape(state.made.shape());
   }
 
-  // Computes the value once more, with all that it needs, and with no cut in time.
+  // Computes the value once more, with all that it needs, for the whole batch.
   Tensor invariant(int value) {
     const auto at_hand = [&](int each) {
       const State& state = values_[each];
@@ -317,7 +318,7 @@ class Predicator {
     return rewriter_.copy(node, inputs);
   }
 
-  // A new node has no cut in time unless it is given one.
+  // A new node is not sharded into micro-batches unless it is given such a sharding.
   void fill_assignment() {
     const Ir& made = *rewriter_.ir();
     while (assignment_.size() < made.nodes.size()) {

@@ -31,8 +31,8 @@ struct Predicated {
   std::string note;           // For the printed plan: where the work at full size begins.
 };
 
-// `by_micro_batch` has the cuts of `ir` in time alone, and `roots` are the values that a step
-// returns. It gives nothing if predication helps no node.
+// `by_micro_batch` has the shardings of `ir` by the micro-batch axis alone, and `roots` are the
+// values that a step returns. It gives nothing if predication helps no node.
 std::optional<Predicated> predicate_micro_batches(const Ir& ir, const Assignment& by_micro_batch,
                                                   int micro_batches, const std::vector<int>& roots,
                                                   bool training);

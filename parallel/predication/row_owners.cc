@@ -62,9 +62,9 @@ Owners owners_of_shards(const TensorLayout& layout) {
     const AxisList axes = sharded_axes(by_micro_batch);
     if (axes.empty()) continue;
     std::vector<int> rows(shape[d]);
-    for (int time = 0; time < block_count(axes); ++time) {
-      for (const Range& range : local_ranges(by_micro_batch, {0, time}))
-        std::fill(rows.begin() + range.begin, rows.begin() + range.end, time);
+    for (int micro_batch = 0; micro_batch < block_count(axes); ++micro_batch) {
+      for (const Range& range : local_ranges(by_micro_batch, {0, micro_batch}))
+        std::fill(rows.begin() + range.begin, rows.begin() + range.end, micro_batch);
     }
     return owners_along(std::move(rows), shape, d, -1);
   }

@@ -1,4 +1,4 @@
-// Turns `shard` marks into fixed cuts.
+// Turns `shard` marks into sharding constraints, which propagation may not change.
 #pragma once
 
 #include <string>
@@ -11,12 +11,13 @@ namespace shardwright::internal {
 
 struct Constrained {
   Rewritten graph;
-  std::vector<NodeSharding> constraints;  // What Node::pin numbers.
+  std::vector<NodeSharding> constraints;  // What Node::constraint numbers.
   std::vector<std::string> warnings;
 };
 
-// A marked primitive is pinned. A marked composite gets a pinned Identity before each input, which
-// its parts will follow, and an out_strategy one after each output, with the attribute "out".
+// A marked primitive gets a constraint. A marked composite gets a constrained Identity before each
+// input, which its parts will follow. An out_strategy becomes a constrained Identity after each
+// output, with the attribute "out".
 Constrained constrain_marks(Ir ir, int stage_ranks);
 
 }  // namespace shardwright::internal

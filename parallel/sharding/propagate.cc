@@ -25,8 +25,8 @@ bool is_table_row(const Node& node, int index) {
          });
 }
 
-// An index is cut at most once in time and once across ranks, and a cut is never taken back, so
-// the sweeps end.
+// An index is sharded at most once into micro-batches and once across ranks, and a sharding is
+// never taken back, so the sweeps end.
 class Propagation {
  public:
   explicit Propagation(const Ir& ir)
@@ -48,6 +48,26 @@ class Propagation {
         family_reads_.try_emplace({node.origin.family, node.inputs[slot]}, n, slot);
       }
     }
+  }
+
+  Propagation(const Ir& ir, Assignment settled)
+      : ir_(ir),
+        readers_(readers(ir)),
+        nodes_(std::move(settled)),
+        made_(ir.values.size()),
+        fixed_(ir.nodes.size()),
+        across_(Across::kRanks) {}
+
+  void shard_again(const std::vector<int>& nodes) {
+    for (int n : nodes) {
+      const Node& node = ir_.nodes[n];
+      nodes_[n].sharding = unsharded(*nodes_[n].rule);
+      publish(n);
+      for (int input : node.inputs) publish(ir_.values[input].node);
+      if (node.like >= 0) publish(ir_.values[node.like].node);
+    }
+    others_ = nodes;
+    propagate_to_others();
   }
 
   void shard_micro_batches(int micro_batches) {
@@ -193,8 +213,8 @@ class Propagation {
     return changed;
   }
 
-  // The cuts that every user wants: any other would need a gather. An input or a parameter instead
-  // lies as its first marked user wants it, or else its first.
+  // The shardings that every reader wants, since any other would need a gather. An input or a
+  // parameter instead lies as its first marked reader wants it, or else as its first reader does.
   std::optional<TensorLayout> wanted_by_users(const Node& node, int value) const {
     std::vector<int> users = readers_[value];
     std::erase_if(users, [&](int user) { return ir_.nodes[user].origin.role != node.origin.role; });
@@ -223,7 +243,8 @@ class Propagation {
     for (size_t k = 0; k < node.outputs.size(); ++k) {
       const auto wanted = wanted_by_users(node, node.outputs[k]);
       // A constant has no micro-batches, so its shards would not be the rows that a rank reads.
-      if (!wanted || (node.op->name == "Constant" && has_micro_batch_axis(sharded_axes(*wanted))))
+      if (!wanted ||
+          (node.op->is(SourceKind::kConstant) && has_micro_batch_axis(sharded_axes(*wanted))))
         continue;
       changed |= offer(n, nodes_[n].rule->outputs[k], *wanted, Reason::kFollowsUsers);
     }
@@ -271,14 +292,14 @@ class Propagation {
     return common && same_micro_batches(*common, made_[value]) ? *common : made_[value];
   }
 
-  // The backward pass and the optimizer, once the forward pass is settled.
+  // Shards the backward pass and the optimizer, once the forward pass is settled.
   void propagate_to_others() {
     for (int n : others_) {
       const Node& node = ir_.nodes[n];
       if (node.like < 0) continue;
       const bool is_sum = node.origin.role == Role::kBackward && node.origin.family < 0;
       const TensorLayout layout = is_sum ? summed_layout(node.like) : seen_layout(node, node.like);
-      // Predication may have given the node another cut in time than its forward value has.
+      // Predication may have given the node other micro-batches than its forward value has.
       if (across_ == Across::kRanks && !fixed_[n] &&
           !same_micro_batches(layout, made_[node.outputs[0]]))
         continue;
@@ -307,7 +328,7 @@ class Propagation {
     std::vector<bool> from_parameter(ir_.nodes.size());
     std::vector<bool> hoisted(ir_.nodes.size());
     for (int n : forward_) {
-      from_parameter[n] = ir_.nodes[n].op->name == "Parameter";
+      from_parameter[n] = is_parameter(ir_.nodes[n]);
       for (int input : ir_.nodes[n].inputs) {
         if (from_parameter[ir_.values[input].node]) from_parameter[n] = true;
       }
@@ -379,6 +400,12 @@ Assignment propagate_ranks(const Ir& ir, const Assignment& by_micro_batch,
   Propagation propagation(ir);
   propagation.take_micro_batches(by_micro_batch);
   propagation.shard_ranks(constraints, stage_ranks);
+  return propagation.finish();
+}
+
+Assignment propagate_again(const Ir& ir, Assignment assignment, const std::vector<int>& nodes) {
+  Propagation propagation(ir, std::move(assignment));
+  propagation.shard_again(nodes);
   return propagation.finish();
 }
 

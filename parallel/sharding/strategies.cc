@@ -62,8 +62,8 @@ class Reading {
     const double needed = std::accumulate(sizes.begin(), sizes.end(), 1.0, std::multiplies<>());
     if (needed > ranks_ || ranks_ % static_cast<int64_t>(needed) != 0) {
       fail<DevicesDoNotFit>(fmt::format(
-          "needs {} devices, but its stage has {}. The product of its cuts must divide {}.", needed,
-          ranks_, ranks_));
+          "needs {} devices, but its stage has {}. The product of its shard counts must divide {}.",
+          needed, ranks_, ranks_));
     }
     if (open != sizes.end()) *open = ranks_ / static_cast<int64_t>(needed);
     AxisList axes;
@@ -72,7 +72,7 @@ class Reading {
     return axes;
   }
 
-  // The axes that cut each dimension of a named sharding.
+  // The axes that shard each dimension of a named strategy.
   std::vector<AxisList> named_axes(const Sharding& sharding) const {
     const AxisList matrix = axes_of_matrix(sharding.device_matrix());
     std::vector<AxisList> dims;
@@ -98,7 +98,7 @@ class Reading {
   const char* what_;
 };
 
-// One dimension of one operand, as the strategy cuts it.
+// One dimension of one operand, as the strategy shards it.
 struct Place {
   size_t operand = 0;
   size_t dim = 0;
@@ -145,7 +145,7 @@ class InStrategy {
       const Place& owner = *owners_[index];
       if (!independent(used, owner.axes)) {
         reading_.fail(
-            fmt::format("cuts dimension {} of {} by an axis that also cuts another index "
+            fmt::format("shards dimension {} of {} by an axis that also shards another index "
                         "of the op. Give each index axes of its own.",
                         owner.dim, reading_.input(owner.operand)));
       }
@@ -191,8 +191,8 @@ class InStrategy {
       }
       if (part.count > 1 && !info.shardable) {
         reading_.fail(
-            fmt::format("cuts dimension {} of {} {} ways, but the op must see that "
-                        "dimension whole. Leave it uncut.",
+            fmt::format("shards dimension {} of {} {} ways, but the op must see that "
+                        "dimension whole. Leave it unsharded.",
                         part.dim, reading_.input(part.operand), part.count));
       }
       if (owner &&
@@ -211,7 +211,7 @@ class InStrategy {
     const char* const which = contracted ? "the contracted dimension" : "a shared dimension";
     if (named_ || second.indices->size() > 1) {
       reading_.fail(
-          fmt::format("cuts {} differently in {} (dimension {}) and {} (dimension "
+          fmt::format("shards {} differently in {} (dimension {}) and {} (dimension "
                       "{}). They must agree.",
                       which, reading_.input(first.operand), first.dim,
                       reading_.input(second.operand), second.dim));
@@ -223,9 +223,10 @@ class InStrategy {
       counts[place.dim] = first.count;
       mended[place.operand] = Sharding(counts);
     }
-    reading_.fail(fmt::format("cuts {} {} ways in {} and {} ways in {}. They must agree, as in {}.",
-                              which, first.count, reading_.input(first.operand), second.count,
-                              reading_.input(second.operand), to_string(mended)));
+    reading_.fail(
+        fmt::format("shards {} {} ways in {} and {} ways in {}. They must agree, as in {}.", which,
+                    first.count, reading_.input(first.operand), second.count,
+                    reading_.input(second.operand), to_string(mended)));
   }
 
   // The device matrix lists the indices in order of first appearance.
@@ -248,7 +249,7 @@ class InStrategy {
   const Strategy& strategy_;
   bool named_ = false;
   std::vector<Place> places_;
-  std::vector<std::optional<Place>> owners_;  // For each index, the first place that cuts it.
+  std::vector<std::optional<Place>> owners_;  // For each index, the first place that shards it.
 };
 
 // Axes for `counts` that stay as close to `made` as they can.

@@ -1,5 +1,5 @@
-// From what a user wrote in `shard` to a cut. Each mistake is a PlanError that says what would
-// work.
+// From the strategy that a user wrote in `shard` to a node's sharding. Each mistake is a PlanError
+// that says what would work.
 #pragma once
 
 #include <vector>
@@ -9,12 +9,13 @@
 
 namespace shardwright::internal {
 
-// The cut of a marked node whose operands lie as `strategy` says, on a stage of `ranks` ranks.
+// The sharding of a marked node whose operands lie as `strategy` says, on a stage of `ranks` ranks.
 NodeSharding sharding_of_strategy(const Ir& ir, const Node& node, const Rule& rule,
                                   const Strategy& strategy, int ranks);
 
-// The layout that `strategy` asks of each output of a node cut as `sharding`. Counts keep the axes
-// that already cut the output, and add those over which it is partial first.
+// The layout that `strategy` asks of each output of a node that has `sharding`. A strategy of
+// counts keeps the axes that already shard the output, and adds those over which it is partial
+// first.
 std::vector<TensorLayout> layouts_of_out_strategy(const Node& node, const Rule& rule,
                                                   const NodeSharding& sharding,
                                                   const Strategy& strategy, int ranks);

@@ -1,4 +1,4 @@
-// A cut reduction whose combining function no collective has.
+// A sharded reduction whose combining function no collective has.
 #include <algorithm>
 
 #include "core/expr/body.h"

@@ -26,17 +26,18 @@ double number_of(const Node& node, const char* name) { return real_of(node.attrs
 Magnitudes magnitudes_of(const Ir& ir, int value) {
   while (ir.type(value).dtype != DType::kBool) {
     const Node& node = ir.producer(value);
-    const std::string& op = node.op->name;
+    const Op& op = *node.op;
     const DType dtype = ir.type(value).dtype;
     // The range of float16 is so small that a moderate number may become 0 or infinite in it.
     if (dtype == DType::kFloat16) return {};
-    if (op == "Full" && is_float(dtype)) {
+    if (op.is(SourceKind::kFill) && is_float(dtype)) {
       const double number = std::abs(number_of(node, "value"));
       return {number, number};
     }
-    if (op == "MaximumScalar") return {.least = std::max(number_of(node, "other"), 0.0)};
+    if (op.is(Arithmetic::kMaximum) && node.inputs.size() == 1)
+      return {.least = std::max(number_of(node, "other"), 0.0)};
     const bool is_view = node.op->is(kFree) && node.inputs.size() == 1;
-    if (!is_view && !(op == "Cast" && is_float(dtype))) return {};
+    if (!is_view && !(op.is(kCasts) && is_float(dtype))) return {};
     value = node.inputs[0];
   }
   return {0, 1};
@@ -44,12 +45,14 @@ Magnitudes magnitudes_of(const Ir& ir, int value) {
 
 // The most by which the node multiplies the inputs in `slots`.
 double gain_of(const Ir& ir, const Node& node, std::span<const int> slots) {
-  const std::string& op = node.op->name;
-  if (op == "MulScalar") return std::abs(number_of(node, "other"));
-  if (op == "DivScalar") return 1 / std::abs(number_of(node, "other"));
-  if (op == "Mul") return magnitudes_of(ir, node.inputs[1 - slots[0]]).most;
-  if (op == "Div") return 1 / magnitudes_of(ir, node.inputs[1]).least;
-  return 1;
+  const bool multiplies = node.op->is(Arithmetic::kMultiply);
+  if (!multiplies && !node.op->is(Arithmetic::kDivide)) return 1;
+  if (node.inputs.size() == 1) {
+    const double number = std::abs(number_of(node, "other"));
+    return multiplies ? number : 1 / number;
+  }
+  return multiplies ? magnitudes_of(ir, node.inputs[1 - slots[0]]).most
+                    : 1 / magnitudes_of(ir, node.inputs[1]).least;
 }
 
 }  // namespace

@@ -24,7 +24,7 @@ class ArgumentTable {
 struct LocalTask {
   Ir graph;
   std::vector<int> outputs;
-  std::map<int, int> shared;  // For the task's inputs and outputs, their spread values.
+  std::map<int, int> shared;  // For the task's inputs and outputs, their SPMD values.
 };
 
 // The result depends on the holder only through the sizes of its blocks. Where they start is left

@@ -5,6 +5,7 @@
 
 #include "core/op/op.h"
 #include "parallel/layout/factors.h"
+#include "parallel/sharding/zero.h"
 #include "parallel/spmd/linearity.h"
 #include "parallel/spmd/spmd_builder.h"
 
@@ -14,7 +15,7 @@ namespace {
 // The partial sums that pass through a node instead of being reduced before it.
 struct Flow {
   std::vector<int> slots;  // The inputs in which the node is linear.
-  AxisList devices;        // Over which its result will be partial.
+  AxisList devices;        // The axes over which its result will be partial.
   AxisList micro_batches;
 };
 
@@ -23,7 +24,7 @@ class Partitioner {
   Partitioner(const Ir& ir, const Assignment& assignment, const Partitioning& how)
       : ir_(ir),
         assignment_(assignment),
-        zero_(how.zero),
+        zero_{how.zero},
         micro_batch_axis_{how.micro_batches, 0},
         readers_(readers(ir)),
         builder_(how, ir.nodes.size()),
@@ -35,7 +36,7 @@ class Partitioner {
       if (is_made_on_demand(node)) continue;
       if (node.op->is(kSource)) {
         add_persistent(n);
-      } else if (node.op->name == "Identity" && made_[node.inputs[0]] < 0) {
+      } else if (node.op->is(Movement::kIdentity) && made_[node.inputs[0]] < 0) {
         const auto same = same_as_.find(node.inputs[0]);
         same_as_[node.outputs[0]] = same == same_as_.end() ? node.inputs[0] : same->second;
       } else {
@@ -55,7 +56,7 @@ class Partitioner {
  private:
   // Inputs and constants cost nothing to have in any layout, on any stage.
   static bool is_made_on_demand(const Node& node) {
-    return node.op->name == "Input" || (node.op->is(kFree) && node.inputs.empty());
+    return is_input(node) || (node.op->is(kFree) && node.inputs.empty());
   }
 
   TensorLayout layout_of(int value) const {
@@ -84,7 +85,7 @@ class Partitioner {
 
   static PortKind port_kind(const Node& node) {
     if (is_variable(node)) return PortKind::kParameter;
-    return node.op->name == "Constant" ? PortKind::kConstant : PortKind::kState;
+    return node.op->is(SourceKind::kConstant) ? PortKind::kConstant : PortKind::kState;
   }
 
   // A parameter, a buffer, a constant or the optimizer's state.
@@ -172,12 +173,13 @@ class Partitioner {
     return moves.size() == 1 && moves[0].kind == TransferKind::kAllGather;
   }
 
-  // At level 3, work in the loop gathers a weight for itself, in each pass and micro-batch.
+  // Under ZeRO 3, work in the loop gathers a weight for itself, in each pass and micro-batch.
   int fetch_operand(int n, int slot, const TensorLayout& layout) {
     const Node& node = ir_.nodes[n];
     const int value = node.inputs[slot];
     const bool is_passing =
-        zero_ == 3 && assignment_[ir_.values[value].node].shard.of == ZeroShard::Of::kWeight &&
+        zero_.gathers_in_each_pass() &&
+        assignment_[ir_.values[value].node].shard.of == ZeroShard::Of::kWeight &&
         node.origin.role <= Role::kBackward && layout.partial.empty() &&
         (!builder_.looped() || is_free(ir_, node) ||
          has_micro_batch_axis(axes_of(assignment_[n].sharding)));
@@ -186,8 +188,8 @@ class Partitioner {
                              is_passing ? Pace::kGather : Pace::kRegather);
     const ZeroShard& shard = assignment_[n].shard;
     if (shard.of != ZeroShard::Of::kGradient) return fetch(value, layout, node.origin);
-    const int scattered =
-        builder_.scatter(made_[value], layout, shard.axes, zero_ >= 2, node.origin);
+    const int scattered = builder_.scatter(made_[value], layout, shard.axes,
+                                           zero_.scatters_each_micro_batch(), node.origin);
     return builder_.convert(scattered, layout, node.origin);
   }
 
@@ -217,7 +219,7 @@ class Partitioner {
 
   void add_node(int n) {
     const Flow flow = choose_flow(n);
-    if (ir_.nodes[n].op->name == "Identity") {
+    if (ir_.nodes[n].op->is(Movement::kIdentity)) {
       made_[ir_.nodes[n].outputs[0]] = fetch_reconciled(n, 0, flow);
       return;
     }
@@ -254,11 +256,11 @@ class Partitioner {
     return std::ranges::any_of(readers_[value], [&](int user) {
       const Node& node = ir_.nodes[user];
       return node.attrs.contains("out") ||
-             (node.op->name == "Cast" && has_out_strategy(node.outputs[0]));
+             (node.op->is(kCasts) && has_out_strategy(node.outputs[0]));
     });
   }
 
-  // A cut contraction ends in an all-reduce, unless an out_strategy says how it ends.
+  // A sharded contraction ends in an all-reduce, unless an out_strategy says how it ends.
   void reduce_at_once(const Node& node, const TensorLayout& layout) {
     if (has_micro_batch_axis(layout.partial) || has_out_strategy(node.outputs[0])) return;
     made_[node.outputs[0]] = fetch(node.outputs[0], {.dims = layout.dims}, node.origin);
@@ -266,13 +268,13 @@ class Partitioner {
 
   const Ir& ir_;
   const Assignment& assignment_;
-  int zero_;
+  Zero zero_;
   Axis micro_batch_axis_;
   std::vector<std::vector<int>> readers_;
   SpmdBuilder builder_;
-  std::vector<int> made_;  // For each value, the spread one; -1 if it is made on demand.
+  std::vector<int> made_;  // For each value, the SPMD one; -1 if it is made on demand.
   std::map<int, std::vector<int>> on_demand_;  // The copies made of such a value so far.
-  std::map<int, int> same_as_;                 // For an Identity of one, that value.
+  std::map<int, int> same_as_;                 // For an Identity of such a value, that value.
 };
 
 }  // namespace

@@ -1,4 +1,18 @@
-// From a graph for one device and its cuts to the graph that every rank of a stage runs.
+// SPMD partitioning, as in GSPMD: from a graph for one device and its shardings to the one graph
+// that every rank of a stage runs on its own shards.
+//
+// It visits the nodes in order, and compares the layout in which each input lies with the one that
+// the node's sharding reads. The difference becomes a collective:
+//
+//     lies as              is read as      so it gets
+//     [8, 4] partial sum   [8, 4]          an all-reduce
+//     [8, 4] partial sum   [8/2, 4]        a reduce-scatter
+//     [8/2, 4]             [8, 4]          an all-gather
+//     [8/2, 4]             [8, 4/2]        an all-to-all
+//
+// A partial sum passes through linear ops unreduced, so that a sum of gradients needs one
+// collective. A sum that is partial over the micro-batch axis is gradient accumulation. Each node
+// also gets its place in the step: before, in or after the loop over micro-batches.
 #pragma once
 
 #include <map>
@@ -10,9 +24,9 @@
 
 namespace shardwright::internal {
 
-// When something happens in a step. The prologue and the epilogue pass values between stages in
-// both directions, and so have several rounds. The loop's rounds are in
-// parallel/pipeline/schedule.h.
+// When something happens in a step. A phase has several rounds if a pipeline rank runs several
+// tasks in it. In the prologue and the epilogue, values pass between stages in both directions. In
+// the loop, each virtual stage has a round; see parallel/pipeline/schedule.h.
 struct ScheduleSlot {
   Phase phase = Phase::kPrologue;
   int round = 0;
@@ -31,7 +45,7 @@ struct SpmdValue {
 };
 
 struct SpmdNode {
-  Node node;  // Its inputs and outputs are spread values.
+  Node node;  // Its inputs and outputs are SPMD values.
   NodeSharding sharding;
   ScheduleSlot schedule_slot;
   bool free = false;
@@ -70,7 +84,7 @@ class NeedsWholeBatch : public PlanError {
 struct Partitioning {
   int stage_ranks = 1;
   int micro_batches = 1;
-  int virtual_stages = 1;  // Of each pass; see parallel/pipeline/schedule.h.
+  int virtual_stages = 1;  // Of each pipeline rank.
   int zero = 0;
 };
 

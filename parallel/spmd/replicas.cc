@@ -51,7 +51,7 @@ bool is_reproducible(const SpmdNode& node, bool has_uneven_shards) {
     if (may_be_reciprocal || term.reducer != nullptr) return false;
     const bool is_sum =
         term.code == Code::kReduce && term.combiner == Combiner::kSum && is_float(term.type);
-    // A sum of products may become a call of BLAS, whatever op it comes from.
+    // A matmul may become a call of BLAS, whatever op it comes from.
     if (is_sum && (has_uneven_shards || terms[term.args[0]].code == Code::kMul)) return false;
     return is_reproducible(term);
   });

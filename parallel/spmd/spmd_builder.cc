@@ -164,7 +164,7 @@ int SpmdBuilder::cast(int value, DType dtype) {
   return result;
 }
 
-// The first task of block `to` that comes after the task `sent` of block `from`.
+// The first task of pipeline rank `to` that comes after the task `sent` of pipeline rank `from`.
 ScheduleSlot SpmdBuilder::arrival(ScheduleSlot sent, int from, int to) const {
   if (sent.in_loop() && (sent.phase == Phase::kForward) == (to > from)) return sent;
   if (!sent.in_loop() || sent.round + 1 < how_.virtual_stages) return {sent.phase, sent.round + 1};

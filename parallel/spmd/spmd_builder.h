@@ -1,4 +1,4 @@
-// Appends to a spread graph, and brings its values into the layouts that their readers want.
+// Appends to an SPMD graph, and brings its values into the layouts that their readers want.
 #pragma once
 
 #include <map>
@@ -22,15 +22,15 @@ class SpmdBuilder {
 
   bool looped() const { return looped_; }
 
-  // Adds a node on its origin's stage, as early as its inputs allow, and returns its outputs.
-  // It is in the loop over micro-batches if its layouts have time, or if `in_loop` says so. An
-  // input that is ready only after the loop is then a NeedsWholeBatch.
+  // Adds a node on its origin's stage, as early as its inputs allow, and returns its outputs. It is
+  // in the loop over micro-batches if its layouts have the micro-batch axis, or if `in_loop` says
+  // so. An input that is ready only after the loop is then a NeedsWholeBatch.
   std::vector<int> add(Node node, NodeSharding sharding, const std::vector<DType>& dtypes,
                        const std::vector<TensorLayout>& layouts, bool free = false,
                        bool in_loop = false);
 
-  // The same for a reduction that is cut and has a combining function of its own. Its partial
-  // results are gathered, and then combined where they arrive.
+  // Adds a sharded reduction that has a combining function of its own. Its partial results are
+  // gathered, and then combined where they arrive.
   std::vector<int> add_custom(Node node, NodeSharding sharding, const std::vector<DType>& dtypes,
                               const TensorLayout& layout);
 
@@ -39,16 +39,17 @@ class SpmdBuilder {
   void add_port(PortKind kind, std::string name, int value);
 
   // `value` in `layout` on the stage of `reader`. `layout` is partial only over axes that `value`
-  // is partial over, and then has the same cuts. Each conversion is made once.
+  // is partial over, and then has the same shardings. Each conversion is made once.
   int convert(int value, const TensorLayout& layout, const Origin& reader);
 
-  // The same, but made in the reader's own pass, and for that pass alone.
+  // As `convert`, but the copy is made in the reader's own pass, and is for that pass alone.
   int borrow(int value, const TensorLayout& layout, const Origin& reader, Pace pace);
-  // Reduces a gradient over `axes` into the cuts of `layout`, as far as it is a sum over them. Any
-  // other sum is left for `convert`. With `at_once` it does so in each micro-batch, and not after.
+  // Reduce-scatters a gradient over `axes` into the shards of `layout`, as far as it is a sum over
+  // them. Any other sum is left for `convert`. With `at_once` it does so in each micro-batch, and
+  // not after the last.
   int scatter(int value, const TensorLayout& layout, const AxisList& axes, bool at_once,
               const Origin& reader);
-  // For the one result of a node that reads only a parameter.
+  // Computes `value` once, before the loop. Its node must read only a parameter.
   void move_to_prologue(int value);
 
   // `value`, or a copy of it if it lasts from step to step, and so may be updated.

@@ -172,7 +172,7 @@ TEST(Sharding, RefusesImpossibleStrategiesWithWhatWouldWork) {
   EXPECT_THAT(planning({{3, 1}, {1, 1}}), refuses<PlanError>("needs 3 devices", "must divide 8"));
   const Layout layout({2, 4}, {"dp", "tp"});
   EXPECT_THAT(planning({layout({"dp", "None"}), layout({"None", "dp"})}),
-              refuses<PlanError>("also cuts another index"));
+              refuses<PlanError>("also shards another index"));
   EXPECT_THAT(planning({layout({"dp", "None"}), {1, 1}}),
               refuses<PlanError>("mixes counts and named axes"));
 

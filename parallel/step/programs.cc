@@ -1,4 +1,4 @@
-#include "parallel/plan/programs.h"
+#include "parallel/step/programs.h"
 
 #include <algorithm>
 #include <future>
@@ -305,9 +305,11 @@ void note_uneven(const std::vector<DimLayout>& dims, Stage& stage) {
 
 }  // namespace
 
-std::vector<std::string> build_programs(const SpmdGraph& spmd, const TaskGraph& tasks,
-                                        const std::vector<std::vector<OrderEntry>>& order,
-                                        const Target& target, PlanData& plan) {
+Programs build_programs(const TaskedGraph& graph, const PipelineOrder& order, const Target& target,
+                        int stage_ranks, int micro_batches) {
+  const auto& [spmd, tasks] = graph;
+  PlanData plan{
+      .device = target.device, .stage_ranks = stage_ranks, .micro_batches = micro_batches};
   plan.transfers = spmd.transfers;
   plan.stages.resize(order.size());
   for (const SpmdValue& value : spmd.values)
@@ -330,7 +332,7 @@ std::vector<std::string> build_programs(const SpmdGraph& spmd, const TaskGraph& 
     }
   }
   plan.arguments = context.arguments.arguments();
-  return {context.warnings.begin(), context.warnings.end()};
+  return {std::move(plan), {context.warnings.begin(), context.warnings.end()}};
 }
 
 }  // namespace shardwright::internal

@@ -1,4 +1,4 @@
-#include "parallel/plan/evaluation_plan.h"
+#include "parallel/step/evaluation_plan.h"
 
 #include <algorithm>
 #include <map>
@@ -68,24 +68,25 @@ Plan plan_evaluation(const Plan& training_plan, std::shared_ptr<const Ir> graph,
     try {
       return make_plan(graph, outputs, options, planned.live_graph, evaluation);
     } catch (const PlanError&) {
-      // These outputs may need the batch in one piece, though the host's do not.
+      // These outputs may need the batch in one piece, though the training plan's do not.
       options.num_micro_batches = 1;
     }
   }
   return make_plan(std::move(graph), std::move(outputs), options, planned.live_graph, evaluation);
 }
 
-Rewritten fit_to_training_plan(const PlanData& training_plan, int virtual_stages, const Ir& ir,
-                               const std::vector<int>& roots, Assignment& assignment) {
+RewrittenWithShardings fit_to_training_plan(const PlanData& training_plan, int virtual_stages,
+                                            const Ir& ir, const std::vector<int>& roots,
+                                            Assignment assignment) {
   const std::vector<bool> needed = needed_nodes(ir, roots);
   const Places places = places_of_parameters(training_plan);
   const int last_stage = static_cast<int>(training_plan.stages.size()) * virtual_stages - 1;
   Rewriter rewriter(ir);
-  Assignment kept;
+  Assignment remaining;
   for (size_t n = 0; n < ir.nodes.size(); ++n) {
     if (!needed[n]) continue;
     const Node& node = ir.nodes[n];
-    Assigned& assigned = kept.emplace_back(std::move(assignment[n]));
+    Assigned& assigned = remaining.emplace_back(std::move(assignment[n]));
     const Tensors inputs = rewriter.begin(node);
     int& stage = rewriter.ir()->origin->stage;
     stage = std::min(stage, last_stage);
@@ -99,8 +100,7 @@ Rewritten fit_to_training_plan(const PlanData& training_plan, int virtual_stages
     }
     rewriter.replace(node, rewriter.copy(node, inputs));
   }
-  assignment = std::move(kept);
-  return rewriter.finish();
+  return {rewriter.finish(), std::move(remaining)};
 }
 
 }  // namespace shardwright::internal

@@ -1,0 +1,19 @@
+// Builds each stage's programs: one for each set of ranks whose shards have the same shapes.
+#pragma once
+
+#include "kernels/program.h"
+#include "parallel/pipeline/order.h"
+#include "parallel/plan/plan_data.h"
+
+namespace shardwright::internal {
+
+struct Programs {
+  PlanData plan;
+  std::vector<std::string> warnings;  // Of the expansions that were chosen.
+};
+
+// Fuses each task into calls, and places their buffers.
+Programs build_programs(const TaskedGraph& graph, const PipelineOrder& order, const Target& target,
+                        int stage_ranks, int micro_batches);
+
+}  // namespace shardwright::internal
