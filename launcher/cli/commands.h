@@ -19,14 +19,14 @@
 
 namespace shardwright::internal {
 
-// What `train`, `plan` and `verify` are told.
+// The flags that `train`, `plan` and `verify` share.
 struct JobFlags {
   std::string model;              // A preset, a Hugging Face model, or a graph's file.
-  std::string revision;           // Of a model on the hub.
+  std::string revision;           // A branch, tag or commit of a model on the Hugging Face hub.
   std::vector<std::string> data;  // Token files, or NAME=FILE for each input of a graph.
   std::string too_long;           // These two are as in `data::Tokens`.
   std::string token_dtype;
-  std::string loss;  // Of a graph, by name.
+  std::string loss;  // The name of a graph's loss.
   int devices = 0;   // 0: as many as the degrees need.
   std::string parallel = "auto";
   int64_t steps = 0;         // 0: the subcommand's default.
@@ -47,9 +47,9 @@ struct JobFlags {
   double clip_norm = 1;
   int64_t memory = 0;  // Bytes a device; 0 if not given.
   std::string cluster;
-  std::string plan;  // A saved one.
+  std::string plan;  // The file of a saved plan.
   std::optional<double> dropout;
-  Lora lora = {.rank = 0};  // Of rank 0, there is none.
+  Lora lora = {.rank = 0};  // A rank of 0 means no LoRA.
   std::vector<std::string> val_data;
   std::map<std::string, std::string> expansions;  // By library.
   std::vector<std::string> plugins;
@@ -63,14 +63,16 @@ struct JobFlags {
   // Not flags: whether the job is only planned, and whether all its workers are on this host.
   bool only_planned = false;
   bool on_this_host = true;
-  bool has_worker_here = true;  // So this host's GPUs show what the job's are.
+  bool has_worker_here = true;  // If so, this host's GPUs show what the job's are.
 };
 
-// What `plan` alone is told.
+// The flags that only `plan` takes.
 struct PlanFlags {
+  bool nodes = false;
   bool kernels = false;
   bool marks = false;
   std::filesystem::path html;
+  std::filesystem::path dump_passes;
   std::filesystem::path save;
 };
 
@@ -78,7 +80,7 @@ constexpr int64_t kMaxSteps = INT32_MAX;
 constexpr int64_t kDefaultTrainSteps = 100;
 constexpr int64_t kDefaultVerifySteps = 2;
 
-// What `train` alone is told.
+// The flags that only `train` takes.
 struct RunFlags {
   RunSettings settings;  // With no `out`, the run gets a new folder under runs/.
   bool profile = false;
@@ -98,7 +100,8 @@ struct TraceFlags {
   std::optional<double> timeout;  // Seconds. By default, what the run's pace suggests.
 };
 
-// Returns its status, or else prints what it throws and returns the status for that.
+// Runs `command` and returns its exit status. If it throws, prints the error and returns the status
+// for that.
 int run_and_complain(const std::function<int()>& command);
 
 int train_command(JobFlags flags, RunFlags run);
@@ -110,9 +113,9 @@ int libraries_command(bool json);
 int top_command(const std::filesystem::path& out);
 int trace_command(const std::filesystem::path& out, const TraceFlags& flags);
 int save_command(const std::filesystem::path& out, bool stop);
-// Of the job's flags, it reads only the devices and their kind.
+// `doctor` reads only the number and the kind of devices from the job's flags.
 int doctor_command(const JobFlags& flags, RunSettings settings, bool json);
-// The same, and the memory.
+// `calibrate` reads the number and the kind of devices, and the memory.
 int calibrate_command(const JobFlags& flags, RunSettings settings,
                       const std::filesystem::path& file);
 

@@ -342,11 +342,17 @@ void add_public_commands(CLI::App& app, Flags& flags) {
   CLI::App& train = add_job_command(app, "train", "Train a model on worker processes", flags.job,
                                     kDefaultTrainSteps);
   add_train_flags(train, flags.job, flags.run);
-  CLI::App& plan = add_job_command(app, "plan", "Print how a job would be spread, and its cost",
-                                   flags.job, kDefaultTrainSteps);
+  CLI::App& plan =
+      add_job_command(app, "plan", "Print how a job would be distributed, and its cost", flags.job,
+                      kDefaultTrainSteps);
+  plan.add_flag("--nodes", flags.plan.nodes,
+                "Also list each node's sharding and collectives, and each rank's cost");
   plan.add_flag("--kernels", flags.plan.kernels,
                 "Also count a step's launches and bytes, by kernel");
   plan.add_flag("--marks", flags.plan.marks, "Print its choices as marks, in Python");
+  plan.add_option("--dump-passes", flags.plan.dump_passes,
+                  "Write the graph after each of the planner's passes into this folder")
+      ->type_name("DIR");
   plan.add_option("--html", flags.plan.html, "Write it as one page [plan.html]")
       ->expected(0, 1)
       ->default_str("plan.html")

@@ -10,8 +10,9 @@
 #include "launcher/cli/kernel_table.h"
 #include "launcher/cli/model_job.h"
 #include "launcher/os/exit_status.h"
+#include "launcher/os/host.h"
 #include "parallel/cost/overhead.h"
-#include "parallel/explain/explanation.h"
+#include "parallel/explain/summary.h"
 #include "parallel/plan/saved_plan.h"
 
 namespace shardwright::internal {
@@ -26,7 +27,7 @@ void print_costs(const Plan& plan, const std::vector<RankCost>& costs) {
   constexpr std::string_view kRow = "{:>6} {:>6} {:>12} {:>14} {:>12}\n";
   const int stage_ranks = data_of(plan).stage_ranks;
   const int stride = plan.devices() > kMaxListedRanks ? stage_ranks : 1;
-  std::cout << fmt::format(kRow, "rank", "stage", "arena", "matrix a step", "sent a step");
+  std::cout << fmt::format(kRow, "rank", "stage", "arena", "matmul a step", "sent a step");
   for (int rank = 0; rank < plan.devices(); rank += stride) {
     std::cout << fmt::format(kRow, rank, rank / stage_ranks, show_bytes(costs[rank].arena_bytes),
                              show_flops(costs[rank].matrix_flops),
@@ -81,10 +82,48 @@ void add_reserve(const Plan& plan, Json& answer) {
                            {"launches", overhead.graphs.launches}};
 }
 
-void write_files(const Plan& plan, const ModelJob& job, const JobFlags& flags,
+// The summary, with what only the command knows: the model's name, --memory and this host.
+PlanSummary summarize(const Plan& plan, const ModelJob& job, const JobFlags& flags,
+                      const Fit& fit) {
+  PlanSummary summary(plan);
+  const auto* loss = std::get_if<Tensor>(&job.model);
+  summary.model =
+      loss == nullptr ? job.name : fmt::format("{} (the loss is \"{}\")", job.name, loss->name());
+  summary.fits = fit.fits;
+  summary.fit_reason = fit.reason;
+  const Cluster& cluster = summary.explanation.cluster;
+  if (flags.memory > 0) {
+    summary.capacity = flags.memory;
+  } else if (cluster.device == DeviceKind::kCpu && cluster.memory == 0) {
+    summary.capacity = usable_memory() / plan.devices();
+  }
+  return summary;
+}
+
+void print_nodes(const Plan& plan, const std::vector<RankCost>& costs) {
+  std::cout << '\n';
+  for (const std::string& notice : notices_of(PlanAccess::get(plan))) std::cout << notice << '\n';
+  std::cout << table_of_nodes(PlanAccess::get(plan)) << '\n';
+  print_costs(plan, costs);
+}
+
+void dump_passes(const Plan& plan, const std::filesystem::path& folder) {
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  if (error)
+    throw ValueError(
+        fmt::format("cannot make the folder \"{}\": {}", folder.string(), error.message()));
+  int number = 0;
+  for (const auto& [pass, text] : print_passes(plan))
+    write_atomically(folder / fmt::format("{:02}-{}.txt", ++number, pass), text);
+}
+
+void write_files(const PlanSummary& summary, const ModelJob& job, const JobFlags& flags,
                  const PlanFlags& wanted) {
+  const Plan& plan = summary.explanation.plan;
   try {
-    if (!wanted.html.empty()) write_atomically(wanted.html, plan.to_html());
+    if (!wanted.html.empty()) write_atomically(wanted.html, summary.to_html());
+    if (!wanted.dump_passes.empty()) dump_passes(plan, wanted.dump_passes);
     if (!wanted.save.empty())
       save_plan(plan, wanted.save, {job.name, job.batch, job.seq, flags.loss});
   } catch (const Error& error) {
@@ -102,21 +141,26 @@ int plan_command(JobFlags flags, const PlanFlags& wanted, bool json) {
   const std::chrono::duration<double> planning = std::chrono::steady_clock::now() - start;
   const std::vector<RankCost> costs = costs_of(plan);
   const Fit fit = judge_fit(plan, costs, flags);
-  write_files(plan, job, flags, wanted);
+  const PlanSummary summary = summarize(plan, job, flags, fit);
+  write_files(summary, job, flags, wanted);
   if (json) {
     Json answer = {{"fits", fit.fits},
                    {"fit_reason", fit.reason},
                    {"step_seconds", nullptr},
+                   {"tokens_per_s", summary.throughput.tokens_per_s},
+                   {"mfu", summary.throughput.mfu},
+                   {"model_flops", summary.throughput.model_flops},
                    {"peak_bytes", plan.peak_bytes()},
-                   {"reserve_bytes", reserve_of(plan)},
+                   {"reserve_bytes", summary.reserve},
                    {"planning_seconds", planning.count()},
                    {"parallel", plan.parallel()},
+                   {"layout", summary.explanation.layout.degrees},
                    {"devices", plan.devices()},
                    {"device", to_string(job.options.device)},
                    {"precision", to_string(job.options.precision)},
                    {"warnings", plan.warnings()}};
     add_reserve(plan, answer);
-    add_explanation(Explanation(plan), answer);
+    add_explanation(summary.explanation, answer);
     answer["ranks"] = ranks_as_json(plan, costs);
     if (wanted.kernels) answer["kernels"] = Json::parse(KernelTable(data_of(plan)).to_json());
     if (wanted.marks) answer["marks"] = plan.marks();
@@ -124,11 +168,11 @@ int plan_command(JobFlags flags, const PlanFlags& wanted, bool json) {
   } else if (wanted.marks) {
     std::cout << plan.marks();
   } else {
-    std::cout << plan << (wanted.kernels ? KernelTable(data_of(plan)).to_text() : "") << '\n'
-              << describe(job, plan) << '\n';
-    print_costs(plan, costs);
-    std::cout << fmt::format("It {}: {}.\nPlanned in {:.2f} s.\n",
-                             fit.fits ? "fits" : "does not fit", fit.reason, planning.count());
+    std::cout << summary.to_text()
+              << fmt::format("Planned in {:.2f} s.{}\n", planning.count(),
+                             wanted.nodes ? "" : " --nodes lists each node and each rank.");
+    if (wanted.nodes) print_nodes(plan, costs);
+    if (wanted.kernels) std::cout << KernelTable(data_of(plan)).to_text();
   }
   return kExitDone;
 }

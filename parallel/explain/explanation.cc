@@ -23,6 +23,7 @@ std::string percent(double part, double whole) {
 Explanation::Explanation(const Plan& plan)
     : plan(plan),
       search(PlanAccess::get(plan).search.get()),
+      layout(layout_text_of(plan)),
       cluster(cluster_of(plan.options())),
       time(simulate(*PlanAccess::get(plan).data, cluster, &timeline)),
       memory(fullest_memory_use(*PlanAccess::get(plan).data)) {}
@@ -68,15 +69,10 @@ std::vector<Row> Explanation::rival_rows() const {
   std::vector<Row> rows = {{"Runner-up", "step", "memory", "why it lost"}};
   for (const Rival& rival : search == nullptr ? std::vector<Rival>() : search->rivals) {
     const std::string about = rival.simulated ? "" : "~";
-    rows.push_back({rival.parallel, about + show_seconds(rival.time.total()),
+    rows.push_back({describe_candidate(rival.parallel), about + show_seconds(rival.time.total()),
                     about + show_bytes(static_cast<double>(rival.bytes)), why_it_lost(rival)});
   }
   return rows;
-}
-
-std::string Explanation::headline() const {
-  return fmt::format("Predicted for {} device(s) of {}, as {}", plan.devices(), cluster.name,
-                     plan.parallel());
 }
 
 std::string Explanation::search_summary() const {
@@ -85,10 +81,9 @@ std::string Explanation::search_summary() const {
       "The search weighed {} candidate(s) by estimate (~), and planned and simulated {}.",
       search->considered, search->simulated);
   if (search->repeated_nodes > 0)
-    text += fmt::format(" The {} nodes that repeat earlier ones are cut alike.",
+    text += fmt::format(" The {} nodes that repeat earlier ones are sharded alike.",
                         search->repeated_nodes);
-  if (!search->exact) text += " The graph is too entangled for an exact choice of cuts.";
-  if (!search->fits) text += fmt::format(" It is a miss: {}.", describe_miss(plan, search->limit));
+  if (!search->exact) text += " The graph is too entangled for an exact choice of shardings.";
   return text;
 }
 
@@ -98,7 +93,7 @@ std::string Explanation::to_text() const {
     for (size_t r = 1; r < part.size(); ++r) part[r][0].insert(0, "  ");
     rows.insert(rows.end(), part.begin(), part.end());
   }
-  std::string text = headline() + ":\n" + table_of(rows);
+  std::string text = table_of(rows);
   if (search == nullptr) return text;
   if (!search->rivals.empty()) text += "\n" + table_of(rival_rows());
   return text + search_summary() + "\n";
@@ -109,8 +104,6 @@ std::string Explanation::to_text() const {
 double Plan::step_seconds() const {
   return simulate(*planned_->data, internal::cluster_of(options())).total();
 }
-
-std::string Plan::explain() const { return internal::Explanation(*this).to_text(); }
 
 std::string Plan::parallel() const {
   if (!planned_->parallel.empty()) return planned_->parallel;

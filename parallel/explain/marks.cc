@@ -45,7 +45,7 @@ class MarkWriter {
   std::string write(const Ir& graph) {
     std::vector<std::pair<const Node*, Row>> nodes;
     for (const Node& node : graph.nodes) nodes.emplace_back(&node, calls_of(node));
-    // Whether all that a pattern matches has this mark.
+    // Whether every node that a pattern matches has this mark.
     std::map<std::pair<std::string, std::string>, bool> known;
     const auto holds_for = [&](const std::string& pattern, size_t kind, const std::string& call) {
       const auto [entry, is_new] = known.try_emplace({pattern, call});
@@ -115,7 +115,7 @@ class MarkWriter {
   Row calls_of(const Node& node) {
     Row calls(3);
     if (node.origin.recompute) calls[2] = "recompute()";
-    // Sources and matmuls are never recomputed unasked, so they need no mark to be kept.
+    // Sources and matmuls are never recomputed unasked, so they need no mark to forbid it.
     if (node.origin.no_recompute && !node.op->is(kSource) && !node.op->is(kMatrix))
       calls[2] = "recompute(False)";
     if (!node.marks) return calls;

@@ -7,11 +7,10 @@
 #include <numeric>
 
 #include "core/base/units.h"
-#include "parallel/explain/explanation.h"
+#include "parallel/explain/summary.h"
 #include "parallel/spmd/partition.h"
 
-namespace shardwright {
-namespace internal {
+namespace shardwright::internal {
 namespace {
 
 constexpr double kLeft = 84;
@@ -19,6 +18,11 @@ constexpr double kWidth = 1080;
 constexpr double kRowHeight = 22;
 constexpr int kMostLanes = 32;
 constexpr size_t kMostNodes = 400;
+
+// The table of nodes is wrapped here and not by the browser, since the arcs beside it need the
+// height of each row. These are its columns' widths in characters, which together fit the page.
+constexpr std::array<size_t, 7> kColumnWidths = {34, 6, 16, 5, 28, 18, 30};
+constexpr double kLineHeight = 18;
 
 constexpr std::array<std::string_view, 5> kColours = {"#3b75af", "#8d69b8", "#519e3e", "#ef8636",
                                                       "#9a9a9a"};
@@ -31,12 +35,14 @@ constexpr std::string_view kHead = R"(<!DOCTYPE html>
 body { font: 14px/1.45 system-ui, sans-serif; color: #222; background: #fff; max-width: 1200px; margin: 2em auto; padding: 0 1em }
 h1 { font-size: 1.3em; overflow-wrap: anywhere } h2 { font-size: 1.1em; margin-top: 1.8em }
 table { border-collapse: collapse; display: inline-table; vertical-align: top; margin: 0 3em 1em 0 }
-th, td { text-align: left; padding: 1px 1.2em 1px 0; vertical-align: top } td:not(:last-child) { white-space: nowrap } th { border-bottom: 1px solid #bbb }
+th, td { text-align: left; padding: 1px 1.2em 1px 0; vertical-align: top; overflow-wrap: anywhere } th { border-bottom: 1px solid #bbb }
+#head th { border: 0; white-space: nowrap } #head { font-size: 1.1em } p { overflow-wrap: anywhere }
 svg { width: 100%; height: auto } svg text { font-size: 11px; white-space: pre }
 .key { display: inline-block; width: .8em; height: .8em; margin: 0 .3em 0 1.2em }
 .wide { overflow-x: auto } #graph { display: flex; align-items: flex-start }
-#graph svg { width: 120px; flex: none } #graph td, #graph th { height: 22px; padding: 0 1.2em 0 0; font-size: 12px; white-space: nowrap; box-sizing: border-box }
-pre { background: #f5f5f5; padding: 1em; overflow-x: auto; font-size: 12px }
+#graph svg { width: 120px; flex: none } #graph table { margin: 0 } #graph tr:nth-child(even) { background: #f5f5f5 }
+#graph td, #graph th { padding: 0 1em 0 0; border: 0; font: 11px/18px monospace; white-space: nowrap } #graph th { font-weight: bold }
+pre { background: #f5f5f5; padding: 1em; white-space: pre-wrap; overflow-wrap: anywhere; font-size: 12px }
 </style>
 )";
 
@@ -45,15 +51,49 @@ std::string escaped(const std::string& text) {
                              {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"\"", "&quot;"}});
 }
 
-std::string table(const std::vector<Row>& rows) {
+// The cells are HTML, and the first row is the heading.
+std::string table_of_markup(const std::vector<Row>& rows) {
   std::string html = "<table>";
   for (const Row& row : rows) {
     html += "<tr>";
     for (const std::string& cell : row)
-      html += fmt::format("<{0}>{1}</{0}>", &row == rows.data() ? "th" : "td", escaped(cell));
+      html += fmt::format("<{0}>{1}</{0}>", &row == rows.data() ? "th" : "td", cell);
     html += "</tr>\n";
   }
   return html + "</table>\n";
+}
+
+std::string table(std::vector<Row> rows) {
+  for (Row& row : rows) std::ranges::transform(row, row.begin(), escaped);
+  return table_of_markup(rows);
+}
+
+// Breaks text into lines of at most `width` bytes: after a comma, a space or a dot where there is
+// one, and never within a UTF-8 character.
+Row wrapped(std::string_view text, size_t width) {
+  Row lines;
+  while (text.size() > width) {
+    size_t end = text.rfind(", ", width - 2);
+    end = end != std::string_view::npos ? end + 1 : text.find_last_of(" .", width - 1);
+    end = end != std::string_view::npos ? end + 1 : width;
+    while (end > 1 && (static_cast<unsigned char>(text[end]) & 0xC0) == 0x80) --end;
+    lines.emplace_back(text.substr(0, end));
+    text.remove_prefix(end);
+  }
+  lines.emplace_back(text);
+  return lines;
+}
+
+// Turns the cells of a row of nodes into wrapped HTML, and returns the row's height.
+double wrap_cells(Row& row) {
+  size_t most = 1;
+  for (size_t column = 0; column < row.size(); ++column) {
+    Row lines = wrapped(row[column], kColumnWidths[column]);
+    std::ranges::transform(lines, lines.begin(), escaped);
+    row[column] = fmt::to_string(fmt::join(lines, "<br>"));
+    most = std::max(most, lines.size());
+  }
+  return static_cast<double>(most) * kLineHeight;
 }
 
 std::string legend(std::span<const std::string_view> names) {
@@ -72,19 +112,26 @@ std::string label(double x, double y, std::string_view anchor, const std::string
 
 class Page {
  public:
-  explicit Page(const Plan& plan)
-      : why_(plan), planned_(PlanAccess::get(plan)), data_(*planned_.data) {
+  explicit Page(const PlanSummary& summary)
+      : summary_(summary),
+        why_(summary.explanation),
+        planned_(PlanAccess::get(why_.plan)),
+        data_(*planned_.data) {
     for (const TimedTask& task : why_.timeline) end_ = std::max(end_, task.end);
   }
 
   std::string write() const {
-    std::string html = fmt::format("{}<h1>{}</h1>\n{}{}", kHead, escaped(why_.headline()),
-                                   table(why_.time_rows()), table(why_.memory_rows()));
-    for (const std::string& warning : planned_.warnings)
-      html += fmt::format("<p>Warning: {}</p>\n", escaped(warning));
+    std::string html = fmt::format("{}<h1>The plan for {}</h1>\n<table id=\"head\">", kHead,
+                                   escaped(summary_.model));
+    for (const Row& row : summary_.head_rows())
+      html += fmt::format("<tr><th>{}</th><td>{}</td></tr>\n", row[0], escaped(row[1]));
+    html += "</table>\n";
+    for (const std::string& notice : notices_of(planned_))
+      html += fmt::format("<p>{}</p>\n", escaped(notice));
+    html += "<h2>Time and memory</h2>\n" + table(why_.time_rows()) + table(why_.memory_rows());
     if (why_.search != nullptr) {
-      html += fmt::format("<h2>Runners-up</h2>\n<div class=\"wide\">{}</div><p>{}</p>\n",
-                          table(why_.rival_rows()), escaped(why_.search_summary()));
+      html += fmt::format("<h2>Runners-up</h2>\n{}<p>{}</p>\n", table(why_.rival_rows()),
+                          escaped(why_.search_summary()));
     }
     return html + "<h2>Pipeline timeline</h2>\n" + legend(kTaskKinds) + timeline() +
            "<h2>Memory over time</h2>\n" + legend(kMemoryKinds) + memory() +
@@ -96,7 +143,7 @@ class Page {
   double x_of(double seconds) const { return kLeft + kWidth * seconds / end_; }
   const Program& program_of(int stage) const { return data_.program_of(stage * data_.stage_ranks); }
 
-  // With a time axis below `height`.
+  // Makes an SVG of `body`, and adds a time axis below `height`.
   std::string chart(std::string_view id, double height, std::string body) const {
     constexpr int kTicks = 5;
     for (int tick = 0; tick <= kTicks; ++tick) {
@@ -109,8 +156,8 @@ class Page {
         kLeft + kWidth + 4, height + 20, body);
   }
 
-  // A backward task is a late one if as many others of its micro-batch have come before it as
-  // there are stages on its ranks.
+  // Returns a task's index in kTaskKinds. Under the zero-bubble schedule, a micro-batch has one
+  // backward task for each virtual stage, and any further ones compute weight gradients.
   size_t kind_of(Phase phase, int backward_before) const {
     if (phase != Phase::kBackward) return phase == Phase::kForward ? 0 : 1;
     const PlanOptions& options = planned_.options;
@@ -154,11 +201,18 @@ class Page {
     return chart("timeline", top_of(stages - 1) + kRowHeight, body + labels);
   }
 
-  // Each task is drawn at the most that it holds.
+  // The fullest rank's memory, with each task drawn at the most that it holds. Lines mark its
+  // arena, its need with the reserve, and the device's capacity.
   std::string memory() const {
-    constexpr double kHeight = 220;
+    constexpr double kHeight = 240;
+    constexpr double kMargin = 16;
     const auto arena = static_cast<double>(std::max<int64_t>(why_.memory.arena_bytes, 1));
-    const auto y_of = [&](double bytes) { return kHeight - (kHeight - 12) * bytes / arena; };
+    const double needed = arena + static_cast<double>(summary_.reserve);
+    const auto capacity = static_cast<double>(summary_.capacity);
+    // A capacity far above the need would flatten the chart, so it is then drawn out of scale.
+    const bool is_to_scale = capacity <= 4 * needed;
+    const double top = is_to_scale ? std::max(capacity, needed) : 1.25 * needed;
+    const auto y_of = [&](double bytes) { return kHeight - (kHeight - kMargin) * bytes / top; };
     std::string body;
     for (size_t kind = kMemoryKinds.size(); kind-- > 0;) {
       std::string path = fmt::format("M{} {}", kLeft, kHeight);
@@ -171,22 +225,38 @@ class Page {
       body += fmt::format(R"(<path fill="{}" d="{}H{}V{}z"/>)", kColours[kind], path,
                           kLeft + kWidth, kHeight);
     }
-    body += fmt::format(R"(<path stroke="#222" stroke-dasharray="4" d="M{} {}h{}"/>)", kLeft,
-                        y_of(arena), kWidth);
-    for (const double bytes : {0.0, arena / 2, arena})
+    // The lines may nearly coincide, so each has its label at another place along the chart.
+    const auto add_line = [&](double bytes, double along, const std::string& text,
+                              std::string_view colour) {
+      body += fmt::format(R"(<path stroke="{}" stroke-dasharray="4" d="M{} {:.1f}h{}"/>)", colour,
+                          kLeft, y_of(bytes), kWidth);
+      body += label(kLeft + along * kWidth, y_of(bytes) - 3, "middle", text, colour);
+    };
+    add_line(arena, 0.1, "the arena, " + show_bytes(arena), "#222");
+    add_line(needed, 0.45, "with the reserve, " + show_bytes(needed), "#222");
+    if (capacity > 0) {
+      add_line(std::min(capacity, top), 0.82,
+               fmt::format("the device's capacity, {}{}", show_bytes(capacity),
+                           is_to_scale ? "" : " (not to scale)"),
+               "#c62828");
+    }
+    const double last_tick = is_to_scale ? top : needed;
+    for (const double bytes : {0.0, last_tick / 2, last_tick})
       body += label(kLeft - 6, y_of(bytes) + 3, "end", show_bytes(bytes));
-    return chart("memory", kHeight, body + label(kLeft + 4, y_of(arena) - 3, "start", "the arena"));
+    return chart("memory", kHeight, body);
   }
 
   // Nodes that differ only in the numbers of their scopes share a row.
   std::string graph() const {
     const std::map<std::string, Row> collectives = collectives_by_name(data_);
     std::vector<Row> rows = {
-        {"node", "copies", "op", "stage", "cut", "local shape", "collectives"}};
+        {"node", "copies", "op", "stage", "sharding", "local shape", "collectives"}};
     std::map<Row, size_t> numbers;
     std::map<std::string, int> seen_in_scope;
-    std::map<int, size_t> row_of;
     std::vector<int> copies = {0};
+    std::vector<double> y_of_row = {0};
+    std::map<int, double> y_of_node;
+    double height = kLineHeight;
     std::string arcs;
     for (const Decision& node : planned_.decisions) {
       const std::string scope = node.name.substr(0, node.name.rfind('.') + 1);
@@ -195,7 +265,7 @@ class Page {
                        std::to_string(seen_in_scope[scope + node.op]++), sharding};
       if (!numbers.contains(key) && rows.size() > kMostNodes) continue;
       const auto [entry, is_new] = numbers.try_emplace(key, rows.size());
-      const size_t row = row_of[node.node] = entry->second;
+      const size_t row = entry->second;
       if (is_new) {
         const auto found = collectives.find(node.name);
         rows.push_back(
@@ -203,45 +273,46 @@ class Page {
              std::to_string(node.stage), sharding, to_string(local_shape(node.layout, {})),
              found == collectives.end() ? "" : fmt::to_string(fmt::join(found->second, ", "))});
         copies.push_back(0);
-        arcs += arcs_into(node, row_of);
+        y_of_row.push_back(height + kLineHeight / 2);
+        height += wrap_cells(rows.back());
       }
+      y_of_node[node.node] = y_of_row[row];
+      if (is_new) arcs += arcs_into(node, y_of_node);
       rows[row][1] = std::to_string(++copies[row]);
     }
-    const size_t left_out = planned_.decisions.size() - row_of.size();
+    const size_t left_out = planned_.decisions.size() - y_of_node.size();
     return fmt::format(
-        "<p>In a cut, /k@s is k ways between ranks s apart, and /tk is k micro-batches. A repeated "
-        "node is shown once.{}</p>\n"
+        "<p>{} A repeated node is shown once.{}</p>\n"
         "<div class=\"wide\"><div id=\"graph\"><svg viewBox=\"0 0 120 "
         "{}\">{}</svg>{}</div></div>\n",
-        left_out > 0 ? fmt::format(" The last {} nodes are left out.", left_out) : "",
-        static_cast<double>(rows.size()) * kRowHeight, arcs, table(rows));
+        kShardingKey, left_out > 0 ? fmt::format(" The last {} nodes are left out.", left_out) : "",
+        height, arcs, table_of_markup(rows));
   }
 
-  std::string arcs_into(const Decision& node, const std::map<int, size_t>& row_of) const {
-    const auto y_of = [&](int n) { return (static_cast<double>(row_of.at(n)) + 0.5) * kRowHeight; };
-    const double y = y_of(node.node);
+  std::string arcs_into(const Decision& node, const std::map<int, double>& y_of_node) const {
+    const double y = y_of_node.at(node.node);
     std::string arcs;
     for (int input : planned_.graph->nodes[node.node].inputs) {
       const int from = planned_.graph->values[input].node;
-      if (!row_of.contains(from)) continue;
-      const double x = 108 - std::min(5 * std::sqrt(std::abs(y - y_of(from))), 135.0);
+      if (!y_of_node.contains(from)) continue;
+      const double x = 108 - std::min(5 * std::sqrt(std::abs(y - y_of_node.at(from))), 135.0);
       arcs += fmt::format(
           R"(<path fill="none" stroke="#888" d="M108 {0}C{1:.0f} {0} {1:.0f} {2} 108 {2}"/>)",
-          y_of(from), x, y);
+          y_of_node.at(from), x, y);
     }
     return arcs + fmt::format(R"(<circle cx="108" cy="{}" r="4" fill="{}"/>)", y,
                               kColours[node.stage % kColours.size()]);
   }
 
-  Explanation why_;
+  const PlanSummary& summary_;
+  const Explanation& why_;
   const Planned& planned_;
   const PlanData& data_;
   double end_ = 1e-9;
 };
 
 }  // namespace
-}  // namespace internal
 
-std::string Plan::to_html() const { return internal::Page(*this).write(); }
+std::string PlanSummary::to_html() const { return Page(*this).write(); }
 
-}  // namespace shardwright
+}  // namespace shardwright::internal

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 namespace shardwright::internal {
+
 std::string table_of(const std::vector<Row>& rows) {
   std::vector<size_t> widths(rows[0].size());
   for (const Row& row : rows) {
@@ -32,6 +33,13 @@ std::string summary_of(const Transfer& transfer) {
 }
 
 }  // namespace
+
+Row notices_of(const Planned& planned) {
+  Row notices;
+  for (const std::string& warning : planned.warnings) notices.push_back("warning: " + warning);
+  for (const std::string& note : planned.notes) notices.push_back("note: " + note);
+  return notices;
+}
 
 std::map<std::string, Row> collectives_by_name(const PlanData& data) {
   std::map<std::string, Row> by_name;

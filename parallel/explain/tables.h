@@ -3,14 +3,24 @@
 
 #include <map>
 
-#include "parallel/plan/plan_data.h"
+#include "parallel/planned.h"
 
 namespace shardwright::internal {
 
 using Row = std::vector<std::string>;
 
-// In aligned columns.
+// How to read the sharding column of a table of nodes.
+constexpr std::string_view kShardingKey =
+    "In a sharding, /k@s is k shards on ranks that are s apart, and /tk is k micro-batches.";
+
+// Returns the rows as text, in aligned columns.
 std::string table_of(const std::vector<Row>& rows);
+
+// A text table of the user's nodes, each with its stage, sharding, local shape and collectives.
+std::string table_of_nodes(const Planned& planned);
+
+// The plan's warnings and then its notes, each after "warning: " or "note: ".
+Row notices_of(const Planned& planned);
 
 // For each node's name, the transfers that it or its gradient needs.
 std::map<std::string, Row> collectives_by_name(const PlanData& data);

@@ -33,12 +33,12 @@ double amount_of(const Ir& ir, const Node& node) {
   return amount * static_cast<double>(element_count(ir.type(node.outputs[0]).shape));
 }
 
-// For each block of ranks. Data parallelism always repeats what is computed from weights alone, so
-// that counts only in a graph that has no inputs.
+// The forward work of each pipeline rank. Data parallelism always repeats what is computed from
+// weights alone, so that counts only in a graph that has no inputs.
 std::vector<std::vector<Work>> work_of_pipeline_ranks(const Ir& ir, const Assignment& assignment,
                                                       int pipeline_ranks) {
   const auto is_fed = [&](const Node& node) {
-    return node.op->name == "Input" && !ir.type(node.outputs[0]).shape.empty();
+    return is_input(node) && !ir.type(node.outputs[0]).shape.empty();
   };
   std::vector<bool> counts(ir.nodes.size(), std::ranges::none_of(ir.nodes, is_fed));
   std::vector<std::vector<Work>> work(pipeline_ranks);
@@ -89,14 +89,15 @@ DimLayout short_factors(const Work& work) {
 }
 
 bool is_always_empty(const DimLayout& factors, int rank, int micro_batches) {
-  const int times = has_micro_batch_axis(sharded_axes(factors)) ? micro_batches : 1;
-  for (int time = 0; time < times; ++time) {
-    if (local_extent(factors, {rank, time}) > 0) return false;
+  const int count = has_micro_batch_axis(sharded_axes(factors)) ? micro_batches : 1;
+  for (int micro_batch = 0; micro_batch < count; ++micro_batch) {
+    if (local_extent(factors, {rank, micro_batch}) > 0) return false;
   }
   return true;
 }
 
-// Within the block. Most nodes are sharded alike, so each way is tried once for each rank.
+// The idle ranks of one stage, numbered within it. Most nodes are sharded alike, so each distinct
+// sharding is tried once for each rank.
 std::vector<int> idle_ranks(const std::vector<Work>& all, int ranks, int micro_batches) {
   std::vector<std::pair<DimLayout, double>> kinds;
   for (const Work& work : all) {
@@ -130,13 +131,14 @@ std::string as_runs(const std::vector<int>& numbers) {
 }
 
 std::string describe_idle(const std::vector<int>& idle, int ranks,
-                          const std::vector<Work>& pipeline_rank) {
-  const Work& largest = *std::ranges::max_element(pipeline_rank, {}, [](const Work& work) {
+                          const std::vector<Work>& stage_work) {
+  const Work& largest = *std::ranges::max_element(stage_work, {}, [](const Work& work) {
     return short_factors(work).empty() ? 0 : work.amount;
   });
   const Factor factor = short_factors(largest)[0];
   return fmt::format(
-      "{} of the {} ranks are idle (rank {}), because their shards are empty: {} cuts a dimension "
+      "{} of the {} ranks are idle (rank {}), because their shards are empty: {} shards a "
+      "dimension "
       "of {} into {} parts. Use a larger batch, or fewer devices or micro-batches.",
       idle.size(), ranks, as_runs(idle), describe(largest.node->origin), factor.size,
       block_count(factor.axes));

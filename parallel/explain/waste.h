@@ -10,7 +10,7 @@ namespace shardwright::internal {
 
 // A warning for each of three kinds of waste that affects nine tenths or more of a stage's forward
 // work: ranks whose shards are empty, ranks that compute what others do, and micro-batches that
-// divide nothing. Stage s of `ir` runs on block s % blocks of the ranks.
+// divide nothing. Stage s of `ir` runs on pipeline rank s % `pipeline_ranks`.
 std::vector<std::string> describe_waste(const Ir& ir, const Assignment& assignment,
                                         int pipeline_ranks, int stage_ranks, int micro_batches);
 

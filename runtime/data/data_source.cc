@@ -65,8 +65,9 @@ CheckedData check(const Planned& planned, const data::Tokens& tokens, const Poll
   return check_tokens(std::move(options), poll);
 }
 
-// Calls `take` with the file's rows, a stretch at a time, and the number of their first element.
-void for_each_stretch(const NpyFile& file, const std::function<void(const Array&, int64_t)>& take) {
+// Calls `take` with the file's rows, a chunk at a time, and the number of their first element.
+void for_each_chunk_of_rows(const NpyFile& file,
+                            const std::function<void(const Array&, int64_t)>& take) {
   constexpr int64_t kStretch = 1 << 18;
   const Shape& shape = file.type().shape;
   const int64_t rows = shape.empty() ? 1 : shape[0];
@@ -79,7 +80,7 @@ void for_each_stretch(const NpyFile& file, const std::function<void(const Array&
   }
 }
 
-// Gives what `hash_values` does. Each stretch of integers is shown to `check`, if there is one.
+// Computes the hashes for `hash_values`, and shows each chunk of integers to `check`, if it is set.
 std::pair<uint64_t, uint64_t> hash_arrays(
     const ArrayOptions& options, const Poll& poll,
     const std::function<void(const ArrayInput&, const Array&, int64_t first)>& check = {}) {
@@ -91,7 +92,7 @@ std::pair<uint64_t, uint64_t> hash_arrays(
     hash = XXH3_64bits_withSeed(type_text.data(), type_text.size(), hash);
     const bool has_floats = is_float(opened.file().type().dtype);
     uint64_t& own = has_floats ? float_hash : hash;
-    for_each_stretch(opened.file(), [&](const Array& part, int64_t first) {
+    for_each_chunk_of_rows(opened.file(), [&](const Array& part, int64_t first) {
       if (poll) poll();
       if (check && !has_floats) check(input, part, first);
       own = XXH3_64bits_withSeed(part.bytes().data(), part.bytes().size(), own);
@@ -136,7 +137,7 @@ CheckedData check(const Planned& planned, const data::ArrayFiles& arrays, const 
   for (const auto& [name, path] : arrays.files) check_input_name(graph, name);
   ArrayOptions options{.seed = arrays.seed, .shuffle = arrays.shuffle};
   std::vector<InputFile> files;
-  std::optional<size_t> first;  // With samples.
+  std::optional<size_t> first;  // The first input that has a batch dimension.
   for (const auto& [name, type] : planned.inputs) {
     const std::string what = describe_source(graph, name);
     const auto path = arrays.files.find(name);
@@ -215,26 +216,6 @@ std::string describe_samples(const DataSource& source, int64_t step) {
     // This is part of another error's message, which must not be lost.
     return fmt::format("samples that cannot be named, as {}", error.what());
   }
-}
-
-int64_t batch_dim_of(const Ir& graph, const std::string& name) {
-  return attr<int64_t>(graph.producer(graph.sources.at(name)).attrs, "batch_dim");
-}
-
-std::pair<int64_t, int64_t> batch_and_seq(const Ir& graph) {
-  int first = std::numeric_limits<int>::max();
-  int64_t batch = 1;
-  int64_t seq = 1;
-  for (const auto& [name, value] : graph.sources) {
-    if (!is_input(graph, name)) continue;
-    const Shape& shape = graph.type(value).shape;
-    if (name == "tokens" && shape.size() == 2) seq = shape[1];
-    if (const int64_t dim = batch_dim_of(graph, name); dim >= 0 && value < first) {
-      first = value;
-      batch = std::max<int64_t>(shape[dim], 1);
-    }
-  }
-  return {batch, seq};
 }
 
 std::pair<uint64_t, uint64_t> hash_values(const DataSource& source, const Poll& poll) {

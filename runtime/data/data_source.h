@@ -4,6 +4,7 @@
 #include <functional>
 #include <variant>
 
+#include "parallel/plan/batch_sizes.h"
 #include "runtime/data/array_data.h"
 #include "runtime/data/data.h"
 #include "runtime/data/dataset.h"
@@ -18,14 +19,14 @@ struct RunState;
 using DataSource = std::variant<DataOptions, ArrayOptions>;
 
 struct CheckedData {
-  DataSource source;  // With absolute paths.
+  DataSource source;  // Its paths are absolute.
   int64_t batch = 0;  // Samples in a step.
-  // Of the contents, but for an array of floats only of its type and shape. 0 for large data.
+  // The hash of the contents, or 0 for large data. An array of floats adds only its type and shape.
   uint64_t hash = 0;
   int64_t samples_per_epoch = 0;  // 0 if no input has a batch dimension.
-  uint64_t float_hash = 0;        // Of the arrays of floats in small data. 0 if there are none.
+  uint64_t float_hash = 0;        // The hash of small data's arrays of floats, or 0.
   bool is_small = false;          // Whether it was checked and hashed whole.
-  std::string omissions = {};     // What is not trained on, for the user. Empty if all is.
+  std::string omissions = {};     // Tells the user what is not trained on, if anything.
 };
 
 // Throws a ValueError or a TypeError unless these files can feed the plan. Data under 100 MiB is
@@ -34,7 +35,7 @@ struct CheckedData {
 CheckedData check_dataset(const Planned& planned, const data::Dataset& dataset,
                           const std::function<void()>& poll = {});
 
-// The part of that for token files which needs no plan.
+// Runs those of `check_dataset`'s checks of token files that need no plan.
 CheckedData check_tokens(DataOptions options, const std::function<void()>& poll = {});
 
 // Notes in `state` what tells this data, and its order, from any other.
@@ -58,21 +59,17 @@ DataDifference compare_data(const RunState& stored, const CheckedData& data,
 // Where a user finds the samples of a step, as in `rows 3, 17 of "x.npy"`.
 std::string describe_samples(const DataSource& source, int64_t step);
 
-// Of an input; -1 if it has none.
-int64_t batch_dim_of(const Ir& graph, const std::string& name);
-// The samples in a step of the graph, and the tokens in each. Each is 1 where it has none.
-std::pair<int64_t, int64_t> batch_and_seq(const Ir& graph);
-
 // Reads all the data, whatever its size, for a `CheckedData::hash` and its `float_hash`.
 std::pair<uint64_t, uint64_t> hash_values(const DataSource& source,
                                           const std::function<void()>& poll = {});
 
-// Gives the reader of a step. It outlives its readers. A reader throws a ValueError that names
-// the file if that has changed since `check_dataset`, or holds what the plan cannot take.
+// A function that gives the reader of a step, and must outlive its readers. A reader throws a
+// ValueError that names the file if that has changed since `check_dataset`, or holds what the plan
+// cannot take.
 using StepReaders = std::function<Reader(int64_t step)>;
 StepReaders open_data(const DataSource& source);
 
-// The whole feeds of one step.
+// Reads the unsharded feeds of one step.
 Arrays read_feeds(const Planned& planned, const DataSource& source, int64_t step);
 
 }  // namespace shardwright::internal

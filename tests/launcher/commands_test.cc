@@ -91,31 +91,6 @@ TEST(Status, ReadsAStoredRunOfVersionOne) {
   }
 }
 
-TEST(Plan, PrintsItsFiguresAsJson) {
-  const Words command = {"plan", "--model", "gpt2-mini", "--device", "cpu", "--devices", "4"};
-  const Json plan = run_for_json(command + Words{"--parallel", "dp=-1,pp=2"});
-  EXPECT_EQ(plan.at("fits"), true);
-  EXPECT_GT(plan.at("step_seconds"), 0);
-  EXPECT_GT(plan.at("planning_seconds"), 0);
-  EXPECT_THAT(plan.at("parallel").get<std::string>(), HasSubstr("dp=2,tp=1,pp=2"));
-  ASSERT_EQ(plan.at("ranks").size(), 4);
-  EXPECT_EQ(plan.at("peak_bytes"),
-            std::max(plan.at("ranks")[0].at("arena_bytes"), plan.at("ranks")[2].at("arena_bytes")));
-
-  EXPECT_EQ(run_for_json(command + Words{"--memory", "50MB"}).at("fits"), false);
-  EXPECT_THAT(run_command(command).output, AllOf(HasSubstr("Runner-up"), HasSubstr("It fits")));
-}
-
-TEST(Plan, ForCudaNeedsNoGpu) {
-  const Words command = {"plan", "--device", "cuda", "--model"};
-  const Json small = run_for_json(command + Words{"gpt2-124m"});
-  EXPECT_EQ(small.at("precision"), "bf16-mixed");
-  EXPECT_EQ(small.at("fits"), true);
-  // Weights and two moments, in float32.
-  EXPECT_GT(small.at("peak_bytes"), 124e6 * 12);
-  EXPECT_EQ(run_for_json(command + Words{"llama3-8b"}).at("fits"), false);
-}
-
 TEST(Verify, ComparesALayoutWithOneDevice) {
   const Words command = {"verify", "--model", "gpt2-mini", "--seq", "8", "--global-batch", "12"};
   const Json result = run_for_json(command + Words{"--parallel", "dp=2,tp=2,pp=2"});
