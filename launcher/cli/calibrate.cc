@@ -36,10 +36,10 @@ struct Measured {
 
 // A kernel's time is the slowest rank's, as the others would wait for that. A transfer's is the
 // quickest's, which waited for no other.
-Measured measure(const TemporaryWorkers& temporary, const Plan& plan) {
+Measured measure(const TemporaryWorkers& workers, const Plan& plan) {
   const std::shared_ptr<const PlanData> data = PlanAccess::get(plan).data;
   const Program& program = data->program_of(0);
-  WorkerGroup& worker_group = temporary.start(plan.devices());
+  WorkerGroup& worker_group = workers.start(plan.devices());
   std::set<std::string> hosts;
   for (const WorkerInfo& worker : worker_group.wait_for_workers()) hosts.insert(worker.host);
   Coordinator coordinator(worker_group, data);
@@ -84,7 +84,8 @@ Measured measure(const TemporaryWorkers& temporary, const Plan& plan) {
   return measured;
 }
 
-// It gives what is not measured. A host that only coordinates may have no GPU to ask.
+// The preset supplies the constants that are not measured. A host that only coordinates may have no
+// GPU to ask.
 Cluster nearest_preset(DeviceKind device) {
   if (device == DeviceKind::kCpu) return preset_node("cpu").value();
   const std::optional<GpuFacts> gpu = local_gpu();
@@ -93,12 +94,12 @@ Cluster nearest_preset(DeviceKind device) {
 
 class Calibration {
  public:
-  explicit Calibration(const TemporaryWorkers& temporary)
-      : workers_(temporary),
-        cuda_(temporary.device == DeviceKind::kCuda),
-        cluster_(nearest_preset(temporary.device)) {}
+  explicit Calibration(const TemporaryWorkers& workers)
+      : workers_(workers),
+        cuda_(workers.device == DeviceKind::kCuda),
+        cluster_(nearest_preset(workers.device)) {}
 
-  // The hosts are taken to be like this one.
+  // All the job's hosts are assumed to be like this one.
   Cluster run(int64_t memory) {
     const Measured kernels = measure(
         workers_, kernel_probe(workers_.device, cuda_ ? Precision::kBf16Mixed : Precision::kFp32,
@@ -127,7 +128,8 @@ class Calibration {
               << std::flush;
   }
 
-  // The other widths keep their proportions to the one that is measured.
+  // The matmul rate is measured for one element width. Those of the other widths keep their ratios
+  // to it.
   void fit_kernels(const Measured& measured) {
     Rates& rates = cluster_.rates;
     const Rates before = rates;
@@ -142,7 +144,7 @@ class Calibration {
     rates.matrix_64 = before.matrix_64 * gain;
     rates.step = measured.overhead;
     report(cuda_ ? "A GPU" : "A core",
-           fmt::format("{}/s in products, {}/s of memory", show_flops(matrix),
+           fmt::format("{}/s in matmuls, {}/s of memory", show_flops(matrix),
                        show_bytes(rates.bandwidth)),
            error);
   }
@@ -175,9 +177,9 @@ int calibrate_command(const JobFlags& flags, RunSettings settings,
   if (!is_there(std::filesystem::absolute(file).parent_path()))
     refuse_file(file, "is in a folder that does not exist");
   return with_temporary_workers(
-      flags, std::move(settings), "calibration", [&](const TemporaryWorkers& temporary) {
-        temporary.launcher.wait_for_tasks();
-        write_atomically(file, to_toml(Calibration(temporary).run(flags.memory)));
+      flags, std::move(settings), "calibration", [&](const TemporaryWorkers& workers) {
+        workers.launcher.wait_for_tasks();
+        write_atomically(file, to_toml(Calibration(workers).run(flags.memory)));
         std::cout << fmt::format("Wrote {}, for --cluster.\n", file.string());
         return kExitDone;
       });

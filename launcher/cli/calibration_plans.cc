@@ -6,7 +6,7 @@
 namespace shardwright::internal {
 namespace {
 
-class Weights {
+class ProbeWeights {
  public:
   Tensor operator()(const Shape& shape) {
     return graph_.parameter("w" + std::to_string(count_++), shape, init::normal(0.05));
@@ -21,7 +21,7 @@ class Weights {
 
 Plan kernel_probe(DeviceKind device, Precision precision, int ranks) {
   const int64_t scale = device == DeviceKind::kCuda ? 8 : 1;
-  Weights weights;
+  ProbeWeights weights;
   Tensor loss;
   const auto add = [&](const Tensor& y) {
     const Tensor part = ops::square(y).mean();
@@ -60,11 +60,12 @@ Plan link_probe(DeviceKind device, int ranks, int group) {
   const Layout layout({ranks / group, group}, {"groups", "members"});
   const Sharding by_rows = layout({"members", "None"});
   const int64_t most = device == DeviceKind::kCuda ? 1 << 26 : 1 << 20;
-  Weights weights;
+  ProbeWeights weights;
   Tensor last = weights({});
   for (int64_t count = most >> 10; count <= most; count *= 4) {
     const int64_t size = (count + group - 1) / group * group;
-    // Each needs the one before it, and is needed at once.
+    // Each collective depends on the one before it, so none overlaps another and each can be timed
+    // alone.
     const auto rows = [&] { return weights({group, size}) * last; };
     last = ops::ReduceSum({0}).shard({by_rows}, {layout({"None"})})(rows()).max();
     const Tensor part = ops::ReduceSum({0}).shard({by_rows}, {layout({"members"})})(rows());

@@ -5,12 +5,12 @@
 
 namespace shardwright::internal {
 
-// Products, attention and generated kernels of many sizes, forward and backward. Every rank does
-// all of it, so nothing is sent.
+// A plan with matmuls, attention and generated kernels of many sizes, forward and backward. Every
+// rank does all of it, so nothing is sent.
 Plan kernel_probe(DeviceKind device, Precision precision, int ranks);
 
-// All-reduces, all-gathers and reduce-scatters of many sizes, one after another, within each
-// `group` neighbouring ranks.
+// A plan with all-reduces, all-gathers and reduce-scatters of many sizes, one after another, within
+// each group of `group` neighbouring ranks.
 Plan link_probe(DeviceKind device, int ranks, int group);
 
 }  // namespace shardwright::internal

@@ -46,7 +46,8 @@ int64_t steps_for(double epochs, int64_t samples_per_epoch, int64_t batch) {
   return std::max<int64_t>(static_cast<int64_t>(steps), 1);
 }
 
-// `parallel` with dp left to take up the devices. Another degree of -1 stays what it came to.
+// Returns `parallel` with dp=-1, so that data parallelism takes up the devices. Any other degree
+// that was -1 gets the value that it has in `plan`.
 std::string with_open_dp(const std::string& parallel, const Plan& plan) {
   std::map<std::string, std::string> items = items_of(parallel);
   const std::map<std::string, std::string> planned = items_of(plan.parallel());
@@ -61,7 +62,8 @@ std::string with_open_dp(const std::string& parallel, const Plan& plan) {
   return text;
 }
 
-// It keeps the user's layout where that divides the devices and fits them, and else searches.
+// Plans the job for another number of devices. It keeps the user's layout if that divides the
+// devices and fits their memory, and otherwise searches.
 Plan plan_for(int devices, const Plan& first, const ModelJob& job, JobFlags flags) {
   if (devices == first.devices()) return first;
   const auto plan_as = [&](const std::string& parallel) {
@@ -72,11 +74,11 @@ Plan plan_for(int devices, const Plan& first, const ModelJob& job, JobFlags flag
     return plan;
   };
   flags.devices = devices;
-  const std::string kept =
+  const std::string same_layout =
       with_open_dp(job.saved_plan.empty() ? flags.parallel : parallel_flag_of(first), first);
-  if (kept != "auto" || flags.pipeline_schedule) {
+  if (same_layout != "auto" || flags.pipeline_schedule) {
     try {
-      return plan_as(kept);
+      return plan_as(same_layout);
     } catch (const Error&) {
       flags.pipeline_schedule.reset();
     }
@@ -86,7 +88,7 @@ Plan plan_for(int devices, const Plan& first, const ModelJob& job, JobFlags flag
 
 }  // namespace
 
-// The quick checks come first.
+// The quick checks come first, so that a mistake in a flag is reported before planning.
 CheckedJob check_job(JobFlags flags, const RunFlags& run, const LaunchEnvironment& environment,
                      const std::function<void()>& poll) {
   take_stored_layout(flags);
@@ -102,7 +104,8 @@ CheckedJob check_job(JobFlags flags, const RunFlags& run, const LaunchEnvironmen
   CheckedData data = check_dataset(PlanAccess::get(plan), job.data, poll);
   if (!data.omissions.empty()) warn(data.omissions);
   if (flags.epochs > 0) {
-    // The data is checked against a plan, and a plan holds its schedule, which ends with the job.
+    // Checking the data needs a plan, but the plan's learning-rate schedule needs the number of
+    // steps, which comes from the data. So a decaying schedule is planned twice.
     set_steps(job, steps_for(flags.epochs, data.samples_per_epoch, job.batch));
     if (flags.decay != lr::Schedule::Decay::kNone) plan = plan_job(job);
   }
@@ -118,7 +121,7 @@ CheckedJob check_job(JobFlags flags, const RunFlags& run, const LaunchEnvironmen
     held_out.paths.assign(flags.val_data.begin(), flags.val_data.end());
     validation.emplace(plan, held_out, run.eval_batches, poll);
   }
-  // A saved plan has chosen these, and a plan for other devices must compute alike.
+  // A saved plan fixes these options, and a plan for other devices must compute the same numbers.
   job.options.fused_attention = plan.options().fused_attention;
   job.options.deterministic = plan.options().deterministic;
   TrainingJob training = {

@@ -1,4 +1,4 @@
-// From the flags of `train` to a job that nothing in its input stands against.
+// Turns the flags of `train` into a planned job, and checks all its input before any worker starts.
 #pragma once
 
 #include "launcher/cli/commands.h"
@@ -12,12 +12,12 @@ namespace shardwright::internal {
 struct CheckedJob {
   TrainingJob training;
   CheckedData data;
-  const char* unit;  // What its rate counts.
+  const char* unit;  // What its throughput counts: "tokens" or "samples".
   std::optional<Validation> validation;
   std::string heading;  // The first lines to print, from "Training ..." to a final newline.
 };
 
-// Whatever is wrong is a ValueError. `poll` is called often.
+// Throws a ValueError for any bad input. `poll` is called often.
 CheckedJob check_job(JobFlags flags, const RunFlags& run, const LaunchEnvironment& environment,
                      const std::function<void()>& poll);
 

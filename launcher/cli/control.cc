@@ -60,7 +60,7 @@ int save_command(const std::filesystem::path& out, bool stop) {
   const Endpoint endpoint = live_endpoint(out);
   const SaveOutcome outcome = request_save(endpoint, stop);
   if (!outcome.error.empty()) throw Error("nothing was saved: " + outcome.error);
-  // So that the next job can have its port.
+  // Wait for the coordinator to exit, so that the next job can take its port.
   for (const auto limit = Clock::now() + Seconds(10);
        stop && Clock::now() < limit && fetch_status(endpoint);)
     std::this_thread::sleep_for(Seconds(0.05));

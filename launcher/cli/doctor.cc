@@ -38,7 +38,8 @@ class Examination {
     const std::vector<double> rates = measure(by_host);
     for (size_t i = 0; i < reached_.size(); ++i) findings_.hosts[reached_[i]].within = rates[i];
 
-    // Each host with both its neighbours in a ring, in rounds in which none is in two pairs.
+    // Each host is paired with both its neighbours in a ring. The pairs are measured in up to three
+    // rounds, so that no host is in two pairs at once.
     const size_t count = reached_.size();
     std::array<std::vector<size_t>, 3> rounds;
     for (size_t i = 0; i < (count > 2 ? count : count - 1); ++i)
@@ -47,7 +48,7 @@ class Examination {
   }
 
  private:
-  // False if some host cannot run a job at all.
+  // Returns false if some host cannot run a job at all.
   bool gather_facts() {
     rpc::Command command;
     command.mutable_examine()->set_cuda(cuda_);
@@ -87,7 +88,8 @@ class Examination {
     }
   }
 
-  // Each group's bus bandwidth: what a link carries in a ring, so that all sizes of group compare.
+  // Returns each group's bus bandwidth, as nccl-tests defines it: what one link carries in a ring,
+  // so that groups of different sizes can be compared.
   std::vector<double> measure(const Groups& groups) {
     const int64_t bytes = cuda_ ? kCudaBytes : kCpuBytes;
     std::vector<const std::vector<int>*> group_of(worker_group_.ranks());
@@ -125,8 +127,9 @@ class Examination {
   std::string nccl_id_;
 };
 
-// Leaves the hosts that cannot run a worker out of the launch, and in the findings.
-void probe(Launcher& launcher, const fs::path& folder, Findings& findings) {
+// Finds the hosts that cannot run a worker, records them in `findings`, and leaves them out of the
+// launch.
+void drop_bad_hosts(Launcher& launcher, const fs::path& folder, Findings& findings) {
   const LaunchEnvironment environment = launcher.environment();
   const std::vector<std::string> problems =
       probe_hosts(environment, folder, [&] { launcher.poll(); });
@@ -142,16 +145,15 @@ void probe(Launcher& launcher, const fs::path& folder, Findings& findings) {
 int doctor_command(const JobFlags& flags, RunSettings settings, bool json) {
   if (!settings.hang_timeout) settings.hang_timeout = kHangSeconds;
   return with_temporary_workers(
-      flags, std::move(settings), "examination", [&](const TemporaryWorkers& temporary) {
+      flags, std::move(settings), "examination", [&](const TemporaryWorkers& workers) {
         Findings findings;
-        Launcher& launcher = temporary.launcher;
+        Launcher& launcher = workers.launcher;
         try {
           launcher.wait_for_tasks();
-          probe(launcher, temporary.folder, findings);
-          const int ranks = temporary.is_listed ? launcher.environment().size() : temporary.ranks;
+          drop_bad_hosts(launcher, workers.folder, findings);
+          const int ranks = workers.is_listed ? launcher.environment().size() : workers.ranks;
           if (ranks > 0)
-            Examination(temporary.start(ranks), temporary.device == DeviceKind::kCuda, findings)
-                .run();
+            Examination(workers.start(ranks), workers.device == DeviceKind::kCuda, findings).run();
         } catch (const Error& error) {
           findings.failure = error.what();
         }

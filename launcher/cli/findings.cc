@@ -14,7 +14,7 @@ std::string show_rate(double rate) {
   return rate > 0 ? fmt::format("{:.3g} GB/s", rate / 1e9) : "-";
 }
 
-// For each fact, what most hosts say, and of equals the first host.
+// For each fact, the value that most hosts report. The first host breaks a tie.
 std::map<std::string, std::string> usual_facts(const std::vector<HostFindings>& hosts) {
   std::map<std::string, std::map<std::string, int>> counts;
   for (const HostFindings& host : hosts) {

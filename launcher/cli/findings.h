@@ -22,8 +22,8 @@ struct HostFindings {
 
 struct Findings {
   std::vector<HostFindings> hosts;
-  double all_reduce = 0;  // Over all the ranks.
-  std::string failure;    // What cut the examination short.
+  double all_reduce = 0;  // The bus bandwidth of an all-reduce over all the ranks.
+  std::string failure;    // The error that ended the examination early, if any.
 
   bool is_sound() const;
 };

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "core/optim/definition.h"
 #include "models/weight_decay.h"
 #include "parallel/planned.h"
 
@@ -59,25 +60,33 @@ std::string layout_in_words(const Plan& plan) {
 const char* reach_of_decay(const std::vector<optim::Group>& groups, const Ir& graph) {
   if (groups.empty()) return "of every trained parameter";
   const auto is_same = [](const optim::Group& a, const optim::Group& b) {
-    return a.params == b.params && a.weight_decay == b.weight_decay && !a.lr;
+    return a.params == b.params && overrides_of(a) == overrides_of(b) && !a.lr &&
+           a.optimizer.empty();
   };
   return std::ranges::equal(groups, groups_without_decay(graph), is_same)
              ? "of all but norms' gains and biases"
              : "outside the checkpoint's parameter groups";
 }
 
+std::string setting_in_words(const Attr& value) {
+  if (const auto* list = std::get_if<std::vector<double>>(&value))
+    return fmt::to_string(fmt::join(*list, " and "));
+  if (const auto* flag = std::get_if<bool>(&value)) return fmt::to_string(*flag);
+  if (const auto* whole = std::get_if<int64_t>(&value)) return fmt::to_string(*whole);
+  return fmt::to_string(std::get<double>(value));
+}
+
 std::string optimizer_in_words(const Plan& plan, const optim::Optimizer& optimizer) {
-  const auto* adamw = std::get_if<optim::AdamW>(&optimizer);
-  const std::string kind =
-      adamw != nullptr
-          ? fmt::format("AdamW with betas {} and {}", adamw->betas[0], adamw->betas[1])
-          : fmt::format("SGD with momentum {}", std::get<optim::SGD>(optimizer).momentum);
-  const std::string decay = std::visit(
-      [&](const auto& each) {
-        return fmt::format("{} {}", each.weight_decay,
-                           reach_of_decay(each.groups, *PlanAccess::get(plan).graph));
-      },
-      optimizer);
+  const UpdateRule rule = rule_for(optimizer);
+  std::string kind = rule.definition->title;
+  if (!rule.definition->hyperparameters.empty()) {
+    const std::string& name = rule.definition->hyperparameters[0].name;
+    kind += fmt::format(" with {} {}", name, setting_in_words(rule.settings.at(name)));
+  }
+  const auto given = rule.settings.find("weight_decay");
+  const std::string decay =
+      fmt::format("{} {}", given == rule.settings.end() ? "0" : setting_in_words(given->second),
+                  reach_of_decay(optimizer.groups, *PlanAccess::get(plan).graph));
   const double clip = plan.options().clip_norm;
   return fmt::format("{}; weight decay {}; {}", kind, decay,
                      clip > 0 ? fmt::format("gradient norm clipped to {}", clip) : "no clipping");
@@ -106,7 +115,7 @@ std::string length_in_words(const ModelJob& job, int64_t samples_per_epoch) {
 
 std::string heading_of(const ModelJob& job, const Plan& plan, int64_t samples_per_epoch) {
   const optim::Optimizer& optimizer = plan.options().optimizer.value();
-  const lr::Schedule rate = std::visit([](const auto& each) { return each.lr; }, optimizer);
+  const lr::Schedule& rate = optimizer.lr;
   return fmt::format(
       "Training {}\n  Layout: {}\n  Optimizer: {}\n  Learning rate: {}\n  Steps: {}\n",
       describe(job, plan), layout_in_words(plan), optimizer_in_words(plan, optimizer),

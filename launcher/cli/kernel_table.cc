@@ -9,6 +9,7 @@
 #include <tuple>
 
 #include "core/base/units.h"
+#include "kernels/call_cost.h"
 #include "kernels/cuda/source.h"
 #include "kernels/fuse/call_memo.h"
 #include "kernels/fuse/steps.h"
@@ -34,7 +35,7 @@ uint64_t form_of(Call call) {
   return hash.value();
 }
 
-// A library call counts as one.
+// A library call counts as one launch, however many kernels the library runs.
 int64_t launches_of(const Call& call, DeviceKind device) {
   if (call.kind == CallKind::kTransfer) return 0;
   return device == DeviceKind::kCuda && has_cuda_source(call)
@@ -127,7 +128,7 @@ std::string KernelTable::to_text() const {
   std::string text;
   for (const StageRows& stage : stages_) {
     const std::vector<Row> rows = sorted(stage);
-    Row matrices{.name = "All products and attention"};
+    Row matrices{.name = "All matmuls and attention"};
     Row others{.name = "All the rest"};
     for (const Row& row : rows) {
       Row& sum = row.flops > 0 ? matrices : others;

@@ -15,11 +15,11 @@ class KernelTable {
  public:
   explicit KernelTable(const PlanData& plan);
 
-  // Of a profiled step.
+  // Adds the times of one profiled step.
   void add(const StepReport& report);
   bool timed() const { return !stages_[0].step_ms.empty(); }
 
-  // Rows come by time, the median over the steps; with no times, by bytes.
+  // Rows are sorted by their median time over the steps, or by bytes if nothing was timed.
   std::string to_text() const;
   std::string to_json() const;
 
@@ -40,7 +40,7 @@ class KernelTable {
     int rank = 0;
     std::vector<Row> rows;
     std::vector<int> row_of_call;              // -1 for a call that is in no step.
-    std::vector<std::vector<double>> step_ms;  // For each step, of each row.
+    std::vector<std::vector<double>> step_ms;  // The time of each row in each step.
   };
 
   static StageRows count(const PlanData& plan, int rank);

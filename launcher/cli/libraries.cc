@@ -33,11 +33,10 @@ std::string dumped(const Json& json, int indent = -1) {
   return json.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
 
-// With its control characters escaped.
+// Returns the text with its control characters escaped.
 std::string shown(const std::string& text) {
   const std::string quoted = dumped(text);
-  return std::ranges::any_of(text, [](unsigned char envelope) { return envelope < ' '; }) ? quoted
-                                                                                          : text;
+  return std::ranges::any_of(text, [](unsigned char c) { return c < ' '; }) ? quoted : text;
 }
 
 // Nodes with the same expansions share their lines.

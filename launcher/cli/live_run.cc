@@ -11,7 +11,8 @@
 namespace shardwright::internal {
 namespace {
 
-// Above two heartbeats of the largest job.
+// A worker counts as silent after this long, which is more than the largest job's heartbeat
+// interval.
 constexpr double kSilentSeconds = 5;
 
 bool is_live(const Json& status) { return is_live_state(status.at("state").get<std::string>()); }

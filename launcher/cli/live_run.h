@@ -17,13 +17,13 @@ using Json = nlohmann::ordered_json;
 // status that lacks what `use` reads is a ValueError.
 void with_status(const std::filesystem::path& out, const std::function<void(const Json&)>& use);
 
-// A ValueError unless the run is live and this user may call it.
+// Throws a ValueError unless the run is live and this user may call it.
 Endpoint live_endpoint(const std::filesystem::path& out);
 
 // Bytes that are not UTF-8 are replaced.
 std::string dump(const Json& json);
 
-// With each control character as "?", so that a name cannot command the terminal.
+// Replaces each control character with "?", so that a name cannot command the terminal.
 std::string printable(std::string text);
 
 // "running, at step 5 of 100: loss 2.7310, 4102 tokens/s"

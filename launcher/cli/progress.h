@@ -13,11 +13,11 @@ class Progress {
  public:
   // mpirun gives each task a terminal, wherever its output goes, so a task is not `direct`.
   Progress(int64_t steps, const char* unit, bool direct);
-  // Leaves the newest step on a finished line.
+  // Prints the newest step, and ends its line.
   ~Progress();
 
   void show(const Metrics& metrics);
-  // On a line of its own.
+  // Prints a validation loss on a line of its own.
   void show_validation(int64_t step, double loss) const;
 
  private:

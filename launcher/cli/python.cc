@@ -14,7 +14,8 @@
 namespace shardwright::internal {
 namespace {
 
-// The installed package names its own; a build has one beside it.
+// Finds the Python interpreter. The installed package names its own, and a build tree has a virtual
+// environment beside it.
 std::string python_for(const std::string& what) {
   const auto built = running_executable().parent_path() / "../../.venv/bin/python";
   const std::string program = variable("SHARDWRIGHT_PYTHON")

@@ -125,20 +125,21 @@ void take_model(const RunState& stored, const Taker& take, JobFlags& flags) {
 void take_optimizer(const RunState& stored, const Taker& take, JobFlags& flags) {
   flags.stored_optimizer = stored_optimizer(stored.settings);
   if (!flags.stored_optimizer) return;
-  const lr::Schedule rate =
-      std::visit([](const auto& each) { return each.lr; }, *flags.stored_optimizer);
+  const lr::Schedule& rate = flags.stored_optimizer->lr;
   if (take.is_open("--lr")) flags.lr = rate.peak;
   if (take.is_open("--lr-schedule")) flags.decay = rate.decay;
   if (take.is_open("--warmup-steps")) flags.warmup_steps = rate.warmup_steps;
   take.value<double>("--weight-decay", "weight_decay", flags.weight_decay);
   take.value<double>("--clip-norm", "clip_norm", flags.clip_norm);
   if (!take.is_open("--epochs")) return;
-  // A program's run has no end but that of its schedule.
+  // A run that a script started records no step count, so it ends where its learning-rate schedule
+  // does.
   take.value<int64_t>("--steps", "schedule_steps", flags.steps);
   take.value<int64_t>("--steps", "steps", flags.steps);
 }
 
-// How the devices compute. A saved plan fixes all of that, and a cluster the kind of device.
+// Takes the flags that say how the devices compute. A saved plan fixes all of them, and a cluster
+// fixes the kind of device.
 void take_arithmetic(const Taker& take, JobFlags& flags) {
   Words expansions;
   take.words("--expansion", "expansions", expansions);
@@ -155,7 +156,7 @@ void take_arithmetic(const Taker& take, JobFlags& flags) {
 
 void take_run(const Taker& take, bool resumes, JobFlags& flags, RunFlags& run) {
   take.words("--data", uncompared("data"), flags.data);
-  // What was said of the old run's data does not hold for a new run on other data.
+  // The flags that describe the old run's data do not apply to a new run on other data.
   if (resumes || take.is_open("--data")) {
     take.words("--val-data", "val_data", flags.val_data);
     take.word("--too-long", uncompared("too_long"), flags.too_long);
@@ -232,7 +233,8 @@ void take_stored_flags(JobFlags& flags, RunFlags& run) {
   take_optimizer(*stored, take, flags);
   take_arithmetic(take, flags);
   take_run(take, resumes, flags, run);
-  // A program of version 1 recorded no settings, and the command went on with its defaults of then.
+  // A script's checkpoint of version 1 has no settings. The command resumed it with these defaults,
+  // so it still does.
   if (resumes && stored->settings.empty()) {
     flags.lr = flags.lr.value_or(1e-3);
     flags.decay_all = flags.decay_all.value_or(true);

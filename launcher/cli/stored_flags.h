@@ -13,8 +13,9 @@ void record_flags(const JobFlags& flags, const RunFlags& run, const ModelJob& jo
 // of --init-from. It leaves out the layout, and does nothing if there is no such checkpoint.
 void take_stored_flags(JobFlags& flags, RunFlags& run);
 
-// The same for the layout, once the site has had its say on the device count. A count that is
-// still open is the checkpoint's, and the layout is taken only if the count is the same.
+// Fills in the layout from that checkpoint. Call it once the launch environment has suggested a
+// device count. If no count is given, the checkpoint's is used, and its layout is taken only if the
+// counts are equal.
 void take_stored_layout(JobFlags& flags);
 
 }  // namespace shardwright::internal

@@ -1,4 +1,5 @@
-// Workers that start as `train`'s would, but for no run.
+// A temporary worker group, for `doctor` and `calibrate`. It starts as `train`'s does, but has no
+// run's folder.
 #pragma once
 
 #include "launcher/cli/commands.h"
@@ -14,13 +15,14 @@ struct TemporaryWorkers {
   bool is_local;
   bool is_listed;  // Whether the hosts are a hostfile's.
 
-  // Ends any earlier workers.
+  // Ends any earlier workers, and starts `count` new ones.
   WorkerGroup& start(int count) const {
     return launcher.start(count, device, is_local ? "" : folder / "logs");
   }
 };
 
-// Returns what `work` does, which only a scheduler's first task runs. `what` names it in messages.
+// Calls `work` and returns its exit status. Under a scheduler only the first task calls it, and the
+// others host workers. `what` names the work in messages.
 int with_temporary_workers(const JobFlags& flags, RunSettings settings, const std::string& what,
                            const std::function<int(const TemporaryWorkers&)>& work);
 

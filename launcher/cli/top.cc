@@ -26,24 +26,25 @@ using Lines = std::vector<std::string>;
 constexpr int kBarCells = 16;
 constexpr int kRedrawMs = 500;
 
-struct Part {
+struct BarSegment {
   const char* field;
   const char* cell;
   const char* colour;
   const char* name;
 };
 
-constexpr std::array<Part, 3> kParts = {{{"compute_ms", "█", "32", "compute"},
-                                         {"data_wait_ms", "▒", "34", "data"},
-                                         {"comm_wait_ms", "░", "33", "waiting for others"}}};
+constexpr std::array<BarSegment, 3> kBarSegments = {
+    {{"compute_ms", "█", "32", "compute"},
+     {"data_wait_ms", "▒", "34", "data"},
+     {"comm_wait_ms", "░", "33", "waiting for others"}}};
 
 double busy_ms(const Json& worker) {
   return worker.at("compute_ms").get<double>() + worker.at("data_wait_ms").get<double>();
 }
 
-class Frame {
+class StatusFrame {
  public:
-  Frame(const Json& status, bool coloured) : status_(status), coloured_(coloured) {
+  StatusFrame(const Json& status, bool coloured) : status_(status), coloured_(coloured) {
     for (const Json& worker : status.at("workers")) {
       workers_.push_back(&worker);
       longest_ms_ =
@@ -73,8 +74,8 @@ class Frame {
     lines.push_back(crowded ? fmt::format("  the slowest {} of {} ranks", room, workers_.size())
                             : "");
     std::string legend = "  Times in ms. ";
-    for (const Part& part : kParts)
-      legend += fmt::format(" {} {} ", paint(part.cell, part.colour), part.name);
+    for (const BarSegment& segment : kBarSegments)
+      legend += fmt::format(" {} {} ", paint(segment.cell, segment.colour), segment.name);
     lines.push_back(legend + (coloured_ ? "  q quits" : ""));
     return lines;
   }
@@ -117,11 +118,11 @@ class Frame {
     std::string text;
     double ms = 0;
     int drawn = 0;
-    for (const Part& part : kParts) {
-      ms += worker.at(part.field).get<double>();
+    for (const BarSegment& segment : kBarSegments) {
+      ms += worker.at(segment.field).get<double>();
       std::string run;
-      for (; drawn < std::lround(ms / longest_ms_ * kBarCells); ++drawn) run += part.cell;
-      text += paint(run, part.colour);
+      for (; drawn < std::lround(ms / longest_ms_ * kBarCells); ++drawn) run += segment.cell;
+      text += paint(run, segment.colour);
     }
     return text + std::string(std::max(kBarCells - drawn, 0), ' ');
   }
@@ -170,13 +171,14 @@ class Screen {
     winsize size = {};
     ioctl(STDOUT_FILENO, TIOCGWINSZ, &size);
     std::string text = "\033[H";
-    for (const std::string& line : Frame(status, true).draw(size.ws_row > 0 ? size.ws_row : 24))
+    for (const std::string& line :
+         StatusFrame(status, true).draw(size.ws_row > 0 ? size.ws_row : 24))
       text += "\033[K" + line + "\n";
     text.pop_back();
     std::cout << text << "\033[J" << std::flush;
   }
 
-  // False if the user has asked to leave.
+  // Waits until the next redraw. Returns false if the user has asked to leave.
   bool wait() const {
     pollfd keys = {has_keys_ ? STDIN_FILENO : -1, POLLIN, 0};
     char key = 0;
@@ -206,7 +208,8 @@ int top_command(const std::filesystem::path& out) {
     }
   }
   with_status(out, [](const Json& status) {
-    for (const std::string& line : Frame(status, false).draw(SIZE_MAX)) std::cout << line << '\n';
+    for (const std::string& line : StatusFrame(status, false).draw(SIZE_MAX))
+      std::cout << line << '\n';
   });
   return kExitDone;
 }

@@ -17,7 +17,7 @@
 namespace shardwright::internal {
 namespace {
 
-// For the request to reach every worker before any begins the first step.
+// The time allowed for the request to reach every worker before the first traced step begins.
 constexpr double kHeadStartMs = 300;
 
 struct RankTrace {
@@ -127,7 +127,7 @@ int trace_command(const std::filesystem::path& out, const TraceFlags& flags) {
     const Json& metrics = status.at("metrics");
     const double step_ms = metrics.is_null() ? 10'000 : metrics.at("step_ms").get<double>();
     const double lead = 2 + std::floor(kHeadStartMs / step_ms);
-    // A loop that its program drives may rest between steps, for any time.
+    // When a script drives the loop, it may pause between steps for any length of time.
     const bool paced = !status.at("steps").is_null();
     request.set_first_step(status.at("step").get<int64_t>() +
                            (paced ? static_cast<int64_t>(lead) : 2));

@@ -69,7 +69,8 @@ int train_and_end(Trainer& trainer, CheckedJob& job, const RunFlags& flags) {
   try {
     train(trainer, job, flags);
   } catch (const std::exception& error) {
-    // A request to stop that finds the workers starting has the last checkpoint for its answer.
+    // If a stop is requested while the workers are starting, the last checkpoint is what the run
+    // stops with.
     if (trainer.run().is_training() || trainer.stopped_by().empty() ||
         trainer.last_saved().checkpoint.empty()) {
       trainer.end(RunPhase::kFailed, error.what());
@@ -87,7 +88,7 @@ int train_and_end(Trainer& trainer, CheckedJob& job, const RunFlags& flags) {
   return trainer.run().exit_status(phase);
 }
 
-// Every task must choose the same.
+// The run's folder when there is no --out. Every task of a scheduler must arrive at the same name.
 fs::path default_out(const JobFlags& flags, const LaunchEnvironment& environment) {
   return fmt::format(
       "runs/{}-{}", fs::path(flags.model.empty() ? flags.plan : flags.model).stem().string(),
@@ -116,7 +117,8 @@ int train_command(JobFlags flags, RunFlags run_flags) {
   if (flags.devices == 0 && !is_counted) flags.devices = environment.size();
   require_free(settings.out, settings.resume);
 
-  // The other tasks are waiting, and can be told of a refusal only once they have joined.
+  // Under a scheduler the job is checked later, since the other tasks can be told of a refusal only
+  // once they have joined.
   std::optional<AcceptedJob> accepted;
   if (!environment.task) accepted = accept(flags, run_flags, environment, {});
   const std::vector<int> stop_signals = {SIGINT, SIGTERM, SIGHUP, SIGUSR1};
@@ -124,8 +126,8 @@ int train_command(JobFlags flags, RunFlags run_flags) {
   static const SignalWatch* const late = new SignalWatch(stop_signals, [](int, pid_t) {});
   static_cast<void>(late);
   Trainer trainer(environment, settings, stop_signals, {});
-  // Once one task has exited, a scheduler may kill the rest. So an error is printed while they
-  // wait.
+  // Once one task has exited, a scheduler may kill the rest. So an error is printed here, while the
+  // trainer still keeps the other tasks waiting.
   return run_and_complain([&] {
     if (!accepted)
       accepted = accept(flags, run_flags, environment, [&] { trainer.run().launcher().poll(); });

@@ -43,7 +43,7 @@ Arrays sample_feeds(const Plan& plan, const ModelJob& job, bool has_data) {
 // `verify` holds the ranks of the job and a one-device copy of it, all in this process.
 void require_room_to_verify(const Plan& plan, ModelJob job) {
   std::vector<RankCost> costs = costs_of(plan);
-  job.parallel = {};
+  job.options.parallel.clear();
   job.saved_plan.clear();
   job.options.mode = Mode::kStandAlone;
   job.options.num_micro_batches = 1;

@@ -16,9 +16,9 @@
 namespace shardwright::internal {
 namespace {
 
-// Tensors ride in their command up to this size in all, so that a small step is one message.
+// Tensors of up to this size in all go inside their command, so that a small step is one message.
 constexpr size_t kRidingBytes = size_t{128} << 10;
-// A worker holds tensors until their Write, so one comes after about this much.
+// A worker buffers tensors until a Write command, so one is sent after about this many bytes.
 constexpr size_t kWriteBytes = size_t{64} << 20;
 
 // Workers get a long grant in parts, which bounds the reports that can pile up unread to about
@@ -109,7 +109,7 @@ void Coordinator::write_given(const Ir& graph, int plan) {
   }
   write(tensors, plan);
   if (plan != 0) return;
-  // One at a time, as each answer shows that the job is making progress.
+  // The files are loaded one at a time, since each answer shows that the job is making progress.
   for (const auto& [name, value] : graph.files) {
     rpc::Command command;
     rpc::Command::Write::File& file = *command.mutable_write()->add_files();
@@ -197,7 +197,8 @@ void Coordinator::send_grant() {
 void Coordinator::hold_if_asked() {
   if (stepping_->held || !stepping_->grant.should_end || !stepping_->grant.should_end()) return;
   stepping_->held = true;
-  // The ranks agree before each step, and that is how the others hear of it.
+  // Only the reporting rank is told. The others learn of it when the ranks vote before the next
+  // step.
   rpc::Command command;
   command.set_hold(grants_sent_);
   worker_group_.send(reporter_, command);
@@ -242,7 +243,8 @@ std::optional<StepReport> Coordinator::next_step() {
   return std::nullopt;
 }
 
-// Waits for the others' answers, and sends the next part if only this part has run out.
+// Waits for the other ranks' answers. If the grant has more steps than were sent, sends its next
+// part.
 void Coordinator::end_grant(const Envelope<rpc::Report>& reporters_answer) {
   std::optional<std::string> unread;
   for (int rank = 0; rank < worker_group_.ranks(); ++rank) {

@@ -25,18 +25,18 @@ struct RankReport {
 
 struct StepReport {
   int64_t step = 0;
-  double loss = 0;  // These three are 0 for a forward-only plan.
+  double loss = 0;  // The loss, the norm and the rate are 0 for a forward-only plan.
   double grad_norm = 0;
   double lr = 0;
-  bool updated = false;  // A bad step changes nothing, and nor does one without `update`.
-  Seconds took = {};     // By the reporting rank's clock, as is the next.
+  bool updated = false;  // False after a step that was not finite, or had no `update`.
+  Seconds took = {};     // Both times are by the reporting rank's clock.
   double ended_unix_seconds = 0;
   std::vector<RankReport> ranks;  // Only if it was profiled, or its feeds were sent.
 };
 
 // For a training step that did not update: "the loss is not finite at step 3 (loss nan, ...)".
 std::string describe_bad_step(const StepReport& report);
-// Throws that as an Error, unless the training step updated.
+// Throws an Error with the text of `describe_bad_step`, unless the training step updated.
 void require_finite(const StepReport& report);
 
 struct StepRequest {
@@ -50,7 +50,8 @@ struct StepRequest {
   std::optional<int64_t> updates_done = std::nullopt;
 };
 
-// Training steps that the workers run by themselves, on the data that they read.
+// A range of training steps that the workers run with no word from the coordinator, on data that
+// they read themselves.
 struct Grant {
   int64_t first = 1;
   int64_t last = 0;
@@ -75,41 +76,46 @@ class Coordinator {
   // Each worker checks the plan; then they connect and compile it.
   Coordinator(WorkerGroup& worker_group, std::shared_ptr<const PlanData> plan);
 
-  // Returns the number by which other calls know it; the first plan's is 0. May be declined.
+  // Sends an evaluation plan to the workers, and returns the number by which other calls name it.
+  // The training plan's number is 0. May be declined.
   int add_evaluation_plan(std::shared_ptr<const PlanData> plan);
   void forget(int evaluation_plan);
 
-  // From now on, steps with no feeds read them from here. May be declined.
+  // From now on, steps with no feeds read them from `source`. May be declined.
   void use_data(const DataSource& source);
 
-  // Sends the graph's given values: all to the first plan, and the constants to a side plan.
+  // Sends the graph's given values: all of them to the training plan, and only the constants to an
+  // evaluation plan.
   void write_given(const Ir& graph, int plan = 0);
   void write_parameters(const Arrays& values);
 
   // Queues a step behind those that are not finished, so that workers need not wait for it.
   void start_step(const StepRequest& request);
   void start_step(int64_t step) { start_step(StepRequest{.step = step}); }
-  // Waits for the oldest. Only these may be called while any is not finished.
+  // Waits for the oldest queued step. While any step is unfinished, only `start_step` and this may
+  // be called.
   StepReport finish_step();
 
   void start_steps(Grant grant);
-  // Each step's report in order, and then nothing, once every rank is idle after the last one. Only
-  // this and `finish_save` may be called until then. After BadData too, the job is settled.
+  // Returns the granted steps' reports in order, and then nothing, once every rank is idle. Until
+  // then only this and `finish_save` may be called. If it throws BadData, the job is still settled.
   std::optional<StepReport> next_step();
 
-  // Whole parameters, gradients or outputs.
+  // Gathers whole parameters, gradients or outputs from the ranks' shards.
   Arrays read(PortKind kind, const PortNames& names = {}, int plan = 0);
 
   // Returns when every rank's share of a checkpoint is on the disk. It is not yet committed. May be
   // declined.
   void save(const std::filesystem::path& folder);
-  // The same in two parts. Any thread may call the second, and must before the next save. With
-  // `copy`, each rank copies its share at once, and steps go on while that is written.
+  // `save` in two parts. Any thread may call `finish_save`, which must come before the next save.
+  // With `copy`, each rank copies its shards at once, and steps go on while the copy is written.
   void start_save(const std::filesystem::path& folder, bool copy);
   void finish_save();
   // Loads a checkpoint that suits the plan. Declined, with nothing changed, if any part is damaged.
   void restore(const std::filesystem::path& folder, bool with_state);
-  // The same with its state, in one reading. If it is declined, another must be restored.
+  // Loads a checkpoint with its optimizer state, without the trial reading that `restore` makes
+  // first. If it is declined, the weights are partly overwritten, and another checkpoint must be
+  // loaded.
   void resume(const std::filesystem::path& folder);
 
   // Whether every command has been answered. After an exception, only then can the job go on.
@@ -120,7 +126,7 @@ class Coordinator {
 
   struct Loaded {
     std::shared_ptr<const PlanData> data;
-    // Of each rank, once any tensor is sent.
+    // The box of each tensor that each rank needs. It is filled in when the first tensor is sent.
     std::vector<std::map<std::string, Box, std::less<>>> needs = {};
   };
 
@@ -139,7 +145,7 @@ class Coordinator {
   void end_grant(const Envelope<rpc::Report>& reporters_answer);
   std::string on_host_of(int rank) const;
   void broadcast(const rpc::Command& command, std::string_view attachment = {});
-  // With each rank's part of the tensors.
+  // Sends every rank the command, with its own shards of the tensors.
   void broadcast(const rpc::Command& command, const Tensors& tensors, int plan);
   void wait_for_all();
   void write(const Tensors& tensors, int plan);

@@ -6,12 +6,12 @@
 
 #include "core/graph/marks.h"
 #include "core/op/op.h"
-#include "parallel/plan/evaluation_plan.h"
+#include "parallel/step/evaluation_plan.h"
 
 namespace shardwright::internal {
 namespace {
 
-// Each holds memory for its activations on every worker.
+// The number is limited because each plan holds memory for its activations on every worker.
 constexpr size_t kMaxEvaluationPlans = 8;
 
 }  // namespace

@@ -1,4 +1,5 @@
-// The side plans of a running job, made when tensors are first asked for.
+// The evaluation plans of a running job: forward plans that read the training plan's parameters in
+// place. Each is made when its tensors are first asked for.
 #pragma once
 
 #include <functional>
@@ -17,22 +18,23 @@ struct EvaluationPlan {
   std::vector<int> values;  // Its outputs, ascending.
   bool training = false;
   Plan plan;
-  int number = 0;  // The coordinator's.
+  int number = 0;  // The number by which the coordinator knows it.
 };
 
 class EvaluationPlans {
  public:
   EvaluationPlans(Plan training_plan, Coordinator& coordinator, GraphLock lock);
 
-  // The tensors' values. One of another graph is a ValueError.
+  // Returns the tensors' value numbers. A tensor of another graph is a ValueError.
   std::vector<int> values_of(const std::vector<Tensor>& tensors);
   // Throws a ValueError unless every feed is for an input, which may be newer than the plan.
   void check_names(const Arrays& feeds);
 
-  // As far as it has been seen.
+  // The user's graph, as of the last call that looked for new nodes.
   std::shared_ptr<const Ir> graph() const { return graph_; }
 
-  // A plan that the workers have, with these outputs. It lasts until the next call.
+  // Returns a plan with these outputs, which the workers have loaded. The reference lasts until the
+  // next call.
   const EvaluationPlan& get(std::vector<int> values, bool training);
 
  private:
@@ -43,8 +45,9 @@ class EvaluationPlans {
   Plan training_plan_;
   Coordinator& coordinator_;
   GraphLock lock_;
-  std::shared_ptr<const Ir> graph_;  // The host's, and the nodes that have been seen since.
-  std::list<EvaluationPlan> plans_;  // The last one used is first.
+  // The training plan's graph, and the nodes that the user has added since.
+  std::shared_ptr<const Ir> graph_;
+  std::list<EvaluationPlan> plans_;  // The most recently used comes first.
 };
 
 }  // namespace shardwright::internal

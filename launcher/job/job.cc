@@ -35,7 +35,8 @@ struct Job::State {
   State& operator=(const State&) = delete;
 
   ~State() {
-    // The workers are the parent's, and the threads that would be waited for are not here.
+    // In a forked child, the workers belong to the parent, and the threads that the destructors
+    // would join do not exist.
     if (is_forked()) {
       static_cast<void>(session.release());
       static_cast<void>(watcher.release());
@@ -45,21 +46,22 @@ struct Job::State {
     const bool is_unwinding = std::uncaught_exceptions() > exceptions_at_launch;
     ask_to_close(is_unwinding ? Ending::kFailed : Ending::kDone,
                  is_unwinding ? "an exception ended the program's use of the job" : "");
-    { const Turn last(*this); }
+    { const SessionLock last(*this); }
     if (!unsaved.empty()) internal::warn(unsaved);
   }
 
   bool is_forked() const { return getpid() != owner; }
 
-  // One call's use of the session. It stops the workers afterwards if they are no longer wanted.
-  class Turn {
+  // Gives one call sole use of the session. On release it stops the workers if they are no longer
+  // wanted.
+  class SessionLock {
    public:
-    explicit Turn(State& state) : state_(state), lock_(state.mutex) {
+    explicit SessionLock(State& state) : state_(state), lock_(state.mutex) {
       state_.caller = std::this_thread::get_id();
     }
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
-    ~Turn() {
+    SessionLock(const SessionLock&) = delete;
+    SessionLock& operator=(const SessionLock&) = delete;
+    ~SessionLock() {
       if (state_.session) state_.note_progress();
       if (state_.session && (state_.closing || state_.ended)) state_.end_session();
       state_.idle_since = Clock::now();
@@ -77,7 +79,7 @@ struct Job::State {
       throw Error("a job can be used only by the process that launched it, and this is a fork");
     if (caller == std::this_thread::get_id())
       throw Error("this job is in the middle of another call, which must end first");
-    const Turn turn(*this);
+    const SessionLock held(*this);
     if (exit) throw *std::exchange(exit, std::nullopt);
     if (ended || closing) throw Error(ended.value_or(kClosed));
     try {
@@ -103,14 +105,14 @@ struct Job::State {
     std::rethrow_exception(session->interruption());
   }
 
-  // The first who asks says how the job ends.
+  // The first request to close decides how the job ends.
   void ask_to_close(Ending how, const std::string& why) {
     const std::lock_guard lock(facts);
     if (!closing) ending = {how, why};
     closing = true;
   }
 
-  // These need a Turn.
+  // The caller of the functions below must hold a SessionLock.
 
   void note_progress() {
     steps = session->steps_done();
@@ -146,7 +148,7 @@ struct Job::State {
       stopped.wait_for(lock, stop, kTick, [] { return false; });
       if (caller != std::thread::id() || Clock::now() < idle_since.load() + kBusyElsewhere)
         continue;
-      const Turn turn(*this);
+      const SessionLock held(*this);
       if (!session || closing) continue;
       try {
         session->obey_requests();
@@ -170,7 +172,7 @@ struct Job::State {
   std::atomic<std::thread::id> caller;
   std::atomic<Clock::time_point> idle_since = Clock::now();
 
-  std::mutex facts;  // For the next two, which any thread may use during another's call.
+  std::mutex facts;  // Guards `pids` and `ending`, which any thread may use during another's call.
   std::vector<int64_t> pids;
   std::pair<Ending, std::string> ending;
 
@@ -178,9 +180,9 @@ struct Job::State {
   std::unique_ptr<Session> session;
   int attempts = 0;
   bool knows_of_closing = false;
-  std::optional<std::string> ended;  // Why the session has.
+  std::optional<std::string> ended;  // Why the session has ended, once it has.
   std::optional<Exit> exit;          // For the next call to throw.
-  std::string unsaved;               // Why its last steps are.
+  std::string unsaved;               // Why its last steps were not saved, if they were not.
   std::unique_ptr<std::jthread> watcher;
 };
 
@@ -274,9 +276,9 @@ std::vector<int64_t> Job::worker_pids() const {
 void Job::close(Ending ending, const std::string& why) {
   if (!state_ || state_->is_forked()) return;
   state_->ask_to_close(ending, why);
-  // From inside `poll`, the call that is under way ends the session.
+  // If `poll` has called this, the call that is under way will end the session when it returns.
   if (state_->caller == std::this_thread::get_id()) return;
-  const State::Turn turn(*state_);
+  const State::SessionLock held(*state_);
   if (state_->session) state_->end_session();
   if (!state_->unsaved.empty()) throw Error(std::exchange(state_->unsaved, ""));
 }

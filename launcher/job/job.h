@@ -42,8 +42,8 @@ class Exit : public Error {
 };
 
 struct StepOptions {
-  // Stands for the optimizer's rate in this step. Groups with their own keep their ratio to its
-  // peak.
+  // Replaces the optimizer's learning rate in this step. Parameter groups with their own rate keep
+  // its ratio to the optimizer's peak rate.
   std::optional<double> lr = std::nullopt;
   // Any tensors of the graph, as this step computes them before its update. Those that were not
   // given to `plan` take a forward pass of their own, so the step's numbers stay as they are.
@@ -68,7 +68,8 @@ class Job {
  public:
   Job(Job&&) noexcept;
   Job& operator=(Job&&) noexcept;
-  // As `close`, or during an exception as a failure. The workers also stop if this process dies.
+  // Closes the job, and records a failure if an exception is unwinding the stack. The workers also
+  // stop if this process dies.
   ~Job();
 
   // Runs the next training step. One whose loss, gradient or buffers are not finite changes
@@ -88,8 +89,8 @@ class Job {
   // parameters. Only the inputs that they depend on need feeds. Changes nothing.
   std::vector<Array> evaluate(const Arrays& feeds, const std::vector<Tensor>& outputs = {});
 
-  // The same for any number of samples, each counted once. Every output's first dimension must be
-  // the batch, and has a row for each sample in the result.
+  // Like `evaluate`, for any number of samples, each counted once. Every output's first dimension
+  // must be the batch, and has a row for each sample in the result.
   std::vector<Array> predict(const Arrays& samples, const std::vector<Tensor>& outputs = {});
 
   // The next step's gradients, before clipping, by their parameters' names. Changes nothing.
@@ -102,27 +103,28 @@ class Job {
   // Whole parameters and buffers.
   Arrays parameters();
   Array parameter(const std::string& name);
-  // Overwrites those that are named.
+  // Overwrites the parameters and buffers that `values` names.
   void set_parameters(const Arrays& values);
   // What exporting the parameters needs, as JSON text: where the model came from, and the
   // tokenizer, chat templates and stop tokens that it has trained with. Empty if it cannot be
   // exported.
   std::string provenance();
 
-  // A checkpoint folder: parameters, buffers, the optimizer's state and the step. It atomically
-  // replaces a checkpoint that is there; a folder that holds other things is a ValueError.
+  // Writes a checkpoint folder: parameters, buffers, the optimizer's state and the step. It
+  // atomically replaces a checkpoint that is there; a folder that holds other things is a
+  // ValueError.
   void save(const std::filesystem::path& folder);
-  // The same among the checkpoints of the job's `out`. Returns its folder.
+  // Saves a checkpoint among those of the job's `out`, and returns its folder.
   std::filesystem::path checkpoint();
-  // Any layout can load it, or the newest checkpoint of a run's folder. One that is damaged or does
-  // not suit the graph is a ValueError, and changes nothing. A run saves the loaded state at once,
-  // and resumes from that and not from its later checkpoints.
+  // Loads a checkpoint of any layout, or the newest checkpoint of a run's folder. One that is
+  // damaged or does not suit the graph is a ValueError, and changes nothing. A run saves the loaded
+  // state at once, and resumes from that and not from its later checkpoints.
   void load(const std::filesystem::path& folder);
-  // Only its parameters and buffers; the step and the optimizer's state stay.
+  // Loads only a checkpoint's parameters and buffers; the step and the optimizer's state stay.
   void load_parameters(const std::filesystem::path& folder);
 
   int64_t steps_done() const;
-  // By rank.
+  // The workers' process ids, by rank.
   std::vector<int64_t> worker_pids() const;
 
   // Stops the workers and waits for them, unless they have gone. A job with an `out` first saves

@@ -71,7 +71,7 @@ bool Saver::is_due(int64_t step) const {
   if (!run_.has_folder()) return false;
   if (is_scheduled(step) || run_.requests().save_wanted()) return true;
   const Seconds interval(60 * run_.settings().save_minutes);
-  // A disk that is slower than the clock should not also hold the steps up.
+  // A timed save never waits for the last one, so that a slow disk does not hold up the steps.
   return changes_ != saved_ && interval > Seconds(0) && Clock::now() >= tried_at_ + interval &&
          !is_under_way(saving_, 0ms) && (has_news() || !saving_.valid());
 }

@@ -9,7 +9,7 @@
 
 namespace shardwright::internal {
 
-// What a checkpoint means for the run's others.
+// How a new checkpoint relates to the run's other checkpoints.
 enum class Succession : uint8_t {
   kNext,     // It follows them, and the oldest may go.
   kSuspect,  // It comes just before a failure, perhaps with weights that have diverged. All stay.
@@ -22,13 +22,14 @@ class Saver {
  public:
   explicit Saver(Run& run) : run_(run) {}
 
-  // For new workers, which hold nothing that is not in a checkpoint or in the plan.
+  // Call it for each new worker group, which holds nothing that is not in a checkpoint or in the
+  // plan.
   void attach(WorkerGroup& worker_group, Coordinator& coordinator, const Planned& planned);
-  // Before they are ended. A save that is under way is finished first, as far as they can.
+  // Call it before the workers are ended. It first finishes a save that is under way, if they can.
   void detach();
-  // The workers hold what the run's checkpoint of this step does.
+  // Records that the workers' state is that of the run's checkpoint of this step.
   void note_checkpoint(int64_t step);
-  // Their state or their step has changed.
+  // Records that the workers' state or their step has changed.
   void note_change() { ++changes_; }
 
   // Whether anything has changed since the last save began.
@@ -39,13 +40,13 @@ class Saver {
   // Waits for the last save, and starts the next, whose failure is a warning. It also waits for
   // that one if the memory limit leaves no room for a copy.
   void save_in_background(RunState state);
-  // These two wait, and leave a failure to the caller.
+  // `save` and `save_if_changed` wait for the checkpoint, and leave a failure to the caller.
   SaveOutcome save(const RunState& state, Succession succession = Succession::kNext);
   SaveOutcome save_if_changed(const RunState& state, Succession succession = Succession::kNext);
 
   // Waits for the save that is under way, if there is one.
   SaveOutcome finish();
-  // The newest that this run has saved or found. Its folder is empty if there is none.
+  // The newest checkpoint that this run has saved or found. Its folder is empty if there is none.
   const SaveOutcome& last_saved() const { return last_saved_; }
 
  private:
@@ -58,14 +59,15 @@ class Saver {
   Run& run_;
   WorkerGroup* worker_group_ = nullptr;
   Coordinator* coordinator_ = nullptr;
-  bool copies_ = true;  // Else training waits for each save.
-  // A count of changes: now, when the last save began, and when the last that succeeded did.
+  bool copies_ = true;  // Whether ranks save from a copy. If not, training waits for each save.
+  // The count of changes to the workers' state: now, when the last save began, and when the last
+  // successful save began.
   int64_t changes_ = 0;
   int64_t tried_ = 0;
   int64_t saved_ = 0;
   Clock::time_point tried_at_;
   bool tried_by_clock_ = false;
-  bool owes_new_line_ = false;  // Until a save has recorded it.
+  bool owes_new_line_ = false;  // Whether a kNewLine checkpoint has still to be saved.
   std::future<SaveOutcome> saving_;
   SaveOutcome last_saved_;
 };

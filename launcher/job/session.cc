@@ -11,14 +11,15 @@
 #include "launcher/job/settings.h"
 #include "launcher/job/tokenizer_check.h"
 #include "launcher/run/resume.h"
-#include "parallel/plan/evaluation_plan.h"
+#include "parallel/step/evaluation_plan.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/exec/plan_for_device.h"
 
 namespace shardwright::internal {
 namespace {
 
-// An output that is just a parameter has that parameter's memory, which the update overwrites.
+// Returns the outputs that can still be read after the update. An output that is just a parameter
+// cannot, since it shares that parameter's memory, which the update overwrites.
 std::set<int> fetchable_outputs(const Planned& planned) {
   std::set<std::string_view> overwritten;
   for (const Stage& stage : planned.data->stages) {
@@ -65,7 +66,7 @@ TrainingJob training_job(const Plan& plan) {
       .state = initial_state(plan)};
 }
 
-LaunchEnvironment environment_of_own(const Plan& plan, const LaunchOptions& options) {
+LaunchEnvironment environment_without_out(const Plan& plan, const LaunchOptions& options) {
   const RunSettings& settings = options.run;
   const bool asks_for_timed_saves =
       settings.save_minutes != 0 && settings.save_minutes != RunSettings().save_minutes;
@@ -93,7 +94,7 @@ LaunchEnvironment environment_for(const Plan& plan, const LaunchOptions& options
   if (!(settings.save_minutes >= 0))
     throw ValueError(fmt::format("save_minutes must be 0 or more, not {}", settings.save_minutes));
   LaunchEnvironment environment = settings.out.empty()
-                                      ? environment_of_own(plan, options)
+                                      ? environment_without_out(plan, options)
                                       : find_environment(settings, options.program);
   check_environment(environment, plan.devices(), plan.options().device);
   if (environment.task && environment.task->number > 0)
@@ -173,7 +174,7 @@ StepResult Session::step(const Arrays& feeds, const StepOptions& options) {
   for (int value : values) (fetchable_.contains(value) ? fetchable : others).push_back(value);
 
   Values fetched;
-  if (!others.empty()) compute_beside(others, feeds, /*training=*/true, fetched);
+  if (!others.empty()) run_evaluation_plan(others, feeds, /*training=*/true, fetched);
   resumed_.reset();
   data_ = nullptr;
   StepResult result = result_of(trainer_.step(feeds, options.lr));
@@ -232,7 +233,7 @@ std::vector<Array> Session::evaluate(const Arrays& feeds, const std::vector<Tens
     run_unchanged(feeds, planned(), 0);
     read(values, planned(), 0, results);
   } else {
-    compute_beside(values, feeds, /*training=*/false, results);
+    run_evaluation_plan(values, feeds, /*training=*/false, results);
   }
   obey_requests();
   return in_order(values, std::move(results));
@@ -357,8 +358,8 @@ void Session::read(const std::vector<int>& values, const Planned& planned, int p
   }
 }
 
-void Session::compute_beside(const std::vector<int>& values, const Arrays& feeds, bool training,
-                             Values& results) {
+void Session::run_evaluation_plan(const std::vector<int>& values, const Arrays& feeds,
+                                  bool training, Values& results) {
   const EvaluationPlan& evaluation = evaluations_->get(values, training);
   run_unchanged(feeds, PlanAccess::get(evaluation.plan), evaluation.number);
   read(values, PlanAccess::get(evaluation.plan), evaluation.number, results);

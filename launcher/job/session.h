@@ -18,7 +18,7 @@ class Session {
   // Returns when the workers have compiled the plan and hold its parameters.
   Session(const Plan& plan, const LaunchOptions& options);
 
-  // Which set of workers these are. A restart makes another.
+  // How many worker groups the job has had. Each restart makes another.
   int attempts() const { return trainer_.attempts(); }
   std::vector<int64_t> worker_pids();
   int64_t steps_done() const { return trainer_.steps_done(); }
@@ -26,7 +26,7 @@ class Session {
   // After an exception: why the job cannot go on, if it cannot.
   std::optional<std::string> failure() { return stopped_ ? stopped_ : trainer_.failure(); }
 
-  // Saves if that is due. If the run is asked to stop, it ends it, and throws Exit.
+  // Saves a checkpoint if one is due. If the run has been asked to stop, ends it and throws Exit.
   void obey_requests();
   // See Trainer::end.
   void end(Ending ending, const std::string& why);
@@ -59,17 +59,18 @@ class Session {
   void require_parameter(const std::string& name) const;
   void run_unchanged(const Arrays& feeds, const Planned& planned, int plan);
   void read(const std::vector<int>& values, const Planned& planned, int plan, Values& results);
-  void compute_beside(const std::vector<int>& values, const Arrays& feeds, bool training,
-                      Values& results);
+  void run_evaluation_plan(const std::vector<int>& values, const Arrays& feeds, bool training,
+                           Values& results);
 
-  std::vector<int> outputs_;  // The user's.
+  std::vector<int> outputs_;  // The values that the user gave to `plan`.
   GraphLock graph_lock_;
   Trainer trainer_;
   std::set<int> fetchable_;  // The outputs that can be read from the plan after it has updated.
   std::optional<EvaluationPlans> evaluations_;
-  std::optional<RunState> resumed_;          // Until the first step, whose data it must match.
-  std::shared_ptr<const CheckedData> data_;  // That which the trainer has.
-  std::optional<std::string> stopped_;       // How, once it has obeyed a request to.
+  // The resumed state, held until the first step, whose data must match it.
+  std::optional<RunState> resumed_;
+  std::shared_ptr<const CheckedData> data_;  // The data that the trainer now reads.
+  std::optional<std::string> stopped_;  // How it stopped, once it has obeyed a request to stop.
 };
 
 }  // namespace shardwright::internal

@@ -1,4 +1,4 @@
-// Whether prepared data means to a model what it meant to `prepare`.
+// Checks that prepared data was tokenized as the model expects.
 #pragma once
 
 #include <string>

@@ -17,7 +17,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr Seconds kLongestPause(30);
-// After an interruption, so long is left for the step and the save before another can end them.
+// After an interruption, the step and the save have this long to finish before a second one can end
+// them.
 constexpr Seconds kTimeToFinish(3);
 
 int64_t next_multiple(int64_t step, int64_t every) {
@@ -79,7 +80,7 @@ std::string Trainer::provenance() const { return provenance_in(job_->state); }
 std::optional<std::string> Trainer::failure() {
   if (!coordinator_) return "the workers have stopped";
   if (!coordinator_->settled())
-    worker_group_->fail("an earlier call was cut short, so the workers have stopped");
+    worker_group_->fail("an earlier call was interrupted, so the workers have stopped");
   return worker_group_->failure();
 }
 
@@ -142,14 +143,15 @@ void Trainer::end_workers() {
 // Throws the fault again, unless new workers should be tried.
 void Trainer::recover(const Fault& fault) {
   const RunSettings& settings = run_.settings();
-  // Workers that have never started will not at another try.
+  // If the workers have never started, another try will not start them either.
   const bool may_restart = attempts_ > 0 && restarts_ < settings.restarts;
   const bool is_elastic = settings.min_devices > 0;
   if (!stopped_by().empty() || (!may_restart && !is_elastic)) throw fault;
   if (may_restart) run_.enter(RunPhase::kRestarting, fault.what());
   end_workers();
   const int usable = is_elastic ? run_.launcher().usable_devices(wanted_devices_) : wanted_devices_;
-  // The count of hosts already bounds how often one can be lost, so that uses up no restart.
+  // Losing a host uses up no restart, since the number of hosts already bounds how often that can
+  // happen.
   const bool has_lost_host = usable < usable_devices_ || run_.launcher().has_lost_host();
   if (!has_lost_host && !may_restart) throw fault;
   if (!may_restart) run_.enter(RunPhase::kRestarting, fault.what());
@@ -160,7 +162,7 @@ void Trainer::recover(const Fault& fault) {
   if (!has_lost_host) back_off();
 }
 
-// For the most devices that the job can use.
+// Plans again for the largest number of the usable devices that the job can run on.
 void Trainer::plan_again(int usable, const std::string& fault) {
   const int fewest = run_.settings().min_devices;
   std::string why_not = fmt::format("--min-devices is {}", fewest);
@@ -180,7 +182,8 @@ void Trainer::plan_again(int usable, const std::string& fault) {
                           wanted_devices_, why_not));
 }
 
-// Spends a restart. It waits only if no step has been done since the last, and longer each time.
+// Uses up a restart. It waits only if no step has been done since the last restart, and longer each
+// time.
 void Trainer::back_off() {
   ++restarts_;
   run_.pause(pause_);
@@ -190,7 +193,7 @@ void Trainer::back_off() {
 // Steps.
 
 void Trainer::use_data(CheckedData data) {
-  // A restart must not do the earlier data's steps again on this.
+  // A restart must not repeat the steps of the earlier data on this new data.
   if (data_ && compare_data(job_->state, data, {}).kind != DataDifference::Kind::kNone)
     is_repeatable_ = false;
   record_data(data, job_->state);
@@ -304,7 +307,7 @@ StepReport Trainer::step(const Arrays& feeds, std::optional<double> lr) {
   return report;
 }
 
-// A step that is passed over gets a warning, and no line of metrics.
+// A skipped step gets a warning, and no line of metrics.
 Metrics Trainer::record(const StepReport& report, std::optional<double> val_loss) {
   step_ = report.step;
   updates_ += report.updated ? 1 : 0;
@@ -330,7 +333,8 @@ Metrics Trainer::record(const StepReport& report, std::optional<double> val_loss
   return metrics;
 }
 
-// The checkpoint is of the step before. A caller that catches the error goes on with the next.
+// The checkpoint that this saves is of the step before the bad one. A caller that catches the error
+// goes on with the next step.
 void Trainer::refuse_bad_step(const StepReport& report, const std::string& advice) {
   const std::string before =
       bad_in_a_row_ == 0 ? "" : fmt::format(", after {} such in a row", bad_in_a_row_);
@@ -368,7 +372,7 @@ void Trainer::load(const fs::path& folder) {
   if (fs::equivalent(checkpoint, last_saved().checkpoint, ignored)) {
     saver_.note_checkpoint(step_);
   } else {
-    // Until it is saved, a resume would take the line that has just been left.
+    // Save at once, or a resume would continue from the checkpoints that have just been abandoned.
     note_change();
     outcome = saver_.save(state(), Succession::kNewLine);
   }
@@ -387,7 +391,8 @@ void Trainer::save_if_due() {
   if (saver_.is_due(step_)) saver_.save_in_background(state());
 }
 
-// Gives the sentence that says so, for the end of an error.
+// Saves the last sound weights, and returns a sentence that says so, for the end of an error
+// message.
 std::string Trainer::save_what_is_sound() {
   if (!run_.has_folder()) return "";
   const SaveOutcome outcome = saver_.save_if_changed(state(), Succession::kSuspect);
@@ -396,7 +401,8 @@ std::string Trainer::save_what_is_sound() {
   return fmt::format("\nStep {} is saved in {}", outcome.step, outcome.checkpoint);
 }
 
-// New workers would lose the steps that these hold, so it is the save that is tried again.
+// If the last save fails, it is tried again on the same workers, since new ones would lose the
+// unsaved steps.
 void Trainer::save_before_ending() {
   const int most = run_.settings().restarts;
   for (SaveOutcome outcome; !(outcome = saver_.save_if_changed(state())).error.empty();

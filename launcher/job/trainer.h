@@ -1,9 +1,23 @@
 // The one training loop. It owns the step, saving, validation, restarts and the choice of devices;
 // `shardwright train` and `Job` are fronts for it.
 //
-// Workers that read their own data are granted a range of steps, and run it with no word from
-// here. A range ends where a save or a validation is scheduled, and is cut short when the clock or
-// the outside asks for one. After a fault, new workers go on from the newest checkpoint.
+// Workers that read their own data are granted a range of steps, and run it with no word from here.
+// A range ends where a save or a validation is scheduled, and ends early when the clock or a
+// request asks for one. After a fault, new workers go on from the newest checkpoint.
+//
+// From `shardwright train` to a running worker:
+//   1. cli/train.cc finds the launch environment: this host, a hostfile or a scheduler's tasks
+//      (start/launch_environment.h). cli/check_job.h plans the job and checks its data.
+//   2. The Trainer makes a Run (run/run.h), which claims the --out folder and holds a Launcher
+//      (start/launcher.h). That opens the coordinator server (rpc/coordinator_server.h).
+//   3. For each attempt, the Launcher makes a worker group (rpc/worker_group.h) and starts
+//      `shardwright worker` processes under a supervisor (start/supervisor.h), directly, through
+//      mpirun or in each task.
+//   4. Each worker (worker/worker.h) reads the server's address from job.json, and opens a client
+//      stream (rpc/client_stream.h). Commands and reports (proto/worker.proto) cross it in
+//      envelopes (rpc/wire.h).
+//   5. The Coordinator (job/coordinator.h) sends the plan. Each Rank (worker/rank.h) checks and
+//      compiles it, and then runs the steps that it is granted.
 #pragma once
 
 #include <exception>
@@ -16,11 +30,13 @@ namespace shardwright::internal {
 
 struct TrainOptions {
   int64_t last_step = 0;
-  bool ends_run = false;  // Its last save is then part of it, so a fault there is restarted too.
+  // If so, `train` also makes the last save, and restarts after a fault in it.
+  bool ends_run = false;
   Validation* validation = nullptr;
   int64_t eval_every = 0;  // 0: only before the first step and after the last.
   bool profile = false;
-  // Later steps may be under way during these. If one throws, the steps end as soon as they can.
+  // Later steps may be under way while these callbacks run. If one throws, the steps end as soon as
+  // they can.
   std::function<void(const StepReport&, const Metrics&)> on_step = {};
   std::function<void(int64_t step, double loss)> on_validation = {};
   std::function<void()> on_new_workers = {};
@@ -29,8 +45,9 @@ struct TrainOptions {
 // Used from one thread at a time.
 class Trainer {
  public:
-  // As Run's. In a run with a folder, the first exception from `poll` lets the call finish, so that
-  // the run can be saved; see `interruption`. With no folder, the ranks' logs go to `logs`.
+  // The first four arguments are those of Run. In a run with a folder, the first exception from
+  // `poll` lets the call finish, so that the run can be saved; see `interruption`. With no folder,
+  // the ranks' logs go to `logs`.
   Trainer(const LaunchEnvironment& environment, const RunSettings& settings,
           std::vector<int> stop_signals, std::function<void()> poll,
           std::filesystem::path logs = {});
@@ -41,18 +58,20 @@ class Trainer {
   // Starts the workers, and brings them to the newest checkpoint, or else to the beginning.
   void start();
 
-  // Later calls of `train` read it.
+  // Sets the data that later calls of `train` read.
   void use_data(CheckedData data);
   // Trains until the last step or a request to stop, and starts workers whenever there are none. A
   // step that is not finite, or data that cannot be read, is an Error after which the workers stay,
   // with the sound weights saved.
   void train(const TrainOptions& options);
-  // One step on these feeds. A fault is not restarted, since the feeds cannot be had again.
+  // Runs one step on these feeds. It does not restart after a fault, since the earlier feeds cannot
+  // be had again.
   StepReport step(const Arrays& feeds, std::optional<double> lr);
 
-  // The caller has written to the workers' parameters.
+  // Call it after writing to the workers' parameters.
   void note_change();
-  // The workers have loaded this checkpoint's weights, and so what those were trained with.
+  // Call it after the workers have loaded this checkpoint's weights, to take over its record of
+  // what they were trained with.
   void note_weights_of(const RunState& stored);
   // Continues from a checkpoint, which in a run starts a new line of training.
   void load(const std::filesystem::path& folder);
@@ -67,16 +86,16 @@ class Trainer {
   const Plan& plan() const { return job_->plan; }
   WorkerGroup& worker_group() { return *worker_group_; }
   Coordinator& coordinator() { return *coordinator_; }
-  // How many sets of workers it has had. Each needs its own side plans.
+  // How many worker groups it has had. Each needs its own evaluation plans.
   int attempts() const { return attempts_; }
   int64_t steps_done() const { return step_; }
   int64_t updates_done() const { return updates_; }
   // What a checkpoint would record now.
   RunState state() const;
-  // The model's record in it, which `models/hf/record.h` describes.
+  // The model's record in `state()`, which models/hf/record.h describes.
   std::string provenance() const;
   const SaveOutcome& last_saved() const { return saver_.last_saved(); }
-  // As in "SIGTERM". Empty if nothing has asked it to stop.
+  // What has asked the run to stop, as in "SIGTERM", or empty if nothing has.
   std::string stopped_by() { return run_.requests().stopped_by(); }
   // What `poll` has thrown, if the trainer has held it back.
   std::exception_ptr interruption() const { return interruption_; }
@@ -102,7 +121,7 @@ class Trainer {
   std::string save_what_is_sound();
   void save_before_ending();
 
-  // `run_` polls as it is made, so these three come first.
+  // The constructor of `run_` polls, which uses these three members, so they come first.
   std::exception_ptr interruption_;
   Clock::time_point interrupted_at_;
   bool is_running_ = false;
@@ -122,8 +141,8 @@ class Trainer {
   int restarts_ = 0;
   Seconds pause_ = {};
 
-  int64_t step_ = 0;     // The last that was done or passed over.
-  int64_t updates_ = 0;  // That the optimizer has made, those of `init_from` included.
+  int64_t step_ = 0;     // The last step that was run or skipped.
+  int64_t updates_ = 0;  // The optimizer's updates, those of `init_from` included.
   int64_t bad_in_a_row_ = 0;
   // Whether the newest checkpoint and the data are enough to reach this state again.
   bool is_repeatable_ = true;

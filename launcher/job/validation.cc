@@ -1,19 +1,20 @@
 #include "launcher/job/validation.h"
 
 #include "launcher/os/process.h"
-#include "parallel/plan/evaluation_plan.h"
+#include "parallel/step/evaluation_plan.h"
 #include "runtime/data/targets.h"
 
 namespace shardwright::internal {
 namespace {
 
-// Not the plan's own loss, which may also balance experts.
-Plan plan_of_cross_entropy(const Plan& host) {
-  const std::shared_ptr<const Ir>& graph = PlanAccess::get(host).graph;
+// It plans the cross-entropy alone, since the training loss may also have a term that balances
+// experts.
+Plan plan_of_cross_entropy(const Plan& training_plan) {
+  const std::shared_ptr<const Ir>& graph = PlanAccess::get(training_plan).graph;
   const auto loss = std::ranges::find_if(
       graph->nodes, [](const Node& node) { return node.origin.name == "loss"; });
   if (loss == graph->nodes.end()) throw Error("the model has no node named \"loss\"");
-  return plan_evaluation(host, graph, {loss->outputs[0]}, /*training=*/false);
+  return plan_evaluation(training_plan, graph, {loss->outputs[0]}, /*training=*/false);
 }
 
 }  // namespace

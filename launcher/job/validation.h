@@ -6,16 +6,17 @@
 
 namespace shardwright::internal {
 
-// The samples are the files' first, in order, so that every step and layout sees the same ones.
+// It takes the first samples of the files, in order, so that every step and layout sees the same
+// ones.
 class Validation {
  public:
   // Files that do not suit the plan are a ValueError.
   Validation(const Plan& plan, const data::Tokens& tokens, int64_t most_batches,
              const std::function<void()>& poll);
 
-  // Gives new workers its plan, to go beside the one that they train by.
+  // Sends its evaluation plan to a new worker group, which runs the plan `training`.
   void begin(Coordinator& coordinator, const Plan& training);
-  // The mean over the tokens. No step may be under way.
+  // Returns the mean loss over the tokens. No step may be under way.
   double loss(Coordinator& coordinator, int64_t step) const;
 
  private:
@@ -23,7 +24,7 @@ class Validation {
   TokenData data_;
   int64_t samples_;
   Plan plan_;
-  int number_ = 0;  // The coordinator's, for the plan.
+  int number_ = 0;  // The number by which the coordinator knows the plan.
 };
 
 }  // namespace shardwright::internal

@@ -1,4 +1,4 @@
-// With which a job's processes exit.
+// The exit statuses of a job's processes.
 #pragma once
 
 namespace shardwright::internal {

@@ -44,7 +44,7 @@ std::vector<std::string> environment_of(const Spawn& spawn) {
   return entries;
 }
 
-// 0 if the process has gone.
+// Returns 0 if the process has gone.
 pid_t parent_of(const fs::path& process) {
   std::string stat;
   std::ifstream file(process / "stat");

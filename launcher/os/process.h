@@ -30,11 +30,11 @@ std::array<FileHandle, 2> make_socket_pair();
 
 struct Spawn {
   std::vector<std::string> arguments;              // The first is the program's path.
-  std::map<std::string, std::string> environment;  // Beside this process's own.
-  std::vector<std::string> without;                // Prefixes of those of its own to leave out.
-  int input = -1;                                  // By default, /dev/null.
-  int output = -1;                                 // With errors. By default, this process's.
-  bool new_session = false;                        // Out of reach of the terminal's signals.
+  std::map<std::string, std::string> environment;  // Added to this process's own.
+  std::vector<std::string> without;  // Prefixes of this process's variables to leave out.
+  int input = -1;                    // By default, /dev/null.
+  int output = -1;                   // For both output and errors. By default, this process's.
+  bool new_session = false;          // Out of reach of the terminal's signals.
 };
 
 // Starts a child with no other open file, and with every signal at its default. No shell is used.
@@ -46,12 +46,12 @@ int wait_for_child(pid_t child);
 // "exited with status 3", "was killed by signal 9 (Killed)"
 std::string describe_exit(int wait_status);
 
-// Zombies among them.
+// Returns the children of a process, zombies included.
 std::vector<pid_t> children_of(pid_t parent);
 
 std::filesystem::path running_executable();
 
-// Of this process's environment. Nothing if it is unset or empty.
+// Returns an environment variable, or nothing if it is unset or empty.
 std::optional<std::string> variable(const char* name);
 
 // A private folder, which is removed with this object.

@@ -41,7 +41,7 @@ void forward_signal(int number, siginfo_t* info, void* /*context*/) {
 
 }  // namespace
 
-// One for each process. It is never destroyed, since its thread never ends.
+// Each process has one dispatcher. It is never destroyed, since its thread never ends.
 class Dispatcher {
  public:
   static Dispatcher& get() {

@@ -28,7 +28,7 @@ std::shared_ptr<grpc::Channel> open_channel(const Endpoint& endpoint, Seconds pa
   claim_grpc();
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  // Or a new channel would take over an earlier one's failure, and its wait before the next try.
+  // With gRPC's shared pool, a new channel would inherit an earlier one's failure and its back-off.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetMaxReceiveMessageSize(-1);
   for (const auto& [name, value] : keepalive_settings(patience)) arguments.SetInt(name, value);

@@ -34,7 +34,7 @@ int64_t clock_lead_microseconds(rpc::Worker::Stub& stub, const Endpoint& worker)
     quickest = took;
     lead = status.unix_microseconds() - (before + took / 2);
   }
-  // A lead within the call's own time may be none at all.
+  // A lead of less than half the round trip cannot be told from none.
   return std::abs(lead) <= quickest / 2 ? 0 : lead;
 }
 
@@ -55,7 +55,7 @@ std::optional<Endpoint> choose_address(const Endpoint& endpoint, Seconds limit) 
       const grpc_connectivity_state state = channel->GetState(/*try_to_connect=*/true);
       if (state == GRPC_CHANNEL_READY) return one;
       refused += state == GRPC_CHANNEL_TRANSIENT_FAILURE ? 1 : 0;
-      // A channel gets on only while some thread waits for it.
+      // A channel makes progress only while some thread waits for it.
       channel->WaitForStateChange(state, std::chrono::system_clock::now() + 5ms);
     }
     if (refused == candidates.size()) break;

@@ -18,16 +18,17 @@ class ClientStream {
   explicit ClientStream(const Endpoint& endpoint, Seconds patience = {});
   ~ClientStream();
 
-  // A stream that has ended is `receive`'s to report. Only a worker's messages have attachments.
+  // If the stream has ended, this does nothing, and `receive` reports it. Only a worker's messages
+  // have attachments.
   void send(const Up& report, std::string_view attachment = {});
   // Waits for the next command. Nothing once the stream has ended.
   std::optional<Envelope<Down>> receive();
 
   struct Ending {
     std::string why;
-    bool refused = false;  // For good, so that trying again is no use.
+    bool refused = false;  // Whether the server refused this client, so that a retry is no use.
   };
-  // Call it once, after that.
+  // Call it once, after `receive` has returned nothing.
   Ending finish();
 
  private:

@@ -17,13 +17,13 @@ namespace {
 
 using Context = grpc::ServerContext;
 
-// gRPC replaces a longer text with an error of its own.
+// gRPC replaces a status text that is longer than this with an error of its own.
 constexpr size_t kLongestStatusText = 2000;
 
 }  // namespace
 
-// Each stream is read by the gRPC thread that serves it, and written by the crew's or tasks'
-// caller.
+// Each stream is read by the gRPC thread that serves it, and written by whichever thread calls the
+// WorkerGroup or the Tasks.
 class CoordinatorServer::Service final : public rpc::Coordinator::Service {
  public:
   explicit Service(CoordinatorServerOptions options)
@@ -67,7 +67,7 @@ class CoordinatorServer::Service final : public rpc::Coordinator::Service {
     const bool spoke = stream->Read(&first);
     const rpc::Report::Hello& hello = first.hello();
     const int rank = hello.rank();
-    const std::shared_ptr<WorkerGroup> worker_group = group_of_call(hello.attempt());
+    const std::shared_ptr<WorkerGroup> worker_group = group_of_attempt(hello.attempt());
     const auto write = [stream](const rpc::Command& command, std::string_view attachment) {
       write_envelope(*stream, command, attachment);
     };
@@ -110,7 +110,7 @@ class CoordinatorServer::Service final : public rpc::Coordinator::Service {
     while (stream->Read(&report)) {
       if (report.has_signal()) signalled(report.signal(), name);
       if (report.has_roll_call()) tasks_.answer(task, report.roll_call());
-      if (const auto worker_group = group_of_call(report.loss().attempt());
+      if (const auto worker_group = group_of_attempt(report.loss().attempt());
           worker_group && report.has_loss())
         worker_group->lose_process(report.loss().account());
     }
@@ -150,7 +150,7 @@ class CoordinatorServer::Service final : public rpc::Coordinator::Service {
     fail(what + " ended the job");
   }
 
-  std::shared_ptr<WorkerGroup> group_of_call(int attempt) const {
+  std::shared_ptr<WorkerGroup> group_of_attempt(int attempt) const {
     const std::lock_guard lock(mutex_);
     return worker_group_ && worker_group_->options().attempt == attempt ? worker_group_ : nullptr;
   }
@@ -168,7 +168,7 @@ class CoordinatorServer::Service final : public rpc::Coordinator::Service {
 
   void lose_task(const std::string& name, int attempt) {
     if (options_.is_elastic) {
-      if (const auto worker_group = group_of_call(attempt))
+      if (const auto worker_group = group_of_attempt(attempt))
         worker_group->lose_process(name + " has died or cannot be reached");
       return;
     }

@@ -1,4 +1,5 @@
-// The coordinator's gRPC server. It lasts the whole job, and has a new crew for each attempt.
+// The coordinator's gRPC server. It lasts the whole job, and has a new worker group for each
+// attempt.
 #pragma once
 
 #include <functional>
@@ -29,7 +30,7 @@ struct CoordinatorServerOptions {
   int port = 0;       // 0 for any that is free.
   std::string token;  // By default, a new one.
   bool tls = false;
-  Seconds patience = {};  // For a client that answers no ping; 0 for no limit.
+  Seconds patience = {};  // How long a client may answer no ping; 0 for no limit.
   int tasks = 0;
   bool is_elastic = false;  // The loss of a task ends only its attempt, and not the job.
   std::string launch;
@@ -45,12 +46,12 @@ class CoordinatorServer {
   const Endpoint& endpoint() const;
   Tasks& tasks();
 
-  // Fails the last one, and admits workers to this one instead.
+  // Fails the previous worker group, and admits workers to a new one instead.
   std::shared_ptr<WorkerGroup> new_worker_group(WorkerGroupOptions options);
 
-  // The rest are for any thread.
+  // Any thread may call the functions below.
 
-  // Of the newest crew.
+  // The workers of the newest worker group.
   std::vector<WorkerView> views() const;
   // Ends this attempt, and every later one.
   void fail(const std::string& why);

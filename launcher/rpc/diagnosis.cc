@@ -57,15 +57,16 @@ std::string describe_dead_disk(const WorkerInfo& worker, bool saving, const std:
                      describe(worker), saving ? "saving to" : "loading", path, timeout.count());
 }
 
-bool is_patient_work(Doing doing) {
-  return doing == Doing::kCompiling || doing == Doing::kLoading || doing == Doing::kSaving ||
-         doing == Doing::kComputing;
+bool is_patient_work(ActivityKind kind) {
+  return kind == ActivityKind::kCompiling || kind == ActivityKind::kLoading ||
+         kind == ActivityKind::kSaving || kind == ActivityKind::kComputing;
 }
 
 std::string describe_stall(const std::vector<WorkerView>& workers, Seconds timeout) {
   std::vector<WorkerInfo> stuck;
   for (const WorkerView& worker : workers) {
-    if (worker.sight.doing == Doing::kReadingData || worker.sight.doing == Doing::kWaitingForDevice)
+    if (worker.activity.kind == ActivityKind::kReadingData ||
+        worker.activity.kind == ActivityKind::kWaitingForDevice)
       stuck.push_back(worker.info);
   }
   const std::string stall =
@@ -78,9 +79,10 @@ std::string describe_stall(const std::vector<WorkerView>& workers, Seconds timeo
 std::string whereabouts(const std::vector<WorkerView>& workers) {
   std::map<std::string, std::vector<int>> places;
   for (const WorkerView& worker : workers) {
-    const Sight& sight = worker.sight;
-    const char* when = sight.doing == Doing::kIdle ? "after" : "in";
-    places[describe(sight) + (sight.step > 0 ? fmt::format(", {} step {}", when, sight.step) : "")]
+    const ActivitySnapshot& snapshot = worker.activity;
+    const char* when = snapshot.kind == ActivityKind::kIdle ? "after" : "in";
+    places[describe(snapshot) +
+           (snapshot.step > 0 ? fmt::format(", {} step {}", when, snapshot.step) : "")]
         .push_back(worker.info.rank);
   }
   std::map<int, std::string> lines;

@@ -20,7 +20,7 @@ struct RankTiming {
 // A worker as its coordinator last heard of it.
 struct WorkerView {
   WorkerInfo info;
-  Sight sight = {};
+  ActivitySnapshot activity = {};
   bool writing_checkpoint = false;
   int64_t resident_bytes = 0;
   Seconds silence = {};
@@ -38,13 +38,14 @@ std::string describe_silence(const std::vector<WorkerInfo>& silent, Seconds time
 std::string describe_dead_disk(const WorkerInfo& worker, bool saving, const std::string& path,
                                Seconds timeout);
 
-// Whether that is work for which the others may wait, however long it takes. A save or a load is
+// Whether the other ranks may wait for this activity however long it takes. A save or a load is
 // watched by its own progress.
-bool is_patient_work(Doing doing);
-// Of workers that all answer, and none of which has got anywhere.
+bool is_patient_work(ActivityKind kind);
+// Describes a hang, in which all workers answer but none makes progress.
 std::string describe_stall(const std::vector<WorkerView>& workers, Seconds timeout);
 
-// A line for each place where some of them are, each after a newline.
+// Says what the workers are doing, with one line for each group that is at the same op. Each line
+// begins with a newline.
 std::string whereabouts(const std::vector<WorkerView>& workers);
 
 }  // namespace shardwright::internal

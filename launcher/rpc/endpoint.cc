@@ -32,7 +32,8 @@ std::optional<JobFile> read_job_file(const std::filesystem::path& folder) {
   }
 }
 
-// So that a coordinator gets 500 a second at most, up to 2,000 ranks.
+// The interval grows with the job, so that up to 2,000 ranks the coordinator gets at most 500
+// heartbeats a second.
 Seconds heartbeat_interval(int ranks) { return Seconds(std::clamp(ranks / 500.0, 0.2, 4.0)); }
 
 }  // namespace shardwright::internal

@@ -17,7 +17,7 @@ using Seconds = std::chrono::duration<double>;
 struct Endpoint {
   std::string address;  // "10.0.0.5:41023"
   std::string token;
-  std::string certificate = {};  // With its key, in PEM. Empty without TLS.
+  std::string certificate = {};  // The certificate and the key are in PEM, or empty without TLS.
   std::string key = {};
   std::vector<std::string> other_addresses = {};  // Of the same server.
 };
@@ -25,15 +25,15 @@ struct Endpoint {
 // What a coordinator leaves for those who look for it.
 struct JobFile {
   Endpoint endpoint;
-  std::string launch;  // Tells it from the others that have written the same file.
+  std::string launch;  // Tells this launch from others that have written the same file.
 };
 
 constexpr int kRunFormatVersion = 1;
 constexpr const char* kJobFile = "job.json";
 
-// Atomically, and for its owner alone to read.
+// Writes the file atomically, readable by its owner alone.
 void write_job_file(const std::filesystem::path& folder, const JobFile& job);
-// Nothing if there is none, or it cannot be read.
+// Returns nothing if there is no such file, or it cannot be read.
 std::optional<JobFile> read_job_file(const std::filesystem::path& folder);
 
 // What a worker says of itself.
@@ -42,7 +42,7 @@ struct WorkerInfo {
   std::string host;
   int64_t pid = 0;
   std::filesystem::path log;
-  std::string address;  // Of its own server.
+  std::string address;  // The address of its monitoring server.
   std::string machine;
 };
 

@@ -33,7 +33,7 @@ Found look_up(std::string name, const char* port) {
   return {found, freeaddrinfo};
 }
 
-// Each one's name and address.
+// Returns the name and the address of each network interface.
 std::vector<std::pair<std::string, std::string>> interfaces() {
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) throw_errno("cannot list this host's addresses");

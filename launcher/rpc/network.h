@@ -12,10 +12,11 @@ constexpr const char* kEveryAddress = "0.0.0.0";
 // The IPv4 addresses of the interfaces that are up. Loopback's only if there is no other.
 std::vector<std::string> own_addresses();
 
-// Of an interface's name, a host's name or an address. A ValueError if it has none.
+// Returns the address of an interface, a host name or an address. Throws a ValueError if it has
+// none.
 std::string resolve_address(const std::string& name);
 
-// The one from which this host reaches "ADDRESS:PORT".
+// Returns the address from which this host reaches "ADDRESS:PORT".
 std::string address_towards(const std::string& peer);
 
 bool is_loopback(const std::string& address);

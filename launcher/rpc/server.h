@@ -25,7 +25,7 @@ class Server {
   ~Server();
 
   int port() const;
-  // From any thread: there are answers that should be given a moment to leave, at the end.
+  // Has the destructor give pending answers a moment to leave. Any thread may call it.
   void linger();
 
  private:

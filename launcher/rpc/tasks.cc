@@ -22,7 +22,7 @@ std::vector<int> Tasks::wait_for_all(Seconds limit) {
   changed_.wait_for(lock, limit, [&] { return connected_ == count(); });
   std::vector<int> missing;
   for (int task = 0; task < count(); ++task) {
-    if (!links_[task].line) missing.push_back(task);
+    if (!links_[task].stream) missing.push_back(task);
   }
   return missing;
 }
@@ -30,8 +30,8 @@ std::vector<int> Tasks::wait_for_all(Seconds limit) {
 // A task's few, small commands always fit its stream's buffers, so no write waits.
 void Tasks::broadcast(const rpc::TaskCommand& command) {
   const std::lock_guard lock(mutex_);
-  for (const Link& link : links_) {
-    if (link.line) link.line->write(command, {});
+  for (const TaskLink& link : links_) {
+    if (link.stream) link.stream->write(command, {});
   }
 }
 
@@ -39,14 +39,14 @@ void Tasks::call_roll() {
   const std::lock_guard lock(mutex_);
   rpc::TaskCommand command;
   command.set_roll_call(++roll_call_);
-  for (const Link& link : links_) {
-    if (link.line) link.line->write(command, {});
+  for (const TaskLink& link : links_) {
+    if (link.stream) link.stream->write(command, {});
   }
 }
 
 bool Tasks::wait_for_answers(Seconds limit) {
   std::unique_lock lock(mutex_);
-  const auto is_settled = [&](const Link& link) { return !link.line || is_present(link); };
+  const auto is_settled = [&](const TaskLink& link) { return !link.stream || is_present(link); };
   return changed_.wait_for(lock, limit, [&] { return std::ranges::all_of(links_, is_settled); });
 }
 
@@ -63,14 +63,15 @@ bool Tasks::begin(rpc::TaskCommand command) {
   const std::lock_guard lock(mutex_);
   rpc::TaskCommand::Begin& begin = *command.mutable_begin();
   const int needed = (begin.ranks() + begin.ranks_per_task() - 1) / begin.ranks_per_task();
-  if (std::ranges::count_if(links_, [&](const Link& link) { return is_present(link); }) < needed)
+  if (std::ranges::count_if(links_, [&](const TaskLink& link) { return is_present(link); }) <
+      needed)
     return false;
   attempt_ = begin.attempt();
   working_ = needed;
-  for (Link& link : links_) {
-    if (!link.line || !is_present(link) || begin.first_rank() >= begin.ranks()) continue;
+  for (TaskLink& link : links_) {
+    if (!link.stream || !is_present(link) || begin.first_rank() >= begin.ranks()) continue;
     link.attempt = begin.attempt();
-    link.line->write(command, {});
+    link.stream->write(command, {});
     begin.set_first_rank(begin.first_rank() + begin.ranks_per_task());
   }
   return true;
@@ -78,7 +79,7 @@ bool Tasks::begin(rpc::TaskCommand command) {
 
 bool Tasks::has_lost_one() {
   const std::lock_guard lock(mutex_);
-  const auto remains = [&](const Link& link) {
+  const auto remains = [&](const TaskLink& link) {
     return is_present(link) && link.attempt == attempt_;
   };
   return std::ranges::count_if(links_, remains) < working_;
@@ -87,20 +88,20 @@ bool Tasks::has_lost_one() {
 void Tasks::dismiss(int exit_status) {
   std::unique_lock lock(mutex_);
   exit_status_ = exit_status;
-  for (const Link& link : links_) {
-    if (link.line) link.line->write(exit_command(exit_status), {});
+  for (const TaskLink& link : links_) {
+    if (link.stream) link.stream->write(exit_command(exit_status), {});
   }
   changed_.wait_for(lock, 3s, [&] { return connected_ == 0; });
 }
 
-bool Tasks::join(int task, Line<rpc::TaskCommand> line) {
+bool Tasks::join(int task, ServerStream<rpc::TaskCommand> stream) {
   const std::lock_guard lock(mutex_);
-  if (task < 0 || task >= count() || links_[task].line) return false;
+  if (task < 0 || task >= count() || links_[task].stream) return false;
   rpc::TaskCommand welcome;
   welcome.mutable_welcome();
-  line.write(welcome, {});
-  if (exit_status_) line.write(exit_command(*exit_status_), {});
-  links_[task] = {.line = std::move(line), .answered = roll_call_};
+  stream.write(welcome, {});
+  if (exit_status_) stream.write(exit_command(*exit_status_), {});
+  links_[task] = {.stream = std::move(stream), .answered = roll_call_};
   ++connected_;
   changed_.notify_all();
   return true;
@@ -114,7 +115,7 @@ void Tasks::answer(int task, int roll_call) {
 
 Tasks::Departure Tasks::leave(int task) {
   const std::lock_guard lock(mutex_);
-  links_[task].line.reset();
+  links_[task].stream.reset();
   --connected_;
   changed_.notify_all();
   return {exit_status_.has_value(), links_[task].attempt};

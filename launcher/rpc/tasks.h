@@ -23,27 +23,30 @@ class Tasks {
 
   int count() const { return static_cast<int>(links_.size()); }
 
-  // Those that have not joined, after waiting up to `limit` for all to.
+  // Waits up to `limit` for all tasks to join, and returns those that have not.
   std::vector<int> wait_for_all(Seconds limit);
   void broadcast(const rpc::TaskCommand& command);
   // Asks every task whether it is there. `wait_for_answers` is true once each has answered or gone.
   void call_roll();
   bool wait_for_answers(Seconds limit);
-  // Those that are connected and have answered the last roll call, if there has been one.
+  // The tasks that are connected and have answered the last roll call, if there has been one.
   std::vector<int> present();
-  // Deals the ranks of a Begin command to the first of those. False if they are too few.
+  // Sends a Begin command, with its share of the ranks, to as many of the present tasks as are
+  // needed. Returns false if there are too few.
   bool begin(rpc::TaskCommand command);
   // Whether a task of the newest attempt is no longer present, or has been replaced.
   bool has_lost_one();
-  // Tells them, and any that come later, to exit so, and gives them a moment to.
+  // Tells every task, and any that joins later, to exit with this status, and gives them a moment
+  // to.
   void dismiss(int exit_status);
 
-  // For the thread that serves a task's stream. False if another has its number.
-  bool join(int task, Line<rpc::TaskCommand> line);
+  // The thread that serves a task's stream calls `join`, `answer` and `leave`. `join` returns false
+  // if another task has that number.
+  bool join(int task, ServerStream<rpc::TaskCommand> stream);
   void answer(int task, int roll_call);
   struct Departure {
     bool was_dismissed = false;
-    int attempt = -1;  // The last in which it had workers.
+    int attempt = -1;  // The last attempt in which it had workers.
   };
   Departure leave(int task);
 
@@ -53,8 +56,8 @@ class Tasks {
                                     const std::function<bool()>& cancelled);
 
  private:
-  struct Link {
-    std::optional<Line<rpc::TaskCommand>> line;
+  struct TaskLink {
+    std::optional<ServerStream<rpc::TaskCommand>> stream;
     int answered = 0;
     int attempt = -1;
   };
@@ -64,11 +67,11 @@ class Tasks {
     std::string data;
   };
 
-  bool is_present(const Link& link) const { return link.line && link.answered == roll_call_; }
+  bool is_present(const TaskLink& link) const { return link.stream && link.answered == roll_call_; }
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<Link> links_;
+  std::vector<TaskLink> links_;
   int connected_ = 0;
   int roll_call_ = 0;
   // The newest attempt, and how many tasks it has.

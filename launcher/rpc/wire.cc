@@ -41,19 +41,19 @@ std::string as_utf8(std::string text) {
   return Json::parse(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
-rpc::Activity store_sight(const Sight& sight) {
+rpc::Activity store_activity(const ActivitySnapshot& snapshot) {
   constexpr size_t kLongestName = 500;
   rpc::Activity activity;
-  activity.set_kind(static_cast<rpc::Activity::Kind>(sight.doing));
-  activity.set_op(as_utf8(sight.op.substr(0, kLongestName)));
-  activity.set_step(sight.step);
-  activity.set_progress(sight.progress);
+  activity.set_kind(static_cast<rpc::Activity::Kind>(snapshot.kind));
+  activity.set_op(as_utf8(snapshot.op.substr(0, kLongestName)));
+  activity.set_step(snapshot.step);
+  activity.set_progress(snapshot.progress);
   return activity;
 }
 
-Sight load_sight(const rpc::Activity& activity) {
+ActivitySnapshot load_activity(const rpc::Activity& activity) {
   const bool known = rpc::Activity::Kind_IsValid(activity.kind());
-  return {known ? static_cast<Doing>(activity.kind()) : Doing::kIdle, activity.op(),
+  return {known ? static_cast<ActivityKind>(activity.kind()) : ActivityKind::kIdle, activity.op(),
           activity.step(), activity.progress()};
 }
 

@@ -19,7 +19,7 @@ constexpr size_t kChunkBytes = size_t{1} << 20;
 
 constexpr const char* kAuthorizationKey = "authorization";
 inline std::string authorization(const std::string& token) { return "Bearer " + token; }
-// Takes a time that does not depend on where a wrong one differs.
+// Compares the token in constant time.
 bool is_authorized(std::string_view header, const std::string& token);
 
 // Throws the ValueError for an address on which this process cannot listen.
@@ -28,7 +28,7 @@ bool is_authorized(std::string_view header, const std::string& token);
 // The channel arguments that end a connection after about `patience` of silence. None for 0.
 std::map<std::string, int> keepalive_settings(Seconds patience);
 
-// For a `string` field, which must be UTF-8. Other bytes become U+FFFD.
+// Makes text fit for a protobuf `string` field, which must be UTF-8. Other bytes become U+FFFD.
 std::string as_utf8(std::string text);
 
 // A command or a report, with its attachment put together again.
@@ -38,7 +38,7 @@ struct Envelope {
   std::string attachment;
 };
 
-// False if the stream has ended.
+// Writes a message, with its attachment in chunks. Returns false if the stream has ended.
 template <typename Stream, typename Body>
 bool write_envelope(Stream& stream, Body body, std::string_view attachment) {
   for (; attachment.size() > kChunkBytes; attachment.remove_prefix(kChunkBytes)) {
@@ -50,7 +50,8 @@ bool write_envelope(Stream& stream, Body body, std::string_view attachment) {
   return stream.Write(body);
 }
 
-// Nothing if the stream has ended. Calls `heard` for each of its messages.
+// Reads a message and its attachment, and calls `heard` for each chunk. Returns nothing if the
+// stream has ended.
 template <typename Body, typename Stream>
 std::optional<Envelope<Body>> read_envelope(Stream& stream,
                                             const std::function<void()>& heard = {}) {
@@ -69,8 +70,8 @@ rpc::Piece piece_header(const std::string& name, DType dtype, const Shape& shape
 // A header and an attachment that do not agree are an Error.
 Piece make_piece(const rpc::Piece& header, std::string_view attachment);
 
-rpc::Activity store_sight(const Sight& sight);
-Sight load_sight(const rpc::Activity& activity);
+rpc::Activity store_activity(const ActivitySnapshot& snapshot);
+ActivitySnapshot load_activity(const rpc::Activity& activity);
 
 rpc::Report::Stats store_stats(const StepStats& stats);
 StepStats load_stats(const rpc::Report::Stats& stats);

@@ -21,7 +21,8 @@ constexpr std::chrono::milliseconds kTick(50);
 // A larger attachment may not fit the stream's buffers, and then waits for the worker to read.
 constexpr size_t kBufferedBytes = size_t{256} << 10;
 
-// One failure sets off others, and they are not seen in order. A later kind explains an earlier.
+// One failure sets off others, and they are not seen in order. So the cause that comes last in this
+// list is the one that is reported.
 enum class Cause : uint8_t { kStall, kProcess, kOwnAccount, kSilence, kDeath, kForGood };
 
 struct Suspicion {
@@ -36,7 +37,7 @@ struct DiskWork {
   Seconds moved_at = {};
 };
 
-struct Link {
+struct WorkerLink {
   std::array<DiskWork, 2> disk_work;  // A load, and a save, which may be in the background.
   std::optional<WorkerView> view;
   Seconds heard_at = {};
@@ -70,7 +71,8 @@ struct WorkerGroup::State {
       last = Clock::now();
       if (dismissed) break;
       if (!suspicion) look_for_hang();
-      // The wait brings a heartbeat from each survivor, which by then is stuck where it will stay.
+      // Waiting for two intervals brings a heartbeat from each survivor, which shows where it is
+      // stuck.
       if (suspicion && clock > suspected_at + 2 * heartbeat_interval(options.ranks)) pronounce();
     }
   }
@@ -100,11 +102,11 @@ struct WorkerGroup::State {
     }
   }
 
-  // The rest need `mutex` to be held.
+  // The caller of the functions below must hold `mutex`.
 
   std::vector<WorkerView> views() const {
     std::vector<WorkerView> all;
-    for (const Link& link : links) {
+    for (const WorkerLink& link : links) {
       if (link.view) all.emplace_back(*link.view).silence = clock - link.heard_at;
     }
     return all;
@@ -114,8 +116,9 @@ struct WorkerGroup::State {
     return std::max(options.hang_timeout, 4 * heartbeat_interval(options.ranks));
   }
 
-  // Judged only as a heartbeat comes, so that a frozen rank is not taken for a dead disk.
-  void watch_disk(Link& link, const rpc::Report::Heartbeat& beat) {
+  // A disk is judged only when a heartbeat arrives, so that a frozen rank is not taken for a dead
+  // disk.
+  void watch_disk(WorkerLink& link, const rpc::Report::Heartbeat& beat) {
     for (const rpc::Report::DiskWork& work : beat.disk_work()) {
       DiskWork& known = link.disk_work[work.saving() ? 1 : 0];
       if (work.progress() != known.progress) known = {work.progress(), clock};
@@ -132,11 +135,11 @@ struct WorkerGroup::State {
     Seconds longest_silence(0);
     bool busy = false;
     bool waiting = false;
-    for (const Link& link : links) {
+    for (const WorkerLink& link : links) {
       if (!link.view) continue;
       longest_silence = std::max(longest_silence, clock - link.heard_at);
-      busy = busy || is_patient_work(link.view->sight.doing);
-      waiting = waiting || link.view->sight.doing != Doing::kIdle;
+      busy = busy || is_patient_work(link.view->activity.kind);
+      waiting = waiting || link.view->activity.kind != ActivityKind::kIdle;
     }
     if (busy || !waiting || joined < options.ranks) moved_at = clock;
 
@@ -163,7 +166,8 @@ struct WorkerGroup::State {
     suspicion = std::move(next);
   }
 
-  // While a rank is missing, the first to be seen dying may be the victim of its death.
+  // A death is blamed only once all ranks have joined. Before that, the first worker seen to die
+  // may be the victim of one that never connected.
   void blame_first_death() {
     if (first_death && joined == options.ranks &&
         !(suspicion && suspicion->cause >= Cause::kSilence))
@@ -193,7 +197,7 @@ struct WorkerGroup::State {
     if (failure) return;
     failure = why;
     failure_is_fault = is_fault;
-    for (const Link& link : links) {
+    for (const WorkerLink& link : links) {
       if (link.disconnect) link.disconnect();
     }
     for (auto* waiters : {&changed, &saved, &ended}) waiters->notify_all();
@@ -205,13 +209,13 @@ struct WorkerGroup::State {
   }
 
   const WorkerGroupOptions options;
-  Clock::time_point next_poll;  // The driving thread's.
+  Clock::time_point next_poll;  // Only the driving thread uses it.
 
   mutable std::mutex mutex;
   std::condition_variable changed;
   std::condition_variable saved;
   std::condition_variable ended;
-  std::vector<Link> links;
+  std::vector<WorkerLink> links;
   int joined = 0;
   int awaited = 0;  // The rank whose report the driving thread last asked for.
   bool dismissed = false;
@@ -235,19 +239,19 @@ const WorkerGroupOptions& WorkerGroup::options() const { return state_->options;
 std::vector<WorkerInfo> WorkerGroup::wait_for_workers() {
   const Lock lock = state_->wait([&] { return state_->joined == ranks(); });
   std::vector<WorkerInfo> workers;
-  for (const Link& link : state_->links) workers.push_back(link.view->info);
+  for (const WorkerLink& link : state_->links) workers.push_back(link.view->info);
   return workers;
 }
 
 void WorkerGroup::send(int rank, const rpc::Command& command, std::string_view attachment) {
-  Link& link = state_->links[rank];
+  WorkerLink& link = state_->links[rank];
   const auto write = [&] {
     const Lock lock(link.writing);
-    // A stream that has ended is the next `receive`'s to report.
+    // If the stream has ended, the next `receive` reports it.
     if (link.write) link.write(command, attachment);
   };
   if (!options().poll || attachment.size() <= kBufferedBytes) return write();
-  // A poll that throws cuts the stream, which ends the write.
+  // A poll that throws disconnects the stream, which ends the write.
   std::future<void> writing = std::async(std::launch::async, write);
   while (writing.wait_until(state_->next_poll) == std::future_status::timeout) poll();
   writing.get();
@@ -284,7 +288,7 @@ std::string WorkerGroup::receive_saved(int rank) {
   auto& saves = state_->links[rank].saves;
   Lock lock(state_->mutex);
   state_->saved.wait(lock, [&] { return state_->failure || !saves.empty(); });
-  // A share that is on the disk is good, whatever has become of its rank.
+  // A rank's save counts once it is on the disk, even if the rank has failed since.
   if (saves.empty()) state_->throw_if_failed();
   std::string why_not = std::move(saves.front());
   saves.pop_front();
@@ -327,16 +331,16 @@ void WorkerGroup::lose_for_good(const std::string& what) {
 }
 
 bool WorkerGroup::join(const WorkerInfo& worker, const std::string& its_version,
-                       Line<rpc::Command> line) {
+                       ServerStream<rpc::Command> stream) {
   const Lock lock(state_->mutex);
   if (worker.rank < 0 || worker.rank >= ranks() || state_->links[worker.rank].view) return false;
   if (its_version != version()) state_->end(describe_other_version(describe(worker), its_version));
   if (state_->failure) return false;
-  Link& link = state_->links[worker.rank];
+  WorkerLink& link = state_->links[worker.rank];
   link.view = {worker};
   link.heard_at = state_->clock;
-  link.disconnect = std::move(line.disconnect);
-  link.write = std::move(line.write);
+  link.disconnect = std::move(stream.disconnect);
+  link.write = std::move(stream.write);
   ++state_->joined;
   state_->blame_first_death();
   if (state_->joined == ranks()) state_->changed.notify_all();
@@ -350,12 +354,12 @@ void WorkerGroup::hear(int rank) {
 
 void WorkerGroup::deliver(int rank, Envelope<rpc::Report> envelope) {
   const Lock lock(state_->mutex);
-  Link& link = state_->links[rank];
+  WorkerLink& link = state_->links[rank];
   WorkerView& view = *link.view;
   if (envelope.body.has_heartbeat()) {
     const rpc::Report::Heartbeat& beat = envelope.body.heartbeat();
-    if (beat.activity().progress() != view.sight.progress) state_->moved_at = state_->clock;
-    view.sight = load_sight(beat.activity());
+    if (beat.activity().progress() != view.activity.progress) state_->moved_at = state_->clock;
+    view.activity = load_activity(beat.activity());
     view.writing_checkpoint = beat.activity().writing_checkpoint();
     view.resident_bytes = beat.memory().resident_bytes();
     update_timing(view.timing, beat.timing());
@@ -375,7 +379,7 @@ void WorkerGroup::deliver(int rank, Envelope<rpc::Report> envelope) {
 }
 
 void WorkerGroup::leave(int rank) {
-  Link& link = state_->links[rank];
+  WorkerLink& link = state_->links[rank];
   {
     const Lock lock(state_->mutex);
     link.disconnect = nullptr;

@@ -33,18 +33,20 @@ struct WorkerGroupOptions {
   int attempt = 0;
   Seconds start_timeout{120};
   Seconds hang_timeout{300};
-  // Called about every 50 ms by the calls that wait. What it throws fails the job, and leaves them.
+  // Called about every 50 ms by the calls that wait. If it throws, the job fails and the waiting
+  // call throws that exception.
   std::function<void()> poll = {};
 };
 
 // A server's end of one stream.
 template <typename Message>
-struct Line {
+struct ServerStream {
   std::function<void(const Message&, std::string_view attachment)> write;
   std::function<void()> disconnect;
 };
 
-// Once the attempt has failed, every stream is cut, and the calls that wait throw the first cause.
+// Once the attempt has failed, every stream is disconnected, and the calls that wait throw the
+// first cause.
 class WorkerGroup {
  public:
   explicit WorkerGroup(WorkerGroupOptions options);
@@ -53,9 +55,9 @@ class WorkerGroup {
   const WorkerGroupOptions& options() const;
   int ranks() const { return options().ranks; }
 
-  // For the one thread that drives the job.
+  // Only the one thread that drives the job may call the functions from here to `dismiss`.
 
-  // Until every rank has said hello.
+  // Waits until every rank has said hello.
   std::vector<WorkerInfo> wait_for_workers();
   void send(int rank, const rpc::Command& command, std::string_view attachment = {});
   // Waits for that rank's next report, and calls `meanwhile` at once and then about every 50 ms.
@@ -65,25 +67,29 @@ class WorkerGroup {
   // Tells the workers to exit. False if they cannot be told, as the job failed or never began.
   bool dismiss();
 
-  // For any thread.
+  // Any thread may call the functions from here on.
 
-  // Waits for the end of that rank's background save. Empty, or why it failed.
+  // Waits for the end of that rank's background save, and returns why it failed, or "".
   std::string receive_saved(int rank);
-  // Those that have said hello, by rank.
+  // The workers that have said hello, by rank.
   std::vector<WorkerView> views() const;
   std::string name_of(int rank) const;
   std::optional<std::string> failure() const;
   void throw_if_failed() const;
   // Ends the attempt at once with an Error, unless it has ended.
   void fail(const std::string& why);
-  // A process that the workers need has ended. A worker's own account comes first.
+  // Reports that a process which the workers need has ended. If a worker reports an error of its
+  // own, that is given as the cause instead.
   void lose_process(const std::string& what);
-  // So has one that cannot be started again, which is then the cause.
+  // Reports the end of a process that cannot be started again. That is then the cause of the
+  // failure.
   void lose_for_good(const std::string& what);
 
-  // For the thread that serves a worker's stream. The line is used until `leave` returns.
+  // The thread that serves a worker's stream calls these four. `stream` is used until `leave`
+  // returns.
 
-  bool join(const WorkerInfo& worker, const std::string& its_version, Line<rpc::Command> line);
+  bool join(const WorkerInfo& worker, const std::string& its_version,
+            ServerStream<rpc::Command> stream);
   void hear(int rank);
   void deliver(int rank, Envelope<rpc::Report> envelope);
   void leave(int rank);

@@ -13,8 +13,8 @@ class Journal {
  public:
   explicit Journal(std::filesystem::path path) : path_(std::move(path)) {}
 
-  // What cannot be written now goes with a later record, in order. A run of failures is one
-  // warning.
+  // A record that cannot be written now is written with a later one, in order. Consecutive failures
+  // give one warning.
   void add(std::string_view record);
   // Whether all that was added is in the file, after one more try.
   bool flush();

@@ -108,7 +108,7 @@ MetricsServer::MetricsServer(const Endpoint& job, const std::string& host, int p
                              std::function<std::string()> status)
     : state_(std::make_unique<State>(State{make_server(job)})) {
   httplib::Server& server = *state_->server;
-  // The library's own options would let two jobs share the port.
+  // httplib's default socket options would let two jobs share the port.
   server.set_socket_options([](int file) {
     const int yes = 1;
     setsockopt(file, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof(yes));
@@ -136,7 +136,7 @@ MetricsServer::MetricsServer(const Endpoint& job, const std::string& host, int p
   state_->url = fmt::format("http{}://{}:{}/metrics", job.key.empty() ? "" : "s",
                             without_port(job.address), bound);
   state_->listener = std::jthread([&server] { server.listen_after_bind(); });
-  // Or `stop` would do nothing.
+  // Wait until the server is running, since until then `stop` does nothing.
   while (!server.is_running()) std::this_thread::yield();
 }
 

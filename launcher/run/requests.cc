@@ -9,7 +9,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Leaves time to stop the workers within the ten seconds that `docker stop` and its kin allow.
+// This limit leaves time to stop the workers within the ten seconds that `docker stop` and its like
+// allow.
 constexpr std::chrono::seconds kTimeToSave(8);
 // `timeout` and `make` pass on a signal that their child has also had, which is still one request.
 constexpr std::chrono::milliseconds kEcho(500);

@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 constexpr std::string_view kStartAfresh =
     "To start afresh, choose another --out, or remove the run's whole folder";
 
-// What shows that a run with no checkpoint had one once.
+// Returns the evidence that a run with no checkpoint once had one.
 std::vector<std::string> traces_of_checkpoints(const fs::path& out) {
   std::vector<std::string> traces;
   for (const std::string& name : checkpoints_aside(out))
@@ -36,7 +36,7 @@ std::vector<std::string> traces_of_checkpoints(const fs::path& out) {
   return traces;
 }
 
-// Nothing only for a run that has never saved.
+// Returns nothing only for a run that has never saved.
 std::optional<RunState> state_of(const fs::path& out, const CheckpointChoice& choice) {
   if (choice.folder) return choice.state;
   if (!choice.passed_over.empty()) {
@@ -99,7 +99,8 @@ LoadedCheckpoint load_checkpoint(const fs::path& folder, Coordinator& coordinato
   const fs::path found =
       find_checkpoint(folder, warn, [&](const fs::path& one, Checkpoint& checkpoint) {
         require_suitable(one, checkpoint, plan, with_state);
-        // Ranks that load only the parameters would not see all that a resume does.
+        // Ranks that load only the parameters do not read the optimizer's state, so the checks that
+        // a resume makes are done here.
         if (!with_state) {
           checkpoint.require_finite(untrained_names(plan));
           return damage_in(checkpoint);

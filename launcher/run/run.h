@@ -12,7 +12,8 @@
 
 namespace shardwright::internal {
 
-// All that any task but the first does. Returns the job's exit status.
+// The whole work of every scheduler's task but the first: it hosts workers until the job ends, and
+// returns the job's exit status.
 int follow_run(const LaunchEnvironment& environment, const RunSettings& settings,
                const std::function<void()>& poll);
 
@@ -32,9 +33,10 @@ class Run {
   bool has_folder() const { return folder_.has_value(); }
   RunFolder& folder() { return *folder_; }
 
-  // Fills the folder. Until this first returns, the job has been refused as bad input if it ends.
+  // Writes the plan into the folder. If the job ends before the first call returns, it counts as
+  // refused for bad input.
   void show_plan(const Plan& plan, std::string description, int64_t steps);
-  // Once it is kRunning, a request to stop waits for a checkpoint.
+  // Sets the phase. Once that is kRunning, a request to stop waits for a checkpoint.
   void enter(RunPhase phase, const std::string& why = "");
   bool is_training() const { return status_.phase() == RunPhase::kRunning; }
   void write_status();
@@ -43,12 +45,12 @@ class Run {
   void record(const Metrics& metrics);
   // Records how it ended, lets the folder go, and answers those who wait for a checkpoint.
   void finish(RunPhase phase, const std::string& why, const SaveOutcome& last_saved);
-  // That of a run which ends so.
+  // The exit status of a run that ends in this phase.
   int exit_status(RunPhase phase) const;
 
   // Ends the workers if a request to stop cannot wait for a checkpoint.
   void abort_if_asked();
-  // Waits, unless the job is ended.
+  // Sleeps for that long, unless the job is ended meanwhile.
   void pause(Seconds time);
 
  private:

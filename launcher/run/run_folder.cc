@@ -32,7 +32,7 @@ constexpr const char* kEvents = "tensorboard";
 constexpr const char* kCertificateFile = "tls.crt";
 constexpr const char* kTokenFile = "job.token";
 
-// The metrics are last, since they are the claim.
+// The metrics file comes last, since it is what claims the folder.
 constexpr std::array kRunFiles = {kCheckpoints, kStatusFile, kPlanTextFile,
                                   kPlanFile,    kJobFile,    kMetricsFile};
 
@@ -47,7 +47,8 @@ const char* a_run_file_in(const fs::path& out) {
   return nullptr;
 }
 
-// Any failure but a holder means that the file system has no locks.
+// Returns false only if another process holds the lock. Any other failure means that the file
+// system has no locks.
 bool try_lock(const FileHandle& file, int kind) {
   return flock(file.number(), kind | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }
@@ -123,7 +124,7 @@ void RunFolder::claim(bool resume) {
     require_free(out_, resume);
     throw ValueError(failure.what());
   }
-  // `status` holds the lock for an instant.
+  // Try for a while, since `shardwright status` also takes the lock for an instant.
   for (const auto deadline = Clock::now() + 500ms; !try_lock(lock_, LOCK_EX);) {
     if (Clock::now() > deadline) refuse_live(out_);
     std::this_thread::sleep_for(10ms);

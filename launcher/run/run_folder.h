@@ -13,8 +13,8 @@
 
 namespace shardwright::internal {
 
-// A ValueError, unless `out` is absent or a folder with none of a run's files. With `resume` it may
-// have a run whose coordinator has gone.
+// Throws a ValueError unless `out` is absent, or is a folder with none of a run's files. With
+// `resume` it may have a run whose coordinator has gone.
 void require_free(const std::filesystem::path& out, bool resume);
 
 // The launcher's hold on a folder. The run is live while this exists.
@@ -27,22 +27,24 @@ class RunFolder {
   RunFolder& operator=(const RunFolder&) = delete;
   ~RunFolder();
 
-  // A failure is a ValueError.
+  // Writes the run's first files. A failure is a ValueError.
   void begin(const Plan& plan, std::string_view status, bool with_token_file);
 
   std::filesystem::path logs() const;
 
-  // Drops the metrics of later steps, which are about to be done. It comes before any is added.
+  // Drops the metrics of later steps, which are about to be done again. Call it before
+  // `add_metrics`.
   void rewind(int64_t step);
   void add_metrics(const Metrics& metrics);
-  // Whether they are all written, after one more try for those that a full disk has held back.
+  // Tries once more to write the metrics that a full disk has held back, and says whether all are
+  // now written.
   bool flush_metrics();
-  // From any thread: returns when those that have been written are on the disk.
+  // Returns when the metrics that have been written are on the disk. Any thread may call it.
   void sync_metrics() const;
 
   // Takes a JSON object. A failure is only a warning.
   void write_status(std::string_view status);
-  // A list of rows, as KernelTable gives it.
+  // Takes a JSON list of rows, as KernelTable gives it.
   void write_profile(std::string_view rows);
 
  private:
@@ -53,7 +55,7 @@ class RunFolder {
   Endpoint endpoint_;
   bool made_folder_ = false;
   bool disposable_ = false;
-  FileHandle lock_;  // Of the metrics.
+  FileHandle lock_;  // The locked metrics file.
   Journal metrics_;
   std::optional<Journal> events_;
 };
@@ -67,7 +69,7 @@ struct StoredRun {
 
 // A folder that holds no run is a ValueError.
 StoredRun read_run(const std::filesystem::path& out);
-// By the metrics, which may be newer than the status.
+// The last step in the run's metrics, which may be newer than its status.
 int64_t last_step_of(const std::filesystem::path& out);
 
 }  // namespace shardwright::internal

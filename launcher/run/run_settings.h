@@ -18,7 +18,7 @@ struct RunSettings {
   // The most minutes between checkpoints, or 0. Of those saved for this reason, the newest two
   // stay.
   double save_minutes = 10;
-  int64_t keep_last = 0;  // Of the other checkpoints; 0 for all.
+  int64_t keep_last = 0;  // How many of the other checkpoints to keep; 0 for all.
   // A checkpoint, or a run's folder, from which a new run takes its weights and optimizer state.
   std::filesystem::path init_from = {};
 

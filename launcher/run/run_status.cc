@@ -25,8 +25,8 @@ Json worker_as_json(const WorkerView& worker, const RankCost& planned) {
           {"host", worker.info.host},
           {"pid", worker.info.pid},
           {"address", worker.info.address},
-          {"activity", describe(worker.sight)},
-          {"step", worker.sight.step},
+          {"activity", describe(worker.activity)},
+          {"step", worker.activity.step},
           {"writing_checkpoint", worker.writing_checkpoint},
           {"silent_seconds", worker.silence.count()},
           {"compute_ms", last.compute_ms},
@@ -42,7 +42,8 @@ Json worker_as_json(const WorkerView& worker, const RankCost& planned) {
             {"bytes_sent", planned.bytes_sent}}}};
 }
 
-// Stages and uneven shards differ in their work, so each rank's time counts against its matmuls.
+// Stages and uneven shards differ in their work, so each rank's time is divided by its planned
+// matmul FLOPs.
 std::optional<int> straggler_among(const std::vector<WorkerView>& workers,
                                    const std::vector<RankCost>& planned) {
   constexpr int64_t kStepsToJudge = 3;

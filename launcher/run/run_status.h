@@ -27,13 +27,13 @@ struct Metrics {
   double ended_unix_seconds = 0;  // For TensorBoard. 0 means now.
 };
 
-// All but the step, by their names.
+// Every metric but the step, with its name.
 std::vector<std::pair<const char*, double>> figures_of(const Metrics& metrics);
 // One line, whose numbers read back to the same bits.
 std::string to_json(const Metrics& metrics);
 
-// Of the ranks that have each been busy this long for a unit of work, the one that holds the others
-// up, if one does.
+// `busy` has each rank's time for a unit of work. Returns the rank that holds the others up, if one
+// does.
 std::optional<int> find_straggler(const std::vector<double>& busy);
 
 // Any thread may use it.
@@ -44,10 +44,10 @@ class RunStatus {
   void set_metrics_url(std::string url);
   // `why` is the error, or for kStopped what stopped it.
   void set_phase(RunPhase phase, std::string why = "");
-  // The workers are about to do the step after this one.
+  // Records that the workers are about to do the step after this one.
   void rewind(int64_t step);
   void set_step(const Metrics& metrics);
-  // That step was not finite, and has no metrics.
+  // Records that a step was skipped because it was not finite. It has no metrics.
   void pass_over(int64_t step);
   void set_checkpoint(int64_t step);
 
@@ -67,7 +67,7 @@ class RunStatus {
   int restarts_ = 0;
   std::optional<int64_t> checkpoint_;
   int64_t step_ = 0;
-  std::optional<Metrics> metrics_;  // Of these workers' last step.
+  std::optional<Metrics> metrics_;  // Those of the present workers' last step.
 };
 
 }  // namespace shardwright::internal

@@ -7,7 +7,7 @@
 
 namespace shardwright::internal {
 
-// One that sorts after those of earlier starts.
+// Returns a name that sorts after those of earlier starts.
 std::string event_file_name();
 
 // The records that begin a file. TensorBoard drops what it has of `first_step` and later ones.

@@ -18,7 +18,7 @@ struct Host {
 // else is a ValueError that names its line.
 std::vector<Host> read_hostfile(const std::filesystem::path& path);
 
-// The workers that they take, counting one for a host that does not say.
+// How many workers the hosts take, counting one for a host that gives no slots.
 int slots_of(const std::vector<Host>& hosts);
 
 // The hosts that are used, each with its number of ranks. Slots are filled in order, and the hosts

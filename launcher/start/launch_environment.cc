@@ -63,7 +63,7 @@ std::optional<SchedulerTask> find_task() {
     task.one_host = variable("OMPI_COMM_WORLD_LOCAL_SIZE") == std::to_string(task.count);
     return task;
   }
-  // A batch script has SLURM_NTASKS too, but is one process.
+  // SLURM_NTASKS would not do, since a batch script, which is one process, has that too.
   if (variable("SLURM_STEP_NUM_TASKS")) {
     SchedulerTask task =
         numbered("Slurm",
@@ -97,7 +97,7 @@ void check_settings(const RunSettings& settings) {
 
 LaunchEnvironment find_environment(const RunSettings& settings, const fs::path& program) {
   check_settings(settings);
-  cache_limit();  // A bad one is refused here, before there is a run.
+  cache_limit();  // This throws for a bad cache limit before there is a run.
   LaunchEnvironment environment{find_worker_program(program)};
   if (!settings.local) environment.task = find_task();
   if (environment.task && environment.task->count == 1) environment.task.reset();

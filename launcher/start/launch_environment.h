@@ -17,10 +17,10 @@ constexpr int kMaxLocalWorkers = 256;
 // One of the processes that a scheduler started together, as its environment says.
 struct SchedulerTask {
   std::string scheduler;  // "Slurm", "mpirun" or "Kubernetes".
-  std::string launch;     // The same in all of them, and in no others.
+  std::string launch;     // An id that all tasks of this launch share, and no others.
   int number = 0;
   int count = 1;
-  int local_number = 0;  // On its host.
+  int local_number = 0;  // Its number among the tasks of its host.
   bool one_host = false;
 };
 
@@ -38,11 +38,11 @@ struct LaunchEnvironment {
 LaunchEnvironment find_environment(const RunSettings& settings,
                                    const std::filesystem::path& program);
 
-// Throws unless the site can run these workers, as far as this host can tell. On several hosts,
-// each worker checks its own GPUs.
+// Throws unless the environment can run these workers, as far as this host can tell. On several
+// hosts, each worker checks its own GPUs.
 void check_environment(const LaunchEnvironment& environment, int ranks, DeviceKind device);
 
-// A ValueError if it is not on PATH.
+// Throws a ValueError if mpirun is not on PATH.
 std::filesystem::path find_mpirun();
 
 }  // namespace shardwright::internal

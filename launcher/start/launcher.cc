@@ -20,16 +20,17 @@ using namespace std::chrono_literals;
 
 constexpr const char* kTokenVariable = "SHARDWRIGHT_TOKEN";
 constexpr double kDefaultHangSeconds = 300;
-// For dismissed workers to exit by themselves, and for others to abort what their GPUs are in.
+// The time for dismissed workers to exit by themselves, and for others to abort their GPUs'
+// collectives.
 constexpr Seconds kExitGrace(2);
-// An elastic job tries the host of a worker that has been silent for this long.
+// An elastic job probes the host of a worker that has been silent for this long.
 constexpr Seconds kSuspiciousSilence(6);
 
 Seconds hang_timeout(const RunSettings& settings) {
   return Seconds(settings.hang_timeout.value_or(kDefaultHangSeconds));
 }
 
-// Pods are placed, and their images fetched, one by one.
+// Kubernetes gets longest, since it places pods and fetches their images one by one.
 Seconds start_timeout(const LaunchEnvironment& environment, const RunSettings& settings) {
   const double usual = environment.is_local()                                            ? 120
                        : environment.task && environment.task->scheduler == "Kubernetes" ? 900
@@ -38,7 +39,8 @@ Seconds start_timeout(const LaunchEnvironment& environment, const RunSettings& s
       settings.hang_timeout ? std::min(usual, *settings.hang_timeout + 5) : usual));
 }
 
-// So that a job on one host can be suspended, as by Ctrl-Z, for any time.
+// A job on one host has no limit by default, so that it can be suspended, as by Ctrl-Z, for any
+// time.
 Seconds patience(const LaunchEnvironment& environment, const RunSettings& settings) {
   return environment.is_local() && !settings.hang_timeout ? Seconds(0) : hang_timeout(settings);
 }
@@ -73,7 +75,8 @@ Launcher::Launcher(LaunchEnvironment environment, const RunSettings& settings,
       poll_(std::move(poll)),
       launch_(environment_.task ? environment_.task->launch : random_name()),
       host_(listening_host(environment_, settings)),
-      // The crew's own verdict on a silent worker says more, so it is given time to come first.
+      // The worker group's own error for a silent worker says more than a dropped connection, so
+      // the server waits two seconds longer than the group.
       coordinator_server_(
           {.host = host_,
            .port = settings.port,
@@ -166,7 +169,8 @@ void Launcher::begin_in_tasks() {
 }
 
 void Launcher::begin(const fs::path& logs) {
-  // The workers would warn of a cache that they pass over only in their logs.
+  // Workers warn of an unusable kernel cache only in their logs, so the launcher looks at the cache
+  // too.
   if (environment_.hosts.empty()) cache_folder();
   if (environment_.task) return begin_in_tasks();
 
@@ -190,7 +194,8 @@ void Launcher::begin(const fs::path& logs) {
     command.push_back(std::move(word));
   SupervisedCommand supervised{
       environment_.program, {command, 1, scratch}, worker.logs / "start.log"};
-  // Within an allocation, mpirun reaches other hosts through Slurm, and needs its variables.
+  // Only a local job drops the scheduler's variables. Within a Slurm allocation, mpirun needs them
+  // to reach other hosts.
   if (environment_.is_local()) {
     supervised.without = launcher_variables();
     supervised.is_whole_job_here = true;
@@ -267,7 +272,7 @@ int Launcher::usable_devices(int wanted) {
   return usable;
 }
 
-// A task behind a cut link is still connected for a while, so only an answer shows that it is
+// A task behind a broken link is still connected for a while, so only an answer shows that it is
 // there.
 int Launcher::usable_in_tasks(int wanted) {
   Tasks& tasks = coordinator_server_.tasks();

@@ -1,4 +1,5 @@
-// Starts a job's workers at its site, as often as it is asked, and sees that none outlives it.
+// Starts a job's workers in its launch environment, as often as it is asked, and sees that none
+// outlives it.
 #pragma once
 
 #include <future>
@@ -11,13 +12,14 @@
 
 namespace shardwright::internal {
 
-// For a task's `serve_task`, with the timeouts that the settings give or imply.
+// The options for `serve_task`, with the timeouts that the settings give or imply.
 TaskOptions task_options(const LaunchEnvironment& environment, const RunSettings& settings);
 
-// Used from one thread at a time. At a site of tasks, only the first has one.
+// Used from one thread at a time. Under a scheduler, only the first task has a Launcher.
 class Launcher {
  public:
-  // Listens. `poll` is called about every 50 ms by the calls that wait, its crews' too.
+  // Opens the coordinator server. `poll` is called about every 50 ms by the calls that wait, those
+  // of its worker groups too.
   Launcher(LaunchEnvironment environment, const RunSettings& settings, CoordinatorHooks hooks,
            std::function<void()> poll);
   // Ends the workers, and then the other tasks.
@@ -25,34 +27,35 @@ class Launcher {
 
   const LaunchEnvironment& environment() const { return environment_; }
   CoordinatorServer& coordinator_server() { return coordinator_server_; }
-  // Where it listens, with no port.
+  // The address on which the server listens, with no port.
   const std::string& host() const { return host_; }
   JobFile job_file() const { return {coordinator_server_.endpoint(), launch_}; }
 
-  // A site that is not local needs the job's file in the settings' `out` from here on.
+  // Unless the environment is local, the job's file must be in the settings' `out` before the
+  // functions below are called.
 
-  // Until every task has joined, if there are tasks. With `min_devices`, those that are late are
-  // lost ones: `start` then throws a Fault.
+  // Waits until every task has joined, if there are tasks. With `min_devices`, tasks that are late
+  // count as lost, and `start` then throws a Fault.
   void wait_for_tasks();
   // Ends any earlier workers, and returns when all the new ones have said hello. With no folder for
   // the logs, they are temporary.
   WorkerGroup& start(int ranks, DeviceChoice device, const std::filesystem::path& logs,
                      bool deterministic = false);
-  // Returns when this host's have gone.
+  // Ends the workers, and returns when those of this host have gone.
   void end_workers();
-  // For after a Fault or a failed start, with no workers running. It tries every host or task of
-  // the site again, those lost earlier too, warns of each that is lost, and says how many of the
-  // `wanted` ranks can start now. `wanted` is the job's full size. `start` then takes any count up
-  // to the answer.
+  // Call it after a Fault or a failed start, with no workers running. It tries every host or task
+  // again, those lost earlier too, warns of each that is lost, and says how many of the `wanted`
+  // ranks can start now. `wanted` is the job's full size. `start` then takes any count up to the
+  // answer.
   int usable_devices(int wanted);
-  // Whether that call found that a host or a task of the last attempt was lost, even if another
-  // has taken its place.
+  // Whether `usable_devices` found that a host or a task of the last attempt was lost, even if
+  // another has taken its place.
   bool has_lost_host() const { return has_lost_host_; }
   void leave_out(const std::string& host);
 
   // Throws if the job has been ended.
   void poll();
-  // With which the other tasks will exit.
+  // Sets the status with which the other tasks will exit.
   void set_exit_status(int status) { exit_status_ = status; }
 
  private:
@@ -66,9 +69,9 @@ class Launcher {
   std::string examine_failed_start(const std::string& why, int ranks);
 
   LaunchEnvironment environment_;
-  std::vector<Host> hosts_;  // Those of the site's that the next start may use.
+  std::vector<Host> hosts_;  // The environment's hosts that the next start may use.
   int ranks_per_task_ =
-      0;  // In the job at its full size, once `usable_devices` has been told that.
+      0;  // The ranks of a task when the job has its full size. `usable_devices` sets it.
   std::vector<Host> hosts_in_use_;
   bool has_lost_host_ = false;
   Clock::time_point next_look_;

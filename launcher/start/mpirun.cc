@@ -76,11 +76,12 @@ Arguments mpirun_on(const std::vector<Host>& hosts, const fs::path& scratch) {
   std::string lines;
   for (const Host& host : hosts) lines += fmt::format("{} slots={}\n", host.name, host.slots);
   write_atomically(scratch / "hosts", lines);
-  // Bound ranks would each keep to one core, whatever their threads.
+  // Ranks are not bound to cores, since a bound rank would keep to one core whatever its number of
+  // threads.
   Arguments command = {find_mpirun(),        "-n",        std::to_string(slots_of(hosts)),
                        "--oversubscribe",    "--bind-to", "none",
                        "--allow-run-as-root"};
-  // With no tree, only this host needs to be able to log in to the others.
+  // With no tree spawn, only this host needs to be able to log in to the others.
   for (const char* on :
        {"mpi_yield_when_idle", "plm_rsh_no_tree_spawn", "orte_keep_fqdn_hostnames"})
     command.insert(command.end(), {"--mca", on, "1"});

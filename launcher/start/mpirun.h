@@ -8,12 +8,12 @@
 
 namespace shardwright::internal {
 
-// Starts one process for each slot, and is to be followed by a command. `scratch` is its
-// supervisor's.
+// Returns the mpirun arguments that start one process for each slot. The caller appends the
+// command. `scratch` is the supervisor's folder.
 Arguments mpirun_on(const std::vector<Host>& hosts, const std::filesystem::path& scratch);
 
-// For each of the site's hosts, why it could not run a worker of the job whose file is in `folder`,
-// or else nothing. They are tried one by one, since mpirun starts on none if one fails.
+// For each of the environment's hosts, returns why it could not run a worker of the job whose file
+// is in `folder`, or "". Each host gets its own mpirun, since mpirun starts on none if one fails.
 std::vector<std::string> probe_hosts(const LaunchEnvironment& environment,
                                      const std::filesystem::path& folder,
                                      const std::function<void()>& poll);

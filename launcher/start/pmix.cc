@@ -93,7 +93,7 @@ void register_job() {
 
 void start_pmix(const PmixOptions& options) {
   served = options;
-  setenv("PMIX_MCA_gds", "hash", 1);  // The others keep files in shared memory.
+  setenv("PMIX_MCA_gds", "hash", 1);  // PMIx's other stores keep files in shared memory.
   static pmix_server_module_t callbacks = {.fence_nb = fence};
   Facts server;
   server.add(PMIX_SERVER_TMPDIR, served.scratch);
@@ -108,7 +108,8 @@ std::map<std::string, std::string> pmix_environment(int rank) {
   check(PMIx_server_register_client(&process, geteuid(), getegid(), nullptr, nullptr, nullptr));
   char** entries = nullptr;
   check(PMIx_server_setup_fork(&process, &entries));
-  // Open MPI 4 would take a launcher that it does not know for none at all.
+  // These variables make Open MPI 4 use PMIx. It would otherwise treat a launcher that it does not
+  // know as no launcher.
   std::map<std::string, std::string> environment = {
       {"OMPI_MCA_ess", "pmi"},
       {"OMPI_MCA_schizo", "ompi"},

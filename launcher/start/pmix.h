@@ -21,10 +21,10 @@ struct PmixOptions {
   int tasks() const { return (ranks + ranks_per_task - 1) / ranks_per_task; }
 };
 
-// Once in a process. It serves until the process exits.
+// Call it at most once in a process. The server runs until the process exits.
 void start_pmix(const PmixOptions& options);
 
-// For one of this task's ranks.
+// The environment variables that one of this task's ranks needs to find the server.
 std::map<std::string, std::string> pmix_environment(int rank);
 
 }  // namespace shardwright::internal

@@ -17,7 +17,7 @@ namespace shardwright::internal {
 using Arguments = std::vector<std::string>;
 
 struct SupervisedCommand {
-  std::filesystem::path program;  // Ours.
+  std::filesystem::path program;  // The `shardwright` program.
   SupervisorOptions supervisor;
   std::filesystem::path log;  // Its output is added to this.
   // Prefixes of the environment variables that it does not get.
@@ -37,7 +37,7 @@ class SupervisedProcess {
   // Kills what is left, and returns when every process has gone.
   ~SupervisedProcess();
 
-  // Whether they have all ended by themselves within the limit.
+  // Waits up to `limit`, and says whether all the processes have ended by themselves.
   bool wait_for(Seconds limit) const;
 
  private:

@@ -23,7 +23,8 @@ struct Attendance {
   std::unique_ptr<TaskStream> client_stream;
 };
 
-// Nothing if it is worth trying again, since the job's file may be one that an earlier pod left.
+// Returns nothing if it is worth trying again, since the job's file may be one that an earlier pod
+// left.
 std::optional<Attendance> try_to_attend(const TaskOptions& options, const JobFile& job) {
   const std::optional<Endpoint> endpoint = choose_address(job.endpoint, 5s);
   if (!endpoint || !fetch_status(*endpoint)) return std::nullopt;

@@ -10,8 +10,8 @@
 
 namespace shardwright::internal {
 
-// Each of these should be the same on every host of a job. One that begins with kUnusable is wrong
-// in itself.
+// Returns facts that should be the same on every host of a job. A fact that begins with kUnusable
+// is a problem even if all hosts share it.
 std::map<std::string, std::string> host_facts(bool cuda);
 constexpr std::string_view kUnusable = "unusable: ";
 

@@ -32,23 +32,23 @@ rpc::Timeline::Span& add_span(rpc::Timeline& timeline, std::string name, std::st
 
 }  // namespace
 
-Gauges::DiskWork::DiskWork(Gauges& gauges, Doing doing, const std::string& path)
-    : gauges_(gauges), doing_(doing) {
+Gauges::DiskWork::DiskWork(Gauges& gauges, ActivityKind kind, const std::string& path)
+    : gauges_(gauges), kind_(kind) {
   const std::lock_guard lock(gauges_.mutex_);
-  rpc::Report::DiskWork& work = gauges_.disk_work_[doing_];
+  rpc::Report::DiskWork& work = gauges_.disk_work_[kind_];
   work.set_path(path);
-  work.set_saving(doing_ == Doing::kSaving);
+  work.set_saving(kind_ == ActivityKind::kSaving);
   work.set_progress(++gauges_.disk_progress_);
 }
 
 Gauges::DiskWork::~DiskWork() {
   const std::lock_guard lock(gauges_.mutex_);
-  gauges_.disk_work_.erase(doing_);
+  gauges_.disk_work_.erase(kind_);
 }
 
 void Gauges::DiskWork::advance() {
   const std::lock_guard lock(gauges_.mutex_);
-  gauges_.disk_work_[doing_].set_progress(++gauges_.disk_progress_);
+  gauges_.disk_work_[kind_].set_progress(++gauges_.disk_progress_);
 }
 
 Reader Gauges::DiskWork::watched(Reader reader) {
@@ -110,7 +110,7 @@ void Gauges::close() {
 }
 
 rpc::Activity Gauges::current_activity() const {
-  rpc::Activity activity = store_sight(activity_->look());
+  rpc::Activity activity = store_activity(activity_->look());
   activity.set_writing_checkpoint(writing_checkpoint_);
   return activity;
 }
@@ -151,7 +151,7 @@ rpc::Report Gauges::heartbeat() const {
   *beat.mutable_memory() = memory();
   *beat.mutable_timing() = timing();
   const std::lock_guard lock(mutex_);
-  for (const auto& [doing, work] : disk_work_) *beat.add_disk_work() = work;
+  for (const auto& [kind, work] : disk_work_) *beat.add_disk_work() = work;
   return report;
 }
 

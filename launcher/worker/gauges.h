@@ -23,21 +23,21 @@ class Gauges {
   // has at most one of each.
   class DiskWork {
    public:
-    DiskWork(Gauges& gauges, Doing doing, const std::string& path);
+    DiskWork(Gauges& gauges, ActivityKind kind, const std::string& path);
     DiskWork(const DiskWork&) = delete;
     DiskWork& operator=(const DiskWork&) = delete;
     ~DiskWork();
 
     void advance();
-    // A reader that advances it with each box.
+    // Wraps a reader, so that each box that it reads counts as progress.
     Reader watched(Reader reader);
 
    private:
     Gauges& gauges_;
-    Doing doing_;
+    ActivityKind kind_;
   };
 
-  // For the rank.
+  // Only the rank's thread calls the functions from here to `close`.
 
   const std::shared_ptr<Activity>& activity() { return activity_; }
   void set_arena_bytes(int64_t bytes) { arena_bytes_ = bytes; }
@@ -47,10 +47,10 @@ class Gauges {
   bool is_traced(int64_t step) const;
   void add_to_trace(int64_t step, WallClock::time_point began, double agreeing_ms,
                     const StepStats& stats, const PlanData& plan, int rank);
-  // Ends every wait below.
+  // Ends the waits of `follow_steps` and `trace`.
   void close();
 
-  // For any thread.
+  // Any thread may call the functions from here on.
 
   rpc::Activity current_activity() const;
   rpc::Memory memory() const;
@@ -60,7 +60,7 @@ class Gauges {
   // Calls `take` with the last step and each later one, until it returns false.
   void follow_steps(const std::function<bool(const rpc::StepMetrics&)>& take,
                     const Cancelled& cancelled);
-  // Nothing if another trace is being recorded.
+  // Records a trace. Returns nothing if another is being recorded.
   std::optional<rpc::Timeline> trace(const rpc::TraceRequest& request, const Cancelled& cancelled);
 
  private:
@@ -79,7 +79,7 @@ class Gauges {
   std::deque<rpc::StepMetrics> steps_;  // The last few.
   int64_t step_count_ = 0;
   double busy_ms_ = 0;
-  std::map<Doing, rpc::Report::DiskWork> disk_work_;
+  std::map<ActivityKind, rpc::Report::DiskWork> disk_work_;
   int64_t disk_progress_ = 0;
   std::optional<Recording> recording_;
   bool closed_ = false;

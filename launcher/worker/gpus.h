@@ -16,8 +16,8 @@ void prepare_gpu_worker(int rank, bool deterministic);
 // kernels/host_gpus.h.
 void require_devices(DeviceChoice device, int workers);
 
-// For the worker that has this number on its host, among the GPUs that it can see. A scheduler may
-// have hidden all but its own.
+// Returns the GPU, among the visible ones, of the worker that has this number on its host. A
+// scheduler may have hidden all but its own.
 int gpu_of(int local_rank, int visible);
 
 }  // namespace shardwright::internal

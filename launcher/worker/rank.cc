@@ -25,7 +25,8 @@ namespace {
 
 using Command = rpc::Command;
 
-// A trial reads a checkpoint in slabs of about so many, each of which counts as progress.
+// A trial load reads a checkpoint in slabs of about this many elements, each of which counts as
+// progress.
 constexpr int64_t kTrialElements = int64_t{1} << 24;
 
 // When such a command throws, the rank can go on, and the other ranks are not waiting for it.
@@ -40,8 +41,8 @@ PortKind port_kind(Command::Read::Ports ports) {
                                              : PortKind::kOutput;
 }
 
-// What a rank says before each step of a grant. The largest holds for all, so a later one here
-// takes precedence.
+// A rank's vote before each step of a grant. The ranks take the maximum, so a later value in this
+// list takes precedence.
 enum Vote : uint8_t { kGoOn, kSkipped, kUnreadable, kEnd };
 
 // This rank could not read a step's data, and every rank has left that step out.
@@ -64,7 +65,7 @@ rpc::StepMetrics metrics_of(int64_t step, const StepStats& stats) {
 }  // namespace
 
 void Rank::obey(const Command& command, std::string_view attachment) {
-  enter(Doing::kIdle);  // Even a command that is not answered is progress.
+  enter(ActivityKind::kIdle);  // Even a command that is not answered is progress.
   for (const rpc::SmallTensor& tensor : command.tensors())
     received_[tensor.piece().name()] = make_piece(tensor.piece(), tensor.data());
   if (command.has_tensor()) {
@@ -91,7 +92,7 @@ void Rank::obey(const Command& command, std::string_view attachment) {
   if (command.has_step() || command.has_grant())
     *answer.mutable_done()->mutable_timing() = gauges_.timing();
   received_.clear();
-  enter(Doing::kIdle);
+  enter(ActivityKind::kIdle);
   client_stream_.send(answer, why_not);
 }
 
@@ -109,7 +110,7 @@ void Rank::carry_out(const Command& command, std::string_view attachment, rpc::R
     case Command::kLoadEvaluation:
       return load_evaluation(command.load_evaluation().plan(), attachment);
     case Command::kUseData:
-      enter(Doing::kReadingData);
+      enter(ActivityKind::kReadingData);
       data_.emplace(open_data(load_source(command.use_data())));
       return;
     case Command::kWrite:
@@ -121,7 +122,7 @@ void Rank::carry_out(const Command& command, std::string_view attachment, rpc::R
     case Command::kRead:
       return read(command.read());
     case Command::kSave:
-      enter(Doing::kSaving);
+      enter(ActivityKind::kSaving);
       save(command.save().folder(), [&](const auto& take) { executor().read_share(take); });
       return note("saved its share of " + command.save().folder());
     case Command::kRestore:
@@ -136,29 +137,29 @@ void Rank::carry_out(const Command& command, std::string_view attachment, rpc::R
 }
 
 void Rank::load(std::string_view bytes, rpc::Report& answer) {
-  enter(Doing::kCompiling);
+  enter(ActivityKind::kCompiling);
   auto plan = std::make_shared<const PlanData>(parse_plan(bytes));
   check_plan(*plan);
-  if (seat_.ranks != plan->ranks()) {
-    throw PlanError(fmt::format("the plan has {} ranks, not {}", plan->ranks(), seat_.ranks));
+  if (position_.ranks != plan->ranks()) {
+    throw PlanError(fmt::format("the plan has {} ranks, not {}", plan->ranks(), position_.ranks));
   }
-  require_devices({plan->device, !seat_.device_by_default}, seat_.siblings);
+  require_devices({plan->device, !position_.device_by_default}, position_.siblings);
   plan_ = std::move(plan);
-  if (seat_.rank == 0 && plan_->device == DeviceKind::kCuda && plan_->ranks() > 1) {
+  if (position_.rank == 0 && plan_->device == DeviceKind::kCuda && plan_->ranks() > 1) {
     answer.mutable_done()->set_nccl_id(make_nccl_id());
   }
   note(fmt::format("checked the plan; its arena is {} bytes",
-                   plan_->program_of(seat_.rank).arena_bytes));
+                   plan_->program_of(position_.rank).arena_bytes));
 }
 
 void Rank::connect(bool cuda, int threads, const std::string& nccl_id) {
-  enter(Doing::kConnecting);
-  const int gpu = cuda ? gpu_of(seat_.local_rank, cuda_device_count()) : 0;
+  enter(ActivityKind::kConnecting);
+  const int gpu = cuda ? gpu_of(position_.local_rank, cuda_device_count()) : 0;
   device_ = cuda ? make_cuda_device(gpu) : make_cpu_device(threads);
   std::unique_ptr<Communicator> communicator =
-      seat_.ranks == 1 ? std::move(make_local_communicators(1)[0])
-      : cuda           ? make_nccl_communicator(nccl_id, seat_.rank, seat_.ranks, *device_)
-                       : make_mpi_communicator();
+      position_.ranks == 1 ? std::move(make_local_communicators(1)[0])
+      : cuda ? make_nccl_communicator(nccl_id, position_.rank, position_.ranks, *device_)
+             : make_mpi_communicator();
   note(cuda ? fmt::format("uses GPU {}", gpu) : fmt::format("uses {} thread(s)", threads));
   for (const auto& [name, where] : describe_nvidia_libraries()) note(name + " is " + where);
   const std::lock_guard lock(connecting_);
@@ -169,26 +170,26 @@ void Rank::start(const Command::Start& start) {
   if (!plan_ || device_) throw Error("a worker starts once, after it has loaded a plan");
   connect(plan_->device == DeviceKind::kCuda,
           start.threads() > 0 ? start.threads()
-                              : threads_per_worker(seat_.siblings, start.on_machine()),
+                              : threads_per_worker(position_.siblings, start.on_machine()),
           start.nccl_id());
   executor_.emplace(plan_, *device_, *communicator_, gauges_.activity());
-  gauges_.set_arena_bytes(plan_->program_of(seat_.rank).arena_bytes);
+  gauges_.set_arena_bytes(plan_->program_of(position_.rank).arena_bytes);
   note("ready");
 }
 
 void Rank::load_evaluation(int number, std::string_view bytes) {
-  enter(Doing::kCompiling);
+  enter(ActivityKind::kCompiling);
   auto plan = std::make_shared<const PlanData>(parse_plan(bytes));
   check_plan(*plan);
   evaluations_.try_emplace(number, std::move(plan), executor());
-  note(fmt::format("compiled side plan {}", number));
+  note(fmt::format("compiled evaluation plan {}", number));
 }
 
 void Rank::write(const Command::Write& write) {
   Executor& target = executor(write.plan());
   for (const auto& [name, piece] : received_) target.write(name, received());
   for (const Command::Write::File& file : write.files()) {
-    Gauges::DiskWork work(gauges_, Doing::kLoading, file.path());
+    Gauges::DiskWork work(gauges_, ActivityKind::kLoading, file.path());
     target.write(file.name(),
                  work.watched(read_from(FileValue{file.path(),
                                                   file.offset(),
@@ -213,7 +214,7 @@ void Rank::step(const Command::Step& step, rpc::Report& answer) {
 // the same step everywhere. It also tells the others that the reporting rank's last step was bad.
 void Rank::run_grant(const Command::Grant& grant) {
   if (!data_) throw Error("the coordinator named no data for its steps");
-  const bool has_scalars = seat_.rank == reporting_rank(*plan_);
+  const bool has_scalars = position_.rank == reporting_rank(*plan_);
   std::optional<StepOutbox> outbox;
   if (has_scalars || grant.profile()) outbox.emplace(client_stream_);
   Command::Step step;
@@ -266,7 +267,8 @@ rpc::Report::Outcome Rank::run_fed(const Command::Step& step, StepStats stats,
                      .lr = step.lr() < 0 ? std::nullopt : std::optional(step.lr()),
                      .profile = step.profile() || traced,
                      .updates_done = step.updates_done()};
-  // A CPU has done the step by then, and has no cores to spare.
+  // Only a GPU worker reads the next batch during the step. A CPU worker has no cores to spare for
+  // that.
   if (step.reads_files() && data_ && trains && device_->kind() == DeviceKind::kCuda)
     options.meanwhile = [data = &*data_] { data->read_next(); };
   runner.run_fed(step.step(), options, stats);
@@ -286,8 +288,8 @@ rpc::Report::Outcome Rank::run_fed(const Command::Step& step, StepStats stats,
   }
   if (trains) gauges_.add_step(std::move(metrics));
   if (traced)
-    gauges_.add_to_trace(step.step(), began_by_wall, agreeing_ms, stats, *plan_, seat_.rank);
-  // So that a status has every rank's figures as soon as it has a step.
+    gauges_.add_to_trace(step.step(), began_by_wall, agreeing_ms, stats, *plan_, position_.rank);
+  // Send a heartbeat after the first step, so that the status has every rank's figures at once.
   if (trains && !std::exchange(has_trained_, true)) client_stream_.send(gauges_.heartbeat());
 
   outcome.set_step(step.step());
@@ -302,9 +304,9 @@ rpc::Report::Outcome Rank::run_fed(const Command::Step& step, StepStats stats,
 }
 
 void Rank::save(const std::string& folder, const PieceSource& pieces) {
-  Gauges::DiskWork work(gauges_, Doing::kSaving, folder);
+  Gauges::DiskWork work(gauges_, ActivityKind::kSaving, folder);
   save_rank(
-      folder, seat_.rank,
+      folder, position_.rank,
       [&](const auto& take) {
         pieces([&](Piece piece) {
           take(std::move(piece));
@@ -338,7 +340,7 @@ void Rank::save_apart(const Command::Save& save) {
     report.mutable_saved();
     client_stream_.send(report, why_not);
   };
-  enter(Doing::kSaving);
+  enter(ActivityKind::kSaving);
   if (saving_.valid()) saving_.get();
   gauges_.set_writing_checkpoint(true);
   if (save.copy()) {
@@ -353,12 +355,12 @@ void Rank::save_apart(const Command::Save& save) {
   } else {
     write([&](const auto& take) { executor().read_share(take); });
   }
-  enter(Doing::kIdle);
+  enter(ActivityKind::kIdle);
 }
 
 void Rank::restore(const Command::Restore& restore) {
-  enter(Doing::kLoading);
-  Gauges::DiskWork work(gauges_, Doing::kLoading, restore.folder());
+  enter(ActivityKind::kLoading);
+  Gauges::DiskWork work(gauges_, ActivityKind::kLoading, restore.folder());
   Checkpoint checkpoint(restore.folder());
   if (restore.with_state() && plan_) checkpoint.require_finite(untrained_names(*plan_));
   const Reader read = work.watched(checkpoint.reader());
@@ -376,14 +378,15 @@ void Rank::restore(const Command::Restore& restore) {
 }
 
 void Rank::examine(bool cuda, rpc::Report& answer) {
-  if (!cuda) require_devices({DeviceKind::kCpu, !seat_.device_by_default}, seat_.siblings);
+  if (!cuda) require_devices({DeviceKind::kCpu, !position_.device_by_default}, position_.siblings);
   rpc::Report::Done& done = *answer.mutable_done();
   bool usable = true;
   for (const auto& [name, value] : host_facts(cuda)) {
     (*done.mutable_facts())[name] = value;
     usable = usable && !value.starts_with(kUnusable);
   }
-  if (cuda && usable && seat_.rank == 0 && seat_.ranks > 1) done.set_nccl_id(make_nccl_id());
+  if (cuda && usable && position_.rank == 0 && position_.ranks > 1)
+    done.set_nccl_id(make_nccl_id());
 }
 
 void Rank::measure(const Command::Measure& measure, rpc::Report& answer) {
@@ -392,10 +395,10 @@ void Rank::measure(const Command::Measure& measure, rpc::Report& answer) {
     throw Error("a worker measures at most 1 GiB, and only while it has no plan");
   if (!device_) connect(measure.cuda(), 1, measure.nccl_id());
   measured_groups_.emplace_back(measure.group().begin(), measure.group().end());
-  enter(Doing::kConnecting);
+  enter(ActivityKind::kConnecting);
   communicator_->connect(measured_groups_);
   if (measure.group_size() == 1) return;
-  enter(Doing::kCommunicating);
+  enter(ActivityKind::kCommunicating);
   answer.mutable_done()->set_seconds(time_all_reduce(*device_, *communicator_,
                                                      static_cast<int>(measured_groups_.size()) - 1,
                                                      measure.group_size(), measure.bytes()));
@@ -404,9 +407,10 @@ void Rank::measure(const Command::Measure& measure, rpc::Report& answer) {
 Executor& Rank::executor(int plan) {
   if (!executor_) throw Error("the coordinator sent work before it started this worker");
   if (plan == 0) return *executor_;
-  const auto side = evaluations_.find(plan);
-  if (side == evaluations_.end()) throw Error(fmt::format("this worker has no plan {}", plan));
-  return side->second;
+  const auto evaluation = evaluations_.find(plan);
+  if (evaluation == evaluations_.end())
+    throw Error(fmt::format("this worker has no plan {}", plan));
+  return evaluation->second;
 }
 
 Reader Rank::received() const {

@@ -18,7 +18,7 @@
 namespace shardwright::internal {
 
 // A worker's place in its job.
-struct Seat {
+struct RankPosition {
   int rank = 0;
   int ranks = 1;
   int local_rank = 0;              // Among the workers of its host.
@@ -28,15 +28,15 @@ struct Seat {
 
 class Rank {
  public:
-  Rank(Seat seat, WorkerStream& client_stream, Gauges& gauges)
-      : seat_(seat), client_stream_(client_stream), gauges_(gauges) {}
+  Rank(RankPosition position, WorkerStream& client_stream, Gauges& gauges)
+      : position_(position), client_stream_(client_stream), gauges_(gauges) {}
 
   // Carries out any command but Exit and Hold, and answers it as proto/worker.proto says.
   void obey(const rpc::Command& command, std::string_view attachment);
 
-  // From any thread: ends the collectives that a GPU is in, which would otherwise never end.
+  // Ends the collectives that a GPU is in, which would otherwise never end. Any thread may call it.
   void abort();
-  // From any thread: no further step of that grant begins, on any rank.
+  // Ensures that no further step of that grant begins, on any rank. Any thread may call it.
   void hold(int64_t grant) { held_grant_ = grant; }
 
  private:
@@ -59,13 +59,13 @@ class Rank {
   void measure(const rpc::Command::Measure& measure, rpc::Report& answer);
   Executor& executor(int plan = 0);
   Reader received() const;
-  void enter(Doing doing) { gauges_.activity()->enter(doing); }
+  void enter(ActivityKind kind) { gauges_.activity()->enter(kind); }
 
-  Seat seat_;
+  RankPosition position_;
   WorkerStream& client_stream_;
   Gauges& gauges_;
-  std::shared_ptr<const PlanData> plan_;  // Only ever a checked one.
-  std::mutex connecting_;                 // Against `abort`, for the next two.
+  std::shared_ptr<const PlanData> plan_;  // The training plan, once it has passed its check.
+  std::mutex connecting_;                 // Guards `device_` and `communicator_` against `abort`.
   std::unique_ptr<Device> device_;
   std::unique_ptr<Communicator> communicator_;
   std::vector<std::vector<int>> measured_groups_;

@@ -3,7 +3,8 @@
 namespace shardwright::internal {
 namespace {
 
-// Short steps share a message, which costs far more than a report in it.
+// The sender pauses so that the reports of short steps share a message, which costs far more than a
+// report in it.
 constexpr std::chrono::milliseconds kPause(5);
 
 }  // namespace

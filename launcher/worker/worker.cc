@@ -31,7 +31,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// NCCL's abort can itself hang.
+// The worker exits after this long even if NCCL's abort hangs.
 constexpr unsigned kAbortSeconds = 3;
 
 // Reads commands on a thread of its own, which therefore sees the coordinator go whatever the rank
@@ -80,7 +80,7 @@ int required_number(const char* name) {
   return std::stoi(*value);
 }
 
-Seat find_seat(const WorkerOptions& options) {
+RankPosition find_position(const WorkerOptions& options) {
   if (options.under_mpirun) {
     return {required_number("OMPI_COMM_WORLD_RANK"), options.ranks,
             required_number("OMPI_COMM_WORLD_LOCAL_RANK"),
@@ -154,31 +154,31 @@ void report_failure(WorkerStream& client_stream, const std::exception& error) {
 }  // namespace
 
 void run_worker(const WorkerOptions& options) {
-  Seat seat = find_seat(options);
-  seat.device_by_default = options.device_by_default;
-  prepare_gpu_worker(seat.rank, options.deterministic);
+  RankPosition position = find_position(options);
+  position.device_by_default = options.device_by_default;
+  prepare_gpu_worker(position.rank, options.deterministic);
   set_python_packages({options.python_packages});
   const Endpoint endpoint = find_coordinator(options);
-  open_log(rank_log(options.logs, seat.rank));
-  note(fmt::format("rank {} of Shardwright {} is pid {} on {}", seat.rank, version(), getpid(),
+  open_log(rank_log(options.logs, position.rank));
+  note(fmt::format("rank {} of Shardwright {} is pid {} on {}", position.rank, version(), getpid(),
                    host_name()));
 
   Gauges gauges;
-  const Monitor monitor(endpoint, seat.rank, gauges);
+  const Monitor monitor(endpoint, position.rank, gauges);
   WorkerStream client_stream(endpoint, Seconds(options.patience));
-  client_stream.send(hello(options, seat.rank, monitor.address()));
+  client_stream.send(hello(options, position.rank, monitor.address()));
   // A scheduler signals every process of a job, and the coordinator decides when it stops.
   const SignalWatch signals({SIGTERM, SIGUSR1}, [&](int signal, pid_t sender) {
-    // That is only mpirun's answer to another rank's death.
+    // mpirun sends SIGTERM to the survivors when another rank dies, and that is no request to stop.
     if (options.under_mpirun && signal == SIGTERM && sender == getppid()) return;
     rpc::Report report;
     report.set_signal(signal);
     client_stream.send(report);
   });
   const std::jthread heart([&](const std::stop_token& stop) {
-    beat(stop, client_stream, gauges, heartbeat_interval(seat.ranks));
+    beat(stop, client_stream, gauges, heartbeat_interval(position.ranks));
   });
-  Rank rank(seat, client_stream, gauges);
+  Rank rank(position, client_stream, gauges);
   Inbox inbox(client_stream, rank);
   // A rank that has failed stays until the job is ended, so that its peers do not fail too.
   bool failed = false;

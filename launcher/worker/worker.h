@@ -9,12 +9,14 @@ namespace shardwright::internal {
 
 struct WorkerOptions {
   std::filesystem::path job;  // The folder of the job's file.
-  std::string launch;         // What that file must say.
+  std::string launch;         // The launch id that the job's file must have.
   std::filesystem::path logs;
   int attempt = 0;
   int ranks = 1;
-  double patience = 0;  // Seconds, for a coordinator that does not answer; 0 for no limit.
-  // mpirun says which worker it is. A supervisor says only which of its own.
+  // The seconds to wait for a coordinator that does not answer; 0 for no limit.
+  double patience = 0;
+  // Under mpirun, a worker gets its rank from mpirun's variables. A supervisor gives only the
+  // worker's number among its own children, to which the first ranks below are added.
   bool under_mpirun = false;
   int siblings = 1;
   int first_rank = 0;

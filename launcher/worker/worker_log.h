@@ -20,7 +20,7 @@ void note(std::string_view text);
 // before byte `from`.
 std::string tail_of(const std::filesystem::path& log, std::streamoff from = 0);
 
-// A rank's last line, unless that is only a note or a warning.
+// Returns the log's last line, unless that is only a note or a warning.
 std::string last_error_in(const std::filesystem::path& log);
 
 }  // namespace shardwright::internal

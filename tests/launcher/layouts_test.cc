@@ -1,4 +1,4 @@
-// How a job is spread over worker processes never changes what it computes.
+// How a job is parallelised over worker processes never changes what it computes.
 #include <gmock/gmock.h>
 
 #include <cmath>
@@ -78,9 +78,9 @@ void expect_work_as_planned(const Json& workers) {
 }
 
 using Case = std::tuple<const char*, const char*, bool>;
-class Spread : public testing::TestWithParam<Case> {};
+class ParallelLayout : public testing::TestWithParam<Case> {};
 
-TEST_P(Spread, MatchesOneDevice) {
+TEST_P(ParallelLayout, MatchesOneDevice) {
   const auto [model, degrees, lean] = GetParam();
   const auto run = train(model, std::string(degrees) + (lean ? ",num_micro_batches=2,recompute=full"
                                                              : ",num_micro_batches=1"));
@@ -106,14 +106,14 @@ std::string case_name(const testing::TestParamInfo<Case>& info) {
   return name;
 }
 
-INSTANTIATE_TEST_SUITE_P(Workers, Spread,
+INSTANTIATE_TEST_SUITE_P(Workers, ParallelLayout,
                          testing::Combine(testing::Values("gpt2-mini", "llama-mini"),
                                           testing::Values("dp=3", "tp=4", "tp=2,pp=3",
                                                           "dp=2,tp=2,pp=2"),
                                           testing::Bool()),
                          case_name);
 
-INSTANTIATE_TEST_SUITE_P(Zero, Spread,
+INSTANTIATE_TEST_SUITE_P(Zero, ParallelLayout,
                          testing::Values(Case{"gpt2-mini", "dp=2,pp=3,zero=1", true},
                                          Case{"llama-mini", "dp=3,zero=2", true},
                                          Case{"gpt2-mini", "dp=3,zero=3", false},
@@ -123,7 +123,7 @@ INSTANTIATE_TEST_SUITE_P(Zero, Spread,
                          case_name);
 
 INSTANTIATE_TEST_SUITE_P(
-    Kinds, Spread,
+    Kinds, ParallelLayout,
     testing::Values(Case{"gpt2-mini", "tp=2,sp=1", false}, Case{"llama-mini", "cp=3", false},
                     Case{"moe-mini", "ep=4", false}, Case{"gpt2-mini", "pp=2,virtual=2", true},
                     Case{"llama-mini", "pp=3,schedule=zero_bubble", true},
@@ -142,7 +142,7 @@ Json workers_of(const std::string& model, const std::string& parallel) {
   return run.finish().status().at("workers");
 }
 
-TEST(DividedWork, SequenceParallelismDividesTheActivationsBetweenProducts) {
+TEST(DividedWork, SequenceParallelismDividesTheActivationsBetweenMatmuls) {
   const auto resident = [](const std::string& parallel) {
     return largest(workers_of("gpt2-mini", parallel), "peak_resident_bytes");
   };

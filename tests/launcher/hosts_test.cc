@@ -61,7 +61,7 @@ TEST(Gpus, AWorkerTakesItsOwnAmongThoseThatItSees) {
 }
 
 TEST(Diagnosis, RanksInOnePlaceShareALine) {
-  const Sight waiting{Doing::kCommunicating, "all_reduce \"loss\"", 7};
+  const ActivitySnapshot waiting{ActivityKind::kCommunicating, "all_reduce \"loss\"", 7};
   EXPECT_EQ(
       whereabouts({{{0}, waiting}, {{1}, waiting}, {{2}, {.step = 6}}, {{4}, waiting}}),
       "\n  ranks 0-1, 4: waiting in all_reduce \"loss\", in step 7\n  rank 2: idle, after step 6");
