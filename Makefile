@@ -9,7 +9,7 @@ SITE_PACKAGES := .venv/bin/python -c 'import sysconfig; print(sysconfig.get_path
 GPUS = $(if $(wildcard build/lib/libshardwright_cuda.so),$(shell nvidia-smi -L 2>/dev/null | grep -c ^GPU),0)
 DEMO_DEVICES ?= $(if $(filter 1,$(GPUS)),1,2)
 
-.PHONY: command demo test test-long gpu-coverage lint bundle bench bench-operations bench-planning bench-fine-tune bench-extending bench-importing docs everything configure packages test-programs clean
+.PHONY: command demo test test-long gpu-coverage lint bundle bench bench-operations bench-planning bench-fine-tune bench-extending bench-importing docs everything test-ready configure packages test-programs clean
 .NOTPARALLEL:
 
 command: configure
@@ -21,10 +21,14 @@ demo: command
 	  --device $(if $(filter 0,$(GPUS)),cpu,cuda) \
 	  --steps 200 --lr 1e-3 --warmup-steps 20 --lr-schedule cosine
 
-test: everything .venv/test-installed test-programs
+# ctest names the tests that it skips, but a pytest file is one test to it, so grep names the rest.
+test: test-ready
 	@ctest --preset default --parallel $(JOBS)
+	@grep '^SKIPPED ' build/Testing/Temporary/LastTest.log || true
 
-test-long: everything .venv/test-installed
+# ARGS are pytest's, and choose among the tests in tests/long alone.
+test-long: test-ready
+	$(if $(ARGS),,ctest --preset long --parallel $(JOBS))
 	SHARDWRIGHT_CACHE=$(CURDIR)/build/kernel-cache .venv/bin/python -m pytest tests/long $(ARGS)
 
 # The next `make` builds without the counters again.
@@ -33,7 +37,7 @@ gpu-coverage: configure .venv/test-installed
 	@cmake --preset default -DSHARDWRIGHT_COVERAGE=ON >/dev/null
 	@cmake --build --preset default --parallel $(JOBS)
 	@find build -name '*.gcda' -delete
-	@ctest --preset default --parallel $(JOBS) -R 'OnFakeGpus|^gpu\.|^Nvrtc\.|Cuda|Nccl'
+	@ctest --preset all --parallel $(JOBS) -R 'OnFakeGpus|^gpu\.|^Nvrtc\.|Cuda|Nccl'
 	gcovr --filter kernels/cuda/ --filter comm/nccl/ --fail-under-line 90 build/kernels build/comm
 
 lint: command .venv/lint-installed
@@ -73,6 +77,12 @@ docs: command .venv/test-installed
 everything: configure
 	@cmake --build --preset default --parallel $(JOBS)
 
+# The downloads mostly wait for the network, so they run during the build.
+test-ready: configure
+	@$(MAKE) --no-print-directory .venv/test-installed test-programs & downloads=$$!; \
+	  cmake --build --preset default --parallel $(JOBS); built=$$?; \
+	  wait $$downloads && exit $$built
+
 configure: packages .venv/build-installed
 	@cmake --preset default >/dev/null
 	@echo '$(CURDIR)/build/python' >"$$($(SITE_PACKAGES))/shardwright-build.pth"
@@ -80,11 +90,10 @@ configure: packages .venv/build-installed
 packages:
 	@$(INSTALL) $$(cat cmake/packages.txt)
 
-# Prometheus is only unpacked, since its package would start a server.
+# The servers are only unpacked, since their packages would start them. Their libraries are installed.
 test-programs:
-	@$(INSTALL) iproute2 libonnx-testdata munge slurm-client slurmctld slurmd
-	@test -d build/prometheus || ! command -v apt-get >/dev/null || (cd build && \
-	  apt-get -qq -o APT::Sandbox::User=root download prometheus && dpkg --extract prometheus_*.deb prometheus && rm prometheus_*.deb)
+	@$(INSTALL) iproute2 libonnx-testdata libpam0g libreadline8 slurm-wlm-basic-plugins
+	@cmake/unpack_packages.sh build/unpacked munge prometheus slurm-client slurmctld slurmd
 
 clean:
 	rm -rf build

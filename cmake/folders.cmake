@@ -68,6 +68,12 @@ function(shardwright_test name)
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
     TEST_FILTER -*DISABLED_*
     PROPERTIES ENVIRONMENT SHARDWRIGHT_CACHE=${PROJECT_BINARY_DIR}/kernel-cache)
+  set(script ${CMAKE_CURRENT_BINARY_DIR}/${name}_long.cmake)
+  file(GENERATE OUTPUT ${script} CONTENT "set(program \"$<TARGET_FILE:${name}_test>\")
+set(tests \${${name}_test_TESTS})
+set(kernel_cache \"${PROJECT_BINARY_DIR}/kernel-cache\")
+include(\"${PROJECT_SOURCE_DIR}/tests/long/cases.cmake\")\n")
+  set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${script})
   if(IS_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/data)
     file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share)
     file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/data ${PROJECT_BINARY_DIR}/share/${name} SYMBOLIC)
@@ -89,9 +95,11 @@ function(shardwright_on_fake_gpus program gpus)
   endforeach()
 endfunction()
 
-# shardwright_pytest(NAME) makes the test NAME.FILE.FUNCTION of each function or class at the top of
-# a test_*.py in this folder. They are listed when ctest starts.
+# shardwright_pytest(NAME WITH_TORCH files...) makes the test NAME.FILE of each test_FILE.py in this
+# folder, and NAME.FILE.long of its cases that are marked `long`. They are listed when ctest starts.
+# PyTorch takes seconds to import, so the files WITH_TORCH share the one test NAME.with_torch.
 function(shardwright_pytest name)
+  cmake_parse_arguments(ARG "" "" "WITH_TORCH" ${ARGN})
   if(SHARDWRIGHT_PYTHON)
     set(script ${CMAKE_CURRENT_BINARY_DIR}/pytest.cmake)
     configure_file(${PROJECT_SOURCE_DIR}/cmake/pytest.cmake.in ${script} @ONLY)

@@ -12,6 +12,8 @@ import shardwright as sw
 from shardwright import ops
 
 BUILT = ROOT / "build/tests/cluster"
+# Slurm, MUNGE and Prometheus, which `make test` unpacks.
+UNPACKED = ROOT / "build/unpacked/usr"
 
 
 def loss_of(width=16, name="up", stages=1):

@@ -111,7 +111,7 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(model, out):
     assert figures_of(out) == expected
 
 
-@pytest.mark.parametrize("action", ["kill", "full"])
+@pytest.mark.parametrize("action", ["kill", pytest.param("full", marks=pytest.mark.long)])
 def test_a_save_torn_at_any_call_loses_nothing(model, tmp_path, action):
     flags = ["--resume", "--keep-last", 1]
     first = tmp_path / "first"
@@ -166,6 +166,7 @@ def test_training_goes_on_during_a_save_and_after_a_failed_one(model, out, tmp_p
     assert checkpoints_of(tmp_path / "last") == [5]
 
 
+@pytest.mark.long
 def test_a_rank_loads_only_its_share(out):
     g = sw.Graph()
     weights = [

@@ -6,6 +6,7 @@ import os
 import signal
 from pathlib import Path
 
+import pytest
 from hosts import HEAD
 from runs import checkpoints_of, figures_of, shardwright, status_of, steps_of
 from small import as_task, matches, resumed
@@ -24,6 +25,7 @@ def census(workers):
     return collections.Counter(worker["host"] for worker in workers)
 
 
+@pytest.mark.long
 def test_a_job_loses_a_host_for_good(hosts, model):
     """With no restart to spend, and long before the hang timeout."""
     hosts.hostfile.write_text("".join(f"{name} slots=2\n" for name in hosts.nodes))
@@ -39,6 +41,7 @@ def test_a_job_loses_a_host_for_good(hosts, model):
     matches(figures_of(hosts.seen(out)), model.alone(steps_of(hosts.seen(out))))
 
 
+@pytest.mark.long
 def test_a_job_starts_without_a_host_and_takes_it_back(hosts, model):
     out = hosts.shared / "run"
     flags = [*ELASTIC, "--hostfile", hosts.hostfile, "--min-devices", 2, "--restarts", 1]

@@ -32,7 +32,7 @@ def test_a_rank_lost_in_a_step_is_named_with_where_the_others_wait(model, out, a
     assert status_of(out)["state"] == "failed"
 
 
-@pytest.mark.parametrize("action", VERDICTS)
+@pytest.mark.parametrize("action", ["kill", pytest.param("stop", marks=pytest.mark.long)])
 @pytest.mark.parametrize("moment", ["compiling", "saving"])
 def test_a_restart_gives_the_same_bits(model, out, tmp_path, action, moment):
     env = fault(tmp_path, "save", action, rank=1, number=12)
@@ -45,7 +45,7 @@ def test_a_restart_gives_the_same_bits(model, out, tmp_path, action, moment):
     assert figures_of(out) == model.alone(9, "--devices", 3)
 
 
-@pytest.mark.parametrize("action", VERDICTS)
+@pytest.mark.parametrize("action", ["kill", pytest.param("stop", marks=pytest.mark.long)])
 def test_a_rank_lost_before_it_says_hello_is_named(model, out, tmp_path, action):
     env = fault(tmp_path, "start", action, rank=1, number=1)
     printed = model.run(out, "--devices", 3, "--hang-timeout", 2, status=1, env=env)
@@ -74,6 +74,7 @@ def test_a_slow_compile_or_save_trips_nothing(model, out, tmp_path):
     assert "warning" not in model.run(out, *QUICK, "--steps", 2, env=env)
 
 
+@pytest.mark.long
 def test_a_slow_save_outlasts_a_signal(model, out, tmp_path):
     with model.start(out, env=fault(tmp_path, "save", "late", seconds=9)) as job:
         running(job, out)
@@ -104,6 +105,7 @@ def test_two_jobs_cannot_write_one_out(model, out):
         job.finish(75)
 
 
+@pytest.mark.long
 def test_a_frozen_worker_ends_a_call_that_is_sending_to_it():
     g = sw.Graph()
     loss = (g.input("x", (4096, 4096), "float64") * g.parameter("w", np.ones(1))).sum()
@@ -118,6 +120,7 @@ def test_a_frozen_worker_ends_a_call_that_is_sending_to_it():
         sw.launch(sw.plan(loss_of(), sw.optim.SGD()), "cpu", hang_timeout=0)
 
 
+@pytest.mark.long
 def test_a_short_soak(as_root, tmp_path):
     result = soak(tmp_path, faults=7, seed=1)
     assert result.passed, result

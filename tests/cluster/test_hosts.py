@@ -26,7 +26,10 @@ def nothing_is_left(hosts):
     wait_until(lambda: not hosts.processes(), "every process to end", 12)
 
 
-@pytest.mark.parametrize(("parallel", "is_encrypted"), [("dp=3", True), ("tp=2,pp=2", False)])
+@pytest.mark.parametrize(
+    ("parallel", "is_encrypted"),
+    [("dp=3", True), pytest.param("tp=2,pp=2", False, marks=pytest.mark.long)],
+)
 def test_a_hostfile_job_matches_one_device(hosts, tmp_path, parallel, is_encrypted):
     hosts.hostfile.write_bytes(
         b"\xef\xbb\xbf# all three\r\nnode1\r\n\r\nnode2 slots=1\r\nnode3:1\r\n"
@@ -45,7 +48,9 @@ def test_a_hostfile_job_matches_one_device(hosts, tmp_path, parallel, is_encrypt
     nothing_is_left(hosts)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGTERM, marks=pytest.mark.long), signal.SIGKILL]
+)
 def test_remote_workers_go_with_their_launcher(hosts, model, number):
     out = hosts.shared / "run"
     flags = ["--hostfile", hosts.hostfile, "--metrics-port", 9464]
@@ -81,6 +86,7 @@ def test_a_cut_link_is_named_and_its_worker_leaves(hosts, model):
     wait_until(lambda: not workers(), "the worker beyond the cut to leave", 12)
 
 
+@pytest.mark.long
 def test_a_spare_host_takes_the_place_of_a_lost_one(hosts, model):
     out = hosts.shared / "run"
     flags = ["--hostfile", hosts.hostfile, "--hang-timeout", 3, "--start-timeout", 30]
@@ -107,6 +113,7 @@ def test_ranks_that_answer_but_cannot_reach_each_other(hosts, model):
     assert "waiting in all_reduce" in printed
 
 
+@pytest.mark.long
 def test_a_bad_host_fails_the_start_with_its_cause(hosts, model, tmp_path):
     def error(name):
         flags = ["--hostfile", hosts.hostfile, "--restarts", 5]
@@ -128,6 +135,7 @@ def test_a_bad_host_fails_the_start_with_its_cause(hosts, model, tmp_path):
     nothing_is_left(hosts)
 
 
+@pytest.mark.long
 def test_doctor_names_the_odd_one_out(hosts, tmp_path):
     def doctor(status):
         flags = [

@@ -19,6 +19,7 @@ def finish(*words, status=0):
         return command.finish(status)
 
 
+@pytest.mark.long
 def test_published_runs_are_predicted(tmp_path):
     """Those that are quick to plan; `make bench-planning` has them all."""
     errors = []

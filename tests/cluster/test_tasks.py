@@ -19,7 +19,7 @@ from runs import (
     steps_of,
     wait_until,
 )
-from small import is_running, matches, mpirun, resumed, running
+from small import UNPACKED, is_running, matches, mpirun, resumed, running
 
 SLURM_CONF = """
 ClusterName=test
@@ -47,6 +47,8 @@ PartitionName=all Nodes=n1,n2 Default=YES
 @pytest.fixture
 def slurm(as_root, tmp_path):
     """The words that run a command in a two-node cluster, which has a network of its own."""
+    if not UNPACKED.exists():
+        pytest.skip("Slurm is not unpacked")
     with Hosts(tmp_path, 0) as hosts:
         hosts.run(HEAD, "hostname", "localhost")
         folder = hosts.shared
@@ -54,7 +56,7 @@ def slurm(as_root, tmp_path):
             hosts.seen(folder / name).mkdir()
         (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(folder=folder))
         hosts.seen(folder / "munge.key").write_bytes(os.urandom(128))
-        path = f"PATH={PROGRAM.parent}:{os.environ['PATH']}:/usr/sbin"
+        path = f"PATH={PROGRAM.parent}:{UNPACKED}/bin:{UNPACKED}/sbin:{os.environ['PATH']}"
         within = [*hosts.on(HEAD), f"SLURM_CONF={tmp_path}/slurm.conf", path]
         files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed")]
         munge = Command(
@@ -62,7 +64,8 @@ def slurm(as_root, tmp_path):
         )
         munge.wait_for(hosts.seen(folder / "munge.socket").exists, "its socket")
         controller = Command("slurmctld", "-D", within=within)
-        nodes = [Command("slurmd", "-D", "-N", name, within=within) for name in ("n1", "n2")]
+        slurmd = ["slurmd", "-D", "-d", UNPACKED / "sbin/slurmstepd"]
+        nodes = [Command(*slurmd, "-N", name, within=within) for name in ("n1", "n2")]
         with munge, controller, nodes[0], nodes[1]:
             controller.wait_for(
                 lambda: run(within, "sinfo", "-h", "-o", "%D %T") == "2 idle\n", "nodes"

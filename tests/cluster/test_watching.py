@@ -37,10 +37,10 @@ from runs import (
     steps_of,
     wait_until,
 )
-from small import Model, resumed, running
+from small import UNPACKED, Model, resumed, running
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-PROMETHEUS = ROOT / "build/prometheus/usr/bin"
+PROMETHEUS = UNPACKED / "bin"
 
 
 def get(url, token=None, trust=None):

@@ -47,6 +47,7 @@ def test_examples(tmp_path, monkeypatch):
     assert counts == {"pipelined_transformer": 4, "recommender": 0, "tensor_parallel_mlp": 0}
 
 
+@pytest.mark.long
 def test_imported_examples(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES / "imported")
     resnet = pytest.importorskip("resnet")

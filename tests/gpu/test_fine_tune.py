@@ -17,7 +17,15 @@ def job(tmp_path):
     return FineTune(tmp_path)
 
 
-@pytest.mark.parametrize("layout", ["dp=2", "tp=2", "pp=2,num_micro_batches=2", "dp=2,zero=3"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param("dp=2", marks=pytest.mark.long),
+        pytest.param("tp=2", marks=pytest.mark.long),
+        "pp=2,num_micro_batches=2",
+        "dp=2,zero=3",
+    ],
+)
 def test_a_layout_trains_as_the_cpu_does(job, out, layout):
     job.run(out, "--parallel", layout, "--steps", 4)
     reference = job.on_cpu(4)

@@ -37,7 +37,9 @@ def model(tmp_path):
     return Model(tmp_path)
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize(
+    "fault", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.long)]
+)
 def test_start_abort_and_restart(gpus, model, out, fault):
     flags = ["--devices", 4, "--save-every", 5, "--restarts", 1, "--hang-timeout", 4]
     # A fake GPU compiles a kernel at its first launch, which would pass for a hang.

@@ -1,9 +1,11 @@
 import json
+import re
 import shutil
 import sys
 import sysconfig
 import tarfile
 import zipfile
+from pathlib import Path
 
 from outside import BUILD, ROOT, blocks, run
 
@@ -59,12 +61,23 @@ def test_a_wheel_gives_the_module_and_the_command(tmp_path):
 
 def test_an_sdist_has_the_sources_and_configures_without_googletest(tmp_path):
     script = "import sys, scikit_build_core.build as backend; backend.build_sdist(sys.argv[1])"
-    run(sys.executable, "-c", script, tmp_path, cwd=ROOT)
+    # The back end walks even the folders that it leaves out, so small ones stand in for those.
+    checkout = tmp_path / "checkout"
+    shutil.copytree(
+        ROOT, checkout, ignore=shutil.ignore_patterns("build", ".venv", ".git", ".*_cache")
+    )
+    for folder in ("build", ".venv"):
+        (checkout / folder).mkdir()
+        (checkout / folder / "made.txt").touch()
+    run(sys.executable, "-c", script, tmp_path, cwd=checkout)
     (sdist,) = tmp_path.glob("*.tar.gz")
     run("tar", "-xf", sdist, cwd=tmp_path)
     source = tmp_path / f"shardwright-{shardwright.__version__}"
     commands = json.loads((BUILD / "compile_commands.json").read_text())
-    compiled = {entry["file"].removeprefix(f"{ROOT}/") for entry in commands}
+    files = {entry["file"] for entry in commands}
+    for unity in [file for file in files if "/Unity/" in file]:
+        files |= set(re.findall(r'#include "(.+)"', Path(unity).read_text()))
+    compiled = {file.removeprefix(f"{ROOT}/") for file in files}
     ours = {file for file in compiled if not file.startswith(("/", ".venv/", "build/"))}
     with tarfile.open(sdist) as archive:
         packed = {name.partition("/")[2] for name in archive.getnames()}
@@ -86,7 +99,7 @@ def test_a_cpp_program_trains_through_find_package(tmp_path):
     prefix = (tmp_path / "first").rename(tmp_path / "moved")
 
     # The user's own header has the path of one of ours.
-    (tmp_path / "core").mkdir()
+    (tmp_path / "core/graph").mkdir(parents=True)
     (tmp_path / "core/graph/graph.h").write_text("#error This is not Shardwright's.\n")
     ((_, project),) = blocks(ROOT / "docs/install.md", "cmake")
     (tmp_path / "CMakeLists.txt").write_text(project)

@@ -1,1 +1,4 @@
-shardwright_pytest(python)
+shardwright_pytest(python WITH_TORCH
+  convolution export from_torch from_torch_autograd from_torch_check ignored_settings
+  independent_samples onnx_gradients onnx_training predication prepare_chat prepare_tokenizers
+  random_batches sample_loops sample_subsets torch_operators)

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import shardwright as sw
 
@@ -13,6 +14,12 @@ def normal(*shape, seed=0):
 def close(actual, expected, tolerance=1e-12):
     assert np.shape(actual) == np.shape(expected)
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def sweep(cases, quick):
+    """The cases for `parametrize`. `make test` runs those in `quick`, and `test-long` the rest."""
+    assert set(quick) <= set(cases)
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.long) for case in cases]
 
 
 class Regression:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from common import close, normal
+from common import close, normal, sweep
 from torch import nn
 from torch.nn import functional as f
 
@@ -176,7 +176,9 @@ FORMULAS = {
 }
 
 
-@pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.parametrize(
+    "name", sweep(FORMULAS, quick=["arithmetic", "shapes", "products", "losses"])
+)
 def test_operators_agree(name):
     agrees(Formula(FORMULAS[name], 4, 4, 6), normal(4, 4, 6))
 

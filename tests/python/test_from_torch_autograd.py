@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from common import sweep
 from torch import nn
 from torch.autograd import Function
 from torch.nn import functional as f
@@ -173,7 +174,20 @@ MODULES = {
 
 
 @pytest.mark.filterwarnings("ignore:no gradient reaches", "ignore:None of the inputs")
-@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize(
+    "name",
+    sweep(
+        MODULES,
+        quick=[
+            "aliases",
+            "writes to parameters",
+            "custom functions",
+            "checkpoints",
+            "branches on training",
+            "random 0",
+        ],
+    ),
+)
 def test_it_trains_and_evaluates_as_in_pytorch(name):
     torch.manual_seed(0)
     trains_as_in_pytorch(MODULES[name](), tolerance=TOLERANCE if "random" in name else 1e-9)

@@ -14,6 +14,14 @@ SOURCE = Path(__file__).parents[2] / "models/onnx"
 LEFT_OUT = re.compile("expanded|dilations_large_count_include_pad_is_1_ceil_mode_is_True")
 
 
+def test_a_sample_of_debians_cases_pass_or_are_refused():
+    cases = list(debian_cases())[::4]
+    passed, _, wrong = judge(cases)
+    assert wrong == {}
+    assert len(passed) >= 0.85 * len(cases)
+
+
+@pytest.mark.long
 def test_debians_cases_pass_or_are_refused():
     passed, _, wrong = judge(debian_cases())
     assert wrong == {}
@@ -21,6 +29,7 @@ def test_debians_cases_pass_or_are_refused():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.long
 def test_the_cases_of_the_latest_opsets_pass_or_are_refused(tmp_path):
     cases = newest_cases(tmp_path)
     passed, _, wrong = judge(case for case in cases if not LEFT_OUT.search(case.name))

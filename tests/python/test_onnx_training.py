@@ -6,7 +6,7 @@ import warnings
 import onnx
 import pytest
 import torch
-from common import close, normal
+from common import close, normal, sweep
 from onnx.reference import ReferenceEvaluator
 from torch import nn
 from torch.nn import functional as f
@@ -137,7 +137,19 @@ EXPORTS = {
 }
 
 
-@pytest.mark.parametrize("name", EXPORTS)
+@pytest.mark.parametrize(
+    "name",
+    sweep(
+        EXPORTS,
+        quick=[
+            "equal norms",
+            "unmarked buffers",
+            "an open tie",
+            "batch norms",
+            "a folded norm, legacy",
+        ],
+    ),
+)
 def test_a_file_trains_as_its_module_or_is_refused(name, tmp_path):
     make, how, refusal, settled = EXPORTS[name]
     torch.manual_seed(0)

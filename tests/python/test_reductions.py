@@ -7,7 +7,7 @@ import warnings
 
 import numpy as np
 import pytest
-from common import TYPES, close, normal
+from common import TYPES, close, normal, sweep
 
 import shardwright as sw
 
@@ -116,7 +116,7 @@ def test_sums_and_products_take_the_first_signature_that_is_safe():
     assert product(np.zeros((0, 2)), axis=0).tolist() == [1, 1]
 
 
-@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("dtype", sweep(TYPES, quick=["bool", "int8", "bfloat16", "float64"]))
 def test_every_type_and_set_of_axes_across_ranks(dtype):
     """Three ranks along a dimension of two leave one of them nothing."""
     g, x = sw.Graph(), sample(dtype, 2, 5, 3)
@@ -132,7 +132,7 @@ def test_every_type_and_set_of_axes_across_ranks(dtype):
         expect(name, actual, x, axis, dtype)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", sweep(NAMES, quick=["any", "sum", "nanvar"]))
 def test_arrays_that_are_strided_empty_or_large(name):
     function, x = getattr(sw, name), sample("float32", 6, 5, 8)
     for view, axis in [

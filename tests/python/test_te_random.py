@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from common import close
+from common import close, sweep
 from random_te import Chain
 
 import shardwright as sw
@@ -53,10 +53,10 @@ def test_compiled_for_the_cpu():
         )
 
 
-@pytest.mark.parametrize("seeds", [range(first, first + 12) for first in range(0, 48, 12)], ids=str)
-def test_derived_gradients_on_three_ranks(seeds):
+@pytest.mark.parametrize("first", sweep([0, 12, 24, 36], quick=[0]))
+def test_derived_gradients_on_three_ranks(first):
     g, loss, wanted = sw.Graph(), 0, {}
-    for seed in seeds:
+    for seed in range(first, first + 12):
         chain = Chain(seed)
         op = sw.register_op("Chain", lambda x, chain=chain: chain.tensors(x)[-1])
         weights = np.random.default_rng(seed).normal(size=chain.steps[-1].shape)

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from common import normal
+from common import normal, sweep
 from torch import nn
 from torch.nn import functional as f
 
@@ -136,7 +136,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sweep(CASES, quick=["zeros and ties", "negative indices"]))
 def test_values_gradients_and_state_are_pytorchs(name):
     module, x = CASES[name]()
     model = sw.from_torch(copy.deepcopy(module), x)

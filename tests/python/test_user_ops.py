@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from common import close, normal
+from common import close, normal, sweep
 from pretrained import metrics_of, run
 
 import shardwright as sw
@@ -62,7 +62,7 @@ def gradients_of(loss, feeds=FEEDS, **options):
         return job.gradients(feeds)
 
 
-@pytest.mark.parametrize("layout", ["one", "cut", "stages", "auto"])
+@pytest.mark.parametrize("layout", sweep(["one", "cut", "stages", "auto"], quick=["cut", "stages"]))
 def test_a_model_of_users_ops_is_the_built_in_one_under_any_layout(layout):
     marked, options = (RmsNorm(eps=0.1), Product(), Softmax()), {}
     if layout == "cut":
