@@ -1,4 +1,4 @@
-// What the transports share.
+// Validation and host-side reduction, which all the transports share.
 #pragma once
 
 #include <string>
@@ -19,10 +19,10 @@ void check_collective(const Collective& collective, const Groups& groups, int ra
 // Throws a ValueError unless `ticket` is one of the first `started`, which count from 1.
 void check_ticket(int64_t ticket, int64_t started);
 
-// The position of a rank in its group.
+// Returns the position of a rank in its group.
 int position_in(const std::vector<int>& group, int rank);
 
-// "all-reduce (sum) of 6 float32 in group 0".
+// Describes a collective for an error, as in "all-reduce (sum) of 6 float32 in group 0".
 std::string describe(const Collective& collective);
 
 // into[i] = from[i] combined with into[i], in host memory. NaN wins, and a sum of bools is "or".

@@ -1,4 +1,4 @@
-// Moves bytes between the ranks of one job.
+// The interface for collective and point-to-point communication among the ranks of one job.
 #pragma once
 
 #include <cstddef>
@@ -12,7 +12,7 @@
 namespace shardwright::internal {
 
 struct Message {
-  int peer = 0;  // A rank of the job, never this one.
+  int peer = 0;  // A global rank other than this one.
   std::byte* data = nullptr;
   int64_t bytes = 0;  // Above 0.
 };
@@ -27,7 +27,7 @@ struct Collective {
   };
 
   Kind kind = Kind::kAllReduce;
-  int group = 0;                  // A number in the list given to `connect`.
+  int group = 0;                  // An index into the process groups given to `connect`.
   DType dtype = DType::kFloat32;  // NCCL reduces no 16-bit integers, so plans widen them first.
   Combiner combiner = Combiner::kSum;
   std::byte* send = nullptr;
@@ -46,36 +46,38 @@ class Communicator {
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
-  // Called by every rank, with lists of one length. Entry i is this rank's group, ascending, in the
-  // i-th way of dividing all the ranks into groups. A later call's list begins with the last one's.
+  // Creates the process groups. Every rank calls it, with lists of equal length. Entry i lists, in
+  // ascending order, this rank's group in the i-th partition of all the ranks. A later call may add
+  // groups, but must begin with the list of the previous call.
   virtual void connect(const std::vector<std::vector<int>>& groups) = 0;
 
-  // Starts after the work that is now queued on the device, and returns a ticket. The collective
-  // and its memory stay untouched until that ticket's `wait`.
+  // Starts a collective after the work that is now queued on the device, and returns a ticket. The
+  // caller must not touch the collective or its memory until it has waited for that ticket.
   virtual int64_t start(const Collective& collective) = 0;
-  // The same for several of one kind and group, as one where the transport can. Every member must
-  // join the same ones.
+  // Starts a bucket of collectives of one kind and group, as a single launch if the transport can.
+  // Every member of the group must form the same bucket.
   virtual int64_t start_together(std::span<const Collective* const> collectives) {
     int64_t ticket = 0;
     for (const Collective* collective : collectives) ticket = start(*collective);
     return ticket;
   }
-  // Work queued on the device from now on runs after that collective, and all earlier ones.
+  // Work queued on the device from now on runs after the ticket's collective and all earlier ones.
   virtual void wait(int64_t ticket) = 0;
 
-  // A device's waits do not hold the host up, so only the communicator can tell these two.
-  // From any thread: the last ticket that is known to have finished.
+  // Returns the last ticket that is known to have finished. A wait on a GPU does not block the
+  // host, so the caller cannot tell by itself. Any thread may call it.
   virtual int64_t finished() const { return 0; }
-  // Once the device is idle: for how long waits have held it up, since the last call.
+  // Returns how long waits have stalled the device since the last call. The device must be idle.
   virtual double take_device_wait_ms() { return 0; }
 
-  // From any thread: makes this rank's current and later waits throw, where the transport can.
+  // Makes this rank's current and later waits throw, if the transport can. Any thread may call it.
   virtual void abort() = 0;
 };
 
-// Ranks as threads of this process, on host memory. Aborting one aborts all, and ranks that
-// disagree on a collective get an Error. With `lazy`, a transfer moves its bytes as late as it
-// may, at a wait, and its destination holds junk until then, which exposes races.
+// Makes communicators for ranks that are threads of this process, on host memory. Aborting one
+// aborts all, and ranks that disagree on a collective get an Error. With `lazy`, a transfer moves
+// its bytes as late as it may, at a wait, and its destination holds junk until then, which exposes
+// races.
 std::vector<std::unique_ptr<Communicator>> make_local_communicators(int ranks, bool lazy = false);
 
 }  // namespace shardwright::internal

@@ -1,4 +1,5 @@
-// Ranks as threads. There is no thread of its own: whoever makes a transfer possible performs it.
+// The transport for ranks that are threads of one process. It has no thread of its own: the rank
+// whose call makes a transfer possible performs it.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -17,7 +18,7 @@ namespace {
 using Kind = Collective::Kind;
 using Bytes = std::span<std::byte>;
 
-struct Rank {
+struct RankQueue {
   Groups groups;
   // Unfinished collectives. An exchange loses each message as it is delivered.
   std::deque<Collective> queue;
@@ -29,7 +30,7 @@ struct Rank {
   Collective* running() { return finished < released ? &queue.front() : nullptr; }
 };
 
-// The memory that a collective reads, or else writes.
+// Returns the memory that a collective reads if `reads` is set, and otherwise what it writes.
 std::vector<Bytes> operands(const Collective& c, const Groups& groups, bool reads) {
   if (c.kind == Kind::kExchange) {
     std::vector<Bytes> spans;
@@ -43,7 +44,7 @@ std::vector<Bytes> operands(const Collective& c, const Groups& groups, bool read
 
 // Fills the newest collective's destinations with NaN or -1, apart from any that is still to be
 // read, as in an all-reduce in place.
-void spoil_destinations(const Rank& rank) {
+void spoil_destinations(const RankQueue& rank) {
   for (const Bytes to : operands(rank.queue.back(), rank.groups, false)) {
     bool needed = false;
     for (const Collective& pending : rank.queue) {
@@ -97,7 +98,7 @@ class World {
 
   int64_t start(int r, const Collective& collective) {
     const std::lock_guard lock(mutex_);
-    Rank& rank = ranks_[r];
+    RankQueue& rank = ranks_[r];
     check_collective(collective, rank.groups, r, size());
     rank.queue.push_back(collective);
     const int64_t ticket = rank.finished + std::ssize(rank.queue);
@@ -111,7 +112,7 @@ class World {
 
   void wait(int r, int64_t ticket) {
     std::unique_lock lock(mutex_);
-    Rank& rank = ranks_[r];
+    RankQueue& rank = ranks_[r];
     check_ticket(ticket, rank.finished + std::ssize(rank.queue));
     release(r, ticket);
     while (error_.empty() && rank.finished < ticket) {
@@ -136,7 +137,7 @@ class World {
  private:
   void fail(std::string why) {
     if (error_.empty()) error_ = std::move(why);
-    for (Rank& rank : ranks_) rank.wake.notify_one();
+    for (RankQueue& rank : ranks_) rank.wake.notify_one();
   }
 
   void disagree(int a, int b) {
@@ -236,8 +237,8 @@ class World {
     return true;
   }
 
-  // A rank can go on once all that it awaits can. Those left over await one another, or a rank that
-  // has gone.
+  // Sorts the wait-for graph topologically: a rank can go on once all the ranks that it awaits can.
+  // The ranks left over are in a cycle, or await a rank that has left.
   void detect_deadlock() {
     std::vector<int> blockers(size());
     std::vector<std::vector<int>> waiters(size());
@@ -262,7 +263,7 @@ class World {
   }
 
   std::mutex mutex_;
-  std::vector<Rank> ranks_;
+  std::vector<RankQueue> ranks_;
   std::vector<int> to_visit_;
   std::string error_;
   bool lazy_;

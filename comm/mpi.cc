@@ -1,6 +1,6 @@
-// Open MPI, on host memory. MPI progresses only inside its own calls, so a thread of ours makes
-// them while the rank computes. It uses the non-blocking forms, since the others spin and cannot
-// be interrupted.
+// The Open MPI transport, for host memory. MPI progresses only inside its own calls, so a thread of
+// ours makes them while the rank computes. It uses the non-blocking forms, since the others spin
+// and cannot be interrupted.
 #include <fmt/format.h>
 #include <mpi.h>
 
@@ -89,7 +89,7 @@ class MpiCommunicator final : public Communicator {
     check_groups(groups, rank_, size_);
     groups_ = groups;
     wait(queue_.push([this] {
-      // Splitting has no non-blocking form, so first wait for every rank in a way that has.
+      // MPI_Comm_split cannot be interrupted, so a barrier that can first waits for every rank.
       barrier(MPI_COMM_WORLD);
       for (size_t i = comms_.size(); i < groups_.size(); ++i) {
         check(MPI_Comm_split(MPI_COMM_WORLD, groups_[i].front(), rank_, &comms_.emplace_back()));
@@ -170,8 +170,8 @@ class MpiCommunicator final : public Communicator {
     return built_in ? MPI_SUM : fold_;
   }
 
-  // Each member trades pieces with each other in turn. MPI's reduce-scatter needs contiguous
-  // pieces, and its reduce moves 8 KiB for each poll.
+  // This is a pairwise exchange: each member trades a piece with every other one in turn. MPI's
+  // reduce-scatter needs contiguous pieces, and its reduce moves 8 KiB for each poll.
   void reduce_scatter(const Collective& c, int64_t offset, int count) {
     const auto members = static_cast<int>(groups_[c.group].size());
     const auto own = static_cast<int>(position_in(groups_[c.group], rank_));
@@ -232,12 +232,12 @@ class MpiCommunicator final : public Communicator {
   int size_ = 0;
   Groups groups_;
   std::vector<MPI_Comm> comms_;
-  MPI_Comm farewell_ = MPI_COMM_NULL;  // Its barrier can match no other.
+  MPI_Comm farewell_ = MPI_COMM_NULL;  // Only for the final barrier, so that it matches no other.
   MPI_Op fold_ = MPI_OP_NULL;
   std::vector<MPI_Request> requests_;
   std::vector<std::byte> arrived_;  // A peer's piece of a reduce-scatter.
   std::atomic<bool> aborted_ = false;
-  SerialQueue queue_;  // Last, so that its thread ends before the rest is destroyed.
+  SerialQueue queue_;  // It is last, so that its thread ends before the rest is destroyed.
 };
 
 }  // namespace

@@ -20,12 +20,12 @@ constexpr int64_t kMpiChunkBytes = int64_t{2} << 20;
 // or during unwinding it returns at once instead, and mpirun ends the job when this process exits.
 std::unique_ptr<Communicator> make_mpi_communicator(int64_t chunk_bytes = kMpiChunkBytes);
 
-// As in "Open MPI v4.1.4" and "2.28.9". Neither starts anything.
+// These return versions such as "Open MPI v4.1.4" and "2.28.9", and initialise neither library.
 std::string mpi_version();
 std::string nccl_version();
 
-// Bytes, not text, that name a new NCCL job. Make them in rank 0's process, which then serves the
-// rendezvous, and give them to every rank.
+// Returns the bytes of a new ncclUniqueId. Call it in rank 0's process, which then serves the
+// rendezvous, and give the bytes to every rank.
 std::string make_nccl_id();
 
 // Returns without waiting for the other ranks, so that `abort` can interrupt `connect`. `device` is

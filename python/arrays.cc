@@ -39,7 +39,7 @@ void copy_in(Array* self, const nb::ndarray<nb::ro, nb::device::cpu>& given) {
   new (self) Array(gather(from_dlpack(given.dtype()), shape, given.data(), strides));
 }
 
-// A view, which keeps the array alive.
+// The result is a view, which keeps the array alive.
 nb::ndarray<nb::numpy> view(Array& array) {
   const std::vector<size_t> shape(array.shape().begin(), array.shape().end());
   return {array.bytes().data(), shape.size(), shape.data(),
@@ -56,7 +56,7 @@ void borrow(Borrowed* self, const nb::ndarray<nb::ro>& given, bool writable) {
   new (self) Borrowed{view, std::make_shared<nb::ndarray<nb::ro>>(given)};
 }
 
-// Any library takes it through DLPack.
+// Any array library can take the result through DLPack.
 nb::ndarray<nb::array_api> empty_on_gpu(int gpu, ElementType type,
                                         const std::vector<size_t>& shape) {
   const int64_t bytes = element_count({shape.begin(), shape.end()}) * size_of(type.dtype);

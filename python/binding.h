@@ -35,7 +35,7 @@ void bind_jobs(nb::module_& module);
 void bind_te(nb::module_& module);
 void bind_libraries(nb::module_& module);
 
-// An enumeration and a variant, as classes of Python's.
+// Wrappers that let an enumeration and a variant be bound as Python classes.
 struct ElementType {
   DType dtype;
 };
@@ -43,13 +43,13 @@ struct Optimizer {
   optim::Optimizer optimizer;
 };
 
-// Another library's array, which it keeps alive.
+// A view of another library's array. `owner` keeps that array alive.
 struct Borrowed {
   ArrayView view;
   std::shared_ptr<void> owner;
 };
 
-// None for what no attribute can hold. An integer past 64 bits is a ValueError.
+// Returns nothing for a value that no attribute can hold. An integer past 64 bits is a ValueError.
 std::optional<Attr> to_attr(nb::handle value);
 nb::object from_attr(const Attr& attr);
 
@@ -63,10 +63,10 @@ auto without_gil(Work work) {
   return *std::move(result);
 }
 
-// For work without the GIL: runs Python's signal handlers, and throws what they raise.
+// Runs Python's signal handlers, and throws what they raise. Call it from work without the GIL.
 void poll_signals();
 
-// The option called `name`, or a ValueError that lists the names.
+// Returns the option called `name`, or throws a ValueError that lists the names.
 template <typename T>
 T choose(std::string_view what, std::string_view name,
          std::initializer_list<std::pair<std::string_view, T>> options) {

@@ -42,7 +42,7 @@ void make_arguments(Arguments* self, const nb::list& positional, const nb::dict&
   new (self) Arguments(std::move(arguments));
 }
 
-// A list even of one, if the op is such as Split.
+// An op such as Split gives a list, even if it has only one result.
 std::variant<Tensor, std::vector<Tensor>> results(std::vector<Tensor> tensors) {
   const Tensor& first = tensors.at(0);
   const internal::Op& op = *TensorAccess::ir(first)->producer(TensorAccess::value(first)).op;

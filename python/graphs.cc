@@ -12,7 +12,7 @@ namespace {
 using init::Initializer;
 using internal::TensorAccess;
 
-// Left when Python says so, and not when it is collected.
+// The scope ends when Python calls `leave`, and not when the object is garbage-collected.
 struct OpenScope {
   std::unique_ptr<Graph::Scope> scope;
 };

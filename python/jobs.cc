@@ -10,7 +10,7 @@
 namespace shardwright::python {
 namespace {
 
-struct Dataset {
+struct BoundDataset {
   data::Dataset dataset;
 };
 
@@ -60,7 +60,7 @@ Figures step(Job& job, const Arrays& feeds, std::optional<double> lr,
 }
 
 // Either function may be None. See Job::fit for how the two differ.
-void fit(Job& job, const Dataset& data, int64_t steps, const nb::object& report,
+void fit(Job& job, const BoundDataset& data, int64_t steps, const nb::object& report,
          const nb::object& watch) {
   const auto calling = [](const nb::object& function) -> std::function<void(const StepResult&)> {
     if (function.is_none()) return {};
@@ -78,7 +78,7 @@ std::string export_job(Job& job, const Plan& plan, const std::string& folder,
   const internal::Ir& graph = *internal::PlanAccess::get(plan).graph;
   std::vector<std::string> names;
   for (const auto& [name, value] : graph.sources) {
-    if (graph.producer(value).op->name == "Parameter") names.push_back(name);
+    if (internal::is_parameter(graph.producer(value))) names.push_back(name);
   }
   return internal::hf::export_model(
       job.provenance(), names, [&](const std::string& name) { return job.parameter(name); }, folder,
@@ -129,14 +129,14 @@ void bind_run_settings(nb::module_& module) {
 }
 
 void bind_datasets(nb::module_& module) {
-  nb::class_<Dataset> dataset(module, "Dataset");
+  nb::class_<BoundDataset> dataset(module, "Dataset");
   module.def("tokens", [](const std::vector<std::string>& paths, uint64_t seed,
                           const std::string& too_long, const std::string& dtype) {
-    return Dataset{data::Tokens{{paths.begin(), paths.end()}, seed, too_long, dtype}};
+    return BoundDataset{data::Tokens{{paths.begin(), paths.end()}, seed, too_long, dtype}};
   });
   module.def("array_files",
              [](const std::map<std::string, std::string>& files, uint64_t seed, bool shuffle) {
-               return Dataset{data::ArrayFiles{{files.begin(), files.end()}, seed, shuffle}};
+               return BoundDataset{data::ArrayFiles{{files.begin(), files.end()}, seed, shuffle}};
              });
 }
 
@@ -149,7 +149,7 @@ void bind_jobs(nb::module_& module) {
   nb::class_<OwnJob>(module, "Job")
       .def_prop_ro("is_ours", &OwnJob::is_ours)
       .def("step", released<Arrays, std::optional<double>, Tensors>(step))
-      .def("fit", released<Dataset, int64_t, nb::object, nb::object>(fit), nb::arg("data"),
+      .def("fit", released<BoundDataset, int64_t, nb::object, nb::object>(fit), nb::arg("data"),
            nb::arg("steps"), nb::arg("report").none(), nb::arg("watch").none())
       .def("evaluate", released<Arrays, Tensors>(&Job::evaluate))
       .def("predict", released<Arrays, Tensors>(&Job::predict))

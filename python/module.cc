@@ -90,7 +90,7 @@ void poll_signals() {
 }
 
 NB_MODULE(_core, module) {
-  // Whatever a program still holds when it exits is its own affair.
+  // Objects that a program still holds when it exits are not leaks worth a warning.
   nb::set_leak_warnings(false);
   module.attr("VERSION") = SHARDWRIGHT_VERSION;
   module.def("finish_calls", finish_calls);

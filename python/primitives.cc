@@ -27,7 +27,7 @@ void override_check_elim(const Primitive& primitive) {
 
 // Numbers and settings may be among the arguments, so the call is tried in a graph of its own.
 std::optional<Tensor> builtin_check_elim(const Primitive& primitive, Arguments arguments) {
-  if (PrimitiveAccess::op(primitive).name == "Custom") return std::nullopt;
+  if (PrimitiveAccess::op(primitive).is(internal::kUserDefined)) return std::nullopt;
   const Graph trial;
   std::vector<Tensor> given;
   const auto replace = [&](Tensor& tensor) {
@@ -93,7 +93,7 @@ void bind_strategies(nb::module_& module) {
       .def("to_string", &Sharding::to_string);
   nb::class_<Layout>(module, "Layout")
       .def(nb::init<Shape, std::vector<std::string>>())
-      .def("cut", [](const Layout& self, const std::vector<std::vector<std::string>>& dims) {
+      .def("sharding", [](const Layout& self, const std::vector<std::vector<std::string>>& dims) {
         std::vector<Layout::Names> names(dims.size(), "None");
         for (size_t d = 0; d < dims.size(); ++d) names[d].names = dims[d];
         return self(names);

@@ -14,7 +14,7 @@ namespace {
 
 using Kind = Collective::Kind;
 
-// Above compute, so that a collective gets its blocks while a long kernel runs.
+// The stream outranks the compute stream, so that a collective gets SMs while a long kernel runs.
 constexpr int kStreamPriority = -1;
 
 ncclDataType_t nccl_type(DType dtype) {
@@ -32,7 +32,7 @@ ncclDataType_t nccl_type(DType dtype) {
       return ncclUint64;
     case DType::kInt64:
       return ncclInt64;
-    case DType::kUInt16:  // Only gathered, for which their size is enough.
+    case DType::kUInt16:  // These are only gathered, so any type of their size serves.
     case DType::kInt16:
     case DType::kFloat16:
       return ncclFloat16;
@@ -100,7 +100,8 @@ class NcclCommunicator final : public Communicator {
     check_groups(groups, rank_, size_);
     groups_ = groups;
     session_.run(NcclSession::kWorld, [](ncclComm_t /*comm*/) {});
-    // Each communicator costs device memory. If one rank's group is the job, every rank's is.
+    // Each communicator costs device memory. A group of all the ranks therefore reuses the world
+    // communicator, and every rank decides so alike.
     for (size_t i = comms_.size(); i < groups.size(); ++i) {
       const std::vector<int>& group = groups[i];
       comms_.push_back(group.size() == size_ ? NcclSession::kWorld : session_.split(group.front()));
@@ -109,7 +110,7 @@ class NcclCommunicator final : public Communicator {
 
   int64_t start(const Collective& c) override { return start_together(std::array{&c}); }
 
-  // NCCL makes one launch of a group's calls.
+  // NCCL fuses the calls between ncclGroupStart and ncclGroupEnd into one launch.
   int64_t start_together(std::span<const Collective* const> collectives) override {
     for (const Collective* c : collectives) {
       check_collective(*c, groups_, rank_, size_);
@@ -185,7 +186,7 @@ class NcclCommunicator final : public Communicator {
   std::atomic<int64_t> finished_ = 0;
   std::deque<Event> pending_;  // The ends of the collectives after ticket `finished_`.
   std::vector<Event> spare_;
-  std::vector<Event> clocks_;  // Read before and after each wait.
+  std::vector<Event> clocks_;  // Timing events, recorded before and after each wait.
   size_t readings_ = 0;
   Groups groups_;
   std::vector<int> comms_;  // For each group, its number in the session.

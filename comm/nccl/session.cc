@@ -115,7 +115,8 @@ void NcclSession::abort_locked(const std::string& why) {
   if (!failure_.empty()) return;
   failure_ = why;
   cudaSetDevice(ordinal_);
-  // As one group: an abort waits for its stream, where another communicator's kernel may be stuck.
+  // The aborts form one NCCL group, because each waits for its stream, where another communicator's
+  // kernel may be stuck.
   ncclGroupStart();
   for (ncclComm_t comm : comms_) ncclCommAbort(comm);
   ncclGroupEnd();

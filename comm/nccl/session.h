@@ -1,4 +1,4 @@
-// The life of one rank's NCCL communicators, and their abort from any thread.
+// Creates and destroys one rank's NCCL communicators, and aborts them from any thread.
 #pragma once
 
 #include <nccl.h>
@@ -28,7 +28,8 @@ class NcclSession {
   // Flushes what was sent, if that takes at most ten seconds and nothing has failed.
   ~NcclSession();
 
-  // Called by every rank. Returns the number of a new communicator of the ranks of this colour.
+  // Splits the world communicator, and returns the number of the new one, which holds the ranks of
+  // this colour. Every rank must call it.
   int split(int colour);
 
   // Makes calls on a communicator, as one group, and returns once their kernels are queued.

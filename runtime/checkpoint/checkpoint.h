@@ -1,4 +1,5 @@
-// Checkpoints: named tensors in pieces, which any layout can write and any other can read.
+// Distributed checkpoints: named tensors in shards, which any layout can write and any other can
+// read, resharding them as it loads.
 //
 // Every rank calls `save_rank` on one folder, and then one process calls `commit_checkpoint`. The
 // folder is a checkpoint from the moment that its manifest is there.
@@ -23,20 +24,20 @@ constexpr const char* kProvenance = "provenance";
 
 // What resuming or exporting needs beside the tensors.
 struct RunState {
-  int64_t step = 0;  // The last one done.
+  int64_t step = 0;  // The last step that was completed.
   uint64_t seed = 0;
   Attrs model;     // What builds the model again.
   Attrs settings;  // The rest of the job: optimizer, schedule, precision, batch.
   int64_t samples_seen = 0;
-  uint64_t data_hash = 0;  // From TokenData::validate.
-  int64_t updates = 0;     // How many the optimizer has made. A skipped step makes none.
-  bool is_timed = false;   // Saved only because time had passed, so it is soon removed.
+  uint64_t data_hash = 0;  // The hash that TokenData::validate returns.
+  int64_t updates = 0;     // The count of optimizer updates. A skipped step makes none.
+  bool is_timed = false;   // Whether the timer caused the save. Such a one is soon pruned.
   Attrs data;              // What tells whether the data has changed.
 
   bool operator==(const RunState&) const = default;
 };
 
-// "<out>/checkpoints/step-00000100"
+// Returns a path such as "<out>/checkpoints/step-00000100".
 std::filesystem::path checkpoint_folder(const std::filesystem::path& out, int64_t step);
 
 // The parameters that get no gradient: buffers and frozen weights. They may be infinite on purpose,
@@ -52,7 +53,7 @@ using PieceSource = std::function<void(const std::function<void(Piece)>&)>;
 void save_rank(const std::filesystem::path& folder, int rank, const PieceSource& pieces,
                const PortNames& untrained = {});
 
-// The same for an executor's parameters and optimizer state.
+// Writes this rank's share of an executor's parameters and optimizer state.
 inline void save_rank(const std::filesystem::path& folder, int rank, Executor& executor,
                       const PortNames& untrained = {}) {
   save_rank(
@@ -64,7 +65,7 @@ inline void save_rank(const std::filesystem::path& folder, int rank, Executor& e
 // saved and their pieces hold each element of each tensor once.
 void commit_checkpoint(const std::filesystem::path& folder, int ranks, const RunState& state);
 
-// A checkpoint that a later release wrote. It is not damaged.
+// The error for a checkpoint that a later release wrote, and that is not damaged.
 class LaterFormat : public ValueError {
  public:
   using ValueError::ValueError;
@@ -74,12 +75,12 @@ class LaterFormat : public ValueError {
 // file. A failure to read that may pass, such as EIO or EACCES, is a plain Error.
 class Checkpoint {
  public:
-  // Reads only the root of the index. One that has no index has its whole manifest read.
+  // Reads only the root of the index. If the checkpoint has no index, it reads the whole manifest.
   explicit Checkpoint(const std::filesystem::path& folder);
   ~Checkpoint();
 
   const RunState& state() const;
-  // The whole tensors. The optimizer's are named "<parameter>:<moment>".
+  // The types of the unsharded tensors. Optimizer state is named "<parameter>:<moment>".
   const std::map<std::string, TensorType, std::less<>>& tensors() const;
 
   // The name of a tensor that was not finite when it was saved, or "". Version 1 does not say.
@@ -87,9 +88,9 @@ class Checkpoint {
   // From now on, to read or verify a value that is not finite is a ValueError.
   void require_finite(PortNames untrained);
 
-  // Reads, and checks, only the stretches of the files that hold the box.
+  // Reads, and checks, only the byte ranges of the files that hold the box.
   Array read(const std::string& name, const Box& box);
-  // For Executor::write. This object outlives it.
+  // Returns a reader for Executor::write. This object must outlive the reader.
   Reader reader();
 
   // Checks every byte of the manifest, which `read` has no need of.

@@ -11,7 +11,8 @@ namespace shardwright::internal {
 bool is_finite(std::string_view name, DType dtype, std::string_view bytes,
                const PortNames& untrained);
 
-// For want of a plan: the parameters for which the checkpoint holds no optimizer state.
+// Returns the parameters for which the checkpoint holds no optimizer state. It stands in for
+// `untrained_names` where there is no plan.
 PortNames stateless_names(const Checkpoint& checkpoint);
 
 }  // namespace shardwright::internal

@@ -43,17 +43,17 @@ void require_checkpoint_or_nothing(const fs::path& folder) {
       throw ValueError(fmt::format("{}. {}", error.what(), kAdvice));
     }
   }
-  // A first save that was cut short leaves its draft, and perhaps some of the files from it.
-  const bool cut_short = names.contains(std::string(kDraftName));
+  // A first save that was interrupted leaves its draft, and perhaps some of the files from it.
+  const bool was_interrupted = names.contains(std::string(kDraftName));
   for (const std::string& name : names) {
-    if (cut_short &&
+    if (was_interrupted &&
         (name == kDraftName || matches("rank-*.safetensors", name) || matches("index*.bin", name)))
       continue;
     refuse_file(folder, fmt::format("holds \"{}\" and is not a checkpoint. {}", name, kAdvice));
   }
 }
 
-// "rank-00000-0.safetensors", or else "rank-00000-0.1.safetensors" and so on.
+// Picks a free name: "rank-00000-0.safetensors", or else "rank-00000-0.1.safetensors" and so on.
 std::string free_name(const fs::path& folder, const fs::path& wanted) {
   std::string name = wanted;
   for (int copy = 1; is_stored(folder / name); ++copy)

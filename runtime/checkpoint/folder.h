@@ -15,14 +15,14 @@ namespace shardwright::internal {
 // crash at any point, the folder holds the old one or the new one. No other file is touched.
 class CheckpointDraft {
  public:
-  // Makes the folder. One that holds other things and no checkpoint is a ValueError, and so is one
-  // that another draft is open in.
+  // Makes the folder. It throws a ValueError if the folder holds other files and no checkpoint, or
+  // if another draft is open in it.
   explicit CheckpointDraft(const std::filesystem::path& folder);
   CheckpointDraft(const CheckpointDraft&) = delete;
   CheckpointDraft& operator=(const CheckpointDraft&) = delete;
   ~CheckpointDraft();
 
-  // For `save_rank`.
+  // The folder to give to `save_rank`.
   const std::filesystem::path& path() const { return draft_; }
 
   // A state that is not finite is a ValueError if it would replace one that is.
@@ -36,14 +36,14 @@ class CheckpointDraft {
 
 using Warn = std::function<void(std::string_view)>;
 
-// The absolute path of the folder if it is a checkpoint. For a run's folder, it is that of the
-// checkpoint that a resume would take, which this reads whole to be sure, and `warn` hears of each
-// that is passed over. Anything else is a ValueError.
+// Returns the absolute path of the folder if it is a checkpoint. For a run's folder, it returns the
+// checkpoint that a resume would take, which it reads whole to be sure, and it calls `warn` for
+// each checkpoint that it skips. Anything else is a ValueError.
 std::filesystem::path find_checkpoint(const std::filesystem::path& folder, const Warn& warn = {});
-// The same, where `fault_of` judges each checkpoint of a run in place of that reading.
+// Finds a checkpoint, but lets `fault_of` judge each one of a run instead of reading it whole.
 std::filesystem::path find_checkpoint(const std::filesystem::path& folder, const Warn& warn,
                                       const FaultOf& fault_of);
-// The same by the manifests alone, for the checks before a job starts.
+// Finds a checkpoint by the manifests alone, for the quick checks before a job starts.
 inline std::filesystem::path likely_checkpoint(const std::filesystem::path& folder) {
   return find_checkpoint(folder, {}, {});
 }

@@ -24,14 +24,14 @@
 
 namespace shardwright::internal {
 
-// The index of a checked manifest, whose text has `manifest_bytes`.
+// Serialises the index of a checked manifest, whose text is `manifest_bytes` long.
 std::string index_bytes(const proto::Manifest& manifest, int64_t manifest_bytes);
 
-// Damage is a ValueError that names the file.
+// Reads an index. Damage is a ValueError that names the file.
 class CheckpointIndex {
  public:
   explicit CheckpointIndex(const std::filesystem::path& path);
-  // An index in memory, for a checkpoint that has none.
+  // Builds an index in memory, for a checkpoint that has no index file.
   CheckpointIndex(std::filesystem::path manifest_path, const proto::Manifest& manifest);
 
   const proto::Manifest& summary() const { return root_.summary(); }
@@ -39,7 +39,7 @@ class CheckpointIndex {
 
   std::optional<proto::Index::Tensor> find(const std::string& name) const;
   void for_each_tensor(const std::function<void(const proto::Index::Tensor&)>& take) const;
-  // Gives the pieces that hold the box. It throws at the end unless they held all of it.
+  // Calls `take` with each piece that overlaps the box, and then throws unless they cover it.
   void for_each_piece(const proto::Index::Tensor& tensor, const Box& box,
                       const std::function<void(const proto::Index::Piece&)>& take) const;
 

@@ -14,7 +14,7 @@ namespace shardwright::internal {
 
 bool is_stored(const std::filesystem::path& path);
 
-// None if the folder is missing.
+// Lists a folder. The set is empty if the folder is missing.
 std::set<std::string> stored_names(const std::filesystem::path& folder);
 
 MappedFile map_stored(const std::filesystem::path& path);
@@ -25,7 +25,7 @@ class StoredFile {
   explicit StoredFile(std::filesystem::path path);
 
   int64_t size() const { return size_; }
-  // A stretch that does not lie within the file is damage.
+  // A byte range that does not lie within the file is damage.
   std::string read(int64_t offset, int64_t bytes) const;
 
  private:

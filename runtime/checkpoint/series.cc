@@ -17,7 +17,7 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kDraft = ".draft-";
 constexpr std::string_view kStep = "step-";
-// These go before a step's name.
+// These prefixes go before a step folder's name.
 constexpr std::string_view kIncoming = "incoming-";
 constexpr std::string_view kRollback = "rollback-";
 constexpr std::string_view kAbandoned = "abandoned-";
@@ -89,7 +89,8 @@ void put_aside(std::string_view prefix, const fs::path& folder) {
   move_folder(folder, aside);
 }
 
-// It goes by one rename, so that no part of a checkpoint is ever left under a step's name.
+// A checkpoint is removed by one rename, so that no part of a checkpoint is ever left under a
+// step's name.
 void discard(const fs::path& out, const fs::path& folder) {
   const fs::path doomed = draft_folder(out);
   move_folder(folder, doomed);
@@ -98,7 +99,7 @@ void discard(const fs::path& out, const fs::path& folder) {
   fs::remove_all(doomed, ignored);
 }
 
-// Whether the two list the same pieces with the same hashes.
+// Whether two checkpoints list the same pieces with the same hashes.
 bool hold_the_same(const fs::path& first, const fs::path& second) {
   const auto pieces = [](const fs::path& folder) {
     const StoredFile file(folder / kManifestName);
@@ -113,7 +114,7 @@ bool hold_the_same(const fs::path& first, const fs::path& second) {
   }
 }
 
-// Nothing if it cannot be opened.
+// Returns nothing if the checkpoint cannot be opened.
 std::optional<bool> was_timed(const fs::path& folder) {
   try {
     return Checkpoint(folder).state().is_timed;
@@ -155,7 +156,7 @@ fs::path draft_folder(const fs::path& out) {
   return series_of(out) / fmt::format("{}{}", kDraft, random_name());
 }
 
-// Each stage is on the disk before the next begins.
+// Each phase is synced to the disk before the next begins.
 void settle_checkpoints(const fs::path& out) {
   const Series series = read_series(out);
   if (!series.pending) return;

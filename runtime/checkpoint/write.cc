@@ -16,7 +16,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t kChunkBytes = 1 << 20;
-// Room for about 150 pieces. A rank with more starts another file.
+// A file's header has room for about 150 pieces. A rank with more starts another file.
 constexpr int64_t kHeaderBytes = 16 << 10;
 
 fs::path receipt_path(const fs::path& folder, int rank) {

@@ -15,17 +15,17 @@ namespace shardwright::internal {
 
 // The integers that an input's type, or an op that reads it as ids, allows.
 struct IntegerLimit {
-  std::string reader;  // As an error begins.
+  std::string reader;  // Who reads the integers, as the start of an error message.
   int64_t lowest = 0;
   uint64_t highest = 0;
-  std::optional<int64_t> ignored;  // It is allowed too.
+  std::optional<int64_t> ignored;  // One more allowed value, outside the range.
 };
 
 struct ArrayInput {
   std::string name;
   std::filesystem::path path;
-  Shape shape;                   // The input's.
-  int64_t batch_dim = -1;        // If it has one.
+  Shape shape;                   // The shape of the graph's input.
+  int64_t batch_dim = -1;        // It is -1 if the input has none.
   std::optional<DataFile> file;  // What was found at `path`, once it has been checked.
   std::vector<IntegerLimit> limits;
 };
@@ -47,10 +47,10 @@ class InputFile {
   int64_t samples() const { return file_.type().shape[0]; }
   int64_t batch() const { return input_.shape[input_.batch_dim]; }
 
-  // The file's row for a place in the batch of step `step`, counted from 1.
+  // Returns the file's row for a place in the batch of step `step`, counted from 1.
   int64_t row_of(int64_t step, int64_t place, uint64_t seed, bool shuffle) const;
-  // A box of the input, in the file's type, in that step. An integer outside the input's limits is
-  // a ValueError that names its place, and so is a file that has changed.
+  // Reads a box of the input for that step, in the file's type. An integer outside the input's
+  // limits is a ValueError that names its place, and so is a file that has changed.
   Array read(int64_t step, const Box& box, uint64_t seed, bool shuffle) const;
 
  private:
@@ -66,9 +66,9 @@ class ArrayData {
  public:
   explicit ArrayData(const ArrayOptions& options);
 
-  // This object outlives the reader.
+  // Returns the reader of a step's feeds. This object must outlive it.
   Reader reader(int64_t step) const;
-  // The files and rows of a step's first samples.
+  // Names the files and rows of a step's first samples, for an error message.
   std::string describe_samples(int64_t step) const;
 
  private:

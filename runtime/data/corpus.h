@@ -20,8 +20,8 @@ struct SampleMark {
 // How documents fill samples, where there are conversations among them.
 struct Packing {
   int64_t seq = 0;
-  bool truncates =
-      false;  // A conversation that is too long keeps its beginning, and is not dropped.
+  // Whether a conversation that is too long keeps its beginning, instead of being dropped.
+  bool truncates = false;
   bool shares_samples = true;  // Otherwise a conversation has a sample to itself.
 };
 
@@ -41,11 +41,12 @@ struct Corpus {
   int64_t file_at(int64_t position) const;
 
   std::vector<TokenFile> files;
-  std::vector<int64_t> starts = {0};  // Of each file in the corpus, and then of its end.
+  std::vector<int64_t> starts = {0};  // The position of each file, and then the corpus's end.
   bool has_prepared = false;
-  // If samples end between documents: some of them, evenly spread, and then the end of the last.
+  // If samples end between documents, this is a sparse index of them: evenly spaced samples, and
+  // then the end of the last one.
   std::vector<SampleMark> marks;
-  TooLong too_long;  // Workers are not sent this.
+  TooLong too_long;  // It is not sent to the workers.
 };
 
 // Every file that the corpus depends on, in order. They are const if the corpus is.
@@ -68,19 +69,22 @@ class CorpusCursor {
   explicit CorpusCursor(const Corpus& corpus) : corpus_(corpus) {}
 
   void read(int64_t position, std::span<int32_t> tokens);
-  // With no prepared data, the corpus is one document. Beside some, any other file is one.
+  // Returns the document that holds a position. With no prepared data, the whole corpus is one
+  // document. In a corpus that has prepared data, each other file is one document.
   Range document_at(int64_t position);
-  // A byte for each of these tokens of one file, 0 if it is no target. Empty if all are targets.
+  // Returns the loss mask of a range within one file: a byte for each token, which is 0 if the
+  // token is no target. The string is empty if all are targets.
   std::string trained(Range tokens);
 
-  // Where samples of at most `seq` + 1 tokens end between documents: the next `count` samples from
-  // a place where one begins. Each has `length` tokens. More than one come at once only inside a
-  // long text, where they are `seq` apart. None comes of a conversation that is dropped.
+  // The next `count` packed samples, from a position where a sample begins. Packed samples have at
+  // most `seq` + 1 tokens, and end between documents. Each has `length` tokens. More than one come
+  // at once only inside a long text, where they are `seq` apart. A conversation that is dropped
+  // gives none.
   struct Samples {
     int64_t count = 0;
     int64_t length = 0;
     int64_t next = 0;          // Where the sample after them begins.
-    bool is_too_long = false;  // They are what is kept of a conversation that exceeds a sample.
+    bool is_too_long = false;  // Whether they come from a conversation that exceeds a sample.
   };
   Samples samples_from(int64_t begin, const Packing& packing);
 

@@ -15,37 +15,36 @@
 namespace shardwright::internal {
 
 struct DataOptions {
-  std::vector<std::string> paths;  // In the formats that docs/formats.md lists.
+  std::vector<std::string> paths;  // Files in the formats that docs/formats.md lists.
   int64_t vocab = 0;
   int64_t seq = 0;
-  int64_t batch = 0;  // Sequences in a step, over all ranks.
+  int64_t batch = 0;  // The global batch: the sequences in a step, over all ranks.
   uint64_t seed = 0;
   std::shared_ptr<const Corpus> corpus;  // What was found in `paths`, once they have been opened.
-  std::string too_long = {};             // These two are as in `data::Tokens`.
+  std::string too_long = {};             // See `data::Tokens` for this and for `dtype`.
   std::string dtype = {};
   bool is_packed = true;  // Whether the model keeps the documents of a sample apart.
 
   Packing packing() const { return {seq, too_long == "truncate", is_packed}; }
 };
 
-// Reads the files' headers. One that is missing, empty or malformed is a ValueError, and so is a
-// corpus that gives no sample, or one whose conversations are mostly too long, if nothing was asked
-// for those.
+// Reads the files' headers. It throws a ValueError if a file is missing, empty or malformed, if the
+// corpus gives no sample, or if most conversations are too long and `too_long` is not set.
 Corpus open_corpus(const DataOptions& options, const DataPoll& poll = {});
 
-// What becomes of an opened corpus's conversations that are too long. Empty if there are none.
+// Tells the user what becomes of the conversations that are too long, or returns "" if none is.
 std::string describe_too_long(const DataOptions& options);
 
 constexpr int32_t kIgnoredTarget = -100;
 
 // The prepared folders among `paths`.
 std::vector<Prepared> prepared_among(const std::vector<std::string>& paths);
-// Whether they hold several documents, which a model should then keep apart.
+// Whether the paths hold several documents, which a model should then keep apart.
 bool has_documents(const std::vector<std::string>& paths);
 
-// The corpus is the files' tokens end to end. Each epoch cuts it into samples of `seq` + 1 tokens
+// The corpus is the files' tokens end to end. Each epoch splits it into samples of `seq` + 1 tokens
 // that overlap by one, and takes them in an order that depends only on the seed and the epoch. With
-// conversations among the files, a sample ends early rather than cut a document that could be
+// conversations among the files, a sample ends early rather than split a document that could be
 // whole, and a conversation is never divided.
 class TokenData {
  public:
@@ -62,14 +61,14 @@ class TokenData {
   // `poll` is called often meanwhile.
   uint64_t validate(const std::function<void()>& poll = {}) const;
 
-  // Boxes of "tokens", "targets" and "positions", int32 [batch, seq], in step `step`, counted from
-  // 1. This object outlives the reader.
+  // Returns a reader of "tokens", "targets" and "positions", each int32 [batch, seq], for step
+  // `step`, counted from 1. This object must outlive the reader.
   Reader reader(int64_t step) const;
-  // The same for the samples from `first` to `end` in the corpus's order. Further rows have no
-  // target.
+  // Returns a reader of the unshuffled samples from `first` to `end`, for validation. Any further
+  // rows of the batch are padding, and have no target.
   Reader reader_in_order(int64_t first, int64_t end) const;
 
-  // The files and positions of a step's first samples.
+  // Names the files and positions of a step's first samples, for an error message.
   std::string describe_samples(int64_t step) const;
 
  private:

@@ -13,7 +13,7 @@
 
 namespace shardwright::internal {
 
-// All that is needed to read the file. It holds nothing open.
+// All that is needed to read a token file. It holds no file descriptor.
 struct TokenFile {
   TokenFile() = default;
   // Reads only the headers of a binary file, but all of a text, whose line ends decide how many
@@ -36,8 +36,8 @@ struct TokenFile {
   TokenEncoding encoding;
   // For text with CRLF line ends: the number of tokens before each block of the file.
   std::vector<int64_t> block_starts;
-  std::optional<PreparedColumn> documents;  // If it is prepared data.
-  std::optional<PreparedColumn> trained;    // If that holds conversations.
+  std::optional<PreparedColumn> documents;  // Set for prepared data.
+  std::optional<PreparedColumn> trained;    // The loss mask, for prepared conversations.
 };
 
 }  // namespace shardwright::internal

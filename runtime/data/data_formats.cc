@@ -32,7 +32,7 @@ std::string lower_extension(const fs::path& path) {
   return extension;
 }
 
-// `prefix` with a dot and `extension` in any letter case, if there is such a file.
+// Finds the file "<prefix>.<extension>", with the extension in any letter case.
 std::optional<fs::path> find_file(const fs::path& prefix, std::string_view extension) {
   for (unsigned capitals = 0; capitals < 1U << extension.size(); ++capitals) {
     std::string name = prefix.string() + ".";
@@ -170,8 +170,8 @@ std::optional<TokenEncoding> llmc_encoding(const OpenFile& file) {
   return encoding;
 }
 
-// Whether its start, middle and end hold ids of the vocabulary when read as 32 bits each. With
-// 16-bit tokens, every second one would then have to be 0, or nearly so.
+// Whether the file's start, middle and end hold ids of the vocabulary when read as 32 bits each.
+// With 16-bit tokens, every second one would then have to be 0, or nearly so.
 bool looks_wider(const OpenFile& file, int64_t vocab) {
   constexpr int64_t kBlock = 4096;
   constexpr int64_t kLargestVocab = 1 << 19;

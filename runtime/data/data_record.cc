@@ -96,19 +96,19 @@ T field(const Attrs& record, const char* name) {
   return value != nullptr ? *value : T();
 }
 
-struct Group {
+struct FileGroup {
   int64_t contents = 0;
   int64_t paths = 0;
   int64_t inodes = 0;
   int64_t newest = 0;
 };
 
-std::vector<Group> groups_of(const Attrs& record) {
+std::vector<FileGroup> groups_of(const Attrs& record) {
   const auto contents = field<Numbers>(record, "contents");
   const auto paths = field<Numbers>(record, "paths");
   const auto inodes = field<Numbers>(record, "inodes");
   const auto newest = field<Numbers>(record, "newest");
-  std::vector<Group> groups(
+  std::vector<FileGroup> groups(
       std::min({contents.size(), paths.size(), inodes.size(), newest.size()}));
   for (size_t i = 0; i < groups.size(); ++i)
     groups[i] = {contents[i], paths[i], inodes[i], newest[i]};
@@ -130,8 +130,8 @@ DataDifference compare_contents(const Attrs& stored, const Attrs& ours, const Fi
   const auto values = field<std::string>(ours, "values");
   if (!values.empty() && values == field<std::string>(stored, "values")) return {};
 
-  const std::vector<Group> before = groups_of(stored);
-  const std::vector<Group> now = groups_of(ours);
+  const std::vector<FileGroup> before = groups_of(stored);
+  const std::vector<FileGroup> now = groups_of(ours);
   const auto other_data_in = [&](std::span<const DataFile* const> some) {
     return DataDifference{Kind::kOther,
                           fmt::format("it was trained on {}, and this job has other data in {}",
@@ -200,7 +200,7 @@ DataDifference compare_order(const Attrs& stored, const Attrs& ours) {
   return {};
 }
 
-// Only the command recorded data then. It always shuffled, with the run's seed.
+// In format version 1 only the command recorded its data. It always shuffled, with the run's seed.
 DataDifference compare_version_1(const RunState& stored, const CheckedData& data,
                                  const DataPoll& poll) {
   const auto [hash, float_hash] =

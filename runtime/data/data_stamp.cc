@@ -31,7 +31,7 @@ constexpr int64_t kBlockBytes = 4096;
   throw ValueError(fmt::format("cannot read \"{}\": {}", path, cause));
 }
 
-// For a call that has just failed on a file that was there before.
+// Reports a system call that has just failed on a file that was there before.
 [[noreturn]] void refuse_lost(const DataFile& file) {
   if (errno == ENOENT || errno == ENOTDIR) refuse_changed(file, "it was removed");
   if (errno == ESTALE) refuse_changed(file, "it was removed or replaced");

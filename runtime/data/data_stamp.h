@@ -12,7 +12,7 @@
 
 namespace shardwright::internal {
 
-// Long work calls it often, unless it is empty. It may throw to end that work.
+// A callback that long work calls often, unless it is empty. It may throw to cancel that work.
 using DataPoll = std::function<void()>;
 
 // Data of fewer bytes than this, over all its files, is checked and hashed whole.
@@ -28,7 +28,7 @@ struct DataFile {
   int64_t modified = 0;  // Its mtime, in nanoseconds.
   int64_t changed = 0;   // Its ctime, which a rename moves too, and which no program can set.
   uint64_t hash = 0;
-  int64_t sampled_blocks = kNotHashed;  // How many evenly spread blocks the hash covers.
+  int64_t sampled_blocks = kNotHashed;  // How many evenly spaced blocks the hash covers.
 
   // Evidence for a resume, which workers do not get.
   uint64_t inode = 0;
@@ -45,9 +45,10 @@ DataFile find_data_file(const std::filesystem::path& path);
 // have been read whole. Otherwise 16 MiB are read, or 8 KiB of each file where that is more.
 bool hash_data_files(const std::vector<DataFile*>& files, const DataPoll& poll);
 
-// It is meant to be opened for each batch. Opening by name is what notices a file that was replaced
-// or removed, and it makes an NFS client ask the server for the size and times. Files are not
-// mapped, since reading a mapping past the end of a truncated file kills the process.
+// A data file that is open for reading. Open it anew for each batch. Opening by name is what
+// notices a file that was replaced or removed, and it makes an NFS client ask the server for the
+// size and times. Files are not mapped, since reading a mapping past the end of a truncated file
+// kills the process.
 class OpenFile {
  public:
   // `file` outlives this object.
@@ -61,9 +62,10 @@ class OpenFile {
   // At most `count` bytes; fewer at the end of the file.
   std::string read(int64_t offset, int64_t count) const;
 
-  // Of the blocks that a `DataFile::sampled_blocks` stands for, as they are now.
+  // Hashes the blocks that a `DataFile::sampled_blocks` stands for, as they are now.
   uint64_t hash(int64_t sampled_blocks, const DataPoll& poll = {}) const;
-  // Throws as `read` does. Returns false if the file has new times but proves to be the same.
+  // Throws a ValueError if the file has changed. Returns false if the file has new times but proves
+  // to be the same.
   bool confirm() const;
 
  private:

@@ -15,11 +15,11 @@ namespace shardwright::data {
 struct Tokens {
   std::vector<std::filesystem::path> paths;
   uint64_t seed = 0;
-  // For a conversation that exceeds the sequence: "drop" or "truncate". By default it is dropped,
-  // and the data is refused if most are.
+  // What to do with a conversation that exceeds the sequence length: "drop" or "truncate". By
+  // default it is dropped, and the data is refused if most are.
   std::string too_long = {};
-  // Of .bin files with no header or index, as in "uint32". By default it is "uint16", and a file
-  // that leaves this in doubt is refused.
+  // The token type of .bin files with no header or index, as in "uint32". By default it is
+  // "uint16", and a file that leaves this in doubt is refused.
   std::string dtype = {};
 };
 

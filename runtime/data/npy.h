@@ -19,24 +19,24 @@ struct NpyHeader {
   bool big_endian = false;
   bool by_columns = false;
   Shape shape;
-  int64_t offset = 0;  // Of the first element.
+  int64_t offset = 0;  // The byte offset of the first element.
 };
 
-// A header that is missing, damaged or cut short is a ValueError that names the file.
+// A header that is missing, damaged or truncated is a ValueError that names the file.
 NpyHeader read_npy_header(const OpenFile& file);
 
 // Where a file keeps the elements of a tensor.
 struct StoredTensor {
   int64_t offset = 0;
-  int64_t width = 0;  // Of an element, in bytes.
-  Shape strides;      // They count elements.
+  int64_t width = 0;  // The size of an element, in bytes.
+  Shape strides;      // In elements, not bytes.
 };
 
 // Copies a box to `to`, at strides that count elements. It reads little more than the box holds.
 void read_box(const OpenFile& file, const StoredTensor& tensor, const Box& box, std::byte* to,
               const Shape& strides);
 
-// A file in either byte order and either order of dimensions. It holds nothing open.
+// A .npy file of either endianness, in C or Fortran order. It holds no file descriptor.
 class NpyFile {
  public:
   // A file that is malformed, truncated or of an unknown type is a ValueError.
@@ -49,7 +49,7 @@ class NpyFile {
   void read(const OpenFile& opened, const Box& box, std::byte* to, const Shape& strides) const {
     read_box(opened, stored_, box, to, strides);
   }
-  // Makes an array sound once `read` has filled it.
+  // Converts the raw elements that `read` has copied to the host's representation.
   void decode(Array& array) const;
   Array read(const Box& box) const;
 

@@ -13,13 +13,13 @@
 
 namespace shardwright::internal {
 
-// Its file of tokens, if `path` is such a folder or one of its files.
+// Returns the file of tokens, if `path` is a prepared folder or one of its files.
 std::optional<std::filesystem::path> prepared_tokens(const std::filesystem::path& path);
 
 // One of the folder's arrays.
 struct PreparedColumn {
   DataFile file;
-  int64_t offset = 0;  // Of the first element.
+  int64_t offset = 0;  // The byte offset of the first element.
   int64_t count = 0;
 };
 
@@ -31,7 +31,7 @@ class Prepared {
   struct Tokenizer {
     std::string name;
     int64_t size = 0;
-    std::string hash;  // Of its vocabulary.
+    std::string hash;  // The hash of its vocabulary.
   };
 
   const std::filesystem::path& folder() const { return folder_; }
@@ -40,10 +40,11 @@ class Prepared {
   int64_t documents() const { return documents_; }
   bool is_chat() const { return is_chat_; }
 
-  // Each compares an array's header and size with the manifest.
+  // Each of the next three checks an array's header and size against the manifest.
   void check_tokens() const;
   PreparedColumn find_documents() const;
-  // A byte for each token, 0 if it is no target. None if all are targets.
+  // Finds the loss mask, which has a 0 byte for each token that is no target. There is none if all
+  // are targets.
   std::optional<PreparedColumn> find_trained() const;
 
  private:
@@ -64,9 +65,9 @@ class DocumentIndex {
   // `starts` outlives this object.
   DocumentIndex(const PreparedColumn& starts, int64_t tokens);
 
-  // The one that holds a token.
+  // Returns the document that holds the token at `position`.
   Range document_at(int64_t position);
-  // Reads and checks them all, and returns their hash.
+  // Reads and checks the starts of all the documents, and returns their hash.
   uint64_t validate(const DataPoll& poll);
 
  private:
@@ -78,7 +79,7 @@ class DocumentIndex {
   OpenFile file_;
   int64_t tokens_;
   int64_t block_ = -1;
-  std::vector<int64_t> starts_;  // Of the block's documents, and then the end of its last one.
+  std::vector<int64_t> starts_;  // Where the block's documents start, and where its last one ends.
 };
 
 }  // namespace shardwright::internal

@@ -1,4 +1,4 @@
-// Reads the next step's feeds while a device is busy with this one's.
+// Prefetches the next step's feeds while a device is busy with this one's.
 #pragma once
 
 #include <deque>
@@ -11,12 +11,12 @@ class ReadAhead {
  public:
   explicit ReadAhead(StepReaders readers) : readers_(std::move(readers)) {}
 
-  // Gives what was read ahead where that is what is asked for, and otherwise reads. It is good
+  // Returns a reader that serves prefetched boxes from memory, and reads any other. It is valid
   // until the next call of either method.
   Reader reader(int64_t step);
 
-  // Reads for the next step the boxes that the last reader was asked for, up to 512 MiB. An error
-  // is left for that step to meet.
+  // Prefetches for the next step the boxes that the last reader was asked for, up to 512 MiB. An
+  // error is left for that step to meet.
   void read_next();
 
  private:
@@ -27,7 +27,7 @@ class ReadAhead {
   };
 
   StepReaders readers_;
-  int64_t step_ = 0;  // That of the last reader, or after `read_next` that of `ahead_`.
+  int64_t step_ = 0;  // The step of the last reader, or after `read_next` the step of `ahead_`.
   std::vector<Part> asked_;
   std::deque<Part> ahead_;
 };

@@ -7,7 +7,7 @@ namespace shardwright::internal {
 
 uint64_t random_bits(uint64_t key, uint64_t epoch, uint64_t element);
 
-// Which of `count` samples is number `sample` of a run. Each epoch takes every one once.
+// Returns which of `count` samples a run takes as its number `sample`. Each epoch is a permutation.
 int64_t shuffled_sample(int64_t sample, int64_t count, uint64_t seed);
 
 }  // namespace shardwright::internal

@@ -9,7 +9,7 @@
 
 namespace shardwright::internal {
 
-// Whether any token of `sample` is trained on. Neither its first is, nor the first of a document.
+// Whether any token of `sample` is trained on. The first token of a sample or a document never is.
 bool has_target(CorpusCursor& cursor, Range sample);
 
 // Whether samples with no target are left out of a corpus that has conversations. Finding them
@@ -20,7 +20,7 @@ inline bool skips_samples_without_target(const Corpus& corpus) {
   return corpus.tokens() <= kMostTokens;
 }
 
-// All that is left out of an opened corpus, as too long or for lack of a target. Empty if none is.
+// Tells the user what is left out as too long or for lack of a target, or returns "".
 std::string describe_omissions(const DataOptions& options);
 
 }  // namespace shardwright::internal

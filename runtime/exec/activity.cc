@@ -7,7 +7,7 @@
 
 namespace shardwright::internal {
 
-std::string describe(const Sight& sight) {
+std::string describe(const ActivitySnapshot& snapshot) {
   static constexpr std::array kWords = {"idle",
                                         "connecting to the other ranks",
                                         "compiling",
@@ -17,8 +17,8 @@ std::string describe(const Sight& sight) {
                                         "computing",
                                         "waiting in",
                                         "waiting for its GPU"};
-  const std::string words = kWords.at(static_cast<size_t>(sight.doing));
-  return sight.op.empty() ? words : words + " " + sight.op;
+  const std::string words = kWords.at(static_cast<size_t>(snapshot.kind));
+  return snapshot.op.empty() ? words : words + " " + snapshot.op;
 }
 
 std::string op_name(const PlanData& plan, const Call& call) {
@@ -42,16 +42,16 @@ Activity::Step::Step(Activity& activity, int64_t step, const PlanData& plan,
 
 Activity::Step::~Step() {
   const std::lock_guard lock(activity_.mutex_);
-  activity_.doing_ = Doing::kIdle;
+  activity_.kind_ = ActivityKind::kIdle;
   activity_.call_ = nullptr;
   activity_.progress_ += std::ssize(activity_.queued_);
   activity_.queued_.clear();
 }
 
-void Activity::enter(Doing doing, const Call* call) {
+void Activity::enter(ActivityKind kind, const Call* call) {
   const std::lock_guard lock(mutex_);
-  doing_ = doing;
-  call_ = doing == Doing::kWaitingForDevice ? nullptr : call;
+  kind_ = kind;
+  call_ = kind == ActivityKind::kWaitingForDevice ? nullptr : call;
   ++progress_;
 }
 
@@ -65,26 +65,26 @@ void Activity::queue(int64_t ticket, const Call& call) {
   queued_.emplace_back(ticket, &call);
 }
 
-Sight Activity::look() const {
+ActivitySnapshot Activity::look() const {
   const std::lock_guard lock(mutex_);
-  Sight sight{.doing = doing_, .step = step_, .progress = progress_};
+  ActivitySnapshot snapshot{.kind = kind_, .step = step_, .progress = progress_};
   const Call* call = call_;
   if (!queued_.empty()) {
     const int64_t finished = communicator_->finished();
     const auto oldest =
         std::ranges::find_if(queued_, [&](const auto& each) { return each.first > finished; });
-    sight.progress += oldest - queued_.begin();
+    snapshot.progress += oldest - queued_.begin();
     if (oldest != queued_.end()) {
-      sight.doing = Doing::kCommunicating;
+      snapshot.kind = ActivityKind::kCommunicating;
       call = oldest->second;
     }
   }
   if (call != nullptr) {
-    sight.op = op_name(*plan_, *call);
-  } else if (sight.doing == Doing::kCommunicating && step_ > 0) {
-    sight.op = "all_reduce \"next step\"";  // That of Executor::agree, which is not in the plan.
+    snapshot.op = op_name(*plan_, *call);
+  } else if (snapshot.kind == ActivityKind::kCommunicating && step_ > 0) {
+    snapshot.op = "all_reduce \"next step\"";  // Executor::agree's collective is not in the plan.
   }
-  return sight;
+  return snapshot;
 }
 
 }  // namespace shardwright::internal

@@ -11,8 +11,8 @@
 
 namespace shardwright::internal {
 
-// In the order of proto/monitor.proto.
-enum class Doing : uint8_t {
+// The values are in the order of those in proto/monitor.proto.
+enum class ActivityKind : uint8_t {
   kIdle,
   kConnecting,
   kCompiling,
@@ -24,23 +24,23 @@ enum class Doing : uint8_t {
   kWaitingForDevice,
 };
 
-struct Sight {
-  Doing doing = Doing::kIdle;
+struct ActivitySnapshot {
+  ActivityKind kind = ActivityKind::kIdle;
   std::string op;
-  int64_t step = 0;      // The last that it began.
-  int64_t progress = 0;  // Rises whenever the rank gets anywhere.
+  int64_t step = 0;      // The last step that the rank began.
+  int64_t progress = 0;  // A counter for hang detection, which rises as the rank works.
 };
 
-// `waiting in all_reduce "loss"`, without the step.
-std::string describe(const Sight& sight);
+// Describes an activity without its step, as in `waiting in all_reduce "loss"`.
+std::string describe(const ActivitySnapshot& snapshot);
 
 // The names of a call's nodes, after its kind if it is a transfer: `all_reduce "loss"`.
 std::string op_name(const PlanData& plan, const Call& call);
 
-// The rank's own thread writes it, and any thread may look.
+// A rank's current activity. The rank's own thread writes it, and any thread may read it.
 class Activity {
  public:
-  // While it lives, the plan's calls may be named. Afterwards the rank is idle.
+  // The scope of one step, in which the plan's calls may be named. Afterwards the rank is idle.
   class Step {
    public:
     Step(Activity& activity, int64_t step, const PlanData& plan, const Communicator& communicator);
@@ -52,17 +52,17 @@ class Activity {
     Activity& activity_;
   };
 
-  void enter(Doing doing, const Call* call = nullptr);
-  // For a step that was begun and then left out.
+  void enter(ActivityKind kind, const Call* call = nullptr);
+  // Resets the step's number, after a step that was begun and then abandoned.
   void set_step(int64_t step);
-  // A collective that a device will come to in its own time.
+  // Records a collective that is queued on a GPU, and will run asynchronously.
   void queue(int64_t ticket, const Call& call);
 
-  Sight look() const;
+  ActivitySnapshot look() const;
 
  private:
   mutable std::mutex mutex_;
-  Doing doing_ = Doing::kIdle;
+  ActivityKind kind_ = ActivityKind::kIdle;
   int64_t step_ = 0;
   int64_t progress_ = 0;
   const Call* call_ = nullptr;

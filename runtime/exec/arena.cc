@@ -55,7 +55,7 @@ Arena::Arena(const PlanData& plan, int rank, Device& device,
 
 // A parameter shares its memory with nothing, so the arena closes up where a borrowed one would be.
 void Arena::allocate_together(const Program& program, Device& device) {
-  std::map<int64_t, int64_t> gaps = {{0, 0}};  // By their ends: the bytes of all gaps up to there.
+  std::map<int64_t, int64_t> gaps = {{0, 0}};  // Maps a gap's end to the bytes of all gaps so far.
   for (size_t b = 0; b < slots_.size(); ++b) {
     const Allocation& buffer = program.buffers[b];
     if (!slots_[b].empty()) gaps[buffer.offset + buffer.bytes] += buffer.bytes;

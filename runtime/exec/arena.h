@@ -27,7 +27,7 @@ class Arena {
   void allocate_apart(const PlanData& plan, int rank, Device& device);
 
   std::vector<std::unique_ptr<Buffer>> allocations_;
-  std::vector<std::vector<std::byte*>> slots_;  // Of each buffer.
+  std::vector<std::vector<std::byte*>> slots_;  // The address of each slot of each buffer.
 };
 
 }  // namespace shardwright::internal

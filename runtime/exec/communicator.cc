@@ -65,7 +65,7 @@ class Communicator::State {
                                  may_be_own ? "" : ", other than this one"));
   }
 
-  // A mismatch would otherwise hang, or write past a buffer.
+  // Checks that all ranks make the same call. A mismatch would hang, or write past a buffer.
   void agree(Function function, const Array& x, int root = 0, ReduceOp op = ReduceOp::kSum) {
     const auto all = gather(header_of(function, x, root, op)).values_as<int64_t>();
     for (int other = 1; other < size(); ++other) {

@@ -16,7 +16,7 @@
 namespace shardwright::internal {
 namespace {
 
-// Adds the time for which it lives to a figure.
+// Adds its own lifetime, in milliseconds, to a counter.
 class Timer {
  public:
   explicit Timer(double& milliseconds) : milliseconds_(milliseconds) {}
@@ -33,11 +33,11 @@ class Timer {
   Clock::time_point began_ = Clock::now();
 };
 
-void launch_all(const std::vector<Launch>& launches) {
-  for (const Launch& launch : launches) launch.kernel->launch(launch.operands);
+void launch_all(const std::vector<KernelLaunch>& launches) {
+  for (const KernelLaunch& launch : launches) launch.kernel->launch(launch.operands);
 }
 
-// What a rank hands to the communicator.
+// Returns the bytes that a rank contributes to a collective.
 int64_t bytes_of(const Collective& collective, int64_t members) {
   int64_t bytes = collective.count * size_of(collective.dtype);
   if (collective.kind == Collective::Kind::kReduceScatter) bytes *= members;
@@ -45,7 +45,7 @@ int64_t bytes_of(const Collective& collective, int64_t members) {
   return bytes;
 }
 
-bool is_written_once(PortKind kind) {
+bool is_persistent(PortKind kind) {
   return kind == PortKind::kParameter || kind == PortKind::kState || kind == PortKind::kConstant;
 }
 
@@ -53,9 +53,10 @@ bool is_picked(const Port& port, PortKind kind, const PortNames& names) {
   return port.kind == kind && (names.empty() || names.contains(port.name));
 }
 
-// Feeds, and what a CPU saves, move in slabs of about so many, as a copy lies outside the arena.
+// Feeds, and the tensors that a CPU rank saves, move in slabs of about this many elements, because
+// each copy takes memory outside the arena.
 constexpr int64_t kSlabElements = 1 << 19;
-// The rest moves in larger ones, each of which shows that a slow disk is still answering.
+// Other tensors move in larger slabs. Each counts as progress, so a slow disk is not a hang.
 constexpr int64_t kLargeSlabElements = 1 << 24;
 
 // Whether the executor itself gives that feed its value.
@@ -63,7 +64,7 @@ bool is_own_feed(const Port& port) {
   return port.name == kStepInput || port.name == kUpdatesInput || port.name == kGivenRateInput;
 }
 
-int turns_of(const Port& port, const PlanData& plan) {
+int micro_batches_of(const Port& port, const PlanData& plan) {
   return has_micro_batch_axis(sharded_axes(port.layout)) ? plan.micro_batches : 1;
 }
 
@@ -71,7 +72,7 @@ int turns_of(const Port& port, const PlanData& plan) {
 
 struct Executor::State {
   State(std::shared_ptr<const PlanData> data, Device& device, Communicator& communicator,
-        std::shared_ptr<Activity> shown, RankProgram* host)
+        std::shared_ptr<Activity> shown, RankProgram* training)
       : plan(std::move(data)),
         device(device),
         communicator(communicator),
@@ -79,16 +80,16 @@ struct Executor::State {
         calls(plan->program_of(communicator.rank()).calls),
         rank(communicator.rank() % plan->stage_ranks),
         stage(plan->stage_of(communicator.rank())),
-        program(*plan, device, communicator, *activity, host),
+        program(*plan, device, communicator, *activity, training),
         gradients(program.gradients(), device),
         update(program.update(), device) {
     for (size_t p = 0; p < stage.ports.size(); ++p) {
-      if (is_written_once(stage.ports[p].kind)) lasting.emplace(stage.ports[p].name, p);
+      if (is_persistent(stage.ports[p].kind)) persistent.emplace(stage.ports[p].name, p);
     }
   }
 
-  Instruction take(const Step& step, StepStats& stats) {
-    if (const auto* launch = std::get_if<Launch>(&step)) {
+  Instruction take(const RankStep& step, StepStats& stats) {
+    if (const auto* launch = std::get_if<KernelLaunch>(&step)) {
       activity->enter(computing, launch->call < 0 ? nullptr : &calls[launch->call]);
       launch->kernel->launch(launch->operands);
       stats.matrix_flops += launch->matrix_flops;
@@ -104,7 +105,7 @@ struct Executor::State {
     const Exchange& exchange = *std::get<Wait>(step).exchange;
     if (exchange.collective) {
       const Timer timer(stats.comm_wait_ms);
-      activity->enter(Doing::kCommunicating, &calls[exchange.call]);
+      activity->enter(ActivityKind::kCommunicating, &calls[exchange.call]);
       communicator.wait(exchange.ticket);
     }
     launch_all(exchange.after);
@@ -113,7 +114,7 @@ struct Executor::State {
 
   void start_bucket(StepStats& stats) {
     const Call& first = calls[bucket.front()->call];
-    activity->enter(Doing::kCommunicating, &first);
+    activity->enter(ActivityKind::kCommunicating, &first);
     collectives.clear();
     for (const Exchange* exchange : bucket) {
       if (!exchange->collective) continue;
@@ -122,18 +123,18 @@ struct Executor::State {
     }
     const int64_t ticket = communicator.start_together(collectives);
     for (Exchange* exchange : bucket) exchange->ticket = ticket;
-    if (computing != Doing::kComputing) activity->queue(ticket, first);
+    if (computing != ActivityKind::kComputing) activity->queue(ticket, first);
     bucket.clear();
   }
 
-  void run(const std::vector<Step>& steps, StepStats& stats) {
-    for (const Step& step : steps) take(step, stats);
+  void run(const std::vector<RankStep>& steps, StepStats& stats) {
+    for (const RankStep& step : steps) take(step, stats);
   }
 
-  void run_timed(const std::vector<Step>& steps, StepStats& stats) {
+  void run_timed(const std::vector<RankStep>& steps, StepStats& stats) {
     const size_t first = stats.timeline.size();
     device.mark_time();
-    for (const Step& step : steps) {
+    for (const RankStep& step : steps) {
       stats.timeline.push_back({take(step, stats)});
       device.mark_time();
     }
@@ -183,7 +184,7 @@ struct Executor::State {
       return part;
     };
     const int64_t most = port.kind == PortKind::kFeed ? kSlabElements : kLargeSlabElements;
-    for (int t = 0; t < turns_of(port, *plan); ++t) {
+    for (int t = 0; t < micro_batches_of(port, *plan); ++t) {
       const std::vector<ShardBox> boxes = shard_boxes(port.layout, {rank, t});
       if (boxes.empty()) continue;
       if (boxes.size() == 1) {
@@ -206,17 +207,18 @@ struct Executor::State {
   Communicator& communicator;
   std::shared_ptr<Activity> activity;
   // A GPU's host only queues the work, and cannot tell which op is running.
-  const Doing computing =
-      device.kind() == DeviceKind::kCpu ? Doing::kComputing : Doing::kWaitingForDevice;
+  const ActivityKind computing = device.kind() == DeviceKind::kCpu
+                                     ? ActivityKind::kComputing
+                                     : ActivityKind::kWaitingForDevice;
   const std::vector<Call>& calls;
-  int rank;  // Within its stage.
+  int rank;  // The rank within its pipeline stage.
   const Stage& stage;
   RankProgram program;
   Replay gradients;
   Replay update;
-  std::multimap<std::string_view, size_t> lasting;  // Ports by name.
-  bool was_written = false;       // From outside, since the parameters were last rounded.
-  std::vector<Exchange*> bucket;  // Those that wait to be started with a later one.
+  std::multimap<std::string_view, size_t> persistent;  // The persistent ports, by name.
+  bool was_written = false;       // Whether the bf16 weight cache may be stale.
+  std::vector<Exchange*> bucket;  // The transfers that will start together with a later one.
   std::vector<const Collective*> collectives;
   std::unique_ptr<Buffer> ballot;  // The number that `agree` reduces.
   Collective agreement;
@@ -236,10 +238,10 @@ Executor::Executor(std::shared_ptr<const PlanData> plan, Device& device, Communi
   state_->finish(unused);
 }
 
-Executor::Executor(std::shared_ptr<const PlanData> plan, Executor& host) {
-  State& other = *host.state_;
+Executor::Executor(std::shared_ptr<const PlanData> plan, Executor& training) {
+  State& other = *training.state_;
   if (plan->ranks() != other.plan->ranks() || plan->stage_ranks != other.plan->stage_ranks)
-    throw PlanError("a side plan must have the ranks and the stages of the running plan");
+    throw PlanError("an evaluation plan must have the ranks and stages of the training plan");
   state_ = std::make_unique<State>(std::move(plan), other.device, other.communicator,
                                    other.activity, &other.program);
 }
@@ -255,7 +257,7 @@ StepStats Executor::run(int64_t step, const Reader& feeds, const RunOptions& opt
 
 void Executor::feed(int64_t step, const Reader& feeds, StepStats& stats) {
   const Activity::Step shown(*state_->activity, step, *state_->plan, state_->communicator);
-  state_->activity->enter(Doing::kReadingData);
+  state_->activity->enter(ActivityKind::kReadingData);
   const Timer timer(stats.data_wait_ms);
   for (size_t p = 0; p < state_->stage.ports.size(); ++p) {
     const Port& port = state_->stage.ports[p];
@@ -278,7 +280,8 @@ void Executor::run_fed(int64_t step, const RunOptions& options, StepStats& stats
   const double waited_before = stats.comm_wait_ms;
   {
     const Timer timer(stats.compute_ms);
-    if (std::exchange(state_->was_written, false)) state_->run(state_->program.rounding(), stats);
+    if (std::exchange(state_->was_written, false))
+      state_->run(state_->program.refresh_weight_cache(), stats);
     if (options.profile) {
       state_->run_timed(state_->program.gradients().steps, stats);
       if (options.update) state_->run_timed(state_->program.update().steps, stats);
@@ -296,7 +299,7 @@ int32_t Executor::agree(int64_t step, int32_t number, StepStats& stats) {
   State& state = *state_;
   if (state.communicator.size() == 1) return number;
   const Activity::Step shown(*state.activity, step, *state.plan, state.communicator);
-  state.activity->enter(Doing::kCommunicating);
+  state.activity->enter(ActivityKind::kCommunicating);
   const Timer timer(stats.comm_wait_ms);
   if (!state.ballot) {
     state.ballot = state.device.allocate(sizeof(number));
@@ -324,7 +327,8 @@ void Executor::read(PortKind kind, const std::function<void(Piece)>& take, const
   }
 }
 
-// Each tensor goes to the replica that has been given least so far. Every rank reckons alike.
+// Each tensor goes to the replica that has been given least so far. Every rank computes the same
+// assignment, so none needs to communicate.
 void Executor::read_share(const std::function<void(Piece)>& take) {
   struct Replicas {
     std::vector<int64_t> given;  // Bytes, for each.
@@ -361,7 +365,7 @@ std::vector<Piece> Executor::read(PortKind kind, const PortNames& names) {
 }
 
 void Executor::write(std::string_view name, const Reader& reader) {
-  const auto [first, last] = state_->lasting.equal_range(name);
+  const auto [first, last] = state_->persistent.equal_range(name);
   state_->was_written = true;
   for (auto port = first; port != last; ++port) state_->write_port(port->second, reader);
 }
@@ -415,8 +419,8 @@ void add_empty_ports(const PlanData& plan, PortKind kind, const PortNames& names
 std::map<std::string, Box, std::less<>> needed_boxes(const PlanData& plan, int rank) {
   std::map<std::string, Box, std::less<>> needed;
   for (const Port& port : plan.stage_of(rank).ports) {
-    if (port.kind != PortKind::kFeed && !is_written_once(port.kind)) continue;
-    for (int t = 0; t < turns_of(port, plan); ++t) {
+    if (port.kind != PortKind::kFeed && !is_persistent(port.kind)) continue;
+    for (int t = 0; t < micro_batches_of(port, plan); ++t) {
       for (const ShardBox& box : shard_boxes(port.layout, {rank % plan.stage_ranks, t})) {
         Box& around = needed.try_emplace(port.name, box.global).first->second;
         for (size_t d = 0; d < around.size(); ++d) {

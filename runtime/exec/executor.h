@@ -32,7 +32,7 @@ using Reader = std::function<Array(const std::string& name, const Box& box)>;
 Reader read_from(const Arrays& arrays);
 Reader read_from(FileValue value);
 
-// Some of the ports of one kind. None means all.
+// Selects ports of one kind by name. An empty set selects them all.
 using PortNames = std::set<std::string, std::less<>>;
 
 // Adds pieces to whole arrays, making those that are not there yet.
@@ -40,7 +40,7 @@ void assemble(std::vector<Piece> pieces, Arrays& arrays);
 // Adds the ports that have no elements, and so come in no piece.
 void add_empty_ports(const PlanData& plan, PortKind kind, const PortNames& names, Arrays& arrays);
 
-// For each tensor that is written to a rank from outside: the least box around what it needs.
+// For each tensor that is written to a rank from outside: the bounding box of the rank's shard.
 std::map<std::string, Box, std::less<>> needed_boxes(const PlanData& plan, int rank);
 
 // A launch, or the start of a transfer or the wait for one.
@@ -59,13 +59,13 @@ struct StepStats {
   // In a profiled step, the device's time for each call of the rank's program. A transfer has the
   // time for which it held the device up.
   std::vector<double> call_ms;
-  std::vector<TimedCall> timeline;  // The same times, in the order in which they passed.
+  std::vector<TimedCall> timeline;  // In a profiled step, each call's time in execution order.
 };
 
 struct RunOptions {
-  // Without it, parameters and state do not change. Nor do they in a bad step.
+  // If false, parameters and optimizer state do not change. A skipped step never changes them.
   bool update = true;
-  std::optional<double> lr = std::nullopt;  // Stands for the optimizer's.
+  std::optional<double> lr = std::nullopt;  // Overrides the optimizer's learning rate.
   bool profile = false;
   // Work for the host, once the step is queued and while the device runs it.
   std::function<void()> meanwhile = {};
@@ -76,20 +76,23 @@ struct RunOptions {
 class Executor {
  public:
   // Connects the communicator, so every rank constructs at the same time. Allocates the arena,
-  // compiles, and initialises the parameters and the optimizer's state. `plan` has been checked.
+  // compiles, and initialises the parameters and the optimizer's state. `plan` must have passed the
+  // checker.
   Executor(std::shared_ptr<const PlanData> plan, Device& device, Communicator& communicator,
            std::shared_ptr<Activity> activity = std::make_shared<Activity>());
-  // The same for a side plan, which reads the parameters of `host`. That outlives it.
-  Executor(std::shared_ptr<const PlanData> plan, Executor& host);
+  // Loads an evaluation plan, which reads the parameters of `training` in place. `training` must
+  // outlive this executor.
+  Executor(std::shared_ptr<const PlanData> plan, Executor& training);
   ~Executor();
 
   // Runs step number `step`, counted from 1, and waits for it.
   StepStats run(int64_t step, const Reader& feeds, const RunOptions& options = {});
-  // The same in two parts. The first involves no other rank, and changes nothing but the feeds.
+  // `feed` and then `run_fed` do what `run` does. `feed` involves no other rank, and changes
+  // nothing but the input buffers.
   void feed(int64_t step, const Reader& feeds, StepStats& stats);
   void run_fed(int64_t step, const RunOptions& options, StepStats& stats);
 
-  // Every rank of the job calls it before that step, and gets the largest of their numbers.
+  // All-reduces `number` by maximum. Every rank of the job must call it before that step.
   int32_t agree(int64_t step, int32_t number, StepStats& stats);
 
   // Calls `take` with each piece that this rank holds of each port of that kind, and that no lower

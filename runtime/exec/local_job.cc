@@ -47,7 +47,7 @@ LocalJob::LocalJob(Plan plan, const DeviceFactory& make_device, std::function<vo
 
 LocalJob::~LocalJob() = default;
 
-// The first error is the cause; those of the ranks that it stops are not.
+// Only the first error is rethrown, since the other ranks' errors follow from the abort.
 void LocalJob::on_every_rank(const std::function<void(Rank&)>& work) {
   constexpr std::chrono::milliseconds kPollInterval(50);
   std::once_flag once;

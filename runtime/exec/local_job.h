@@ -1,4 +1,4 @@
-// Every rank of a plan as a thread of this process.
+// Runs every rank of a plan as a thread of this process, for tests and for `verify`.
 #pragma once
 
 #include <functional>
@@ -16,9 +16,10 @@ constexpr int kMaxThreadRanks = 1024;
 
 class LocalJob {
  public:
-  // Devices must use host memory, unless there is only one. The default is the CPU's. Transfers
-  // are as late as they may be, so a race in the plan gives wrong numbers. `poll` is called about
-  // every 50 ms of a wait; if it throws, the ranks stop at their next transfer, for good.
+  // Devices must use host memory, unless there is only one. The default device is the CPU.
+  // Transfers are as late as they may be, so a race in the plan gives wrong numbers. `poll` is
+  // called about every 50 ms of a wait; if it throws, the ranks stop at their next transfer, for
+  // good.
   explicit LocalJob(Plan plan, const DeviceFactory& make_device = {},
                     std::function<void()> poll = {});
   ~LocalJob();
@@ -26,7 +27,7 @@ class LocalJob {
   // Runs the next step, and returns each rank's figures. Without `update`, nothing advances.
   std::vector<StepStats> run(const Arrays& feeds, bool update = true);
 
-  // Whole tensors.
+  // These two read and write unsharded tensors.
   Arrays read(PortKind kind);
   void write(const Arrays& arrays);
 

@@ -30,8 +30,6 @@ class NativeKernel : public Kernel {
     }
   }
 
-  bool only_queues() const override { return false; }
-
   void launch(const Operands& operands) override {
     for (size_t k = 0; k < call_.inputs.size(); ++k) call_.inputs[k].data = operands.inputs[k];
     for (size_t k = 0; k < call_.outputs.size(); ++k) call_.outputs[k].data = operands.outputs[k];

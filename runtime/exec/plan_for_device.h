@@ -5,15 +5,16 @@
 
 namespace shardwright::internal {
 
-// The same graph and marks for `device`; or if none is asked for, for the device that the plan
-// asked for; or else for this host's. It plans again only for another kind of device.
+// Returns a plan of the same graph and marks for `device`. If none is asked for, it takes the
+// device that the plan asked for, and failing that this host's. It plans again only for another
+// kind of device.
 Plan plan_for_device(const Plan& plan, DeviceChoice device = {});
 
-// The same graph and marks for another number of devices. The layout is kept where it still fits
-// them, and is otherwise searched for. If there is none, that is an Error.
+// Plans the same graph and marks for another number of devices, as an elastic job needs. It keeps
+// the layout if that still fits, and otherwise searches. It is an Error if no layout fits.
 Plan plan_for_count(const Plan& plan, int devices);
 
-// `options` for the device that they ask for, by name or by their cluster, or else for this host's.
+// Resolves `options.device`: to the device that is named or the cluster's, or else to this host's.
 PlanOptions with_device_chosen(PlanOptions options);
 
 }  // namespace shardwright::internal

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <set>
 
+#include "kernels/call_cost.h"
 #include "parallel/layout/route.h"
 #include "parallel/plan/stretches.h"
 #include "parallel/verify/check.h"
@@ -29,23 +30,23 @@ std::byte* first_element(std::byte* buffer, const View& view) {
 }  // namespace
 
 RankProgram::RankProgram(const PlanData& plan, Device& device, Communicator& communicator,
-                         Activity& activity, RankProgram* host)
+                         Activity& activity, RankProgram* training)
     : plan_(plan),
       program_(plan.program_of(communicator.rank())),
       stage_(communicator.rank() / plan.stage_ranks),
       rank_(communicator.rank() % plan.stage_ranks),
-      host_(host),
-      groups_(host != nullptr ? host->groups_ : std::make_shared<Groups>()) {
-  // First, so that a rank that fails below leaves none waiting for it.
-  activity.enter(Doing::kConnecting);
+      training_(training),
+      groups_(training != nullptr ? training->groups_ : std::make_shared<Groups>()) {
+  // Connecting comes first, so that a rank that fails below leaves no other waiting for it.
+  activity.enter(ActivityKind::kConnecting);
   connect(communicator);
-  activity.enter(Doing::kCompiling);
+  activity.enter(ActivityKind::kCompiling);
   check_ports();
-  if (host_ != nullptr) borrow_parameters();
+  if (training_ != nullptr) borrow_parameters();
   arena_ = std::make_unique<Arena>(plan_, communicator.rank(), device, borrowed_);
   compile(device);
   list_steps(device);
-  find_rounding();
+  find_weight_cache_steps();
 }
 
 RankProgram::~RankProgram() = default;
@@ -68,8 +69,9 @@ void RankProgram::list_steps(Device& device) {
       const Run run = {instruction.call, entry.micro_batch};
       const Call& call = program_.calls[instruction.call];
       if (instruction.kind == Instruction::Kind::kLaunch) {
-        Launch launch{kernels_.at(&call).get(), operands_of(run), matrix_flops(call), run.first};
-        // Nothing is in the arena yet.
+        KernelLaunch launch{kernels_.at(&call).get(), operands_of(run), matrix_flops(call),
+                            run.first};
+        // The arena holds no values yet, so autotuning may overwrite it.
         tuner.tune(*launch.kernel, call, launch.operands);
         steps.emplace_back(std::move(launch));
       } else if (instruction.kind == Instruction::Kind::kStart) {
@@ -81,18 +83,19 @@ void RankProgram::list_steps(Device& device) {
   }
 }
 
-void RankProgram::find_rounding() {
+void RankProgram::find_weight_cache_steps() {
   const std::vector<Port>& ports = plan_.stages[stage_].ports;
-  std::set<int> rounded;
+  std::set<int> cached;
   for (size_t p = 0; p < ports.size(); ++p) {
-    if (ports[p].kind == PortKind::kWeightCache) rounded.insert(program_.port_buffers[p]);
+    if (ports[p].kind == PortKind::kWeightCache) cached.insert(program_.port_buffers[p]);
   }
-  std::ranges::copy_if(init_.steps, std::back_inserter(rounding_), [&](const Step& step) {
-    const Launch* launch = std::get_if<Launch>(&step);
-    return launch != nullptr &&
-           std::ranges::any_of(program_.calls[launch->call].outputs,
-                               [&](const View& view) { return rounded.contains(view.buffer); });
-  });
+  std::ranges::copy_if(
+      init_.steps, std::back_inserter(weight_cache_steps_), [&](const RankStep& step) {
+        const KernelLaunch* launch = std::get_if<KernelLaunch>(&step);
+        return launch != nullptr &&
+               std::ranges::any_of(program_.calls[launch->call].outputs,
+                                   [&](const View& view) { return cached.contains(view.buffer); });
+      });
 }
 
 void RankProgram::check_ports() const {
@@ -108,7 +111,7 @@ void RankProgram::check_ports() const {
   }
 }
 
-// Every stage is divided in each way that any stage needs, since all ranks connect together.
+// Every stage gets the process groups that any stage needs, since all ranks connect together.
 void RankProgram::connect(Communicator& communicator) {
   Groups& groups = *groups_;
   const size_t connected = groups.size();
@@ -117,7 +120,7 @@ void RankProgram::connect(Communicator& communicator) {
         std::find(groups.begin(), groups.end(), transfer.group) == groups.end())
       groups.emplace_back(transfer.group);
   }
-  if (host_ == nullptr || groups.size() > connected) connect_groups(communicator);
+  if (training_ == nullptr || groups.size() > connected) connect_groups(communicator);
 }
 
 int RankProgram::connect_all(Communicator& communicator) {
@@ -147,23 +150,23 @@ void RankProgram::connect_groups(Communicator& communicator) const {
 }
 
 void RankProgram::borrow_parameters() {
-  const std::vector<Port>& hosts = host_->plan_.stages[host_->stage_].ports;
+  const std::vector<Port>& training_ports = training_->plan_.stages[training_->stage_].ports;
   std::map<std::string_view, size_t> lent;
-  for (size_t p = 0; p < hosts.size(); ++p) {
-    if (hosts[p].kind == PortKind::kParameter) lent[hosts[p].name] = p;
+  for (size_t p = 0; p < training_ports.size(); ++p) {
+    if (training_ports[p].kind == PortKind::kParameter) lent[training_ports[p].name] = p;
   }
   const std::vector<Port>& ports = plan_.stages[stage_].ports;
   for (size_t p = 0; p < ports.size(); ++p) {
     if (ports[p].kind != PortKind::kParameter) continue;
     const auto found = lent.find(ports[p].name);
-    if (found == lent.end() || hosts[found->second] != ports[p])
-      refuse_plan(fmt::format("\"{}\" does not lie as the running plan has it", ports[p].name));
-    borrowed_[program_.port_buffers[p]] = host_->port_address(found->second, 0);
+    if (found == lent.end() || training_ports[found->second] != ports[p])
+      refuse_plan(fmt::format("\"{}\" is not sharded as in the training plan", ports[p].name));
+    borrowed_[program_.port_buffers[p]] = training_->port_address(found->second, 0);
   }
 }
 
 bool RankProgram::runs(const Entry& entry) const {
-  return host_ == nullptr || program_.tasks[entry.task].phase != Phase::kInit;
+  return training_ == nullptr || program_.tasks[entry.task].phase != Phase::kInit;
 }
 
 void RankProgram::compile(Device& device) {
@@ -174,7 +177,8 @@ void RankProgram::compile(Device& device) {
       const Call& call = program_.calls[instruction.call];
       if (instruction.kind == Instruction::Kind::kLaunch && kernels_.try_emplace(&call).second) {
         if (call.kind == CallKind::kNative) {
-          kernels_[&call] = (host_ != nullptr ? host_ : this)->natives_.prepare(call, device);
+          kernels_[&call] =
+              (training_ != nullptr ? training_ : this)->natives_.prepare(call, device);
         } else {
           calls.push_back(&call);
         }
@@ -219,7 +223,7 @@ Exchange RankProgram::exchange_of(Run run) const {
                                            ends.outputs.empty() ? nullptr : ends.outputs[0],
                                            ends.workspace};
   const auto launches_of = [&](const std::vector<Call>& copies) {
-    std::vector<Launch> launches;
+    std::vector<KernelLaunch> launches;
     for (const Call& copy : copies) {
       const View& from = copy.inputs[0];
       const View& to = copy.outputs[0];

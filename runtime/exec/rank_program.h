@@ -19,21 +19,21 @@ namespace shardwright::internal {
 
 struct Route;
 
-struct Launch {
+struct KernelLaunch {
   Kernel* kernel = nullptr;
   Operands operands;
   int64_t matrix_flops = 0;
-  int call = -1;  // In the program, if it is one of its calls.
+  int call = -1;  // Its index among the program's calls, or -1.
 };
 
-// One run of a transfer.
+// One transfer for one micro-batch: the collective, and the copies that pack and unpack it.
 struct Exchange {
   int call = 0;
-  std::vector<Launch> before;
+  std::vector<KernelLaunch> before;
   std::optional<Collective> collective;  // None where this rank has nothing to send or receive.
   int64_t members = 1;
   int64_t ticket = 0;
-  std::vector<Launch> after;
+  std::vector<KernelLaunch> after;
   bool joins_next = false;
 };
 
@@ -45,12 +45,12 @@ struct Wait {
   Exchange* exchange = nullptr;
 };
 
-using Step = std::variant<Launch, Start, Wait>;
+using RankStep = std::variant<KernelLaunch, Start, Wait>;
 
-// Steps that run again and again.
+// The steps of one phase, which run in every training step.
 struct StepList {
-  // Launches that are worth recording as one. Those with the same key have the same kernels and
-  // operands.
+  // Consecutive launches that are worth recording as one CUDA graph. Those with the same key have
+  // the same kernels and operands.
   struct Stretch {
     using Key = std::pair<int, int>;
 
@@ -59,26 +59,26 @@ struct StepList {
     Key key;
   };
 
-  std::vector<Step> steps;
+  std::vector<RankStep> steps;
   std::vector<Stretch> stretches;  // In order.
 };
 
 class RankProgram {
  public:
-  // Connects the communicator. The arguments outlive the program. That of a side plan has a
-  // `host`, whose parameters it reads where they lie, and no `init`.
+  // Connects the communicator. The arguments outlive the program. An evaluation plan's program is
+  // given the `training` program, whose parameters it reads in place, and has no `init`.
   RankProgram(const PlanData& plan, Device& device, Communicator& communicator, Activity& activity,
-              RankProgram* host);
+              RankProgram* training);
   ~RankProgram();
 
-  const std::vector<Step>& init() const { return init_.steps; }
-  // The part of `init` that rounds the parameters, to be run again when any has been written.
-  const std::vector<Step>& rounding() const { return rounding_; }
-  // All of a step but its update.
+  const std::vector<RankStep>& init() const { return init_.steps; }
+  // The part of `init` that fills the bf16 weight cache. Run it again after writing a parameter.
+  const std::vector<RankStep>& refresh_weight_cache() const { return weight_cache_steps_; }
+  // The forward and backward passes: all of a training step but the optimizer's update.
   const StepList& gradients() const { return gradients_; }
   const StepList& update() const { return update_; }
 
-  // The number of a group that holds every rank of the job. They all call it together.
+  // Returns the number of a process group of all the job's ranks. All must call it together.
   int connect_all(Communicator& communicator);
 
   std::byte* port_address(size_t port, int micro_batch) const {
@@ -97,24 +97,24 @@ class RankProgram {
   void list_steps(Device& device);
   bool runs(const Entry& entry) const;
   void check_ports() const;
-  void find_rounding();
+  void find_weight_cache_steps();
   Operands operands_of(Run run) const;
   Exchange exchange_of(Run run) const;
 
   const PlanData& plan_;
   const Program& program_;
   int stage_;
-  int rank_;  // Within the stage.
-  RankProgram* host_;
-  std::shared_ptr<Groups> groups_;      // Those of the communicator, so the host's too.
-  std::map<int, std::byte*> borrowed_;  // The host's parameters, by their buffers here.
+  int rank_;  // The rank within its pipeline stage.
+  RankProgram* training_;
+  std::shared_ptr<Groups> groups_;      // The communicator's, shared with `training_`.
+  std::map<int, std::byte*> borrowed_;  // The parameters of `training_`, by their buffers here.
   std::unique_ptr<Arena> arena_;
   std::map<Run, std::unique_ptr<Route>> routes_;
   Natives natives_;
   std::map<const Call*, std::shared_ptr<Kernel>> kernels_;
   std::map<Run, Exchange> exchanges_;
   StepList init_;
-  std::vector<Step> rounding_;
+  std::vector<RankStep> weight_cache_steps_;
   StepList gradients_;
   StepList update_;
 };

@@ -5,13 +5,13 @@
 
 namespace shardwright::internal {
 
-const std::vector<Step>& Replay::next() {
+const std::vector<RankStep>& Replay::next() {
   if (++runs_ == 2) record();
   return shortened_.empty() ? original_.steps : shortened_;
 }
 
 void Replay::record() {
-  const std::vector<Step>& steps = original_.steps;
+  const std::vector<RankStep>& steps = original_.steps;
   auto copied = steps.begin();
   for (const StepList::Stretch& stretch : original_.stretches) {
     Kernel* recording = recording_of(stretch);
@@ -20,8 +20,9 @@ void Replay::record() {
     shortened_.insert(shortened_.end(), copied, first);
     copied = first + stretch.count;
     int64_t flops = 0;
-    for (auto step = first; step != copied; ++step) flops += std::get<Launch>(*step).matrix_flops;
-    shortened_.emplace_back(Launch{.kernel = recording, .matrix_flops = flops});
+    for (auto step = first; step != copied; ++step)
+      flops += std::get<KernelLaunch>(*step).matrix_flops;
+    shortened_.emplace_back(KernelLaunch{.kernel = recording, .matrix_flops = flops});
   }
   if (!shortened_.empty()) shortened_.insert(shortened_.end(), copied, steps.end());
 }
@@ -29,11 +30,10 @@ void Replay::record() {
 Kernel* Replay::recording_of(const StepList::Stretch& stretch) {
   const auto [entry, is_new] = recordings_.try_emplace(stretch.key);
   const auto steps = std::span(original_.steps).subspan(stretch.first, stretch.count);
-  const auto queues = [](const Step& step) { return std::get<Launch>(step).kernel->only_queues(); };
-  if (is_new && std::ranges::all_of(steps, queues)) {
+  if (is_new) {
     entry->second = device_.record([&] {
-      for (const Step& step : steps) {
-        const auto& launch = std::get<Launch>(step);
+      for (const RankStep& step : steps) {
+        const auto& launch = std::get<KernelLaunch>(step);
         launch.kernel->launch(launch.operands);
       }
     });

@@ -1,4 +1,4 @@
-// A list of steps that a device comes to run from recordings.
+// Runs a list of steps from recordings, which on a GPU are CUDA graphs.
 #pragma once
 
 #include <map>
@@ -11,12 +11,13 @@ namespace shardwright::internal {
 
 class Replay {
  public:
-  // Both outlive it.
+  // Both arguments must outlive this object.
   Replay(const StepList& list, Device& device) : original_(list), device_(device) {}
 
-  // What to run now. The first time, that is the steps themselves, so that libraries load what they
-  // need. Later, each of the list's stretches is one launch, where the device can record it.
-  const std::vector<Step>& next();
+  // Returns the steps to run now. The first time, that is the steps themselves, so that libraries
+  // load what they need. Later, each of the list's stretches is one launch, where the device can
+  // record it.
+  const std::vector<RankStep>& next();
 
  private:
   void record();
@@ -25,7 +26,7 @@ class Replay {
   const StepList& original_;
   Device& device_;
   int64_t runs_ = 0;
-  std::vector<Step> shortened_;
+  std::vector<RankStep> shortened_;
   // Null for a stretch that could not be recorded.
   std::map<StepList::Stretch::Key, std::shared_ptr<Kernel>> recordings_;
 };

@@ -6,7 +6,7 @@
 namespace shardwright::internal {
 namespace {
 
-// The numbers repeat after so many. Its odd factor keeps a matrix's rows from being equal.
+// The fill pattern repeats after this many elements. The prime factor makes a matrix's rows differ.
 constexpr int64_t kPatternElements = int64_t{1021} * 64;
 
 // Floats lie between -1 and 1, or between 0.5 and 1. An integer is 0, the one index that every

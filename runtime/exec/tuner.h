@@ -1,4 +1,4 @@
-// Lets kernels time their algorithms, on data like a job's own.
+// Autotuning: lets kernels time their variants, on data like a job's own.
 #pragma once
 
 #include <map>
@@ -19,7 +19,7 @@ class Tuner {
   Tuner& operator=(const Tuner&) = delete;
   ~Tuner();
 
-  // It may overwrite any of the other operands.
+  // Picks the kernel's fastest variant. It may overwrite any operand that is not borrowed.
   void tune(Kernel& kernel, const Call& call, const Operands& operands);
 
  private:
