@@ -204,7 +204,7 @@ class Builder {
     };
     std::vector<Tensor> qkv;
     if (gpt2_) {
-      // The three are a dimension of their own, so that each can be cut by heads.
+      // The three are a dimension of their own, so that each can be sharded by heads.
       const Tensor fused = layers.linear("qkv", x, 3 * c_.width, true, kStddev);
       for (const Tensor& part : ops::split(fused.reshape({c_.batch, c_.seq, 3, c_.width}), 3, 2)) {
         qkv.push_back(heads(part));

@@ -135,6 +135,8 @@ class Adapter {
     to_->files = from_.files;
     to_->layers = from_.layers;
     to_->provenance = provenance();
+    to_->parallel = from_.parallel;
+    to_->devices = from_.devices;
     for (int n = 0; n < std::ssize(resolved.nodes); ++n) {
       const Node& node = resolved.nodes[n];
       copy(node);

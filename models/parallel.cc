@@ -1,224 +1,51 @@
 #include "models/parallel.h"
 
-#include <fmt/format.h>
-
-#include <algorithm>
-#include <array>
-#include <charconv>
-#include <map>
-#include <sstream>
-#include <utility>
+#include "core/graph/ir.h"
 
 namespace shardwright::models {
 namespace {
 
-constexpr int kMaxDegree = 65536;
-constexpr std::array<std::string_view, 13> kKeys = {"dp",
-                                                    "tp",
-                                                    "pp",
-                                                    "cp",
-                                                    "ep",
-                                                    "sp",
-                                                    "num_micro_batches",
-                                                    "micro_batch_size",
-                                                    "virtual",
-                                                    "schedule",
-                                                    "recompute",
-                                                    "zero",
-                                                    "zero_group"};
-
-class Settings {
- public:
-  explicit Settings(std::string_view text) : text_(text) {
-    std::string cleaned;
-    for (unsigned char c : text) {
-      if (std::isspace(c) == 0) cleaned += static_cast<char>(std::tolower(c));
-    }
-
-    std::istringstream items(cleaned);
-    for (std::string item; std::getline(items, item, ',');) add(item);
-    if (values_.empty() && !automatic_)
-      fail("it is empty. Write auto, or degrees such as dp=2,tp=2");
-  }
-
-  bool automatic() const { return automatic_; }
-  bool has(std::string_view key) const { return values_.contains(key); }
-
-  // 1 if it is left out.
-  int number(std::string_view key, bool may_be_open = false) const {
-    if (!has(key)) return 1;
-    const std::string& text = values_.find(key)->second;
-    int value = 0;
-    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-    if (error != std::errc() || end != text.data() + text.size() || value > kMaxDegree ||
-        (value < 1 && !(may_be_open && value == -1))) {
-      fail(fmt::format("{} must be a whole number from 1 to {}{}, not \"{}\"", key, kMaxDegree,
-                       may_be_open ? ", or -1" : "", text));
-    }
-    return value;
-  }
-
-  std::optional<int> given(std::string_view key) const {
-    return has(key) ? std::optional(number(key)) : std::nullopt;
-  }
-
-  // Its place among `words`.
-  template <typename Value, size_t kCount>
-  std::optional<Value> word(std::string_view key,
-                            const std::array<std::string_view, kCount>& words) const {
-    if (!has(key)) return std::nullopt;
-    const std::string& text = values_.find(key)->second;
-    const auto found = std::find(words.begin(), words.end(), text);
-    if (found == words.end()) {
-      fail(fmt::format("{} is {} or {}, not \"{}\"", key,
-                       fmt::join(words.begin(), words.end() - 1, ", "), words.back(), text));
-    }
-    return static_cast<Value>(found - words.begin());
-  }
-
-  [[noreturn]] void fail(std::string_view why) const {
-    throw ValueError(fmt::format("parallel \"{}\": {}", text_, why));
-  }
-
- private:
-  void add(const std::string& item) {
-    automatic_ |= item == "auto";
-    if (item.empty() || item == "auto") return;
-    const size_t equals = item.find('=');
-    const std::string key = item.substr(0, equals);
-    if (equals == std::string::npos || std::find(kKeys.begin(), kKeys.end(), key) == kKeys.end()) {
-      fail(fmt::format("\"{}\" is not a setting. Write KEY=VALUE, where KEY is one of {}", item,
-                       fmt::join(kKeys, ", ")));
-    }
-    if (!values_.emplace(key, item.substr(equals + 1)).second) fail(key + " is given twice");
-  }
-
-  std::string_view text_;
-  bool automatic_ = false;
-  std::map<std::string, std::string, std::less<>> values_;
-};
-
-void fill_degrees(const Settings& settings, int devices, Parallel& parallel) {
-  parallel.dp = settings.number("dp", true);
-  parallel.tp = settings.number("tp", true);
-  parallel.pp = settings.number("pp", true);
-  parallel.cp = settings.number("cp", true);
-  parallel.ep = settings.number("ep", true);
-  int* open = nullptr;
-  int64_t product = 1;
-  for (int* degree : {&parallel.dp, &parallel.tp, &parallel.pp, &parallel.cp, &parallel.ep}) {
-    if (*degree > 0) {
-      if (product <= kMaxDegree) product *= *degree;
-    } else if (std::exchange(open, degree) != nullptr) {
-      settings.fail("only one degree may be -1");
-    }
-  }
-  if (product > kMaxDegree) {
-    settings.fail(fmt::format("{} devices are past the limit of {}", product, kMaxDegree));
-  }
-  if (open != nullptr) {
-    if (devices == 0) settings.fail("a degree of -1 needs a device count to be taken from");
-    if (devices % product != 0) {
-      settings.fail(
-          fmt::format("the other degrees multiply to {}, which does not divide the {} devices",
-                      product, devices));
-    }
-    *open = static_cast<int>(devices / product);
-  } else if (parallel.dp % parallel.ep == 0 && devices == product / parallel.ep) {
-    parallel.dp /= parallel.ep;  // This dp has counted the experts' ranks, as Megatron-LM's does.
-  } else if (devices != 0 && devices != product) {
-    settings.fail(
-        fmt::format("the degrees multiply to {}, but there are {} devices. They must "
-                    "equal the device count; one of them may be -1",
-                    product, devices));
-  }
-}
-
-Degrees choices_in(const Settings& settings) {
-  const auto degree = [&](std::string_view key) {
-    return settings.automatic() ? settings.given(key) : std::nullopt;
+// A program may set the fields of a Parallel itself. Those that differ from what `given` implies
+// then count as given too.
+Parallel with_fields_given(Parallel parallel, int64_t batch) {
+  if (parallel.automatic) return parallel;
+  Degrees& given = parallel.given;
+  given.tp = parallel.tp;
+  given.pp = parallel.pp;
+  given.cp = parallel.cp;
+  given.ep = parallel.ep;
+  const auto implied = [&] {
+    return models::parse_parallel(internal::text_with_open_dp(parallel), parallel.devices(), batch);
   };
-  return {
-      .dp = degree("dp"),
-      .tp = degree("tp"),
-      .pp = degree("pp"),
-      .cp = degree("cp"),
-      .ep = degree("ep"),
-      .sp = settings.word<bool>("sp", std::array<std::string_view, 2>{"0", "1"}),
-      .virtual_stages = settings.given("virtual"),
-      .num_micro_batches = settings.given("num_micro_batches"),
-      .micro_batch_size = settings.given("micro_batch_size"),
-      .recompute = settings.word<Recompute>("recompute", internal::kRecomputeNames),
-      .zero = settings.word<int>("zero", std::array<std::string_view, 4>{"0", "1", "2", "3"}),
-      .zero_group = settings.given("zero_group"),
-      .pipeline_schedule = settings.word<PipelineSchedule>("schedule", internal::kScheduleNames)};
-}
-
-int micro_batches(const Settings& settings, const Parallel& parallel, int64_t global_batch) {
-  const int sharing = parallel.dp * parallel.ep;
-  const int64_t each = (global_batch + sharing - 1) / sharing;
-  if (settings.has("micro_batch_size")) {
-    if (settings.has("num_micro_batches"))
-      settings.fail("give num_micro_batches or micro_batch_size, not both");
-    const int size = settings.number("micro_batch_size");
-    return static_cast<int>(std::min<int64_t>((each + size - 1) / size, kMaxDegree));
-  }
-  if (!settings.has("num_micro_batches")) {
-    // Enough to keep a pipeline mostly busy, and to give every rank a whole number of sequences.
-    int64_t count = parallel.pp == 1 ? 1 : std::clamp<int64_t>(each, 1, int64_t{4} * parallel.pp);
-    while (count > parallel.pp && each % count != 0) --count;
-    return static_cast<int>(count);
-  }
-  const int count = settings.number("num_micro_batches");
-  if (count > global_batch) {
-    settings.fail(fmt::format("{} micro-batches are more than the {} sequences of a step", count,
-                              global_batch));
-  }
-  return count;
+  const auto give = [&](auto field, auto choice) {
+    if (parallel.*field != implied().*field) given.*choice = parallel.*field;
+  };
+  give(&Parallel::sp, &Degrees::sp);
+  give(&Parallel::recompute, &Degrees::recompute);
+  give(&Parallel::zero, &Degrees::zero);
+  give(&Parallel::zero_group, &Degrees::zero_group);
+  give(&Parallel::virtual_stages, &Degrees::virtual_stages);
+  give(&Parallel::pipeline_schedule, &Degrees::pipeline_schedule);
+  give(&Parallel::num_micro_batches, &Degrees::num_micro_batches);
+  if (given.num_micro_batches) given.micro_batch_size.reset();
+  return parallel;
 }
 
 }  // namespace
 
 Parallel parse_parallel(std::string_view text, int devices, int64_t global_batch) {
-  const Settings settings(text);
-  if (devices < 0) settings.fail(fmt::format("{} is not a device count", devices));
-  Degrees given = choices_in(settings);
-  Parallel parallel{.automatic = settings.automatic()};
-  if (parallel.automatic) {
-    parallel.dp = std::max(devices, 1);
-    parallel.given = given;
-    return parallel;
-  }
-  fill_degrees(settings, devices, parallel);
-  given.dp = parallel.dp;
-  given.tp = parallel.tp;
-  given.pp = parallel.pp;
-  given.cp = parallel.cp;
-  given.ep = parallel.ep;
-  parallel.given = given;
-  parallel.sp = given.sp.value_or(false) && parallel.tp > 1;
-  parallel.virtual_stages = given.virtual_stages.value_or(1);
-  parallel.recompute = given.recompute.value_or(Recompute::kNone);
-  parallel.zero = given.zero.value_or(0);
-  parallel.zero_group = given.zero_group.value_or(0);
-  parallel.pipeline_schedule = given.pipeline_schedule.value_or(
-      parallel.virtual_stages > 1 ? PipelineSchedule::kInterleaved : PipelineSchedule::kOneFOneB);
-  if (parallel.virtual_stages > 1 && parallel.pp == 1)
-    settings.fail("virtual needs a pp of 2 or more");
-  const int replicas = parallel.dp * parallel.ep * parallel.cp;
-  if (parallel.zero_group > 0 && (parallel.zero == 0 || replicas % parallel.zero_group != 0)) {
-    settings.fail(fmt::format("zero_group needs a zero of 1 to 3, and must divide {}={}",
-                              replicas == parallel.dp ? "dp" : "dp * cp * ep", replicas));
-  }
-  parallel.num_micro_batches = micro_batches(settings, parallel, global_batch);
-  return parallel;
+  return internal::parse_parallel(text, devices, global_batch);
 }
 
-std::string to_string(const Parallel& parallel) {
-  return internal::describe(
-      Degrees{parallel.dp, parallel.tp, parallel.pp, parallel.cp, parallel.ep, parallel.sp,
-              parallel.virtual_stages, parallel.num_micro_batches, std::nullopt, parallel.recompute,
-              parallel.zero, parallel.zero_group, parallel.pipeline_schedule});
+Parallel mark(const LanguageModel& model, const Parallel& parallel) {
+  const Config& config = model.config;
+  const Parallel fitted = internal::fit_to_model(
+      with_fields_given(parallel, config.batch),
+      {.heads = config.heads, .layers = config.layers, .experts = config.experts});
+  internal::Ir& graph = *internal::GraphAccess::ir(model.graph);
+  graph.parallel = internal::text_with_open_dp(fitted);
+  graph.devices = fitted.devices();
+  return fitted;
 }
 
 }  // namespace shardwright::models

@@ -8,8 +8,9 @@
 
 #include "core/graph/marks.h"
 #include "core/op/op.h"
+#include "parallel/cost/cluster.h"
 #include "parallel/planned.h"
-#include "parallel/search/search.h"
+#include "parallel/recipes/recipe.h"
 
 namespace shardwright {
 namespace {
@@ -31,6 +32,22 @@ std::vector<std::vector<int>> groups_of(const internal::Transfer& transfer, int 
     for (int member : members) group.push_back(transfer.to_stage * stage_ranks + member);
   }
   return groups;
+}
+
+// A model that was built with a layout gives it to a request that names none.
+void inherit_layout(internal::Planned& request) {
+  const internal::Ir& graph = *request.graph;
+  PlanOptions& options = request.options;
+  if (graph.parallel.empty() || !options.parallel.empty()) return;
+  if (options.mode == Mode::kDataParallel || options.mode == Mode::kStandAlone) {
+    request.warnings.push_back(fmt::format(
+        "the mode {} ignores the layout that the model was built with; semi_auto obeys it",
+        options.mode == Mode::kDataParallel ? "data_parallel" : "stand_alone"));
+    return;
+  }
+  options.parallel = graph.parallel;
+  if (options.devices == 1 && !options.devices_given) options.devices = graph.devices;
+  options.devices_given = true;
 }
 
 }  // namespace
@@ -100,7 +117,8 @@ const std::shared_ptr<internal::Ir>& internal::graph_of(const std::vector<Tensor
   return graph;
 }
 
-// A cluster's file is read here once, and not again for each of a search's trials or a side plan.
+// A cluster's file is read here once, and not again for each of a search's trials or an evaluation
+// plan.
 PlanOptions internal::with_gpu_of_cluster(PlanOptions options) {
   if (options.cluster.empty()) return options;
   const Cluster cluster = find_cluster(options.cluster);
@@ -112,10 +130,12 @@ PlanOptions internal::with_gpu_of_cluster(PlanOptions options) {
 internal::Planned internal::request_for(const std::vector<Tensor>& outputs,
                                         const PlanOptions& options) {
   const std::shared_ptr<Ir>& graph = graph_of(outputs);
-  return {.options = with_gpu_of_cluster(options),
-          .graph = snapshot(graph),
-          .live_graph = graph,
-          .outputs = values_of(outputs)};
+  Planned request{.options = with_gpu_of_cluster(options),
+                  .graph = snapshot(graph),
+                  .live_graph = graph,
+                  .outputs = values_of(outputs)};
+  inherit_layout(request);
+  return request;
 }
 
 Plan plan(const std::vector<Tensor>& outputs, const PlanOptions& options) {

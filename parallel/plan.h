@@ -37,7 +37,11 @@ struct PlanOptions {
   std::optional<optim::Optimizer> optimizer = std::nullopt;  // None for a forward-only plan.
   double clip_norm = 0;                                      // 0 for no clipping.
   int devices = 1;
-  int num_micro_batches = 1;
+  // The layout, as `--parallel` takes it: "dp=2,tp=2,zero=3", or "auto". By default it is the one
+  // that the graph's model was built with, if any. Any other option that is not its default wins
+  // over it. While `devices` is 1, the degrees decide the device count.
+  std::string parallel = {};
+  int num_micro_batches = 1;  // Gradients are accumulated over them.
   Mode mode = Mode::kSemiAuto;
   PipelineSchedule pipeline_schedule = PipelineSchedule::kOneFOneB;
   // If none is given, the plan is for the CPU, and on a host with a GPU `launch` and `forward`
@@ -47,20 +51,21 @@ struct PlanOptions {
   bool fused_attention = true;
   // Whether a GPU must repeat its results bit for bit, at some cost in time. A CPU always does.
   bool deterministic = false;
-  // ZeRO. At 1, ranks that would hold the same parameter each keep a part of it and of its
-  // optimizer's state, and gather it once a step. At 2 they never hold whole gradients for long,
-  // and at 3 nor whole weights.
+  // The level of ZeRO. At 1, ranks that would hold the same parameter each store a shard of it and
+  // of its optimizer's state, and gather it once a step. At 2 they also hold whole gradients only
+  // briefly. At 3, which is FSDP, the same goes for whole weights.
   int zero = 0;
   int zero_group = 0;  // The most ranks that share one copy; 0 for all.
-  // How many stages each block of ranks runs: with n blocks, stage s is on block s % n. 0 means 1,
-  // or under kInterleaved the fewest that let the devices divide among the blocks.
+  // How many stages each pipeline rank runs: with n pipeline ranks, stage s is on s % n. 0 means 1,
+  // or under kInterleaved the fewest that let the devices divide among the pipeline ranks.
   int virtual_stages = 0;
   // The machines that times are predicted for: "h100:8x8", or a cluster's file. By default nodes
   // of 8 of `gpu`, or a CPU core for each rank.
   std::string cluster = {};
   // The most that `peak_bytes` may be, or 0 for no limit but that of the cluster in kAuto.
   int64_t memory = 0;
-  // What kAuto may not choose. Any choice above that is not its default is fixed too.
+  // Choices that neither kAuto nor `parallel` may change, even where they are the defaults. Any
+  // option above that is not its default is fixed too.
   Degrees fixed = {};
   // For a library, the expansion that its nodes take unless they are marked, as {"blas", "pure"}.
   std::map<std::string, std::string> expansions = {};
@@ -68,6 +73,7 @@ struct PlanOptions {
   // which kernels there are, and its memory is the limit in kAuto. A plan's own options have its
   // cluster's.
   std::optional<GpuFacts> gpu = std::nullopt;
+  bool devices_given = false;  // Makes a `devices` of 1 win over the layout's count too.
 };
 
 struct CollectiveInfo {
@@ -95,12 +101,12 @@ class Plan {
 
   const std::vector<std::string>& warnings() const;
 
-  // For each node: its stage, cut, local shape, collectives, and why.
+  // For each node: its stage, sharding, local shape, collectives, and why.
   std::string to_string() const;
 
   // Predicted, for the cluster of its options.
   double step_seconds() const;
-  // "dp=2,tp=2,pp=1,...", as `--parallel` takes it, if it was searched. Otherwise "marks,...".
+  // "dp=2,tp=2,pp=1,...", as `--parallel` takes it.
   std::string parallel() const;
   // Where time and memory go, and which plans a search passed over.
   std::string explain() const;

@@ -10,7 +10,7 @@ namespace {
 
 namespace hf = internal::hf;
 
-// The logits and the loss; and the options to plan them with.
+// The logits, the loss, and the other fields of Python's LanguageModel.
 using Marked = std::tuple<Tensor, Tensor, int, int, int, int, int, std::string>;
 using Size = std::optional<int64_t>;
 
@@ -19,7 +19,7 @@ struct Request {
   Size batch;
   Size seq;
   uint64_t seed = 0;
-  std::string degrees;
+  std::optional<std::string> parallel;
   int devices = 0;
   bool packed = false;
   std::optional<double> dropout;
@@ -36,9 +36,9 @@ models::Config adjusted(models::Config config, const Request& request) {
 
 Marked marked(models::LanguageModel model, const Request& request) {
   if (request.lora) model = add_lora(model, *request.lora);
-  const models::Parallel parallel =
-      models::parse_parallel(request.degrees, request.devices, model.config.batch);
-  models::mark(model, parallel);
+  models::Parallel parallel = models::parse_parallel(request.parallel.value_or("auto"),
+                                                     request.devices, model.config.batch);
+  if (request.parallel) parallel = models::mark(model, parallel);
   return {model.logits,
           model.loss,
           parallel.devices(),
@@ -70,10 +70,10 @@ void bind_models(nb::module_& module) {
   nb::class_<Lora>(module, "Lora")
       .def(nb::init<int64_t, double, double, std::vector<std::string>>());
   nb::class_<Request>(module, "ModelRequest")
-      .def(nb::init<Size, Size, uint64_t, std::string, int, bool, std::optional<double>,
-                    std::optional<Lora>>(),
-           arg("batch").none(), arg("seq").none(), arg("seed"), arg("degrees"), arg("devices"),
-           arg("packed"), arg("dropout").none(), arg("lora").none());
+      .def(nb::init<Size, Size, uint64_t, std::optional<std::string>, int, bool,
+                    std::optional<double>, std::optional<Lora>>(),
+           arg("batch").none(), arg("seq").none(), arg("seed"), arg("parallel").none(),
+           arg("devices"), arg("packed"), arg("dropout").none(), arg("lora").none());
   module.def("add_lora", nb::overload_cast<const std::vector<Tensor>&, const Lora&>(add_lora));
   module.def("vocabulary_hash", [](const std::string& path, int64_t count) {
     return hf::vocabulary_hash(path, count);

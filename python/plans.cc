@@ -1,10 +1,12 @@
 // Planning, and running a plan in this process.
 #include "core/graph/marks.h"
+#include "core/graph/parallel.h"
 #include "core/op/op.h"
 #include "core/passes/passes.h"
 #include "kernels/devices.h"
 #include "parallel/plan/saved_plan.h"
 #include "parallel/planned.h"
+#include "parallel/recipes/recipe.h"
 #include "parallel/search/search.h"
 #include "python/binding.h"
 #include "runtime/exec/local_job.h"
@@ -29,12 +31,15 @@ PipelineSchedule schedule_named(std::string_view name) {
 
 // A choice that is given is fixed, even at its default.
 void make_options(PlanOptions* self, const std::optional<Optimizer>& optimizer, double clip_norm,
-                  int devices, std::optional<int> num_micro_batches, const std::string& mode,
+                  std::optional<int> devices, const std::optional<std::string>& parallel,
+                  std::optional<int> num_micro_batches, const std::string& mode,
                   const std::optional<std::string>& schedule, const std::string& device,
                   const std::string& precision, const std::string& attention, bool deterministic,
                   std::optional<int> zero, std::optional<int> zero_group, int virtual_stages,
                   const std::string& cluster, int64_t memory,
                   const std::map<std::string, std::string>& expansions) {
+  // An empty text would mean that none was given, so the parser refuses it here.
+  if (parallel && parallel->empty()) internal::parse_parallel(*parallel, 0, 1);
   const Degrees fixed = {
       .num_micro_batches = num_micro_batches,
       .zero = zero,
@@ -43,7 +48,8 @@ void make_options(PlanOptions* self, const std::optional<Optimizer>& optimizer, 
   new (self) PlanOptions{
       .optimizer = optimizer ? std::optional(optimizer->optimizer) : std::nullopt,
       .clip_norm = clip_norm,
-      .devices = devices,
+      .devices = devices.value_or(1),
+      .parallel = parallel.value_or(""),
       .num_micro_batches = num_micro_batches.value_or(1),
       .mode = choose<Mode>("the mode", mode,
                            {{"semi_auto", Mode::kSemiAuto},
@@ -67,7 +73,8 @@ void make_options(PlanOptions* self, const std::optional<Optimizer>& optimizer, 
       .cluster = cluster,
       .memory = memory,
       .fixed = fixed,
-      .expansions = expansions};
+      .expansions = expansions,
+      .devices_given = devices.has_value()};
   *self = without_gil([&] { return internal::with_device_chosen(*self); });
 }
 
@@ -85,9 +92,8 @@ Plan load_saved(const std::string& path, const std::vector<Tensor>& outputs,
 }
 
 Plan plan_forward(const std::vector<Tensor>& outputs, const PlanOptions& options) {
-  const std::shared_ptr<const internal::Ir> graph = internal::snapshot(internal::graph_of(outputs));
-  return without_gil(
-      [&] { return internal::make_forward_plan(graph, internal::values_of(outputs), options); });
+  const internal::Planned request = internal::forward_request_for(outputs, options);
+  return without_gil([&] { return internal::plan_forward_request(request); });
 }
 
 Plan for_device(const Plan& plan, const std::optional<std::string>& name) {

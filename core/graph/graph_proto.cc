@@ -115,6 +115,8 @@ class GraphWriter {
 
   Stored run(const std::vector<int>& outputs) {
     stored_.set_seed(graph_.seed);
+    stored_.set_parallel(graph_.parallel);
+    stored_.set_devices(graph_.devices);
     for (const LayerCall& call : graph_.layers) {
       const auto [layer, is_new] = layers_.try_emplace(call.marks.get(), layers_.size());
       if (is_new) store_placement(*call.marks, *stored_.add_layers());
@@ -173,6 +175,8 @@ class GraphReader {
 
   std::shared_ptr<Ir> run() {
     graph_->seed = stored_.seed();
+    graph_->parallel = stored_.parallel();
+    graph_->devices = static_cast<int>(std::min<uint32_t>(stored_.devices(), INT_MAX));
     std::vector<std::shared_ptr<LayerMarks>> layers;
     for (const Stored::Layer& layer : stored_.layers())
       layers.push_back(load_placement<LayerMarks>(layer));

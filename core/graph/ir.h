@@ -101,6 +101,10 @@ struct Ir {
   std::map<std::string, FileValue, std::less<>> files;
   // For a model that can be exported, a JSON record of what that needs. Checkpoints store it.
   std::string provenance;
+  // The `parallel=` text that its model was built with, if any, and the device count that goes
+  // with it. They are the defaults of its plans.
+  std::string parallel;
+  int devices = 0;
   // Inputs, parameters, buffers and constants, by name.
   std::map<std::string, int, std::less<>> sources;
 

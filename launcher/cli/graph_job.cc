@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "core/graph/graph_file.h"
 #include "core/op/op.h"
@@ -69,27 +68,10 @@ data::Dataset dataset_of(const Graph& graph, const JobFlags& flags) {
 
 }  // namespace
 
-models::Parallel graph_degrees(const JobFlags& flags, int64_t batch) {
-  // A list with no dp takes all the devices.
-  const auto has = [&](const char* word) {
-    return strcasestr(flags.parallel.c_str(), word) != nullptr;
-  };
-  const bool is_open = flags.devices > 0 && has("=") && !has("dp") && !has("auto") && !has("-1");
-  models::Parallel parallel =
-      models::parse_parallel(flags.parallel + (is_open ? ",dp=-1" : ""), flags.devices, batch);
-  // Then it only counts them, and the graph's marks may have stages.
-  if (!parallel.automatic && parallel.dp == parallel.devices()) {
-    Degrees& given = parallel.given;
-    if (is_open || !has("pp")) given.dp = given.pp = std::nullopt;
-  }
-  return parallel;
-}
-
 ModelJob graph_job(const JobFlags& flags) {
   const Graph graph = load(flags.model);
   ModelJob job{.model = loss_of(graph, flags)};
   read_sizes(flags, job);
-  job.parallel = graph_degrees(flags, job.batch);
   job.data = dataset_of(graph, flags);
   return job;
 }

@@ -5,10 +5,7 @@
 
 namespace shardwright::internal {
 
-// Fills in the model, the batch, the degrees and the data.
+// Fills in the model, the batch and the data.
 ModelJob graph_job(const JobFlags& flags);
-
-// What --parallel and --devices mean for a graph with this batch.
-models::Parallel graph_degrees(const JobFlags& flags, int64_t batch);
 
 }  // namespace shardwright::internal

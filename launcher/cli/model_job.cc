@@ -10,7 +10,9 @@
 
 #include "core/base/error.h"
 #include "core/base/units.h"
+#include "core/graph/parallel.h"
 #include "core/io/files.h"
+#include "core/op/op.h"
 #include "kernels/devices.h"
 #include "kernels/host_gpus.h"
 #include "launcher/cli/graph_job.h"
@@ -22,8 +24,10 @@
 #include "models/hf/record.h"
 #include "models/weight_decay.h"
 #include "parallel/cost/overhead.h"
+#include "parallel/explain/degrees.h"
 #include "parallel/plan/saved_plan.h"
 #include "parallel/planned.h"
+#include "parallel/recipes/recipe.h"
 #include "parallel/search/search.h"
 #include "runtime/data/data.h"
 
@@ -59,16 +63,16 @@ bool is_preset(const std::string& model) {
 hf::Source source_on_hub(const JobFlags& flags) {
   const hf::ModelOrigin before = hf::origin_in(flags.stored_record);
   const bool continues = before.name == flags.model;
-  const bool has_strategy =
+  const bool keeps_commit =
       continues && (flags.revision.empty() || flags.revision == before.revision);
   // Only the tokenizer can say whether the data adds tokens, and so how large the tables are.
   const HubFiles wanted = !flags.only_planned  ? HubFiles::kAll
                           : flags.data.empty() ? HubFiles::kConfig
                                                : HubFiles::kTokenizer;
   const std::filesystem::path folder =
-      has_strategy && is_there(before.folder / "config.json")
+      keeps_commit && is_there(before.folder / "config.json")
           ? before.folder
-          : fetch_from_hub(flags.model, has_strategy ? before.commit : flags.revision, wanted);
+          : fetch_from_hub(flags.model, keeps_commit ? before.commit : flags.revision, wanted);
   if (continues && folder.filename() != before.commit) {
     throw ValueError(
         fmt::format("--revision \"{}\" is the commit {}, but the checkpoint's weights came from "
@@ -77,7 +81,7 @@ hf::Source source_on_hub(const JobFlags& flags) {
   }
   hf::Source source = hf::open_source(folder, flags.only_planned, flags.stored_record);
   source.name = flags.model;
-  source.revision = has_strategy ? before.revision : flags.revision;
+  source.revision = keeps_commit ? before.revision : flags.revision;
   return source;
 }
 
@@ -118,7 +122,6 @@ ModelJob model_job(const JobFlags& flags) {
   return {.model = config,
           .batch = config.batch,
           .seq = config.seq,
-          .parallel = models::parse_parallel(flags.parallel, flags.devices, config.batch),
           .data = data::Tokens{{flags.data.begin(), flags.data.end()},
                                flags.seed,
                                flags.too_long,
@@ -159,7 +162,7 @@ void take_cluster(JobFlags& flags) {
   if (!flags.device) flags.device = cluster.device;
   if (flags.devices > 0) return;
   const bool is_fixed = fixes_device_count(flags.parallel);
-  const int asked = is_fixed ? models::parse_parallel(flags.parallel, 0, INT32_MAX).devices() : 0;
+  const int asked = is_fixed ? parse_parallel(flags.parallel, 0, INT32_MAX).devices() : 0;
   flags.devices = is_fixed && (asked < cluster.devices() || cluster.device == DeviceKind::kCpu)
                       ? asked
                       : cluster.devices();
@@ -178,35 +181,24 @@ int64_t arena_limit(const JobFlags& flags, const PlanOptions& options) {
   return memory == 0 ? 0 : std::max<int64_t>(memory - reserve_bytes(options.device) - kMargin, 1);
 }
 
-// A list's open choices are searched where the flags say what to search for.
-void choose_mode(const JobFlags& flags, ModelJob& job) {
-  models::Parallel& parallel = job.parallel;
+// Sets the options that --parallel, --devices and --pipeline-schedule decide. The choices that a
+// list leaves open are searched if --memory or --cluster says what to search for.
+void choose_layout(const JobFlags& flags, ModelJob& job) {
   PlanOptions& options = job.options;
-  if (flags.pipeline_schedule)
-    parallel.given.pipeline_schedule = parallel.pipeline_schedule = *flags.pipeline_schedule;
-  const auto* config = std::get_if<models::Config>(&job.model);
-  const bool needs_marks =
-      parallel.dp < parallel.devices() || parallel.recompute != Recompute::kNone;
-  if (parallel.automatic || flags.memory > 0 || !flags.cluster.empty() ||
-      (config == nullptr && needs_marks)) {
-    options.mode = Mode::kAuto;
-    options.fixed = parallel.given;
-    if (!parallel.automatic && !options.fixed.pipeline_schedule)
-      options.fixed.pipeline_schedule = PipelineSchedule::kInterleaved;
-    options.memory = arena_limit(flags, options);
-    return;
+  const Parallel parallel = parse_parallel(flags.parallel, flags.devices, job.batch);
+  options.parallel = flags.parallel;
+  options.devices = parallel.devices();
+  options.devices_given = true;
+  // The search obeys the layout that a graph was saved with, as it obeys the graph's marks.
+  const auto* loss = std::get_if<Tensor>(&job.model);
+  if (loss != nullptr && flags.parallel == "auto" && !TensorAccess::ir(*loss)->parallel.empty()) {
+    options.parallel.clear();
+    if (flags.devices == 0) options.devices = TensorAccess::ir(*loss)->devices;
   }
-  if (parallel.pipeline_schedule == PipelineSchedule::kInterleaved &&
-      !parallel.given.virtual_stages && config != nullptr && parallel.pp > 1 &&
-      config->layers >= 2 * int64_t{parallel.pp}) {
-    parallel.virtual_stages = 2;
-  }
-  options.num_micro_batches = parallel.num_micro_batches;
-  options.pipeline_schedule = parallel.pipeline_schedule;
-  options.virtual_stages =
-      config != nullptr ? parallel.virtual_stages : parallel.given.virtual_stages.value_or(0);
-  options.zero = parallel.zero;
-  options.zero_group = parallel.zero_group;
+  options.fixed = {.pipeline_schedule = flags.pipeline_schedule};
+  const bool searches = parallel.automatic || flags.memory > 0 || !flags.cluster.empty();
+  options.mode = searches ? Mode::kAuto : Mode::kSemiAuto;
+  options.memory = searches ? arena_limit(flags, options) : 0;
 }
 
 // A checkpoint's group that matches nothing is dropped, so that the error is the one that helps:
@@ -279,7 +271,6 @@ ModelJob resolve(JobFlags flags, int64_t default_steps) {
   const bool cuda = device == DeviceKind::kCuda;
   job.options = {
       .clip_norm = flags.clip_norm,
-      .devices = job.parallel.devices(),
       .device = device,
       .precision = flags.precision.value_or(cuda ? Precision::kBf16Mixed : Precision::kFp32),
       .fused_attention = flags.fused_attention,
@@ -290,34 +281,19 @@ ModelJob resolve(JobFlags flags, int64_t default_steps) {
     job.options.cluster = fmt::format("cpu:1x{}", usable_cores());
   if (flags.cluster.empty() && cuda && flags.has_worker_here) job.options.gpu = local_gpu();
   if (cuda) job.gpu_memory = flags.memory;
+  choose_layout(flags, job);
   cluster_of(job.options);
   choose_optimizer(flags, job);
-  choose_mode(flags, job);
   return job;
 }
 
 ModelJob with_layout(ModelJob job, const JobFlags& flags) {
   job.saved_plan.clear();
-  job.parallel = std::holds_alternative<Tensor>(job.model)
-                     ? graph_degrees(flags, job.batch)
-                     : models::parse_parallel(flags.parallel, flags.devices, job.batch);
-  const PlanOptions before = job.options;
-  job.options = {.optimizer = before.optimizer,
-                 .clip_norm = before.clip_norm,
-                 .devices = job.parallel.devices(),
-                 .device = before.device,
-                 .precision = before.precision,
-                 .fused_attention = before.fused_attention,
-                 .deterministic = before.deterministic,
-                 .cluster = before.cluster,
-                 .expansions = before.expansions,
-                 .gpu = before.gpu};
-  choose_mode(flags, job);
+  choose_layout(flags, job);
   return job;
 }
 
 Plan plan_job(const ModelJob& job) {
-  const bool searches = job.options.mode == Mode::kAuto;
   Planned request;
   if (const auto* loss = std::get_if<Tensor>(&job.model)) {
     request =
@@ -327,15 +303,12 @@ Plan plan_job(const ModelJob& job) {
     models::LanguageModel model =
         job.source ? hf::build(*job.source, config, job.seed) : hf::build_preset(config, job.seed);
     if (job.lora) model = add_lora(model, *job.lora);
-    if (!searches) models::mark(model, job.parallel);
     request = request_for({model.loss}, job.options);
-    request.parallel = models::to_string(job.parallel);
   }
   request.gpu_memory = job.gpu_memory;
-  std::visit([&](auto& optimizer) { fit_groups(job, *request.graph, optimizer.groups); },
-             request.options.optimizer.value());
+  fit_groups(job, *request.graph, request.options.optimizer.value().groups);
   if (!job.saved_plan.empty()) return plan_as_saved(job.saved_plan, std::move(request));
-  return searches ? search_plan(std::move(request)) : fulfil(std::move(request));
+  return plan_request(std::move(request));
 }
 
 RunState initial_state(const ModelJob& job, const Plan& plan) {
@@ -356,7 +329,7 @@ std::string describe(const ModelJob& job, const Plan& plan) {
   return fmt::format("{}{} on {} {} device{} in {}, {} a step: {}", job.name,
                      loss == nullptr ? "" : fmt::format(" (the loss is \"{}\")", loss->name()),
                      plan.devices(), to_string(job.options.device), plan.devices() == 1 ? "" : "s",
-                     to_string(job.options.precision), batch, plan.parallel());
+                     to_string(job.options.precision), batch, layout_text_of(plan).degrees);
 }
 
 const PlanData& data_of(const Plan& plan) { return *PlanAccess::get(plan).data; }

@@ -8,7 +8,6 @@
 #include "core/graph/graph.h"
 #include "launcher/cli/commands.h"
 #include "models/hf/source.h"
-#include "models/parallel.h"
 #include "parallel/plan/plan_data.h"
 #include "runtime/checkpoint/checkpoint.h"
 #include "runtime/data/dataset.h"
@@ -20,8 +19,7 @@ struct ModelJob {
   std::variant<models::Config, Tensor> model;  // A preset, or the loss of a graph from a file.
   int64_t batch = 0;                           // Samples in a step.
   int64_t seq = 1;                             // Tokens in each; 1 for what has no tokens.
-  models::Parallel parallel;
-  PlanOptions options;
+  PlanOptions options;  // Planning settles the choices that its `parallel` makes.
   data::Dataset data;
   uint64_t seed = 0;
   int64_t steps = 0;
@@ -54,7 +52,7 @@ ModelJob resolve(JobFlags flags, int64_t default_steps);
 // The same job with the --devices and --parallel of `flags`, and no saved plan. It reads no file.
 ModelJob with_layout(ModelJob job, const JobFlags& flags);
 
-// Builds a preset and marks it, or takes a graph with its own marks, and plans it. A search's plan
+// Builds the model, or takes the graph with its own marks, and plans it. A search's plan
 // may be its nearest miss.
 Plan plan_job(const ModelJob& job);
 

@@ -20,10 +20,10 @@ struct Description {
 Description read_config(const std::filesystem::path& path, bool only_shapes, bool bare,
                         const std::string& earlier = "");
 
-// For a preset without experts.
+// The config.json of a preset that has no experts.
 std::string config_json(const models::Config& config);
 
-// An object. A file past `most_bytes`, or nested more than 32 deep, is a ValueError.
+// Reads a JSON object. A file past `most_bytes`, or nested more than 32 deep, is a ValueError.
 nlohmann::json read_json(const std::filesystem::path& path, size_t most_bytes);
 
 }  // namespace shardwright::internal::hf

@@ -144,7 +144,7 @@ std::vector<Exported> list_tensors(const Json& record, const std::vector<std::st
 }
 
 // Calls `take` with each tensor in its final type, the widest first, which keeps them all aligned.
-// One that may widen is read in float32's turn, and waits for its own if it has no need to.
+// A tensor that may widen is read in float32's turn. If it need not, it waits for its own type's.
 void for_each_array(const std::vector<Exported>& tensors,
                     const std::function<void(const std::string&, const Array&)>& take) {
   std::multimap<int64_t, Exported, std::greater<>> waiting;

@@ -35,7 +35,7 @@ class Settings {
     return {path_, get(key, Json::object_t()), only_shapes_};
   }
 
-  // With no `usual`, these two must be there.
+  // Without a `usual` value, the next two require the setting.
   int64_t size(const char* key, int64_t usual = 0) const {
     const double value = get(key, static_cast<double>(usual));
     if (value < 1 || value > kLargestSize || value != std::floor(value))
@@ -57,7 +57,7 @@ class Settings {
     return value;
   }
 
-  // The first is what its absence means.
+  // An absent setting means the first of the choices.
   void require(const char* key, const std::vector<Json>& known) const {
     const Json value = get(key, known[0]);
     if (only_shapes_ || std::ranges::find(known, value) != known.end()) return;

@@ -70,7 +70,7 @@ void adopt_tokenizer(Source& source, const Tokenizer& tokenizer, bool adds_token
   }
   config.vocab = tokenizer.size;
   set_setting(source, "vocab_size", config.vocab);
-  // One that counted from the end would now be another token.
+  // A pad token that counted from the end would now be another token.
   if (config.pad_token) set_setting(source, "pad_token_id", *config.pad_token);
 }
 

@@ -12,10 +12,10 @@ constexpr int kRecordVersion = 2;
 struct Source {
   Description description;
   std::filesystem::path folder;
-  Weights weights = {};       // With none, they are random.
-  std::string name = {};      // On the hub, if it came from there.
-  std::string revision = {};  // There, as the user named it. The folder's name is the commit.
-  // The one that the model is trained with, if that is not just the one in its folder.
+  Weights weights = {};       // If it is empty, the weights are random.
+  std::string name = {};      // Its name on the hub, if it came from there.
+  std::string revision = {};  // As the user named it. The folder's name is the commit.
+  // The tokenizer that the model is trained with, if that is not the one in its folder.
   std::optional<Tokenizer> tokenizer = std::nullopt;
   int64_t stored_vocab = 0;  // Rows of the tables in its files, which may since have grown.
 };
@@ -32,7 +32,7 @@ void use_tokenizer(Source& source, const std::filesystem::path& folder);
 
 // `config` is the source's, with any batch and sequence.
 models::LanguageModel build(const Source& source, const models::Config& config, uint64_t seed);
-// The same for a preset, so that it too can be exported.
+// Builds a preset with a record, so that it too can be exported.
 models::LanguageModel build_preset(const models::Config& config, uint64_t seed);
 
 // Sets each kind of dropout that the model's family has.
@@ -40,7 +40,7 @@ void set_dropout(models::Config& config, double p);
 
 // What an export needs beside the parameters, as JSON. docs/formats.md has its keys.
 std::string record_of(const Source& source, const models::Config& config);
-// The same for a preset. Empty if `transformers` has no such model.
+// The record of a preset. It is empty if `transformers` has no such model.
 std::string record_of(const models::Config& config);
 
 }  // namespace shardwright::internal::hf

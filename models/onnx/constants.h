@@ -11,7 +11,7 @@ namespace shardwright::internal::onnx {
 // The most elements of an input or a parameter that may be taken for a shape.
 constexpr int64_t kShapeLike = 64;
 
-// Also of no elements. A lone number is kept in its node.
+// The array may be empty. A lone number is stored in its node.
 Tensor constant_of(const Graph& graph, const Array& value);
 Tensor filled(const Graph& graph, const Shape& shape, double value, DType dtype);
 

@@ -40,7 +40,7 @@ struct Operation {
   std::vector<std::string> outputs;
   Attributes attributes;
   std::string aten_call;    // The text of the call that it came from, if PyTorch recorded that.
-  std::string stack_trace;  // Of that call.
+  std::string stack_trace;  // The stack trace of that call.
   int module_depth = 0;     // How many modules that call was in.
   bool is_from_pytorch = false;
   // Where gradients stop: at its results, at some of its inputs, or at one row of a Gather's table.
@@ -51,7 +51,7 @@ struct Operation {
 
 struct Declared {
   struct Dimension {
-    int64_t size = -1;  // If it is open.
+    int64_t size = -1;  // -1 for a dynamic size.
     std::string name;
   };
 

@@ -1,4 +1,4 @@
-// Products, softmax, norms, dropout and losses.
+// Matmuls, softmax, norms, dropout and losses.
 #include "models/onnx/operators.h"
 
 namespace shardwright::internal::onnx {
@@ -103,8 +103,8 @@ Tensors dropout(Use& n) {
   const bool training = n.has("is_test") ? !n.flag("is_test") : n.has(2) && n.integer(2) != 0;
   const ops::Dropout drop(!training ? 0 : n.has(1) ? n.number(1).get(0) : ratio);
   if (!n.wants(1)) return {drop(n[0])};
-  const Tensor kept = drop(ops::ones_like(n[0]));
-  return {n[0] * kept, kept > 0};
+  const Tensor scaled_mask = drop(ops::ones_like(n[0]));
+  return {n[0] * scaled_mask, scaled_mask > 0};
 }
 
 // Of log-probabilities [batch, classes, ...].

@@ -41,7 +41,7 @@ std::string without_title(const std::string& message) {
   return title == std::string::npos ? message : message.substr(title + 2);
 }
 
-// The first product, or else the last node that does more than to move or convert elements.
+// The first matmul, or else the last node that does more than to move or convert elements.
 Node* main_of(std::span<Node> nodes) {
   const auto weight = [](const Node& node) {
     if (node.inputs.empty()) return 0;

@@ -12,7 +12,7 @@ namespace shardwright::internal::onnx {
 namespace {
 
 // A scale or a zero point, for the whole of x, for each place along `axis`, or for each block.
-Tensor spread(Use& n, const Tensor& numbers, const Tensor& x) {
+Tensor along_input(Use& n, const Tensor& numbers, const Tensor& x) {
   const auto block = n.get<int64_t>("block_size", 0);
   const auto given = n.get<int64_t>("axis", 1);
   if (element_count(numbers.shape()) == 1) return numbers.reshape({});
@@ -91,15 +91,16 @@ DType type_in(Use& n, const char* name, DType fallback) {
 Tensor quantised(Use& n) {
   n.ignore("saturate");
   const DType precision = type_in(n, "precision", as_float(n[1].dtype()));
-  const Tensor steps = converted(n[0], precision) / converted(spread(n, n[1], n[0]), precision);
+  const Tensor steps =
+      converted(n[0], precision) / converted(along_input(n, n[1], n[0]), precision);
   const DType dtype = type_in(n, "output_dtype", n.has(2) ? n[2].dtype() : DType::kUInt8);
   return fake_quantised(converted(steps, widen(precision)),
-                        n.has(2) ? Operand(spread(n, n[2], n[0])) : 0, dtype);
+                        n.has(2) ? Operand(along_input(n, n[2], n[0])) : 0, dtype);
 }
 
 Tensor dequantised(Use& n) {
   const Tensor x = as_floats(n[0]);
-  const Tensor y = (n.has(2) ? x - spread(n, n[2], x) : x) * spread(n, n[1], x);
+  const Tensor y = (n.has(2) ? x - along_input(n, n[2], x) : x) * along_input(n, n[1], x);
   return converted(y, type_in(n, "output_dtype", n[1].dtype()));
 }
 

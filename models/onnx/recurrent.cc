@@ -62,9 +62,9 @@ class Cell {
     const Tensors own = ops::split(carried(h, 0, 2), 2, 1);
     const Tensor update = activated(0, given[0] + own[0]);
     const Tensor reset = activated(0, given[1] + own[1]);
-    const Tensor kept =
+    const Tensor recurrent =
         n_.flag("linear_before_reset") ? reset * carried(h, 2, 1) : carried(reset * h, 2, 1);
-    return {(1 - update) * activated(1, given[2] + kept) + update * h};
+    return {(1 - update) * activated(1, given[2] + recurrent) + update * h};
   }
 
   // The gates are input, output, forget and cell.

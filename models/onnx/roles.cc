@@ -51,11 +51,11 @@ Roles::Roles(const File& file, const std::optional<TorchExport>& record)
     : file_(file), record_(record) {
   for (const auto& [name, stored] : file.graph.initializers) initializers_.insert(name);
   index(file.graph);
-  Names with_product;
+  Names with_matmul;
   for (const Operation& operation : file.graph.operations) {
     if (!operation.name.starts_with('/')) continue;
     const std::string module = operation.name.substr(0, operation.name.rfind('/'));
-    if (operation.op != "MatMul" || !with_product.insert(module).second)
+    if (operation.op != "MatMul" || !with_matmul.insert(module).second)
       busy_modules_.insert(module);
   }
 }
@@ -147,9 +147,9 @@ bool Roles::is_layer_weight(const Reader& use, const Array& value) const {
 bool Roles::may_be_transposed_buffer(const std::string& name) const {
   if (!is_generated_name(bias_beside(name))) return false;
   return std::ranges::any_of(readers_of(name), [&](const Reader& reader) {
-    const Operation& product = *reader.operation;
-    return product.op == "MatMul" && product.name.starts_with('/') &&
-           busy_modules_.contains(product.name.substr(0, product.name.rfind('/')));
+    const Operation& matmul = *reader.operation;
+    return matmul.op == "MatMul" && matmul.name.starts_with('/') &&
+           busy_modules_.contains(matmul.name.substr(0, matmul.name.rfind('/')));
   });
 }
 
@@ -209,9 +209,9 @@ bool Roles::is_quantised_weight(const std::string& name, const Array& value) con
 }
 
 std::string Roles::bias_beside(const std::string& weight) const {
-  const std::vector<Reader>& products = readers_of(weight);
-  if (products.size() != 1 || products[0].operation->outputs.empty()) return "";
-  for (const auto& [next, slot] : readers_of(products[0].operation->outputs[0])) {
+  const std::vector<Reader>& matmuls = readers_of(weight);
+  if (matmuls.size() != 1 || matmuls[0].operation->outputs.empty()) return "";
+  for (const auto& [next, slot] : readers_of(matmuls[0].operation->outputs[0])) {
     if (next->op == "Add" && next->inputs.size() == 2 &&
         initializers_.contains(next->inputs[1 - slot]))
       return next->inputs[1 - slot];

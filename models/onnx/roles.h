@@ -30,7 +30,7 @@ class Roles {
   const std::vector<Reader>& readers_of(const std::string& name) const;
   // Whether integers are read as the quantised weights of a layer.
   bool is_quantised_weight(const std::string& name, const Array& value) const;
-  // The name of the bias that is added to the one product that reads a weight, or nothing.
+  // The name of the bias that is added to the one matmul that reads a weight, or nothing.
   std::string bias_beside(const std::string& weight) const;
 
  private:
@@ -47,7 +47,7 @@ class Roles {
   const File& file_;
   const std::optional<TorchExport>& record_;
   Names initializers_;
-  Names busy_modules_;  // Those that do more than one matrix product.
+  Names busy_modules_;  // Those that do more than one matmul.
   std::map<std::string, std::vector<Reader>> readers_;
   std::map<std::string, const Operation*> makers_;
 };

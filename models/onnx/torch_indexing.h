@@ -14,7 +14,7 @@ struct TorchIndexing {
   std::vector<std::string> indices;
 };
 
-// By the Gather node that gives the result.
+// The indexings, by the Gather node that gives each one's result.
 std::map<const Operation*, TorchIndexing> find_torch_indexing(const Subgraph& graph);
 
 // The inputs with which GatherND gives that node's result. `flat` is the Gather's own inputs.

@@ -99,6 +99,7 @@ PlanOptions options_of(const proto::Choices& stored, PlanOptions options,
   const auto spelled = [](auto value) { return to_string(value); };
   options.mode = Mode::kSemiAuto;
   options.devices = stored.devices();
+  options.parallel.clear();
   options.num_micro_batches = stored.num_micro_batches();
   options.pipeline_schedule = named(
       stored.pipeline_schedule(), PipelineSchedule::kZeroBubble,

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "parallel/pipeline/stages.h"
+#include "parallel/search/axis_roles.h"
 #include "parallel/search/meshes.h"
 
 namespace shardwright::internal {
@@ -14,13 +15,14 @@ namespace {
 constexpr size_t kMostMicroBatchCounts = 8;
 constexpr int kMostSearchedVirtualStages = 12;
 constexpr size_t kMostListedShardings = 1500;
-// How far behind in time or over in memory an estimate may be and still be kept.
+// How far behind in time or over in memory an estimate may be and still be listed.
 constexpr double kSlack = 1.1;
 constexpr double kThoroughSlack = 1.5;
 constexpr double kSurelyFits = 0.9;
 
-// A candidate with all but its pipeline's order and stages.
-struct Outline {
+// A candidate whose schedule, virtual stages and stage boundaries are still open, with lower
+// bounds.
+struct PartialCandidate {
   Candidate candidate;
   std::vector<UnitCost> costs;
   double least_seconds = 0;
@@ -32,11 +34,11 @@ std::vector<Value> one_or(std::optional<Value> fixed, std::vector<Value> all) {
   return fixed ? std::vector{*fixed} : all;
 }
 
-class Lister {
+class CandidateLister {
  public:
-  Lister(const SearchGraph& search_graph, const PlanOptions& options, const Degrees& fixed,
-         const Cluster& cluster, int64_t limit, bool thorough)
-      : search_graph_(search_graph),
+  CandidateLister(const SearchGraph& graph, const PlanOptions& options, const Degrees& fixed,
+                  const Cluster& cluster, int64_t limit, bool thorough)
+      : graph_(graph),
         options_(options),
         fixed_(fixed),
         cluster_(cluster),
@@ -50,15 +52,14 @@ class Lister {
           (virtual_stages_[pipeline_ranks] = virtual_stages_for(pipeline_ranks)).empty())
         continue;
       try {
-        add_blocks(pipeline_ranks,
-                   constraints_of(search_graph_, options_.devices / pipeline_ranks));
+        add_meshes(pipeline_ranks, constraints_of(graph_, options_.devices / pipeline_ranks));
       } catch (const DevicesDoNotFit&) {
-        continue;  // Another number of blocks may suit the marks.
+        continue;  // Another number of pipeline ranks may suit the marks.
       }
     }
     // The likeliest go first, and so rule out most of the others.
-    std::ranges::stable_sort(outlines_, {}, &Outline::least_seconds);
-    for (Outline& outline : outlines_) add_pipelines(outline);
+    std::ranges::stable_sort(partials_, {}, &PartialCandidate::least_seconds);
+    for (PartialCandidate& partial : partials_) add_pipelines(partial);
     std::erase_if(found_.list, [&](const Candidate& each) {
       return is_hopeless(each.estimate.time.total(), each.estimate.bytes);
     });
@@ -69,12 +70,12 @@ class Lister {
 
  private:
   std::vector<int> virtual_stages_for(int pipeline_ranks) const {
-    if (const int marked = search_graph_.marked_stages; marked > 0) {
-      return count_pipeline_ranks(*search_graph_.ir, options_).first == pipeline_ranks
+    if (const int marked = graph_.marked_stages; marked > 0) {
+      return count_pipeline_ranks(*graph_.ir, options_).first == pipeline_ranks
                  ? std::vector{marked / pipeline_ranks}
                  : std::vector<int>();
     }
-    const int64_t units = std::ssize(search_graph_.fine.units);
+    const int64_t units = std::ssize(graph_.fine.units);
     if (fixed_.virtual_stages) {
       const int virtual_stages = *fixed_.virtual_stages;
       return int64_t{pipeline_ranks} * virtual_stages <= units &&
@@ -88,15 +89,15 @@ class Lister {
                              fixed_.pipeline_schedule != PipelineSchedule::kGPipe &&
                              fixed_.pipeline_schedule != PipelineSchedule::kOneFOneB;
     for (int more = 2; interleaves && more <= kMostSearchedVirtualStages &&
-                       pipeline_ranks * more <= std::ssize(search_graph_.coarse.units);
+                       pipeline_ranks * more <= std::ssize(graph_.coarse.units);
          ++more)
       virtual_stages.push_back(more);
     return virtual_stages;
   }
 
-  // Those that give each of `sharing` ranks whole samples, the most first.
+  // The counts that give each of `sharing` ranks whole samples, in descending order.
   std::vector<int> micro_batch_counts(int64_t sharing) const {
-    const int64_t each = (search_graph_.batch + sharing - 1) / sharing;
+    const int64_t each = (graph_.batch + sharing - 1) / sharing;
     if (fixed_.num_micro_batches) return {*fixed_.num_micro_batches};
     if (const auto size = fixed_.micro_batch_size)
       return {static_cast<int>(std::min<int64_t>((each + *size - 1) / *size, kMaxMicroBatches))};
@@ -128,13 +129,12 @@ class Lister {
     return zeros;
   }
 
-  void add_blocks(int pipeline_ranks, const Constraints& constraints) {
+  void add_meshes(int pipeline_ranks, const Constraints& constraints) {
     const int ranks = options_.devices / pipeline_ranks;
     const Timing timing(cluster_, options_.devices, ranks);
-    const Estimator estimator(search_graph_, options_, timing);
+    const Estimator estimator(graph_, options_, timing);
 
-    for (const NamedMesh& named :
-         list_meshes(search_graph_, ranks, fixed_, constraints, thorough_)) {
+    for (const NamedMesh& named : list_meshes(graph_, ranks, fixed_, constraints, thorough_)) {
       Candidate base{.degrees = named.degrees, .pipeline = {pipeline_ranks}, .family = families_++};
       base.degrees.pp = pipeline_ranks;
       const int64_t sharing = named.degrees.dp
@@ -144,30 +144,27 @@ class Lister {
       const std::vector<Zero> zeros = zeros_for(named, ranks, timing);
       for (int count : micro_batch_counts(sharing)) {
         base.degrees.num_micro_batches = base.pipeline.micro_batches = count;
-        for (ShardingCandidate& candidate_sharding :
-             shardings_of(estimator, named, count, constraints)) {
-          if (!named.degrees.dp && constraints.empty() && !thorough_ &&
-              is_batch_parallel(candidate_sharding))
+        for (ShardingCandidate& sharded : shardings_of(estimator, named, count, constraints)) {
+          if (!named.degrees.dp && constraints.empty() && !thorough_ && is_batch_parallel(sharded))
             continue;
-          base.candidate_sharding =
-              std::make_shared<const ShardingCandidate>(std::move(candidate_sharding));
-          base.follows_marks = !constraints.empty();
-          add_outlines(estimator, base, zeros);
+          base.shardings = std::make_shared<const ShardingCandidate>(std::move(sharded));
+          base.follows_marks = !constraints.empty() && !named.degrees.dp;
+          add_partials(estimator, base, zeros);
         }
       }
     }
   }
 
-  bool is_batch_parallel(const ShardingCandidate& candidate_sharding) const {
-    for (size_t p = 0; p < search_graph_.parts.size(); ++p) {
-      if (search_graph_.parts[p].is_heavy() &&
-          candidate_sharding.shardings[p][0] != search_graph_.parts[p].batch)
+  bool is_batch_parallel(const ShardingCandidate& sharded) const {
+    for (size_t p = 0; p < graph_.parts.size(); ++p) {
+      if (graph_.parts[p].is_heavy() && sharded.shardings[p][0] != graph_.parts[p].batch)
         return false;
     }
     return true;
   }
 
-  // A large graph's cuts are chosen once for each set of inner axes.
+  // The shardings that degrees stand for do not depend on dp's size or on the micro-batches, so
+  // they are chosen once for each set of inner axes.
   std::vector<ShardingCandidate> shardings_of(const Estimator& estimator, const NamedMesh& named,
                                               int count, const Constraints& constraints) {
     const Degrees& degrees = named.degrees;
@@ -176,35 +173,36 @@ class Lister {
           all_shardings(estimator, named.mesh, count, constraints, kMostListedShardings);
       if (!all.empty()) return all;
     }
-    if (thorough_ || !degrees.dp)
+    if (!degrees.dp)
       return {choose_shardings(estimator, named.mesh, count, constraints, found_.exact)};
+    if (!constraints.empty()) chosen_.clear();  // A mark's axes depend on the stage's ranks.
     const auto [entry, is_new] =
         chosen_.try_emplace({degrees.dp > 1, degrees.tp, degrees.cp, degrees.ep, degrees.sp});
-    if (is_new)
-      entry->second =
-          choose_shardings(estimator, named.mesh, count, constraints, found_.exact).shardings;
+    if (is_new) entry->second = shard_by_roles(graph_, named.mesh, constraints).shardings;
     return {{named.mesh, count, entry->second}};
   }
 
+  // Whether a candidate is far slower than one that surely fits, or far too large. The leanest is
+  // retained while nothing fits, as the nearest miss.
   bool is_hopeless(double seconds, double bytes) const {
     if (seconds > slack_ * sure_seconds_) return true;
     const bool may_be_nearest = sure_seconds_ == HUGE_VAL && bytes <= least_bytes_;
     return limit_ > 0 && bytes > slack_ * limit_ && !may_be_nearest;
   }
 
-  void add_outlines(const Estimator& estimator, Candidate candidate,
+  void add_partials(const Estimator& estimator, Candidate candidate,
                     const std::vector<Zero>& zeros) {
     const Pipeline& pipeline = candidate.pipeline;
-    Costs estimated(estimator, *candidate.candidate_sharding, pipeline.pipeline_ranks > 1);
+    Costs estimated(estimator, *candidate.shardings, pipeline.pipeline_ranks > 1);
     const bool is_coarse = pipeline.pipeline_ranks * virtual_stages_[pipeline.pipeline_ranks][0] <=
-                               std::ssize(search_graph_.coarse.units) ||
-                           search_graph_.marked_stages > 0;
-    candidate.division = is_coarse ? &search_graph_.coarse : &search_graph_.fine;
+                               std::ssize(graph_.coarse.units) ||
+                           graph_.marked_stages > 0;
+    candidate.division = is_coarse ? &graph_.coarse : &graph_.fine;
     const auto levels = options_.optimizer
                             ? std::vector{Recompute::kNone, Recompute::kSelective, Recompute::kFull}
                             : std::vector{Recompute::kNone};
     for (Zero zero : zeros) {
-      // With no loop, level 2 sends what level 1 does, and holds less.
+      // With one micro-batch, ZeRO 2 sends what ZeRO 1 does, and holds less.
       if (zero.level == 1 && pipeline.micro_batches == 1 && !fixed_.zero) continue;
       for (Recompute recompute : one_or(fixed_.recompute, levels)) {
         std::vector<UnitCost> costs = estimated.unit_costs(*candidate.division, zero, recompute);
@@ -213,25 +211,25 @@ class Lister {
         candidate.degrees.zero = zero.level;
         candidate.degrees.zero_group = zero.group;
         candidate.degrees.recompute = recompute;
-        outlines_.push_back({candidate, std::move(costs), seconds, bytes});
+        partials_.push_back({candidate, std::move(costs), seconds, bytes});
         if (limit_ == 0) break;  // Recomputing more only costs time.
       }
     }
   }
 
-  void add_pipelines(Outline& outline) {
-    Candidate& candidate = outline.candidate;
+  void add_pipelines(PartialCandidate& partial) {
+    Candidate& candidate = partial.candidate;
     Pipeline& pipeline = candidate.pipeline;
     const int ranks = options_.devices / pipeline.pipeline_ranks;
     for (int virtual_stages : virtual_stages_[pipeline.pipeline_ranks]) {
       candidate.degrees.virtual_stages = pipeline.virtual_stages = virtual_stages;
       for (PipelineSchedule schedule : schedules_for(pipeline)) {
         ++found_.considered;
-        if (is_hopeless(outline.least_seconds, outline.least_bytes)) continue;
+        if (is_hopeless(partial.least_seconds, partial.least_bytes)) continue;
         candidate.degrees.pipeline_schedule = pipeline.schedule = schedule;
         const Timing timing(cluster_, options_.devices, ranks);
-        candidate.estimate = estimate(*candidate.division, outline.costs, pipeline, timing, ranks,
-                                      limit_, search_graph_.marked_starts);
+        candidate.estimate = estimate(*candidate.division, partial.costs, pipeline, timing, ranks,
+                                      limit_, graph_.marked_starts);
         add(candidate);
       }
     }
@@ -258,15 +256,15 @@ class Lister {
 
   using Degree = std::optional<int>;
 
-  const SearchGraph& search_graph_;
+  const SearchGraph& graph_;
   const PlanOptions& options_;
   const Degrees& fixed_;
   const Cluster& cluster_;
   double limit_;
   bool thorough_;
   double slack_;
-  std::vector<Outline> outlines_;
-  std::map<int, std::vector<int>> virtual_stages_;  // For each number of blocks.
+  std::vector<PartialCandidate> partials_;
+  std::map<int, std::vector<int>> virtual_stages_;  // For each number of pipeline ranks.
   Candidates found_;
   int families_ = 0;
   double sure_seconds_ = HUGE_VAL;
@@ -278,10 +276,10 @@ class Lister {
 
 }  // namespace
 
-Candidates list_candidates(const SearchGraph& search_graph, const PlanOptions& options,
+Candidates list_candidates(const SearchGraph& graph, const PlanOptions& options,
                            const Degrees& fixed, const Cluster& cluster, int64_t limit,
                            bool thorough) {
-  return Lister(search_graph, options, fixed, cluster, limit, thorough).run();
+  return CandidateLister(graph, options, fixed, cluster, limit, thorough).run();
 }
 
 }  // namespace shardwright::internal

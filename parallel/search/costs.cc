@@ -1,18 +1,20 @@
 #include "parallel/search/costs.h"
 
 #include <algorithm>
+#include <cmath>
 
+#include "core/optim/definition.h"
+#include "kernels/program.h"
 #include "parallel/layout/factors.h"
-#include "parallel/sharding/zero.h"
+#include "parallel/optimize/weight_cache.h"
 
 namespace shardwright::internal {
 namespace {
 
-// The largest shard's share of each index of a part.
+// For each index of a part, the fraction of it that the largest shard has.
 class Shares {
  public:
-  Shares(const Part& part, const AxisShardings& shardings,
-         const ShardingCandidate& candidate_sharding)
+  Shares(const Part& part, const AxisShardings& shardings, const ShardingCandidate& candidate)
       : rule_(part.rule()), shares_(rule_.indices.size(), 1) {
     absl::InlinedVector<std::pair<AxisSharding, int64_t>, 5> counts;
     const auto add = [&](AxisSharding axis_sharding, int64_t count) {
@@ -21,9 +23,8 @@ class Shares {
           std::ranges::find(counts, axis_sharding, &std::pair<AxisSharding, int64_t>::first);
       (same == counts.end() ? counts.emplace_back(axis_sharding, 1) : *same).second *= count;
     };
-    add(part.batch, candidate_sharding.micro_batches);
-    for (size_t a = 0; a < shardings.size(); ++a)
-      add(shardings[a], candidate_sharding.mesh[a].axis.size);
+    add(part.batch, candidate.micro_batches);
+    for (size_t a = 0; a < shardings.size(); ++a) add(shardings[a], candidate.mesh[a].axis.size);
     std::sort(counts.begin(), counts.end());
     for (size_t i = 0; i < counts.size(); ++i) {
       const auto [axis_sharding, count] = counts[i];
@@ -34,7 +35,7 @@ class Shares {
       const int64_t size = std::max<int64_t>(end / axis_sharding.outer, 1);
       const int64_t largest = (size + count - 1) / count;
       shares_[axis_sharding.index] *= static_cast<double>(largest) / static_cast<double>(size);
-      // Unequal blocks of one factor are no blocks of the dimension that it is in.
+      // If one factor of a dimension is sharded unevenly, no layout describes the whole dimension.
       if (end % axis_sharding.outer != 0 || (size % count != 0 && axis_sharding != part.batch &&
                                              (!is_last || is_factor(axis_sharding.index))))
         possible_ = false;
@@ -79,12 +80,12 @@ class Shares {
   bool possible_ = true;
 };
 
-double bytes_of(const Use& use, double share) { return use.elements * use.width * share; }
+double bytes_of(const OperandUse& use, double share) { return use.elements * use.width * share; }
 
 // What a part's own operands add to the traffic of its generated kernels.
-Passes operand_traffic(const Part& part, const Shares& shares) {
-  Passes bytes;
-  const auto add = [&](const Use& use, const Rule::Dims& dims, bool is_read_back) {
+PerPass operand_traffic(const Part& part, const Shares& shares) {
+  PerPass bytes;
+  const auto add = [&](const OperandUse& use, const Rule::Dims& dims, bool is_read_back) {
     const double size = bytes_of(use, shares.of(dims));
     if (!use.fused) bytes.add({size, use.has_gradient ? size : 0});
     if (is_read_back) bytes.backward += size;
@@ -100,15 +101,15 @@ Passes operand_traffic(const Part& part, const Shares& shares) {
 }
 
 void time_kernels(const Part& part, const Shares& shares, const Timing& timing, PartCost& cost) {
-  const OpProfile& profile_op = *part.profile_op;
+  const OpProfile& profile = *part.profile_op;
   const double share = shares.of_all();
   const auto width = static_cast<int64_t>(part.inputs[0].width);
   const bool streams = part.kind == Part::Kind::kLoops || part.kind == Part::Kind::kLookup;
-  const Passes bytes = streams ? operand_traffic(part, shares) : Passes();
+  const PerPass bytes = streams ? operand_traffic(part, shares) : PerPass();
   const auto time_of = [&](const PassWork& work, double own_bytes) {
     double seconds =
         timing.loops(own_bytes + work.bytes * share, work.operations * share) +
-        timing.attention(work.attention_flops * share, profile_op.keys, width) +
+        timing.attention(work.attention_flops * share, profile.keys, width) +
         timing.launch() * (work.launches + (part.outputs[0].fused || work.operations == 0 ? 0 : 1));
     if (part.kind != Part::Kind::kAttention) return seconds;
     for (MatmulShape shape : work.matmuls) {
@@ -117,15 +118,15 @@ void time_kernels(const Part& part, const Shares& shares, const Timing& timing, 
     }
     return seconds;
   };
-  cost.compute = {time_of(profile_op.forward, bytes.forward),
-                  time_of(profile_op.backward, bytes.backward)};
+  cost.compute = {time_of(profile.forward, bytes.forward),
+                  time_of(profile.backward, bytes.backward)};
   if (part.kind != Part::Kind::kMatmul) return;
   const double batch = shares.size(part.matmul.batch);
   const double m = shares.size(part.matmul.m);
   const double n = shares.size(part.matmul.n);
   const double k = shares.size(part.matmul.k);
   cost.compute.forward += timing.matmul({batch, m, n, k}, width);
-  for (int slot = 0; slot < 2 && !profile_op.backward.matmuls.empty(); ++slot) {
+  for (int slot = 0; slot < 2 && !profile.backward.matmuls.empty(); ++slot) {
     if (!part.inputs[slot].has_gradient) continue;
     const double seconds =
         timing.matmul(slot == 0 ? MatmulShape{batch, m, k, n} : MatmulShape{batch, k, n, m}, width);
@@ -138,7 +139,7 @@ void count_bytes(const Part& part, const Shares& shares, PartCost& cost) {
   const Rule& rule = part.rule();
   const bool is_view = part.kind == Part::Kind::kView;
   for (size_t k = 0; k < part.outputs.size(); ++k) {
-    const Use& use = part.outputs[k];
+    const OperandUse& use = part.outputs[k];
     const double bytes = cost.output_bytes.emplace_back(bytes_of(use, shares.of(rule.outputs[k])));
     for (size_t level = 0; level < use.saved.size(); ++level)
       cost.saved[level] += use.saved[level] ? bytes : 0;
@@ -151,35 +152,55 @@ void count_bytes(const Part& part, const Shares& shares, PartCost& cost) {
   }
   cost.transient += part.profile_op->scratch_bytes * shares.of_all();
   for (size_t i = 0; i < part.inputs.size() && part.is_heavy(); ++i) {
-    if (part.inputs[i].source == Source::kActivation)
+    if (part.inputs[i].source == DependsOn::kInput)
       cost.transient += bytes_of(part.inputs[i], shares.of(rule.inputs[i]));
   }
 }
 
-using Places = absl::InlinedVector<std::pair<Place, Place>, 4>;  // As made and as read, by axis.
+// The last matmul as one rank runs it in one micro-batch, unless the fuser would not chunk it.
+std::optional<HeadMatmul> head_of(const Part& part, const Shares& shares) {
+  const auto size = [&](const std::vector<int>& indices) -> int64_t {
+    return std::llround(shares.size(indices));
+  };
+  const int64_t columns = size(part.matmul.n);
+  if (size(part.matmul.batch) != 1 || !widens_enough_to_chunk(columns, size(part.matmul.k)))
+    return std::nullopt;
+  const double width = part.outputs[0].width;
+  return HeadMatmul{.rows = size(part.matmul.m),
+                    .columns = columns,
+                    .dtype = width == 2   ? DType::kBFloat16
+                             : width == 4 ? DType::kFloat32
+                                          : DType::kFloat64,
+                    .shards_columns = shares.of({part.matmul.n}) < 1,
+                    .is_recomputed = part.recomputed[0]};
+}
+
+using EdgePlaces = absl::InlinedVector<std::pair<OperandSharding, OperandSharding>,
+                                       4>;  // For each axis, as made and as read.
 
 // Whether the shards of a dimension lie end to end, so that a collective needs no packing.
-bool is_outermost(const Part& reader, const Rule::Dims& dims, Place place, const Places& places,
-                  const ShardingCandidate& candidate_sharding) {
+bool is_outermost(const Part& reader, const Rule::Dims& dims, OperandSharding place,
+                  const EdgePlaces& places, const ShardingCandidate& candidate) {
   auto before = static_cast<double>(place.outer);
   for (int d = 0; d < place.dim; ++d) {
     for (int index : dims[d])
       before *= static_cast<double>(reader.rule().indices[index].extent) /
-                (index == reader.batch.index ? candidate_sharding.micro_batches : 1);
+                (index == reader.batch.index ? candidate.micro_batches : 1);
   }
   for (size_t a = 0; a < places.size(); ++a) {
-    const Place read = places[a].second;
+    const OperandSharding read = places[a].second;
     if (read.is_sharded() && read.dim < place.dim)
-      before /= static_cast<double>(candidate_sharding.mesh[a].axis.size);
+      before /= static_cast<double>(candidate.mesh[a].axis.size);
   }
   return before <= 1;
 }
 
-// A partial result is "lacking". A composite has already reduced it.
-Place made_place(const Part& part, int output, AxisSharding axis_sharding) {
-  const Place place = place_of(part.rule(), part.rule().outputs[output], axis_sharding);
-  return place.dim == Place::kLacking && part.profile_op->inner[axis_sharding.index].collectives > 0
-             ? Place()
+// The place of a partial sum is kLacking, unless the part is a composite that has reduced it.
+OperandSharding made_place(const Part& part, int output, AxisSharding axis_sharding) {
+  const OperandSharding place = place_of(part.rule(), part.rule().outputs[output], axis_sharding);
+  return place.dim == OperandSharding::kLacking &&
+                 part.profile_op->inner[axis_sharding.index].collectives > 0
+             ? OperandSharding()
              : place;
 }
 
@@ -192,23 +213,51 @@ Estimator::Estimator(const SearchGraph& search_graph, const PlanOptions& options
       weight_width_(options.precision == Precision::kFp64 ? 8 : 4),
       mixed_(options.precision == Precision::kBf16Mixed) {
   if (!options.optimizer) return;
-  const auto* sgd = std::get_if<optim::SGD>(&*options.optimizer);
-  states_ = sgd == nullptr ? 2 : sgd->momentum > 0 ? 1 : 0;
+  const Ir& ir = *search_graph.ir;
+  const optim::Optimizer& optimizer = *options.optimizer;
+  const auto count_states = [](const UpdateRule& rule) {
+    return static_cast<double>(rule.state_names().size());
+  };
+  states_ = count_states(rule_for(optimizer));
+  for (size_t g = 0; g < optimizer.groups.size(); ++g) {
+    const double states = count_states(rule_for(optimizer, optimizer.groups[g]));
+    if (states == states_) continue;
+    for (const auto& [name, value] : ir.sources) {
+      if (group_of(optimizer, name) == g) other_states_[value] = states;
+    }
+  }
+  for (size_t n = ir.nodes.size(); n-- > 0;) {
+    const int part = search_graph.part_of[n];
+    if (part < 0 || !search_graph.parts[part].is_heavy()) continue;
+    const Part& last = search_graph.parts[part];
+    if (last.kind == Part::Kind::kMatmul && last.copies == 1) head_ = &last;
+    break;
+  }
+}
+
+// `weight` is a parameter, or a view or a function of one.
+double Estimator::states_of(int weight) const {
+  if (other_states_.empty()) return states_;
+  const Ir& ir = *search_graph_.ir;
+  while (!ir.producer(weight).inputs.empty()) weight = ir.producer(weight).inputs[0];
+  const auto other = other_states_.find(weight);
+  return other == other_states_.end() ? states_ : other->second;
 }
 
 PartCost Estimator::cost(const Part& part, const AxisShardings& shardings,
-                         const ShardingCandidate& candidate_sharding) const {
-  const Shares shares(part, shardings, candidate_sharding);
+                         const ShardingCandidate& candidate) const {
+  const Shares shares(part, shardings, candidate);
   const Rule& rule = part.rule();
   PartCost cost{.possible = shares.possible()};
   count_bytes(part, shares, cost);
+  if (&part == head_) cost.head = head_of(part, shares);
   if (part.kind != Part::Kind::kView) time_kernels(part, shares, timing_, cost);
   for (size_t a = 0; a < shardings.size(); ++a) {
     if (shardings[a].index < 0 || part.profile_op->inner[shardings[a].index].collectives == 0)
       continue;
     // The kernel also falls into pieces between the collectives, and each reads its operand again.
     const auto [count, bytes] = part.profile_op->inner[shardings[a].index];
-    const Axis axis = candidate_sharding.mesh[a].axis;
+    const Axis axis = candidate.mesh[a].axis;
     const double each = bytes / count * shares.of_all() * static_cast<double>(axis.size);
     const double seconds = count * timing_.collective(TransferKind::kAllReduce, each, {axis});
     const bool ends_graph = part.outputs[0].elements == 1;
@@ -218,19 +267,20 @@ PartCost Estimator::cost(const Part& part, const AxisShardings& shardings,
       cost.compute.add({cost.compute.forward, ends_graph ? 0 : cost.compute.backward}, 0.5);
   }
   for (size_t i = 0; i < part.inputs.size(); ++i) {
-    const Use& use = part.inputs[i];
-    if (use.source != Source::kWeight) continue;
+    const OperandUse& use = part.inputs[i];
+    if (use.source != DependsOn::kWeight) continue;
     WeightShare& weight =
         cost.weights.emplace_back(WeightShare{use.elements * shares.of(rule.inputs[i]),
                                               {},
                                               use.has_gradient,
                                               mixed_ && part.kind == Part::Kind::kMatmul,
                                               use.first});
+    weight.states = states_of(search_graph_.ir->nodes[part.node].inputs[i]);
     for (size_t a = 0; a < shardings.size(); ++a) {
       if (shardings[a].index < 0) {
-        weight.repeating.push_back(candidate_sharding.mesh[a].axis);
+        weight.repeating.push_back(candidate.mesh[a].axis);
       } else if (!has_index(rule.inputs[i], shardings[a].index)) {
-        weight.replicas.push_back(candidate_sharding.mesh[a].axis);
+        weight.replicas.push_back(candidate.mesh[a].axis);
       }
     }
   }
@@ -238,34 +288,34 @@ PartCost Estimator::cost(const Part& part, const AxisShardings& shardings,
 }
 
 EdgeCost Estimator::cost(const Edge& edge, const AxisShardings& from, const AxisShardings& to,
-                         const ShardingCandidate& candidate_sharding) const {
+                         const ShardingCandidate& candidate) const {
   const Part& maker = search_graph_.parts[edge.from];
   const Part& reader = search_graph_.parts[edge.to];
-  const Use& use = reader.inputs[edge.slot];
+  const OperandUse& use = reader.inputs[edge.slot];
   const Rule::Dims& dims = reader.rule().inputs[edge.slot];
-  Places places;
+  EdgePlaces places;
   const bool in_loop = place_of(reader.rule(), dims, reader.batch).is_sharded();
-  double bytes = bytes_of(use, in_loop ? 1.0 / candidate_sharding.micro_batches : 1);
+  double bytes = bytes_of(use, in_loop ? 1.0 / candidate.micro_batches : 1);
   for (size_t a = 0; a < from.size(); ++a) {
     const auto [made, read] = places.emplace_back(made_place(maker, edge.output, from[a]),
                                                   place_of(reader.rule(), dims, to[a]));
     if (made.is_sharded() || read.is_sharded())
-      bytes /= static_cast<double>(candidate_sharding.mesh[a].axis.size);
+      bytes /= static_cast<double>(candidate.mesh[a].axis.size);
   }
   EdgeCost cost;
   const bool is_saved = reader.profile_op->saves_input[edge.slot];
-  // What is not in the loop happens once a step.
-  const double often = in_loop ? 1 : 1.0 / candidate_sharding.micro_batches;
-  const double back = use.has_gradient ? often * edge.of_siblings : 0;
+  // A transfer outside the loop over micro-batches happens only once a step.
+  const double frequency = in_loop ? 1 : 1.0 / candidate.micro_batches;
+  const double back = use.has_gradient ? frequency * edge.of_siblings : 0;
   for (size_t a = 0; a < from.size(); ++a) {
     const auto [made, read] = places[a];
-    if (made == read && made.dim != Place::kLacking) continue;
-    const Axis axis = candidate_sharding.mesh[a].axis;
+    if (made == read && made.dim != OperandSharding::kLacking) continue;
+    const Axis axis = candidate.mesh[a].axis;
     const double whole =
         bytes * (made.is_sharded() || read.is_sharded() ? static_cast<double>(axis.size) : 1);
     if (made.is_sharded() && read.is_sharded()) {
       cost.communication.add(
-          {often * edge.of_siblings, back},
+          {frequency * edge.of_siblings, back},
           timing_.collective(TransferKind::kAllToAll, bytes, {axis}) + timing_.loops(2 * bytes, 0));
       if (is_saved && maker.kind == Part::Kind::kView) cost.saved += bytes * edge.of_siblings;
       continue;
@@ -273,65 +323,81 @@ EdgeCost Estimator::cost(const Edge& edge, const AxisShardings& from, const Axis
     // An all-reduce is a reduce-scatter and an all-gather, which take the same time.
     const bool packs =
         (made.is_sharded() || read.is_sharded()) &&
-        !is_outermost(reader, dims, made.is_sharded() ? made : read, places, candidate_sharding);
+        !is_outermost(reader, dims, made.is_sharded() ? made : read, places, candidate);
     const double half = timing_.collective(TransferKind::kAllGather, whole, {axis}) +
                         (packs ? timing_.launch() + timing_.loops(2 * whole, 0) : 0);
-    if (made.dim == Place::kLacking)
-      cost.communication.forward += often * edge.of_all * half * (read.is_sharded() ? 1 : 2);
+    if (made.dim == OperandSharding::kLacking)
+      cost.communication.forward += frequency * edge.of_all * half * (read.is_sharded() ? 1 : 2);
     if (made.is_sharded()) {
       const bool again = is_saved && reader.is_heavy();
-      cost.communication.add({often * edge.of_siblings, again ? back : 0}, half);
+      cost.communication.add({frequency * edge.of_siblings, again ? back : 0}, half);
       if (is_saved && !again) cost.saved += (whole - bytes) * edge.of_siblings;
     }
-    if (read.dim == Place::kLacking)
+    if (read.dim == OperandSharding::kLacking)
       cost.communication.backward += back * half * (made.is_sharded() ? 1 : 2);
-    if (read.dim == Place::kLacking && reader.weight >= 0)
+    if (read.dim == OperandSharding::kLacking && reader.weight >= 0)
       cost.hidden += back * timing_.collective(TransferKind::kAllGather, whole, {axis}) * 2;
     if (read.is_sharded()) cost.communication.backward += back * half;
-    if (read.is_sharded() != made.is_sharded() && read.dim != Place::kLacking &&
-        made.dim != Place::kLacking)
-      cost.communication.forward += often * (timing_.launch() + timing_.loops(2 * bytes, 0));
+    if (read.is_sharded() != made.is_sharded() && read.dim != OperandSharding::kLacking &&
+        made.dim != OperandSharding::kLacking)
+      cost.communication.forward += frequency * (timing_.launch() + timing_.loops(2 * bytes, 0));
   }
   return cost;
 }
 
 WeightCost Estimator::cost(const WeightShare& weight, Zero zero, int micro_batches) const {
-  const bool is_sharded = zero.level > 0 && (weight.trained || zero.level == 3);
-  const AxisList sharing = is_sharded ? nearest_axes(weight.replicas, zero.group) : AxisList();
+  const AxisList sharing = zero.sharding_axes(weight.replicas, weight.trained);
   const auto count = static_cast<double>(block_count(sharing));
-  const int level = count > 1 ? zero.level : 0;
+  const bool is_sharded = count > 1;
+  if (!is_sharded) zero = {};
   const double wide = weight.elements * weight_width_;
   const double narrow = weight.narrowed ? weight.elements * 2 : wide;
   const double shard = wide / count;
   const bool looped = micro_batches > 1;
-  WeightCost cost{.persistent = shard + (weight.narrowed ? narrow / count : 0)};
-  if (weight.narrowed) cost.step_compute = timing_.launch() + timing_.loops(cost.persistent, 0);
-  const double gather = timing_.collective(TransferKind::kAllGather, narrow, sharing);
-  if (level == 3) {
-    cost.beside = {gather, weight.trained ? gather : 0};
-    cost.transient = narrow;
-  } else if (level > 0) {
-    (looped ? cost.step_communication : cost.beside.forward) = gather;
-    cost.persistent += narrow;
+  WeightCost cost{.persistent = shard};
+  if (weight.narrowed) {
+    // The copy of a whole weight is read by both passes, and that of a shard only by its gathers.
+    const double copy = narrow / count;
+    const double cast = timing_.launch() + timing_.loops(shard + copy, 0);
+    cost.step_compute = cast;
+    if (copy_lives_until_backward(micro_batches,
+                                  !is_sharded || zero.gathers_in_forward_pass(micro_batches),
+                                  !is_sharded || zero.gathers_in_each_pass())) {
+      cost.step_compute = weight.trained ? timing_.loops(copy, 0) : 0;
+      cost.uncached_seconds = cast - cost.step_compute;
+      cost.persistent += cost.cached_bytes = copy;
+    }
+  }
+  if (is_sharded) {
+    const double gather = timing_.collective(TransferKind::kAllGather, narrow, sharing);
+    (zero.gathers_in_forward_pass(micro_batches) ? cost.beside.forward : cost.step_communication) =
+        gather;
+    if (zero.gathers_in_each_pass() && weight.trained) cost.beside.backward = gather;
+    (zero.gathers_in_each_pass() ? cost.transient : cost.persistent) += narrow;
   }
   if (!weight.trained) return cost;
-  const double scatter = timing_.collective(TransferKind::kReduceScatter, wide, sharing);
-  const AxisList others = level == 0
-                              ? weight.replicas
-                              : subtract(weight.replicas, as_set(sharing)).value_or(AxisList());
-  (looped && level < 2 ? cost.step_communication : cost.beside.backward) += scatter;
+
+  const bool scatters_at_once = zero.scatters_each_micro_batch();
+  const AxisList others = is_sharded
+                              ? subtract(weight.replicas, as_set(sharing)).value_or(AxisList())
+                              : weight.replicas;
+  (looped && !scatters_at_once ? cost.step_communication : cost.beside.backward) +=
+      timing_.collective(TransferKind::kReduceScatter, wide, sharing);
   (looped ? cost.step_communication : cost.beside.backward) +=
       timing_.collective(TransferKind::kAllReduce, shard, others);
   // Ranks that repeat the work take the first one's gradient; see parallel/spmd/replicas.h.
   cost.step_communication += timing_.collective(TransferKind::kAllReduce, shard, weight.repeating);
-  cost.persistent += states_ * shard;
-  cost.gradients = level == 1 ? wide + (looped ? 0 : shard) : shard;
-  if (level >= 2) cost.transient += wide;
-  if (level >= 2 && looped) cost.summing = timing_.launch() + timing_.loops(3 * shard, 0);
-  // The norm reads the gradient, and the update reads it again and reads and writes the rest.
+  cost.persistent += weight.states * shard;
+  cost.gradients = is_sharded && !scatters_at_once ? wide + (looped ? 0 : shard) : shard;
+  if (scatters_at_once) cost.transient += wide;
+  if (scatters_at_once && looped)
+    cost.accumulation = timing_.launch() + timing_.loops(3 * shard, 0);
+  // The update is taken to be elementwise. The norm reads the gradient, and the update reads it
+  // again, and reads and writes the weight and its state.
   const double zeroed = looped ? cost.gradients : 0;
-  cost.step_compute += 3 * timing_.launch() + timing_.loops(shard * (4 + 2 * states_) + zeroed,
-                                                            20 * weight.elements / count);
+  cost.step_compute +=
+      3 * timing_.launch() +
+      timing_.loops(shard * (4 + 2 * weight.states) + zeroed, 20 * weight.elements / count);
   return cost;
 }
 

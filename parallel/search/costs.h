@@ -1,17 +1,21 @@
-// What a part or an edge of a sketch costs under given cuts, by estimate.
+// Estimates of the time and memory of one part, edge or weight of a search graph, under given
+// shardings. Whatever the planner decides by a policy (ZeRO, the bf16 weight cache, chunking of the
+// head) is decided here by calling that same policy.
 #pragma once
 
+#include "parallel/optimize/loss_gradient.h"
 #include "parallel/search/search_graph.h"
+#include "parallel/sharding/zero.h"
 
 namespace shardwright::internal {
 
-// What an axis of the device matrix is there to cut.
+// What an axis of the device mesh is there to shard.
 enum class AxisRole : uint8_t {
-  kBatch,
-  kExperts,            // Batched weights, and elsewhere the batch.
-  kWeights,            // Those of every large product.
-  kWeightsAndSamples,  // The same, and between products the samples.
-  kSamples,            // Anything but the batch and the weights.
+  kBatch,              // Data parallelism.
+  kExperts,            // Expert parallelism: batched weights, and elsewhere the batch.
+  kWeights,            // Tensor parallelism: the weights of every large matmul.
+  kWeightsAndSamples,  // The same with sequence parallelism between the matmuls.
+  kSamples,            // Context parallelism: anything but the batch and the weights.
   kAnything,
 };
 
@@ -20,10 +24,10 @@ struct MeshAxis {
   AxisRole role = AxisRole::kAnything;
 };
 
-// In the order in which they are settled.
+// The axes are in the order in which their shardings are chosen.
 using Mesh = std::vector<MeshAxis>;
 
-// A part's cutting by each axis of a mesh.
+// How each axis of a mesh shards one part.
 using AxisShardings = std::vector<AxisSharding>;
 
 struct ShardingCandidate {
@@ -32,13 +36,13 @@ struct ShardingCandidate {
   std::vector<AxisShardings> shardings;  // For each part.
 };
 
-// Seconds for one micro-batch.
-struct Passes {
+// A figure, in seconds or bytes, for each pass over one micro-batch.
+struct PerPass {
   double forward = 0;
   double backward = 0;
 
   double both() const { return forward + backward; }
-  void add(const Passes& other, double times = 1) {
+  void add(const PerPass& other, double times = 1) {
     forward += other.forward * times;
     backward += other.backward * times;
   }
@@ -47,47 +51,51 @@ struct Passes {
 // A rank's share of one weight.
 struct WeightShare {
   double elements = 0;
-  AxisList replicas;
+  AxisList replicas;  // The axes over which its gradient is summed.
   bool trained = false;
   bool narrowed = false;    // It has a 16-bit copy.
   bool first = false;       // No earlier node reads it.
   AxisList repeating = {};  // The axes whose ranks all compute the same gradient for it.
+  double states = 0;        // How many tensors of its size the optimizer keeps.
 };
 
 // Sizes are a rank's bytes for one micro-batch.
 struct PartCost {
-  bool possible = true;  // Whether layouts can say these cuts.
-  Passes compute;
-  Passes communication;
+  bool possible = true;  // Whether layouts can express these shardings.
+  PerPass compute;
+  PerPass communication;
   double weight_gradient = 0;  // The seconds of the backward pass that no other stage waits for.
   absl::InlinedVector<double, 1> output_bytes;
-  std::array<double, 2> saved = {};  // As Use::kept.
+  std::array<double, 2> saved = {};  // With no recomputation, and with selective recomputation.
   double saved_for_weights = 0;
   double transient = 0;
   absl::InlinedVector<WeightShare, 1> weights;
+  std::optional<HeadMatmul> head;  // Set for the last matmul, if that is wide enough to chunk.
 };
 
 struct EdgeCost {
-  Passes communication;
-  double hidden =
-      0;             // The part of its backward pass that runs beside the reader's weight gradient.
+  PerPass communication;
+  // The seconds of its backward pass that run beside the reader's weight gradient.
+  double hidden = 0;
   double saved = 0;  // A second copy of the value, in the reader's layout.
 };
 
-struct Zero {
-  int level = 0;
-  int group = 0;
-};
-
-// Seconds and bytes.
+// What one weight costs a rank.
 struct WeightCost {
-  Passes beside;  // Transfers in each micro-batch, which run beside its kernels.
-  double summing = 0;
+  // Seconds for each micro-batch.
+  PerPass beside;           // Of transfers, which run beside its kernels.
+  double accumulation = 0;  // To add its gradient's shard to the step's.
+  // Seconds for each step.
   double step_communication = 0;
   double step_compute = 0;
+  // Bytes.
   double persistent = 0;
   double gradients = 0;
   double transient = 0;
+  // The figures above take the stage to have room for the bf16 weight cache. If it has none, the
+  // cast takes so many more seconds in each step, and so many of the persistent bytes are not.
+  double uncached_seconds = 0;
+  double cached_bytes = 0;
 };
 
 class Estimator {
@@ -98,17 +106,23 @@ class Estimator {
   const Timing& timing() const { return timing_; }
 
   PartCost cost(const Part& part, const AxisShardings& shardings,
-                const ShardingCandidate& candidate_sharding) const;
+                const ShardingCandidate& candidate) const;
   EdgeCost cost(const Edge& edge, const AxisShardings& from, const AxisShardings& to,
-                const ShardingCandidate& candidate_sharding) const;
+                const ShardingCandidate& candidate) const;
   WeightCost cost(const WeightShare& weight, Zero zero, int micro_batches) const;
 
  private:
+  double states_of(int weight) const;
+
   const SearchGraph& search_graph_;
   const Timing& timing_;
   double weight_width_;
-  double states_ = 0;  // The optimizer's tensors for each weight.
   bool mixed_;
+  const Part* head_ = nullptr;  // The last matmul of a training step.
+  // How many state tensors the optimizer keeps for a parameter, and the parameters' values for
+  // which a group makes that another number.
+  double states_ = 0;
+  std::map<int, double> other_states_;
 };
 
 }  // namespace shardwright::internal

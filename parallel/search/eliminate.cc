@@ -45,7 +45,7 @@ class Eliminator {
 
  private:
   // A variable's best value, for each setting of those that were left.
-  struct Step {
+  struct Elimination {
     int variable;
     std::vector<int> others;
     std::vector<int> best;
@@ -82,7 +82,7 @@ class Eliminator {
     waiting_.insert({entries_[v], v});
   }
 
-  // 0 if the table lacks it.
+  // The stride of a variable in a table, or 0 if the table lacks it.
   size_t stride_of(const CostTable& table, int v) const {
     size_t stride = 1;
     for (auto each = table.variables.rbegin(); each != table.variables.rend(); ++each) {
@@ -92,6 +92,7 @@ class Eliminator {
     return 0;
   }
 
+  // The value that would be best if each of its tables could choose its other variables freely.
   int likeliest(int v) const {
     std::vector<double> total(sizes_[v]);
     for (int t : tables_of_[v]) {
@@ -140,7 +141,7 @@ class Eliminator {
       for (size_t at = 0; at < sums.size(); ++at) sums[at] += table.costs[places[at]];
     }
     CostTable least{others};
-    Step& step = steps_.emplace_back(Step{v, others, {}});
+    Elimination& step = steps_.emplace_back(Elimination{v, others, {}});
     for (auto row = sums.begin(); row != sums.end(); row += sizes_[v]) {
       const auto best = std::min_element(row, row + sizes_[v]);
       least.costs.push_back(*best);
@@ -152,9 +153,9 @@ class Eliminator {
   const std::vector<int>& sizes_;
   std::vector<CostTable> tables_;
   std::vector<std::set<int>> tables_of_;
-  std::vector<double> entries_;  // Of the table that eliminating each variable would make.
+  std::vector<double> entries_;  // The size of the table that eliminating each would make.
   std::set<std::pair<double, int>> waiting_;
-  std::vector<Step> steps_;
+  std::vector<Elimination> steps_;
 };
 
 }  // namespace

@@ -4,10 +4,13 @@
 #include <cmath>
 #include <numeric>
 
+#include "parallel/optimize/weight_cache.h"
+
 namespace shardwright::internal {
 namespace {
 
-// A rank's transfers run one at a time, so one that compute waits for also waits for those beside.
+// The seconds of communication that compute does not hide. A rank's transfers run one at a time, so
+// an `awaited` one also queues behind those that run `beside` the kernels.
 double exposed(double compute, double awaited, double beside, double unqueued, double overlap) {
   const double queued =
       awaited + unqueued > 0 ? overlap * std::min((beside - unqueued) / 4, compute) : 0;
@@ -18,22 +21,25 @@ void add(UnitCost& sum, const UnitCost& unit) {
   for (double UnitCost::*field :
        {&UnitCost::compute, &UnitCost::communication, &UnitCost::weight_gradients,
         &UnitCost::step_compute, &UnitCost::step_communication, &UnitCost::persistent,
-        &UnitCost::gradients, &UnitCost::saved, &UnitCost::saved_for_weights,
-        &UnitCost::deferred}) {
+        &UnitCost::gradients, &UnitCost::saved, &UnitCost::saved_for_weights, &UnitCost::deferred,
+        &UnitCost::unchunked}) {
     sum.*field += unit.*field;
   }
   sum.transient = std::max(sum.transient, unit.transient);
 }
 
-class Splitter {
+// Divides the units among the stages of a pipeline.
+class StageSplitter {
  public:
-  Splitter(const Division& division, const std::vector<UnitCost>& costs, const Pipeline& pipeline)
+  StageSplitter(const Division& division, const std::vector<UnitCost>& costs,
+                const Pipeline& pipeline)
       : units_(division.units),
         costs_(costs),
         pipeline_(pipeline),
         stages_(pipeline.pipeline_ranks * pipeline.virtual_stages) {}
 
-  // The least bound on a stage's time that can be met, by bisection.
+  // Each stage's first unit. It bisects for the least bound on a stage's time that can be met
+  // within `limit` bytes, where 0 is no limit.
   std::vector<int> split(double limit) const {
     if (stages_ == 1) return {0};
     double high = 0;
@@ -65,7 +71,7 @@ class Splitter {
     return stages;
   }
 
-  // What a stage keeps of the micro-batches that it has in flight.
+  // The bytes that a stage saves for the micro-batches that it has in flight.
   double activations(const UnitCost& cost, int stage) const {
     const int pipeline_rank = stage % pipeline_.pipeline_ranks;
     const int pipeline_ranks = pipeline_.pipeline_ranks;
@@ -83,12 +89,12 @@ class Splitter {
                  : std::min(count, pipeline_.micro_batches);
     };
     if (!pipeline_.defers()) return cost.saved * slots(0);
-    return (cost.saved - cost.saved_for_weights) * slots(0) +
+    return (cost.saved + cost.unchunked - cost.saved_for_weights) * slots(0) +
            cost.saved_for_weights * slots(pipeline_rank) +
            cost.deferred * std::min(pipeline_rank + 1, pipeline_.micro_batches);
   }
 
-  // With no loop, gradients take the place of the activations that they were made from.
+  // Without micro-batches, gradients take the place of the activations that they were made from.
   double bytes(const UnitCost& pipeline_rank, double saved) const {
     return pipeline_rank.persistent + pipeline_rank.transient +
            (pipeline_.micro_batches > 1 ? pipeline_rank.gradients + saved
@@ -96,7 +102,8 @@ class Splitter {
   }
 
  private:
-  // From the last stage, which has the fewest micro-batches in flight, each takes all that it can.
+  // Each stage takes as many units as it can, starting from the last stage, which has the fewest
+  // micro-batches in flight. The result is empty if they cannot take all.
   std::vector<int> fill(double most_seconds, double limit) const {
     std::vector<int> starts(stages_);
     auto next = static_cast<int>(units_.size());
@@ -125,18 +132,18 @@ class Splitter {
 // The time from the first forward task to the last backward one.
 double loop_seconds(const std::vector<UnitCost>& stages, const Pipeline& pipeline, bool in_step) {
   std::vector<double> slowest(pipeline.virtual_stages);
-  std::vector<double> of_blocks(pipeline.pipeline_ranks);
+  std::vector<double> of_ranks(pipeline.pipeline_ranks);
   double ramp = 0;
   for (int s = 0; s < std::ssize(stages); ++s) {
     double& most = slowest[s / pipeline.pipeline_ranks];
     most = std::max(most, stages[s].seconds());
-    of_blocks[s % pipeline.pipeline_ranks] += stages[s].seconds();
+    of_ranks[s % pipeline.pipeline_ranks] += stages[s].seconds();
     // A late weight gradient is not on the way to the first stage, and also fills a gap.
     ramp += stages[s].seconds() - (pipeline.defers() ? 2 * stages[s].weight_gradients : 0);
   }
-  // Blocks that run their own transfers must move in step, as those queue behind a link. Others may
-  // drift, so that only their sums count.
-  double period = *std::ranges::max_element(of_blocks);
+  // Pipeline ranks that run collectives must move in step, as those queue behind the transfers
+  // between stages. Otherwise they may drift apart, and only the sum of each rank counts.
+  double period = *std::ranges::max_element(of_ranks);
   if (in_step)
     period = std::accumulate(slowest.begin(), slowest.end(), 0.0) * (pipeline.defers() ? 1.06 : 1);
   const int pipeline_ranks = pipeline.pipeline_ranks;
@@ -146,8 +153,8 @@ double loop_seconds(const std::vector<UnitCost>& stages, const Pipeline& pipelin
          std::max(ramp, 0.0) / static_cast<double>(stages.size()) * (pipeline_ranks - 1);
 }
 
-Estimate estimate_split(const Splitter& splitter, const Pipeline& pipeline, const Timing& timing,
-                        int stage_ranks, std::vector<int> starts) {
+Estimate estimate_split(const StageSplitter& splitter, const Pipeline& pipeline,
+                        const Timing& timing, int stage_ranks, std::vector<int> starts) {
   std::vector<UnitCost> stages = splitter.stage_costs(starts);
   std::vector<UnitCost> pipeline_ranks(pipeline.pipeline_ranks);
   std::vector<double> saved(pipeline.pipeline_ranks);
@@ -190,18 +197,14 @@ Estimate estimate_split(const Splitter& splitter, const Pipeline& pipeline, cons
 
 }  // namespace
 
-Costs::Costs(const Estimator& estimator, const ShardingCandidate& candidate_sharding,
-             bool pipelined)
-    : estimator_(estimator),
-      micro_batches_(candidate_sharding.micro_batches),
-      pipelined_(pipelined) {
+Costs::Costs(const Estimator& estimator, const ShardingCandidate& candidate, bool pipelined)
+    : estimator_(estimator), micro_batches_(candidate.micro_batches), pipelined_(pipelined) {
   const SearchGraph& search_graph = estimator.search_graph();
   for (size_t p = 0; p < search_graph.parts.size(); ++p)
-    parts_.push_back(
-        estimator.cost(search_graph.parts[p], candidate_sharding.shardings[p], candidate_sharding));
+    parts_.push_back(estimator.cost(search_graph.parts[p], candidate.shardings[p], candidate));
   for (const Edge& edge : search_graph.edges)
-    edges_.push_back(estimator.cost(edge, candidate_sharding.shardings[edge.from],
-                                    candidate_sharding.shardings[edge.to], candidate_sharding));
+    edges_.push_back(estimator.cost(edge, candidate.shardings[edge.from],
+                                    candidate.shardings[edge.to], candidate));
 }
 
 const std::vector<WeightCost>& Costs::weights_under(Zero zero) {
@@ -214,8 +217,9 @@ const std::vector<WeightCost>& Costs::weights_under(Zero zero) {
       const WeightCost cost = estimator_.cost(weight, weight.first ? zero : Zero(), micro_batches_);
       sum.beside.add(cost.beside);
       for (double WeightCost::*field :
-           {&WeightCost::summing, &WeightCost::step_communication, &WeightCost::step_compute,
-            &WeightCost::persistent, &WeightCost::gradients, &WeightCost::transient}) {
+           {&WeightCost::accumulation, &WeightCost::step_communication, &WeightCost::step_compute,
+            &WeightCost::persistent, &WeightCost::gradients, &WeightCost::transient,
+            &WeightCost::uncached_seconds, &WeightCost::cached_bytes}) {
         sum.*field += cost.*field;
       }
     }
@@ -223,15 +227,27 @@ const std::vector<WeightCost>& Costs::weights_under(Zero zero) {
   return entry->second;
 }
 
-UnitCost Costs::cost_of(const Unit& unit, const std::vector<WeightCost>& weights,
+// The fraction of a part's result that exists at once. It is 1 unless the part is a chunked head.
+double Costs::chunk_share(const PartCost& part, Zero zero) const {
+  if (!part.head) return 1;
+  HeadMatmul head = *part.head;
+  head.gathers_operand = zero.gathers_in_forward_pass(micro_batches_) &&
+                         std::ranges::any_of(part.weights, [&](const WeightShare& weight) {
+                           return !zero.sharding_axes(weight.replicas, weight.trained).empty();
+                         });
+  const int64_t chunk = head_chunk_rows(head);
+  return chunk < head.rows ? static_cast<double>(chunk) / static_cast<double>(head.rows) : 1;
+}
+
+UnitCost Costs::cost_of(const Unit& unit, const std::vector<WeightCost>& weights, Zero zero,
                         Recompute recompute) const {
   const SearchGraph& search_graph = estimator_.search_graph();
   const size_t level = recompute == Recompute::kSelective ? 1 : 0;
   const bool full = recompute == Recompute::kFull && unit.recomputable;
   UnitCost cost;
-  Passes compute;
-  Passes awaited;
-  Passes beside;
+  PerPass compute;
+  PerPass awaited;
+  PerPass beside;
   double gathered = 0;
   double unqueued = 0;  // Of `beside`, what nothing waits behind.
   for (int p : unit.parts) {
@@ -240,17 +256,20 @@ UnitCost Costs::cost_of(const Unit& unit, const std::vector<WeightCost>& weights
     awaited.add(part.communication);
     beside.add(weights[p].beside);
     compute.backward +=
-        weights[p].summing +
+        weights[p].accumulation +
         (!full && search_graph.parts[p].recomputed[level] ? part.compute.forward : 0);
     cost.weight_gradients += part.weight_gradient;
     cost.step_compute += weights[p].step_compute;
     cost.step_communication += weights[p].step_communication;
     cost.persistent += weights[p].persistent;
     cost.gradients += weights[p].gradients;
-    cost.saved += part.saved[level];
+    // A chunked head runs in the backward pass, so its result is not saved.
+    const double share = chunk_share(part, zero);
+    (share < 1 ? cost.unchunked : cost.saved) += part.saved[level];
     cost.saved_for_weights += part.saved_for_weights;
     if (part.weight_gradient > 0) cost.deferred += part.output_bytes[0];
-    cost.transient = std::max(cost.transient, part.transient);
+    const double never_made = share < 1 ? (1 - share) * part.output_bytes[0] : 0;
+    cost.transient = std::max(cost.transient, part.transient - never_made);
     gathered += weights[p].transient;
   }
   for (int e : unit.edges) {
@@ -283,9 +302,25 @@ UnitCost Costs::cost_of(const Unit& unit, const std::vector<WeightCost>& weights
 }
 
 std::vector<UnitCost> Costs::unit_costs(const Division& division, Zero zero, Recompute recompute) {
+  const std::vector<WeightCost>& weights = weights_under(zero);
   std::vector<UnitCost> costs;
-  for (const Unit& unit : division.kinds)
-    costs.push_back(cost_of(unit, weights_under(zero), recompute));
+  for (const Unit& unit : division.kinds) costs.push_back(cost_of(unit, weights, zero, recompute));
+  // The stages are not chosen yet, so the whole graph stands for each of them.
+  double saved = 0;
+  double gradients = 0;
+  for (const int kind : division.units) {
+    saved += costs[kind].saved_for_weights;
+    gradients += costs[kind].gradients;
+  }
+  if (has_room_for_weight_cache(micro_batches_, saved, gradients)) return costs;
+  // Each step then casts the weights, and their copies are saved as activations are.
+  for (size_t kind = 0; kind < costs.size(); ++kind) {
+    for (const int p : division.kinds[kind].parts) {
+      costs[kind].step_compute += weights[p].uncached_seconds;
+      costs[kind].persistent -= weights[p].cached_bytes;
+      costs[kind].saved += weights[p].cached_bytes;
+    }
+  }
   return costs;
 }
 
@@ -301,12 +336,12 @@ std::pair<double, double> lower_bounds(const Division& division, const std::vect
 Estimate estimate(const Division& division, const std::vector<UnitCost>& costs,
                   const Pipeline& pipeline, const Timing& timing, int stage_ranks, double limit,
                   std::vector<int> starts) {
-  const Splitter splitter(division, costs, pipeline);
-  const bool is_open = starts.empty();
+  const StageSplitter splitter(division, costs, pipeline);
+  const bool chooses_stages = starts.empty();
   Estimate quickest = estimate_split(splitter, pipeline, timing, stage_ranks,
-                                     is_open ? splitter.split(0) : std::move(starts));
+                                     chooses_stages ? splitter.split(0) : std::move(starts));
   constexpr double kMostToShift = 1.5;
-  if (!is_open || quickest.bytes <= limit || quickest.bytes > limit * kMostToShift ||
+  if (!chooses_stages || quickest.bytes <= limit || quickest.bytes > limit * kMostToShift ||
       pipeline.virtual_stages > 1 || pipeline.pipeline_ranks == 1)
     return quickest;
   constexpr double kSafely = 0.97;

@@ -12,12 +12,11 @@
 namespace shardwright::internal {
 namespace {
 
-class Speller {
+// Spells each part's shardings as the strategies that `shard` takes.
+class StrategyWriter {
  public:
-  Speller(const SearchGraph& search_graph, const ShardingCandidate& candidate_sharding)
-      : search_graph_(search_graph),
-        candidate_sharding_(candidate_sharding),
-        mesh_(candidate_sharding.mesh) {
+  StrategyWriter(const SearchGraph& graph, const ShardingCandidate& candidate)
+      : graph_(graph), candidate_(candidate), mesh_(candidate.mesh) {
     constexpr std::array kNames = {"dp", "ep", "tp", "tp", "cp", "axis"};
     for (const MeshAxis& axis : mesh_) {
       const std::string name = kNames.at(static_cast<size_t>(axis.role));
@@ -40,8 +39,8 @@ class Speller {
 
   // Empty where the part is left to follow its inputs.
   AddedMarks strategies_of(int p) const {
-    const Part& part = search_graph_.parts[p];
-    const Node& node = search_graph_.ir->nodes[part.node];
+    const Part& part = graph_.parts[p];
+    const Node& node = graph_.ir->nodes[part.node];
     const bool is_marked = node.marks && !node.marks->in_strategy.empty();
     const bool has_tensor = std::ranges::any_of(
         part.rule().inputs, [](const Rule::Dims& dims) { return !dims.empty(); });
@@ -55,52 +54,54 @@ class Speller {
       marks.in_strategy.push_back(*sharding);
     }
     try {
-      sharding_of_strategy(*search_graph_.ir, node, part.rule(), marks.in_strategy, ranks_);
+      sharding_of_strategy(*graph_.ir, node, part.rule(), marks.in_strategy, ranks_);
     } catch (const PlanError&) {
-      return {};  // No strategy says this cut, so propagation must find it, or one as good.
+      return {};  // No strategy expresses this sharding, so propagation must find it, or one as
+                  // good.
     }
     if (const Edge* edge = scattering_edge(p)) {
-      if (const auto out =
-              sharding_of(edge->to, search_graph_.parts[edge->to].rule().inputs[edge->slot]))
+      if (const auto out = sharding_of(edge->to, graph_.parts[edge->to].rule().inputs[edge->slot]))
         marks.out_strategy = {*out};
     }
     return marks;
   }
 
  private:
-  Place made(const Edge& edge, size_t a) const {
-    const Rule& rule = search_graph_.parts[edge.from].rule();
-    return place_of(rule, rule.outputs[edge.output], candidate_sharding_.shardings[edge.from][a]);
+  OperandSharding made(const Edge& edge, size_t a) const {
+    const Rule& rule = graph_.parts[edge.from].rule();
+    return place_of(rule, rule.outputs[edge.output], candidate_.shardings[edge.from][a]);
   }
 
-  Place read(const Edge& edge, size_t a) const {
-    const Rule& rule = search_graph_.parts[edge.to].rule();
-    return place_of(rule, rule.inputs[edge.slot], candidate_sharding_.shardings[edge.to][a]);
+  OperandSharding read(const Edge& edge, size_t a) const {
+    const Rule& rule = graph_.parts[edge.to].rule();
+    return place_of(rule, rule.inputs[edge.slot], candidate_.shardings[edge.to][a]);
   }
 
-  // The edge to a reader that wants a product's partial sums cut, if all its readers do.
+  // The edge to a reader that wants a matmul's partial sums sharded, if all its readers do. The
+  // matmul then ends in a reduce-scatter.
   const Edge* scattering_edge(int p) const {
-    if (!search_graph_.ir->nodes[search_graph_.parts[p].node].op->is(kContraction)) return nullptr;
+    if (!graph_.ir->nodes[graph_.parts[p].node].op->is(kContraction)) return nullptr;
     const Edge* found = nullptr;
-    for (const Edge& edge : search_graph_.edges) {
+    for (const Edge& edge : graph_.edges) {
       if (edge.from != p) continue;
       bool scatters = false;
       for (size_t a = 0; a < mesh_.size(); ++a)
-        scatters |= made(edge, a).dim == Place::kLacking && read(edge, a).is_sharded();
+        scatters |= made(edge, a).dim == OperandSharding::kLacking && read(edge, a).is_sharded();
       if (!scatters) return nullptr;
       found = found == nullptr ? &edge : found;
     }
     return found;
   }
 
+  // Whether propagation from the part's inputs would give it the chosen shardings.
   bool follows_inputs(int p) const {
-    const std::vector<int>& edges = search_graph_.edges_into[search_graph_.parts[p].node];
+    const std::vector<int>& edges = graph_.edges_into[graph_.parts[p].node];
     for (size_t a = 0; a < mesh_.size(); ++a) {
-      bool is_offered = candidate_sharding_.shardings[p][a].index < 0;
+      bool is_offered = candidate_.shardings[p][a].index < 0;
       for (int e : edges) {
-        const Edge& edge = search_graph_.edges[e];
+        const Edge& edge = graph_.edges[e];
         const bool scatters =
-            made(edge, a).dim == Place::kLacking && scattering_edge(edge.from) == &edge;
+            made(edge, a).dim == OperandSharding::kLacking && scattering_edge(edge.from) == &edge;
         if (made(edge, a).is_sharded() && made(edge, a) != read(edge, a)) return false;
         is_offered |= read(edge, a).is_sharded() && (made(edge, a).is_sharded() || scatters);
       }
@@ -109,25 +110,25 @@ class Speller {
     return !edges.empty();
   }
 
-  // Where two axes cut one index, the one that is gathered between products goes inside. That is
+  // Where two axes shard one index, the one that is gathered between matmuls goes inside. That is
   // tp along a sample, and otherwise the one that was settled later.
   std::optional<Sharding> sharding_of(int p, const Rule::Dims& dims) const {
-    const Part& part = search_graph_.parts[p];
+    const Part& part = graph_.parts[p];
     std::vector<std::vector<std::tuple<int64_t, int64_t, size_t>>> shardings(dims.size());
     for (size_t a = 0; a < mesh_.size(); ++a) {
-      const AxisSharding axis_sharding = candidate_sharding_.shardings[p][a];
-      const Place place = place_of(part.rule(), dims, axis_sharding);
+      const AxisSharding axis_sharding = candidate_.shardings[p][a];
+      const OperandSharding place = place_of(part.rule(), dims, axis_sharding);
       const bool by_stride = std::ranges::count(part.along_samples, axis_sharding) > 0;
       if (place.is_sharded())
         shardings[place.dim].emplace_back(place.outer, by_stride ? -mesh_[a].axis.stride : 0, a);
     }
     std::vector<Layout::Names> names(dims.size(), "None");
-    Shape pipeline_ranks(dims.size(), 1);
+    Shape blocks(dims.size(), 1);
     for (size_t d = 0; d < dims.size(); ++d) {
       std::ranges::sort(shardings[d]);
       int64_t outer = shardings[d].empty() ? 1 : std::get<0>(shardings[d][0]);
       int64_t covered = outer;
-      if (dims[d].size() == 1) pipeline_ranks[d] = outer;
+      if (dims[d].size() == 1) blocks[d] = outer;
       for (const auto& [own_outer, order, a] : shardings[d]) {
         if (dims[d].size() == 1 && own_outer != outer && own_outer != covered) return std::nullopt;
         outer = own_outer;
@@ -137,60 +138,57 @@ class Speller {
     }
     Sharding sharding = layout_.value()(names);
     for (int64_t d = 0; d < std::ssize(dims); ++d) {
-      if (pipeline_ranks[d] > 1) sharding = sharding.in_blocks(d, pipeline_ranks[d]);
+      if (blocks[d] > 1) sharding = sharding.in_blocks(d, blocks[d]);
     }
     return sharding;
   }
 
-  const SearchGraph& search_graph_;
-  const ShardingCandidate& candidate_sharding_;
+  const SearchGraph& graph_;
+  const ShardingCandidate& candidate_;
   const Mesh& mesh_;
   std::vector<std::string> names_;
   std::optional<Layout> layout_;
   int ranks_ = 1;
 };
 
-std::vector<AddedMarks> strategies_of_parts(const SearchGraph& search_graph,
-                                            const Candidate& candidate) {
-  std::vector<AddedMarks> marks(search_graph.parts.size());
-  const Mesh& mesh = candidate.candidate_sharding->mesh;
-  // With no strategy at all, a graph is batch-parallel.
-  if (candidate.follows_marks || mesh.empty() ||
-      (mesh.size() == 1 && mesh[0].role == AxisRole::kBatch))
-    return marks;
-  const Speller speller(search_graph, *candidate.candidate_sharding);
-  for (int p = 0; p < std::ssize(marks); ++p) marks[p] = speller.strategies_of(p);
+std::vector<AddedMarks> strategies_of_parts(const SearchGraph& graph,
+                                            const ShardingCandidate* candidate) {
+  std::vector<AddedMarks> marks(graph.parts.size());
+  if (candidate == nullptr) return marks;
+  // With no strategy at all, a graph is data-parallel.
+  const Mesh& mesh = candidate->mesh;
+  if (mesh.empty() || (mesh.size() == 1 && mesh[0].role == AxisRole::kBatch)) return marks;
+  const StrategyWriter writer(graph, *candidate);
+  for (int p = 0; p < std::ssize(marks); ++p) marks[p] = writer.strategies_of(p);
   return marks;
 }
 
 }  // namespace
 
-std::vector<AddedMarks> marks_of(const SearchGraph& search_graph, const Candidate& candidate) {
-  const Ir& ir = *search_graph.ir;
-  const std::vector<AddedMarks> of_parts = strategies_of_parts(search_graph, candidate);
-  const std::vector<int>& starts = candidate.estimate.starts;
-  const std::vector<bool> in_full = flags_of_full_recompute(search_graph, *candidate.division);
+std::vector<AddedMarks> marks_of(const SearchGraph& graph, const MarkChoices& choices) {
+  const Ir& ir = *graph.ir;
+  const std::vector<AddedMarks> of_parts = strategies_of_parts(graph, choices.shardings);
+  const std::vector<int>& starts = choices.stage_starts;
+  const std::vector<bool> in_full = flags_of_full_recompute(graph, *choices.division);
   std::vector<int> stages(ir.nodes.size(), -1);  // What each node has from its ancestors.
   std::vector<AddedMarks> all;
   for (size_t n = 0; n < ir.nodes.size(); ++n) {
     const Node& node = ir.nodes[n];
-    const int part = search_graph.part_of[n];
+    const int part = graph.part_of[n];
     if (part < 0) continue;
     AddedMarks marks = of_parts[part];
-    marks.node = search_graph.user_nodes[n];
+    marks.node = graph.user_nodes[n];
     for (int input : node.inputs) stages[n] = std::max(stages[n], stages[ir.values[input].node]);
     const auto stage =
-        static_cast<int>(std::ranges::upper_bound(starts, candidate.division->unit_of[n]) -
+        static_cast<int>(std::ranges::upper_bound(starts, choices.division->unit_of[n]) -
                          starts.begin()) -
         1;
-    if (search_graph.marked_stages == 0 && starts.size() > 1 && search_graph.staged[n] &&
-        stage > stages[n])
+    if (graph.marked_stages == 0 && starts.size() > 1 && graph.staged[n] && stage > stages[n])
       marks.stage = stages[n] = stage;
-    marks.recompute =
-        !node.origin.recompute && (candidate.degrees.recompute == Recompute::kFull
-                                       ? in_full[n]
-                                       : candidate.degrees.recompute == Recompute::kSelective &&
-                                             search_graph.parts[part].recomputed[1]);
+    marks.recompute = !node.origin.recompute && (choices.recompute == Recompute::kFull
+                                                     ? in_full[n]
+                                                     : choices.recompute == Recompute::kSelective &&
+                                                           graph.parts[part].recomputed[1]);
     if (marks.recompute || marks.stage >= 0 || !marks.in_strategy.empty())
       all.push_back(std::move(marks));
   }

@@ -4,13 +4,15 @@
 #include <numeric>
 #include <set>
 
+#include "parallel/search/axis_roles.h"
+
 namespace shardwright::internal {
 namespace {
 
-// The most ranks that the search lets talk in every layer.
+// The most ranks that the search lets communicate in every layer.
 constexpr int kMostInnerRanks = 256;
 
-// Axes of which each of the marks' is a run, as far as those nest.
+// The coarsest mesh in which every axis of a mark is a run of axes, as far as the marks' axes nest.
 Mesh mesh_of_marks(const Constraints& constraints, int ranks) {
   std::set<int64_t> strides = {ranks};
   for (const auto& [node, sharding] : constraints) {
@@ -26,9 +28,10 @@ Mesh mesh_of_marks(const Constraints& constraints, int ranks) {
   return mesh;
 }
 
-// Grouped heads are two indices, so an axis that is more than the key heads must be two as well.
-int64_t outer_heads(const SearchGraph& search_graph, int count) {
-  for (const Part& part : search_graph.parts) {
+// Grouped-query attention has two indices for its heads, so an axis that does not divide the key
+// heads must be two axes as well. Returns the size of the one that shards the key heads.
+int64_t outer_heads(const SearchGraph& graph, int count) {
+  for (const Part& part : graph.parts) {
     if (part.kind != Part::Kind::kAttention) continue;
     for (const std::vector<int>& dim : part.rule().inputs[0]) {
       if (dim.size() > 1) return std::gcd<int64_t>(part.rule().indices[dim[0]].extent, count);
@@ -37,7 +40,7 @@ int64_t outer_heads(const SearchGraph& search_graph, int count) {
   return count;
 }
 
-NamedMesh named_mesh(const SearchGraph& search_graph, int dp, int ep, int cp, int tp, bool sp) {
+NamedMesh named_mesh(const SearchGraph& graph, int dp, int ep, int cp, int tp, bool sp) {
   NamedMesh named{{}, {.dp = dp, .tp = tp, .cp = cp, .ep = ep, .sp = sp}};
   const auto add = [&](int64_t size, int64_t stride, AxisRole role) {
     if (size > 1) named.mesh.push_back({{size, stride}, role});
@@ -48,9 +51,9 @@ NamedMesh named_mesh(const SearchGraph& search_graph, int dp, int ep, int cp, in
   };
   add(dp, int64_t{ep} * cp * tp, AxisRole::kBatch);
   add(ep, int64_t{cp} * tp, AxisRole::kExperts);
-  const int64_t by_tp = outer_heads(search_graph, tp);
+  const int64_t by_tp = outer_heads(graph, tp);
   add_halves(tp, by_tp, 1, sp ? AxisRole::kWeightsAndSamples : AxisRole::kWeights);
-  add_halves(cp, std::gcd<int64_t>(outer_heads(search_graph, tp * cp) / by_tp, cp), tp,
+  add_halves(cp, std::gcd<int64_t>(outer_heads(graph, tp * cp) / by_tp, cp), tp,
              AxisRole::kSamples);
   return named;
 }
@@ -70,12 +73,16 @@ std::vector<int> divisors_of(int64_t count) {
   return divisors;
 }
 
-std::vector<NamedMesh> list_meshes(const SearchGraph& search_graph, int ranks, const Degrees& fixed,
+NamedMesh mesh_of_degrees(const SearchGraph& graph, const Degrees& degrees) {
+  return named_mesh(graph, degrees.dp.value_or(1), degrees.ep.value_or(1), degrees.cp.value_or(1),
+                    degrees.tp.value_or(1), degrees.sp.value_or(false));
+}
+
+std::vector<NamedMesh> list_meshes(const SearchGraph& graph, int ranks, const Degrees& fixed,
                                    const Constraints& constraints, bool thorough) {
-  if (!constraints.empty()) return {{mesh_of_marks(constraints, ranks), {}}};
-  const auto any_part = [&](const auto& test) {
-    return std::ranges::any_of(search_graph.parts, test);
-  };
+  const bool shards_layers = fixed.tp > 1 || fixed.cp > 1 || fixed.ep > 1;
+  if (!constraints.empty() && !shards_layers) return {{mesh_of_marks(constraints, ranks), {}}};
+  const auto any_part = [&](const auto& test) { return std::ranges::any_of(graph.parts, test); };
   const bool has_weights = any_part([](const Part& part) { return part.weight >= 0; });
   const bool has_samples =
       any_part([](const Part& part) { return part.is_heavy() && !part.along_samples.empty(); });
@@ -87,9 +94,9 @@ std::vector<NamedMesh> list_meshes(const SearchGraph& search_graph, int ranks, c
         const int dp = ranks / tp / cp / ep;
         if (fixed.dp.value_or(dp) != dp) continue;
         if (tp == 1 || !fixed.sp.value_or(false))
-          meshes.push_back(named_mesh(search_graph, dp, ep, cp, tp, false));
+          meshes.push_back(named_mesh(graph, dp, ep, cp, tp, false));
         if (tp > 1 && fixed.sp.value_or(true))
-          meshes.push_back(named_mesh(search_graph, dp, ep, cp, tp, true));
+          meshes.push_back(named_mesh(graph, dp, ep, cp, tp, true));
       }
     }
   }

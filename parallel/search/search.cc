@@ -10,6 +10,8 @@
 
 #include "core/base/units.h"
 #include "parallel/cost/overhead.h"
+#include "parallel/explain/degrees.h"
+#include "parallel/search/candidates.h"
 #include "parallel/search/marking.h"
 
 namespace shardwright::internal {
@@ -23,27 +25,6 @@ constexpr int64_t kRoundsForAFit = 6;
 constexpr int64_t kMostTrials = 300;
 constexpr int64_t kTrialsAtOnce = 2;
 constexpr size_t kMostRivals = 5;
-
-// Any option that is not its default is fixed too.
-Degrees fixed_by(const PlanOptions& options) {
-  Degrees fixed = options.fixed;
-  const auto fix = [](auto& choice, auto value, auto usual) {
-    if (value != usual && !choice) choice = value;
-  };
-  fix(fixed.num_micro_batches, options.num_micro_batches, 1);
-  fix(fixed.pipeline_schedule, options.pipeline_schedule, PipelineSchedule::kOneFOneB);
-  fix(fixed.virtual_stages, options.virtual_stages, 0);
-  fix(fixed.zero, options.zero, 0);
-  fix(fixed.zero_group, options.zero_group, 0);
-  for (const std::optional<int> count :
-       {fixed.dp, fixed.tp, fixed.pp, fixed.cp, fixed.ep, fixed.virtual_stages,
-        fixed.num_micro_batches, fixed.micro_batch_size}) {
-    if (count.value_or(1) < 1)
-      throw ValueError(
-          fmt::format("a degree or a count must be at least 1, not {}", count.value_or(1)));
-  }
-  return fixed;
-}
 
 // The options that plan a marked graph as `degrees` say.
 PlanOptions chosen(PlanOptions options, const Degrees& degrees) {
@@ -60,13 +41,14 @@ int64_t left_of(int64_t limit, int64_t overhead) {
   return limit == 0 ? 0 : std::max<int64_t>(limit - overhead, 1);
 }
 
+// A candidate that has really been planned and simulated, or that the planner has refused.
 struct Trial {
   const Candidate* candidate = nullptr;
   std::optional<Plan> plan = std::nullopt;
   std::exception_ptr refusal = nullptr;
   StepTime time = {};
   int64_t bytes = 0;     // Of its arena.
-  int64_t overhead = 0;  // What else of it counts against the limit.
+  int64_t overhead = 0;  // The other bytes that count against the limit.
 
   int64_t needed() const { return bytes + overhead; }
 };
@@ -74,20 +56,19 @@ struct Trial {
 class Search {
  public:
   // Candidates are listed for estimates within `listing_limit`, and trials must be within `limit`.
-  Search(const Planned& request, const SearchGraph& search_graph, const Degrees& fixed,
+  Search(const Planned& request, const SearchGraph& graph, const Degrees& fixed,
          const Cluster& cluster, int64_t limit, int64_t listing_limit, bool quick)
       : request_(request),
-        search_graph_(search_graph),
+        graph_(graph),
         cluster_(cluster),
         limit_(limit),
-        thorough_(!quick && search_graph.parts.size() + search_graph.repeated_nodes <= kSmallGraph),
+        thorough_(!quick && graph.parts.size() + graph.repeated_nodes <= kSmallGraph),
         budget_(quick ? 1
                       : std::clamp<int64_t>(
-                            kNodesToTry / std::max<int64_t>(std::ssize(search_graph.ir->nodes), 1),
+                            kNodesToTry / std::max<int64_t>(std::ssize(graph.ir->nodes), 1),
                             kTrialsAtOnce, kMostTrials) /
                             kTrialsAtOnce),
-        found_(list_candidates(search_graph, request.options, fixed, cluster, listing_limit,
-                               thorough_)),
+        found_(list_candidates(graph, request.options, fixed, cluster, listing_limit, thorough_)),
         tried_(found_.list.size()) {}
 
   const Candidates& found() const { return found_; }
@@ -103,7 +84,7 @@ class Search {
     return static_cast<int64_t>(std::ceil(room));
   }
 
-  // The best that fits, if any does. It goes on past its budget only for want of that.
+  // Returns the quickest trial that fits, or null. It passes its budget only while none fits.
   const Trial* run() {
     for (; rounds_ < budget_ + (best() == nullptr ? kRoundsForAFit : 0); ++rounds_) {
       std::vector<std::future<Trial>> running;
@@ -121,6 +102,7 @@ class Search {
     return best();
   }
 
+  // The trial that needs the least memory, after one of the leanest candidate.
   const Trial* nearest_miss() {
     const Candidate* least = nullptr;
     for (const Candidate& each : found_.list) {
@@ -136,9 +118,10 @@ class Search {
     return nearest;
   }
 
-  bool refuses_micro_batches() const { return refuses_loop_; }
+  bool refuses_micro_batches() const { return refuses_micro_batches_; }
 
-  // The best of each other family, and then the quickest that is too large.
+  // The other trials, the best candidate of each family that had none, and the quickest candidate
+  // that is too large.
   std::vector<Rival> rivals(const Trial& winner) const {
     std::vector<Rival> all;
     for (const Trial& trial : trials_) {
@@ -173,8 +156,13 @@ class Search {
 
   Trial attempt(const Candidate& candidate) const {
     Trial trial{&candidate};
+    const MarkChoices choices = {
+        .shardings = candidate.follows_marks ? nullptr : candidate.shardings.get(),
+        .division = candidate.division,
+        .stage_starts = candidate.estimate.starts,
+        .recompute = candidate.degrees.recompute.value_or(Recompute::kNone)};
     Planned request = request_;
-    request.graph = with_marks(*request_.graph, marks_of(search_graph_, candidate));
+    request.graph = with_marks(*request_.graph, marks_of(graph_, choices));
     request.options = chosen(request_.options, candidate.degrees);
     request.is_trial = true;
     try {
@@ -204,16 +192,16 @@ class Search {
       least_overhead_ = std::min(least_overhead_.value_or(own.overhead), own.overhead);
       if (!fits(trial)) shortfall_ = std::max(shortfall_, own.bytes);
     } else if (candidate.pipeline.micro_batches > 1) {
-      refuses_loop_ = true;  // As for a batch norm, which needs the whole batch at once.
+      refuses_micro_batches_ = true;  // As for a batch norm, which needs the whole batch at once.
     }
     trials_.push_back(std::move(trial));
   }
 
   bool is_refused(const Candidate& candidate) const {
-    return refuses_loop_ && candidate.pipeline.micro_batches > 1;
+    return refuses_micro_batches_ && candidate.pipeline.micro_batches > 1;
   }
 
-  // A later one must be really quicker, as simpler plans come first.
+  // A later trial must be quicker by more than rounding, since simpler plans come first.
   const Trial* best() const {
     const Trial* best = nullptr;
     for (const Trial& trial : trials_) {
@@ -251,37 +239,36 @@ class Search {
   }
 
   const Planned& request_;
-  const SearchGraph& search_graph_;
+  const SearchGraph& graph_;
   const Cluster& cluster_;
   int64_t limit_;
   bool thorough_;
-  int64_t budget_;  // Of rounds, in each of which a few trials run at once.
+  int64_t budget_;  // The number of rounds, in each of which a few trials run at once.
   int64_t rounds_ = 0;
   Candidates found_;
   std::vector<bool> tried_;
   std::vector<Trial> trials_;
-  std::map<int, Ratios> ratios_;  // By family.
-  double least_ratio_ = HUGE_VAL;
-  double shortfall_ = 1;
+  std::map<int, Ratios> ratios_;   // By family.
+  double least_ratio_ = HUGE_VAL;  // Of seconds, over all trials.
+  double shortfall_ = 1;           // The largest ratio of bytes among the trials that did not fit.
   std::optional<int64_t> least_overhead_;
-  bool refuses_loop_ = false;
+  bool refuses_micro_batches_ = false;
 };
 
 // Runs a new `search`. Leaner candidates are listed only where the others seem not to fit, but
 // estimates leave overhead out and may be too low. So if nothing fits, it lists a second time.
 const Trial* run_search(std::optional<Search>& search, const Planned& request,
-                        const SearchGraph& search_graph, const Degrees& fixed,
-                        const Cluster& cluster, int64_t limit, bool quick) {
-  const Trial* winner =
-      search.emplace(request, search_graph, fixed, cluster, limit, limit, quick).run();
+                        const SearchGraph& graph, const Degrees& fixed, const Cluster& cluster,
+                        int64_t limit, bool quick) {
+  const Trial* winner = search.emplace(request, graph, fixed, cluster, limit, limit, quick).run();
   const int64_t corrected = search->corrected_limit();
   if (winner != nullptr || corrected >= limit || search->refuses_micro_batches()) return winner;
-  return search.emplace(request, search_graph, fixed, cluster, limit, corrected, quick).run();
+  return search.emplace(request, graph, fixed, cluster, limit, corrected, quick).run();
 }
 
-// Of the counts 2^n and 3 * 2^n, on more nodes of the same kind. It stops where more no longer
-// help.
-int fewest_devices(Planned request, const SearchGraph& search_graph, Degrees fixed, Cluster cluster,
+// The smallest count of the form 2^n or 3 * 2^n on which a plan fits, with more hosts of the same
+// kind. It returns 0 once more devices no longer lower the estimates.
+int fewest_devices(Planned request, const SearchGraph& graph, Degrees fixed, Cluster cluster,
                    int64_t limit) {
   constexpr double kHelps = 0.97;
   constexpr int kPatience = 3;
@@ -293,10 +280,10 @@ int fewest_devices(Planned request, const SearchGraph& search_graph, Degrees fix
     const auto power = static_cast<int>(std::bit_floor(static_cast<unsigned>(devices)));
     devices = devices < power + power / 2 ? power + power / 2 : 2 * power;
     if (devices > kMaxDevices) break;
-    if (search_graph.marked_stages > 0 && devices % search_graph.marked_stages != 0) continue;
+    if (graph.marked_stages > 0 && devices % graph.marked_stages != 0) continue;
     cluster.nodes = (devices + cluster.devices_per_node - 1) / cluster.devices_per_node;
     std::optional<Search> search;
-    if (run_search(search, request, search_graph, fixed, cluster, limit, /*quick=*/true) != nullptr)
+    if (run_search(search, request, graph, fixed, cluster, limit, /*quick=*/true) != nullptr)
       return devices;
     const double before = least;
     for (const Candidate& each : search->found().list) least = std::min(least, each.estimate.bytes);
@@ -319,10 +306,10 @@ Plan finished(const Plan& trial, SearchReport report) {
   // If the marks are at fault, planning them as they are says how.
   request.options = chosen(request.options, {});
   fulfil(request);
-  throw PlanError(
-      fmt::format("the graph cannot be spread over {} device(s) as {}. It has too few products for "
-                  "so many stages, or its marks say otherwise.",
-                  request.options.devices, describe(fixed)));
+  throw PlanError(fmt::format(
+      "the graph cannot be distributed over {} device(s) as {}. It has too few matmuls for "
+      "so many stages, or its marks say otherwise.",
+      request.options.devices, describe(fixed)));
 }
 
 }  // namespace
@@ -331,13 +318,33 @@ Cluster cluster_of(const PlanOptions& options) {
   return find_cluster(options.cluster, options.device, options.devices, options.gpu);
 }
 
+Degrees fixed_choices(const PlanOptions& options) {
+  Degrees fixed = options.fixed;
+  const auto fix = [](auto& choice, auto value, auto usual) {
+    if (value != usual && !choice) choice = value;
+  };
+  fix(fixed.num_micro_batches, options.num_micro_batches, 1);
+  fix(fixed.pipeline_schedule, options.pipeline_schedule, PipelineSchedule::kOneFOneB);
+  fix(fixed.virtual_stages, options.virtual_stages, 0);
+  fix(fixed.zero, options.zero, 0);
+  fix(fixed.zero_group, options.zero_group, 0);
+  for (const std::optional<int> count :
+       {fixed.dp, fixed.tp, fixed.pp, fixed.cp, fixed.ep, fixed.virtual_stages,
+        fixed.num_micro_batches, fixed.micro_batch_size}) {
+    if (count.value_or(1) < 1)
+      throw ValueError(
+          fmt::format("a degree or a count must be at least 1, not {}", count.value_or(1)));
+  }
+  return fixed;
+}
+
 std::string parallel_text(const Degrees& degrees) {
   const std::string text = describe(degrees);
   return degrees.dp ? text : "marks," + text.substr(text.find("pp="));
 }
 
 Plan search_plan(Planned request) {
-  Degrees fixed = fixed_by(request.options);
+  Degrees fixed = fixed_choices(request.options);
   SearchReport report{request.graph, request.options};
   request.options = chosen(request.options, fixed);
   PlanOptions checked = request.options;
@@ -348,26 +355,23 @@ Plan search_plan(Planned request) {
   const int64_t limit = request.options.memory > 0
                             ? request.options.memory
                             : room_for_arena(cluster, request.options.devices);
-  const SearchGraph search_graph =
-      search_graph_of(*request.graph, request.outputs, request.options);
+  const SearchGraph graph = search_graph_of(*request.graph, request.outputs, request.options);
   std::optional<Search> search;
-  const Trial* winner =
-      run_search(search, request, search_graph, fixed, cluster, limit, /*quick=*/false);
+  const Trial* winner = run_search(search, request, graph, fixed, cluster, limit, /*quick=*/false);
   if (search->refuses_micro_batches() && !fixed.num_micro_batches && !fixed.micro_batch_size) {
     fixed.num_micro_batches = 1;
-    winner = run_search(search, request, search_graph, fixed, cluster, limit, /*quick=*/false);
+    winner = run_search(search, request, graph, fixed, cluster, limit, /*quick=*/false);
   }
   if (winner == nullptr) winner = search->nearest_miss();
   if (winner == nullptr) refuse_request(request, fixed, *search);
   report.degrees = winner->candidate->degrees;
   report.limit = left_of(limit, winner->overhead);
   report.fits = search->fits(*winner);
-  if (!report.fits)
-    report.fewest_devices = fewest_devices(request, search_graph, fixed, cluster, limit);
+  if (!report.fits) report.fewest_devices = fewest_devices(request, graph, fixed, cluster, limit);
   report.rivals = search->rivals(*winner);
   report.considered = search->found().considered;
   report.simulated = static_cast<int>(search->trials().size());
-  report.repeated_nodes = search_graph.repeated_nodes;
+  report.repeated_nodes = graph.repeated_nodes;
   report.exact = search->found().exact;
   return finished(winner->plan.value(), std::move(report));
 }
@@ -379,7 +383,7 @@ std::string describe_miss(const Plan& plan, int64_t limit) {
                                        show_bytes(static_cast<double>(limit)));
   if (!report) return fmt::format("the plan needs {}. The mode auto looks for one that fits", need);
   return fmt::format("no plan fits on {} device(s). The nearest is {}, which needs {}. {}",
-                     plan.devices(), plan.parallel(), need,
+                     plan.devices(), layout_text_of(plan).degrees, need,
                      report->fewest_devices > 0
                          ? fmt::format("One fits on {} devices", report->fewest_devices)
                          : "More devices would not be enough");
@@ -390,12 +394,6 @@ Plan require_memory(Plan plan) {
   const int64_t limit = report ? report->limit : plan.options().memory;
   if (limit > 0 && plan.peak_bytes() > limit) throw PlanError(describe_miss(plan, limit) + ".");
   return plan;
-}
-
-Plan plan_within_memory(Planned request) {
-  if (request.options.mode == Mode::kAuto) return require_memory(search_plan(std::move(request)));
-  if (!request.options.cluster.empty()) cluster_of(request.options);
-  return require_memory(fulfil(std::move(request)));
 }
 
 }  // namespace shardwright::internal

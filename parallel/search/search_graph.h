@@ -1,4 +1,5 @@
-// A forward graph as the search sees it: each repeated block once, and no planner's pass run on it.
+// A forward graph as the search and the recipes see it. It has each repeated block once, and no
+// pass but simplification has run on it.
 #pragma once
 
 #include <deque>
@@ -8,33 +9,35 @@
 
 namespace shardwright::internal {
 
-// How one axis cuts a node. Its index is `outer` equal blocks, and each of those is cut.
+// How one mesh axis shards a node. The index is taken as `outer` equal blocks, and each of those is
+// sharded: a fused QKV projection has 3.
 struct AxisSharding {
-  int index = -1;  // None: the axis's ranks all do the same.
+  int index = -1;  // With -1, the axis's ranks all do the same work.
   int64_t outer = 1;
 
   auto operator<=>(const AxisSharding&) const = default;
 };
 
-// The same for one operand.
-struct Place {
-  static constexpr int kWhole = -1;    // The node is not cut.
-  static constexpr int kLacking = -2;  // It is, by an index that the operand lacks.
+// How one mesh axis shards one operand of a node.
+struct OperandSharding {
+  static constexpr int kWhole = -1;    // The node is not sharded.
+  static constexpr int kLacking = -2;  // The node is sharded by an index that the operand lacks.
 
   int dim = kWhole;
   int64_t outer = 1;
 
   bool is_sharded() const { return dim >= 0; }
-  bool operator==(const Place&) const = default;
+  bool operator==(const OperandSharding&) const = default;
 };
 
-Place place_of(const Rule& rule, const Rule::Dims& dims, AxisSharding axis_sharding);
+OperandSharding place_of(const Rule& rule, const Rule::Dims& dims, AxisSharding axis_sharding);
 
-// Whether a value depends on an input, or else on a parameter or a buffer, or on neither.
-enum class Source : uint8_t { kConstant, kWeight, kActivation };
+// A value depends on an input, or else on a parameter or a buffer, or on neither.
+enum class DependsOn : uint8_t { kNothing, kWeight, kInput };
 
-struct Use {
-  Source source = Source::kConstant;
+// An input or an output of a part.
+struct OperandUse {
+  DependsOn source = DependsOn::kNothing;
   double elements = 0;
   double width = 0;  // Bytes an element, in the plan's precision.
   bool has_gradient = false;
@@ -45,36 +48,41 @@ struct Use {
   bool for_weights = false;  // Whether a weight's gradient needs it.
 };
 
-// The nodes that stand in the same place in each copy of a block, and are cut alike.
+// The nodes that stand in the same place in each copy of a block, and are sharded alike.
 struct Part {
   enum class Kind : uint8_t { kView, kLoops, kLookup, kMatmul, kAttention };
 
-  int node = 0;  // The first.
+  int node = 0;  // The first of those nodes.
   Kind kind = Kind::kLoops;
   const OpProfile* profile_op = nullptr;
   MatmulIndices matmul = {};
-  std::vector<Use> inputs = {};
-  std::vector<Use> outputs = {};
+  std::vector<OperandUse> inputs = {};
+  std::vector<OperandUse> outputs = {};
   int weight = -1;  // The input that is its matrix or its table.
   double copies = 0;
-  // Every cutting that its own indices, or its neighbours' reshapes, suggest.
+  // Every sharding that its own indices, or its neighbours' reshapes, suggest.
   std::vector<AxisSharding> options = {};
-  AxisSharding batch = {};
-  std::vector<AxisSharding> along_samples =
-      {};                               // Those of an input's other dimensions, such as a sequence.
-  std::array<bool, 2> recomputed = {};  // As `saved`.
+  AxisSharding batch = {};  // Its sharding by samples, if it has one.
+  // The indices that come from an input's other dimensions, such as the sequence, and those of them
+  // that this op can shard.
+  std::vector<AxisSharding> sample_dims = {};
+  std::vector<AxisSharding> along_samples = {};
+  std::array<bool, 2> recomputed = {};  // Indexed as OperandUse::saved is.
 
+  // A matmul, a lookup or an attention. The other parts are called light.
   bool is_heavy() const { return kind != Kind::kView && kind != Kind::kLoops; }
   const Rule& rule() const { return profile_op->rule; }
 };
 
+// A value that one part hands to another.
 struct Edge {
   int from = 0;
   int output = 0;
   int to = 0;
   int slot = 0;
   double copies = 0;
-  // Its shares of a transfer that all the value's readers need, and that its like-minded ones do.
+  // Readers can share one transfer of a value. These are this edge's share if all the readers do,
+  // and if only those with the same op do, as the projections of Q, K and V.
   double of_all = 1;
   double of_siblings = 1;
 };
@@ -92,6 +100,7 @@ struct Unit {
   auto operator<=>(const Unit&) const = default;
 };
 
+// The graph as a sequence of units. Units that have the same parts are of one kind.
 struct Division {
   std::vector<Unit> kinds;
   std::vector<int> units;    // Each one's kind.
@@ -101,15 +110,15 @@ struct Division {
 struct SearchGraph {
   std::shared_ptr<const Ir> ir;  // Simplified.
   std::vector<int> user_nodes;   // For each of its nodes.
-  std::deque<OpProfile> probes;
+  std::deque<OpProfile> profiles;
   std::vector<Part> parts;
   std::vector<Edge> edges;
   std::vector<int> part_of;                  // For each node; -1 unless it computes an activation.
   std::vector<std::vector<int>> edges_into;  // For each node.
   std::vector<bool> staged;  // Whether a stage must be chosen for each node. The rest follow users.
   int marked_stages = 0;
-  std::vector<int> marked_starts;  // The first coarse unit of each.
-  // One unit for each block; and, unless stages are marked, one for each product.
+  std::vector<int> marked_starts;  // The first coarse unit of each marked stage.
+  // One unit for each block; and, unless stages are marked, one for each matmul.
   Division coarse;
   Division fine;
   int64_t batch = 1;
@@ -120,7 +129,6 @@ SearchGraph search_graph_of(const Ir& graph, const std::vector<int>& outputs,
                             const PlanOptions& options);
 
 // Whether full recomputation flags a node: all of a unit's but those that later units read.
-std::vector<bool> flags_of_full_recompute(const SearchGraph& search_graph,
-                                          const Division& division);
+std::vector<bool> flags_of_full_recompute(const SearchGraph& graph, const Division& division);
 
 }  // namespace shardwright::internal

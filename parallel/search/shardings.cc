@@ -10,13 +10,88 @@
 namespace shardwright::internal {
 namespace {
 
-// Seconds. Far above any real cost, so that a graph that allows nothing better still has an answer.
-constexpr double kAgainstRole = 1e3;
+// In seconds. It is far above any real cost, but finite, so that every graph has an answer.
 constexpr double kImpossible = 1e6;
-// A weight this much smaller than the largest product's is not worth cutting for its size.
-constexpr double kSmallWeight = 64;
 
-AxisSharding constrained_sharding(const NodeSharding& sharding, Axis axis) {
+using ShardingOptions = std::vector<std::vector<AxisSharding>>;  // For each part.
+
+// Of options that cost the same, the first wins.
+ShardingOptions options_along(const SearchGraph& graph, Axis axis, const Constraints& constraints) {
+  ShardingOptions all;
+  for (const Part& part : graph.parts) {
+    std::vector<AxisSharding>& options = all.emplace_back();
+    if (const auto marked = constraints.find(part.node); marked != constraints.end()) {
+      options = {sharding_along(marked->second, axis)};
+      continue;
+    }
+    if (part.batch.index >= 0) options.push_back(part.batch);
+    options.emplace_back();
+    std::ranges::remove_copy(part.options, std::back_inserter(options), part.batch);
+  }
+  return all;
+}
+
+// The estimated seconds of one micro-batch, with its share of what happens once a step.
+double part_seconds(const Estimator& estimator, const Part& part, const AxisShardings& shardings,
+                    const ShardingCandidate& candidate, bool is_sharded) {
+  const PartCost cost = estimator.cost(part, shardings, candidate);
+  if (!cost.possible && is_sharded) return kImpossible;
+  double seconds = cost.compute.both() + cost.communication.both();
+  for (const WeightShare& weight : cost.weights) {
+    const WeightCost own = estimator.cost(weight, {}, candidate.micro_batches);
+    const double hidden = estimator.timing().rates().overlap * cost.compute.backward;
+    seconds += std::max(own.beside.both() - hidden, 0.0) +
+               (own.step_communication + own.step_compute) / candidate.micro_batches;
+  }
+  return seconds * part.copies;
+}
+
+// Gives the candidate the fastest of `options` along its axis `a`, and says whether that is exact.
+bool settle_axis(const Estimator& estimator, size_t a, const ShardingOptions& options,
+                 ShardingCandidate& candidate) {
+  const SearchGraph& graph = estimator.search_graph();
+  const auto with = [&](int part, AxisSharding sharding) {
+    AxisShardings shardings = candidate.shardings[part];
+    shardings[a] = sharding;
+    return shardings;
+  };
+  const AxisChoice best = cheapest_shardings(
+      graph, options,
+      [&](int p, AxisSharding sharding) {
+        return part_seconds(estimator, graph.parts[p], with(p, sharding), candidate,
+                            sharding.index >= 0);
+      },
+      [&](const Edge& edge, AxisSharding from, AxisSharding to) {
+        const EdgeCost cost =
+            estimator.cost(edge, with(edge.from, from), with(edge.to, to), candidate);
+        return edge.copies *
+               (cost.communication.both() - cost.hidden * estimator.timing().rates().overlap / 2);
+      });
+  for (size_t p = 0; p < options.size(); ++p) candidate.shardings[p][a] = best.shardings[p];
+  return best.exact;
+}
+
+ShardingCandidate unsharded_candidate(const SearchGraph& graph, const Mesh& mesh,
+                                      int micro_batches) {
+  return {mesh, micro_batches, std::vector(graph.parts.size(), AxisShardings(mesh.size()))};
+}
+
+}  // namespace
+
+Constraints constraints_of(const SearchGraph& graph, int stage_ranks) {
+  Constraints constraints;
+  for (int n = 0; n < std::ssize(graph.ir->nodes); ++n) {
+    const Node& node = graph.ir->nodes[n];
+    if (!node.marks || node.marks->in_strategy.empty()) continue;
+    const int part = graph.part_of[n];
+    if (part >= 0 && graph.parts[part].node != n) continue;
+    constraints[n] = sharding_of_strategy(*graph.ir, node, rule_of(*graph.ir, node),
+                                          node.marks->in_strategy, stage_ranks);
+  }
+  return constraints;
+}
+
+AxisSharding sharding_along(const NodeSharding& sharding, Axis axis) {
   for (int index = 0; index < std::ssize(sharding); ++index) {
     int64_t outer = 1;
     for (const Factor& factor : sharding[index]) {
@@ -27,202 +102,75 @@ AxisSharding constrained_sharding(const NodeSharding& sharding, Axis axis) {
   return {};
 }
 
-bool shards_weight(const Part& part, AxisSharding axis_sharding) {
-  return part.weight >= 0 && has_index(part.rule().inputs[part.weight], axis_sharding.index);
-}
-
-bool is_along_samples(const Part& part, AxisSharding axis_sharding) {
-  return axis_sharding.index >= 0 && std::ranges::count(part.along_samples, axis_sharding) > 0;
-}
-
-std::vector<AxisSharding> options_of(const Part& part, const MeshAxis& axis,
-                                     const Constraints& constraints) {
-  if (const auto constraint = constraints.find(part.node); constraint != constraints.end())
-    return {constrained_sharding(constraint->second, axis.axis)};
-  if (axis.role == AxisRole::kBatch) return {part.batch};
-  if (axis.role == AxisRole::kExperts && part.is_heavy())
-    return {has_experts(part) ? AxisSharding{part.matmul.batch[0]} : part.batch};
-  // The first of equal choices wins.
-  std::vector<AxisSharding> options;
-  const bool may_shard_batch =
-      axis.role == AxisRole::kExperts || axis.role == AxisRole::kAnything ||
-      (axis.role == AxisRole::kWeightsAndSamples && !part.is_heavy() && part.along_samples.empty());
-  if (may_shard_batch && part.batch.index >= 0) options.push_back(part.batch);
-  options.emplace_back();
-  for (AxisSharding axis_sharding : part.options) {
-    // An axis with a duty leaves the rows of a norm or a softmax whole.
-    const bool splits_rows = axis.role != AxisRole::kAnything && part.kind == Part::Kind::kLoops &&
-                             part.outputs[0].elements >= part.inputs[0].elements &&
-                             part.profile_op->inner[axis_sharding.index].collectives > 0;
-    const bool barred = axis_sharding == part.batch || splits_rows ||
-                        (axis.role == AxisRole::kSamples && shards_weight(part, axis_sharding)) ||
-                        (axis.role == AxisRole::kWeights && is_along_samples(part, axis_sharding) &&
-                         !shards_weight(part, axis_sharding));
-    if (!barred) options.push_back(axis_sharding);
+AxisChoice cheapest_shardings(
+    const SearchGraph& graph, const ShardingOptions& options,
+    const std::function<double(int, AxisSharding)>& part_cost,
+    const std::function<double(const Edge&, AxisSharding, AxisSharding)>& edge_cost) {
+  std::vector<int> sizes;
+  std::vector<CostTable> tables;
+  for (int p = 0; p < std::ssize(options); ++p) {
+    sizes.push_back(static_cast<int>(options[p].size()));
+    if (sizes[p] == 1) continue;
+    CostTable& table = tables.emplace_back(CostTable{{p}});
+    for (AxisSharding sharding : options[p]) table.costs.push_back(part_cost(p, sharding));
   }
-  return options;
-}
-
-class Chooser {
- public:
-  Chooser(const Estimator& estimator, ShardingCandidate& candidate_sharding)
-      : estimator_(estimator),
-        search_graph_(estimator.search_graph()),
-        candidate_sharding_(candidate_sharding) {
-    for (const Part& part : search_graph_.parts) {
-      if (part.kind == Part::Kind::kMatmul && part.weight >= 0)
-        largest_weight_ = std::max(largest_weight_, part.inputs[part.weight].elements);
-    }
-  }
-
-  // `options` are each part's, for axis `a`.
-  bool settle(size_t a, const std::vector<std::vector<AxisSharding>>& options) {
-    std::vector<int> sizes;
-    std::vector<CostTable> tables;
-    for (int p = 0; p < std::ssize(options); ++p) {
-      sizes.push_back(static_cast<int>(options[p].size()));
-      if (sizes[p] == 1) continue;
-      CostTable& table = tables.emplace_back(CostTable{{p}});
-      for (AxisSharding axis_sharding : options[p])
-        table.costs.push_back(cost_of(p, a, axis_sharding));
-    }
-    for (const Edge& edge : search_graph_.edges) {
-      if (sizes[edge.from] * sizes[edge.to] > 1) tables.push_back(table_of(edge, a, options));
-    }
-    const Minimum best = minimise(sizes, std::move(tables));
-    for (size_t p = 0; p < options.size(); ++p)
-      candidate_sharding_.shardings[p][a] = options[p][best.choices[p]];
-    return best.exact;
-  }
-
- private:
-  AxisShardings with(int part, size_t a, AxisSharding axis_sharding) const {
-    AxisShardings shardings = candidate_sharding_.shardings[part];
-    shardings[a] = axis_sharding;
-    return shardings;
-  }
-
-  double cost_of(int p, size_t a, AxisSharding axis_sharding) const {
-    const Part& part = search_graph_.parts[p];
-    const PartCost cost = estimator_.cost(part, with(p, a, axis_sharding), candidate_sharding_);
-    if (!cost.possible && axis_sharding.index >= 0) return kImpossible;
-    double seconds = cost.compute.both() + cost.communication.both();
-    for (const WeightShare& weight : cost.weights) {
-      const WeightCost own = estimator_.cost(weight, {}, candidate_sharding_.micro_batches);
-      const double hidden = estimator_.timing().rates().overlap * cost.compute.backward;
-      seconds += std::max(own.beside.both() - hidden, 0.0) +
-                 (own.step_communication + own.step_compute) / candidate_sharding_.micro_batches;
-    }
-    const AxisRole role = candidate_sharding_.mesh[a].role;
-    const bool has_large_weight =
-        part.weight >= 0 && part.inputs[part.weight].elements * kSmallWeight >= largest_weight_;
-    if ((role == AxisRole::kWeights || role == AxisRole::kWeightsAndSamples) && has_large_weight &&
-        !shards_weight(part, axis_sharding))
-      seconds += kAgainstRole;
-    // These two axes are also there to make what is kept smaller.
-    if ((role == AxisRole::kSamples || role == AxisRole::kWeightsAndSamples) &&
-        axis_sharding.index < 0)
-      seconds += 4 *
-                 estimator_.timing().collective(TransferKind::kAllGather, cost.transient,
-                                                {candidate_sharding_.mesh[a].axis}) *
-                 (part.is_heavy() || cost.saved[0] > 0 ? 1 : 0);
-    return seconds * part.copies;
-  }
-
-  CostTable table_of(const Edge& edge, size_t a,
-                     const std::vector<std::vector<AxisSharding>>& options) const {
-    const auto cost = [&](AxisSharding from, AxisSharding to) {
-      const EdgeCost cost = estimator_.cost(edge, with(edge.from, a, from), with(edge.to, a, to),
-                                            candidate_sharding_);
-      return edge.copies *
-             (cost.communication.both() - cost.hidden * estimator_.timing().rates().overlap / 2);
-    };
+  for (const Edge& edge : graph.edges) {
+    if (sizes[edge.from] * sizes[edge.to] == 1) continue;
+    // A part may read its own copy in the block before, and the table then has one variable.
     const auto [low, high] = std::minmax(edge.from, edge.to);
-    CostTable table{low == high ? std::vector{low} : std::vector{low, high}};
+    CostTable& table =
+        tables.emplace_back(CostTable{low == high ? std::vector{low} : std::vector{low, high}});
     for (AxisSharding first : options[low]) {
       if (low == high) {
-        table.costs.push_back(cost(first, first));
+        table.costs.push_back(edge_cost(edge, first, first));
         continue;
       }
-      for (AxisSharding second : options[high])
-        table.costs.push_back(low == edge.from ? cost(first, second) : cost(second, first));
+      for (AxisSharding second : options[high]) {
+        table.costs.push_back(low == edge.from ? edge_cost(edge, first, second)
+                                               : edge_cost(edge, second, first));
+      }
     }
-    return table;
   }
-
-  const Estimator& estimator_;
-  const SearchGraph& search_graph_;
-  ShardingCandidate& candidate_sharding_;
-  double largest_weight_ = 0;
-};
-
-std::vector<std::vector<AxisSharding>> options_of(const SearchGraph& search_graph,
-                                                  const MeshAxis& axis,
-                                                  const Constraints& constraints) {
-  std::vector<std::vector<AxisSharding>> options;
-  for (const Part& part : search_graph.parts)
-    options.push_back(options_of(part, axis, constraints));
-  return options;
-}
-
-ShardingCandidate unsharded_axis(const SearchGraph& search_graph, const Mesh& mesh,
-                                 int micro_batches) {
-  return {mesh, micro_batches, std::vector(search_graph.parts.size(), AxisShardings(mesh.size()))};
-}
-
-}  // namespace
-
-Constraints constraints_of(const SearchGraph& search_graph, int stage_ranks) {
-  Constraints constraints;
-  for (int n = 0; n < std::ssize(search_graph.ir->nodes); ++n) {
-    const Node& node = search_graph.ir->nodes[n];
-    if (!node.marks || node.marks->in_strategy.empty()) continue;
-    const int part = search_graph.part_of[n];
-    if (part >= 0 && search_graph.parts[part].node != n) continue;
-    constraints[n] = sharding_of_strategy(*search_graph.ir, node, rule_of(*search_graph.ir, node),
-                                          node.marks->in_strategy, stage_ranks);
-  }
-  return constraints;
-}
-
-bool has_experts(const Part& part) {
-  return part.kind == Part::Kind::kMatmul && part.weight >= 0 && !part.matmul.batch.empty() &&
-         shards_weight(part, {part.matmul.batch[0]}) && part.matmul.batch[0] != part.batch.index;
+  const Minimum best = minimise(sizes, std::move(tables));
+  AxisChoice choice{.exact = best.exact};
+  for (size_t p = 0; p < options.size(); ++p)
+    choice.shardings.push_back(options[p][best.choices[p]]);
+  return choice;
 }
 
 ShardingCandidate choose_shardings(const Estimator& estimator, const Mesh& mesh, int micro_batches,
                                    const Constraints& constraints, bool& exact) {
-  ShardingCandidate candidate_sharding =
-      unsharded_axis(estimator.search_graph(), mesh, micro_batches);
-  Chooser chooser(estimator, candidate_sharding);
+  const SearchGraph& graph = estimator.search_graph();
+  ShardingCandidate candidate = unsharded_candidate(graph, mesh, micro_batches);
   for (size_t a = 0; a < mesh.size(); ++a)
-    exact &= chooser.settle(a, options_of(estimator.search_graph(), mesh[a], constraints));
-  return candidate_sharding;
+    exact &= settle_axis(estimator, a, options_along(graph, mesh[a].axis, constraints), candidate);
+  return candidate;
 }
 
 std::vector<ShardingCandidate> all_shardings(const Estimator& estimator, const Mesh& mesh,
                                              int micro_batches, const Constraints& constraints,
                                              size_t most) {
-  const SearchGraph& search_graph = estimator.search_graph();
-  std::vector<ShardingCandidate> all = {unsharded_axis(search_graph, mesh, micro_batches)};
+  const SearchGraph& graph = estimator.search_graph();
+  std::vector<ShardingCandidate> all = {unsharded_candidate(graph, mesh, micro_batches)};
   for (size_t a = 0; a < mesh.size(); ++a) {
-    const auto options = options_of(search_graph, mesh[a], constraints);
+    const ShardingOptions options = options_along(graph, mesh[a].axis, constraints);
     size_t count = all.size();
     for (size_t p = 0; p < options.size(); ++p) {
-      if (search_graph.parts[p].kind != Part::Kind::kView && (count *= options[p].size()) > most)
+      if (graph.parts[p].kind != Part::Kind::kView && (count *= options[p].size()) > most)
         return {};
     }
+    // The digits of `number` pick an earlier candidate and an option for each part. Each view then
+    // takes the option that suits its neighbours best.
     std::vector<ShardingCandidate> more;
     for (size_t number = 0; number < count; ++number) {
-      ShardingCandidate& candidate_sharding = more.emplace_back(all[number % all.size()]);
-      auto chosen = options;
+      ShardingOptions chosen = options;
       size_t rest = number / all.size();
       for (size_t p = 0; p < options.size(); ++p) {
-        if (search_graph.parts[p].kind == Part::Kind::kView) continue;
+        if (graph.parts[p].kind == Part::Kind::kView) continue;
         chosen[p] = {options[p][rest % options[p].size()]};
         rest /= options[p].size();
       }
-      Chooser(estimator, candidate_sharding).settle(a, chosen);
+      settle_axis(estimator, a, chosen, more.emplace_back(all[number % all.size()]));
     }
     all = std::move(more);
   }

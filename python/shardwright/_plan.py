@@ -42,7 +42,7 @@ class Verification:
 class Plan(Handle[_core.Plan]):
     """A checked plan, from `sw.plan`. It does not change when its graph is marked again.
 
-    Printing it shows each node's stage, cut, local shape, collectives, and why.
+    Printing it shows each node's stage, sharding, local shape, collectives, and why.
     """
 
     _graph: Graph
@@ -83,7 +83,7 @@ class Plan(Handle[_core.Plan]):
 
     @property
     def parallel(self) -> str:
-        """What a search chose, as in "dp=4,tp=2,pp=1,..."; otherwise it begins with "marks"."""
+        """The layout in degrees, as in "dp=4,tp=2,pp=1,..."."""
         return self._handle.parallel
 
     def explain(self) -> str:
@@ -155,6 +155,7 @@ def _options(
     *,
     clip_norm: object,
     devices: object,
+    parallel: object,
     num_micro_batches: object,
     mode: object,
     pipeline_schedule: object,
@@ -181,7 +182,8 @@ def _options(
     return _core.PlanOptions(
         None if optimizer is None else optimizer._to_core(),
         0 if clip_norm is None else _checks.real(clip_norm, "clip_norm"),
-        _checks.integer(devices, "devices", 32),
+        count(devices, "devices"),
+        None if parallel is None else _checks.text(parallel, "parallel"),
         count(num_micro_batches, "num_micro_batches"),
         _checks.text(mode, "mode"),
         None if pipeline_schedule is None else _checks.text(pipeline_schedule, "pipeline_schedule"),
@@ -206,7 +208,8 @@ def plan(
     optimizer: optim.SGD | optim.AdamW | None = None,
     *,
     clip_norm: float | None = None,
-    devices: int = 1,
+    devices: int | None = None,
+    parallel: str | None = None,
     num_micro_batches: int | None = None,
     mode: str = "semi_auto",
     pipeline_schedule: str | None = None,
@@ -224,14 +227,17 @@ def plan(
     """Plans a training step on the first of `outputs`, a scalar loss; or, with no optimizer, a
     forward pass with dropout off.
 
+    `parallel` is a layout for any graph, such as "dp=2,tp=2,zero=3" or "auto", as the command's
+    `--parallel` takes it. By default it is the one that the graph's model was built with, and any
+    other argument wins over it. With no `devices`, the degrees give their number, or else it is 1.
     `mode` is "semi_auto", "auto", "data_parallel" or "stand_alone"; `pipeline_schedule` is "1f1b",
     "gpipe", "interleaved" or "zero_bubble"; `precision` is "fp32", "bf16-mixed" or "fp64";
     `attention` is "fused" or "unfused". "auto" searches each choice that is None for the least step
     time on `cluster`, such as "h100:8x8" or a file. `memory` is the most that `peak_bytes` may be.
-    `virtual_stages` is how many stages each block of ranks runs.
+    `virtual_stages` is how many stages each pipeline rank runs.
     `expansions` says how each library's nodes run, as {"blas": "pure"}.
     With `deterministic`, a GPU repeats its results bit for bit, as a CPU always does.
-    `zero` is the level of ZeRO, from 0 to 3, and `zero_group` the most ranks that share one copy.
+    `zero` is the level of ZeRO, from 0 to 3 (FSDP); `zero_group` is the most ranks that share one.
     With no `device`, the plan is for the cluster's, or for GPUs if this host has any.
     What cannot be planned raises `sw.PlanError`.
     """
@@ -240,6 +246,7 @@ def plan(
         optimizer,
         clip_norm=clip_norm,
         devices=devices,
+        parallel=parallel,
         num_micro_batches=num_micro_batches,
         mode=mode,
         pipeline_schedule=pipeline_schedule,
@@ -285,20 +292,26 @@ def load_plan(
 
 @overload
 def forward(
-    outputs: Tensor, feeds: Feeds | None = None, devices: int = 1, **options: Any
+    outputs: Tensor, feeds: Feeds | None = None, devices: int | None = None, **options: Any
 ) -> NDArray: ...
 @overload
 def forward(
-    outputs: Sequence[Tensor], feeds: Feeds | None = None, devices: int = 1, **options: Any
+    outputs: Sequence[Tensor],
+    feeds: Feeds | None = None,
+    devices: int | None = None,
+    **options: Any,
 ) -> list[NDArray]: ...
 def forward(
-    outputs: Tensor | Sequence[Tensor], feeds: Feeds | None = None, devices: int = 1, **options: Any
+    outputs: Tensor | Sequence[Tensor],
+    feeds: Feeds | None = None,
+    devices: int | None = None,
+    **options: Any,
 ) -> NDArray | list[NDArray]:
     """Computes a tensor, or a list of them, with dropout off. Ranks are threads.
 
     `options` are those of `plan`. It can use one GPU, so on a host that has any, several ranks need
     `device="cpu"`. Where the devices cannot be shared out among the stages as the marks need, every
-    stage runs on them all.
+    stage runs on them all. A model's own layout applies only on the devices that it was built for.
     """
     wanted = [tensor._handle for tensor in tensors(outputs, "the outputs")]
     defaults = plan.__kwdefaults__ or {}

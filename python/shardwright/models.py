@@ -14,7 +14,7 @@ __all__ = ["LanguageModel", "from_pretrained", "preset", "preset_names"]
 class LanguageModel:
     """Its inputs are "tokens" and "targets", int32 [batch, seq]. A target of -100 is ignored.
 
-    Its other fields are the arguments of `sw.plan` that `parallel=` decides.
+    Its other fields show what `parallel=` has decided. The graph carries that to `sw.plan`.
     """
 
     graph: _graph.Graph
@@ -47,9 +47,10 @@ def preset(
 ) -> LanguageModel:
     """A preset such as "gpt2-mini", with random weights.
 
-    `parallel` takes what the command's `--parallel` takes, such as "dp=2,tp=2", and only writes
-    marks. A degree of -1 needs `devices`. A `packed` model keeps documents apart, and has a third
-    input, "positions": each token's place in its document. `dropout` replaces the model's own.
+    `parallel` takes what the command's `--parallel` takes, such as "dp=2,tp=2,zero=3", and is the
+    default of every plan of the model. A degree of -1 needs `devices`. A `packed` model keeps
+    documents apart, and has a third input, "positions": each token's place in its document.
+    `dropout` replaces the model's own.
     `lora`'s targets may be named as in `transformers`, and "all-linear" leaves out the head.
     """
     request = _request(batch, seq, seed, parallel, devices, packed, dropout, lora)
@@ -106,7 +107,7 @@ def _request(
         None if batch is None else _checks.integer(batch, "batch"),
         None if seq is None else _checks.integer(seq, "seq"),
         _checks.integer(seed, "seed", signed=False),
-        "auto" if parallel is None else _checks.text(parallel, "parallel"),
+        None if parallel is None else _checks.text(parallel, "parallel"),
         0 if devices is None else _checks.integer(devices, "devices", 31, signed=False),
         _checks.flag(packed, "packed"),
         None if dropout is None else _checks.real(dropout, "dropout"),

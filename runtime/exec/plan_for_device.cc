@@ -3,7 +3,7 @@
 #include "kernels/devices.h"
 #include "kernels/host_gpus.h"
 #include "parallel/planned.h"
-#include "parallel/search/search.h"
+#include "parallel/recipes/recipe.h"
 
 namespace shardwright::internal {
 namespace {
@@ -11,14 +11,6 @@ namespace {
 DeviceChoice device_for(const PlanOptions& options) {
   return options.cluster.empty() ? choose_device(options.device)
                                  : DeviceChoice(options.device.kind);
-}
-
-// A search is made again, from the user's own marks.
-Planned request_of(const Planned& planned) {
-  return {.options = planned.search ? planned.search->options : planned.options,
-          .graph = planned.search ? planned.search->graph : planned.graph,
-          .live_graph = planned.live_graph,
-          .outputs = planned.outputs};
 }
 
 }  // namespace
@@ -39,7 +31,7 @@ Plan plan_for_device(const Plan& plan, DeviceChoice device) {
     same.options.device = device;
     return PlanAccess::make(std::make_shared<const Planned>(std::move(same)));
   }
-  Planned request = request_of(planned);
+  Planned request = original_request(planned);
   request.options.device = device;
   request.options.cluster.clear();
   request.options.gpu.reset();
@@ -48,12 +40,12 @@ Plan plan_for_device(const Plan& plan, DeviceChoice device) {
 }
 
 Plan plan_for_count(const Plan& plan, int devices) {
-  Planned request = request_of(PlanAccess::get(plan));
-  request.options.devices = devices;
+  Planned request = original_request(PlanAccess::get(plan), devices);
   try {
     return plan_within_memory(request);
   } catch (const Error&) {
     request.options.mode = Mode::kAuto;
+    request.options.parallel.clear();
     request.options.fixed = {};
     return plan_within_memory(std::move(request));
   }

@@ -13,6 +13,7 @@
 #include "kernels/host_gpus.h"
 #include "parallel/plan/step_outputs.h"
 #include "parallel/planned.h"
+#include "parallel/recipes/recipe.h"
 #include "runtime/exec/plan_for_device.h"
 #include "runtime/verify/compare.h"
 
@@ -143,9 +144,8 @@ std::vector<Array> forward(const std::vector<Tensor>& outputs, const Arrays& fee
 
 std::vector<Array> forward(const std::vector<Tensor>& outputs, const Arrays& feeds,
                            const PlanOptions& options) {
-  const auto graph = internal::snapshot(internal::graph_of(outputs));
-  return forward(internal::make_forward_plan(graph, internal::values_of(outputs),
-                                             internal::with_device_chosen(options)),
+  return forward(internal::plan_forward_request(
+                     internal::forward_request_for(outputs, internal::with_device_chosen(options))),
                  feeds);
 }
 

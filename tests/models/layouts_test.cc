@@ -21,13 +21,7 @@ struct Marked {
       : model(models::build(config)), plan(planned(text, std::move(options))) {}
 
   Plan planned(std::string_view text, PlanOptions options) const {
-    const models::Parallel parallel = models::parse_parallel(text, 0, model.config.batch);
-    models::mark(model, parallel);
-    options.devices = parallel.devices();
-    options.virtual_stages = parallel.virtual_stages;
-    options.zero = parallel.zero;
-    if (parallel.given.pipeline_schedule) options.pipeline_schedule = parallel.pipeline_schedule;
-    options.num_micro_batches = parallel.num_micro_batches;
+    options.parallel = text;
     return shardwright::plan(model.loss, options);
   }
 
@@ -87,7 +81,7 @@ TEST(Collectives, EachKindOfParallelismHasItsOwn) {
   const Marked sequence(config, "tp=2,sp=1");
   EXPECT_EQ(sequence.collectives("forward")["reduce_scatter"], 1 + 2 * 4);
   EXPECT_EQ(sequence.collectives("backward")["reduce_scatter"], 1 + 2 * 4);
-  // Each product's input is gathered again, beside each gradient of a scattered result.
+  // Each matmul's input is gathered again, beside each gradient of a scattered result.
   EXPECT_EQ(sequence.collectives("backward")["all_gather"], 2 * (1 + 2 * 4));
   EXPECT_EQ(Marked(config, "cp=2").collectives("forward")["all_to_all"], 4 * 4);
   const Marked experts(models::preset("moe-mini"), "ep=4");
@@ -131,7 +125,7 @@ INSTANTIATE_TEST_SUITE_P(Models, Layouts,
                                            "tp=2,pp=3,recompute=full",
                                            "dp=2,tp=2,pp=2,num_micro_batches=1", "dp=2,pp=2"));
 
-TEST(Layouts, FusedQkvIsCutByWholeHeadsOfEach) {
+TEST(Layouts, FusedQkvIsShardedByWholeHeadsOfEach) {
   const Marked marked(kGpt2, "tp=2");
   const Tensor weight = marked.model.graph.tensor("blocks.0.attn.qkv.weight");
   EXPECT_THAT(marked.plan.boxes(weight, 1),

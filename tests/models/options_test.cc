@@ -1,5 +1,6 @@
 // Presets, and the text of `--parallel`.
 #include "models/parallel.h"
+#include "runtime/exec/plan_for_device.h"
 #include "tests/arrays.h"
 
 namespace shardwright::testing {
@@ -29,6 +30,7 @@ TEST(Parallel, FillsInWhatIsLeftOpen) {
   EXPECT_EQ(read(" Auto ", 3), "dp=3,tp=1,pp=1,num_micro_batches=1,recompute=none");
   EXPECT_EQ(read("TP=2, dp=-1, recompute=Full,", 8),
             "dp=4,tp=2,pp=1,num_micro_batches=1,recompute=full");
+  EXPECT_EQ(read("tp=2", 8), "dp=4,tp=2,pp=1,num_micro_batches=1,recompute=none");
   EXPECT_EQ(read("dp=2,pp=2", 0), "dp=2,tp=1,pp=2,num_micro_batches=4,recompute=none");
   EXPECT_EQ(read("pp=2", 2, 60), "dp=1,tp=1,pp=2,num_micro_batches=6,recompute=none");
   EXPECT_EQ(read("dp=2,micro_batch_size=3", 2, 20),
@@ -53,6 +55,29 @@ TEST(Parallel, RefusesDegreesThatTheModelCannotFill) {
   const models::LanguageModel model = models::build(models::preset("gpt2-mini"));
   EXPECT_THAT([&] { models::mark(model, {.pp = 5}); }, refuses<ValueError>("4 layers"));
   EXPECT_THAT([&] { models::mark(model, {.tp = 8}); }, refuses<ValueError>("4 attention heads"));
+  // The planner finds the same limits in the graph's structure.
+  const auto planning = [&](const char* text) {
+    return [&, text] { plan(model.loss, {.parallel = text}); };
+  };
+  EXPECT_THAT(planning("pp=5"), refuses<ValueError>("4 layers"));
+  EXPECT_THAT(planning("tp=8"), refuses<ValueError>("4 attention heads"));
+  EXPECT_THAT(planning("ep=2"), refuses<ValueError>("0 experts"));
+}
+
+TEST(Parallel, AMarkedModelCarriesEveryFieldToItsPlan) {
+  const models::LanguageModel model = models::build(models::preset("gpt2-mini"));
+  models::mark(model, {.dp = 2, .pp = 2, .num_micro_batches = 2, .zero = 1});
+  EXPECT_EQ(plan(model.loss, {.optimizer = optim::SGD{}}).parallel(),
+            "dp=2,tp=1,pp=2,num_micro_batches=2,recompute=none,zero=1");
+  EXPECT_EQ(plan(model.loss, {.optimizer = optim::SGD{}, .devices = 8, .zero = 3}).parallel(),
+            "dp=4,tp=1,pp=2,num_micro_batches=2,recompute=none,zero=3");
+}
+
+TEST(Parallel, DpTakesUpAChangeInTheDeviceCount) {
+  const Plan first = plan(models::build(models::preset("gpt2-mini")).loss,
+                          {.optimizer = optim::SGD{}, .parallel = "dp=3,tp=2,zero=1"});
+  EXPECT_EQ(internal::plan_for_count(first, 4).parallel(),
+            "dp=2,tp=2,pp=1,num_micro_batches=1,recompute=none,zero=1");
 }
 
 }  // namespace
