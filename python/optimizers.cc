@@ -1,14 +1,13 @@
 // Optimizers and schedules, each checked as it is made.
-#include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
 
-#include "core/optim/optim.h"
+#include "core/optim/definition.h"
 #include "python/binding.h"
 
 namespace shardwright::python {
 namespace {
 
-using Betas = std::array<double, 2>;
-using Groups = std::vector<optim::Group>;
+using PythonSettings = std::map<std::string, nb::object>;
 
 void make_schedule(lr::Schedule* self, double peak, const std::string& decay, int64_t steps,
                    int64_t warmup_steps, double floor) {
@@ -21,30 +20,53 @@ void make_schedule(lr::Schedule* self, double peak, const std::string& decay, in
   new (self) lr::Schedule(schedule);
 }
 
-Optimizer checked(optim::Optimizer optimizer) {
+// Python has given each value the type of its hyperparameter.
+Attrs to_hyperparameters(const PythonSettings& given) {
+  Attrs settings;
+  for (const auto& [name, value] : given) {
+    settings[name] = nb::isinstance<nb::list>(value) ? nb::cast<std::vector<double>>(value)
+                                                     : to_attr(value).value();
+  }
+  return settings;
+}
+
+void make_parameter_group(optim::Group* self, const std::string& params,
+                          const std::optional<lr::Schedule>& rate, const PythonSettings& settings,
+                          const std::string& optimizer) {
+  new (self) optim::Group{.params = params,
+                          .lr = rate,
+                          .settings = to_hyperparameters(settings),
+                          .optimizer = optimizer};
+}
+
+void make_optimizer(Optimizer* self, const std::string& name, const lr::Schedule& rate,
+                    const PythonSettings& settings, const std::vector<optim::Group>& groups) {
+  optim::Optimizer optimizer(name, rate, to_hyperparameters(settings), groups);
   optim::check(optimizer);
-  return {std::move(optimizer)};
+  new (self) Optimizer{std::move(optimizer)};
+}
+
+std::map<std::string, PythonSettings> optimizer_defaults() {
+  std::map<std::string, PythonSettings> table;
+  for (const internal::OptimizerDefinition* optimizer : internal::all_optimizers()) {
+    PythonSettings& defaults = table[optimizer->name];
+    for (const internal::Hyperparameter& each : optimizer->hyperparameters)
+      defaults[each.name] = from_attr(each.default_value);
+  }
+  return table;
 }
 
 }  // namespace
 
 void bind_optimizers(nb::module_& module) {
-  using Real = std::optional<double>;
   nb::class_<lr::Schedule>(module, "Schedule")
       .def("__init__", make_schedule)
       .def("rate_at", lr::rate_at);
   nb::class_<optim::Group>(module, "Group")
-      .def(nb::init<std::string, std::optional<lr::Schedule>, std::optional<Betas>, Real, Real,
-                    Real>());
-  nb::class_<Optimizer> optimizer(module, "Optimizer");
-  module.def("sgd", [](const lr::Schedule& lr, double momentum, double weight_decay,
-                       const Groups& groups, bool nesterov) {
-    return checked(optim::SGD{lr, momentum, weight_decay, groups, nesterov});
-  });
-  module.def("adamw", [](const lr::Schedule& lr, Betas betas, double eps, double weight_decay,
-                         const Groups& groups) {
-    return checked(optim::AdamW{lr, betas, eps, weight_decay, groups});
-  });
+      .def("__init__", make_parameter_group, nb::arg("params"), nb::arg("lr").none(),
+           nb::arg("settings"), nb::arg("optimizer"));
+  nb::class_<Optimizer>(module, "Optimizer").def("__init__", make_optimizer);
+  module.def("optimizer_defaults", optimizer_defaults);
 }
 
 }  // namespace shardwright::python

@@ -4,24 +4,19 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <numbers>
 
 #include "core/base/error.h"
+#include "core/optim/definition.h"
 
 namespace shardwright {
-namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
-void check_range(std::string_view name, std::optional<double> value, double below = kInfinity) {
-  if (!value || (*value >= 0 && *value < below)) return;
+void internal::check_non_negative(std::string_view name, double value, double below) {
+  if (value >= 0 && value < below) return;
   throw ValueError(fmt::format("{} must be at least 0 and {}, not {}", name,
-                               below == kInfinity ? "finite" : fmt::format("below {}", below),
-                               *value));
+                               std::isinf(below) ? "finite" : fmt::format("below {}", below),
+                               value));
 }
-
-}  // namespace
 
 namespace lr {
 namespace {
@@ -52,10 +47,12 @@ Schedule cosine(double peak, int64_t steps, int64_t warmup_steps, double floor) 
 
 void check(const Schedule& schedule) {
   constexpr double kMostSteps = 0x1p53;
-  check_range("the learning rate", schedule.peak);
-  check_range("the learning rate's floor", schedule.floor);
-  check_range("warmup_steps", static_cast<double>(schedule.warmup_steps), kMostSteps);
-  check_range("the schedule's steps", static_cast<double>(schedule.steps), kMostSteps);
+  internal::check_non_negative("the learning rate", schedule.peak);
+  internal::check_non_negative("the learning rate's floor", schedule.floor);
+  internal::check_non_negative("warmup_steps", static_cast<double>(schedule.warmup_steps),
+                               kMostSteps);
+  internal::check_non_negative("the schedule's steps", static_cast<double>(schedule.steps),
+                               kMostSteps);
 }
 
 double rate_at(const Schedule& schedule, int64_t step) {
@@ -78,43 +75,36 @@ double rate_at(const Schedule& schedule, int64_t step) {
 }  // namespace lr
 
 namespace optim {
-namespace {
 
-void check_settings(const Group& group) {
-  if (group.lr) lr::check(*group.lr);
-  for (double beta : group.betas.value_or(std::array<double, 2>()))
-    check_range("each of betas", beta, 1);
-  check_range("eps", group.eps);
-  check_range("weight_decay", group.weight_decay);
-  check_range("momentum", group.momentum);
-}
+Optimizer::Optimizer(std::string name, lr::Schedule lr, Attrs settings, std::vector<Group> groups)
+    : name(std::move(name)), lr(lr), settings(std::move(settings)), groups(std::move(groups)) {}
 
-void check_groups(const std::vector<Group>& groups, bool of_adamw) {
-  for (const Group& group : groups) {
+Optimizer::Optimizer(const SGD& sgd)
+    : Optimizer("sgd", sgd.lr,
+                {{"momentum", sgd.momentum},
+                 {"weight_decay", sgd.weight_decay},
+                 {"nesterov", sgd.nesterov}},
+                sgd.groups) {}
+
+Optimizer::Optimizer(const AdamW& adamw)
+    : Optimizer("adamw", adamw.lr,
+                {{"betas", std::vector{adamw.betas[0], adamw.betas[1]}},
+                 {"eps", adamw.eps},
+                 {"weight_decay", adamw.weight_decay}},
+                adamw.groups) {}
+
+void check(const Optimizer& optimizer) {
+  lr::check(optimizer.lr);
+  internal::rule_for(optimizer);
+  for (const Group& group : optimizer.groups) {
     try {
       if (group.params.empty()) throw ValueError("it needs a pattern of names, such as \"*.bias\"");
-      if (of_adamw && group.momentum) throw ValueError("AdamW has betas, and no momentum");
-      if (!of_adamw && (group.betas || group.eps))
-        throw ValueError("SGD has momentum, and no betas or eps");
-      check_settings(group);
+      if (group.lr) lr::check(*group.lr);
+      internal::rule_for(optimizer, group);
     } catch (const ValueError& error) {
       throw ValueError(fmt::format("the group \"{}\": {}", group.params, error.what()));
     }
   }
-}
-
-}  // namespace
-
-void check(const Optimizer& optimizer) {
-  if (const auto* adamw = std::get_if<AdamW>(&optimizer)) {
-    check_settings({"", adamw->lr, adamw->betas, adamw->eps, adamw->weight_decay});
-    check_groups(adamw->groups, /*of_adamw=*/true);
-    return;
-  }
-  const auto& sgd = std::get<SGD>(optimizer);
-  check_settings({.lr = sgd.lr, .weight_decay = sgd.weight_decay, .momentum = sgd.momentum});
-  if (sgd.nesterov && sgd.momentum == 0) throw ValueError("nesterov needs a momentum above 0");
-  check_groups(sgd.groups, /*of_adamw=*/false);
 }
 
 }  // namespace optim

@@ -3,11 +3,13 @@
 
 #include <array>
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <variant>
 #include <vector>
+
+#include "core/base/types.h"
 
 namespace shardwright {
 namespace lr {
@@ -48,6 +50,11 @@ struct Group {
   std::optional<double> eps = std::nullopt;
   std::optional<double> weight_decay = std::nullopt;
   std::optional<double> momentum = std::nullopt;
+  // Any other hyperparameter, by its name.
+  Attrs settings = {};
+  // The name of another optimizer for these parameters, such as "sgd". The settings that the group
+  // leaves out then have that optimizer's defaults, except for the learning rate.
+  std::string optimizer = {};
 };
 
 // Each computes what PyTorch's optimizer of that name does, and has its defaults.
@@ -67,9 +74,19 @@ struct AdamW {
   std::vector<Group> groups = {};
 };
 
-using Optimizer = std::variant<SGD, AdamW>;
+// Any optimizer, by the name under which core/optim/builtin_optimizers.cc declares it.
+struct Optimizer {
+  Optimizer(const SGD& sgd = {});  // NOLINT(google-explicit-constructor)
+  Optimizer(const AdamW& adamw);   // NOLINT(google-explicit-constructor)
+  Optimizer(std::string name, lr::Schedule lr, Attrs settings = {}, std::vector<Group> groups = {});
 
-// Throws a ValueError if a setting is out of range, or a group has one of another optimizer.
+  std::string name;
+  lr::Schedule lr;
+  Attrs settings;  // Its hyperparameters. One that is left out has its default.
+  std::vector<Group> groups;
+};
+
+// Throws a ValueError for an unknown optimizer, and for a setting that is unknown or out of range.
 void check(const Optimizer& optimizer);
 
 }  // namespace optim
@@ -78,6 +95,10 @@ namespace internal {
 
 // A float64 input of every training plan: the rate of this step, or -1 for the schedule's.
 constexpr std::string_view kGivenRateInput = "$given_lr";
+
+// Throws a ValueError that names the setting, unless 0 <= value < below.
+void check_non_negative(std::string_view name, double value,
+                        double below = std::numeric_limits<double>::infinity());
 
 }  // namespace internal
 }  // namespace shardwright

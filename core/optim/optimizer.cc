@@ -1,11 +1,13 @@
+// Adds what follows the backward pass: the gradient norm, clipping, the learning rate's schedule,
+// the check for a step that is not finite, and each parameter's update.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <fnmatch.h>
 
 #include <cmath>
 #include <limits>
 
 #include "core/ops/families.h"
+#include "core/optim/in_place_update.h"
 #include "core/passes/passes.h"
 
 namespace shardwright::internal {
@@ -15,60 +17,40 @@ constexpr double kUnbounded = std::numeric_limits<double>::infinity();
 // PyTorch's guard against dividing by a norm of 0.
 constexpr double kClipEpsilon = 1e-6;
 
-// What the parameters of one group are updated with.
-struct Settings {
-  lr::Schedule lr = 0;
-  double weight_decay = 0;
-  std::array<double, 2> betas = {};
-  double eps = 0;
-  double momentum = 0;
+struct ResolvedGroup {
+  UpdateRule rule;
+  lr::Schedule lr;
   // Its rate over the optimizer's, in a step whose rate is given. None if there is no such ratio.
   std::optional<double> ratio = 1;
+  // The first of the neighbouring groups that differ from it only in their patterns. They all share
+  // that group's scalars.
+  size_t first_alike = 0;
 };
 
-const std::vector<optim::Group>& groups_of(const optim::Optimizer& optimizer) {
-  return std::visit(
-      [](const auto& each) -> const std::vector<optim::Group>& { return each.groups; }, optimizer);
-}
-
-Settings own_settings(const optim::Optimizer& optimizer) {
-  if (const auto* adamw = std::get_if<optim::AdamW>(&optimizer))
-    return {adamw->lr, adamw->weight_decay, adamw->betas, adamw->eps};
-  const auto& sgd = std::get<optim::SGD>(optimizer);
-  return {.lr = sgd.lr, .weight_decay = sgd.weight_decay, .momentum = sgd.momentum};
-}
-
-// Those of each group, and then the optimizer's own.
-std::vector<Settings> settings_of(const optim::Optimizer& optimizer) {
-  const Settings own = own_settings(optimizer);
-  std::vector<Settings> all;
-  for (const optim::Group& group : groups_of(optimizer)) {
-    all.push_back({group.lr.value_or(own.lr), group.weight_decay.value_or(own.weight_decay),
-                   group.betas.value_or(own.betas), group.eps.value_or(own.eps),
-                   group.momentum.value_or(own.momentum)});
-    if (group.lr) {
-      all.back().ratio =
-          own.lr.peak > 0 ? std::optional(group.lr->peak / own.lr.peak) : std::nullopt;
+// One for each of the optimizer's groups, and a last one for the parameters that are in none.
+std::vector<ResolvedGroup> resolve_groups(const optim::Optimizer& optimizer) {
+  const std::vector<optim::Group>& groups = optimizer.groups;
+  const double peak = optimizer.lr.peak;
+  std::vector<ResolvedGroup> all;
+  for (size_t g = 0; g < groups.size(); ++g) {
+    const std::optional<lr::Schedule>& own = groups[g].lr;
+    ResolvedGroup group{rule_for(optimizer, groups[g]), own.value_or(optimizer.lr), 1, g};
+    if (own) {
+      group.ratio = peak > 0 ? std::optional(own->peak / peak) : std::nullopt;
+    } else if (g > 0 && !groups[g - 1].lr && all.back().rule == group.rule) {
+      group.first_alike = all.back().first_alike;
     }
+    all.push_back(std::move(group));
   }
-  all.push_back(own);
+  all.push_back({rule_for(optimizer), optimizer.lr, 1, groups.size()});
   return all;
-}
-
-bool matches(const optim::Group& group, const std::string& name) {
-  return group.params == name || fnmatch(group.params.c_str(), name.c_str(), 0) == 0;
-}
-
-bool is_alike(const optim::Group& a, const optim::Group& b) {
-  return !a.lr && !b.lr && a.betas == b.betas && a.eps == b.eps &&
-         a.weight_decay == b.weight_decay && a.momentum == b.momentum;
 }
 
 void require_a_match(const Ir& ir, const optim::Group& group) {
   constexpr size_t kNamesShown = 8;
   std::vector<std::string> names;
   for (const auto& [name, value] : ir.sources) {
-    if (ir.producer(value).op->name != "Parameter") continue;
+    if (!is_parameter(ir.producer(value))) continue;
     if (matches(group, name)) return;
     if (names.size() <= kNamesShown)
       names.push_back(names.size() < kNamesShown ? fmt::format("\"{}\"", name) : "...");
@@ -96,9 +78,8 @@ class StepBuilder {
  public:
   StepBuilder(std::shared_ptr<Ir> ir, const optim::Optimizer& optimizer, double clip_norm)
       : ir_(std::move(ir)),
-        groups_(groups_of(optimizer)),
-        settings_(settings_of(optimizer)),
-        sgd_(std::get_if<optim::SGD>(&optimizer)),
+        optimizer_(optimizer),
+        groups_(resolve_groups(optimizer)),
         clip_norm_(clip_norm) {}
 
   StepScalars run(int loss, const std::vector<Gradient>& gradients,
@@ -111,21 +92,26 @@ class StepBuilder {
     Tensor loss_here = TensorAccess::make(ir_, loss);
     if (ir_->producer(loss).origin.stage != home)
       loss_here = internal::apply("Identity", {loss_here});
-    Tensor sound = ops::isfinite(loss_here) & ops::isfinite(norm);
-    for (const auto& [stage, count] : spoiled) sound = sound & ops::equal(count, 0);
+    Tensor is_finite = ops::isfinite(loss_here) & ops::isfinite(norm);
+    for (const auto& [stage, count] : spoiled) is_finite = is_finite & ops::equal(count, 0);
     // Every scalar of the update that depends on the batch follows from this one. So if ranks might
     // have rounded it differently, one broadcast here serves them all.
-    norm_ =
-        internal::apply("Identity", {ops::where(sound, norm, kUnbounded)}, {{"reconcile", true}});
+    norm_ = internal::apply("Identity", {ops::where(is_finite, norm, kUnbounded)},
+                            {{"reconcile", true}});
 
     begin("lr", home);
-    const Tensor rate = rate_of(settings_.back());
+    const Tensor rate = rate_of(groups_.back());
     for (const Gradient& gradient : gradients) update(gradient);
     return {TensorAccess::value(loss_here), TensorAccess::value(norm), TensorAccess::value(rate),
-            TensorAccess::value(sound), TensorAccess::value(norm_)};
+            TensorAccess::value(is_finite), TensorAccess::value(norm_)};
   }
 
  private:
+  struct GroupScalars {
+    NamedTensors named;
+    Tensor is_finite;
+  };
+
   int stage_of(const Gradient& gradient) const {
     return ir_->producer(gradient.parameter).origin.stage;
   }
@@ -182,85 +168,64 @@ class StepBuilder {
     return input = TensorAccess::make(ir_, ir_->append(std::move(node), {{dtype, {}}})[0]);
   }
 
-  Tensor rate_of(const Settings& settings) {
-    Tensor planned = learning_rate(settings.lr, step_of(ir_).astype(DType::kFloat64));
-    if (!settings.ratio) return planned;
+  Tensor rate_of(const ResolvedGroup& group) {
+    Tensor planned = learning_rate(group.lr, step_of(ir_).astype(DType::kFloat64));
+    if (!group.ratio) return planned;
     const Tensor given = own_input(kGivenRateInput, DType::kFloat64);
-    return ops::where(given < 0, planned, given * *settings.ratio);
+    return ops::where(given < 0, planned, given * *group.ratio);
   }
 
-  // The inputs that follow the tensors in an update op, made once for each stage and group.
-  const Tensors& scalars(int stage, size_t group) {
-    Tensors& result = scalars_[{stage, group}];
-    if (!result.empty()) return result;
-    const Settings& settings = settings_[group];
+  // They are made once for each stage and group.
+  const GroupScalars& scalars_of(int stage, size_t index) {
+    GroupScalars& result = scalars_[{stage, index}];
+    if (result.is_finite) return result;
+    const ResolvedGroup& group = groups_[index];
     begin("lr", stage);
-    // The schedule follows the step, but the bias correction counts the updates, this one included.
-    const Tensor update = own_input(kUpdatesInput, DType::kInt64).astype(DType::kFloat64) + 1;
-    const Tensor rate = rate_of(settings);
+    // The schedule follows the step, but a bias correction counts the updates that were made.
+    const Tensor count = own_input(kUpdatesInput, DType::kInt64).astype(DType::kFloat64) + 1;
+    const Tensor rate = rate_of(group);
     const Tensor norm = converted(norm_, DType::kFloat64);
-    const Tensor clip = clip_norm_ > 0 ? ops::minimum(clip_norm_ / (norm + kClipEpsilon), 1)
-                                       : ops::minimum(update, 1);
-    if (sgd_ == nullptr) {
-      const auto correction = [&](double beta) {
-        return 1 - internal::apply("WholePower", {update}, {{"base", beta}});
-      };
-      result = {clip, rate / correction(settings.betas[0]),
-                ops::rsqrt(correction(settings.betas[1])), 1 - rate * settings.weight_decay};
-    } else if (settings.momentum > 0) {
-      result = {clip, rate};
-    } else {
-      result = {rate * clip, 1 - rate * settings.weight_decay};
-    }
-    for (Tensor& scalar : result) scalar = converted(scalar, norm_.dtype());
-    result.push_back(norm < kUnbounded);
+    // Without clipping the factor is 1, and the count is at least that.
+    const Tensor clip =
+        ops::minimum(clip_norm_ > 0 ? clip_norm_ / (norm + kClipEpsilon) : count, 1);
+    const auto& declared = group.rule.definition->scalars;
+    result.named = declared ? declared({group.rule.settings, rate, clip, count})
+                            : NamedTensors{{"rate", rate}, {"clip", clip}};
+    for (auto& [name, scalar] : result.named) scalar = converted(scalar, norm_.dtype());
+    result.is_finite = norm < kUnbounded;
     return result;
   }
 
-  int add_state(int parameter, const std::string& name) {
+  Tensor add_state(int parameter, const std::string& name) {
     const TensorType type = ir_->type(parameter);
     const Attrs attrs = {{"name", name}, {"shape", type.shape}, {"dtype", type.dtype}};
-    return values_of(
-        apply(ir_, {.op = &builtin_op("State"), .attrs = attrs, .like = parameter}))[0];
+    return apply(ir_, {.op = &builtin_op("State"), .attrs = attrs, .like = parameter})[0];
   }
 
   void update(const Gradient& gradient) {
     const std::string name = ir_->producer(gradient.parameter).origin.name;
-    size_t group = 0;
-    while (group < groups_.size() && !matches(groups_[group], name)) ++group;
-    // Neighbouring groups that differ only in their patterns share their scalars.
-    while (group > 0 && group < groups_.size() && is_alike(groups_[group - 1], groups_[group]))
-      --group;
-    const Settings& settings = settings_[group];
-    const std::vector<int> tail = values_of(scalars(stage_of(gradient), group));
+    const size_t group = groups_[group_of(optimizer_, name)].first_alike;
+    const UpdateRule& rule = groups_[group].rule;
+    const GroupScalars& scalars = scalars_of(stage_of(gradient), group);
     begin(name, stage_of(gradient), Role::kUpdate);
-    Node node{.op = &builtin_op("SGD"), .inputs = {gradient.parameter}, .like = gradient.parameter};
-    if (sgd_ == nullptr) {
-      node.op = &builtin_op("AdamW");
-      node.attrs = {
-          {"beta1", settings.betas[0]}, {"beta2", settings.betas[1]}, {"eps", settings.eps}};
-      node.inputs.push_back(add_state(gradient.parameter, name + ":exp_avg"));
-      node.inputs.push_back(add_state(gradient.parameter, name + ":exp_avg_sq"));
-    } else if (settings.momentum > 0) {
-      node.op = &builtin_op("Momentum");
-      node.attrs = {{"momentum", settings.momentum},
-                    {"weight_decay", settings.weight_decay},
-                    {"nesterov", sgd_->nesterov}};
-      node.inputs.push_back(add_state(gradient.parameter, name + ":momentum_buffer"));
-    }
-    node.inputs.push_back(gradient.value);
-    node.inputs.insert(node.inputs.end(), tail.begin(), tail.end());
-    internal::apply(ir_, std::move(node));
+    UpdateOperands operands{.settings = rule.settings,
+                            .scalars = scalars.named,
+                            .parameter = TensorAccess::make(ir_, gradient.parameter),
+                            .gradient = TensorAccess::make(ir_, gradient.value),
+                            .state = {},
+                            .is_finite = scalars.is_finite};
+    for (const std::string& state : rule.state_names())
+      operands.state[state] = add_state(gradient.parameter, fmt::format("{}:{}", name, state));
+    write_in_place(operands, rule.definition->update(operands));
   }
 
   std::shared_ptr<Ir> ir_;
-  const std::vector<optim::Group>& groups_;
-  std::vector<Settings> settings_;
-  const optim::SGD* sgd_;  // Null for AdamW.
+  const optim::Optimizer& optimizer_;
+  std::vector<ResolvedGroup> groups_;
   double clip_norm_;
-  Tensor norm_;  // Infinite in a bad step.
+  Tensor norm_;  // The gradient norm, or infinity in a step that is not finite.
   std::map<std::string, Tensor> inputs_;
-  std::map<std::pair<int, size_t>, Tensors> scalars_;
+  std::map<std::pair<int, size_t>, GroupScalars> scalars_;  // By stage and group.
 };
 
 }  // namespace
@@ -271,7 +236,7 @@ StepScalars add_optimizer(const std::shared_ptr<Ir>& ir, int loss,
   optim::check(optimizer);
   if (!std::isfinite(clip_norm) || clip_norm < 0)
     throw ValueError(fmt::format("clip_norm must be at least 0 and finite, not {}", clip_norm));
-  for (const optim::Group& group : groups_of(optimizer)) require_a_match(*ir, group);
+  for (const optim::Group& group : optimizer.groups) require_a_match(*ir, group);
   return StepBuilder(ir, optimizer, clip_norm).run(loss, gradients, writes);
 }
 

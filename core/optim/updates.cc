@@ -1,8 +1,8 @@
-// Ops that only the planner makes: those that write over an input, the scalars that they need, and
-// the stand-in for a transfer.
+// Ops that only the planner makes: the scalars of schedules and bias corrections, gradient
+// accumulation, and the placeholder for a transfer.
 //
-// Every replica of a weight runs its update for itself, and all must get the same bits. So these
-// ops use only operations whose rounding IEEE 754 fixes, and no function of a host's C library.
+// Every rank computes the scalars for itself, and all must get the same bits. So they use only
+// operations whose rounding IEEE 754 fixes, and no function of a host's C library.
 #include <cmath>
 #include <numbers>
 
@@ -10,47 +10,6 @@
 
 namespace shardwright::internal {
 namespace {
-
-// The inputs after the tensors are scalars. "apply" is false in a bad step, and then nothing
-// changes.
-void adamw_body(Body& body) {
-  const Exprs at = body.indices(body.shape(0));
-  const DType dtype = body.dtype(0);
-  Exprs x;
-  for (int i = 0; i < 8; ++i) x.push_back(cast(body.load_broadcast(i, at), dtype));
-  const Expr apply = body.load(8, {});
-  const auto beta1 = body.get<double>("beta1");
-  const auto beta2 = body.get<double>("beta2");
-  const Expr grad = x[3] * x[4];
-  const Expr mean = x[1] + (grad - x[1]) * (1 - beta1);
-  const Expr variance = x[2] * beta2 + grad * grad * (1 - beta2);
-  const Expr spread = unary(Code::kSqrt, variance) * x[6] + body.get<double>("eps");
-  const Exprs updated = {x[0] * x[7] - x[5] * mean / spread, mean, variance};
-  for (size_t k = 0; k < updated.size(); ++k)
-    body.store(at, select(apply, updated[k], x[k]), dtype);
-}
-
-void momentum_body(Body& body) {
-  const Exprs at = body.indices(body.shape(0));
-  const DType dtype = body.dtype(0);
-  Exprs x;
-  for (int i = 0; i < 5; ++i) x.push_back(cast(body.load_broadcast(i, at), dtype));
-  const Expr apply = body.load(5, {});
-  const auto momentum = body.get<double>("momentum");
-  const Expr grad = x[2] * x[3] + x[0] * body.get<double>("weight_decay");
-  const Expr velocity = x[1] * momentum + grad;
-  const Expr direction = body.get<bool>("nesterov") ? grad + velocity * momentum : velocity;
-  body.store(at, select(apply, x[0] - direction * x[4], x[0]), dtype);
-  body.store(at, select(apply, velocity, x[1]), dtype);
-}
-
-void sgd_body(Body& body) {
-  const Exprs at = body.indices(body.shape(0));
-  const DType dtype = body.dtype(0);
-  Exprs x;
-  for (int i = 0; i < 4; ++i) x.push_back(cast(body.load_broadcast(i, at), dtype));
-  body.store(at, select(body.load(4, {}), x[0] * x[3] - x[1] * x[2], x[0]), dtype);
-}
 
 // "base", which is in [0, 1), to the power of a whole number: the product of base^(2^k) over the
 // bits k that are set in it. Those powers are constants, and the later ones are all 0.
@@ -82,32 +41,23 @@ void cosine_decay_body(Body& body) {
 
 }  // namespace
 
+void declare_fused_updates(OpList& op);
+
 void declare_updates(OpList& op) {
-  op("SGD").inputs({"weight", "grad", "rate", "decay", "apply"}).overwrites({0}).body(sgd_body);
-
-  op("Momentum")
-      .inputs({"weight", "velocity", "grad", "clip", "rate", "apply"})
-      .overwrites({0, 1})
-      .body(momentum_body);
-
-  op("AdamW")
-      .inputs(
-          {"weight", "mean", "variance", "grad", "clip", "rate", "correction", "decay", "apply"})
-      .overwrites({0, 1, 2})
-      .body(adamw_body);
-
+  declare_fused_updates(op);
   op("WholePower").inputs({"exponent"}).body(whole_power_body);
   op("CosineDecay").inputs({"progress"}).body(cosine_decay_body);
 
-  // Folds one micro-batch's partial result into the step's.
+  // Gradient accumulation: folds one micro-batch's partial result into the step's total.
   op("Accumulate").inputs({"total", "x"}).overwrites({0}).body([](Body& body) {
     const Exprs at = body.indices(body.shape(0));
-    const Exprs x = {body.load(0, at), body.load(1, at)};
+    const Expr total = body.load(0, at);
+    const Expr addend = body.load(1, at);
     const auto combiner = static_cast<Combiner>(body.get<int64_t>("combiner"));
-    body.store(at, binary(code_of(combiner), x[0], x[1]), body.dtype(0));
+    body.store(at, binary(code_of(combiner), total, addend), body.dtype(0));
   });
 
-  // What an accumulator starts from.
+  // The identity of a combiner, from which an accumulator starts.
   op("Neutral").body([](Body& body) {
     const auto dtype = body.get<DType>("dtype");
     const auto combiner = static_cast<Combiner>(body.get<int64_t>("combiner"));
@@ -115,8 +65,8 @@ void declare_updates(OpList& op) {
     body.store(at, body.add(identity_of(combiner, widen(dtype))), dtype);
   });
 
-  // The input where launch argument "digit" is 0, and zeros elsewhere: a replicated value as a
-  // partial sum.
+  // Turns a replicated value into a partial sum. It gives its input on the rank whose launch
+  // argument "digit" is 0, and zeros on the others.
   op("Once").inputs({"x"}).body([](Body& body) {
     const Exprs at = body.indices(body.shape(0));
     const Expr digit = body.add({.code = Code::kArgument, .integer = body.get<int64_t>("digit")});

@@ -30,16 +30,20 @@ Rewritten add_stores(const Ir& ir, const std::vector<Write>& writes, int grad_no
     return rewriter.reapply(std::move(node), inputs)[0];
   };
 
+  std::map<int, Tensor> stored;  // By variable.
   for (const Node& node : ir.nodes) {
-    const auto write = node.op->overwritten.empty() ? waiting.end() : waiting.find(node.inputs[0]);
-    if (write == waiting.end()) {
+    if (node.origin.role != Role::kUpdate) {
       rewriter.keep(node);
       continue;
     }
-    const Tensor stored = store(write->first, write->second);
-    waiting.erase(write);
+    // Every node of the optimizer's update reads what the graph has written.
+    for (const int input : node.inputs) {
+      if (const auto write = waiting.extract(input)) stored[input] = store(input, write.mapped());
+    }
     Tensors inputs = rewriter.begin(node);
-    inputs[0] = stored;
+    for (size_t slot = 0; slot < inputs.size(); ++slot) {
+      if (stored.contains(node.inputs[slot])) inputs[slot] = stored.at(node.inputs[slot]);
+    }
     rewriter.replace(node, rewriter.copy(node, inputs));
   }
   for (const auto& [variable, value] : waiting) store(variable, value);

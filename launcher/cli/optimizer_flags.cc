@@ -28,11 +28,11 @@ bool looks_trained(const Ir& graph, int64_t given_weights) {
   constexpr int64_t kLargeModel = 1'000'000;
   bool has_norm = false;
   for (const Node& node : graph.nodes) {
-    if (!node.op->name.ends_with("Norm")) continue;
+    if (!node.op->is(kNormalizes)) continue;
     for (int input : std::span(node.inputs).subspan(1)) {
       const Node& source = graph.producer(input);
       const auto given = graph.arrays.find(source.origin.name);
-      if (source.op->name != "Parameter" || given == graph.arrays.end()) continue;
+      if (!is_parameter(source) || given == graph.arrays.end()) continue;
       const std::vector<double> values = given->second->values();
       if (std::ranges::adjacent_find(values, std::not_equal_to()) != values.end()) return true;
       has_norm = true;
@@ -47,7 +47,7 @@ DefaultRate default_rate(const Ir& graph) {
   bool only_adapters = true;
   for (const auto& [name, value] : graph.sources) {
     const Node& node = graph.producer(value);
-    if (node.op->name != "Parameter" || !attr<bool>(node.attrs, "trainable")) continue;
+    if (!is_trainable(node)) continue;
     only_adapters &= name.ends_with(".lora_a") || name.ends_with(".lora_b");
     (graph.arrays.contains(name) || graph.files.contains(name) ? given : random) +=
         element_count(graph.type(value).shape);
@@ -73,23 +73,20 @@ void choose_optimizer(const JobFlags& flags, ModelJob& job) {
     job.why_this_rate = "the checkpoint's";
   // A stored optimizer keeps its groups, or its lack of them, unless a flag says otherwise.
   job.spares_gains_and_biases = !flags.decay_all.value_or(flags.stored_optimizer.has_value());
-  job.options.optimizer = flags.stored_optimizer.value_or(optim::AdamW{.betas = {0.9, 0.95}});
-  std::visit(
-      [&](auto& optimizer) {
-        optimizer.lr.peak = flags.lr.value_or(usual.rate);
-        optimizer.lr.decay = flags.decay;
-        optimizer.lr.warmup_steps = flags.warmup_steps;
-        optimizer.weight_decay = flags.weight_decay;
-        if (flags.decay_all) optimizer.groups.clear();
-      },
-      *job.options.optimizer);
+  optim::Optimizer& optimizer = job.options.optimizer.emplace(
+      flags.stored_optimizer.value_or(optim::AdamW{.betas = {0.9, 0.95}}));
+  optimizer.lr.peak = flags.lr.value_or(usual.rate);
+  optimizer.lr.decay = flags.decay;
+  optimizer.lr.warmup_steps = flags.warmup_steps;
+  if (optimizer.settings.contains("weight_decay"))
+    optimizer.settings["weight_decay"] = flags.weight_decay;
+  if (flags.decay_all) optimizer.groups.clear();
   set_steps(job, job.steps);
 }
 
 void set_steps(ModelJob& job, int64_t steps) {
   job.steps = steps;
-  lr::Schedule& rate = std::visit([](auto& optimizer) -> lr::Schedule& { return optimizer.lr; },
-                                  job.options.optimizer.value());
+  lr::Schedule& rate = job.options.optimizer.value().lr;
   if (rate.decay == lr::Schedule::Decay::kNone) return;
   if (rate.warmup_steps >= steps) {
     throw ValueError(

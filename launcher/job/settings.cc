@@ -7,6 +7,7 @@
 #include <set>
 
 #include "core/op/op.h"
+#include "core/optim/definition.h"
 #include "launcher/os/process.h"
 #include "parallel/planned.h"
 #include "runtime/data/data_source.h"
@@ -28,11 +29,26 @@ Decay decay_named(const std::string& name) {
   return static_cast<Decay>(found - kDecayNames.begin());
 }
 
+Json json_of_setting(const Attr& value) {
+  if (const auto* list = std::get_if<std::vector<double>>(&value)) return *list;
+  if (const auto* flag = std::get_if<bool>(&value)) return *flag;
+  if (const auto* whole = std::get_if<int64_t>(&value)) return *whole;
+  return std::get<double>(value);
+}
+
+Attr setting_from_json(const Json& value) {
+  if (value.is_array()) return value.get<std::vector<double>>();
+  if (value.is_boolean()) return value.get<bool>();
+  if (value.is_number_integer()) return value.get<int64_t>();
+  return value.get<double>();
+}
+
 // The groups are one setting, as a JSON list with an object for each.
 std::string text_of(const std::vector<optim::Group>& groups) {
   Json list = Json::array();
   for (const optim::Group& group : groups) {
     Json& entry = list.emplace_back(Json{{"params", group.params}});
+    if (!group.optimizer.empty()) entry["optimizer"] = group.optimizer;
     if (const auto& rate = group.lr) {
       entry["lr"] = {{"peak", rate->peak},
                      {"decay", name_of(rate->decay)},
@@ -40,10 +56,12 @@ std::string text_of(const std::vector<optim::Group>& groups) {
                      {"warmup_steps", rate->warmup_steps},
                      {"floor", rate->floor}};
     }
-    if (group.betas) entry["betas"] = *group.betas;
-    if (group.eps) entry["eps"] = *group.eps;
-    if (group.weight_decay) entry["weight_decay"] = *group.weight_decay;
-    if (group.momentum) entry["momentum"] = *group.momentum;
+    // A resume compares this text, so these keys keep the order that stored checkpoints have.
+    const Attrs overrides = overrides_of(group);
+    for (const char* name : {"betas", "eps", "weight_decay", "momentum"}) {
+      if (overrides.contains(name)) entry[name] = nullptr;
+    }
+    for (const auto& [name, value] : overrides) entry[name] = json_of_setting(value);
   }
   return list.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
@@ -52,16 +70,17 @@ std::vector<optim::Group> groups_in(const std::string& text) try {
   std::vector<optim::Group> groups;
   for (const Json& entry : Json::parse(text)) {
     optim::Group& group = groups.emplace_back(optim::Group{entry.at("params")});
-    if (entry.contains("lr")) {
-      const Json& rate = entry.at("lr");
-      group.lr =
-          lr::linear(rate.at("peak"), rate.at("steps"), rate.at("warmup_steps"), rate.at("floor"));
-      group.lr->decay = decay_named(rate.at("decay"));
+    for (const auto& [name, value] : entry.items()) {
+      if (name == "lr") {
+        group.lr = lr::linear(value.at("peak"), value.at("steps"), value.at("warmup_steps"),
+                              value.at("floor"));
+        group.lr->decay = decay_named(value.at("decay"));
+      } else if (name == "optimizer") {
+        group.optimizer = value.get<std::string>();
+      } else if (name != "params") {
+        group.settings[name] = setting_from_json(value);
+      }
     }
-    if (entry.contains("betas")) group.betas = entry.at("betas").get<std::array<double, 2>>();
-    if (entry.contains("eps")) group.eps = entry.at("eps").get<double>();
-    if (entry.contains("weight_decay")) group.weight_decay = entry.at("weight_decay").get<double>();
-    if (entry.contains("momentum")) group.momentum = entry.at("momentum").get<double>();
   }
   return groups;
 } catch (const Json::exception& error) {
@@ -69,31 +88,36 @@ std::vector<optim::Group> groups_in(const std::string& text) try {
 }
 
 Attrs settings_of(const optim::Optimizer& optimizer) {
-  Attrs settings = std::visit(
-      [](const auto& each) {
-        Attrs shared = {{"lr", each.lr.peak},
-                        {"lr_schedule", name_of(each.lr.decay)},
-                        {"warmup_steps", each.lr.warmup_steps},
-                        {"weight_decay", each.weight_decay},
-                        {"groups", text_of(each.groups)}};
-        // A constant rate has no end and no floor.
-        if (each.lr.decay != Decay::kNone)
-          shared.insert({{"schedule_steps", each.lr.steps}, {"lr_floor", each.lr.floor}});
-        return shared;
-      },
-      optimizer);
-  if (const auto* adamw = std::get_if<optim::AdamW>(&optimizer)) {
-    settings.insert({{"optimizer", std::string("adamw")},
-                     {"beta1", adamw->betas[0]},
-                     {"beta2", adamw->betas[1]},
-                     {"eps", adamw->eps}});
-  } else {
-    const auto& sgd = std::get<optim::SGD>(optimizer);
-    settings.insert({{"optimizer", std::string("sgd")},
-                     {"momentum", sgd.momentum},
-                     {"nesterov", sgd.nesterov}});
+  const lr::Schedule& rate = optimizer.lr;
+  Attrs settings = {{"optimizer", optimizer.name},
+                    {"lr", rate.peak},
+                    {"lr_schedule", name_of(rate.decay)},
+                    {"warmup_steps", rate.warmup_steps},
+                    {"groups", text_of(optimizer.groups)}};
+  // A constant rate has no end and no floor.
+  if (rate.decay != Decay::kNone)
+    settings.insert({{"schedule_steps", rate.steps}, {"lr_floor", rate.floor}});
+  const UpdateRule rule = rule_for(optimizer);
+  for (const Hyperparameter& each : rule.definition->hyperparameters) {
+    const Attr& value = rule.settings.at(each.name);
+    if (each.stored_as.empty()) settings[each.name] = value;
+    for (size_t i = 0; i < each.stored_as.size(); ++i)
+      settings[each.stored_as[i]] = std::get<std::vector<double>>(value)[i];
   }
   return settings;
+}
+
+// An optimizer's hyperparameters, from a checkpoint's settings. One that is absent has its default.
+Attrs hyperparameters_in(const Attrs& settings, const OptimizerDefinition& definition) {
+  Attrs found;
+  for (const Hyperparameter& each : definition.hyperparameters) {
+    Attr& value = found[each.name] =
+        settings.contains(each.name) ? settings.at(each.name) : each.default_value;
+    auto* list = std::get_if<std::vector<double>>(&value);
+    for (size_t i = 0; list != nullptr && i < std::min(list->size(), each.stored_as.size()); ++i)
+      (*list)[i] = find_setting<double>(settings, each.stored_as[i]).value_or((*list)[i]);
+  }
+  return found;
 }
 
 // Checkpoints of version 1 leave some settings unsaid: the optimizer had no groups, so it decayed
@@ -112,7 +136,7 @@ Attrs completed(Attrs settings) {
 std::string dropout_in(const Ir& graph) {
   std::set<double> rates;
   for (const Node& node : graph.nodes) {
-    const char* name = node.op->name == "Dropout" ? "p" : "dropout_p";
+    const char* name = node.op->is(kDropsOut) ? "p" : "dropout_p";
     if (const double p = find_setting<double>(node.attrs, name).value_or(0); p > 0) rates.insert(p);
   }
   return rates.empty() ? "0" : fmt::to_string(fmt::join(rates, ","));
@@ -216,13 +240,10 @@ std::optional<optim::Optimizer> stored_optimizer(const Attrs& settings) {
   lr::Schedule rate =
       lr::linear(real("lr"), whole("schedule_steps"), whole("warmup_steps"), real("lr_floor"));
   rate.decay = decay_named(text("lr_schedule"));
-  const std::vector<optim::Group> groups = groups_in(text("groups"));
-  if (kind == "adamw")
-    return optim::AdamW{
-        rate, {real("beta1"), real("beta2")}, real("eps"), real("weight_decay"), groups};
-  if (kind == "sgd") {
-    return optim::SGD{rate, real("momentum"), real("weight_decay"), groups,
-                      find_setting<bool>(all, "nesterov").value_or(false)};
+  for (const OptimizerDefinition* each : all_optimizers()) {
+    if (each->name == *kind)
+      return optim::Optimizer(*kind, rate, hyperparameters_in(all, *each),
+                              groups_in(text("groups")));
   }
   throw ValueError(fmt::format("the checkpoint has the unknown optimizer \"{:.40}\"", *kind));
 }

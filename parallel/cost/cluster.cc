@@ -15,7 +15,7 @@ namespace {
 constexpr int kDgxGpus = 8;
 
 // Each node has NVSwitch, and an InfiniBand port for each GPU. Rates are below the data sheets' by
-// what products, copies and NCCL's rings lose under sustained load; docs/planning.md has the
+// what matmuls, copies and NCCL's rings lose under sustained load; docs/performance.md has the
 // method. Memory is the total that nvidia-smi shows.
 Cluster a100() {
   return {.name = "a100",
@@ -35,7 +35,7 @@ Cluster a100() {
                     .launch = 4e-6,
                     .step = 2e-4,
                     .overlap = 0.85,
-                    .spmd = 0.02},
+                    .speed_spread = 0.02},
           .levels = {{kDgxGpus, 190e9, 3e-6}, {0, 22e9, 8e-6}}};
 }
 

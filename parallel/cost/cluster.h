@@ -1,4 +1,4 @@
-// The machines that a plan's times are predicted for. docs/planning.md has the file's format.
+// The machines that a plan's times are predicted for. examples/cluster.toml has the file format.
 #pragma once
 
 #include <optional>
@@ -10,9 +10,6 @@
 
 namespace shardwright::internal {
 
-// That of an H100, which a GPU is taken to be if nothing says otherwise.
-constexpr int kDefaultArchitecture = 90;
-
 // The links that join `devices` neighbouring devices.
 struct Level {
   int devices = 0;       // 0 for all.
@@ -23,25 +20,25 @@ struct Level {
 
 // Rates are sustained ones, of one GPU or one core.
 struct Rates {
-  // FLOPs a second in a very large product of 16-, 32- and 64-bit floats.
+  // FLOPs a second in a very large matmul of 16-, 32- and 64-bit floats.
   double matrix_16 = 0;
   double matrix_32 = 0;
   double matrix_64 = 0;
-  // A product with this many rows or columns, or this depth, runs at half that rate.
+  // A matmul with this many rows or columns, or this depth, runs at half that rate.
   double half_side = 0;
   double half_depth = 0;
-  double processors = 0;  // Each needs a tile of a product to work on.
+  double processors = 0;  // Each needs a tile of a matmul to work on.
   // Fused attention's share of the matrix rate, and the keys at which it reaches half of that.
   double attention = 0;
   double half_keys = 0;
-  double operations = 0;  // A second, in generated kernels.
-  double bandwidth = 0;   // Of memory, in bytes a second.
-  double launch = 0;      // Seconds for each call.
-  double step = 0;        // Seconds for each step, beside its calls.
-  double overlap = 0;     // The share of a transfer's time in which the device can also compute.
-  double spmd = 0;        // The standard deviation of devices' speeds, as a share.
-  double meeting = 0;     // Seconds lost when ranks that have been computing wait for a collective.
-  double threading = 1;   // What each further thread of a CPU worker adds, as a share of the first.
+  double operations = 0;    // A second, in generated kernels.
+  double bandwidth = 0;     // Of memory, in bytes a second.
+  double launch = 0;        // Seconds for each call.
+  double step = 0;          // Seconds for each step, beside its calls.
+  double overlap = 0;       // The share of a transfer's time in which the device can also compute.
+  double speed_spread = 0;  // The standard deviation of devices' speeds, as a share.
+  double meeting = 0;    // Seconds lost when ranks that have been computing wait for a collective.
+  double threading = 1;  // What each further thread of a CPU worker adds, as a share of the first.
 };
 
 struct Cluster {
@@ -53,7 +50,7 @@ struct Cluster {
   int64_t memory = 0;    // Of a GPU or of a CPU node; 0 if it is not known.
   int architecture = 0;  // Of a GPU: 90 for sm_90.
   Rates rates = {};
-  // Within a node, and then outwards.
+  // The links within a node come first, and then those further out.
   std::vector<Level> levels = {};
 
   int devices() const { return nodes * devices_per_node; }

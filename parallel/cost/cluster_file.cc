@@ -35,7 +35,7 @@ constexpr std::array<RateKey, 16> kRateKeys = {{
     {"launch", &Rates::launch, 0, 1},
     {"step", &Rates::step, 0, 100},
     {"overlap", &Rates::overlap, 0, 1},
-    {"spread", &Rates::spmd, 0, 1},
+    {"spread", &Rates::speed_spread, 0, 1},
     {"meeting", &Rates::meeting, 0, 1},
     {"threading", &Rates::threading, 0, 2},
 }};
@@ -120,7 +120,7 @@ void read_architecture(Section& top, Cluster& cluster) {
   top.read("architecture", cluster.architecture, kOldest, kNewest);
 }
 
-// Those between a node and the whole cluster.
+// The levels of links between a node and the whole cluster.
 void read_groups(const Section& top, const toml::node& groups, Cluster& cluster) {
   if (!groups.is_array_of_tables() || groups.as_array()->size() > kMostLevels)
     top.refuse(groups, "group",

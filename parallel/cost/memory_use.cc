@@ -12,7 +12,7 @@ namespace {
 enum Kind : uint8_t { kWeights, kOptimizer, kGradients, kActivations, kTemporaries };
 
 // Where a buffer is first and last named, with tasks in the order of their first runs.
-struct Life {
+struct BufferLife {
   int first_task = -1;
   int last_task = -1;
   size_t first = 0;
@@ -22,14 +22,14 @@ struct Life {
   bool is_port = false;
 };
 
-std::vector<Life> lives_of(const Program& program) {
-  std::vector<Life> lives(program.buffers.size());
+std::vector<BufferLife> lives_of(const Program& program) {
+  std::vector<BufferLife> lives(program.buffers.size());
   for (int t = 0; t < std::ssize(program.tasks); ++t) {
     const Task& task = program.tasks[t];
     for (size_t i = 0; i < task.instructions.size(); ++i) {
       const int call = task.instructions[i].call;
-      const auto use = [&](int buffer) -> Life& {
-        Life& life = lives[buffer];
+      const auto use = [&](int buffer) -> BufferLife& {
+        BufferLife& life = lives[buffer];
         if (life.first_task < 0) life = {.first_task = t, .first = i};
         life.last_task = t;
         life.last = i;
@@ -44,8 +44,8 @@ std::vector<Life> lives_of(const Program& program) {
   return lives;
 }
 
-void classify(const Stage& stage, const Program& program, std::vector<Life>& lives) {
-  for (Life& life : lives) {
+void classify(const Stage& stage, const Program& program, std::vector<BufferLife>& lives) {
+  for (BufferLife& life : lives) {
     if (life.first_task == life.last_task) continue;
     const Phase first = program.tasks[life.first_task].phase;
     const Phase last = program.tasks[life.last_task].phase;
@@ -56,7 +56,7 @@ void classify(const Stage& stage, const Program& program, std::vector<Life>& liv
     }
   }
   for (size_t p = 0; p < stage.ports.size(); ++p) {
-    Life& life = lives[program.port_buffers[p]];
+    BufferLife& life = lives[program.port_buffers[p]];
     const PortKind kind = stage.ports[p].kind;
     life.is_port = true;
     life.kind = kind == PortKind::kState                               ? kOptimizer
@@ -88,12 +88,12 @@ MemoryUse fullest_memory_use(const PlanData& plan) {
     }
   }
   const Program& program = plan.program_of(use.stage * plan.stage_ranks);
-  std::vector<Life> lives = lives_of(program);
+  std::vector<BufferLife> lives = lives_of(program);
   classify(plan.stages[use.stage], program, lives);
   BytesByKind now = {};
   std::vector<std::vector<Change>> changes(program.tasks.size());
   for (int b = 0; b < std::ssize(lives); ++b) {
-    const Life& life = lives[b];
+    const BufferLife& life = lives[b];
     if (life.first_task < 0) {
       now[life.kind] += program.buffers[b].bytes * program.buffers[b].slots;
       continue;

@@ -7,7 +7,7 @@
 
 namespace shardwright::internal {
 
-// Weights include their gathered and 16-bit copies. Activations are what one task keeps for
+// Weights include their gathered and 16-bit copies. Activations are what one task saves for
 // another.
 constexpr std::array<std::string_view, 5> kMemoryKinds = {"weights", "optimizer", "gradients",
                                                           "activations", "temporaries"};
@@ -18,11 +18,11 @@ struct MemoryUse {
   int64_t arena_bytes = 0;
   // What is alive when most is. The rest of the arena is gaps, and slots that are then free.
   BytesByKind peak = {};
-  // The same within each entry of the program's order.
+  // The peak within each entry of the program's order.
   std::vector<BytesByKind> by_entry;
 };
 
-// Of the rank with the largest arena.
+// The memory use of the rank with the largest arena.
 MemoryUse fullest_memory_use(const PlanData& plan);
 
 }  // namespace shardwright::internal

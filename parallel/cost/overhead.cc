@@ -30,13 +30,13 @@ constexpr int64_t kPeerChannelsOnManyNodes = 2;
 // Peers on other nodes share 32 channels of 2 MiB each way (transport/net.cc).
 constexpr int64_t kSharedNetworkBytes = 128 * kMiB;
 
-struct Group {
+struct NcclGroup {
   AxisList axes;
   bool all_reduces = false;
 };
 
 // The stage's first rank stands for the others.
-int64_t communicator_bytes(const Group& group, const Cluster& cluster) {
+int64_t communicator_bytes(const NcclGroup& group, const Cluster& cluster) {
   const std::vector<int> members = group_of(0, group.axes);
   if (members.size() < 2) return 0;
   // An all-reduce may also use a tree, which adds the way back to each of a ring's neighbours.
@@ -58,7 +58,7 @@ int64_t peer_bytes(int64_t peers, const PlanData& plan, const Cluster& cluster) 
 }
 
 int64_t nccl_bytes(const PlanData& plan, int stage, const Cluster& cluster) {
-  std::vector<Group> groups;
+  std::vector<NcclGroup> groups;
   std::vector<std::pair<int, AxisList>> exchanges;  // With a stage, along these axes.
   for (const Transfer& transfer : plan.transfers) {
     if (transfer.kind == TransferKind::kSlice) continue;
@@ -68,7 +68,7 @@ int64_t nccl_bytes(const PlanData& plan, int stage, const Cluster& cluster) {
       const AxisList axes = block_count(transfer.group) == plan.ranks()
                                 ? AxisList{{.size = plan.ranks()}}
                                 : transfer.group;
-      auto group = std::ranges::find(groups, axes, &Group::axes);
+      auto group = std::ranges::find(groups, axes, &NcclGroup::axes);
       if (group == groups.end()) group = groups.insert(group, {axes});
       group->all_reduces |= transfer.kind == TransferKind::kAllReduce;
     } else {
@@ -83,7 +83,7 @@ int64_t nccl_bytes(const PlanData& plan, int stage, const Cluster& cluster) {
   }
   peers.erase(stage * plan.stage_ranks);
   int64_t bytes = peer_bytes(std::ssize(peers), plan, cluster);
-  for (const Group& group : groups) bytes += communicator_bytes(group, cluster);
+  for (const NcclGroup& group : groups) bytes += communicator_bytes(group, cluster);
   return bytes;
 }
 

@@ -14,7 +14,7 @@ struct Overhead {
   int64_t bytes() const { return graph_bytes + nccl_bytes; }
 };
 
-// That of the rank that has most. A plan for CPUs has none.
+// The overhead of the rank that has most. A plan for CPUs has none.
 Overhead overhead_of(const PlanData& plan, const Cluster& cluster);
 
 }  // namespace shardwright::internal

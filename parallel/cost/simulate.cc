@@ -10,7 +10,7 @@ namespace shardwright::internal {
 namespace {
 
 // Some kernels, and then the start of a transfer, the wait for one, or neither.
-struct Stride {
+struct Segment {
   double compute = 0;
   Instruction::Kind kind = Instruction::Kind::kLaunch;
   int transfer = 0;
@@ -22,15 +22,16 @@ struct Queued {
   double end = 0;
 };
 
+// The progress of the rank that stands for one stage.
 struct Lane {
   const Program* program = nullptr;
-  std::vector<std::vector<Stride>> tasks;
+  std::vector<std::vector<Segment>> tasks;
   size_t entry = 0;
-  size_t stride = 0;
+  size_t segment = 0;
   double clock = 0;
   double entry_began = 0;
   std::vector<Queued> queue;
-  size_t timed = 0;                            // How many of the queue have their ends.
+  size_t timed = 0;                            // How many of the queued transfers have a known end.
   std::unordered_map<int64_t, size_t> places;  // In the queue, by transfer and micro-batch.
   size_t met = 0;     // How many of the queue had been started when its ranks last met.
   double worked = 0;  // Seconds of compute since then.
@@ -45,7 +46,7 @@ class Simulator {
     for (int rank = 0; rank < plan.ranks(); rank += plan.stage_ranks) {
       Lane& lane = lanes_.emplace_back(Lane{.program = &plan.program_of(rank)});
       for (const Task& task : lane.program->tasks)
-        lane.tasks.push_back(strides_of(*lane.program, task));
+        lane.tasks.push_back(segments_of(*lane.program, task));
     }
   }
 
@@ -69,21 +70,22 @@ class Simulator {
   }
 
  private:
-  std::vector<Stride> strides_of(const Program& program, const Task& task) const {
-    std::vector<Stride> strides(1);
-    if (task.phase == Phase::kInit) return strides;
+  std::vector<Segment> segments_of(const Program& program, const Task& task) const {
+    std::vector<Segment> segments(1);
+    if (task.phase == Phase::kInit) return segments;
     for (const Instruction& instruction : task.instructions) {
       const Call& call = program.calls[instruction.call];
       if (instruction.kind == Instruction::Kind::kLaunch) {
-        strides.back().compute += timing_.call(call);
+        segments.back().compute += timing_.call(call);
         continue;
       }
-      if (instruction.kind == Instruction::Kind::kStart) strides.back().compute += copies_for(call);
-      strides.back().kind = instruction.kind;
-      strides.back().transfer = static_cast<int>(attr<int64_t>(call.attrs, "transfer"));
-      strides.emplace_back();
+      if (instruction.kind == Instruction::Kind::kStart)
+        segments.back().compute += copies_for(call);
+      segments.back().kind = instruction.kind;
+      segments.back().transfer = static_cast<int>(attr<int64_t>(call.attrs, "transfer"));
+      segments.emplace_back();
     }
-    return strides;
+    return segments;
   }
 
   // Packing and unpacking, or all of a slice.
@@ -142,23 +144,23 @@ class Simulator {
   }
 
   // False if it is a wait whose end is not yet known.
-  bool play(int stage, const Stride& stride, int micro_batch) {
+  bool play(int stage, const Segment& segment, int micro_batch) {
     Lane& lane = lanes_[stage];
-    const int64_t key = int64_t{stride.transfer} * plan_.micro_batches + micro_batch;
-    const bool waits = stride.kind == Instruction::Kind::kWait;
+    const int64_t key = int64_t{segment.transfer} * plan_.micro_batches + micro_batch;
+    const bool waits = segment.kind == Instruction::Kind::kWait;
     const auto place = waits ? lane.places.find(key) : lane.places.end();
     if (waits && place->second >= lane.timed) return false;
-    lane.clock += stride.compute;
-    lane.spent.compute += stride.compute;
-    lane.worked += stride.compute;
+    lane.clock += segment.compute;
+    lane.spent.compute += segment.compute;
+    lane.worked += segment.compute;
     if (waits) {
       meet(lane, place->second);
       wait(lane, place->second);
       lane.places.erase(place);
-    } else if (stride.kind == Instruction::Kind::kStart) {
+    } else if (segment.kind == Instruction::Kind::kStart) {
       lane.places[key] = lane.queue.size();
-      lane.queue.push_back({stride.transfer, lane.clock});
-      const double taken = (1 - timing_.rates().overlap) * seconds_[stride.transfer];
+      lane.queue.push_back({segment.transfer, lane.clock});
+      const double taken = (1 - timing_.rates().overlap) * seconds_[segment.transfer];
       lane.clock += taken;
       lane.spent.communication += taken;
       drain(stage);
@@ -169,12 +171,12 @@ class Simulator {
   bool advance(int stage) {
     Lane& lane = lanes_[stage];
     bool moved = false;
-    for (; lane.entry < lane.program->order.size(); ++lane.entry, lane.stride = 0) {
+    for (; lane.entry < lane.program->order.size(); ++lane.entry, lane.segment = 0) {
       const Entry& entry = lane.program->order[lane.entry];
-      const std::vector<Stride>& strides = lane.tasks[entry.task];
-      if (lane.stride == 0) lane.entry_began = lane.clock;
-      for (; lane.stride < strides.size(); ++lane.stride, moved = true) {
-        if (!play(stage, strides[lane.stride], entry.micro_batch)) return moved;
+      const std::vector<Segment>& segments = lane.tasks[entry.task];
+      if (lane.segment == 0) lane.entry_began = lane.clock;
+      for (; lane.segment < segments.size(); ++lane.segment, moved = true) {
+        if (!play(stage, segments[lane.segment], entry.micro_batch)) return moved;
       }
       if (timeline_ != nullptr && computes(*lane.program, lane.program->tasks[entry.task]))
         timeline_->push_back({stage, static_cast<int>(lane.entry), lane.entry_began, lane.clock});
@@ -191,7 +193,7 @@ class Simulator {
   const PlanData& plan_;
   Timing timing_;
   std::vector<TimedTask>* timeline_;
-  std::vector<double> seconds_;  // Of each transfer.
+  std::vector<double> seconds_;  // How long each transfer takes.
   std::vector<Lane> lanes_;
 };
 

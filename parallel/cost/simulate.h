@@ -1,4 +1,4 @@
-// Plays a plan on a cluster, to predict the time of a step.
+// A discrete-event simulator, which plays a plan on a cluster to predict the time of a step.
 #pragma once
 
 #include "parallel/cost/cluster.h"

@@ -8,91 +8,114 @@ namespace shardwright::internal {
 namespace {
 
 constexpr int64_t kLargeElements = 1 << 20;
-constexpr size_t kMostNodes = 3;
+constexpr int kMostChainNodes = 3;
 // With more to read than this, the backward pass would lose what the forward pass gains.
 constexpr int kMostLargeInputs = 2;
 
-class Finder {
- public:
-  Finder(Ir& ir, const Assignment& assignment)
-      : ir_(ir), assignment_(assignment), values_(ir.values.size()) {}
+bool is_large_value(const Ir& ir, int value) {
+  return element_count(ir.type(value).shape) >= kLargeElements;
+}
 
-  void run() {
-    for (int n = 0; n < std::ssize(ir_.nodes); ++n) survey(n);
-    for (int value = 0; value < std::ssize(values_); ++value) {
+class ChainFinder {
+ public:
+  ChainFinder(const Ir& ir, std::vector<ActivationUse> uses) : ir_(ir), uses_(std::move(uses)) {
+    for (const Node& node : ir.nodes) recomputed_.push_back(node.origin.recompute);
+  }
+
+  std::vector<bool> run() {
+    for (int value = 0; value < std::ssize(uses_); ++value) {
       Chain chain;
-      if (!values_[value].kept || !extend(chain, value)) continue;
-      for (int n : chain.nodes) ir_.nodes[n].origin.recompute = true;
-      values_[value].kept = false;
+      if (!uses_[value].saved || !is_large_value(ir_, value) || !extend(chain, value)) continue;
+      for (const int n : chain.nodes) recomputed_[n] = true;
+      uses_[value].saved = false;
     }
+    return std::move(recomputed_);
   }
 
  private:
-  struct Facts {
-    int viewed = -1;       // The value that it is a view or a widening of.
-    bool kept = false;     // The backward pass reads it.
-    bool written = false;  // A library call or a transfer reads it, or a mark keeps a view of it.
-  };
-
+  // The nodes that lead to a value from saved or small ones.
   struct Chain {
     std::vector<int> nodes;
+    int pointwise_nodes = 0;
     int large_inputs = 0;
   };
 
-  bool is_large(int value) const { return element_count(ir_.type(value).shape) >= kLargeElements; }
-  int root_of(int value) const { return values_[value].viewed < 0 ? value : values_[value].viewed; }
-
-  bool is_moved(int n, size_t slot) const {
-    const int input = ir_.nodes[n].inputs[slot];
-    const int from = ir_.values[input].node;
-    const Assigned& producer = assignment_[from];
-    return ir_.nodes[from].origin.stage != ir_.nodes[n].origin.stage ||
-           output_layout(*producer.rule, producer.sharding, input - ir_.nodes[from].outputs[0]) !=
-               input_layout(*assignment_[n].rule, assignment_[n].sharding, slot);
-  }
-
-  void survey(int n) {
-    const Node& node = ir_.nodes[n];
-    for (size_t slot = 0; slot < node.inputs.size(); ++slot) {
-      if (!is_large(node.inputs[slot])) continue;
-      const int root = root_of(node.inputs[slot]);
-      values_[root].written |= is_moved(n, slot);
-      if (is_free(ir_, node)) {
-        values_[node.outputs[0]].viewed = root;
-        values_[root].written |= node.origin.no_recompute && node.origin.role == Role::kForward;
-      } else {
-        values_[root].written |= !is_generated(node);
-        values_[root].kept |= node.origin.role == Role::kBackward;
-      }
-    }
-  }
-
+  // Adds the nodes that compute `value`. False if they cannot or should not run again.
   bool extend(Chain& chain, int value) const {
-    const Node& node = ir_.producer(value);
-    const auto reduces = [](const Term& term) { return term.code == Code::kReduce; };
-    if (values_[value].written || node.origin.role != Role::kForward || node.origin.recompute ||
-        node.origin.no_recompute || !is_generated(node) || node.op->is(kSource) ||
-        node.op->is(kRandom) ||
-        std::any_of(node.body->terms.begin(), node.body->terms.end(), reduces) ||
-        chain.nodes.size() == kMostNodes) {
+    const ActivationUse& use = uses_[value];
+    const int n = ir_.values[value].node;
+    chain.pointwise_nodes += use.pointwise_nodes;
+    if (use.materialized || use.pointwise_nodes == 0 || recomputed_[n] ||
+        chain.pointwise_nodes > kMostChainNodes)
       return false;
-    }
-    chain.nodes.push_back(ir_.values[value].node);
-    return std::all_of(node.inputs.begin(), node.inputs.end(), [&](int input) {
-      const int root = root_of(input);
-      if (ir_.producer(root).origin.recompute) return false;
-      if (!is_large(root)) return true;
-      return values_[root].kept ? ++chain.large_inputs <= kMostLargeInputs : extend(chain, root);
+    chain.nodes.push_back(n);
+    return std::ranges::all_of(ir_.nodes[n].inputs, [&](int input) {
+      const int root = uses_[input].root;
+      if (recomputed_[ir_.values[root].node]) return false;
+      if (!is_large_value(ir_, root)) return true;
+      return uses_[root].saved ? ++chain.large_inputs <= kMostLargeInputs : extend(chain, root);
     });
   }
 
-  Ir& ir_;
-  const Assignment& assignment_;
-  std::vector<Facts> values_;
+  const Ir& ir_;
+  std::vector<ActivationUse> uses_;
+  std::vector<bool> recomputed_;
 };
+
+// Whether node `n` reads that input from another stage, or in another layout than it was made in.
+bool needs_transfer(const Ir& ir, const Assignment& assignment, int n, size_t slot) {
+  const int input = ir.nodes[n].inputs[slot];
+  const int from = ir.values[input].node;
+  const Assigned& producer = assignment[from];
+  return ir.nodes[from].origin.stage != ir.nodes[n].origin.stage ||
+         output_layout(*producer.rule, producer.sharding, input - ir.nodes[from].outputs[0]) !=
+             input_layout(*assignment[n].rule, assignment[n].sharding, slot);
+}
+
+// The rule asks only about large values, so the others are left blank.
+std::vector<ActivationUse> activation_uses(const Ir& ir, const Assignment& assignment) {
+  std::vector<ActivationUse> uses(ir.values.size());
+  for (int n = 0; n < std::ssize(ir.nodes); ++n) {
+    const Node& node = ir.nodes[n];
+    for (const int output : node.outputs) {
+      uses[output].root = output;
+      uses[output].pointwise_nodes = is_large_value(ir, output) && can_rematerialize(node) ? 1 : 0;
+    }
+    for (size_t slot = 0; slot < node.inputs.size(); ++slot) {
+      if (!is_large_value(ir, node.inputs[slot])) continue;
+      const int root = uses[node.inputs[slot]].root;
+      ActivationUse& use = uses[root];
+      use.materialized |= needs_transfer(ir, assignment, n, slot);
+      if (is_free(ir, node)) {
+        uses[node.outputs[0]].root = root;
+        // A view that a mark saves holds on to the value.
+        use.materialized |= node.origin.no_recompute && node.origin.role == Role::kForward;
+      } else {
+        use.materialized |= !is_generated(node);
+        use.saved |= node.origin.role == Role::kBackward;
+      }
+    }
+  }
+  return uses;
+}
 
 }  // namespace
 
-void flag_rematerialized(Ir& ir, const Assignment& assignment) { Finder(ir, assignment).run(); }
+bool can_rematerialize(const Node& node) {
+  const auto reduces = [](const Term& term) { return term.code == Code::kReduce; };
+  return node.origin.role == Role::kForward && !node.origin.no_recompute && is_generated(node) &&
+         !node.op->is(kSource) && !node.op->is(kRandom) &&
+         std::none_of(node.body->terms.begin(), node.body->terms.end(), reduces);
+}
+
+std::vector<bool> choose_rematerialized(const Ir& ir, std::vector<ActivationUse> uses) {
+  return ChainFinder(ir, std::move(uses)).run();
+}
+
+Ir flag_rematerialized(Ir ir, const Assignment& assignment) {
+  const std::vector<bool> recomputed = choose_rematerialized(ir, activation_uses(ir, assignment));
+  for (size_t n = 0; n < ir.nodes.size(); ++n) ir.nodes[n].origin.recompute = recomputed[n];
+  return ir;
+}
 
 }  // namespace shardwright::internal

@@ -7,11 +7,12 @@
 namespace shardwright::internal {
 namespace {
 
-// After the parameters have their first values, and apart from that, so it can be run again.
-constexpr ScheduleSlot kRounding{Phase::kInit, 1};
+// The cache is filled after the parameters get their first values. That is a task of its own, so
+// that it can run again when a parameter is written from outside.
+constexpr ScheduleSlot kFillCache{Phase::kInit, 1};
 
-int64_t bytes_of(const SpmdValue& value) {
-  return size_of(value.dtype) * element_count(local_shape(value.layout, {}));
+double bytes_of(const SpmdValue& value) {
+  return static_cast<double>(size_of(value.dtype) * element_count(local_shape(value.layout, {})));
 }
 
 // The value that this one is a view or a widening of.
@@ -24,16 +25,15 @@ int root_of(const SpmdGraph& spmd, int value) {
   return value;
 }
 
-// Without micro-batches the copies would be gone by the time that all the gradients are there. So
-// they are free only where the activations that products keep outweigh the gradients.
-std::vector<bool> stages_with_room(const SpmdGraph& spmd, int stages) {
+std::vector<bool> stages_with_room(const SpmdGraph& spmd, int stages, int micro_batches) {
   std::vector<bool> from_weights(spmd.values.size());
   std::vector<bool> counted(spmd.values.size());
-  std::vector<int64_t> room(stages);
+  std::vector<double> saved(stages);
+  std::vector<double> gradients(stages);
   for (const SpmdPort& port : spmd.ports) {
     const SpmdValue& value = spmd.values[port.value];
     from_weights[port.value] = port.kind == PortKind::kParameter;
-    if (port.kind == PortKind::kGradient) room[value.stage] -= bytes_of(value);
+    if (port.kind == PortKind::kGradient) gradients[value.stage] += bytes_of(value);
   }
   for (const SpmdNode& node : spmd.nodes) {
     const std::vector<int>& inputs = node.node.inputs;
@@ -46,34 +46,36 @@ std::vector<bool> stages_with_room(const SpmdGraph& spmd, int stages) {
       const SpmdValue& value = spmd.values[root];
       if (value.ready.phase != Phase::kForward || from_weights[root] || counted[root]) continue;
       counted[root] = true;
-      room[value.stage] += bytes_of(value);
+      saved[value.stage] += bytes_of(value);
     }
   }
-  std::vector<bool> result;
-  for (int64_t bytes : room) result.push_back(bytes >= 0);
+  std::vector<bool> result(stages);
+  for (int stage = 0; stage < stages; ++stage)
+    result[stage] = has_room_for_weight_cache(micro_batches, saved[stage], gradients[stage]);
   return result;
 }
 
-class Rounder {
+class WeightCacher {
  public:
-  Rounder(SpmdGraph& spmd, bool looped)
-      : spmd_(spmd), kept_(spmd.values.size()), read_late_(spmd.values.size()) {
+  WeightCacher(SpmdGraph& spmd, int micro_batches)
+      : spmd_(spmd), lives_long_(spmd.values.size()), read_late_(spmd.values.size()) {
     for (const SpmdPort& port : spmd.ports) {
       if (port.kind == PortKind::kParameter) weights_[port.value].name = port.name;
       read_late_[root_of(spmd, port.value)] = true;
     }
     for (SpmdNode& node : spmd.nodes) {
-      if (!node.free &&
-          (looped ? node.schedule_slot.in_loop() : node.schedule_slot.phase == Phase::kBackward)) {
-        for (int input : node.node.inputs) kept_[root_of(spmd, input)] = true;
+      const Phase phase = node.schedule_slot.phase;
+      if (!node.free && copy_lives_until_backward(micro_batches, phase == Phase::kForward,
+                                                  phase == Phase::kBackward)) {
+        for (int input : node.node.inputs) lives_long_[root_of(spmd, input)] = true;
       }
-      if (node.schedule_slot.phase != Phase::kUpdate) continue;
+      if (phase != Phase::kUpdate) continue;
       for (int input : node.node.inputs) read_late_[root_of(spmd, input)] = true;
       if (node.node.op->overwritten.empty()) continue;
       const auto weight = weights_.find(spmd.values[node.node.outputs[0]].storage);
       if (weight == weights_.end()) continue;
-      // One that the graph writes as well keeps its cast.
-      if (weight->second.update == nullptr && node.node.origin.op == "Optimizer") {
+      // A weight that the graph also writes to is cast in each step.
+      if (weight->second.update == nullptr && node.node.origin.from_optimizer) {
         weight->second.update = &node.node;
       } else {
         weights_.erase(weight);
@@ -81,14 +83,14 @@ class Rounder {
     }
   }
 
-  void keep(SpmdNode& cast) {
-    if (cast.node.op->name != "Cast") return;
+  void cache(SpmdNode& cast) {
+    if (!cast.node.op->is(kCasts)) return;
     const auto weight = weights_.find(cast.node.inputs[0]);
     const int copy = cast.node.outputs[0];
-    if (weight == weights_.end() || spmd_.values[copy].dtype != DType::kBFloat16 || !kept_[copy] ||
-        read_late_[copy])
+    if (weight == weights_.end() || spmd_.values[copy].dtype != DType::kBFloat16 ||
+        !lives_long_[copy] || read_late_[copy])
       return;
-    cast.schedule_slot = kRounding;
+    cast.schedule_slot = kFillCache;
     cast.node.origin.role = Role::kInit;
     spmd_.ports.push_back({PortKind::kWeightCache, weight->second.name, copy});
     if (Node* update = weight->second.update) {
@@ -103,7 +105,7 @@ class Rounder {
 
   struct Weight {
     std::string name;
-    Node* update = nullptr;  // None for a frozen one.
+    Node* update = nullptr;  // Null for a frozen weight.
   };
 
   Body with_rounding(const Body& update) {
@@ -116,21 +118,21 @@ class Rounder {
   }
 
   SpmdGraph& spmd_;
-  std::vector<bool> kept_;       // Until the backward pass, in any case.
-  std::vector<bool> read_late_;  // In the update or after it, when a copy has its next value.
+  std::vector<bool> lives_long_;  // Whether a value lives until the backward pass in any case.
+  std::vector<bool> read_late_;   // Whether it is read once the update may have overwritten it.
   std::map<int, Weight> weights_;
   std::map<Body, Body> bodies_;
 };
 
 }  // namespace
 
-void cache_bf16_weights(SpmdGraph& spmd, int stages, int micro_batches) {
-  const std::vector<bool> has_room =
-      micro_batches > 1 ? std::vector(stages, true) : stages_with_room(spmd, stages);
-  Rounder rounder(spmd, micro_batches > 1);
+SpmdGraph cache_bf16_weights(SpmdGraph spmd, int stages, int micro_batches) {
+  const std::vector<bool> has_room = stages_with_room(spmd, stages, micro_batches);
+  WeightCacher cacher(spmd, micro_batches);
   for (SpmdNode& node : spmd.nodes) {
-    if (has_room[node.node.origin.stage]) rounder.keep(node);
+    if (has_room[node.node.origin.stage]) cacher.cache(node);
   }
+  return spmd;
 }
 
 }  // namespace shardwright::internal

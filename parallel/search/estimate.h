@@ -1,4 +1,5 @@
-// From the loads of a sketch's parts to the time and memory of a whole step.
+// From the costs of a search graph's parts to the time and memory of a whole step. This is a closed
+// formula, quick enough for thousands of candidates; the simulator then plays the best few.
 #pragma once
 
 #include "parallel/cost/simulate.h"
@@ -7,10 +8,11 @@
 
 namespace shardwright::internal {
 
-// Seconds and a rank's bytes, for one micro-batch unless they say "step".
+// What a unit or a stage costs one rank: seconds, and then bytes. Times and saved activations are
+// for one micro-batch, unless their names say "step".
 struct UnitCost {
   double compute = 0;
-  double communication = 0;  // Exposed.
+  double communication = 0;  // What compute does not hide.
   double weight_gradients = 0;
   double step_compute = 0;
   double step_communication = 0;
@@ -20,22 +22,24 @@ struct UnitCost {
   double saved_for_weights = 0;
   double deferred = 0;  // Gradients of results, which wait for a late weight gradient.
   double transient = 0;
-  double entering = 0;
+  double entering = 0;   // What it receives from the units before it.
+  double unchunked = 0;  // What more it saves under a schedule that cannot chunk the head.
 
   double seconds() const { return compute + communication; }
 };
 
-// The loads of all of one spreading.
+// The costs of all the parts and edges of one sharding candidate.
 class Costs {
  public:
-  Costs(const Estimator& estimator, const ShardingCandidate& candidate_sharding, bool pipelined);
+  Costs(const Estimator& estimator, const ShardingCandidate& candidate, bool pipelined);
 
-  // Of each kind of unit.
+  // The cost of each kind of unit.
   std::vector<UnitCost> unit_costs(const Division& division, Zero zero, Recompute recompute);
 
  private:
   const std::vector<WeightCost>& weights_under(Zero zero);
-  UnitCost cost_of(const Unit& unit, const std::vector<WeightCost>& weights,
+  double chunk_share(const PartCost& part, Zero zero) const;
+  UnitCost cost_of(const Unit& unit, const std::vector<WeightCost>& weights, Zero zero,
                    Recompute recompute) const;
 
   const Estimator& estimator_;
@@ -52,12 +56,12 @@ struct Estimate {
   std::vector<int> starts;  // Each stage's first unit.
 };
 
-// No pipeline of so many blocks does better in time, nor in bytes.
+// The seconds and the bytes that no pipeline of so many ranks can beat.
 std::pair<double, double> lower_bounds(const Division& division, const std::vector<UnitCost>& costs,
                                        int pipeline_ranks, int micro_batches);
 
-// With no `starts`, it makes the slowest stage as quick as `limit` bytes allow, or failing that as
-// quick as can be.
+// With no `starts`, it chooses the stages. It makes the slowest stage as quick as `limit` bytes
+// allow, or failing that as quick as can be.
 Estimate estimate(const Division& division, const std::vector<UnitCost>& costs,
                   const Pipeline& pipeline, const Timing& timing, int stage_ranks, double limit,
                   std::vector<int> starts);

@@ -3,23 +3,24 @@
 #include <algorithm>
 
 #include "core/op/op.h"
-#include "core/op/registry.h"
 #include "core/ops/convolution_sizes.h"
 #include "core/passes/passes.h"
+#include "kernels/library_call.h"
 #include "parallel/layout/node_sharding.h"
+#include "parallel/optimize/rematerialize.h"
 #include "parallel/planned.h"
 
 namespace shardwright::internal {
 namespace {
 
 bool is_attention(const Node& node) {
-  return node.op->name.starts_with("Attention") || node.op->name == "PackedAttention";
+  return node.op->is(kFusedAttention) || node.op->is(kFusedAttentionGrad);
 }
 
 double value_bytes(const Ir& ir, int value) { return static_cast<double>(ir.type(value).bytes()); }
 
 // A node with fresh inputs, which are the graph's first values.
-struct Alone {
+struct IsolatedNode {
   std::shared_ptr<Ir> ir = std::make_shared<Ir>();
   std::vector<int> outputs;
   std::vector<int> gradients;
@@ -29,14 +30,14 @@ struct Alone {
     for (int& value : gradients) value = next.map[value];
     ir = std::move(next.ir);
   }
-  void open(Decomposition which) {
+  void decompose(Decomposition which) {
     if (has_composites(*ir, which)) advance(decompose_composites(std::move(*ir), which));
   }
 };
 
-Alone set_apart(const Ir& ir, const Node& node, const std::vector<bool>& wanted,
-                Precision precision) {
-  Alone alone;
+IsolatedNode isolate(const Ir& ir, const Node& node, const std::vector<bool>& wanted,
+                     Precision precision) {
+  IsolatedNode alone;
   Node copy{.op = node.op, .attrs = node.attrs, .body = node.body, .origin = node.origin};
   const bool retyped = node.op->is(kMatrix) && precision != Precision::kFp32;
   for (size_t i = 0; i < node.inputs.size(); ++i) {
@@ -56,15 +57,10 @@ Alone set_apart(const Ir& ir, const Node& node, const std::vector<bool>& wanted,
 
 // Whether attention runs as one kernel, by the rule of kernels/library/attention.cc.
 bool fuses(const Ir& ir, const Node& attention, const PlanOptions& options) {
-  if (!options.fused_attention) return false;
-  const TensorType& query = ir.type(attention.inputs[0]);
-  return options.device == DeviceKind::kCpu ||
-         why_not_cudnn(query.dtype, query.shape, /*packed=*/attention.inputs.size() > 3,
-                       largest_fused_head(options))
-             .empty();
+  return runs_as_library_call(*attention.op, ir.types(attention.inputs), target_of(options));
 }
 
-// As a device with no fused kernel would.
+// Decomposes attention, as a device with no fused kernel for it does.
 Rewritten decomposed_attention(const Ir& ir) {
   Rewriter rewriter(ir);
   for (const Node& node : ir.nodes) {
@@ -77,7 +73,8 @@ Rewritten decomposed_attention(const Ir& ir) {
   return rewriter.finish();
 }
 
-// Follows a cut of one index through the parts, and counts where they cannot keep it.
+// Follows the sharding of one index through a composite's parts, and counts the collectives where
+// they cannot keep it.
 InnerTraffic follow_sharding(const Ir& ir, const std::vector<Rule>& rules, const Rule& outer,
                              int index) {
   InnerTraffic traffic;
@@ -113,20 +110,32 @@ InnerTraffic follow_sharding(const Ir& ir, const std::vector<Rule>& rules, const
   return traffic;
 }
 
-class Counter {
+// Under mixed precision, one more node rounds the result.
+int count_pointwise_nodes(const Ir& ir, Precision precision) {
+  int count = precision == Precision::kBf16Mixed ? 1 : 0;
+  for (const Node& node : ir.nodes) {
+    if (node.origin.role != Role::kForward || node.op->is(kSource) || is_free(ir, node)) continue;
+    if (!can_rematerialize(node)) return 0;
+    ++count;
+  }
+  return count;
+}
+
+// Adds up the work of a decomposed node, and finds what it saves for the backward pass.
+class WorkCounter {
  public:
-  Counter(const Alone& alone, OpProfile& profile_op)
-      : ir_(*alone.ir), profile_(profile_op), roots_(ir_.values.size()), uses_(ir_.values.size()) {
+  WorkCounter(const IsolatedNode& alone, OpProfile& profile)
+      : ir_(*alone.ir), profile_(profile), roots_(ir_.values.size()), uses_(ir_.values.size()) {
     for (const Node& node : ir_.nodes) {
       const bool is_view = is_free(ir_, node) && !node.inputs.empty();
       for (int output : node.outputs) roots_[output] = is_view ? roots_[node.inputs[0]] : output;
       if (!is_free(ir_, node) && !node.op->is(kSource)) count(node);
     }
-    for (size_t i = 0; i < profile_op.rule.inputs.size(); ++i)
-      profile_op.saves_input.push_back(uses_[i].saved);
+    for (size_t i = 0; i < profile.rule.inputs.size(); ++i)
+      profile.saves_input.push_back(uses_[i].saved);
     for (int output : alone.outputs) {
-      profile_op.saves_output.push_back(uses_[roots_[output]].saved &&
-                                        !ir_.producer(roots_[output]).op->is(kSource));
+      profile.saves_output.push_back(uses_[roots_[output]].saved &&
+                                     !ir_.producer(roots_[output]).op->is(kSource));
       uses_[roots_[output]].outside = true;
     }
     for (int gradient : alone.gradients) uses_[roots_[gradient]].outside = true;
@@ -134,7 +143,7 @@ class Counter {
   }
 
  private:
-  struct Uses {
+  struct ValueReads {
     bool saved = false;
     bool by_library = false;
     bool by_loops = false;
@@ -148,7 +157,7 @@ class Counter {
   void count(const Node& node) {
     PassWork& work = work_of(node);
     for (int input : node.inputs) {
-      Uses& uses = uses_[roots_[input]];
+      ValueReads& uses = uses_[roots_[input]];
       uses.saved |= node.origin.role != ir_.producer(roots_[input]).origin.role;
       (is_generated(node) ? uses.by_loops : uses.by_library) = true;
     }
@@ -157,7 +166,7 @@ class Counter {
       work.attention_flops += (node.origin.role == Role::kForward ? 4 : 10) * profile_.keys *
                               static_cast<double>(element_count(ir_.type(node.inputs[0]).shape)) /
                               (attr<bool>(node.attrs, "causal") ? 2 : 1);
-    } else if (node.op->name.starts_with("Convolve")) {
+    } else if (node.op->is(kConvolves)) {
       const Shape sizes =
           Convolution(node.attrs, ir_.type(node.inputs[0]).shape, ir_.type(node.inputs[1]).shape,
                       ir_.type(node.outputs[0]).shape)
@@ -169,9 +178,9 @@ class Counter {
     } else if (node.body && !node.op->is(kLookup)) {
       const Rule rule = rule_of(ir_, node);
       const auto size = [&](const std::vector<int>& indices) {
-        double matmul = 1;
-        for (int index : indices) matmul *= static_cast<double>(rule.indices[index].extent);
-        return matmul;
+        double product = 1;
+        for (int index : indices) product *= static_cast<double>(rule.indices[index].extent);
+        return product;
       };
       const MatmulIndices by = matmul_indices(rule);
       work.matmuls.push_back({size(by.batch), size(by.m), size(by.n), size(by.k)});
@@ -182,7 +191,7 @@ class Counter {
   // Generated kernels fuse, so an inner value reaches memory only if something else touches it.
   void count_traffic(int value) {
     const Node& node = ir_.producer(value);
-    const Uses& uses = uses_[value];
+    const ValueReads& uses = uses_[value];
     if (uses.outside || node.op->is(kSource) || is_free(ir_, node)) return;
     const double bytes = value_bytes(ir_, value);
     if (uses.saved) profile_.saved_bytes += bytes;
@@ -195,7 +204,7 @@ class Counter {
   const Ir& ir_;
   OpProfile& profile_;
   std::vector<int> roots_;  // What each value is a view of.
-  std::vector<Uses> uses_;
+  std::vector<ValueReads> uses_;
 };
 
 }  // namespace
@@ -211,7 +220,7 @@ MatmulIndices matmul_indices(const Rule& rule) {
     const bool in_a = has_index(rule.inputs[0], index);
     const bool in_b = has_index(rule.inputs[1], index);
     const bool in_result = has_index(rule.outputs[0], index);
-    // A convolution's image is not summed over. Its places are those of the result.
+    // A convolution's image is not summed over. Its positions are those of the result.
     if (in_a && !in_b && !in_result && !rule.indices[index].shardable) continue;
     (!in_result ? by.k : in_a && in_b ? by.batch : in_b ? by.n : by.m).push_back(index);
   }
@@ -221,15 +230,15 @@ MatmulIndices matmul_indices(const Rule& rule) {
 OpProfile profile_op(const Ir& ir, const Node& node, const std::vector<bool>& wanted,
                      const PlanOptions& options) {
   OpProfile result{.rule = rule_of(ir, node)};
-  Alone alone = set_apart(ir, node, wanted, options.precision);
-  alone.open(Decomposition::kNoGradient);
+  IsolatedNode alone = isolate(ir, node, wanted, options.precision);
+  alone.decompose(Decomposition::kNoGradient);
   const auto is_real = [&](int value) { return is_float(alone.ir->type(value).dtype); };
   if (const auto first = std::ranges::find_if(alone.outputs, is_real);
       first != alone.outputs.end()) {
     for (const Gradient& gradient : differentiate(alone.ir, *first))
       alone.gradients.push_back(gradient.value);
   }
-  alone.open(Decomposition::kAll);
+  alone.decompose(Decomposition::kAll);
   result.inner.resize(result.rule.indices.size());
   if (node.op->decomposes()) {
     std::vector<Rule> rules;
@@ -241,14 +250,14 @@ OpProfile profile_op(const Ir& ir, const Node& node, const std::vector<bool>& wa
       result.inner[index] = follow_sharding(*alone.ir, rules, result.rule, index);
   }
   const auto is_unfused = [&](const Node& part) {
-    return is_attention(part) && part.op->name != "AttentionGrad" &&
-           !fuses(*alone.ir, part, options);
+    return part.op->is(kFusedAttention) && !fuses(*alone.ir, part, options);
   };
   if (std::ranges::any_of(alone.ir->nodes, is_unfused)) {
     alone.advance(decomposed_attention(*alone.ir));
-    alone.open(Decomposition::kAll);
+    alone.decompose(Decomposition::kAll);
   }
-  const Counter counter(alone, result);
+  const WorkCounter counter(alone, result);
+  result.pointwise_nodes = count_pointwise_nodes(*alone.ir, options.precision);
   return result;
 }
 

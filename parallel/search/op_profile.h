@@ -1,4 +1,4 @@
-// What one of the user's nodes costs, found by differentiating and opening it alone.
+// What one of the user's nodes costs, found by differentiating and decomposing it alone.
 #pragma once
 
 #include "core/op/rule.h"
@@ -7,7 +7,7 @@
 
 namespace shardwright::internal {
 
-// One pass of the whole, uncut node, leaving out the traffic of its own operands.
+// One pass of the whole, unsharded node, leaving out the traffic of its own operands.
 struct PassWork {
   std::vector<MatmulShape> matmuls;
   double attention_flops = 0;
@@ -16,7 +16,7 @@ struct PassWork {
   int launches = 0;
 };
 
-// What cutting one index of a composite makes its parts exchange in the forward pass.
+// What sharding one index of a composite makes its parts exchange in the forward pass.
 struct InnerTraffic {
   int collectives = 0;
   double bytes = 0;
@@ -26,16 +26,18 @@ struct OpProfile {
   Rule rule;
   PassWork forward;
   PassWork backward;
-  double keys = 0;  // Of its attention.
-  // Whether the backward pass reads each.
+  double keys = 0;  // The length of the keys, if it is attention.
+  // Whether the backward pass reads each input, and each output.
   std::vector<bool> saves_input;
   std::vector<bool> saves_output;
-  double saved_bytes = 0;           // What else it reads of the forward pass.
+  double saved_bytes = 0;           // What else is saved for the backward pass.
   double scratch_bytes = 0;         // What is written and read again within a pass.
   std::vector<InnerTraffic> inner;  // For each index.
+  // Its primitive forward nodes, if all of them can be rematerialised, or else 0.
+  int pointwise_nodes = 0;
 };
 
-// The indices of a product's rule, by their part in it.
+// The indices of a matmul's rule, by their role in it.
 struct MatmulIndices {
   std::vector<int> batch, m, n, k;
 };

@@ -19,18 +19,18 @@ std::vector<int> last_readers(const SearchGraph& search_graph) {
   return last;
 }
 
-struct Boundary {
-  int node = 0;  // The first after it.
-  int64_t bytes = 0;
+struct UnitBoundary {
+  int node = 0;       // The first node after it.
+  int64_t bytes = 0;  // Of the values that cross it.
 };
 
 // Between each two heavy nodes, the last place that the fewest bytes cross.
-std::vector<Boundary> narrow_places(const SearchGraph& search_graph) {
+std::vector<UnitBoundary> narrow_places(const SearchGraph& search_graph) {
   const Ir& ir = *search_graph.ir;
   const std::vector<int> last = last_readers(search_graph);
   std::vector<int64_t> ending(ir.nodes.size());
-  std::vector<Boundary> found;
-  std::optional<Boundary> best;
+  std::vector<UnitBoundary> found;
+  std::optional<UnitBoundary> best;
   int64_t crossing = 0;
   bool begun = false;
   for (int n = 0; n < std::ssize(ir.nodes); ++n) {
@@ -51,22 +51,23 @@ std::vector<Boundary> narrow_places(const SearchGraph& search_graph) {
   return found;
 }
 
-// Of the places in a repeated block, only the narrowest of each copy.
-std::vector<Boundary> between_blocks(const SearchGraph& search_graph, std::vector<Boundary> places,
-                                     const std::vector<Repeat>& repeats) {
+// Of the places in a repeated block, it leaves only the narrowest in each copy.
+std::vector<UnitBoundary> between_blocks(const SearchGraph& search_graph,
+                                         std::vector<UnitBoundary> places,
+                                         const std::vector<Repeat>& repeats) {
   for (const Repeat& repeat : repeats) {
-    const auto is_inside = [&](const Boundary& place) {
+    const auto is_inside = [&](const UnitBoundary& place) {
       return place.node >= repeat.range.begin && place.node < repeat.range.end;
     };
     // What crosses may grow a little from copy to copy.
     constexpr double kClearly = 0.9;
-    std::optional<Boundary> best;
-    for (const Boundary& place : places) {
+    std::optional<UnitBoundary> best;
+    for (const UnitBoundary& place : places) {
       if (is_inside(place) &&
           (!best || static_cast<double>(place.bytes) < kClearly * static_cast<double>(best->bytes)))
         best = place;
     }
-    std::erase_if(places, [&](const Boundary& place) {
+    std::erase_if(places, [&](const UnitBoundary& place) {
       return is_inside(place) &&
              search_graph.part_of[place.node] != search_graph.part_of[best->node];
     });
@@ -75,24 +76,24 @@ std::vector<Boundary> between_blocks(const SearchGraph& search_graph, std::vecto
 }
 
 std::vector<int> units_of_nodes(const SearchGraph& search_graph,
-                                const std::vector<Boundary>& places) {
+                                const std::vector<UnitBoundary>& places) {
   std::vector<int> units(search_graph.ir->nodes.size());
-  for (const Boundary& place : places) units[place.node] = 1;
+  for (const UnitBoundary& place : places) units[place.node] = 1;
   std::partial_sum(units.begin(), units.end(), units.begin());
   return units;
 }
 
-// For each node, whether the backward pass would need it run again, were it flagged.
+// For each node, whether it is flagged for recomputation and the backward pass needs its result.
 std::vector<bool> needed_again(const SearchGraph& search_graph, const std::vector<bool>& flagged) {
   const Ir& ir = *search_graph.ir;
   std::vector<bool> needed(ir.nodes.size());
   for (size_t n = ir.nodes.size(); n-- > 0;) {
     if (search_graph.part_of[n] < 0) continue;
-    const OpProfile& profile_op = *search_graph.parts[search_graph.part_of[n]].profile_op;
-    needed[n] = flagged[n] && (needed[n] || profile_op.saved_bytes > 0 ||
-                               std::ranges::count(profile_op.saves_output, true) > 0);
+    const OpProfile& profile = *search_graph.parts[search_graph.part_of[n]].profile_op;
+    needed[n] = flagged[n] && (needed[n] || profile.saved_bytes > 0 ||
+                               std::ranges::count(profile.saves_output, true) > 0);
     for (size_t slot = 0; slot < ir.nodes[n].inputs.size(); ++slot) {
-      if (needed[n] || profile_op.saves_input[slot])
+      if (needed[n] || profile.saves_input[slot])
         needed[ir.values[ir.nodes[n].inputs[slot]].node] = true;
     }
   }
@@ -154,7 +155,7 @@ std::vector<bool> flags_of_full_recompute(const SearchGraph& search_graph,
 }
 
 void divide(SearchGraph& search_graph, const std::vector<Repeat>& repeats) {
-  const std::vector<Boundary> places = narrow_places(search_graph);
+  const std::vector<UnitBoundary> places = narrow_places(search_graph);
   std::vector<int> coarse =
       units_of_nodes(search_graph, between_blocks(search_graph, places, repeats));
   if (search_graph.marked_stages == 0) {

@@ -1,4 +1,4 @@
-// Where a sketch's stages may end.
+// Divides a search graph into units: the runs of nodes between the places where a stage may end.
 #pragma once
 
 #include "parallel/search/repeats.h"

@@ -1,6 +1,7 @@
 #include "parallel/sharding/zero.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 #include "core/op/op.h"
@@ -9,54 +10,72 @@
 namespace shardwright::internal {
 namespace {
 
-bool is_update(const Node& node) {
-  return node.origin.role == Role::kUpdate && node.origin.op == "Optimizer";
+// The gradient that each trained parameter's update reads, by the parameter's name.
+std::map<std::string_view, int> gradients_by_parameter(const Ir& ir) {
+  std::map<std::string_view, int> gradients;
+  for (const Node& node : ir.nodes) {
+    if (node.origin.role != Role::kUpdate || !node.origin.from_optimizer) continue;
+    for (const int input : node.inputs) {
+      if (ir.producer(input).origin.role == Role::kBackward) gradients[node.origin.name] = input;
+    }
+  }
+  return gradients;
 }
 
-class StorageCutter {
+class StorageSharder {
  public:
-  StorageCutter(Ir& ir, Assignment& assignment, int level, int group)
-      : ir_(ir), assignment_(assignment), readers_(readers(ir)), level_(level), group_(group) {}
+  StorageSharder(ShardedIr& graph, Zero zero)
+      : ir_(graph.ir),
+        assignment_(graph.assignment),
+        zero_(zero),
+        readers_(readers(ir_)),
+        gradients_(gradients_by_parameter(ir_)),
+        resharded_(ir_.values.size()) {}
 
   void shard_parameter(int n) {
     const int value = ir_.nodes[n].outputs[0];
-    const auto update = std::ranges::find_if(
-        readers_[value], [&](int reader) { return is_update(ir_.nodes[reader]); });
-    const bool trained = update != readers_[value].end();
-    if ((!trained && level_ < 3) || is_stored_to(value) ||
-        (trained && is_stored_to(ir_.nodes[*update].outputs[0]))) {
-      return;
-    }
+    if (is_written_by_graph(value)) return;
+    const auto gradient = gradients_.find(ir_.nodes[n].origin.name);
+    const bool trained = gradient != gradients_.end();
     const TensorLayout usual = output_layout(*assignment_[n].rule, assignment_[n].sharding, 0);
-    const AxisList axes = replica_axes(value, sharded_axes(usual));
+    const AxisList axes = zero_.sharding_axes(replica_axes(value, sharded_axes(usual)), trained);
     const std::optional<TensorLayout> layout =
         axes.empty() ? std::nullopt : shard_further(usual, axes);
     if (!layout) return;
 
     shard_weight(n, *layout);
     if (!trained) return;
-    shard_output(*update, *layout);
-    // Its state and its gradient; the rest are scalars.
-    for (const int input : ir_.nodes[*update].inputs) {
-      if (input == value || ir_.type(input).shape.empty()) continue;
-      const int producer = ir_.values[input].node;
-      shard_output(producer, *layout);
-      if (ir_.nodes[producer].op->is(kSource)) continue;
-      assignment_[producer].shard = {ZeroShard::Of::kGradient, axes};
-      sharded_norm(input, *layout);
+    const int producer = ir_.values[gradient->second].node;
+    constrain(producer, *layout);
+    assignment_[producer].shard = {ZeroShard::Of::kGradient, axes};
+  }
+
+  // The nodes after the backward pass whose shardings derive from a layout that has changed.
+  std::vector<int> dependent_nodes() {
+    const auto has_changed = [&](int value) { return value >= 0 && resharded_[value]; };
+    std::vector<int> nodes;
+    for (int n = 0; n < std::ssize(ir_.nodes); ++n) {
+      const Node& node = ir_.nodes[n];
+      if (node.origin.role <= Role::kBackward ||
+          !(has_changed(node.like) || std::ranges::any_of(node.inputs, has_changed)))
+        continue;
+      nodes.push_back(n);
+      for (const int output : node.outputs) resharded_[output] = !ir_.type(output).shape.empty();
     }
+    return nodes;
   }
 
  private:
-  bool is_stored_to(int value) const {
+  bool is_written_by_graph(int value) const {
     return std::ranges::any_of(readers_[value], [&](int reader) {
-      return !ir_.nodes[reader].op->overwritten.empty() && !is_update(ir_.nodes[reader]);
+      return !ir_.nodes[reader].op->overwritten.empty() && !ir_.nodes[reader].origin.from_optimizer;
     });
   }
 
-  // The axes that cut the first work on a weight but not the weight: those of its gradient's sum.
+  // The axes that shard the first work on a weight, but not the weight. Its gradient is summed over
+  // these.
   AxisList replica_axes(int value, const AxisList& own) const {
-    constexpr int kFurthest = 8;  // Through casts, views and the like.
+    constexpr int kFurthest = 8;  // Nodes to look through, such as casts and views.
     AxisList axes;
     for (int step = 0; step < kFurthest && axes.empty(); ++step) {
       if (readers_[value].empty() || ir_.nodes[readers_[value][0]].origin.role != Role::kForward)
@@ -66,35 +85,34 @@ class StorageCutter {
       axes = subtract(used, as_set(own)).value_or(AxisList());
       value = ir_.nodes[reader].outputs[0];
     }
-    return nearest_axes(std::move(axes), group_);
+    return axes;
   }
 
-  void shard_operand(int n, const Rule::Dims& dims, const TensorLayout& layout) {
+  // Makes `layout` that of the node's output.
+  void constrain(int n, const TensorLayout& layout) {
+    const Rule::Dims& dims = assignment_[n].rule->outputs[0];
     for (size_t d = 0; d < dims.size(); ++d) assignment_[n].sharding[dims[d][0]] = layout.dims[d];
+    resharded_[ir_.nodes[n].outputs[0]] = true;
   }
 
-  void shard_output(int n, const TensorLayout& layout) {
-    shard_operand(n, assignment_[n].rule->outputs[0], layout);
-  }
-
-  // A cast to 16 bits is made of the shard, so that it is the narrow copy that is gathered.
+  // A cast to 16 bits is sharded too, so that it is the narrow copy that is gathered.
   void shard_weight(int n, const TensorLayout& layout) {
-    shard_output(n, layout);
+    constrain(n, layout);
     assignment_[n].shard.of = ZeroShard::Of::kWeight;
     for (const int reader : readers_[ir_.nodes[n].outputs[0]]) {
       Node& node = ir_.nodes[reader];
       if (node.origin.role != Role::kForward || node.constraint >= 0) continue;
-      if (node.op->name == "Cast" && !is_free(ir_, node) &&
+      if (node.op->is(kCasts) && !is_free(ir_, node) &&
           node.origin.stage == ir_.nodes[n].origin.stage) {
         node.origin.recompute = false;
         shard_weight(reader, layout);
-      } else if (level_ == 3) {
+      } else if (zero_.gathers_in_each_pass()) {
         recompute_views(reader);
       }
     }
   }
 
-  // If the backward pass read the forward pass's view, it would keep the gathered weight.
+  // If the backward pass read the forward pass's view, the gathered weight would stay in memory.
   void recompute_views(int n) {
     Node& node = ir_.nodes[n];
     if (node.origin.role != Role::kForward || !is_free(ir_, node)) return;
@@ -103,39 +121,34 @@ class StorageCutter {
     for (const int reader : readers_[node.outputs[0]]) recompute_views(reader);
   }
 
-  // The gradient's squares, and their sum.
-  void sharded_norm(int value, const TensorLayout& layout) {
-    for (const int reader : readers_[value]) {
-      const Node& node = ir_.nodes[reader];
-      if (node.origin.role != Role::kOptimizer) continue;
-      shard_operand(reader, assignment_[reader].rule->inputs[0], layout);
-      if (ir_.type(node.outputs[0]).shape == ir_.type(value).shape)
-        sharded_norm(node.outputs[0], layout);
-    }
-  }
-
   Ir& ir_;
   Assignment& assignment_;
+  Zero zero_;
   std::vector<std::vector<int>> readers_;
-  int level_;
-  int group_;
+  std::map<std::string_view, int> gradients_;
+  std::vector<bool> resharded_;  // For each value.
 };
 
 }  // namespace
 
-AxisList nearest_axes(AxisList axes, int group) {
-  if (group == 0 || axes.empty()) return axes;
-  std::ranges::sort(axes, std::greater(), &Axis::stride);
-  const int64_t count = block_count(axes);
-  const auto parts = take_prefix(axes, count / std::gcd<int64_t>(count, group));
+AxisList Zero::sharding_axes(AxisList replicas, bool trained) const {
+  if (level == 0 || (level < 3 && !trained)) return {};
+  if (group == 0 || replicas.empty()) return replicas;
+  std::ranges::sort(replicas, std::greater(), &Axis::stride);
+  const int64_t count = block_count(replicas);
+  const auto parts = take_prefix(replicas, count / std::gcd<int64_t>(count, group));
   return parts ? parts->second : AxisList();
 }
 
-void shard_storage(Ir& ir, Assignment& assignment, int level, int group) {
-  StorageCutter cutter(ir, assignment, level, group);
-  for (int n = 0; n < std::ssize(ir.nodes); ++n) {
-    if (ir.nodes[n].op->name == "Parameter") cutter.shard_parameter(n);
+ShardedIr shard_storage(ShardedIr graph, Zero zero) {
+  if (zero.level == 0) return graph;
+  StorageSharder sharder(graph, zero);
+  for (int n = 0; n < std::ssize(graph.ir.nodes); ++n) {
+    if (is_parameter(graph.ir.nodes[n])) sharder.shard_parameter(n);
   }
+  const std::vector<int> dependent = sharder.dependent_nodes();
+  graph.assignment = propagate_again(graph.ir, std::move(graph.assignment), dependent);
+  return graph;
 }
 
 }  // namespace shardwright::internal
