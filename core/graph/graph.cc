@@ -61,8 +61,8 @@ Tensor Graph::add_source(std::string_view op, const std::string& name, Attrs att
                          Location at) const {
   if (!internal::is_free_name(name)) {
     throw ValueError(title(op, name, at) +
-                     ": a name must not be empty, hold '$', or end in :exp_avg, :exp_avg_sq or "
-                     ":momentum_buffer");
+                     ": a name must not be empty, hold '$', or end as an optimizer's state does, "
+                     "as in :exp_avg, :exp_avg_sq or :momentum_buffer");
   }
   if (const auto taken = ir_->sources.find(name); taken != ir_->sources.end()) {
     throw ValueError(fmt::format("{}: the graph already has that name, from {}. Choose another.",

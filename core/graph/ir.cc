@@ -4,6 +4,7 @@
 
 #include "core/graph/marks.h"
 #include "core/op/op.h"
+#include "core/optim/definition.h"
 
 namespace shardwright::internal {
 
@@ -47,10 +48,7 @@ bool is_variable(const Node& node) {
   return is_parameter(node) || node.op->is(SourceKind::kBuffer);
 }
 
-bool is_state_name(std::string_view name) {
-  return name.ends_with(":exp_avg") || name.ends_with(":exp_avg_sq") ||
-         name.ends_with(":momentum_buffer");
-}
+bool is_state_name(std::string_view name) { return has_state_suffix(name); }
 
 bool is_free_name(std::string_view name) {
   return !name.empty() && name.find('$') == std::string_view::npos && !is_state_name(name);
