@@ -5,6 +5,7 @@
 #include <iostream>
 #include <set>
 
+#include "kernels/call_cost.h"
 #include "kernels/cuda/compile.h"
 #include "kernels/cuda/resources.h"
 #include "kernels/cuda/source.h"

@@ -4,7 +4,7 @@ find_path(OPENBLAS_INCLUDE_DIR openblas_config.h PATH_SUFFIXES openblas-openmp o
 find_library(OPENBLAS_LIBRARY openblas PATH_SUFFIXES openblas-openmp REQUIRED)
 find_library(XXHASH_LIBRARY xxhash REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cc */*.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc */*.cc cuda/handwritten/*.cc)
 list(FILTER sources EXCLUDE REGEX "/cuda/[^/]*$")
 shardwright_library(kernels SOURCES ${sources}
   USES shardwright_core ${LAPACKE_LIBRARY} ${OPENBLAS_LIBRARY} ${XXHASH_LIBRARY} ${CMAKE_DL_LIBS})
@@ -12,10 +12,26 @@ target_include_directories(shardwright_kernels SYSTEM PRIVATE ${OPENBLAS_INCLUDE
 
 # Their loops become vector code only with these, in any build type. None changes a NaN's fate.
 set_source_files_properties(cpu/softmax_rows.cc cpu/convolution.cc cpu/winograd.cc
-  cpu/small_product.cc
+  cpu/small_matmul.cc
   PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS
   "-O3;-fopenmp-simd;-fno-math-errno;-fno-trapping-math")
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cuda/CMakeLists.txt)
-  add_subdirectory(cuda)
-endif()
+# shardwright_table(TARGET TYPE FUNCTION HEADER globs...) gives TARGET the table FUNCTION, of the
+# entries of TYPE that those sources define. See table.h.
+function(shardwright_table target type function header)
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  set(table ${CMAKE_CURRENT_BINARY_DIR}/${function}.cc)
+  set(script ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/write_table.cmake)
+  add_custom_command(OUTPUT ${table} DEPENDS ${sources} ${script} VERBATIM
+    COMMAND ${CMAKE_COMMAND} -DTYPE=${type} -DFUNCTION=${function} -DHEADER=${header}
+      "-DSOURCES=${sources}" -DOUTPUT=${table} -P ${script})
+  target_sources(${target} PRIVATE ${table})
+endfunction()
+
+shardwright_table(shardwright_kernels LibraryCallEntry library_calls kernels/library_call.h
+  library/*.cc)
+shardwright_table(shardwright_kernels CpuKernelEntry cpu_kernels kernels/cpu/library.h cpu/*.cc)
+shardwright_table(shardwright_kernels HandwrittenEntry handwritten_kernels
+  kernels/cuda/handwritten/handwritten.h cuda/handwritten/*.cc)
+
+add_subdirectory(cuda)

@@ -34,8 +34,8 @@ struct CudaSource {
 
 CudaSource generate_cuda(const Call& call);
 
-// That source, and then others that may be faster on some GPU. All give the same bits, in the same
-// workspace.
+// The source of `generate_cuda`, and then autotuning variants that may be faster on some GPU. All
+// give the same bits, in the same workspace.
 std::vector<CudaSource> generate_cuda_variants(const Call& call);
 
 // Runs the loop nest that `device` would compile, on host memory: threads, shuffles and barriers

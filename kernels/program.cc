@@ -3,7 +3,7 @@
 #include "kernels/fuse/call_memo.h"
 #include "kernels/fuse/steps.h"
 #include "kernels/generate.h"
-#include "kernels/library/attention_workspace.h"
+#include "kernels/library_call.h"
 
 namespace shardwright::internal {
 namespace {
@@ -27,16 +27,17 @@ void finish_generated(Call& call, WorkspaceSizes& workspaces) {
   }
 }
 
-void make_deterministic(Call& call) {
-  if (matrix_flops(call) == 0) return;
-  call.attrs["deterministic"] = true;
-  if (call.kind == CallKind::kAttention || call.kind == CallKind::kAttentionGrad)
-    call.workspace_bytes = cudnn_attention_workspace_bytes(call);
+void finish_library_call(Call& call, const Target& target) {
+  const LibraryCallEntry* entry = entry_of(call);
+  if (entry == nullptr) return;
+  if (target.deterministic && matrix_flops(call) > 0) call.attrs["deterministic"] = true;
+  if (entry->workspace_bytes != nullptr)
+    call.workspace_bytes = entry->workspace_bytes(call, target);
 }
 
 }  // namespace
 
-// Only the partial results of reductions need any.
+// Only the partial results of reductions need a workspace.
 int64_t WorkspaceSizes::of(const Call& call) {
   if (std::none_of(call.body.terms.begin(), call.body.terms.end(),
                    [](const Term& term) { return term.code == Code::kReduce; })) {
@@ -63,9 +64,7 @@ CallList expand_and_fuse(Ir graph, const std::vector<int>& outputs, const Target
                           fuse::group_steps}) {
     apply(pass);
   }
-  // A CPU pays nothing for a launch, and more for each kernel that it must compile.
-  const bool cuda = target.device == DeviceKind::kCuda;
-  if (cuda) apply(fuse::batch_steps);
+  if (target.batches_launches) apply(fuse::batch_steps);
   apply(fuse::fold_lone_additions);
   fuse::chunk_rows(steps);
   CallList list{{}, std::move(steps.buffers), std::move(steps.warnings)};
@@ -73,9 +72,9 @@ CallList expand_and_fuse(Ir graph, const std::vector<int>& outputs, const Target
   WorkspaceSizes workspaces(target.device);
   for (fuse::Step& step : steps.list) {
     if (step.generated()) finish_generated(step.call, workspaces);
-    if (cuda && target.quick_math && step.generated() && step.role != Role::kInit)
+    if (target.quick_math && step.generated() && step.role != Role::kInit)
       step.call.attrs["quick_math"] = true;
-    if (cuda && target.deterministic) make_deterministic(step.call);
+    finish_library_call(step.call, target);
     list.calls.push_back(std::move(step.call));
   }
   return list;

@@ -1,4 +1,17 @@
-// From one rank's share of a graph to the calls that compute it. Needs no device.
+// Kernel fusion: from one rank's share of a graph to the calls that compute it. Needs no device.
+//
+// Matmuls, attention and the like become library calls (kernels/library_call.h). The other nodes
+// are bound by memory traffic, so they are merged into as few generated kernels as possible, and
+// their intermediate values stay in registers. The method is greedy producer-consumer and sibling
+// fusion, as in XLA's priority fusion and TorchInductor's scheduler, with GEMM epilogue fusion.
+//
+// For example, h = x @ transpose(w) + b; y = tanh(h); s = sum(y * y, axis=1), with y and s as the
+// outputs, has six nodes and becomes two calls:
+//
+//   matmul      (x, w, b) -> h    The transpose is only strides, and the bias is an epilogue.
+//   generated   (h) -> (y, s)     One pass over each row, in which y * y is never stored.
+//
+// kernels/fuse/steps.h has the passes.
 #pragma once
 
 #include <string>
@@ -6,21 +19,10 @@
 
 #include "core/base/memo.h"
 #include "core/device/call.h"
+#include "core/device/target.h"
 #include "core/graph/ir.h"
 
 namespace shardwright::internal {
-
-struct Target {
-  DeviceKind device = DeviceKind::kCpu;
-  // False picks attention's pure expansion, which stores the scores.
-  bool fused_attention = true;
-  // Gives a GPU's library calls the attribute "deterministic".
-  bool deterministic = false;
-  // Gives a GPU's generated calls the attribute "quick_math", but for those that draw first values.
-  bool quick_math = false;
-  // On a GPU, attention with larger heads takes the pure expansion. This default is Hopper's.
-  int64_t largest_head = 256;
-};
 
 struct CallList {
   std::vector<Call> calls;
@@ -42,16 +44,18 @@ class WorkspaceSizes {
   Memo<Call, int64_t> memo_;
 };
 
-// A large product's result, such as logits, need not exist all at once if every call that reads it
+// A large matmul's result, such as logits, need not exist all at once if every call that reads it
 // works row by row or sums over the rows. Gives how many rows those calls then take at a time.
 int64_t rows_in_chunk(int64_t rows, int64_t columns, DType dtype);
+// Only a matmul whose result has many more columns than its input is chunked.
+bool widens_enough_to_chunk(int64_t columns, int64_t input_columns);
 
 // Chooses each node's expansion, turns views into strides, and fuses the pure nodes.
 //
 // `graph` is localised: its shapes are one rank's, and may be empty. Its nodes are
 //   - "Input", whose value lies dense in its own buffer;
 //   - nodes with a body, whose kArgument terms are numbered in the caller's table;
-//   - "Reshape", "Attention" and "AttentionGrad", which have none;
+//   - "Reshape", and the ops that name a library call, which have none;
 //   - "Transfer", with one input and one output, which becomes a kTransfer call with the node's
 //     attributes, in its place among the other transfers, and is never dropped.
 // Each of `outputs` ends up dense in its own buffer. A node that overwrites its inputs is never

@@ -12,7 +12,7 @@
 
 namespace shardwright::internal {
 
-// "formats/plan-v1.bin" is tests/formats/data/plan-v1.bin, in a build folder and in a bundle.
+// "formats/cube.npy" is tests/formats/data/cube.npy, in a build folder and in a bundle.
 inline std::filesystem::path test_data(std::string_view name) {
   return std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path() / "share" /
          name;

@@ -34,11 +34,9 @@ class Kernel {
   virtual ~Kernel() = default;
   // Queues the call on its device's compute stream. It allocates nothing.
   virtual void launch(const Operands& operands) = 0;
-  // Before the first launch, if at all: may time several ways to run the call, which leaves junk in
-  // its outputs.
+  // Before the first launch, if at all: autotunes, by timing several variants of the kernel. That
+  // leaves junk in its outputs.
   virtual void tune(const Operands& /*operands*/) {}
-  // False if a launch does more than to queue work, so that Device::record may not have it.
-  virtual bool only_queues() const { return true; }
 };
 
 // A compute stream as its vendor's libraries know it.

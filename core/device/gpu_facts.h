@@ -12,4 +12,10 @@ struct GpuFacts {
   int64_t memory_bytes = 0;
 };
 
+namespace internal {
+
+// That of an H100, which a GPU is taken to be if nothing says otherwise.
+constexpr int kDefaultArchitecture = 90;
+
+}  // namespace internal
 }  // namespace shardwright

@@ -38,7 +38,7 @@ struct Environment {
   std::function<std::shared_ptr<void>(const Handles&)> set_up = nullptr;
 };
 
-// A node as the planner sees it, before it is cut.
+// A node as the planner sees it, before it is sharded.
 struct Site {
   struct Input {
     DType dtype = DType::kFloat32;
@@ -72,8 +72,8 @@ struct Expansion {
   std::function<void(const NativeCall&)> run = nullptr;
 };
 
-// As for `register_op`, `body` gives the node's types, cuts and gradient. It is also the expansion
-// "pure", which comes after the others.
+// As for `register_op`, `body` gives the node's types, sharding rule and gradient. It is also the
+// expansion "pure", which comes after the others.
 struct LibraryNode {
   std::string name;
   OpBody body = nullptr;

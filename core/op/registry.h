@@ -4,18 +4,45 @@
 #include <string>
 #include <vector>
 
+#include "core/device/target.h"
 #include "core/op/library.h"
 
 namespace shardwright::internal {
 
 inline constexpr const char* kPure = "pure";
 
-std::vector<Library> builtin_libraries();
-// Adds one that a folder above core/ declares. For the initialiser of a static variable.
-bool add_builtin_library(Library (*make)());
+struct Op;
 
-// The library and the node that a built-in op belongs to. Both are null if it has none.
-std::pair<const Library*, const LibraryNode*> library_of_op(const std::string& op);
+// Some nodes of a built-in library, which have the same expansions.
+struct LibraryListing {
+  struct ListedNode {
+    std::string name;
+    std::vector<std::string> ops;  // The public ops that it stands for.
+  };
+
+  // Why an expansion for the target's device cannot run a node with these inputs, or nothing.
+  std::string why_not(const std::vector<TensorType>& inputs, const Target& target) const {
+    return probe == nullptr ? "" : probe(inputs, target);
+  }
+
+  std::string library = {};
+  std::vector<std::string> needs = {};
+  std::vector<ListedNode> nodes = {};
+  std::vector<Expansion> expansions = {};  // The best first.
+  std::string (*probe)(const std::vector<TensorType>& inputs, const Target& target) = nullptr;
+};
+
+// An expansion that needs the environment of the same name.
+Expansion vendor_expansion(const char* name, DeviceKind device);
+
+std::vector<Library> builtin_libraries();
+// Folders above core/ add to the built-in libraries through these two, from the initialiser of a
+// static variable.
+bool add_builtin_library(Library (*make)());
+bool list_library_calls(std::vector<LibraryListing> (*listings)());
+
+// The listing that has a built-in op, or null if there is none.
+const LibraryListing* listing_of(const Op& op);
 
 // Each is a ValueError if there is none of that name.
 Library find_library(const std::string& name);
@@ -28,11 +55,6 @@ std::vector<Environment> environments_of(const std::vector<std::string>& names);
 std::string why_not_here(const Expansion& expansion);
 // Why its kind of device or its `check_op` rules out a site, or nothing.
 std::string why_not(const Expansion& expansion, const Site& site);
-
-// The largest head of cuDNN's attention on an architecture, such as 90 for sm_90.
-int64_t largest_cudnn_head(int architecture, bool with_gradient);
-// Why cuDNN cannot run attention on queries of this type, or nothing.
-std::string why_not_cudnn(DType dtype, const Shape& query, bool packed, int64_t largest_head);
 
 std::vector<std::filesystem::path> loaded_plugins();
 

@@ -13,13 +13,13 @@
 namespace shardwright::internal {
 namespace {
 
-struct Candidate {
+struct ExpansionCandidate {
   std::string name;
   std::string why_not;
   bool is_native = false;
 };
 
-using Candidates = std::vector<Candidate>;
+using ExpansionCandidates = std::vector<ExpansionCandidate>;
 
 // In any letter case.
 bool is_named(const std::string& name, const std::string& asked) {
@@ -27,48 +27,31 @@ bool is_named(const std::string& name, const std::string& asked) {
   return std::ranges::equal(name, asked, {}, lower, lower);
 }
 
-const Candidate* find(const Candidates& candidates, const std::string& name) {
+const ExpansionCandidate* find(const ExpansionCandidates& candidates, const std::string& name) {
   const auto found = std::ranges::find_if(
-      candidates, [&](const Candidate& each) { return is_named(each.name, name); });
+      candidates, [&](const ExpansionCandidate& each) { return is_named(each.name, name); });
   return found == candidates.end() ? nullptr : &*found;
 }
 
-class Chooser {
+class ExpansionChooser {
  public:
-  Chooser(const Ir& ir, DeviceKind device, Precision precision, int64_t largest_head,
-          const std::map<std::string, std::string>& defaults)
-      : ir_(ir),
-        device_(device),
-        precision_(precision),
-        largest_head_(largest_head),
-        defaults_(defaults) {}
+  ExpansionChooser(const Ir& ir, const Target& target, Precision precision,
+                   const std::map<std::string, std::string>& defaults)
+      : ir_(ir), target_(target), precision_(precision), defaults_(defaults) {}
 
   void choose(Node& node) {
-    if (node.op->name == "Custom") return choose_custom(node);
+    if (node.op->is(kUserDefined)) return choose_custom(node);
     const bool is_asked = node.attrs.contains(kExpansionAttr);
     if (!is_asked && defaults_.empty() &&
         !(node.op->is(kMatrix) && !is_float(ir_.type(node.outputs[0]).dtype)))
       return;
-    const auto [library, entry] = library_of_op(node.op->name);
-    Candidates candidates;
-    if (entry == nullptr) {
-      candidates.push_back({kPure});
-    } else {
-      const Site site = site_of(node);
-      for (const Expansion& expansion : entry->expansions) {
-        std::string why = why_not(expansion, site);
-        if (why.empty() && entry->name == "attention" && expansion.device == DeviceKind::kCuda) {
-          const auto& [dtype, query] = site.inputs[0];
-          why = why_not_cudnn(dtype, query, /*packed=*/site.inputs.size() > 3, largest_head_);
-        }
-        candidates.push_back({expansion.name, why});
-      }
-    }
-    const Candidate* asked =
-        find_asked(node, candidates, library == nullptr ? "" : library->name, "");
+    const LibraryListing* listing = listing_of(*node.op);
+    const ExpansionCandidates candidates =
+        listing == nullptr ? ExpansionCandidates{{kPure}} : candidates_of(node, *listing);
+    const std::string library = listing == nullptr ? "" : listing->library;
+    const ExpansionCandidate* asked = find_asked(node, candidates, library, "");
     node.origin.pure = asked != nullptr && asked->name == kPure;
-    if (asked == nullptr && library != nullptr && library->name == "blas" &&
-        !is_float(ir_.type(node.outputs[0]).dtype)) {
+    if (asked == nullptr && library == "blas" && !is_float(ir_.type(node.outputs[0]).dtype)) {
       result_.warnings.push_back(
           describe(node.origin) +
           ": it falls back to the pure expansion, which is slow: BLAS multiplies only floats");
@@ -97,30 +80,36 @@ class Chooser {
   }
 
  private:
-  // With the types that the precision pass will give it.
-  Site site_of(const Node& node) const {
-    Site site{.device = device_, .settings = node.attrs};
-    for (auto [dtype, shape] : ir_.types(node.inputs)) {
-      if (precision_ == Precision::kFp64 && is_float(dtype)) dtype = DType::kFloat64;
-      if (precision_ == Precision::kBf16Mixed && node.op->is(kMatrix) && dtype == DType::kFloat32)
-        dtype = DType::kBFloat16;
-      site.inputs.push_back({dtype, shape});
+  // The probe sees the types that the precision pass will give the node.
+  ExpansionCandidates candidates_of(const Node& node, const LibraryListing& listing) const {
+    std::vector<TensorType> inputs = ir_.types(node.inputs);
+    for (TensorType& type : inputs) {
+      if (precision_ == Precision::kFp64 && is_float(type.dtype)) type.dtype = DType::kFloat64;
+      if (precision_ == Precision::kBf16Mixed && node.op->is(kMatrix) &&
+          type.dtype == DType::kFloat32)
+        type.dtype = DType::kBFloat16;
     }
-    return site;
+    ExpansionCandidates candidates;
+    for (const Expansion& expansion : listing.expansions) {
+      std::string why = why_not(expansion, {.device = target_.device});
+      if (why.empty() && expansion.device) why = listing.why_not(inputs, target_);
+      candidates.push_back({expansion.name, why});
+    }
+    return candidates;
   }
 
-  const Candidate* find_asked(const Node& node, const Candidates& candidates,
-                              const std::string& library, std::string name) {
+  const ExpansionCandidate* find_asked(const Node& node, const ExpansionCandidates& candidates,
+                                       const std::string& library, std::string name) {
     const bool is_own = node.attrs.contains(kExpansionAttr);
     const auto given = defaults_.find(library);
     if (given != defaults_.end()) name = given->second;
     if (is_own) name = attr<std::string>(node.attrs, kExpansionAttr);
-    const Candidate* asked = find(candidates, name);
+    const ExpansionCandidate* asked = find(candidates, name);
     if (asked == nullptr && !is_own) return nullptr;
     if (!is_own) taken_.insert(library);
     if (asked != nullptr && asked->why_not.empty()) return asked;
     std::vector<std::string> others;
-    for (const Candidate& each : candidates) {
+    for (const ExpansionCandidate& each : candidates) {
       if (each.why_not.empty()) others.push_back(each.name);
     }
     throw PlanError(fmt::format(
@@ -136,10 +125,11 @@ class Chooser {
         precision_ == Precision::kFp64 && std::ranges::any_of(node.inputs, [&](int input) {
           return is_float(ir_.type(input).dtype) && ir_.type(input).dtype != DType::kFloat64;
         });
-    Candidates candidates;
+    ExpansionCandidates candidates;
     for (const proto::Definition::Expansion& each : stored.expansions()) {
-      Candidate& candidate = candidates.emplace_back(Candidate{
-          each.name(), device_ == DeviceKind::kCpu ? each.why_not_on_cpu() : each.why_not_on_cuda(),
+      ExpansionCandidate& candidate = candidates.emplace_back(ExpansionCandidate{
+          each.name(),
+          target_.device == DeviceKind::kCpu ? each.why_not_on_cpu() : each.why_not_on_cuda(),
           !each.has_body()});
       if (!candidate.is_native || !candidate.why_not.empty()) continue;
       if (is_retyped) candidate.why_not = "fp64 changes the types that it was checked for";
@@ -149,10 +139,11 @@ class Chooser {
     candidates.push_back({kPure});
     const bool checks = node.attrs.contains(kCheckingAttr);
     const char* const reference = checks && attr<bool>(node.attrs, kCheckingAttr) ? kPure : "";
-    const Candidate* chosen = find_asked(node, candidates, stored.library(),
-                                         checks ? reference : stored.default_expansion());
+    const ExpansionCandidate* chosen = find_asked(node, candidates, stored.library(),
+                                                  checks ? reference : stored.default_expansion());
     node.origin.pure = chosen != nullptr && stored.library().empty();
-    if (chosen == nullptr) chosen = &*std::ranges::find(candidates, "", &Candidate::why_not);
+    if (chosen == nullptr)
+      chosen = &*std::ranges::find(candidates, "", &ExpansionCandidate::why_not);
     node.attrs[kExpansionAttr] = chosen->name;
     if (chosen->is_native || stored.has_gradient()) node.op = &builtin_op("CustomWhole");
     if (!stored.library().empty()) result_.by_node[node.origin.name] = chosen->name;
@@ -165,9 +156,8 @@ class Chooser {
   }
 
   const Ir& ir_;
-  DeviceKind device_;
+  const Target& target_;
   Precision precision_;
-  int64_t largest_head_;
   const std::map<std::string, std::string>& defaults_;
   std::set<std::string> taken_;
   std::map<std::string, bool> registered_;
@@ -176,10 +166,9 @@ class Chooser {
 
 }  // namespace
 
-ExpansionChoices choose_expansions(Ir& ir, DeviceKind device, Precision precision,
-                                   int64_t largest_head,
+ExpansionChoices choose_expansions(Ir& ir, const Target& target, Precision precision,
                                    const std::map<std::string, std::string>& defaults) {
-  Chooser chooser(ir, device, precision, largest_head, defaults);
+  ExpansionChooser chooser(ir, target, precision, defaults);
   for (Node& node : ir.nodes) chooser.choose(node);
   return chooser.finish();
 }

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/device/target.h"
 #include "core/graph/ir.h"
 
 namespace shardwright::internal {
@@ -16,10 +17,8 @@ struct ExpansionChoices {
 
 // The node's own choice, else its library's in `defaults`, else the one that the library was
 // registered with, else the best that applies. One that was asked for and does not apply is a
-// PlanError. Nodes keep their inputs and outputs. `largest_head` is that of cuDNN's attention on
-// the plan's GPU.
-ExpansionChoices choose_expansions(Ir& ir, DeviceKind device, Precision precision,
-                                   int64_t largest_head,
+// PlanError. Nodes keep their inputs and outputs.
+ExpansionChoices choose_expansions(Ir& ir, const Target& target, Precision precision,
                                    const std::map<std::string, std::string>& defaults);
 
 }  // namespace shardwright::internal

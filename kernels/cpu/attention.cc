@@ -1,10 +1,12 @@
-// Attention a block of queries at a time. A block's scores stay in the cache and are never stored,
+// Attention, a block of queries at a time. A block's scores stay in the cache and are never stored,
 // and under a causal mask a block meets only the keys that one of its queries sees.
+#include "kernels/library/attention.h"
+
 #include <algorithm>
 #include <limits>
 
 #include "kernels/cpu/library.h"
-#include "kernels/cpu/small_product.h"
+#include "kernels/cpu/small_matmul.h"
 #include "kernels/cpu/softmax_rows.h"
 
 namespace shardwright::internal {
@@ -21,9 +23,9 @@ int64_t padded(int64_t size) {
 enum Input : uint8_t { kQuery, kKey, kValue, kResult, kLogSumExp, kResultGradient };
 
 template <typename T>
-class Attention : public Kernel {
+class CpuAttention : public Kernel {
  public:
-  Attention(const Call& call, CpuContext& context)
+  CpuAttention(const Call& call, CpuContext& context)
       : call_(call),
         context_(context),
         scale_(static_cast<T>(attr<double>(call.attrs, "scale"))),
@@ -38,7 +40,7 @@ class Attention : public Kernel {
 
   // A task of the gradient has all the heads that add to one key head's.
   void launch(const Operands& operands) override {
-    const bool gradient = call_.kind == CallKind::kAttentionGrad;
+    const bool gradient = call_.kind == kAttentionGradCall;
     const int64_t per_sample = gradient ? key_heads_ : heads_;
     const int64_t heads_a_task = heads_ / per_sample;
     context_.pool.run(call_.inputs[kQuery].shape[0] * per_sample, [&](int64_t task, int thread) {
@@ -193,8 +195,9 @@ class Attention : public Kernel {
 
 }  // namespace
 
-std::shared_ptr<Kernel> make_cpu_attention(const Call& call, CpuContext& context) {
-  return make_float_kernel<Attention>(call, context);
+CpuKernelEntry cpu_attention() { return {kAttentionCall, make_float_kernel<CpuAttention>}; }
+CpuKernelEntry cpu_attention_grad() {
+  return {kAttentionGradCall, make_float_kernel<CpuAttention>};
 }
 
 }  // namespace shardwright::internal

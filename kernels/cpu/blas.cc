@@ -46,13 +46,13 @@ blasint narrow(int64_t size) {
   return static_cast<blasint>(size);
 }
 
-struct Layout {
+struct BlasLayout {
   CBLAS_TRANSPOSE transpose;
   blasint leading;
 };
 
 template <typename T>
-Layout layout_of(const Matrix<T>& matrix, int64_t columns) {
+BlasLayout layout_of(const Matrix<T>& matrix, int64_t columns) {
   if (matrix.column_stride == 1 && matrix.row_stride >= columns) {
     return {CblasNoTrans, narrow(matrix.row_stride)};
   }
@@ -83,8 +83,8 @@ void keep_blas_on_this_thread() {
 template <typename T>
 void multiply(MatmulSize size, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool accumulate, T scale) {
   keep_blas_on_this_thread();
-  const Layout left = layout_of(a, size.k);
-  const Layout right = layout_of(b, size.n);
+  const BlasLayout left = layout_of(a, size.k);
+  const BlasLayout right = layout_of(b, size.n);
   // OpenBLAS packs a panel of all the rows, in a buffer that the worker's reserve must cover.
   constexpr int64_t kMostRows = 2048;
   for (int64_t row = 0; row < size.m; row += kMostRows) {

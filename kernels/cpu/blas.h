@@ -1,4 +1,4 @@
-// Matrix products by OpenBLAS, on the calling thread. Any number of threads may call at once.
+// Matmuls (GEMM) by OpenBLAS, on the calling thread. Any number of threads may call at once.
 #pragma once
 
 #include <cstdint>
@@ -25,7 +25,7 @@ struct MatmulSize {
   int64_t k = 0;
 };
 
-// For whoever calls OpenBLAS by another way than `multiply`.
+// For whoever calls OpenBLAS other than through `multiply`.
 void keep_blas_on_this_thread();
 
 // c[m, n] = scale a[m, k] b[k, n], added to c if `accumulate`. c's rows are contiguous. T is float

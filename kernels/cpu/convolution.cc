@@ -1,8 +1,10 @@
-// A convolution as products with a matrix of patches: a row for each channel and tap, and a column
-// for each place in each sample. Only a block of that matrix ever exists, in the thread's cache.
+// A convolution as matmuls with a matrix of patches (im2col): a row for each channel and tap, and a
+// column for each place in each sample. Only a block of that matrix ever exists, in the thread's
+// cache.
 #include "core/ops/convolution_sizes.h"
 #include "kernels/cpu/blas.h"
 #include "kernels/cpu/library.h"
+#include "kernels/cpu/winograd.h"
 #include "kernels/schedule/flat_body.h"
 
 namespace shardwright::internal {
@@ -232,8 +234,11 @@ class Convolve : public Kernel {
 
 }  // namespace
 
-std::shared_ptr<Kernel> make_cpu_convolution(const Call& call, CpuContext& context) {
-  return make_float_kernel<Convolve>(call, context);
+CpuKernelEntry cpu_convolution() {
+  return {CallKind("convolve"), [](const Call& call, CpuContext& context) {
+            return has_flag(call, "winograd") ? make_cpu_winograd(call, context)
+                                              : make_float_kernel<Convolve>(call, context);
+          }};
 }
 
 }  // namespace shardwright::internal

@@ -6,9 +6,9 @@
 namespace shardwright::internal {
 namespace {
 
-class Copy : public Kernel {
+class CpuCopy : public Kernel {
  public:
-  Copy(const Call& call, CpuContext& context)
+  CpuCopy(const Call& call, CpuContext& context)
       : from_(call.inputs[0]),
         to_(call.outputs[0]),
         pool_(context.pool),
@@ -54,8 +54,10 @@ class Copy : public Kernel {
 
 }  // namespace
 
-std::shared_ptr<Kernel> make_cpu_copy(const Call& call, CpuContext& context) {
-  return std::make_shared<Copy>(call, context);
+CpuKernelEntry cpu_copy() {
+  return {CallKind::kCopy, [](const Call& call, CpuContext& context) -> std::shared_ptr<Kernel> {
+            return std::make_shared<CpuCopy>(call, context);
+          }};
 }
 
 }  // namespace shardwright::internal

@@ -9,6 +9,7 @@
 #include "kernels/cpu/jit.h"
 #include "kernels/cpu/library.h"
 #include "kernels/devices.h"
+#include "kernels/table.h"
 
 namespace shardwright::internal {
 namespace {
@@ -20,7 +21,7 @@ class HostBuffer : public Buffer {
       : bytes_(std::max<int64_t>(bytes, 1)),
         data_(mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) {
     if (data_ == MAP_FAILED) throw Error(fmt::format("out of memory: cannot get {} bytes", bytes));
-    // Matrix products walk many pages at once.
+    // Matmuls walk many pages at once.
     madvise(data_, bytes_, MADV_HUGEPAGE);
   }
   HostBuffer(const HostBuffer&) = delete;
@@ -100,28 +101,10 @@ class CpuDevice : public Device {
   using Clock = std::chrono::steady_clock;
 
   std::shared_ptr<Kernel> make_kernel(const Call& call) {
-    switch (call.kind) {
-      case CallKind::kGenerated:
-        return std::make_shared<Evaluated>(call);
-      case CallKind::kCopy:
-        return make_cpu_copy(call, context_);
-      case CallKind::kMatMul:
-        return make_cpu_matmul(call, context_);
-      case CallKind::kAttention:
-      case CallKind::kAttentionGrad:
-        return make_cpu_attention(call, context_);
-      case CallKind::kScatterAdd:
-        return make_cpu_scatter_add(call, context_);
-      case CallKind::kLapack:
-        return make_cpu_lapack(call, context_);
-      case CallKind::kConvolve:
-        return has_flag(call, "winograd") ? make_cpu_winograd(call, context_)
-                                          : make_cpu_convolution(call, context_);
-      case CallKind::kTransfer:
-      case CallKind::kNative:
-        break;
-    }
-    throw Error(fmt::format("a device cannot run a {} call", describe(call.kind)));
+    if (call.kind == CallKind::kGenerated) return std::make_shared<Evaluated>(call);
+    if (const CpuKernelEntry* entry = find_entry(cpu_kernels(), call.kind))
+      return entry->make(call, context_);
+    throw Error(fmt::format("the CPU has no kernel for a {} call", describe(call.kind)));
   }
 
   CpuContext context_;

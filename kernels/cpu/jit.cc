@@ -30,9 +30,9 @@ struct CpuLaunch {
   int64_t tasks = 1;
 };
 
-class CompiledKernel : public Kernel {
+class JitKernel : public Kernel {
  public:
-  CompiledKernel(std::vector<CpuLaunch> launches, ParallelFor parallel_for)
+  JitKernel(std::vector<CpuLaunch> launches, ParallelFor parallel_for)
       : launches_(std::move(launches)), parallel_for_(std::move(parallel_for)) {}
 
   void launch(const Operands& operands) override {
@@ -56,12 +56,12 @@ class CompiledKernel : public Kernel {
 };
 
 // Functions to compile together, and where each goes.
-struct Batch {
+struct CompileBatch {
   std::vector<std::string> sources;
   std::vector<LoadedFunction*> functions;
 };
 
-void load(const HostCompiler& compiler, const Batch& batch) {
+void load(const HostCompiler& compiler, const CompileBatch& batch) {
   const std::filesystem::path path = compiler.compile(codegen::cpu_file(batch.sources));
   void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (handle == nullptr) {
@@ -82,10 +82,10 @@ void load(const HostCompiler& compiler, const Batch& batch) {
 // The batches depend on nothing but the set of sources, so ranks with equal work share files.
 void load_all(const std::map<std::string, std::shared_ptr<LoadedFunction>>& functions) {
   if (functions.empty()) return;
-  std::vector<Batch> batches((functions.size() + kFunctionsInFile - 1) / kFunctionsInFile);
+  std::vector<CompileBatch> batches((functions.size() + kFunctionsInFile - 1) / kFunctionsInFile);
   size_t dealt = 0;
   for (const auto& [source, function] : functions) {
-    Batch& batch = batches[dealt++ % batches.size()];
+    CompileBatch& batch = batches[dealt++ % batches.size()];
     batch.sources.push_back(source);
     batch.functions.push_back(function.get());
   }
@@ -114,7 +114,7 @@ std::vector<std::shared_ptr<Kernel>> compile_for_cpu(std::span<const Call* const
       if (!function) function = std::make_shared<LoadedFunction>();
       launches.push_back({function, nest.blocks});
     }
-    kernels.push_back(std::make_shared<CompiledKernel>(std::move(launches), parallel_for));
+    kernels.push_back(std::make_shared<JitKernel>(std::move(launches), parallel_for));
   }
   load_all(functions);
   return kernels;

@@ -80,8 +80,6 @@ class Lapack : public Kernel {
 
 }  // namespace
 
-std::shared_ptr<Kernel> make_cpu_lapack(const Call& call, CpuContext& context) {
-  return make_float_kernel<Lapack>(call, context);
-}
+CpuKernelEntry cpu_lapack() { return {CallKind("lapack"), make_float_kernel<Lapack>}; }
 
 }  // namespace shardwright::internal

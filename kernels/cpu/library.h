@@ -30,7 +30,7 @@ struct CpuContext {
   std::vector<std::vector<std::byte>> scratch;
 };
 
-// Part number `part` of `size` things in `parts` nearly equal parts.
+// Splits `size` items into `parts` nearly equal ranges, and gives the one numbered `part`.
 inline Range part_of(int64_t size, int64_t parts, int64_t part) {
   return {size * part / parts, size * (part + 1) / parts};
 }
@@ -43,14 +43,13 @@ std::shared_ptr<Kernel> make_float_kernel(const Call& call, CpuContext& context)
   return std::make_shared<Typed<float>>(call, context);
 }
 
-std::shared_ptr<Kernel> make_cpu_copy(const Call& call, CpuContext& context);
-std::shared_ptr<Kernel> make_cpu_matmul(const Call& call, CpuContext& context);
-// For kAttention and kAttentionGrad.
-std::shared_ptr<Kernel> make_cpu_attention(const Call& call, CpuContext& context);
-std::shared_ptr<Kernel> make_cpu_scatter_add(const Call& call, CpuContext& context);
-std::shared_ptr<Kernel> make_cpu_lapack(const Call& call, CpuContext& context);
-std::shared_ptr<Kernel> make_cpu_convolution(const Call& call, CpuContext& context);
-// For a convolution with the flag "winograd".
-std::shared_ptr<Kernel> make_cpu_winograd(const Call& call, CpuContext& context);
+// The CPU's kernel for one library call. Its source defines `CpuKernelEntry cpu_NAME() {`, which
+// the build finds; see kernels/table.h.
+struct CpuKernelEntry {
+  CallKind kind;
+  std::shared_ptr<Kernel> (*make)(const Call& call, CpuContext& context);
+};
+
+const std::vector<CpuKernelEntry>& cpu_kernels();
 
 }  // namespace shardwright::internal

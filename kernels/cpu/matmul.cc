@@ -1,4 +1,4 @@
-// A matrix product as a few tiles for each thread, and each tile as one call to BLAS.
+// A matmul as a few tiles for each thread, and each tile as one call to BLAS.
 #include <array>
 #include <functional>
 #include <numeric>
@@ -10,7 +10,7 @@ namespace shardwright::internal {
 namespace {
 
 // BLAS does about this many multiplications in the time of one simple operation.
-constexpr int64_t kProductsAnOperation = 16;
+constexpr int64_t kMultiplicationsAnOperation = 16;
 
 struct Grid {
   int64_t rows = 1;
@@ -28,21 +28,22 @@ Grid squarest_grid(int64_t m, int64_t n, int64_t tiles) {
   return {std::min(best.rows, m), std::min(best.columns, n)};
 }
 
-struct Tile {
+struct OutputTile {
   Range batches;
   Range rows;
   Range columns;
 };
 
-// Cores run at different speeds, as when other work shares one. So each thread's tile is cut again,
-// along its longer side, and the small pieces come last, for whichever threads are then free.
-std::vector<Tile> in_falling_sizes(const std::vector<Tile>& tiles) {
+// Cores run at different speeds, as when other work shares one. So each thread's tile is split
+// again, along its longer side, and the small pieces come last, for whichever threads are then
+// free.
+std::vector<OutputTile> in_falling_sizes(const std::vector<OutputTile>& tiles) {
   constexpr int64_t kWorthSplitting = 384;
   constexpr int64_t kVector = 16;
   constexpr std::array<int64_t, 4> kEighths = {0, 5, 7, 8};
-  std::vector<Tile> pieces;
+  std::vector<OutputTile> pieces;
   for (size_t round = 0; round + 1 < kEighths.size(); ++round) {
-    for (Tile tile : tiles) {
+    for (OutputTile tile : tiles) {
       Range& side = tile.rows.size() >= tile.columns.size() ? tile.rows : tile.columns;
       const auto end_of = [&](int64_t eighths) {
         return side.end - side.size() * (8 - eighths) / 8 / kVector * kVector;
@@ -58,10 +59,10 @@ std::vector<Tile> in_falling_sizes(const std::vector<Tile>& tiles) {
   return pieces;
 }
 
-std::vector<Tile> tiles_of(const Shape& shape, int64_t threads) {
+std::vector<OutputTile> tiles_of(const Shape& shape, int64_t threads) {
   const int64_t runs = std::gcd(threads, shape[0]);
   const Grid grid = squarest_grid(shape[1], shape[2], threads / runs);
-  std::vector<Tile> tiles;
+  std::vector<OutputTile> tiles;
   for (int64_t i = 0; i < runs * grid.rows * grid.columns; ++i) {
     tiles.push_back({part_of(shape[0], runs, i / grid.columns / grid.rows),
                      part_of(shape[1], grid.rows, i / grid.columns % grid.rows),
@@ -71,18 +72,18 @@ std::vector<Tile> tiles_of(const Shape& shape, int64_t threads) {
 }
 
 template <typename T>
-class MatMul : public Kernel {
+class CpuMatMul : public Kernel {
  public:
-  MatMul(const Call& call, CpuContext& context)
+  CpuMatMul(const Call& call, CpuContext& context)
       : call_(call), pool_(context.pool), accumulate_(has_flag(call, "accumulate")) {
     const Shape& shape = call.outputs[0].shape;
-    const int64_t products = element_count(shape) * call.inputs[0].shape[2];
-    tiles_ = tiles_of(shape, context.threads_for(products / kProductsAnOperation));
+    const int64_t multiplications = element_count(shape) * call.inputs[0].shape[2];
+    tiles_ = tiles_of(shape, context.threads_for(multiplications / kMultiplicationsAnOperation));
   }
 
   void launch(const Operands& operands) override {
     pool_.run(std::ssize(tiles_), [&](int64_t task, int) {
-      const Tile& tile = tiles_[task];
+      const OutputTile& tile = tiles_[task];
       for (int64_t batch = tile.batches.begin; batch < tile.batches.end; ++batch)
         run_tile(operands, batch, tile.rows, tile.columns);
     });
@@ -116,13 +117,11 @@ class MatMul : public Kernel {
   const Call& call_;
   ThreadPool& pool_;
   bool accumulate_;
-  std::vector<Tile> tiles_;
+  std::vector<OutputTile> tiles_;
 };
 
 }  // namespace
 
-std::shared_ptr<Kernel> make_cpu_matmul(const Call& call, CpuContext& context) {
-  return make_float_kernel<MatMul>(call, context);
-}
+CpuKernelEntry cpu_matmul() { return {CallKind::kMatMul, make_float_kernel<CpuMatMul>}; }
 
 }  // namespace shardwright::internal

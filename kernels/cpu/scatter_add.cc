@@ -66,8 +66,8 @@ class ScatterAdd : public Kernel {
 
 }  // namespace
 
-std::shared_ptr<Kernel> make_cpu_scatter_add(const Call& call, CpuContext& context) {
-  return make_float_kernel<ScatterAdd>(call, context);
+CpuKernelEntry cpu_scatter_add() {
+  return {CallKind("scatter_add"), make_float_kernel<ScatterAdd>};
 }
 
 }  // namespace shardwright::internal

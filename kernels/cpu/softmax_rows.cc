@@ -14,7 +14,7 @@ namespace shardwright::internal {
 namespace {
 
 // exp(x), but 0 far below the rounding of a sum that holds a 1. Both the vector exp and the
-// products that follow are many times slower near the subnormal numbers.
+// matmuls that follow are many times slower near the subnormal numbers.
 template <typename T>
 [[gnu::always_inline]] inline T weight_of(T x) {
   constexpr T kNegligible = -2 * std::numeric_limits<T>::digits;

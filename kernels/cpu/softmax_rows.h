@@ -1,4 +1,4 @@
-// The part of attention between its matrix products, one row of scores at a time.
+// The part of attention between its matmuls, one row of scores at a time.
 #pragma once
 
 #include <span>

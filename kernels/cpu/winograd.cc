@@ -1,10 +1,11 @@
 // A 3 x 3 convolution by Winograd's minimal filtering, with a quarter of the multiplications. A
 // 6 x 6 patch of x, a filter and a 4 x 4 tile of y each have a linear map to 36 values. There, any
-// two of them give the third by 36 matrix products, and the transpose of its map leads back.
+// two of them give the third by 36 matmuls, and the transpose of its map leads back.
+#include "kernels/cpu/winograd.h"
+
 #include <span>
 
 #include "kernels/cpu/blas.h"
-#include "kernels/cpu/library.h"
 #include "kernels/cpu/vector_code.h"
 #include "kernels/library/winograd_sizes.h"
 #include "kernels/schedule/flat_body.h"

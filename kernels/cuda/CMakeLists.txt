@@ -1,6 +1,4 @@
-target_sources(shardwright_kernels PRIVATE source.cc
-  handwritten/attention.cc handwritten/handwritten.cc handwritten/matmul.cc
-  handwritten/scatter_add.cc handwritten/tiles.cc)
+target_sources(shardwright_kernels PRIVATE source.cc)
 if(NOT SHARDWRIGHT_HAS_CUDA)
   target_sources(shardwright_kernels PRIVATE absent.cc)
   return()
@@ -11,9 +9,12 @@ target_sources(shardwright_kernels PRIVATE load.cc)
 add_library(shardwright_nvrtc STATIC compile.cc resources.cc)
 target_link_libraries(shardwright_nvrtc PUBLIC shardwright_kernels CUDA::nvrtc)
 
-shardwright_module(cuda
-  SOURCES compiled.cc cublas.cc cudnn.cc device.cc fallback.cc gpu.cc recording.cc
+# The module has every source here that no other target takes.
+file(GLOB module_sources CONFIGURE_DEPENDS *.cc)
+list(FILTER module_sources EXCLUDE REGEX "/(source|absent|load|compile|resources|cusolver)\\.cc$")
+shardwright_module(cuda SOURCES ${module_sources}
   USES shardwright_nvrtc CUDA::cublasLt nvidia::cudnn)
+shardwright_table(shardwright_cuda VendorEntry vendor_kernels kernels/cuda/kernels.h *.cc)
 target_include_directories(shardwright_cuda SYSTEM PRIVATE ${CUDNN_FRONTEND_INCLUDE_DIR})
 # Optimising the front end triples its compile time, and it only builds descriptors.
 set_source_files_properties(cudnn.cc PROPERTIES

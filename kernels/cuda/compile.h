@@ -18,7 +18,7 @@ struct CompilerReport {
   std::string ptx;
 };
 
-// Compiles afresh, with the same flags.
+// Compiles with the flags of `compile_cubins`, but with no cache.
 CompilerReport compiler_report(const std::string& text, int architecture);
 
 }  // namespace shardwright::internal

@@ -37,7 +37,7 @@ class Variant {
         // Shared memory that nothing uses leaves a core no room for one more block.
         const int room = gpu.attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
         padding = room / (launch.blocks_per_core + 1);
-        // If this fails, so does the launch, and the way is passed over.
+        // If this fails, so does the launch, and the variant is passed over.
         cudaKernelSetAttributeForDevice(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                         room / 2, gpu.ordinal());
         cudaGetLastError();

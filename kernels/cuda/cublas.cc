@@ -1,4 +1,4 @@
-// Matrix products, through cuBLASLt. It is column-major, and a row-major matrix read that way is
+// Matmuls (GEMM), through cuBLASLt. It is column-major, and a row-major matrix read that way is
 // its own transpose. So it is asked for c' = b' a'.
 #include <cublasLt.h>
 
@@ -67,9 +67,9 @@ uint32_t alignment_of(const View& view) {
   return static_cast<uint32_t>(std::gcd(elements * size_of(view.dtype), kBufferAlignment));
 }
 
-class MatMul final : public Kernel {
+class CublasMatMul final : public Kernel {
  public:
-  MatMul(Gpu& gpu, cublasLtHandle_t handle, const Call& call)
+  CublasMatMul(Gpu& gpu, cublasLtHandle_t handle, const Call& call)
       : gpu_(gpu),
         handle_(handle),
         is_double_(call.outputs[0].dtype == DType::kFloat64),
@@ -101,12 +101,12 @@ class MatMul final : public Kernel {
   cublasStatus_t multiply(const Operands& operands, size_t variant) {
     if (has_bias_) set_bias(operands.inputs[2]);
     return cublasLtMatmul(
-        handle_, product_.get(), scalar(1), operands.inputs[1], b_.get(), operands.inputs[0],
+        handle_, descriptor_.get(), scalar(1), operands.inputs[1], b_.get(), operands.inputs[0],
         a_.get(), scalar(accumulates_ ? 1 : 0), operands.outputs[0], c_.get(), operands.outputs[0],
         c_.get(), &algorithms_[variant].algo, gpu_.scratch(), kWorkspaceBytes, gpu_.stream());
   }
 
-  // 0 or 1, in the product's scale type.
+  // 0 or 1, in the matmul's scale type.
   const void* scalar(int value) const {
     static constexpr std::array<float, 2> kFloats = {0, 1};
     static constexpr std::array<double, 2> kDoubles = {0, 1};
@@ -114,20 +114,21 @@ class MatMul final : public Kernel {
   }
 
   void set_bias(const void* bias) {
-    set(cublasLtMatmulDescSetAttribute, product_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+    set(cublasLtMatmulDescSetAttribute, descriptor_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
   }
 
   void describe_matmul(const Call& call) {
     // CUBLAS_COMPUTE_32F never rounds float32 operands to TF32.
-    cublasLtMatmulDesc_t product = nullptr;
-    check(cublasLtMatmulDescCreate(&product, is_double_ ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F,
+    cublasLtMatmulDesc_t descriptor = nullptr;
+    check(cublasLtMatmulDescCreate(&descriptor,
+                                   is_double_ ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F,
                                    is_double_ ? CUDA_R_64F : CUDA_R_32F));
-    product_.reset(product);
+    descriptor_.reset(descriptor);
     const auto setter = cublasLtMatmulDescSetAttribute;
-    set(setter, product_, CUBLASLT_MATMUL_DESC_TRANSA, operation_on(call.inputs[1]));
-    set(setter, product_, CUBLASLT_MATMUL_DESC_TRANSB, operation_on(call.inputs[0]));
+    set(setter, descriptor_, CUBLASLT_MATMUL_DESC_TRANSA, operation_on(call.inputs[1]));
+    set(setter, descriptor_, CUBLASLT_MATMUL_DESC_TRANSB, operation_on(call.inputs[0]));
     if (!has_bias_) return;
-    set(setter, product_, CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
+    set(setter, descriptor_, CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
     // The heuristic reads the bias's alignment from this pointer, and nothing through it.
     set_bias(gpu_.scratch() + alignment_of(call.inputs[2]));
   }
@@ -149,7 +150,7 @@ class MatMul final : public Kernel {
     algorithms_.resize(wanted);
     int found = 0;
     const cublasStatus_t status =
-        cublasLtMatmulAlgoGetHeuristic(handle_, product_.get(), b_.get(), a_.get(), c_.get(),
+        cublasLtMatmulAlgoGetHeuristic(handle_, descriptor_.get(), b_.get(), a_.get(), c_.get(),
                                        c_.get(), handle, wanted, algorithms_.data(), &found);
     if (status == CUBLAS_STATUS_NOT_SUPPORTED) throw Unsupported("cuBLASLt does not support it");
     check(status);
@@ -167,11 +168,11 @@ class MatMul final : public Kernel {
   MatrixLayout b_;
   MatrixLayout c_;
   std::string key_;
-  Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> product_;
+  Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> descriptor_;
   std::vector<cublasLtMatmulHeuristicResult_t> algorithms_;  // The first is in use.
 };
 
-class Cublas final : public Library {
+class Cublas final : public VendorLibrary {
  public:
   explicit Cublas(Gpu& gpu) : gpu_(gpu) {
     gpu.reserve_scratch(kWorkspaceBytes);
@@ -181,7 +182,7 @@ class Cublas final : public Library {
   }
 
   std::shared_ptr<Kernel> prepare(const Call& call) override {
-    return std::make_shared<MatMul>(gpu_, handle_.get(), call);
+    return std::make_shared<CublasMatMul>(gpu_, handle_.get(), call);
   }
 
  private:
@@ -189,8 +190,10 @@ class Cublas final : public Library {
   Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
 };
 
+std::unique_ptr<VendorLibrary> open_cublas(Gpu& gpu) { return std::make_unique<Cublas>(gpu); }
+
 }  // namespace
 
-std::unique_ptr<Library> open_cublas(Gpu& gpu) { return std::make_unique<Cublas>(gpu); }
+VendorEntry vendor_matmul() { return {CallKind::kMatMul, open_cublas}; }
 
 }  // namespace shardwright::internal

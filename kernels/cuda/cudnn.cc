@@ -10,6 +10,7 @@
 
 #include "core/ops/convolution_sizes.h"
 #include "kernels/cuda/kernels.h"
+#include "kernels/library/attention.h"
 #include "kernels/tuning.h"
 
 namespace shardwright::internal {
@@ -19,6 +20,8 @@ namespace fe = cudnn_frontend;
 using fe::graph::Graph;
 using fe::graph::Tensor_attributes;
 using CudnnTensors = std::vector<std::shared_ptr<Tensor_attributes>>;
+
+constexpr CallKind kConvolveCall("convolve");
 
 // With earlier releases, the front end copies sequence lengths from a temporary for attention's
 // gradient, and a CUDA graph would replay that copy from freed memory.
@@ -81,7 +84,7 @@ Options attention_options(const Call& call, const CudnnTensors& in) {
 }
 
 CudnnTensors add_attention(Graph& graph, const Call& call, const CudnnTensors& in) {
-  if (call.kind == CallKind::kAttention) {
+  if (call.kind == kAttentionCall) {
     auto options = attention_options<fe::graph::SDPA_attributes>(call, in);
     const auto results = graph.sdpa(in[0], in[1], in[2], options.set_generate_stats(true));
     return {results.begin(), results.end()};
@@ -127,7 +130,7 @@ CudnnTensors add_convolution(Graph& graph, const Call& call, const CudnnTensors&
 }
 
 void describe_graph(Graph& graph, const Call& call) {
-  const bool convolves = call.kind == CallKind::kConvolve;
+  const bool convolves = call.kind == kConvolveCall;
   const DType dtype = call.inputs[0].dtype;
   const fe::DataType_t sums = type_of(dtype == DType::kFloat64 ? dtype : DType::kFloat32);
   graph.set_io_data_type(type_of(dtype))
@@ -209,7 +212,7 @@ class GraphKernel final : public Kernel {
     describe_graph(graph_, call);
     check_supported(graph_.validate());
     check_supported(graph_.build_operation_graph(handle));
-    const bool convolves = call.kind == CallKind::kConvolve;
+    const bool convolves = call.kind == kConvolveCall;
     if (convolves && call.inputs[0].dtype == DType::kFloat64)
       check_supported(graph_.rebuild_in_float64(handle, Convolution(call)));
     // Its message is pages long, with the objections of every engine.
@@ -288,7 +291,7 @@ class GraphKernel final : public Kernel {
   std::unordered_map<int64_t, void*> pointers_;
 };
 
-class Cudnn final : public Library {
+class Cudnn final : public VendorLibrary {
  public:
   explicit Cudnn(Gpu& gpu) : gpu_(gpu) {
     if (cudnnGetVersion() < kOldestCudnn) {
@@ -312,8 +315,12 @@ class Cudnn final : public Library {
   Owned<cudnnHandle_t, cudnnDestroy> handle_;
 };
 
+std::unique_ptr<VendorLibrary> open_cudnn(Gpu& gpu) { return std::make_unique<Cudnn>(gpu); }
+
 }  // namespace
 
-std::unique_ptr<Library> open_cudnn(Gpu& gpu) { return std::make_unique<Cudnn>(gpu); }
+VendorEntry vendor_attention() { return {kAttentionCall, open_cudnn}; }
+VendorEntry vendor_attention_grad() { return {kAttentionGradCall, open_cudnn}; }
+VendorEntry vendor_convolution() { return {kConvolveCall, open_cudnn}; }
 
 }  // namespace shardwright::internal

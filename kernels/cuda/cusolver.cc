@@ -13,9 +13,9 @@ void check(cusolverStatus_t status) {
 }
 
 template <typename T>
-class Solver final : public Kernel {
+class CusolverKernel final : public Kernel {
  public:
-  Solver(Gpu& gpu, cusolverDnHandle_t handle, const Call& call)
+  CusolverKernel(Gpu& gpu, cusolverDnHandle_t handle, const Call& call)
       : gpu_(gpu),
         handle_(handle),
         call_(call),
@@ -36,9 +36,6 @@ class Solver final : public Kernel {
     internal::check(cudaMallocHost(&memory, batch_ * sizeof(int)), "pin host memory");
     host_infos_.reset(static_cast<int*>(memory));
   }
-
-  // A factorisation waits for its result, to report a matrix that has none.
-  bool only_queues() const override { return false; }
 
   void launch(const Operands& operands) override {
     cudaStream_t stream = gpu_.stream();
@@ -97,7 +94,7 @@ class Solver final : public Kernel {
   Owned<int*, cudaFreeHost> host_infos_;
 };
 
-class Cusolver final : public Library {
+class Cusolver final : public VendorLibrary {
  public:
   explicit Cusolver(Gpu& gpu) : gpu_(gpu) {
     cudaStream_t stream = gpu.stream();
@@ -109,8 +106,8 @@ class Cusolver final : public Library {
 
   std::shared_ptr<Kernel> prepare(const Call& call) override {
     if (call.outputs[0].dtype == DType::kFloat64)
-      return std::make_shared<Solver<double>>(gpu_, handle_.get(), call);
-    return std::make_shared<Solver<float>>(gpu_, handle_.get(), call);
+      return std::make_shared<CusolverKernel<double>>(gpu_, handle_.get(), call);
+    return std::make_shared<CusolverKernel<float>>(gpu_, handle_.get(), call);
   }
 
  private:
@@ -120,6 +117,6 @@ class Cusolver final : public Library {
 
 }  // namespace
 
-Library* shardwright_open_cusolver(Gpu& gpu) { return new Cusolver(gpu); }
+VendorLibrary* shardwright_open_cusolver(Gpu& gpu) { return new Cusolver(gpu); }
 
 }  // namespace shardwright::internal

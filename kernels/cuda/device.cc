@@ -5,11 +5,11 @@
 #include <cstring>
 #include <set>
 
-#include "core/io/shared_library.h"
 #include "kernels/cuda/fallback.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/module.h"
 #include "kernels/cuda/source.h"
+#include "kernels/table.h"
 
 namespace shardwright::internal {
 namespace {
@@ -122,22 +122,27 @@ class CudaDevice final : public Device {
   }
 
   std::shared_ptr<Kernel> library_kernel(const Call& call) {
-    // Its errors have the call's name, so it is not shared.
-    if (call.kind == CallKind::kLapack) return library_for(call.kind).prepare(call);
+    const VendorEntry* entry = find_entry(vendor_kernels(), call.kind);
+    if (entry == nullptr) {
+      throw Error(fmt::format("cannot prepare {}: a GPU has no kernel for a {} call",
+                              describe(call), describe(call.kind)));
+    }
+    if (!entry->shares_kernels) return library_for(*entry).prepare(call);
     const Call signature = signature_of(call);
     for (const auto& [known, kernel] : library_kernels_) {
       if (known == signature) return kernel;
     }
     try {
-      library_kernels_.emplace_back(signature, prepare_or_fall_back(call, signature));
+      library_kernels_.emplace_back(signature,
+                                    prepare_or_fall_back(library_for(*entry), call, signature));
     } catch (const Error& error) {
       throw Error(fmt::format("cannot prepare {}: {}", describe(call), error.what()));
     }
     return library_kernels_.back().second;
   }
 
-  std::shared_ptr<Kernel> prepare_or_fall_back(const Call& call, const Call& signature) {
-    Library& library = library_for(call.kind);
+  std::shared_ptr<Kernel> prepare_or_fall_back(VendorLibrary& library, const Call& call,
+                                               const Call& signature) {
     try {
       return library.prepare(signature);
     } catch (const Unsupported& refusal) {
@@ -151,27 +156,17 @@ class CudaDevice final : public Device {
     }
   }
 
-  Library& library_for(CallKind kind) {
-    if (kind == CallKind::kTransfer || kind == CallKind::kNative)
-      throw Error(fmt::format("a {} call is not a device's to run", describe(kind)));
-    if (kind == CallKind::kLapack) {
-      using Open = decltype(&shardwright_open_cusolver);
-      if (!cusolver_)
-        cusolver_.reset(
-            reinterpret_cast<Open>(module_symbol("cusolver", "shardwright_open_cusolver"))(gpu_));
-      return *cusolver_;
+  VendorLibrary& library_for(const VendorEntry& entry) {
+    for (const auto& [open, library] : libraries_) {
+      if (open == entry.open) return *library;
     }
-    std::unique_ptr<Library>& library = kind == CallKind::kMatMul ? cublas_ : cudnn_;
-    if (!library) library = kind == CallKind::kMatMul ? open_cublas(gpu_) : open_cudnn(gpu_);
-    return *library;
+    return *libraries_.emplace_back(entry.open, entry.open(gpu_)).second;
   }
 
   Gpu gpu_;
   Owned<std::byte*, cudaFreeHost> staging_;
   size_t staged_ = 0;
-  std::unique_ptr<Library> cublas_;
-  std::unique_ptr<Library> cudnn_;
-  std::unique_ptr<Library> cusolver_;
+  std::vector<std::pair<decltype(VendorEntry::open), std::unique_ptr<VendorLibrary>>> libraries_;
   std::vector<std::pair<Call, std::shared_ptr<Kernel>>> library_kernels_;
   std::set<std::string> reported_;  // The fallbacks that have had their warning.
 };

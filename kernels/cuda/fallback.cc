@@ -34,10 +34,11 @@ Call accumulating_without_bias(Call matmul) {
   return matmul;
 }
 
-// The bias goes in first, so that the product is not rounded to c's type before it is added.
+// The bias goes in first, so that the matmul's result is not rounded to c's type before it is
+// added.
 class BiasThenMatMul final : public Kernel {
  public:
-  BiasThenMatMul(Gpu& gpu, Library& library, const Call& call)
+  BiasThenMatMul(Gpu& gpu, VendorLibrary& library, const Call& call)
       : matmul_(library.prepare(accumulating_without_bias(call))),
         bias_(compile(gpu, bias_of(call))),
         of_matmul_{.inputs{nullptr, nullptr}, .outputs{nullptr}},
@@ -73,7 +74,7 @@ class BiasThenMatMul final : public Kernel {
 
 }  // namespace
 
-Fallback fall_back(Gpu& gpu, Library& library, const Call& call) {
+Fallback fall_back(Gpu& gpu, VendorLibrary& library, const Call& call) {
   if (call.kind == CallKind::kMatMul && call.inputs.size() == 3) {
     try {
       return {std::make_shared<BiasThenMatMul>(gpu, library, call),

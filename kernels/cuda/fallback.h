@@ -14,6 +14,6 @@ struct Fallback {
 
 // For a call that `library` has refused. A matmul is offered to it again without the bias epilogue.
 // Anything else, and a matmul that is refused again, gets a kernel from handwritten/.
-Fallback fall_back(Gpu& gpu, Library& library, const Call& call);
+Fallback fall_back(Gpu& gpu, VendorLibrary& library, const Call& call);
 
 }  // namespace shardwright::internal

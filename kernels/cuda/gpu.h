@@ -32,7 +32,7 @@ class Gpu {
   // See Device.
   void mark_time();
   std::vector<double> take_intervals();
-  // The least of a few runs after the first, in milliseconds.
+  // Times a few runs after a warm-up, and gives the shortest in milliseconds.
   double time(const std::function<void()>& launches);
   void before_timing(const std::function<void()>& prepare) { before_timing_ = prepare; }
 

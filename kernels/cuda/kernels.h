@@ -1,4 +1,4 @@
-// The ways in which a GPU runs a call.
+// How a GPU runs a call: as CUDA text that NVRTC compiles, or through a vendor's library.
 #pragma once
 
 #include <memory>
@@ -23,20 +23,27 @@ class Unsupported : public Error {
 };
 
 // A library's handle on one GPU. It outlives its kernels.
-class Library {
+class VendorLibrary {
  public:
-  virtual ~Library() = default;
+  virtual ~VendorLibrary() = default;
   // The kernel does not keep the call. Throws Unsupported if the library has no way to run it.
   virtual std::shared_ptr<Kernel> prepare(const Call& call) = 0;
 };
 
-// For kMatMul.
-std::unique_ptr<Library> open_cublas(Gpu& gpu);
+// The vendor's library for one library call. A source of the CUDA module defines
+// `VendorEntry vendor_NAME() {`, which the build finds; see kernels/table.h.
+struct VendorEntry {
+  CallKind kind;
+  // A device calls each such function once, so the entries that have the same one share a handle.
+  std::unique_ptr<VendorLibrary> (*open)(Gpu& gpu);
+  // Whether calls that differ only in their names and buffers, as those of equal layers do, get one
+  // kernel.
+  bool shares_kernels = true;
+};
 
-// For kAttention, kAttentionGrad and kConvolve.
-std::unique_ptr<Library> open_cudnn(Gpu& gpu);
+const std::vector<VendorEntry>& vendor_kernels();
 
-// For kLapack. It is in a module of its own, so that only a job that needs cuSOLVER loads it.
-extern "C" Library* shardwright_open_cusolver(Gpu& gpu);
+// What libshardwright_cusolver.so exports.
+extern "C" VendorLibrary* shardwright_open_cusolver(Gpu& gpu);
 
 }  // namespace shardwright::internal

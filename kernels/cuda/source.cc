@@ -3,7 +3,9 @@
 #include <fmt/format.h>
 
 #include "core/base/error.h"
+#include "kernels/call_cost.h"
 #include "kernels/cuda/handwritten/handwritten.h"
+#include "kernels/table.h"
 
 namespace shardwright::internal {
 namespace {
@@ -23,26 +25,17 @@ Call as_generated(Call copy) {
 }
 
 Handwritten handwritten(const Call& call) {
-  switch (call.kind) {
-    case CallKind::kScatterAdd:
-      return handwritten_scatter_add(call);
-    case CallKind::kMatMul:
-      return handwritten_matmul(call);
-    case CallKind::kConvolve:
-      return handwritten_convolution(call);
-    case CallKind::kAttention:
-    case CallKind::kAttentionGrad:
-      return handwritten_attention(call);
-    default:
-      throw Error(fmt::format("a {} call has no CUDA text", describe(call.kind)));
-  }
+  const HandwrittenEntry* entry = find_entry(handwritten_kernels(), call.kind);
+  if (entry == nullptr) throw Error(fmt::format("a {} call has no CUDA text", describe(call.kind)));
+  return entry->write(call);
 }
 
 }  // namespace
 
 bool has_cuda_source(const Call& call) {
-  return call.kind == CallKind::kGenerated || call.kind == CallKind::kCopy ||
-         call.kind == CallKind::kScatterAdd;
+  if (call.kind == CallKind::kGenerated || call.kind == CallKind::kCopy) return true;
+  const HandwrittenEntry* entry = find_entry(handwritten_kernels(), call.kind);
+  return entry != nullptr && !entry->is_fallback;
 }
 
 CudaSource cuda_source(const Call& call) {

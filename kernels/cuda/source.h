@@ -6,14 +6,17 @@
 
 namespace shardwright::internal {
 
-// True of kGenerated, kCopy and kScatterAdd, which always run as CUDA text of our own.
+// Whether the call always runs as CUDA text of our own: it is generated, a copy, or has a
+// handwritten kernel that is not a fallback.
 bool has_cuda_source(const Call& call);
-// For those, and for a matmul, attention or convolution that its library has refused.
+// The text of such a call, or the fallback of one that a vendor's library has refused.
 CudaSource cuda_source(const Call& call);
-// That, and then the others that are worth timing against it; see `generate_cuda_variants`.
+// The text of `cuda_source`, and then the variants that autotuning times against it; see
+// `generate_cuda_variants`.
 std::vector<CudaSource> cuda_variants(const Call& call);
 
-// What such a call needs as its workspace from the device, or 0 if the plan's is enough.
+// The scratch memory that a handwritten kernel needs from the device, or 0 if the plan's workspace
+// is enough.
 int64_t cuda_scratch_bytes(const Call& call);
 
 }  // namespace shardwright::internal

@@ -63,24 +63,24 @@ constexpr const char* kMacros = R"(
 #define SW_vv(a, b) a, b
 )";
 
-struct Function {
+struct MathFunction {
   const char* name;
   const char* arguments = "v";
   bool has_float = true;  // The float32 exp and tanh are the prelude's own.
 };
 
-constexpr std::array<Function, 12> kFunctions = {{{"exp", "v", false},
-                                                  {"tanh", "v", false},
-                                                  {"log"},
-                                                  {"erf"},
-                                                  {"sin"},
-                                                  {"cos"},
-                                                  {"tan"},
-                                                  {"atan"},
-                                                  {"log1p"},
-                                                  {"expm1"},
-                                                  {"atan2", "vv"},
-                                                  {"pow", "vv"}}};
+constexpr std::array<MathFunction, 12> kFunctions = {{{"exp", "v", false},
+                                                      {"tanh", "v", false},
+                                                      {"log"},
+                                                      {"erf"},
+                                                      {"sin"},
+                                                      {"cos"},
+                                                      {"tan"},
+                                                      {"atan"},
+                                                      {"log1p"},
+                                                      {"expm1"},
+                                                      {"atan2", "vv"},
+                                                      {"pow", "vv"}}};
 
 }  // namespace
 

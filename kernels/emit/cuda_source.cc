@@ -13,7 +13,7 @@ namespace shardwright::internal {
 namespace {
 
 constexpr int64_t kCoreThreads = 2048;
-// With more, a thread has enough loads in flight, and no registers to spare.
+// With more inputs than this, a thread has enough loads in flight and no registers to spare.
 constexpr size_t kMostDoubledInputs = 3;
 
 // No pointer is `restrict`, because an output may be an input.

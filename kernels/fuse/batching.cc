@@ -1,9 +1,11 @@
-// Makes one launch of equal steps on different tensors, such as the updates of all the biases.
+// Horizontal fusion, as in a multi-tensor optimizer: makes one launch of equal steps on different
+// tensors, such as the updates of all the biases.
 #include <algorithm>
 
+#include "kernels/call_cost.h"
 #include "kernels/fuse/builder.h"
 #include "kernels/fuse/call_memo.h"
-#include "kernels/fuse/nest.h"
+#include "kernels/fuse/iteration_space.h"
 #include "kernels/fuse/steps.h"
 
 namespace shardwright::internal::fuse {
@@ -18,7 +20,7 @@ constexpr size_t kMostBatchedTerms = 1024;
 // Beside moving this much, a launch costs nothing.
 constexpr int64_t kMostBytes = int64_t{256} << 20;
 
-struct Batch {
+struct StepBatch {
   Call form;  // With no name, and buffers numbered from 0.
   std::vector<int> members;
 };
@@ -39,13 +41,13 @@ size_t most_members(const Call& call) {
 // Running such a step early keeps little alive that would not be anyway.
 bool may_run_early(const Steps& steps, const Step& step) {
   const std::vector<View>& outputs = step.call.outputs;
-  return step.generated() && step.role != Role::kInit && !nest_of(step.call).irregular &&
+  return step.generated() && step.role != Role::kInit && !space_of(step.call).irregular &&
          std::all_of(outputs.begin(), outputs.end(), [&](const View& view) {
            return steps.live_out[view.buffer] || element_count(view.shape) <= kSmallElements;
          });
 }
 
-Call merged(const Steps& steps, const Batch& batch) {
+Call merged(const Steps& steps, const StepBatch& batch) {
   CallBuilder builder(batch.form.body.extents);
   std::string name;
   for (int member : batch.members) {
@@ -59,7 +61,7 @@ Call merged(const Steps& steps, const Batch& batch) {
 
 void batch_steps(Steps& steps) {
   const std::vector<int> writer = writers(steps);
-  std::vector<Batch> batches;
+  std::vector<StepBatch> batches;
   Memo<Call, size_t> newest;  // For each form, its last batch.
   for (int step = 0; step < std::ssize(steps.list); ++step) {
     const Call& call = steps.list[step].call;
@@ -67,7 +69,7 @@ void batch_steps(Steps& steps) {
     Call form{.inputs = call.inputs, .outputs = call.outputs, .body = call.body};
     renumber_buffers(form);
     const Hash hash = hash_of(form);
-    const auto has_room = [&](const Batch& batch) {
+    const auto has_room = [&](const StepBatch& batch) {
       return batch.members.size() < most_members(form) &&
              std::all_of(call.inputs.begin(), call.inputs.end(), [&](const View& view) {
                return writer[view.buffer] < batch.members[0] || writer[view.buffer] == step;
@@ -81,7 +83,7 @@ void batch_steps(Steps& steps) {
     }
   }
   // The other members are left with no outputs, and so are dropped.
-  for (const Batch& batch : batches) {
+  for (const StepBatch& batch : batches) {
     if (batch.members.size() == 1) continue;
     Call call = merged(steps, batch);
     for (int member : batch.members) steps.list[member].call = {};

@@ -10,10 +10,11 @@ namespace shardwright::internal::fuse {
 namespace {
 
 // Keeps the axes sorted by term, with one for each, and leaves out those that move nothing.
-void add_axis(Address& address, const Axis& axis) {
+void add_axis(Address& address, const AddressAxis& axis) {
   if (axis.extent == 1 || axis.stride == 0) return;
-  const auto place = std::find_if(address.axes.begin(), address.axes.end(),
-                                  [&](const Axis& other) { return other.term >= axis.term; });
+  const auto place =
+      std::find_if(address.axes.begin(), address.axes.end(),
+                   [&](const AddressAxis& other) { return other.term >= axis.term; });
   if (place == address.axes.end() || place->term != axis.term) {
     address.axes.insert(place, axis);
   } else {
@@ -24,7 +25,7 @@ void add_axis(Address& address, const Axis& axis) {
 
 void add_multiple(Address& sum, int64_t times, const Address& address) {
   sum.offset += times * address.offset;
-  for (const Axis& axis : address.axes) {
+  for (const AddressAxis& axis : address.axes) {
     add_axis(sum, {axis.term, axis.extent, axis.stride * times});
   }
 }
@@ -33,7 +34,7 @@ void add_multiple(Address& sum, int64_t times, const Address& address) {
 std::pair<View, TermList> subscripted(const View& of, const Address& address) {
   View view{of.buffer, of.dtype, address.offset, {}, {}};
   TermList subscripts;
-  for (const Axis& axis : address.axes) {
+  for (const AddressAxis& axis : address.axes) {
     view.shape.push_back(axis.extent);
     view.strides.push_back(axis.stride);
     subscripts.push_back(axis.term);
@@ -111,7 +112,7 @@ int CallBuilder::arithmetic(Code code, int a, int b) { return add({.code = code,
 int CallBuilder::value_of(const Address& address) {
   std::optional<int> sum;
   if (address.offset != 0 || address.axes.empty()) sum = integer(address.offset);
-  for (const Axis& axis : address.axes) {
+  for (const AddressAxis& axis : address.axes) {
     const int part =
         axis.stride == 1 ? axis.term : arithmetic(Code::kMul, axis.term, integer(axis.stride));
     sum = sum ? arithmetic(Code::kAdd, *sum, part) : part;
@@ -143,7 +144,7 @@ int CallBuilder::reduction(Term term, const Shape& extents, const std::vector<Ad
   int64_t bits = 0;
   for (int index : set_bits(term.integer)) {
     if (extents[index] == 0) return add(identity_of(term));
-    for (const Axis& axis : indices[index].axes) {
+    for (const AddressAxis& axis : indices[index].axes) {
       if (axis.term < rank) bits |= int64_t{1} << axis.term;
     }
   }

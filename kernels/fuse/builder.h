@@ -11,7 +11,7 @@
 namespace shardwright::internal::fuse {
 
 // A term that ranges from 0 up to `extent`, times `stride`.
-struct Axis {
+struct AddressAxis {
   int term = 0;
   int64_t extent = 0;
   int64_t stride = 0;
@@ -20,7 +20,7 @@ struct Axis {
 // `offset` plus the axes: the place of an element, or the value of an index.
 struct Address {
   int64_t offset = 0;
-  std::vector<Axis> axes;
+  std::vector<AddressAxis> axes;
 };
 
 // The calls that it makes are in a normal form: equal terms are one, unused ones are gone, nothing
@@ -51,7 +51,7 @@ class CallBuilder {
   Imported import(const Call& source, const std::vector<Address>& indices,
                   const Supplier& supplier = {});
   void store(const View& view, const Address& address, int value);
-  // `import`, and all of the source's stores.
+  // Does what `import` does, and also adds all of the source's stores.
   void append(const Call& source, const std::vector<Address>& indices,
               const Supplier& supplier = {});
 

@@ -1,4 +1,6 @@
-// Works through a large product's result, and all that reads it, some rows at a time.
+// Runs a large matmul, and all that reads its result, on a chunk of rows at a time. For a language
+// model's head this is the chunked (fused linear) cross-entropy, in which the logits never exist
+// whole.
 #include <algorithm>
 #include <map>
 #include <set>
@@ -50,7 +52,7 @@ std::optional<RowDims> generated_row_dims(const Call& call, int64_t rows) {
   return result;
 }
 
-// The rows are a product's own, or with `summed` those that it sums over. Chunks then add to one
+// The rows are a matmul's own, or with `summed` those that it sums over. Chunks then add to one
 // result, which must not be rounded to 16 bits each time.
 std::optional<RowDims> matmul_row_dims(const Call& call, bool summed) {
   if (call.kind != CallKind::kMatMul) return std::nullopt;
@@ -69,12 +71,11 @@ std::optional<int64_t> row_pitch(const View& view, int dim) {
   return view.strides[dim];
 }
 
-// A hidden layer is at most about four times as wide as its input, and is mostly kept anyway.
 std::optional<int64_t> chunk_of(const Call& call) {
-  constexpr int64_t kLeastWidening = 5;
   if (call.kind != CallKind::kMatMul) return std::nullopt;
   const Shape& shape = call.outputs[0].shape;
-  if (shape[0] != 1 || shape[2] < kLeastWidening * call.inputs[0].shape[2]) return std::nullopt;
+  if (shape[0] != 1 || !widens_enough_to_chunk(shape[2], call.inputs[0].shape[2]))
+    return std::nullopt;
   const int64_t chunk = rows_in_chunk(shape[1], shape[2], call.outputs[0].dtype);
   return chunk < shape[1] ? std::optional(chunk) : std::nullopt;
 }
@@ -87,7 +88,7 @@ class Chunker {
         rows_(steps.list[first].call.outputs[0].shape[1]),
         columns_(steps.list[first].call.outputs[0].shape[2]) {}
 
-  // Returns the place of the step after the chunks, or after the product if it stays whole.
+  // Returns the place of the step after the chunks, or after the matmul if it stays whole.
   size_t run(int64_t chunk) {
     if (!find_members() || !sort_others()) return first_ + 1;
     std::vector<Step> made;
@@ -114,7 +115,7 @@ class Chunker {
     return matmul_row_dims(call, summed);
   }
 
-  // The product, and every step that reads a large result of one that is found already.
+  // The members are the matmul, and every step that reads a large result of an earlier member.
   bool find_members() {
     for (size_t step = first_; step < steps_.list.size(); ++step) {
       const Call& call = steps_.list[step].call;
@@ -140,7 +141,7 @@ class Chunker {
       const std::optional<int64_t> pitch = row_pitch(view, dims[call.inputs.size() + k]);
       if (pitches_.try_emplace(view.buffer, pitch).first->second != pitch) return false;
       if (pitch != columns_) continue;
-      // A whole result could have been written over a whole product, but not over its chunks.
+      // A whole result could have been written over a whole input, but not over its chunks.
       if (steps_.live_out[view.buffer] || has_flag(call, "accumulate")) return false;
       large_.insert(view.buffer);
     }
@@ -231,7 +232,13 @@ void chunk_rows(Steps& steps) {
 
 }  // namespace fuse
 
-// A chunk's products still fill a GPU, and the sum over chunks moves little beside their work.
+// A hidden layer is at most about four times as wide as its input, and is mostly saved anyway.
+bool widens_enough_to_chunk(int64_t columns, int64_t input_columns) {
+  constexpr int64_t kLeastWidening = 5;
+  return columns >= kLeastWidening * input_columns;
+}
+
+// A chunk's matmuls still fill a GPU, and the sum over chunks moves little beside their work.
 int64_t rows_in_chunk(int64_t rows, int64_t columns, DType dtype) {
   constexpr int64_t kLeastRows = 8192;
   constexpr int64_t kLeastColumns = 8192;

@@ -5,21 +5,22 @@
 #include "core/base/promotion.h"
 #include "kernels/fuse/steps.h"
 #include "kernels/fuse/views.h"
+#include "kernels/library_call.h"
 
 namespace shardwright::internal::fuse {
 namespace {
 
 // Of a body that picks one input for each value of an index: that index, and those inputs.
-struct Stack {
+struct StackMatch {
   int index = 0;
   std::vector<View> parts;
 };
 
 // Matches `select(i < n - 1, select(i < n - 2, ..., part[n - 2]), part[n - 1])`.
-std::optional<Stack> match_stack(const Call& call) {
+std::optional<StackMatch> match_stack(const Call& call) {
   const Compute& body = call.body;
   if (body.stores.size() != 1) return std::nullopt;
-  Stack stack{-1, {}};
+  StackMatch stack{-1, {}};
   const auto add_part = [&](int number) {
     const Term& load = uncast(body, number);
     if (load.code != Code::kLoad || load.type != call.outputs[0].dtype) return false;
@@ -55,17 +56,17 @@ bool keeps_values(const Call& call) {
   });
 }
 
-// The views through which `gradient`'s outputs are the parts of `stacking`'s result, if they are.
-std::optional<std::vector<View>> stacked_outputs(const Call& gradient, const Call& stacking) {
-  std::optional<Stack> stack = match_stack(stacking);
-  if (!stack || stack->parts.size() != gradient.outputs.size() || !keeps_values(stacking)) {
+// The views through which `producer`'s outputs are the parts of `stacking`'s result, if they are.
+std::optional<std::vector<View>> stacked_outputs(const Call& producer, const Call& stacking) {
+  std::optional<StackMatch> stack = match_stack(stacking);
+  if (!stack || stack->parts.size() != producer.outputs.size() || !keeps_values(stacking)) {
     return std::nullopt;
   }
   std::optional<View> place = Accesses(stacking).store(0);
   if (!place) return std::nullopt;
   place->shape[stack->index] = 1;
   std::vector<View> outputs;
-  for (const View& output : gradient.outputs) {
+  for (const View& output : producer.outputs) {
     View& part = stack->parts[outputs.size()];
     part.shape[stack->index] = 1;
     if (part.strides[stack->index] != 0 || coalesced(part) != coalesced(output)) break;
@@ -74,7 +75,7 @@ std::optional<std::vector<View>> stacked_outputs(const Call& gradient, const Cal
     outputs.push_back(*view);
     place->offset += place->strides[stack->index];
   }
-  if (outputs.size() != gradient.outputs.size()) return std::nullopt;
+  if (outputs.size() != producer.outputs.size()) return std::nullopt;
   return outputs;
 }
 
@@ -126,16 +127,17 @@ void stack_in_place(Steps& steps) {
   const std::vector<int> reads = read_counts(steps);
   for (Step& step : steps.list) {
     if (step.call.inputs.empty() || writer[step.call.inputs[0].buffer] < 0) continue;
-    Call& gradient = steps.list[writer[step.call.inputs[0].buffer]].call;
+    Call& producer = steps.list[writer[step.call.inputs[0].buffer]].call;
     const auto is_private = [&](const View& view) {
       return reads[view.buffer] == 1 && !steps.live_out[view.buffer];
     };
-    if (gradient.kind != CallKind::kAttentionGrad ||
-        !std::all_of(gradient.outputs.begin(), gradient.outputs.end(), is_private)) {
+    const LibraryCallEntry* entry = entry_of(producer);
+    if (entry == nullptr || !entry->writes_strided_outputs ||
+        !std::all_of(producer.outputs.begin(), producer.outputs.end(), is_private)) {
       continue;
     }
-    if (std::optional<std::vector<View>> outputs = stacked_outputs(gradient, step.call)) {
-      gradient.outputs = std::move(*outputs);
+    if (std::optional<std::vector<View>> outputs = stacked_outputs(producer, step.call)) {
+      producer.outputs = std::move(*outputs);
       step = {};
     }
   }

@@ -2,7 +2,7 @@
 
 #include "kernels/fuse/call_memo.h"
 #include "kernels/fuse/expansion.h"
-#include "kernels/fuse/nest.h"
+#include "kernels/fuse/iteration_space.h"
 #include "kernels/fuse/views.h"
 
 namespace shardwright::internal::fuse {
@@ -15,6 +15,15 @@ void Emitter::emit(Call call) {
   }
   call.name = name_;
   steps_.list.push_back({std::move(call), role_});
+}
+
+std::vector<View> Emitter::emit_with_dense_inputs(Call call) {
+  for (View& view : call.inputs) {
+    if (element_count(view.shape) > 0) view = dense(view, view.dtype, view.shape);
+  }
+  std::vector<View> outputs = call.outputs;
+  emit(std::move(call));
+  return outputs;
 }
 
 void Emitter::warn(const std::string& text) {

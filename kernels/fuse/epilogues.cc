@@ -1,9 +1,12 @@
-// A library call can add to what its output holds, or start from a bias, for next to nothing.
+// Epilogue fusion. A library call can add a bias, or add to what its output already holds, at
+// almost no cost. So `t = a @ b; grad = grad + t` becomes one matmul with the attribute
+// "accumulate".
 #include <array>
 
-#include "kernels/fuse/nest.h"
+#include "kernels/fuse/iteration_space.h"
 #include "kernels/fuse/steps.h"
 #include "kernels/fuse/views.h"
+#include "kernels/library_call.h"
 
 namespace shardwright::internal::fuse {
 namespace {
@@ -42,11 +45,11 @@ struct Addition {
 };
 
 // A step that is folded away is left empty.
-class Folder {
+class EpilogueFolder {
  public:
-  using Fold = bool (Folder::*)(const Addition&);
+  using Fold = bool (EpilogueFolder::*)(const Addition&);
 
-  explicit Folder(Steps& steps)
+  explicit EpilogueFolder(Steps& steps)
       : steps_(steps), writers_(writers(steps)), reads_(read_counts(steps)) {}
 
   void run(std::initializer_list<Fold> folds) {
@@ -74,7 +77,7 @@ class Folder {
     return true;
   }
 
-  // Rounds a float32 bias for a bfloat16 product, as PyTorch's mixed precision does.
+  // Rounds a float32 bias for a bfloat16 matmul, as PyTorch's mixed precision does.
   bool as_rounded_bias(const Addition& addition) {
     if (!is_bias(addition) || writers_[addition.other.buffer] > addition.writer) return false;
     const View wide = pick(addition.other, {1});
@@ -115,8 +118,8 @@ class Folder {
       const int writer = writers_[result.buffer];
       if (writer < 0 || result.dtype != sum.dtype || !is_only_use_of_all(result)) continue;
       const Call& call = steps_.list[writer].call;
-      if (call.kind == CallKind::kMatMul ||
-          (call.kind == CallKind::kScatterAdd && !has_flag(call, "largest"))) {
+      const LibraryCallEntry* entry = entry_of(call);
+      if (entry != nullptr && entry->can_accumulate != nullptr && entry->can_accumulate(call)) {
         found.push_back({add, writer, sum, (*sides)[1 - side]});
       }
     }
@@ -153,11 +156,13 @@ class Folder {
 }  // namespace
 
 void fold_epilogues(Steps& steps) {
-  Folder(steps).run({&Folder::into_accumulator, &Folder::as_bias, &Folder::as_rounded_bias});
+  EpilogueFolder(steps).run({&EpilogueFolder::into_accumulator, &EpilogueFolder::as_bias,
+                             &EpilogueFolder::as_rounded_bias});
 }
 
 void fold_lone_additions(Steps& steps) {
-  Folder(steps).run({&Folder::as_bias, &Folder::as_rounded_bias, &Folder::onto_earlier_result});
+  EpilogueFolder(steps).run({&EpilogueFolder::as_bias, &EpilogueFolder::as_rounded_bias,
+                             &EpilogueFolder::onto_earlier_result});
 }
 
 }  // namespace shardwright::internal::fuse

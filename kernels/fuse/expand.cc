@@ -1,4 +1,5 @@
-// Walks the graph: a view becomes strides, and any other node the steps of its best expansion.
+// Instruction selection, the first step of fusion. A node that only views its input becomes
+// strides. Any other becomes a library call if one applies, else a generated call or its parts.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 #include "core/op/op.h"
 #include "kernels/fuse/expansion.h"
 #include "kernels/fuse/views.h"
+#include "kernels/library_call.h"
 
 namespace shardwright::internal::fuse {
 namespace {
@@ -32,9 +34,9 @@ std::optional<View> as_view(const Call& node) {
   return source;
 }
 
-class Expander {
+class GraphExpander {
  public:
-  Expander(Ir graph, const std::vector<int>& outputs, const Target& target)
+  GraphExpander(Ir graph, const std::vector<int>& outputs, const Target& target)
       : graph_(std::make_shared<Ir>(std::move(graph))),
         outputs_(outputs.begin(), outputs.end()),
         live_out_(outputs),
@@ -75,57 +77,51 @@ class Expander {
   }
 
   void expand_node(const Node& node) {
-    const std::string& op = node.op->name;
     const auto empty = [&](int value) { return element_count(graph_->type(value).shape) == 0; };
-    if (op == "Input") {
+    if (is_input(node)) {
       inputs_.insert(node.outputs[0]);
-    } else if (op == "Transfer") {
-      expand_transfer(node);
+    } else if (node.op->is(kTransfers)) {
+      Call call = call_of(node, CallKind::kTransfer);
+      call.attrs = node.attrs;
+      emitter_.emit_with_dense_inputs(std::move(call));
     } else if (std::all_of(node.outputs.begin(), node.outputs.end(), empty)) {
       return;
     } else if (node.body) {
       expand_body(node);
-    } else if (op == "Reshape") {
+    } else if (node.op->is(Movement::kReshape)) {
       expand_reshape(node);
-    } else if (op == "Attention" || op == "PackedAttention" || op == "AttentionGrad") {
-      Call call =
-          call_of(node, op == "AttentionGrad" ? CallKind::kAttentionGrad : CallKind::kAttention);
-      call.attrs = node.attrs;
-      if (node.origin.pure || !expand_attention(std::move(call), emitter_))
-        expand_composition(node);
-    } else if (op.starts_with("Convolve")) {
-      Call call = call_of(node, CallKind::kConvolve);
-      call.attrs = node.attrs;
-      const bool is_pure = node.origin.pure && std::ranges::none_of(call.inputs, is_empty);
-      is_pure ? expand_composition(node) : expand_convolution(std::move(call), emitter_);
-    } else if (op == "Lapack") {
-      Call call = call_of(node, CallKind::kLapack);
-      call.attrs = node.attrs;
-      const std::vector<View> results = expand_lapack(std::move(call), emitter_);
-      for (size_t k = 0; k < results.size(); ++k) views_[node.outputs[k]] = results[k];
-    } else if (op == "Native") {
-      expand_native(node);
-    } else {
+    } else if (!expand_library_call(node)) {
       expand_composition(node);
     }
   }
 
-  void expand_transfer(const Node& node) {
-    Call call = call_of(node, CallKind::kTransfer);
+  // False if the op names no library call, or the node must take its pure expansion.
+  bool expand_library_call(const Node& node) {
+    const LibraryCallEntry* entry = entry_of(*node.op);
+    if (entry == nullptr) return false;
+    Call call = call_of(node, entry->kind);
     call.attrs = node.attrs;
-    View& sent = call.inputs[0];
-    if (!is_empty(sent)) sent = emitter_.dense(sent, sent.dtype, sent.shape);
-    emitter_.emit(std::move(call));
-  }
-
-  void expand_native(const Node& node) {
-    Call call = call_of(node, CallKind::kNative);
-    call.attrs = node.attrs;
-    call.attrs.erase(kDefinitionAttr);
-    for (View& view : call.inputs) {
-      if (!is_empty(view)) view = emitter_.dense(view, view.dtype, view.shape);
+    if (entry->empty_input != EmptyInput::kIsPassedOn &&
+        std::ranges::any_of(call.inputs, is_empty)) {
+      if (entry->empty_input == EmptyInput::kPureExpansion) return false;
+      for (const View& output : call.outputs) emitter_.fill_with_zeros(output);
+      return true;
     }
-    emitter_.emit(std::move(call));
+    const Target& target = emitter_.target();
+    if ((node.origin.pure && node.op->composite_fn) ||
+        (entry->is_enabled != nullptr && !entry->is_enabled(target))) {
+      return false;
+    }
+    const std::string refusal = entry->listing.why_not(graph_->types(node.inputs), target);
+    if (!refusal.empty()) {
+      emitter_.warn(fmt::format("{}: {}", entry->fallback_warning, refusal));
+      return false;
+    }
+    const std::vector<View> results = entry->fit != nullptr
+                                          ? entry->fit(std::move(call), emitter_)
+                                          : emitter_.emit_with_dense_inputs(std::move(call));
+    for (size_t k = 0; k < results.size(); ++k) views_[node.outputs[k]] = results[k];
+    return true;
   }
 
   void expand_reshape(const Node& node) {
@@ -153,8 +149,9 @@ class Expander {
         views_[node.outputs[0]] = *view;
         return;
       }
-      if (!node.origin.pure && expand_contraction(call, emitter_)) return;
-      if (node.op->is(kLookup) && expand_lookup(call, emitter_)) return;
+      for (const LibraryCallEntry& entry : library_calls()) {
+        if (entry.match_body != nullptr && entry.match_body(node, call, emitter_)) return;
+      }
     }
     emitter_.emit(std::move(call));
   }
@@ -211,7 +208,7 @@ class Expander {
 }  // namespace
 
 Steps expand(Ir graph, const std::vector<int>& outputs, const Target& target) {
-  return Expander(std::move(graph), outputs, target).run();
+  return GraphExpander(std::move(graph), outputs, target).run();
 }
 
 }  // namespace shardwright::internal::fuse

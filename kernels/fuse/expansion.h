@@ -1,4 +1,4 @@
-// What a node's expansion writes its steps with, and the expansions that are not a plain body.
+// What a node's expansion writes its steps with.
 #pragma once
 
 #include <memory>
@@ -23,6 +23,8 @@ class Emitter {
   }
 
   void emit(Call call);
+  // Copies those inputs that are not dense first, and returns the outputs.
+  std::vector<View> emit_with_dense_inputs(Call call);
   void warn(const std::string& text);
 
   // A new, dense buffer.
@@ -34,7 +36,7 @@ class Emitter {
   View dense(const View& from, DType dtype, const Shape& shape);
   void fill_with_zeros(const View& view);
 
-  // The steps so far. Every value of the graph has a buffer, none of them kept yet.
+  // The steps so far. Every value of the graph has a buffer, and none is live out yet.
   Steps finish();
 
  private:
@@ -45,19 +47,5 @@ class Emitter {
   Steps steps_;
   Memo<Call, Call> coalesced_;
 };
-
-// Each takes a node as a generated call with nothing empty in it. Where the body is one that it
-// knows, it emits steps that compute the same, and returns true.
-bool expand_contraction(const Call& node, Emitter& emitter);
-bool expand_lookup(const Call& node, Emitter& emitter);
-
-// `call` is a kAttention or kAttentionGrad over any views. False asks for the pure expansion.
-bool expand_attention(Call call, Emitter& emitter);
-
-// `call` is a kConvolve over any views.
-void expand_convolution(Call call, Emitter& emitter);
-
-// `call` is a kLapack over a node's row-major operands. Gives where each of its results lies.
-std::vector<View> expand_lapack(Call call, Emitter& emitter);
 
 }  // namespace shardwright::internal::fuse

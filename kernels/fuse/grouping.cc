@@ -1,12 +1,17 @@
-// Merges steps that share a loop nest, those that save the most memory traffic first.
+// Greedy producer-consumer (vertical) and sibling fusion: merges the steps that can share a loop
+// nest, and first those merges that save the most memory traffic.
+//
+// In `e = exp(x); s = sum(e, axis=1); y = e / s`, all three steps walk the rows of x in the same
+// order, so they become one kernel that reads x and writes y. A merge is refused if a step outside
+// the group must run between two members, since the order would then have a cycle.
 #include <algorithm>
 #include <map>
 #include <queue>
 #include <tuple>
 
 #include "kernels/fuse/builder.h"
+#include "kernels/fuse/iteration_space.h"
 #include "kernels/fuse/merging_order.h"
-#include "kernels/fuse/nest.h"
 #include "kernels/fuse/steps.h"
 #include "kernels/fuse/views.h"
 
@@ -17,19 +22,19 @@ namespace {
 constexpr size_t kMostMembers = 64;
 constexpr size_t kMostTerms = 1024;
 // Fusing across more library calls than this would keep results alive for long.
-constexpr int kMostEras = 4;
+constexpr int kMostCallsCrossed = 4;
 // How many of a buffer's earlier readers a step tries to join.
 constexpr int kSiblings = 3;
 
 // Two steps that are worth merging: `late` reads what `early` writes, or both read the same.
-struct Link {
+struct MergeCandidate {
   int64_t size = 0;  // Of the larger nest.
   bool siblings = false;
   int late = 0;
   int early = 0;
 
   // In a priority queue: the largest, then producers before siblings, then the first.
-  bool operator<(const Link& other) const {
+  bool operator<(const MergeCandidate& other) const {
     return std::tuple(-size, siblings, late, early) >
            std::tuple(-other.size, other.siblings, other.late, other.early);
   }
@@ -39,20 +44,21 @@ struct Dependencies {
   std::vector<std::vector<int>> producers;
   // The producers that a step must not share a kernel with.
   std::vector<std::vector<int>> apart_from;
-  std::vector<std::vector<Link>> links;  // Of each step, at either end.
+  std::vector<std::vector<MergeCandidate>> links;  // Of each step, at either end.
 };
 
 // Whether a reader that walks a buffer so can take each value as `producer` computes it.
-bool is_aligned(const std::optional<View>& walk, const Call& producer, const Nest& nest) {
-  if (!walk || nest.by_column || producer.outputs.size() != 1) return false;
+bool is_aligned(const std::optional<View>& walk, const Call& producer,
+                const IterationSpace& space) {
+  if (!walk || space.by_column || producer.outputs.size() != 1) return false;
   const std::optional<View> store = Accesses(producer).store(0);
   return store && walk_of(*store) == *walk;
 }
 
-Dependencies find_dependencies(const Steps& steps, const std::vector<Nest>& nests) {
+Dependencies find_dependencies(const Steps& steps, const std::vector<IterationSpace>& spaces) {
   const size_t count = steps.list.size();
   Dependencies found{std::vector<std::vector<int>>(count), std::vector<std::vector<int>>(count),
-                     std::vector<std::vector<Link>>(count)};
+                     std::vector<std::vector<MergeCandidate>>(count)};
   const auto link = [&](int early, int late, bool siblings) {
     for (int end : {early, late}) found.links[end].push_back({0, siblings, late, early});
   };
@@ -77,13 +83,13 @@ Dependencies find_dependencies(const Steps& steps, const std::vector<Nest>& nest
       if (walk) walk = walk_of(*walk);
       const int producer = writer[view.buffer];
       if (producer >= 0 && producer != step && steps.list[producer].generated()) {
-        if (is_aligned(walk, steps.list[producer].call, nests[producer])) {
+        if (is_aligned(walk, steps.list[producer].call, spaces[producer])) {
           link(producer, step, false);
         } else {
           found.apart_from[step].push_back(producer);
         }
       }
-      if (!walk || element_count(view.shape) != nests[step].size()) continue;
+      if (!walk || element_count(view.shape) != spaces[step].size()) continue;
       auto& earlier = readers[view.buffer];
       for (const auto& reader : earlier) {
         if (reader.second == *walk) link(reader.first, step, true);
@@ -95,27 +101,27 @@ Dependencies find_dependencies(const Steps& steps, const std::vector<Nest>& nest
   return found;
 }
 
-std::vector<Nest> nests_of(const Steps& steps) {
-  std::vector<Nest> nests;
-  for (const Step& step : steps.list) nests.push_back(nest_of(step.call));
-  return nests;
+std::vector<IterationSpace> spaces_of(const Steps& steps) {
+  std::vector<IterationSpace> spaces;
+  for (const Step& step : steps.list) spaces.push_back(space_of(step.call));
+  return spaces;
 }
 
 class Grouper {
  public:
   explicit Grouper(Steps& steps)
       : steps_(steps),
-        eras_(eras(steps)),
-        nests_(nests_of(steps)),
-        dependencies_(find_dependencies(steps, nests_)),
+        calls_before_(library_calls_before(steps)),
+        spaces_(spaces_of(steps)),
+        dependencies_(find_dependencies(steps, spaces_)),
         order_(dependencies_.producers) {}
 
   std::vector<Step> run() {
-    // A merge that a third step stood in the way of may work once that step has joined one side.
+    // A merge that a third step blocked may succeed once that step has joined one side.
     for (int round = 0; round < 2; ++round) {
       for (int step = 0; step < steps_.list.size(); ++step) propose(step, /*as_early=*/false);
       while (!queue_.empty()) {
-        const Link link = queue_.top();
+        const MergeCandidate link = queue_.top();
         queue_.pop();
         try_merge(link);
       }
@@ -132,24 +138,24 @@ class Grouper {
   }
 
  private:
-  const Nest& nest_around(int step) const { return nests_[order_.group_of(step)]; }
+  const IterationSpace& space_around(int step) const { return spaces_[order_.group_of(step)]; }
 
   void propose(int step, bool as_early) {
-    for (Link link : dependencies_.links[step]) {
+    for (MergeCandidate link : dependencies_.links[step]) {
       if (link.late != step && !as_early) continue;
-      link.size = std::max(nest_around(link.early).size(), nest_around(link.late).size());
+      link.size = std::max(space_around(link.early).size(), space_around(link.late).size());
       queue_.push(link);
     }
   }
 
-  bool may_share_a_kernel(int a, int b, const Link& link) const {
+  bool may_share_a_kernel(int a, int b, const MergeCandidate& link) const {
     const std::vector<int>& first = order_.members(a);
     const std::vector<int>& second = order_.members(b);
-    const int span = eras_[std::max(first.back(), second.back())] -
-                     eras_[std::min(first.front(), second.front())];
+    const int span = calls_before_[std::max(first.back(), second.back())] -
+                     calls_before_[std::min(first.front(), second.front())];
     // A recomputed value must not be computed together with the original.
     const bool same_pass = steps_.list[link.early].role == steps_.list[link.late].role;
-    if (span > (link.siblings && !same_pass ? 0 : kMostEras)) return false;
+    if (span > (link.siblings && !same_pass ? 0 : kMostCallsCrossed)) return false;
     if (first.size() + second.size() > kMostMembers) return false;
     size_t terms = 0;
     for (const std::vector<int>* members : {&first, &second}) {
@@ -163,17 +169,17 @@ class Grouper {
     return terms <= kMostTerms;
   }
 
-  void try_merge(const Link& link) {
+  void try_merge(const MergeCandidate& link) {
     int large = order_.group_of(link.early);
     int small = order_.group_of(link.late);
-    if (nests_[large].size() < nests_[small].size()) std::swap(large, small);
+    if (spaces_[large].size() < spaces_[small].size()) std::swap(large, small);
     if (large == small || !may_share_a_kernel(large, small, link)) return;
-    std::optional<Nest> nest = common_nest(nests_[large], nests_[small]);
+    std::optional<IterationSpace> space = common_space(spaces_[large], spaces_[small]);
     const std::vector<int> joining = order_.members(small);
-    if (!nest || !order_.merge(large, small)) return;
-    nests_[large] = std::move(*nest);
+    if (!space || !order_.merge(large, small)) return;
+    spaces_[large] = std::move(*space);
     // Steps that run once a row now matter as much as the kernel that they have joined.
-    if (nests_[small].size() == nests_[large].size()) return;
+    if (spaces_[small].size() == spaces_[large].size()) return;
     for (int step : joining) propose(step, /*as_early=*/true);
   }
 
@@ -192,7 +198,7 @@ class Grouper {
   }
 
   Call build(int group, const std::vector<bool>& stored) const {
-    CallBuilder builder(extents_of(nests_[group].splits).value());
+    CallBuilder builder(extents_of(spaces_[group].splits).value());
     std::map<int, int> values;  // The term that each buffer would hold.
     const auto supply = [&](const View& view, const Address&) -> std::optional<int> {
       const auto found = values.find(view.buffer);
@@ -215,11 +221,11 @@ class Grouper {
   }
 
   Steps& steps_;
-  std::vector<int> eras_;
-  std::vector<Nest> nests_;  // By group.
+  std::vector<int> calls_before_;
+  std::vector<IterationSpace> spaces_;  // By group.
   Dependencies dependencies_;
   MergingOrder order_;
-  std::priority_queue<Link> queue_;
+  std::priority_queue<MergeCandidate> queue_;
 };
 
 }  // namespace

@@ -1,28 +1,30 @@
-// Puts a pointwise step's expression in the place of the loads that read its result.
+// Producer inlining: puts a pointwise step's expression in the place of the loads that read its
+// result. Unlike grouping, this may compute an element more than once.
 #include <algorithm>
 #include <map>
 
 #include "kernels/fuse/builder.h"
-#include "kernels/fuse/nest.h"
+#include "kernels/fuse/iteration_space.h"
 #include "kernels/fuse/steps.h"
 #include "kernels/fuse/views.h"
 
 namespace shardwright::internal::fuse {
 namespace {
 
-// Operations an element: as many as hide behind a read from memory, and as many as do not matter.
+// Operations for each element. A cheap step takes less time than a read from memory, and a trivial
+// one may even be repeated under a broadcast.
 constexpr int kCheap = 24;
 constexpr int kTrivial = 2;
 constexpr size_t kMostInlinedTerms = 128;
 
-struct Cost {
+struct InliningCost {
   int operations = 0;
   bool slow = false;       // One of them takes many cycles.
   bool repeatable = true;  // It draws no random number, and looks nothing up.
 };
 
-Cost cost_of(const Compute& body) {
-  Cost cost;
+InliningCost cost_of(const Compute& body) {
+  InliningCost cost;
   for (const Term& term : body.terms) {
     switch (term.code) {
       case Code::kConstant:
@@ -72,7 +74,7 @@ std::optional<std::vector<Address>> locate(const Address& address, const Call& p
   for (size_t i = 0; i < extents.size(); ++i) {
     largest[i] = indices[i].offset = address.offset / strides[i] % extents[i];
   }
-  for (const Axis& axis : address.axes) {
+  for (const AddressAxis& axis : address.axes) {
     size_t i = 0;
     while (strides[i] > axis.stride) ++i;
     const int64_t factor = axis.stride / strides[i];
@@ -83,7 +85,7 @@ std::optional<std::vector<Address>> locate(const Address& address, const Call& p
   return indices;
 }
 
-// Cuts the reader's nest wherever one of the load's indices runs over several of the producer's.
+// Splits the reader's nest wherever one of the load's indices runs over several of the producer's.
 void refine(Splits& splits, const Call& reader, const Term& load, const Call& producer) {
   const View& view = reader.inputs[load.integer];
   const Shape inner = dense_strides(reader.body.extents);
@@ -126,14 +128,14 @@ Call inline_producers(const Call& reader, const std::map<int, const Call*>& prod
 }
 
 // One load of a pointwise step's result.
-struct Use {
+struct ProducerUse {
   int producer;
   int reader;
   const Term& load;
   bool broadcast;  // The reader would compute each element more than once.
 };
 
-void inline_where(Steps& steps, const std::function<bool(const Use&)>& wanted) {
+void inline_where(Steps& steps, const std::function<bool(const ProducerUse&)>& wanted) {
   std::vector<int> inlinable(steps.buffers.size(), -1);
   for (int reader = 0; reader < steps.list.size(); ++reader) {
     if (!steps.list[reader].generated()) continue;
@@ -149,7 +151,7 @@ void inline_where(Steps& steps, const std::function<bool(const Use&)>& wanted) {
       }
     }
     if (!producers.empty()) call = inline_producers(call, producers);
-    if (call.outputs.size() == 1 && is_contiguous(call.outputs[0]) && nest_of(call).pointwise()) {
+    if (call.outputs.size() == 1 && is_contiguous(call.outputs[0]) && space_of(call).pointwise()) {
       inlinable[call.outputs[0].buffer] = reader;
     }
   }
@@ -179,7 +181,7 @@ void join_narrow_sums(Steps& steps) {
   const auto last_code = [](const Call& call) {
     return call.body.terms[call.body.stores[0].value].code;
   };
-  inline_where(steps, [&](const Use& use) {
+  inline_where(steps, [&](const ProducerUse& use) {
     const Call& producer = steps.list[use.producer].call;
     const View& result = producer.outputs[0];
     const Code first = last_code(producer);
@@ -195,9 +197,9 @@ void join_narrow_sums(Steps& steps) {
 void repeat_cheap_steps(Steps& steps) {
   const std::vector<bool> stored = stored_anyway(steps);
   const std::vector<int> writer = writers(steps);
-  inline_where(steps, [&](const Use& use) {
+  inline_where(steps, [&](const ProducerUse& use) {
     const Call& producer = steps.list[use.producer].call;
-    const Cost cost = cost_of(producer.body);
+    const InliningCost cost = cost_of(producer.body);
     if (!cost.repeatable || cost.operations > kCheap || (use.broadcast && cost.slow)) return false;
     if (producer.inputs.empty()) return true;
     if (stored[producer.outputs[0].buffer] || (use.broadcast && cost.operations > kTrivial)) {
@@ -213,18 +215,19 @@ void repeat_cheap_steps(Steps& steps) {
 
 void inline_unaligned_steps(Steps& steps) {
   const std::vector<int> reads = read_counts(steps);
-  const std::vector<int> era = eras(steps);
-  inline_where(steps, [&](const Use& use) {
+  const std::vector<int> calls_before = library_calls_before(steps);
+  inline_where(steps, [&](const ProducerUse& use) {
     const Call& producer = steps.list[use.producer].call;
     const Call& reader = steps.list[use.reader].call;
     const View& result = producer.outputs[0];
     if (use.broadcast || steps.live_out[result.buffer] || reads[result.buffer] != 1 ||
-        era[use.producer] != era[use.reader] || producer.body.terms.size() > kMostInlinedTerms) {
+        calls_before[use.producer] != calls_before[use.reader] ||
+        producer.body.terms.size() > kMostInlinedTerms) {
       return false;
     }
     const std::optional<View> access = Accesses(reader).load(use.load);
     return !access || walk_of(*access) != walk_of(result) ||
-           !common_nest(nest_of(producer), nest_of(reader));
+           !common_space(space_of(producer), space_of(reader));
   });
 }
 

@@ -20,10 +20,11 @@ std::vector<int> read_counts(const Steps& steps) {
   return counts;
 }
 
-std::vector<int> eras(const Steps& steps) {
+std::vector<int> library_calls_before(const Steps& steps) {
   std::vector<int> result;
-  int era = 0;
-  for (const Step& step : steps.list) result.push_back(step.generated() ? era : era++);
+  int calls_before = 0;
+  for (const Step& step : steps.list)
+    result.push_back(step.generated() ? calls_before : calls_before++);
   return result;
 }
 

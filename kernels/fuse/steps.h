@@ -1,4 +1,5 @@
-// A call list while it is being fused, and the passes that make it, in their order.
+// A call list while it is being fused, and the passes of fusion in their order. kernels/program.h
+// has an overview and an example.
 #pragma once
 
 #include <string>
@@ -31,8 +32,9 @@ std::vector<int> writers(const Steps& steps);
 // For each buffer, how many inputs of steps name it.
 std::vector<int> read_counts(const Steps& steps);
 
-// For each step, how many before it are not generated: a measure of distance in time.
-std::vector<int> eras(const Steps& steps);
+// For each step, how many before it are library calls or transfers. The difference between two
+// steps measures how far apart they run.
+std::vector<int> library_calls_before(const Steps& steps);
 
 // Adds to the list of names of a fused call, while that is short.
 void add_name(std::string& names, const std::string& more);
@@ -49,13 +51,14 @@ void drop_unused(Steps& steps);
 // One step or a few for each node, and none for a view.
 Steps expand(Ir graph, const std::vector<int>& outputs, const Target& target);
 
-// Makes one step of the widening of a bfloat16 product, an addition to it, and the rounding after.
+// Makes one step of the widening of a bfloat16 matmul, an addition to it, and the rounding after.
 void join_narrow_sums(Steps& steps);
 
 // Moves the addition of a bias or to an accumulator into the library call before it.
 void fold_epilogues(Steps& steps);
 
-// Has attention write its three gradients into the one tensor that they are then stacked in.
+// Has a library call write its outputs straight into the tensor that they are then stacked in, such
+// as attention's three gradients into that of a fused QKV projection.
 void stack_in_place(Steps& steps);
 
 // Repeats cheap steps inside their readers, where that is less to store and read.
@@ -77,7 +80,7 @@ void batch_steps(Steps& steps);
 // may have two writers.
 void fold_lone_additions(Steps& steps);
 
-// Repeats a product and its readers for each chunk of rows; see `rows_in_chunk`. After it, a step
+// Repeats a matmul and its readers for each chunk of rows; see `rows_in_chunk`. After it, a step
 // may write only a part of a buffer.
 void chunk_rows(Steps& steps);
 

@@ -144,7 +144,7 @@ View coalesced(const View& view) {
 std::optional<View> reshaped(const View& view, const Shape& shape) {
   View runs = coalesced(view);
   View result{view.buffer, view.dtype, view.offset, shape, dense_strides(shape)};
-  // From the innermost, each new dimension must be cut from what is left of one run.
+  // From the innermost, each new dimension must be split from what is left of one run.
   for (size_t dim = shape.size(); dim-- > 0;) {
     if (shape[dim] == 1) continue;
     if (runs.shape.back() % shape[dim] != 0) return std::nullopt;

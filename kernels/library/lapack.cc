@@ -1,10 +1,21 @@
-// Fits a node's matrices to LAPACK, which takes them column by column.
+// Factorisations and solves, as the library call "lapack".
+//
+// The attribute "routine" says which. Matrices are dense float32 or float64 [batch, columns, rows],
+// which is LAPACK's column-major order, and pivots are int32 [batch, n] that count from 1. A matrix
+// that has no such result is an Error.
+//
+//   "potrf"   a -> its lower Cholesky factor
+//   "getrf"   a -> (lu, pivots)
+//   "getrs"   (b, lu, pivots) -> x
+//   "getri"   (lu, pivots) -> the inverse, where the target has it
+#include <algorithm>
 #include <utility>
 
 #include "core/expr/body.h"
 #include "kernels/fuse/expansion.h"
+#include "kernels/library_call.h"
 
-namespace shardwright::internal::fuse {
+namespace shardwright::internal {
 namespace {
 
 View flipped(View view) {
@@ -22,7 +33,7 @@ Shape batched(const View& view) {
   return shape;
 }
 
-View identities(const View& like, Emitter& emitter) {
+View identities(const View& like, fuse::Emitter& emitter) {
   const std::vector<TensorType> no_inputs;
   const Attrs none;
   Body body(no_inputs, none, 0);
@@ -33,9 +44,8 @@ View identities(const View& like, Emitter& emitter) {
   return made;
 }
 
-}  // namespace
-
-std::vector<View> expand_lapack(Call call, Emitter& emitter) {
+// A node's matrices are row-major, so each is copied to the transposed order.
+std::vector<View> fit_lapack(Call call, fuse::Emitter& emitter) {
   const auto by_columns = [](const View& view) {
     return is_float(view.dtype) ? flipped(view) : view;
   };
@@ -47,9 +57,8 @@ std::vector<View> expand_lapack(Call call, Emitter& emitter) {
     results.push_back(by_columns(made));
     view = emitter.dense(made, made.dtype, batched(made));
   }
-  // cuSOLVER has no getri.
-  if (emitter.target().device == DeviceKind::kCuda &&
-      attr<std::string>(call.attrs, "routine") == "getri") {
+  // An inverse is also the solution for the identity.
+  if (!emitter.target().has_getri && attr<std::string>(call.attrs, "routine") == "getri") {
     call.attrs["routine"] = std::string("getrs");
     call.inputs.insert(call.inputs.begin(), identities(call.inputs[0], emitter));
   }
@@ -57,4 +66,53 @@ std::vector<View> expand_lapack(Call call, Emitter& emitter) {
   return results;
 }
 
-}  // namespace shardwright::internal::fuse
+bool fits_its_routine(const Call& call, const Target& /*target*/) {
+  if (!has_attr<std::string>(call, "routine") || call.outputs.empty()) return false;
+  const View& result = call.outputs[0];
+  if (result.shape.size() != 3 || !is_wide_float(result.dtype)) return false;
+  const int64_t batch = result.shape[0];
+  const int64_t n = result.shape[2];
+  const TensorType square{result.dtype, {batch, n, n}};
+  const TensorType pivots{DType::kInt32, {batch, n}};
+  const auto are = [](const std::vector<View>& views, const std::vector<TensorType>& types) {
+    return std::ranges::equal(views, types, [](const View& view, const TensorType& type) {
+      return view.dtype == type.dtype && view.shape == type.shape &&
+             view.strides == dense_strides(type.shape);
+    });
+  };
+  const auto& routine = attr<std::string>(call.attrs, "routine");
+  const TensorType sides{result.dtype, result.shape};
+  if (routine == "potrf") return are(call.inputs, {square}) && are(call.outputs, {square});
+  if (routine == "getrf") return are(call.inputs, {square}) && are(call.outputs, {square, pivots});
+  if (routine == "getri") return are(call.inputs, {square, pivots}) && are(call.outputs, {square});
+  return routine == "getrs" && are(call.inputs, {sides, square, pivots}) &&
+         are(call.outputs, {sides});
+}
+
+// It has between a third and two thirds of a matmul's work, and does that at a lower rate.
+double lapack_seconds(const Call& call, const KernelTimes& times) {
+  const Shape& x = call.outputs[0].shape;
+  return times.matmul(matmul_shape({x[0], x[1], x[2], x[2]}), size_of(call.outputs[0].dtype));
+}
+
+}  // namespace
+
+LibraryCallEntry lapack_call() {
+  return {
+      .kind = CallKind("lapack"),
+      .listing = {.library = "lapack",
+                  .nodes = {{"getrf", {"Getrf", "Solve", "Inv"}},
+                            {"getrs", {"Getrs"}},
+                            {"getri", {"Getri"}},
+                            {"potrf", {"Potrf", "Cholesky"}}},
+                  .expansions = {vendor_expansion("LAPACKE", DeviceKind::kCpu),
+                                 vendor_expansion("cuSOLVER", DeviceKind::kCuda)}},
+      .fit = fit_lapack,
+      // A factorisation waits for its result, to report a matrix that has none.
+      .can_be_recorded = false,
+      .has_operands = fits_its_routine,
+      .seconds = lapack_seconds,
+  };
+}
+
+}  // namespace shardwright::internal

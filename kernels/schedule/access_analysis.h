@@ -10,7 +10,7 @@ namespace shardwright::internal::codegen {
 
 class AccessAnalysis {
  public:
-  // The body is in normal form, and outlives the survey.
+  // The body is in normal form, and outlives the analysis.
   explicit AccessAnalysis(const FlatBody& body);
 
   const FlatBody& body() const { return body_; }
@@ -24,7 +24,8 @@ class AccessAnalysis {
 
   // These indices in the order of the largest operand's memory, slowest first.
   std::vector<int> ordered(Bits indices) const;
-  // The same, grouped into runs that every offset steps through as if they were one index.
+  // The indices in that memory order, grouped into runs that every offset steps through as if they
+  // were one index.
   std::vector<std::vector<int>> runs(Bits indices) const;
   // The bytes in the smallest element of which `index` steps to the very next; else nothing.
   std::optional<int64_t> narrowest_element(int index) const;

@@ -1,4 +1,5 @@
-// The templates on the CPU. Tasks are cut by size alone, so no result depends on the thread count.
+// The templates on the CPU. Tasks are split by size alone, so no result depends on the thread
+// count.
 #include <algorithm>
 
 #include "kernels/schedule/templates.h"
@@ -11,7 +12,7 @@ constexpr int64_t kLanes = 16;            // One AVX-512 register of floats, or 
 constexpr int64_t kMostPartials = 64;
 constexpr int64_t kWidestColumnBlock = 2048;
 constexpr int64_t kMostUnrolled = 4;
-constexpr int64_t kMostStreams = 8;  // That a core prefetches at once.
+constexpr int64_t kMostStreams = 8;  // The most that a core prefetches at once.
 
 using LoopList = std::vector<int>;
 
@@ -34,7 +35,7 @@ class CpuTemplates {
         columns_(analysis.body().count(pattern.columns)),
         schedule_(analysis.body().extents) {}
 
-  Schedule run() {
+  LoopSchedule run() {
     switch (pattern_.kind) {
       case Template::kPointwise:
         pointwise();
@@ -110,7 +111,7 @@ class CpuTemplates {
   void short_column() {
     Tiling tiling = tile_columns(kTaskElements);
     const int64_t width = std::min(schedule_.extent(tiling.inner.back()), 4 * kLanes);
-    const Schedule::Relation parts = schedule_.split(tiling.inner.back(), width);
+    const LoopSchedule::Relation parts = schedule_.split(tiling.inner.back(), width);
     tiling.inner.back() = parts.outer;
     const LoopList rows = fuse_runs(pattern_.rows);
     arrange(tiling.outer, joined(joined(tiling.inner, rows), {parts.inner}));
@@ -122,7 +123,7 @@ class CpuTemplates {
   LoopList share_rows(int64_t group, bool factored) {
     // Each group of a factored loop writes a row of partials, which must stay a small part of it.
     if (factored) group = std::max({group, kLanes, divide_up(rows_, kMostPartials)});
-    const Schedule::Relation parts = schedule_.split(
+    const LoopSchedule::Relation parts = schedule_.split(
         schedule_.fuse(analysis_.ordered(pattern_.rows)), std::clamp<int64_t>(group, 1, rows_));
     schedule_.parallel(parts.outer);
     if (factored) schedule_.rfactor(parts.outer);
@@ -143,7 +144,7 @@ class CpuTemplates {
       int loop = tiling.outer.back();
       tiling.outer.pop_back();
       if (schedule_.extent(loop) > size) {
-        const Schedule::Relation parts =
+        const LoopSchedule::Relation parts =
             schedule_.split(loop, tile_size(schedule_.extent(loop), size));
         tiling.outer.push_back(parts.outer);
         loop = parts.inner;
@@ -175,7 +176,7 @@ class CpuTemplates {
     const int64_t extent = schedule_.extent(loops.back());
     // Long rows take more accumulators, to hide the latency of an addition.
     const int64_t lanes = extent >= 64 * kLanes ? 2 * kLanes : std::min(extent, kLanes);
-    const Schedule::Relation parts = schedule_.split(loops.back(), lanes);
+    const LoopSchedule::Relation parts = schedule_.split(loops.back(), lanes);
     schedule_.vectorize(parts.inner);
     schedule_.rfactor(parts.inner);
     loops.back() = parts.outer;
@@ -197,12 +198,12 @@ class CpuTemplates {
   const Pattern& pattern_;
   int64_t rows_;
   int64_t columns_;
-  Schedule schedule_;
+  LoopSchedule schedule_;
 };
 
 }  // namespace
 
-Schedule schedule_for_cpu(const AccessAnalysis& analysis, const Pattern& pattern) {
+LoopSchedule schedule_for_cpu(const AccessAnalysis& analysis, const Pattern& pattern) {
   return CpuTemplates(analysis, pattern).run();
 }
 

@@ -9,7 +9,8 @@ namespace {
 
 constexpr int64_t kBlockThreads = 256;
 constexpr int64_t kMostRowThreads = 512;  // Leaves each thread 128 registers.
-// Such rows get twice the threads, so that fewer are under way and more of each stays in the cache.
+// Rows of this length get twice the threads, so that fewer are under way and more of each stays in
+// the cache.
 constexpr int64_t kVeryLongRow = 1 << 16;
 constexpr int64_t kMostLanes = 8;
 constexpr int64_t kMostGpuPartials = 1024;
@@ -18,7 +19,7 @@ constexpr int64_t kThreadsToFillDevice = 1 << 17;
 
 int64_t whole_warps(int64_t threads) { return divide_up(threads, kWarpSize) * kWarpSize; }
 
-// If a reduction is sum(exp(x - max(x))), that maximum.
+// Finds the maximum in a reduction of the form sum(exp(x - max(x))), for an online softmax.
 std::optional<int> shifting_maximum(const AccessAnalysis& analysis, int sum) {
   const std::vector<Term>& terms = analysis.body().terms;
   const Term& power = terms[terms[sum].args[0]];
@@ -43,15 +44,15 @@ class CudaTemplates {
         schedule_(analysis.body().extents),
         rows_(schedule_.fuse(analysis.ordered(pattern.rows))) {}
 
-  Schedule run() {
+  LoopSchedule run() {
     if (pattern_.kind == Template::kGeneric) {
-      const Schedule::Relation grid = spread(rows_, kBlockThreads);
+      const LoopSchedule::Relation grid = spread(rows_, kBlockThreads);
       schedule_.reorder({grid.outer, grid.inner});
       return schedule_;
     }
     pack_columns();
     if (pattern_.kind == Template::kPointwise) {
-      const Schedule::Relation grid = spread(packs_, kBlockThreads);
+      const LoopSchedule::Relation grid = spread(packs_, kBlockThreads);
       schedule_.reorder({grid.outer, grid.inner, lane_});
     } else if (pattern_.kind == Template::kRow || pattern_.kind == Template::kRowAndColumn) {
       row();
@@ -78,7 +79,7 @@ class CudaTemplates {
       if (pack_ != PackSize::kUsual) lanes = pack_ == PackSize::kHalf ? lanes / 2 : lanes * 2;
       lanes = std::gcd(lanes, schedule_.extent(loops.back()));
     }
-    const Schedule::Relation parts = schedule_.split(loops.back(), lanes);
+    const LoopSchedule::Relation parts = schedule_.split(loops.back(), lanes);
     loops.back() = parts.outer;
     packs_ = schedule_.fuse(loops);
     lane_ = parts.inner;
@@ -91,9 +92,9 @@ class CudaTemplates {
     const int64_t per_thread = splits ? 8 : columns_ <= 1024 ? 32 : 16;
     const int64_t most = !splits && columns_ > kVeryLongRow ? 2 * kMostRowThreads : kMostRowThreads;
     const int64_t threads = std::min(whole_warps(divide_up(columns_, per_thread)), most);
-    const Schedule::Relation rows =
+    const LoopSchedule::Relation rows =
         splits ? share_rows(kMostGpuPartials) : spread(rows_, threads == kWarpSize ? 4 : 1);
-    const Schedule::Relation columns = stride(packs_, threads);
+    const LoopSchedule::Relation columns = stride(packs_, threads);
     schedule_.reorder({rows.outer, rows.inner, columns.outer, columns.inner, lane_});
     if (columns_ <= kResidentRow) {
       schedule_.unroll(columns.outer);
@@ -109,9 +110,9 @@ class CudaTemplates {
 
   void split_row() {
     const int64_t steps = divide_up(schedule_.extent(packs_), kBlockThreads * kMostGpuPartials);
-    const Schedule::Relation parts =
+    const LoopSchedule::Relation parts =
         schedule_.split(packs_, kBlockThreads * std::max<int64_t>(steps, 4));
-    const Schedule::Relation columns = stride(parts.inner, kBlockThreads);
+    const LoopSchedule::Relation columns = stride(parts.inner, kBlockThreads);
     schedule_.parallel(rows_);
     schedule_.parallel(parts.outer);
     schedule_.rfactor(parts.outer);
@@ -120,9 +121,9 @@ class CudaTemplates {
 
   void column() {
     const int64_t packs = schedule_.extent(packs_);
-    const Schedule::Relation grid = spread(packs_, kBlockThreads / 2);
+    const LoopSchedule::Relation grid = spread(packs_, kBlockThreads / 2);
     if (pattern_.kind == Template::kSplitColumn) {
-      const Schedule::Relation rows =
+      const LoopSchedule::Relation rows =
           share_rows(std::min(divide_up(kThreadsToFillDevice, packs), kMostGpuPartials));
       schedule_.reorder({rows.outer, grid.outer, grid.inner, rows.inner, lane_});
       return;
@@ -132,8 +133,8 @@ class CudaTemplates {
   }
 
   // One thread for each step of a loop, in blocks of up to `threads`.
-  Schedule::Relation spread(int loop, int64_t threads) {
-    const Schedule::Relation grid =
+  LoopSchedule::Relation spread(int loop, int64_t threads) {
+    const LoopSchedule::Relation grid =
         schedule_.split(loop, std::min(threads, schedule_.extent(loop)));
     schedule_.parallel(grid.outer);
     schedule_.bind(grid.inner, LoopKind::kThread);
@@ -141,18 +142,18 @@ class CudaTemplates {
   }
 
   // `threads` threads that step through a loop together, and fold what they find.
-  Schedule::Relation stride(int loop, int64_t threads) {
-    const Schedule::Relation parts = schedule_.split(loop, threads);
+  LoopSchedule::Relation stride(int loop, int64_t threads) {
+    const LoopSchedule::Relation parts = schedule_.split(loop, threads);
     schedule_.bind(parts.inner, LoopKind::kThread);
     schedule_.rfactor(parts.inner);
     return parts;
   }
 
   // Up to `blocks` blocks, each of which steps through some rows and writes partial results.
-  Schedule::Relation share_rows(int64_t blocks) {
+  LoopSchedule::Relation share_rows(int64_t blocks) {
     const int64_t rows = schedule_.extent(rows_);
     const int64_t group = std::max(divide_up(rows, blocks), kLeastRowsInPartial);
-    const Schedule::Relation parts = schedule_.split(rows_, std::min(group, rows));
+    const LoopSchedule::Relation parts = schedule_.split(rows_, std::min(group, rows));
     schedule_.parallel(parts.outer);
     schedule_.rfactor(parts.outer);
     return parts;
@@ -162,7 +163,7 @@ class CudaTemplates {
   const Pattern& pattern_;
   PackSize pack_;
   int64_t columns_;
-  Schedule schedule_;
+  LoopSchedule schedule_;
   int rows_;
   int packs_ = -1;
   int lane_ = -1;
@@ -170,7 +171,8 @@ class CudaTemplates {
 
 }  // namespace
 
-Schedule schedule_for_cuda(const AccessAnalysis& analysis, const Pattern& pattern, PackSize pack) {
+LoopSchedule schedule_for_cuda(const AccessAnalysis& analysis, const Pattern& pattern,
+                               PackSize pack) {
   return CudaTemplates(analysis, pattern, pack).run();
 }
 

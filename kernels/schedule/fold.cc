@@ -14,7 +14,7 @@ std::vector<int> shared_arrays(NestWriter& writer, const Partial& partial, int64
   return memories;
 }
 
-// Over each run of `count` threads of a warp, where that is a power of two.
+// A warp shuffle reduction over each run of `count` threads, where `count` is a power of two.
 void fold_lanes(NestWriter& writer, std::vector<Partial>& partials, int64_t count) {
   for (int64_t distance = count / 2; distance > 0; distance /= 2) {
     for (Partial& partial : partials) {

@@ -1,4 +1,4 @@
-// The ways in which partial results of a reduction become one. Each has a fixed order.
+// The methods that combine the partial results of a reduction. Each has a fixed order.
 #pragma once
 
 #include <vector>
@@ -31,8 +31,8 @@ Partial fold_array(NestWriter& writer, const std::vector<int>& memories, int64_t
 // The group is one warp, or a whole block of warps. `thread` is the term for a place in it.
 void fold_threads(NestWriter& writer, std::vector<Partial>& partials, int thread, int64_t count);
 
-// The same through shared memory, for any group: `count` threads, `stride` apart, in a block of
-// `threads`.
+// Folds each partial through shared memory, for any group: `count` threads, `stride` apart, in a
+// block of `threads`.
 void fold_any_threads(NestWriter& writer, Partial& partial, int64_t count, int64_t stride,
                       int64_t threads);
 

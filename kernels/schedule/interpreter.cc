@@ -17,7 +17,7 @@ constexpr int64_t kNobody = -1;
 constexpr int64_t kSeveral = -2;
 
 // An element of a private or shared array.
-struct Cell {
+struct InterpreterCell {
   Scalar value;
   bool is_written = false;
   // The threads that have used it since the last barrier.
@@ -29,7 +29,7 @@ struct Thread {
   int64_t number = 0;
   size_t next = 0;  // Statement.
   std::vector<Scalar> values;
-  std::vector<Cell> cells;
+  std::vector<InterpreterCell> cells;
 };
 
 class Interpreter {
@@ -47,7 +47,7 @@ class Interpreter {
     }
     for (const Term& term : nest.terms) fresh_.values.push_back({term.real, term.integer});
     for (const Memory& memory : nest.memories) {
-      std::vector<Cell>& cells = memory.space == Space::kShared ? shared_ : fresh_.cells;
+      std::vector<InterpreterCell>& cells = memory.space == Space::kShared ? shared_ : fresh_.cells;
       first_cell_.push_back(cells.size());
       if (is_array(memory)) cells.resize(cells.size() + memory.size);
     }
@@ -56,7 +56,7 @@ class Interpreter {
   // Each thread runs alone until it must wait, so a missing barrier shows as a race.
   void run_block(int64_t block) {
     block_ = block;
-    std::fill(shared_.begin(), shared_.end(), Cell{});
+    std::fill(shared_.begin(), shared_.end(), InterpreterCell{});
     threads_.assign(nest_.threads, fresh_);
     for (int64_t t = 0; t < nest_.threads; ++t) threads_[t].number = t;
     while (true) {
@@ -66,7 +66,7 @@ class Interpreter {
       check(are_together(threads_), "some threads miss a barrier");
       if (threads_.front().next == partner_.size()) return;
       for (Thread& thread : threads_) ++thread.next;
-      for (Cell& cell : shared_) cell.writer = cell.reader = kNobody;
+      for (InterpreterCell& cell : shared_) cell.writer = cell.reader = kNobody;
     }
   }
 
@@ -184,9 +184,9 @@ class Interpreter {
     return (memory.space == Space::kInput ? operands_.inputs : operands_.outputs).at(memory.place);
   }
 
-  Cell& cell(Thread& thread, int memory, int64_t offset, bool writes) {
+  InterpreterCell& cell(Thread& thread, int memory, int64_t offset, bool writes) {
     const bool is_shared = nest_.memories[memory].space == Space::kShared;
-    Cell& found = (is_shared ? shared_ : thread.cells)[first_cell_[memory] + offset];
+    InterpreterCell& found = (is_shared ? shared_ : thread.cells)[first_cell_[memory] + offset];
     const auto is_alone = [&](int64_t user) { return user == kNobody || user == thread.number; };
     check(is_alone(found.writer) && (!writes || is_alone(found.reader)), "threads race on", memory);
     check(writes || found.is_written, "a read comes before any write to", memory);
@@ -221,7 +221,7 @@ class Interpreter {
   std::vector<size_t> first_cell_;
   Thread fresh_;
   std::vector<Thread> threads_;
-  std::vector<Cell> shared_;
+  std::vector<InterpreterCell> shared_;
   int64_t block_ = 0;
 };
 

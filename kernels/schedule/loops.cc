@@ -11,14 +11,14 @@ OpenLoops with_step(OpenLoops place, int loop, int value) {
   return place;
 }
 
-bool has_tail(const Schedule& schedule, const Schedule::Relation& step) {
+bool has_tail(const LoopSchedule& schedule, const LoopSchedule::Relation& step) {
   return step.is_split &&
          schedule.extent(step.outer) * schedule.extent(step.inner) > schedule.extent(step.whole);
 }
 
 }  // namespace
 
-Loops::Loops(const Schedule& schedule, NestWriter& writer)
+Loops::Loops(const LoopSchedule& schedule, NestWriter& writer)
     : schedule_(schedule),
       writer_(writer),
       pool_(writer.pool()),
@@ -117,7 +117,7 @@ int Loops::bound_value(int loop) {
 // The unevenly split axes whose value is known once `loop` opens.
 std::vector<int> Loops::guarded_axes(int loop, Bits open) const {
   std::vector<int> guarded;
-  for (const Schedule::Relation& step : schedule_.relations()) {
+  for (const LoopSchedule::Relation& step : schedule_.relations()) {
     const Bits deciding = deciding_[step.whole];
     if (has_tail(schedule_, step) && has(deciding, loop) && within(deciding, open)) {
       guarded.push_back(step.whole);
@@ -128,15 +128,15 @@ std::vector<int> Loops::guarded_axes(int loop, Bits open) const {
 
 // Whether one step of `loop` adds one to the axis `whole`.
 bool Loops::is_innermost_part(int loop, int whole) const {
-  for (const Schedule::Relation& step : schedule_.relations()) {
+  for (const LoopSchedule::Relation& step : schedule_.relations()) {
     if (step.is_split && step.whole == whole) whole = step.inner;
   }
   return whole == schedule_.loops()[loop];
 }
 
 bool Loops::has_vector_tail(int loop) const {
-  const std::vector<Schedule::Relation>& relations = schedule_.relations();
-  return std::any_of(relations.begin(), relations.end(), [&](const Schedule::Relation& step) {
+  const std::vector<LoopSchedule::Relation>& relations = schedule_.relations();
+  return std::any_of(relations.begin(), relations.end(), [&](const LoopSchedule::Relation& step) {
     return has_tail(schedule_, step) && step.outer == schedule_.loops()[loop] &&
            schedule_.axis(step.inner).kind == LoopKind::kVector;
   });

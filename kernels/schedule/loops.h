@@ -16,7 +16,7 @@ struct OpenLoops {
 
 class Loops {
  public:
-  Loops(const Schedule& schedule, NestWriter& writer);
+  Loops(const LoopSchedule& schedule, NestWriter& writer);
 
   // The loops that decide these axes. The first axes are the indices.
   Bits of_indices(Bits indices) const;
@@ -39,13 +39,13 @@ class Loops {
   int bound_value(int loop);
 
  private:
-  const Schedule::Axis& axis(int loop) const { return schedule_.axis(schedule_.loops()[loop]); }
+  const LoopSchedule::Axis& axis(int loop) const { return schedule_.axis(schedule_.loops()[loop]); }
   std::vector<int> guarded_axes(int loop, Bits open) const;
   bool is_innermost_part(int loop, int whole) const;
   bool has_vector_tail(int loop) const;
   int shorten(int loop, const OpenLoops& outer, std::vector<int>& guarded);
 
-  const Schedule& schedule_;
+  const LoopSchedule& schedule_;
   NestWriter& writer_;
   TermPool& pool_;
   std::vector<Bits> deciding_;

@@ -15,21 +15,21 @@ namespace shardwright::internal::codegen {
 namespace {
 
 // A term of the body that has been computed: a `value`, or a private array over some `loops`.
-struct Kept {
+struct CachedTerm {
   int memory = -1;
   Bits loops = 0;
   int value = -1;
 };
 
-struct Place : OpenLoops {
-  std::map<int, Kept> kept;
+struct LoopPlace : OpenLoops {
+  std::map<int, CachedTerm> cached;
 };
 
 // The private memory of a running sum.
 struct Running {
   int maximum = -1;
   int earlier_maximum = -1;  // Before the present pack.
-  Kept pack;
+  CachedTerm pack;
 };
 
 // Something to do once for each step of `loops`.
@@ -37,15 +37,15 @@ struct Goal {
   enum class Kind : uint8_t {
     kStore,
     kAccumulate,
-    kKeep,  // For later passes.
-    kHold,  // For a running sum, until the end of the pack.
+    kCache,  // For later passes.
+    kHold,   // For a running sum, until the end of the pack.
   };
 
   Kind kind = Kind::kStore;
   int number = 0;  // Of the store, or else of the term.
   Bits loops = 0;
   TermList needs;
-  Kept array;
+  CachedTerm array;
   std::optional<Running> running;
   std::vector<int> parts;  // An accumulator's memory for each part of its tuple.
 };
@@ -61,7 +61,7 @@ void require(bool holds, const char* rule) {
 // follows a store of the same iteration, which lets an output overwrite an input.
 class Lowering {
  public:
-  Lowering(const Phase& phase, std::vector<Memory> memories, DeviceKind device)
+  Lowering(const KernelPhase& phase, std::vector<Memory> memories, DeviceKind device)
       : phase_(phase),
         body_(phase.body),
         free_(free_indices(body_)),
@@ -112,7 +112,7 @@ class Lowering {
   }
 
   // Block partials are accumulated in the loops of the other stores, so inputs are read once.
-  void lower_block(Place place) {
+  void lower_block(LoopPlace place) {
     Goals stores;
     Goals partial_stores;
     Goals accumulators;
@@ -129,7 +129,7 @@ class Lowering {
     reach(partial_stores, place);
   }
 
-  void reach(const Goals& goals, Place place) {
+  void reach(const Goals& goals, LoopPlace place) {
     while (reduce_next(goals, place)) {
     }
     const std::vector<int> values = translate(goals, place);
@@ -146,20 +146,23 @@ class Lowering {
       const bool only_stores =
           std::all_of(group.second.begin(), group.second.end(),
                       [](const Goal& goal) { return goal.kind == Goal::Kind::kStore; });
-      const auto inside = [&](const OpenLoops& inner) { reach(group.second, {inner, place.kept}); };
+      const auto inside = [&](const OpenLoops& inner) {
+        reach(group.second, {inner, place.cached});
+      };
       loops_.run(group.first, place, inside, only_stores);
     }
     for (const Goal& goal : here) perform(goal, values, place);
   }
 
   // The terms that must still be computed for these goals.
-  std::vector<bool> needed(const Goals& goals, const Place& place, bool inside_reductions) const {
+  std::vector<bool> needed(const Goals& goals, const LoopPlace& place,
+                           bool inside_reductions) const {
     std::vector<bool> marks(body_.terms.size());
     for (const Goal& goal : goals) {
       for (const int term : goal.needs) marks[term] = true;
     }
     for (int t = static_cast<int>(marks.size()) - 1; t >= 0; --t) {
-      if (!marks[t] || place.kept.contains(t)) continue;
+      if (!marks[t] || place.cached.contains(t)) continue;
       if (body_.terms[t].code == Code::kReduce && !inside_reductions) continue;
       for (const int arg : body_.terms[t].args) marks[arg] = true;
     }
@@ -167,7 +170,7 @@ class Lowering {
   }
 
   // The nest's term for each term that the goals need and that is known here, else -1.
-  std::vector<int> translate(const Goals& goals, const Place& place) {
+  std::vector<int> translate(const Goals& goals, const LoopPlace& place) {
     const std::vector<bool> marks = needed(goals, place, false);
     const std::vector<int> indices = loops_.axis_values(place);
     std::vector<int> values(marks.size(), -1);
@@ -175,12 +178,13 @@ class Lowering {
       if (!marks[t] || !within(loops_of(t), place.open)) continue;
       Term term = body_.terms[t];
       for (int& arg : term.args) arg = values[arg];
-      if (const auto found = place.kept.find(t); found != place.kept.end()) {
-        const Kept& kept = found->second;
+      if (const auto found = place.cached.find(t); found != place.cached.end()) {
+        const CachedTerm& cached = found->second;
         // A block's partials may span more loops than their value varies with.
-        if (!within(kept.loops, place.open)) continue;
-        values[t] = kept.value >= 0 ? kept.value
-                                    : writer_.load(kept.memory, loops_.offset(kept.loops, place));
+        if (!within(cached.loops, place.open)) continue;
+        values[t] = cached.value >= 0
+                        ? cached.value
+                        : writer_.load(cached.memory, loops_.offset(cached.loops, place));
       } else {
         values[t] = term.code == Code::kIndex ? indices[term.integer] : pool_.add(term);
       }
@@ -188,19 +192,19 @@ class Lowering {
     return values;
   }
 
-  bool can_keep(int term, const Place& place) const {
-    return !place.kept.contains(term) && within(loops_of(term), place.open | cached_loops(term));
+  bool can_cache(int term, const LoopPlace& place) const {
+    return !place.cached.contains(term) && within(loops_of(term), place.open | cached_loops(term));
   }
 
   // The reductions that can be computed here in one pass, and that wait for no other.
-  std::vector<int> ready_reductions(const Goals& goals, const Place& place) const {
+  std::vector<int> ready_reductions(const Goals& goals, const LoopPlace& place) const {
     const std::vector<bool> marks = needed(goals, place, true);
     std::vector<bool> waits(marks.size());
     std::vector<int> ready;
     for (int t = 0; t < marks.size(); ++t) {
-      if (!marks[t] || place.kept.contains(t)) continue;
+      if (!marks[t] || place.cached.contains(t)) continue;
       for (const int arg : body_.terms[t].args) waits[t] = waits[t] || waits[arg];
-      if (body_.terms[t].code != Code::kReduce || !can_keep(t, place)) continue;
+      if (body_.terms[t].code != Code::kReduce || !can_cache(t, place)) continue;
       if (!waits[t]) ready.push_back(t);
       waits[t] = true;
     }
@@ -212,7 +216,7 @@ class Lowering {
   }
 
   // Makes one pass over the folded loops of the ready reductions. False if there are none.
-  bool reduce_next(const Goals& goals, Place& place) {
+  bool reduce_next(const Goals& goals, LoopPlace& place) {
     const std::vector<int> ready = ready_reductions(goals, place);
     if (ready.empty()) return false;
     const Bits folded = folded_loops(ready.front());
@@ -227,26 +231,26 @@ class Lowering {
     const std::vector<bool> marks = needed(pass, place, false);
     for (const auto& [term, loop] : phase_.schedule.caches()) {
       if (!marks[term] || body_.terms[term].code == Code::kReduce) continue;
-      if (!can_keep(term, place) || (cached_loops(term) & place.open) != 0) continue;
-      const Kept array = make_array(term, cached_loops(term));
-      pass.push_back({Goal::Kind::kKeep, term, loops_of(term), {term}, array});
+      if (!can_cache(term, place) || (cached_loops(term) & place.open) != 0) continue;
+      const CachedTerm array = make_array(term, cached_loops(term));
+      pass.push_back({Goal::Kind::kCache, term, loops_of(term), {term}, array});
     }
 
     // Inside the pass its indices are bound anew, which hides whatever varied with the old ones.
-    Place inside = place;
+    LoopPlace inside = place;
     inside.open &= ~folded;
-    std::erase_if(inside.kept, [&](const auto& entry) {
+    std::erase_if(inside.cached, [&](const auto& entry) {
       return (loops_of(entry.first) & folded & place.open & ~entry.second.loops) != 0;
     });
     reach(pass, inside);
     for (const Goal& goal : pass) {
-      if (goal.kind == Goal::Kind::kKeep) place.kept[goal.number] = goal.array;
+      if (goal.kind == Goal::Kind::kCache) place.cached[goal.number] = goal.array;
     }
     finish(accumulators, place);
     return true;
   }
 
-  void add_running_sums(const Goals& goals, const Place& place, Goals& pass) {
+  void add_running_sums(const Goals& goals, const LoopPlace& place, Goals& pass) {
     const std::vector<bool> marks = needed(goals, place, true);
     for (const auto& running : phase_.schedule.running_sums()) {
       const auto maximum = std::find_if(pass.begin(), pass.end(), [&](const Goal& goal) {
@@ -292,7 +296,7 @@ class Lowering {
   }
 
   // A thread holds only its own part of a term, so bound loops take no room.
-  Kept make_array(int term, Bits loops) {
+  CachedTerm make_array(int term, Bits loops) {
     loops &= ~loops_.bound();
     return {writer_.add_memory(Space::kPrivate, body_.terms[term].type, loops_.steps(loops)),
             loops};
@@ -332,17 +336,17 @@ class Lowering {
   }
 
   // Makes a reduction known, with the other parts of its tuple.
-  void keep(int term, Place& place, const std::function<Kept(size_t)>& part) const {
+  void cache(int term, LoopPlace& place, const std::function<CachedTerm(size_t)>& part) const {
     for (int t = 0; t < body_.terms.size(); ++t) {
       if (t == term || are_siblings(body_.terms[t], body_.terms[term]))
-        place.kept[t] = part(body_.terms[t].component);
+        place.cached[t] = part(body_.terms[t].component);
     }
   }
 
   // Folds lanes and threads, and makes the results known at `place`.
-  void finish(const Goals& accumulators, Place& place) {
-    const auto keep_values = [&](int term, const Partial& partial) {
-      keep(term, place, [&](size_t part) { return Kept{.value = partial.values[part]}; });
+  void finish(const Goals& accumulators, LoopPlace& place) {
+    const auto cache_values = [&](int term, const Partial& partial) {
+      cache(term, place, [&](size_t part) { return CachedTerm{.value = partial.values[part]}; });
     };
     // Running sums come second, since they are rescaled by their finished maxima.
     for (const bool running : {false, true}) {
@@ -350,12 +354,12 @@ class Lowering {
       std::vector<Partial> partials;
       for (const Goal& goal : accumulators) {
         if (goal.running.has_value() != running) continue;
-        keep(goal.number, place, [&](size_t part) {
-          return Kept{goal.parts[part], goal.array.loops};
+        cache(goal.number, place, [&](size_t part) {
+          return CachedTerm{goal.parts[part], goal.array.loops};
         });
         if (!within(goal.array.loops, folded_loops(goal.number))) continue;
         const Partial partial = own_result(goal, place);
-        keep_values(goal.number, partial);
+        cache_values(goal.number, partial);
         if (loops_.steps(folded_loops(goal.number) & threads_) == 1) continue;
         shared.push_back(goal.number);
         partials.push_back(partial);
@@ -363,17 +367,17 @@ class Lowering {
       if (shared.empty()) continue;
       const int loop = thread_loop(shared);
       fold_threads(writer_, partials, loops_.bound_value(loop), loops_.steps(bit(loop)));
-      for (size_t k = 0; k < shared.size(); ++k) keep_values(shared[k], partials[k]);
+      for (size_t k = 0; k < shared.size(); ++k) cache_values(shared[k], partials[k]);
     }
   }
 
   // One thread's result of a reduction.
-  Partial own_result(const Goal& goal, const Place& place) {
+  Partial own_result(const Goal& goal, const LoopPlace& place) {
     Partial partial =
         fold_array(writer_, goal.parts, loops_.steps(goal.array.loops), body_.terms[goal.number]);
     if (!goal.running) return partial;
     const int own_maximum = writer_.read(goal.running->maximum, pool_.integer(0));
-    const int maximum = place.kept.at(phase_.schedule.running_sums().at(goal.number)).value;
+    const int maximum = place.cached.at(phase_.schedule.running_sums().at(goal.number)).value;
     return {{rescale_running_sum(pool_, partial.values[0], own_maximum, maximum)}};
   }
 
@@ -389,7 +393,7 @@ class Lowering {
     return last;
   }
 
-  void perform(const Goal& goal, const std::vector<int>& values, const Place& place) {
+  void perform(const Goal& goal, const std::vector<int>& values, const LoopPlace& place) {
     if (goal.running) return add_pack(goal.array.memory, *goal.running, place);
     const int value = values[goal.needs.back()];
     if (goal.kind == Goal::Kind::kStore) return store(goal, values[goal.needs[0]], value);
@@ -422,7 +426,7 @@ class Lowering {
     writer_.end_to(depth);
   }
 
-  const Phase& phase_;
+  const KernelPhase& phase_;
   const FlatBody& body_;
   std::vector<Bits> free_;
   NestWriter writer_;
@@ -434,7 +438,7 @@ class Lowering {
 
 }  // namespace
 
-Nest lower(const Phase& phase, std::vector<Memory> memories, DeviceKind device) {
+Nest lower(const KernelPhase& phase, std::vector<Memory> memories, DeviceKind device) {
   return Lowering(phase, std::move(memories), device).run();
 }
 

@@ -9,10 +9,10 @@
 namespace shardwright::internal::codegen {
 
 // What one launch computes, and how.
-struct Phase {
+struct KernelPhase {
   std::string pattern;
   FlatBody body;
-  Schedule schedule;
+  LoopSchedule schedule;
   // With a factored block loop, the last stores write partial results. The value of each is a
   // reduction, folded over one block only; block k writes at the store's offset plus k times the
   // number of results.
@@ -20,6 +20,6 @@ struct Phase {
 };
 
 // Throws a ValueError if the schedule does not fit the body.
-Nest lower(const Phase& phase, std::vector<Memory> memories, DeviceKind device);
+Nest lower(const KernelPhase& phase, std::vector<Memory> memories, DeviceKind device);
 
 }  // namespace shardwright::internal::codegen

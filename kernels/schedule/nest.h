@@ -19,7 +19,7 @@ struct Statement {
     kRead,   // Defines `term` as memory[offset].
     kWrite,  // memory[offset] = value.
     kFetch,  // Fills the private array `lanes` from memory[offset...], `width` elements at a time.
-    kFlush,  // The reverse.
+    kFlush,  // Writes `lanes` back to memory[offset...] in the same way.
     kLoop,   // Runs to the matching kEnd with `term` from 0 up to `value`.
     kIf,     // Runs to the matching kEnd if `value`.
     kEnd,    //

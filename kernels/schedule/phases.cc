@@ -14,7 +14,7 @@ constexpr size_t kMostPieces = 8;
 constexpr int64_t kLeastElementsToSplit = 1 << 14;
 constexpr int64_t kLeastRunInPiece = 64;
 
-// The ranges into which to cut `index`, so that the selects and clamps of a concatenation are
+// The ranges into which to split `index`, so that the selects and clamps of a concatenation are
 // decided in each. Empty if that is not possible, or would leave only short runs of memory.
 std::vector<Range> pieces_along(const AccessAnalysis& analysis, int index) {
   for (int k = 0; k < analysis.body().stores.size(); ++k) {
@@ -85,16 +85,16 @@ void complete_tuples(FlatBody& body) {
 }
 
 // What can and cannot be done while blocks compute partial results.
-struct Division {
+struct IndexDivision {
   std::vector<int> partial_reductions;
   std::vector<int> early_stores;
   std::vector<int> late_stores;
 };
 
 // `shared` are the indices whose reductions the blocks share.
-Division divide_work(const AccessAnalysis& analysis, Bits shared) {
+IndexDivision divide_work(const AccessAnalysis& analysis, Bits shared) {
   const FlatBody& body = analysis.body();
-  Division division;
+  IndexDivision division;
   std::vector<bool> is_late(body.terms.size());
   bool reduces_again = false;
   for (int t = 0; t < body.terms.size(); ++t) {
@@ -160,12 +160,12 @@ class Scheduler {
     const AccessAnalysis analysis(work.body);
     const std::optional<Pattern> pattern = find_pattern(analysis, device_, work.may_split);
     if (!pattern) return push(separate_stores(analysis), work.may_split);
-    Phase phase{describe(analysis, *pattern), work.body,
-                device_ == DeviceKind::kCpu ? schedule_for_cpu(analysis, *pattern)
-                                            : schedule_for_cuda(analysis, *pattern, pack_)};
+    KernelPhase phase{describe(analysis, *pattern), work.body,
+                      device_ == DeviceKind::kCpu ? schedule_for_cpu(analysis, *pattern)
+                                                  : schedule_for_cuda(analysis, *pattern, pack_)};
     if (const std::optional<int> loop = phase.schedule.partial_loop()) {
       const Bits shared = pattern->kind == Template::kSplitRow ? pattern->columns : pattern->rows;
-      const Division division = divide_work(analysis, shared);
+      const IndexDivision division = divide_work(analysis, shared);
       const int64_t parts = phase.schedule.extent(*loop);
       const std::map<int, Region> regions = store_partials(analysis, division, parts, phase);
       finish_partials(analysis, division, parts, regions);
@@ -182,8 +182,9 @@ class Scheduler {
   }
 
   // Leaves the phase its early stores, and adds those of the partials. Terms keep their numbers.
-  std::map<int, Region> store_partials(const AccessAnalysis& analysis, const Division& division,
-                                       int64_t parts, Phase& phase) {
+  std::map<int, Region> store_partials(const AccessAnalysis& analysis,
+                                       const IndexDivision& division, int64_t parts,
+                                       KernelPhase& phase) {
     FlatBody& body = phase.body;
     body.stores.clear();
     body.targets.clear();
@@ -192,10 +193,11 @@ class Scheduler {
     }
     std::map<int, Region> regions;
     for (const int term : division.partial_reductions) {
-      const Bits kept = analysis.free(term) == 0 ? 0 : analysis.domain() & ~analysis.folded(term);
-      const int64_t results = body.count(kept);
+      const Bits unreduced =
+          analysis.free(term) == 0 ? 0 : analysis.domain() & ~analysis.folded(term);
+      const int64_t results = body.count(unreduced);
       const Region& region = regions[term] = {reserve(body.terms[term].type, parts * results),
-                                              analysis.ordered(kept), results};
+                                              analysis.ordered(unreduced), results};
       body.add_store(region.memory, {{body.append_offset(region.indices)}, term});
       ++phase.partial_stores;
     }
@@ -203,7 +205,7 @@ class Scheduler {
   }
 
   // Queues the sums of the partials, and the late stores.
-  void finish_partials(const AccessAnalysis& analysis, const Division& division, int64_t parts,
+  void finish_partials(const AccessAnalysis& analysis, const IndexDivision& division, int64_t parts,
                        const std::map<int, Region>& regions) {
     FlatBody late = analysis.body();
     const int part = std::countr_one(analysis.domain());
@@ -276,7 +278,7 @@ std::vector<Nest> lower_call(const Call& call, DeviceKind device, PackSize pack)
   if (call.nests) return *call.nests;
   const ScheduledCall scheduled = schedule_call(call, device, pack);
   std::vector<Nest> nests;
-  for (const Phase& phase : scheduled.phases) {
+  for (const KernelPhase& phase : scheduled.phases) {
     nests.push_back(lower(phase, scheduled.memories, device));
   }
   return nests;

@@ -8,8 +8,8 @@
 namespace shardwright::internal::codegen {
 
 struct ScheduledCall {
-  std::vector<Memory> memories;  // Inputs, outputs, and then parts of the workspace.
-  std::vector<Phase> phases;     // In order.
+  std::vector<Memory> memories;     // Inputs, outputs, and then parts of the workspace.
+  std::vector<KernelPhase> phases;  // In order.
   int64_t workspace_bytes = 0;
 };
 

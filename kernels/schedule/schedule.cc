@@ -8,11 +8,11 @@
 
 namespace shardwright::internal::codegen {
 
-Schedule::Schedule(const Shape& extents) {
+LoopSchedule::LoopSchedule(const Shape& extents) {
   for (const int64_t extent : extents) loops_.push_back(add_axis(extent));
 }
 
-Schedule::Relation Schedule::split(int loop, int64_t factor) {
+LoopSchedule::Relation LoopSchedule::split(int loop, int64_t factor) {
   if (factor < 1) throw ValueError(fmt::format("split: the factor {} is not positive.", factor));
   if (loops_.size() == 64) throw ValueError("split: a schedule has at most 64 loops.");
   const int place = position(loop);
@@ -23,13 +23,13 @@ Schedule::Relation Schedule::split(int loop, int64_t factor) {
   return parts;
 }
 
-Schedule::Relation Schedule::split_into(int loop, int64_t parts) {
+LoopSchedule::Relation LoopSchedule::split_into(int loop, int64_t parts) {
   const Relation made = split(loop, std::max<int64_t>(divide_up(extent(loop), parts), 1));
   axes_[made.outer].extent = parts;
   return made;
 }
 
-int Schedule::fuse(const std::vector<int>& loops) {
+int LoopSchedule::fuse(const std::vector<int>& loops) {
   if (loops.empty()) return *loops_.insert(loops_.begin(), add_axis(1));
   int outer = loops.front();
   for (size_t k = 1; k < loops.size(); ++k) {
@@ -44,7 +44,7 @@ int Schedule::fuse(const std::vector<int>& loops) {
   return outer;
 }
 
-void Schedule::reorder(const std::vector<int>& loops) {
+void LoopSchedule::reorder(const std::vector<int>& loops) {
   auto next = loops_.begin();
   for (const int loop : loops) {
     const auto place = loops_.begin() + position(loop);
@@ -53,13 +53,13 @@ void Schedule::reorder(const std::vector<int>& loops) {
   }
 }
 
-void Schedule::bind(int loop, LoopKind kind) { axes_[loops_[position(loop)]].kind = kind; }
+void LoopSchedule::bind(int loop, LoopKind kind) { axes_[loops_[position(loop)]].kind = kind; }
 
-void Schedule::rfactor(int loop) { axes_[loops_[position(loop)]].factored = true; }
+void LoopSchedule::rfactor(int loop) { axes_[loops_[position(loop)]].factored = true; }
 
-void Schedule::cache(int term, int loop) { caches_[term] = loops_[position(loop)]; }
+void LoopSchedule::cache(int term, int loop) { caches_[term] = loops_[position(loop)]; }
 
-int Schedule::position(int loop) const {
+int LoopSchedule::position(int loop) const {
   const auto place = std::find(loops_.begin(), loops_.end(), loop);
   if (place == loops_.end()) {
     throw ValueError(fmt::format("Axis {} is not a loop: it is unknown, split or fused.", loop));
@@ -67,7 +67,7 @@ int Schedule::position(int loop) const {
   return static_cast<int>(place - loops_.begin());
 }
 
-std::vector<Bits> Schedule::deciding_loops() const {
+std::vector<Bits> LoopSchedule::deciding_loops() const {
   std::vector<Bits> deciding(axes_.size());
   for (int place = 0; place < loops_.size(); ++place) deciding[loops_[place]] = bit(place);
   for (auto step = relations_.rbegin(); step != relations_.rend(); ++step) {
@@ -80,7 +80,7 @@ std::vector<Bits> Schedule::deciding_loops() const {
   return deciding;
 }
 
-std::vector<int> Schedule::axis_values(TermPool& pool, const std::vector<int>& steps) const {
+std::vector<int> LoopSchedule::axis_values(TermPool& pool, const std::vector<int>& steps) const {
   std::vector<int> values(axes_.size(), -1);
   for (size_t place = 0; place < loops_.size(); ++place) values[loops_[place]] = steps[place];
   for (auto step = relations_.rbegin(); step != relations_.rend(); ++step) {
@@ -95,19 +95,19 @@ std::vector<int> Schedule::axis_values(TermPool& pool, const std::vector<int>& s
   return values;
 }
 
-std::optional<int> Schedule::partial_loop() const {
+std::optional<int> LoopSchedule::partial_loop() const {
   for (const int loop : loops_) {
     if (axes_[loop].factored && axes_[loop].kind == LoopKind::kBlock) return loop;
   }
   return std::nullopt;
 }
 
-int Schedule::add_axis(int64_t extent) {
+int LoopSchedule::add_axis(int64_t extent) {
   axes_.push_back({extent});
   return axis_count() - 1;
 }
 
-void Schedule::remove_loop(int loop) {
+void LoopSchedule::remove_loop(int loop) {
   const int place = position(loop);
   if (axes_[loop].kind != LoopKind::kSerial || axes_[loop].factored) {
     throw ValueError(fmt::format("Axis {} is bound or factored: split and fuse it first.", loop));

@@ -1,4 +1,4 @@
-// How a body's indices become loops, as a value.
+// How a body's indices become loops, as a value. The primitives are those of Halide and TVM.
 #pragma once
 
 #include <cstdint>
@@ -28,7 +28,7 @@ enum class PackSize : uint8_t { kUsual, kHalf, kDouble };
 // Axis i is at first the loop over index i. Splitting and fusing replace loops with new axes. Each
 // store and each reduction runs the loops of its own indices, in the schedule's order, and shares
 // them with its neighbours. A misused primitive throws a ValueError.
-class Schedule {
+class LoopSchedule {
  public:
   struct Axis {
     int64_t extent = 1;
@@ -45,13 +45,13 @@ class Schedule {
     int inner = 0;
   };
 
-  explicit Schedule(const Shape& extents);
+  explicit LoopSchedule(const Shape& extents);
 
   // The inner loop has `factor` steps. If that does not divide the extent, the tail is guarded.
   Relation split(int loop, int64_t factor);
-  // The same, where the outer loop has `parts` steps.
+  // Splits a loop so that the outer one has `parts` steps.
   Relation split_into(int loop, int64_t parts);
-  // One loop over these, outermost first. Of none, a loop with one step.
+  // Makes one loop of these, outermost first. An empty list gives a loop with one step.
   int fuse(const std::vector<int>& loops);
   // Puts these loops first, in this order.
   void reorder(const std::vector<int>& loops);
@@ -64,11 +64,11 @@ class Schedule {
   // Reductions over this loop keep one partial result for each of its steps, and then fold those in
   // a fixed order: in registers, or across threads, or for a block loop in a later phase.
   void rfactor(int loop);
-  // Keeps a term in a private array over its loops from `loop` inward. A reduction is then
+  // Caches a term in a private array over its loops from `loop` inward. A reduction is then
   // accumulated there; any other term is saved by the first reduction that computes it.
   void cache(int term, int loop);
   // Accumulates `sum`, which is sum(exp(x - maximum)), in the same pass as `maximum`, which is
-  // max(x), by rescaling it after each pack of elements.
+  // max(x), by rescaling it after each pack of elements. This is the online softmax.
   void run_with_maximum(int sum, int maximum) { running_[sum] = maximum; }
   // Runs a serial loop from its end where it only stores, so that what the pass before read last,
   // and is likeliest to be cached, is read first.

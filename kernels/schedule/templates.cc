@@ -25,23 +25,23 @@ constexpr int64_t kMostCachedBytes = 256 << 10;
 Pattern choose_direction(const AccessAnalysis& analysis, Bits folded, DeviceKind device,
                          bool may_split) {
   const Limits& limits = device == DeviceKind::kCpu ? kCpuLimits : kCudaLimits;
-  const Bits kept = analysis.domain() & ~folded;
+  const Bits unreduced = analysis.domain() & ~folded;
   const int64_t length = analysis.body().count(folded);
-  const int64_t results = analysis.body().count(kept);
+  const int64_t results = analysis.body().count(unreduced);
   const bool is_innermost = has(folded, analysis.ordered(analysis.domain()).back());
   const bool is_row =
-      kept == 0 || (length >= limits.narrow && (is_innermost || results < limits.narrow));
+      unreduced == 0 || (length >= limits.narrow && (is_innermost || results < limits.narrow));
   if (is_row) {
     const bool splits = may_split && results < limits.few_rows && length >= limits.long_row;
-    return {splits ? Template::kSplitRow : Template::kRow, kept, folded};
+    return {splits ? Template::kSplitRow : Template::kRow, unreduced, folded};
   }
   if (length <= limits.short_column || results >= limits.many_columns) {
-    return {Template::kColumn, folded, kept};
+    return {Template::kColumn, folded, unreduced};
   }
-  if (may_split) return {Template::kSplitColumn, folded, kept};
+  if (may_split) return {Template::kSplitColumn, folded, unreduced};
   // Block partials are few and cached, so a GPU does better with a warp for each column.
-  return device == DeviceKind::kCpu ? Pattern{Template::kColumn, folded, kept}
-                                    : Pattern{Template::kRow, kept, folded};
+  return device == DeviceKind::kCpu ? Pattern{Template::kColumn, folded, unreduced}
+                                    : Pattern{Template::kRow, unreduced, folded};
 }
 
 std::optional<Pattern> find_matrix(const AccessAnalysis& analysis, DeviceKind device,
@@ -114,7 +114,7 @@ std::string describe(const AccessAnalysis& analysis, const Pattern& pattern) {
   return "generic";
 }
 
-void cache_between_passes(Schedule& schedule, const AccessAnalysis& analysis,
+void cache_between_passes(LoopSchedule& schedule, const AccessAnalysis& analysis,
                           const Pattern& pattern, int loop, bool cache_loads) {
   const std::vector<Term>& terms = analysis.body().terms;
   const auto folds_row = [&](int t) {

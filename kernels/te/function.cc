@@ -29,7 +29,7 @@ std::shared_ptr<Runner> make_runner(const Tensors& tensors, const std::vector<Sh
                                     DeviceKind target) {
   const shardwright::te::Schedule schedule(tensors);
   Placement placement = place(ScheduleAccess::state(schedule), tensors, strides);
-  const std::vector<Launch> launches = make_launches(placement, target);
+  const std::vector<StageLaunch> launches = make_launches(placement, target);
   return std::make_shared<Runner>(make_call(placement, launches, target), tensors, target);
 }
 
@@ -54,7 +54,7 @@ Lowered lower(const Schedule& schedule, const Tensors& tensors) {
   });
   te::LoweredState lowered{tensors};
   for (const DeviceKind device : {DeviceKind::kCpu, DeviceKind::kCuda}) {
-    const std::vector<te::Launch> launches = te::make_launches(placement, device);
+    const std::vector<te::StageLaunch> launches = te::make_launches(placement, device);
     if (has_threads == (device == DeviceKind::kCuda))
       lowered.text = te::describe(placement, launches);
     lowered.calls[device] = te::make_call(placement, launches, device);

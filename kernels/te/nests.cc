@@ -12,15 +12,17 @@ namespace {
 using codegen::Memory;
 using codegen::Nest;
 using codegen::Space;
-using Kind = Statement::Kind;
+using Kind = StageStatement::Kind;
 
-View view_of(const Buffer& buffer) { return {0, buffer.dtype, 0, buffer.shape, buffer.strides}; }
+View view_of(const StageBuffer& buffer) {
+  return {0, buffer.dtype, 0, buffer.shape, buffer.strides};
+}
 
 class NestMaker {
  public:
   // `globals` has a memory for each buffer, which serves those that outlast a launch.
-  NestMaker(const Placement& placement, const Launch& launch, const std::vector<Memory>& globals,
-            DeviceKind device)
+  NestMaker(const Placement& placement, const StageLaunch& launch,
+            const std::vector<Memory>& globals, DeviceKind device)
       : placement_(placement),
         launch_(launch),
         is_cuda_(device == DeviceKind::kCuda),
@@ -77,7 +79,7 @@ class NestMaker {
           placement_.loops[number].annotation.kind != LoopKind::kSerial)
         break;
       blocks_.push_back(number);
-      if (std::ranges::count(placement_.stages, number, &Placed::host_loop) > 0) break;
+      if (std::ranges::count(placement_.stages, number, &PlacedStage::host_loop) > 0) break;
     }
     int64_t steps = 1;
     for (const int number : blocks_) steps *= placement_.loops[number].extent;
@@ -99,7 +101,7 @@ class NestMaker {
   }
 
   int offset_of(const Term& element) {
-    const Buffer& buffer = placement_.buffers[element.integer];
+    const StageBuffer& buffer = placement_.buffers[element.integer];
     int offset = pool_.integer(0);
     for (size_t d = 0; d < element.args.size(); ++d) {
       if (buffer.shape[d] == 1) continue;
@@ -139,7 +141,7 @@ class NestMaker {
     }
   }
 
-  void write_loop(const Statement& statement) {
+  void write_loop(const StageStatement& statement) {
     const Loop& loop = placement_.loops[statement.number];
     if (spread_.contains(statement.number)) return write(statement.body);
     if (loop.annotation.kind != LoopKind::kUnrolled) {
@@ -153,7 +155,7 @@ class NestMaker {
     }
   }
 
-  void fold(const Statement& statement) {
+  void fold(const StageStatement& statement) {
     const Digit digit = threads_.at(placement_.loops[statement.number].annotation.thread_axis);
     std::vector<codegen::Partial> partials = {
         {values(statement.targets), statement.folding.combiner, statement.folding.reducer}};
@@ -169,7 +171,7 @@ class NestMaker {
 
   // The copies of an unrolled loop share one.
   void allocate(int number) {
-    const Buffer& buffer = placement_.buffers[number];
+    const StageBuffer& buffer = placement_.buffers[number];
     if (!memories_.contains(number))
       memories_[number] = writer_.add_memory(threads_.empty() ? Space::kPrivate : buffer.space,
                                              buffer.dtype, element_count(buffer.shape));
@@ -177,7 +179,7 @@ class NestMaker {
 
   void write(const Statements& statements) {
     const size_t depth = writer_.depth();
-    for (const Statement& statement : statements) {
+    for (const StageStatement& statement : statements) {
       values_.clear();
       if (statement.kind == Kind::kLoop) write_loop(statement);
       if (statement.kind == Kind::kAllocate) allocate(statement.number);
@@ -193,7 +195,7 @@ class NestMaker {
   }
 
   const Placement& placement_;
-  const Launch& launch_;
+  const StageLaunch& launch_;
   bool is_cuda_;
   std::map<int, int> memories_;  // By buffer.
   codegen::NestWriter writer_;
@@ -209,7 +211,7 @@ class NestMaker {
 // A stage as a call of its own, each of whose views has a buffer's number.
 class PlainCall {
  public:
-  PlainCall(const Placement& placement, const Placed& placed)
+  PlainCall(const Placement& placement, const PlacedStage& placed)
       : placement_(placement), placed_(placed) {}
 
   Call run() {
@@ -259,17 +261,18 @@ class PlainCall {
   }
 
   const Placement& placement_;
-  const Placed& placed_;
+  const PlacedStage& placed_;
   Call call_;
   std::map<int, int> values_;
 };
 
 }  // namespace
 
-Call make_call(const Placement& placement, const std::vector<Launch>& launches, DeviceKind device) {
+Call make_call(const Placement& placement, const std::vector<StageLaunch>& launches,
+               DeviceKind device) {
   Call call{.name = launches.back().root->stage->op->name};
   std::vector<Memory> globals;
-  for (const Buffer& buffer : placement.buffers) {
+  for (const StageBuffer& buffer : placement.buffers) {
     const int64_t bytes = reach(view_of(buffer));
     const bool is_temporary = buffer.space == Space::kWorkspace;
     globals.push_back({buffer.space, buffer.dtype, bytes / size_of(buffer.dtype),
@@ -281,7 +284,7 @@ Call make_call(const Placement& placement, const std::vector<Launch>& launches, 
   }
   const int64_t temporaries = call.workspace_bytes;
   std::vector<Nest> nests;
-  for (const Launch& launch : launches) {
+  for (const StageLaunch& launch : launches) {
     if (element_count(launch.root->stage->op->shape) == 0) continue;
     if (launch.is_scheduled) {
       nests.push_back(NestMaker(placement, launch, globals, device).run());
@@ -300,7 +303,7 @@ Call make_call(const Placement& placement, const std::vector<Launch>& launches, 
       }
     }
     call.workspace_bytes = std::max(call.workspace_bytes, temporaries + scheduled.workspace_bytes);
-    for (const codegen::Phase& phase : scheduled.phases)
+    for (const codegen::KernelPhase& phase : scheduled.phases)
       nests.push_back(codegen::lower(phase, memories, device));
   }
   call.nests = std::make_shared<const std::vector<Nest>>(std::move(nests));

@@ -42,7 +42,7 @@ void require_no_guests(const internal::te::ScheduleState& schedule, const StageS
 
 // What a stage folds, where `step` gives each of its loops. Past a tail, that is the identity.
 Exprs values_of_loops(const StageState& stage, const std::function<Expr(int64_t)>& step) {
-  const internal::codegen::Schedule played = stage.replay(stage.op->extents());
+  const internal::codegen::LoopSchedule played = stage.replay(stage.op->extents());
   internal::TermPool pool;
   std::vector<int> steps;
   for (const int loop : played.loops())

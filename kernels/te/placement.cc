@@ -18,16 +18,17 @@ using Region = std::vector<Interval>;
 // Inlining a stage into each of its reads multiplies its terms.
 constexpr size_t kMostTerms = 200'000;
 
-class Placer {
+class StagePlacer {
  public:
-  Placer(const ScheduleState& schedule, const Tensors& tensors, const std::vector<Shape>& strides)
+  StagePlacer(const ScheduleState& schedule, const Tensors& tensors,
+              const std::vector<Shape>& strides)
       : schedule_(schedule), order_(schedule.stages_behind(tensors)), pool_(result_.pool) {
     std::array<int64_t, 2> counts{};
     for (size_t k = 0; k < tensors.size(); ++k) {
       const bool is_input = op_of(tensors[k]).is_placeholder();
       if (buffers_.contains(known_as(tensors[k])))
         throw ValueError(fmt::format("\"{}\" is among the tensors twice", tensors[k].name()));
-      Buffer& buffer = result_.buffers[buffer_of(tensors[k])];
+      StageBuffer& buffer = result_.buffers[buffer_of(tensors[k])];
       buffer.space = is_input ? Space::kInput : Space::kOutput;
       buffer.place = counts.at(is_input ? 0 : 1)++;
       buffer.shape = tensors[k].shape();
@@ -48,7 +49,7 @@ class Placer {
 
  private:
   struct Reading {
-    const Placed* reader = nullptr;
+    const PlacedStage* reader = nullptr;
     std::vector<int> subscripts;  // Before they are clamped.
   };
 
@@ -105,9 +106,9 @@ class Placer {
     }
   }
 
-  void attach(Placed& placed) {
+  void attach(PlacedStage& placed) {
     const StageState& stage = *placed.stage;
-    const auto host = std::ranges::find(result_.stages, stage.host, &Placed::stage);
+    const auto host = std::ranges::find(result_.stages, stage.host, &PlacedStage::stage);
     if (host == result_.stages.end())
       stage.refuse("compute_at",
                    fmt::format("\"{}\" is inlined, or is not needed, so it has no loops",
@@ -133,7 +134,7 @@ class Placer {
     }
   }
 
-  Window window_along(const Placed& placed, size_t d) {
+  Window window_along(const PlacedStage& placed, size_t d) {
     const Interval whole = regions_.at(placed.stage)[d];
     if (placed.stage->op->shape[d] == 0) return {pool_.integer(0), 0};
     std::vector<int> subscripts;
@@ -149,7 +150,7 @@ class Placer {
   }
 
   void place(const StageState& stage) {
-    Placed& placed = result_.stages.emplace_back(Placed{&stage});
+    PlacedStage& placed = result_.stages.emplace_back(PlacedStage{&stage});
     if (stage.host != nullptr) attach(placed);
     Shape extents = stage.op->extents();
     std::vector<int> starts;
@@ -159,7 +160,7 @@ class Placer {
       extents[d] = window.size;
     }
     for (const Tensor& output : outputs_of(stage.key)) {
-      Buffer& buffer = result_.buffers[placed.buffers.emplace_back(buffer_of(output))];
+      StageBuffer& buffer = result_.buffers[placed.buffers.emplace_back(buffer_of(output))];
       if (buffer.space == Space::kOutput) continue;
       if (placed.host != nullptr)
         buffer.space = placed.is_shared ? Space::kShared : Space::kPrivate;
@@ -175,9 +176,9 @@ class Placer {
   }
 
   // Gives the value of each index, from 0.
-  std::vector<int> make_loops(Placed& placed, const Shape& extents) {
+  std::vector<int> make_loops(PlacedStage& placed, const Shape& extents) {
     const StageState& stage = *placed.stage;
-    const codegen::Schedule played = stage.replay(extents);
+    const codegen::LoopSchedule played = stage.replay(extents);
     for (int axis = 0; axis < played.axis_count(); ++axis)
       variable_of(stage.axes[axis]).inferred = played.extent(axis);
     std::vector<int> steps;
@@ -190,7 +191,7 @@ class Placer {
     if (element_count(extents) == 0 && (!stage.is_plain() || stage.host != nullptr))
       stage.refuse("lower", "it has no steps, and so cannot be scheduled");
     std::vector<int> values = played.axis_values(pool_, steps);
-    for (const codegen::Schedule::Relation& relation : played.relations()) {
+    for (const codegen::LoopSchedule::Relation& relation : played.relations()) {
       const int fits = pool_.apply(
           Code::kLess, {values[relation.whole], pool_.integer(played.extent(relation.whole))});
       if (relation.is_split && pool_.constant(fits) != 1) placed.guards.push_back(fits);
@@ -200,7 +201,7 @@ class Placer {
   }
 
   TermList values_at(const StageState& stage, const std::vector<int>& indices,
-                     const Placed& reader) {
+                     const PlacedStage& reader) {
     const Operation& op = *stage.op;
     std::vector<int> made;
     for (Term term : op.terms) {
@@ -221,7 +222,8 @@ class Placer {
     return values;
   }
 
-  int read(const Tensor& tensor, TermList subscripts, const Read& bounds, const Placed& reader) {
+  int read(const Tensor& tensor, TermList subscripts, const Read& bounds,
+           const PlacedStage& reader) {
     if (element_count(tensor.shape()) == 0) return pool_.add({.type = tensor.dtype()});
     const StageState* producer = schedule_.find(op_of(tensor));
     if (producer != nullptr)
@@ -267,7 +269,7 @@ std::set<int> Placement::loops_in(int term) const {
 
 Placement place(const ScheduleState& schedule, const Tensors& tensors,
                 const std::vector<Shape>& strides) {
-  return Placer(schedule, tensors, strides).run();
+  return StagePlacer(schedule, tensors, strides).run();
 }
 
 }  // namespace shardwright::internal::te

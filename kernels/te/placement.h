@@ -13,7 +13,7 @@ namespace shardwright::internal::te {
 
 // The part of one tensor that is in memory. A kLoad term's `integer` is a buffer's number, and its
 // subscripts count within the whole tensor.
-struct Buffer {
+struct StageBuffer {
   std::string name;
   codegen::Space space = codegen::Space::kWorkspace;
   DType dtype = DType::kFloat32;
@@ -32,9 +32,9 @@ struct Loop {
 };
 
 // A stage that is not inlined.
-struct Placed {
+struct PlacedStage {
   const StageState* stage = nullptr;
-  const Placed* host = nullptr;
+  const PlacedStage* host = nullptr;
   int host_loop = -1;
   bool is_shared = false;
   std::vector<int> loops;    // From the outermost.
@@ -51,8 +51,8 @@ struct Placement {
 
   TermPool pool;
   std::vector<Loop> loops;
-  std::vector<Buffer> buffers;
-  std::deque<Placed> stages;  // Each before those that it reads.
+  std::vector<StageBuffer> buffers;
+  std::deque<PlacedStage> stages;  // Each before those that it reads.
 };
 
 // `tensors` are the function's arguments, and `strides` theirs, if they are not dense. It sets the

@@ -9,7 +9,7 @@ namespace shardwright::internal::te {
 namespace {
 
 using codegen::Space;
-using Kind = Statement::Kind;
+using Kind = StageStatement::Kind;
 
 struct Sign {
   const char* text;
@@ -41,19 +41,19 @@ class Printer {
  public:
   explicit Printer(const Placement& placement) : placement_(placement), pool_(placement.pool) {}
 
-  std::string run(const std::vector<Launch>& launches) {
+  std::string run(const std::vector<StageLaunch>& launches) {
     std::vector<std::string> arguments;
-    for (const Buffer& buffer : placement_.buffers) {
+    for (const StageBuffer& buffer : placement_.buffers) {
       if (buffer.space <= Space::kOutput)
         arguments.push_back(fmt::format("{}: {}{}", shown(buffer.name), to_string(buffer.dtype),
                                         to_string(buffer.shape)));
     }
     text_ = fmt::format("function({}):\n", fmt::join(arguments, ", "));
-    for (const Launch& launch : launches) {
+    for (const StageLaunch& launch : launches) {
       for (const int buffer : launch.root->buffers) {
         if (placement_.buffers[buffer].space == Space::kWorkspace) print({Kind::kAllocate, buffer});
       }
-      for (const Statement& statement : launch.body) print(statement);
+      for (const StageStatement& statement : launch.body) print(statement);
     }
     return text_;
   }
@@ -109,7 +109,7 @@ class Printer {
         kTightest};
   }
 
-  std::string allocation(const Buffer& buffer) {
+  std::string allocation(const StageBuffer& buffer) {
     const char* scope = buffer.space == Space::kShared    ? "shared"
                         : buffer.space == Space::kPrivate ? "local"
                                                           : "global";
@@ -129,7 +129,7 @@ class Printer {
                            : " on " + annotation.thread_axis);
   }
 
-  void print(const Statement& statement) {
+  void print(const StageStatement& statement) {
     known_.clear();
     switch (statement.kind) {
       case Kind::kLoop:
@@ -149,7 +149,7 @@ class Printer {
         return line("barrier");
     }
     ++depth_;
-    for (const Statement& inner : statement.body) print(inner);
+    for (const StageStatement& inner : statement.body) print(inner);
     --depth_;
   }
 
@@ -162,7 +162,7 @@ class Printer {
 
 }  // namespace
 
-std::string describe(const Placement& placement, const std::vector<Launch>& launches) {
+std::string describe(const Placement& placement, const std::vector<StageLaunch>& launches) {
   return Printer(placement).run(launches);
 }
 

@@ -74,7 +74,7 @@ class Reducing {
   // One for each type, shape, layout and choice of options. When there are too many, all are
   // forgotten.
   std::shared_ptr<Runner> runner_for(const ArrayView& x, const ReduceOptions& options) {
-    constexpr size_t kMostKept = 256;
+    constexpr size_t kMostCached = 256;
     Shape key = {static_cast<int64_t>(x.dtype), x.gpu < 0 ? 0 : 1,
                  options.dtype ? static_cast<int64_t>(*options.dtype) : -1,
                  options.keepdims ? 1 : 0};
@@ -87,7 +87,7 @@ class Reducing {
     if (const auto found = runners_.find(key); found != runners_.end()) return found->second;
     if (std::ranges::any_of(x.strides, [](int64_t stride) { return stride < 0; }))
       throw ValueError("the array has a negative stride");
-    if (runners_.size() == kMostKept) runners_.clear();
+    if (runners_.size() == kMostCached) runners_.clear();
     const Tensor input = shardwright::te::placeholder(x.shape, x.dtype, "a");
     const Tensor output = apply(input, options);
     std::shared_ptr<Runner> runner =

@@ -34,7 +34,7 @@ Axes take(StageState& stage, StageState::Step step, const std::vector<std::strin
   auto place = stage.loops.erase(std::ranges::find(stage.loops, step.loop));
   const auto first = static_cast<int>(stage.axes.size());
   for (int k = 0; k < std::ssize(names); ++k) place = stage.loops.insert(place, first + k) + 1;
-  const internal::codegen::Schedule played = stage.replay(stage.op->extents());
+  const internal::codegen::LoopSchedule played = stage.replay(stage.op->extents());
   for (const std::string& name : names) {
     const Range range{0, played.extent(static_cast<int>(stage.axes.size()))};
     stage.axes.push_back(Access::axis(name, range, stage.reduces(step.loop)));

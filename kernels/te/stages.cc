@@ -20,8 +20,8 @@ void StageState::reset(std::shared_ptr<const Operation> computed) {
   std::iota(loops.begin(), loops.end(), 0);
 }
 
-codegen::Schedule StageState::replay(const Shape& extents) const {
-  codegen::Schedule schedule(extents);
+codegen::LoopSchedule StageState::replay(const Shape& extents) const {
+  codegen::LoopSchedule schedule(extents);
   for (const Step& step : steps) {
     if (step.other >= 0) {
       schedule.fuse({step.loop, step.other});

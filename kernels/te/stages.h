@@ -31,7 +31,7 @@ struct StageState {
 
   // Begins again, with a loop for each index of `computed`.
   void reset(std::shared_ptr<const Operation> computed);
-  codegen::Schedule replay(const Shape& extents) const;
+  codegen::LoopSchedule replay(const Shape& extents) const;
   // The number of an axis that is now one of its loops.
   int number_of(const Axis& loop, std::string_view primitive) const;
   Annotation annotation(int loop) const;
@@ -42,7 +42,7 @@ struct StageState {
 
   std::shared_ptr<const Operation> key;  // What its readers know it as.
   std::shared_ptr<const Operation> op;
-  Axes axes;  // Numbered as a codegen::Schedule numbers them.
+  Axes axes;  // Numbered as a codegen::LoopSchedule numbers them.
   std::vector<Step> steps;
   std::vector<int> loops;
   std::map<int, Annotation> annotations;

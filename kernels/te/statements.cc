@@ -12,7 +12,7 @@ namespace shardwright::internal::te {
 namespace {
 
 using codegen::Space;
-using Kind = Statement::Kind;
+using Kind = StageStatement::Kind;
 using Loops = std::span<const int>;
 
 // A larger tile of results is accumulated where it is stored.
@@ -27,7 +27,7 @@ void append(Statements& to, Statements more) { std::ranges::move(more, std::back
 // A barrier must be met by every thread, so a stage's guards wait until it has no more to pass.
 class LaunchWriter {
  public:
-  LaunchWriter(Placement& placement, const Placed& root, DeviceKind device)
+  LaunchWriter(Placement& placement, const PlacedStage& root, DeviceKind device)
       : placement_(placement),
         pool_(placement.pool),
         root_(root),
@@ -43,8 +43,8 @@ class LaunchWriter {
           "bind", fmt::format("a block has at most {} threads, not {}", kMostThreads, threads));
   }
 
-  Launch run() {
-    const bool hosts = std::ranges::count(placement_.stages, &root_, &Placed::host) > 0;
+  StageLaunch run() {
+    const bool hosts = std::ranges::count(placement_.stages, &root_, &PlacedStage::host) > 0;
     if (hosts &&
         std::ranges::any_of(root_.loops, [&](int number) { return loop(number).extent == 0; }))
       root_.stage->refuse("lower", "it has no steps, and so cannot be scheduled");
@@ -61,10 +61,10 @@ class LaunchWriter {
     return kind == LoopKind::kBlock || (kind == LoopKind::kThread && is_cuda_);
   }
   bool hosts_at(int number) const {
-    return std::ranges::count(placement_.stages, number, &Placed::host_loop) > 0;
+    return std::ranges::count(placement_.stages, number, &PlacedStage::host_loop) > 0;
   }
 
-  void check(const Placed& placed) const {
+  void check(const PlacedStage& placed) const {
     const StageState& stage = *placed.stage;
     int64_t copies = 1;
     for (const int number : placed.outer)
@@ -100,7 +100,7 @@ class LaunchWriter {
   }
 
   // Of the threads that would compute the same shared element, the first does.
-  std::vector<int> guards_of(const Placed& placed) {
+  std::vector<int> guards_of(const PlacedStage& placed) {
     std::vector<int> guards = placed.guards;
     if (!placed.is_shared || !is_cuda_) return guards;
     for (const auto& [axis, number] : threads_) {
@@ -139,15 +139,15 @@ class LaunchWriter {
     }
     if (count == 0) return guarded(now, inside(guards));
     Statements body = hosts ? guests_at(loops[0]) : Statements();
-    const bool shares = std::ranges::count(body, Kind::kBarrier, &Statement::kind) > 0;
+    const bool shares = std::ranges::count(body, Kind::kBarrier, &StageStatement::kind) > 0;
     append(body, nest(loops.subspan(1), count - 1, guards, hosts, inside));
     // The next step writes the same shared memory.
     if (shares) body.push_back({Kind::kBarrier});
     return guarded(now, {{.kind = Kind::kLoop, .number = loops[0], .body = std::move(body)}});
   }
 
-  Statement allocate(int number, const Placed& owner) {
-    const Buffer& buffer = placement_.buffers[number];
+  StageStatement allocate(int number, const PlacedStage& owner) {
+    const StageBuffer& buffer = placement_.buffers[number];
     const bool is_shared = buffer.space == Space::kShared && is_cuda_ && !threads_.empty();
     int64_t& used = is_shared ? shared_bytes_ : private_bytes_;
     const int64_t most = is_shared ? kMostSharedBytes : kMostPrivateBytes;
@@ -187,7 +187,7 @@ class LaunchWriter {
     return {{.targets = std::move(targets), .values = std::move(values)}};
   }
 
-  Statements stage(const Placed& placed) {
+  Statements stage(const PlacedStage& placed) {
     check(placed);
     const Loops loops = placed.loops;
     const auto outer =
@@ -200,11 +200,11 @@ class LaunchWriter {
     });
   }
 
-  // One for each result, over the `kept` loops that a thread runs itself.
-  std::vector<int> add_accumulators(const Placed& placed, Loops kept, Statements& body) {
-    Buffer tile{.space = Space::kPrivate};
+  // One for each result, over the `unreduced` loops that a thread runs itself.
+  std::vector<int> add_accumulators(const PlacedStage& placed, Loops unreduced, Statements& body) {
+    StageBuffer tile{.space = Space::kPrivate};
     std::vector<int> at;
-    for (const int number : kept) {
+    for (const int number : unreduced) {
       if (is_spread(number)) continue;
       at.push_back(loop(number).step);
       tile.shape.push_back(loop(number).extent);
@@ -224,14 +224,14 @@ class LaunchWriter {
 
   // `loops` begin with a reduced one. The results start as identities, take each step, and are
   // stored.
-  Statements reduction(const Placed& placed, Loops loops, const std::vector<int>& guards) {
+  Statements reduction(const PlacedStage& placed, Loops loops, const std::vector<int>& guards) {
     const Operation& op = *placed.stage->op;
-    std::vector<int> kept;
+    std::vector<int> unreduced;
     std::vector<int> reduced;
     std::vector<int> folds;
     int64_t tile = 1;
     for (const int number : loops) {
-      (loop(number).reduces ? reduced : kept).push_back(number);
+      (loop(number).reduces ? reduced : unreduced).push_back(number);
       if (loop(number).reduces && is_spread(number) && loop(number).extent > 1)
         folds.push_back(number);
       if (!loop(number).reduces && !is_spread(number)) tile *= loop(number).extent;
@@ -243,12 +243,12 @@ class LaunchWriter {
         tile > kMostAccumulators && folds.empty() && std::ranges::none_of(op.dtypes, is_half);
 
     Statements body;
-    const std::vector<int> totals = in_place ? stored : add_accumulators(placed, kept, body);
+    const std::vector<int> totals = in_place ? stored : add_accumulators(placed, unreduced, body);
     std::vector<int> identities;
     for (size_t k = 0; k < totals.size(); ++k)
       identities.push_back(pool_.add(identity_of(op.reduction(k, placed.values))));
-    append(body, nest(kept, kept.size(), in_place ? outer_guards : std::vector<int>(), false,
-                      [&](const auto&) { return assign(totals, identities); }));
+    append(body, nest(unreduced, unreduced.size(), in_place ? outer_guards : std::vector<int>(),
+                      false, [&](const auto&) { return assign(totals, identities); }));
     codegen::Partial next{totals, op.folding.combiner, op.folding.reducer};
     codegen::combine(pool_, next, {placed.values.begin(), placed.values.end()});
     append(body, nest(loops, loops.size(), guards, true,
@@ -257,7 +257,7 @@ class LaunchWriter {
 
     append(
         body,
-        nest(kept, kept.size(), folds.empty() ? outer_guards : std::vector<int>(), false,
+        nest(unreduced, unreduced.size(), folds.empty() ? outer_guards : std::vector<int>(), false,
              [&](const auto&) {
                if (folds.empty()) return assign(stored, totals);
                Statements last;
@@ -277,7 +277,7 @@ class LaunchWriter {
 
   Placement& placement_;
   TermPool& pool_;
-  const Placed& root_;
+  const PlacedStage& root_;
   bool is_cuda_;
   bool is_scheduled_ = false;
   std::map<std::string, int> threads_;  // The root's loop for each thread axis.
@@ -287,8 +287,8 @@ class LaunchWriter {
 
 }  // namespace
 
-std::vector<Launch> make_launches(Placement& placement, DeviceKind device) {
-  std::vector<Launch> launches;
+std::vector<StageLaunch> make_launches(Placement& placement, DeviceKind device) {
+  std::vector<StageLaunch> launches;
   for (auto stage = placement.stages.rbegin(); stage != placement.stages.rend(); ++stage) {
     if (stage->host == nullptr) launches.push_back(LaunchWriter(placement, *stage, device).run());
   }

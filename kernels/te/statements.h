@@ -9,11 +9,11 @@
 
 namespace shardwright::internal::te {
 
-struct Statement {
+struct StageStatement {
   enum class Kind : uint8_t {
     kLoop,      // Runs `body` for each step of loop `number`.
     kIf,        // Runs `body` if term `number`.
-    kAllocate,  // Buffer `number`, to the end of the enclosing body.
+    kAllocate,  // The buffer `number`, to the end of the enclosing body.
     kAssign,    // Evaluates all of `values`, and then writes each to its target, a load term.
     kFold,  // Combines the targets over the threads of loop `number`, and gives each the result.
     kBarrier,
@@ -24,24 +24,25 @@ struct Statement {
   std::vector<int> targets;
   std::vector<int> values;
   Folding folding;
-  std::vector<Statement> body;
+  std::vector<StageStatement> body;
 };
 
-using Statements = std::vector<Statement>;
+using Statements = std::vector<StageStatement>;
 
 // A stage at the root, with those that are computed at it.
-struct Launch {
-  const Placed* root = nullptr;
+struct StageLaunch {
+  const PlacedStage* root = nullptr;
   bool is_scheduled = false;  // Otherwise a template schedules it.
   Statements body;
 };
 
 // In order. It adds the buffers of accumulators. Throws a ValueError if the schedule is not legal.
-std::vector<Launch> make_launches(Placement& placement, DeviceKind device);
+std::vector<StageLaunch> make_launches(Placement& placement, DeviceKind device);
 
-std::string describe(const Placement& placement, const std::vector<Launch>& launches);
+std::string describe(const Placement& placement, const std::vector<StageLaunch>& launches);
 
 // A call that runs the launches. Its inputs and its outputs are those of the placement.
-Call make_call(const Placement& placement, const std::vector<Launch>& launches, DeviceKind device);
+Call make_call(const Placement& placement, const std::vector<StageLaunch>& launches,
+               DeviceKind device);
 
 }  // namespace shardwright::internal::te

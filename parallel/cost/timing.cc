@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/ops/convolution_sizes.h"
+#include "kernels/library_call.h"
 #include "parallel/plan.h"
 
 namespace shardwright::internal {
@@ -59,8 +59,8 @@ Timing::Timing(const Cluster& cluster, int ranks, int stage_ranks)
     }
   };
   // All wait for the slowest, and the largest of n normal samples is near sqrt(2 ln n).
-  scale(1 / (1 + rates_.spmd * std::sqrt(2 * std::log(ranks))));
-  if (cluster.device != DeviceKind::kCpu) return;
+  scale(1 / (1 + rates_.speed_spread * std::sqrt(2 * std::log(ranks))));
+  if (!make_target(cluster.device).ranks_share_cores) return;
   // CPU workers are dealt out evenly, and a node's share its cores.
   const int per_node = (ranks + cluster.nodes - 1) / cluster.nodes;
   for (size_t l = 0; l + 1 < levels_.size(); ++l)
@@ -80,8 +80,8 @@ double Timing::matrix_rate(int64_t width) const {
   return width <= 2 ? rates_.matrix_16 : width == 4 ? rates_.matrix_32 : rates_.matrix_64;
 }
 
-// Short sides waste part of each tile, a shallow product spends its time filling and draining, and
-// on average half of the last wave of tiles is idle. A deep product is split to make more tiles.
+// Short sides waste part of each tile, a shallow matmul spends its time filling and draining, and
+// on average half of the last wave of tiles is idle. A deep matmul is split to make more tiles.
 double Timing::matmul(const MatmulShape& shape, int64_t width) const {
   constexpr double kTileVolume = 128.0 * 128 * 4096;
   constexpr double kTileDepth = 4096;
@@ -107,31 +107,8 @@ double Timing::loops(double bytes, double operations) const {
 }
 
 double Timing::call(const Call& call) const {
-  if (call.kind == CallKind::kMatMul) {
-    const Shape& c = call.outputs[0].shape;
-    const MatmulShape shape{real(c[0]), real(c[1]), real(c[2]), real(call.inputs[0].shape[2])};
-    return launch() + std::max(matmul(shape, size_of(call.inputs[0].dtype)),
-                               loops(real(memory_bytes(call)), 0));
-  }
-  if (call.kind == CallKind::kAttention || call.kind == CallKind::kAttentionGrad) {
-    // The gradient also makes the scores again.
-    const double flops = real(matrix_flops(call)) * (call.kind == CallKind::kAttention ? 1 : 1.25);
-    return launch() +
-           attention(flops, real(call.inputs[1].shape[1]), size_of(call.inputs[0].dtype));
-  }
-  if (call.kind == CallKind::kConvolve) {
-    const Shape s = Convolution(call).as_product();
-    // Winograd's maps cost more than the quarter of the products that is left.
-    const double share = has_flag(call, "winograd") ? 0.6 : 1;
-    return launch() + share * matmul({real(s[0]), real(s[1]), real(s[2]), real(s[3])},
-                                     size_of(call.inputs[0].dtype));
-  }
-  if (call.kind == CallKind::kLapack) {
-    // Between a third and two thirds of a product's work, at a lower rate.
-    const Shape& x = call.outputs[0].shape;
-    return launch() +
-           matmul({real(x[0]), real(x[1]), real(x[2]), real(x[2])}, size_of(call.outputs[0].dtype));
-  }
+  const LibraryCallEntry* entry = entry_of(call);
+  if (entry != nullptr && entry->seconds != nullptr) return launch() + entry->seconds(call, *this);
   return launch() + loops(real(memory_bytes(call)), operations_of(call.body));
 }
 

@@ -1,32 +1,24 @@
 // How long one kernel or one transfer takes.
 #pragma once
 
+#include "kernels/call_cost.h"
 #include "parallel/cost/cluster.h"
 #include "parallel/plan/plan_data.h"
 
 namespace shardwright::internal {
 
-// c[batch, m, n] = a[batch, m, k] b[batch, k, n]
-struct MatmulShape {
-  double batch = 1;
-  double m = 1;
-  double n = 1;
-  double k = 1;
-};
-
 // The arithmetic in a body, where a function such as exp counts as several.
 double operations_of(const Compute& body);
 
-// A cluster as a job of so many ranks meets it. All figures are seconds.
-class Timing {
+// The cost model of a cluster, for a job of a given number of ranks. All figures are seconds.
+class Timing final : public KernelTimes {
  public:
-  // `stage_ranks` of them work at the same moments.
+  // `stage_ranks` of the ranks compute at the same time.
   Timing(const Cluster& cluster, int ranks, int stage_ranks);
 
-  // These three leave out the launch. `width` is an element's bytes.
-  double matmul(const MatmulShape& shape, int64_t width) const;
-  double attention(double flops, double keys, int64_t width) const;
-  double loops(double bytes, double operations) const;
+  double matmul(const MatmulShape& shape, int64_t width) const override;
+  double attention(double flops, double keys, int64_t width) const override;
+  double loops(double bytes, double operations) const override;
   double launch() const { return rates_.launch; }
   double call(const Call& call) const;
 

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "core/base/error.h"
+#include "kernels/call_cost.h"
 #include "parallel/layout/route.h"
 
 namespace shardwright::internal {

@@ -3,6 +3,7 @@
 #include <climits>
 #include <cstring>
 
+#include "kernels/library_call.h"
 #include "parallel/plan/plan_proto_enums.h"
 
 namespace shardwright::internal {
@@ -51,7 +52,7 @@ struct Codec {
     const auto& [kind, name, attrs, inputs, outputs, body, arguments, workspace_bytes, nests] =
         call;
     const auto& [extents, terms, stores] = body;
-    to->set_kind(kStoredCalls.store(kind));
+    to->set_kind(describe(kind));
     to->set_name(name);
     store_attrs(attrs, to->mutable_attrs());
     store(inputs, to->mutable_inputs());
@@ -64,7 +65,7 @@ struct Codec {
   }
   static Call load(const proto::Call& from) {
     return {
-        kStoredCalls.load(from.kind()),
+        call_kind_named(from.kind()),
         from.name(),
         load_attrs(from.attrs()),
         load_all<View>(from.inputs()),
@@ -278,9 +279,10 @@ std::string serialize_plan(const PlanData& plan) {
 PlanData parse_plan(std::string_view bytes) {
   if (!bytes.starts_with(magic())) throw PlanError("the data is not a Shardwright plan");
   proto::FormatHeader header;
-  if (parse(bytes, header) && header.version() > kPlanFormatVersion) {
+  if (parse(bytes, header) && header.version() != kPlanFormatVersion) {
     throw PlanError(
-        fmt::format("the plan has format version {}, and this Shardwright reads versions up to {}",
+        fmt::format("the plan has format version {}, and this Shardwright reads only {}. Give "
+                    "every host the same release.",
                     header.version(), kPlanFormatVersion));
   }
   proto::StoredPlan stored;

@@ -1,4 +1,4 @@
-// A plan as bytes, for the wire and for the disk. The format is proto/plan.proto.
+// A plan as bytes: a wire format between processes of one release. The format is proto/plan.proto.
 #pragma once
 
 #include <string>
@@ -8,12 +8,12 @@
 
 namespace shardwright::internal {
 
-constexpr int kPlanFormatVersion = 3;
+constexpr int kPlanFormatVersion = 4;
 
 // Equal plans give equal bytes. A plan of 2 GiB or more is a PlanError.
 std::string serialize_plan(const PlanData& plan);
 
-// Bytes that are foreign, truncated, damaged or of a newer version are a PlanError. The result
+// Bytes that are foreign, truncated, damaged or of another version are a PlanError. The result
 // still has to pass `check_plan`.
 PlanData parse_plan(std::string_view bytes);
 

@@ -8,20 +8,6 @@
 
 namespace shardwright::internal {
 
-inline constexpr auto kStoredCalls = enum_table<CallKind, proto::Call::Kind>(
-    "kind of call", {
-                        {CallKind::kGenerated, proto::Call::GENERATED},
-                        {CallKind::kCopy, proto::Call::COPY},
-                        {CallKind::kMatMul, proto::Call::MATMUL},
-                        {CallKind::kAttention, proto::Call::ATTENTION},
-                        {CallKind::kAttentionGrad, proto::Call::ATTENTION_GRAD},
-                        {CallKind::kScatterAdd, proto::Call::SCATTER_ADD},
-                        {CallKind::kTransfer, proto::Call::TRANSFER},
-                        {CallKind::kLapack, proto::Call::LAPACK},
-                        {CallKind::kConvolve, proto::Call::CONVOLVE},
-                        {CallKind::kNative, proto::Call::NATIVE},
-                    });
-
 inline constexpr auto kStoredPhases =
     enum_table<Phase, proto::Phase>("phase", {
                                                  {Phase::kInit, proto::PHASE_INIT},

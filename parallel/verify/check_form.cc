@@ -4,11 +4,7 @@
 
 #include "core/base/array.h"
 #include "core/base/error.h"
-#include "core/base/promotion.h"
-#include "core/ops/convolution_sizes.h"
-#include "core/ops/custom.h"
-#include "kernels/fuse/views.h"
-#include "kernels/library/winograd_sizes.h"
+#include "kernels/library_call.h"
 #include "kernels/program.h"
 #include "parallel/layout/factors.h"
 #include "parallel/plan.h"
@@ -111,115 +107,12 @@ void check_body(const Call& call) {
   require(sound, "its expression is malformed", call.name);
 }
 
-template <typename T>
-bool has_attr(const Call& call, std::string_view name) {
-  const auto found = call.attrs.find(name);
-  return found != call.attrs.end() && std::holds_alternative<T>(found->second);
-}
-
-// The number of dimensions of each input and then each output.
-bool has_operands(const Call& call, const std::vector<size_t>& inputs,
-                  const std::vector<size_t>& outputs) {
-  const auto has_ndim = [](const View& view, size_t ndim) { return view.shape.size() == ndim; };
-  return std::equal(call.inputs.begin(), call.inputs.end(), inputs.begin(), inputs.end(),
-                    has_ndim) &&
-         std::equal(call.outputs.begin(), call.outputs.end(), outputs.begin(), outputs.end(),
-                    has_ndim);
-}
-
-bool fits_its_routine(const Call& call) {
-  if (!has_attr<std::string>(call, "routine") || call.outputs.empty()) return false;
-  const View& result = call.outputs[0];
-  if (result.shape.size() != 3 || !is_float(result.dtype) || is_half(result.dtype)) return false;
-  const int64_t batch = result.shape[0];
-  const int64_t n = result.shape[2];
-  const TensorType square{result.dtype, {batch, n, n}};
-  const TensorType pivots{DType::kInt32, {batch, n}};
-  const auto are = [](const std::vector<View>& views, const std::vector<TensorType>& types) {
-    return std::ranges::equal(views, types, [](const View& view, const TensorType& type) {
-      return view.dtype == type.dtype && view.shape == type.shape &&
-             view.strides == dense_strides(type.shape);
-    });
-  };
-  const auto& routine = attr<std::string>(call.attrs, "routine");
-  const TensorType sides{result.dtype, result.shape};
-  if (routine == "potrf") return are(call.inputs, {square}) && are(call.outputs, {square});
-  if (routine == "getrf") return are(call.inputs, {square}) && are(call.outputs, {square, pivots});
-  if (routine == "getri") return are(call.inputs, {square, pivots}) && are(call.outputs, {square});
-  return routine == "getrs" && are(call.inputs, {sides, square, pivots}) &&
-         are(call.outputs, {sides});
-}
-
-bool is_a_convolution(const Call& call, DeviceKind device) {
-  if (call.inputs.size() != 2 || call.outputs.size() != 1) return false;
-  const DType dtype = call.outputs[0].dtype;
-  const auto fits = [&](const View& view) {
-    return view.dtype == dtype && element_count(view.shape) > 0 && fuse::is_contiguous(view);
-  };
-  try {
-    const Convolution sizes(call);
-    if (has_flag(call, "winograd") &&
-        (!suits_winograd(sizes) ||
-         call.workspace_bytes < WinogradSizes(sizes).workspace * size_of(dtype)))
-      return false;
-  } catch (const std::exception&) {
-    return false;
-  }
-  return is_float(dtype) && (!is_half(dtype) || device == DeviceKind::kCuda) &&
-         std::ranges::all_of(call.inputs, fits) && fits(call.outputs[0]);
-}
-
-bool fits_its_kind(const PlanData& plan, const Call& call) {
-  const bool attends = has_attr<bool>(call, "causal") && has_attr<double>(call, "scale");
-  const size_t mask = plan.device == DeviceKind::kCuda ? 4 : 2;
-  switch (call.kind) {
-    case CallKind::kGenerated:
-      return true;
-    case CallKind::kCopy:
-      return call.inputs.size() == 1 && call.outputs.size() == 1 &&
-             call.inputs[0].shape == call.outputs[0].shape;
-    case CallKind::kMatMul:
-      return has_operands(call, {3, 3}, {3}) || has_operands(call, {3, 3, 1}, {3});
-    case CallKind::kAttention:
-      return attends &&
-             (has_operands(call, {4, 4, 4}, {4, 3}) || has_operands(call, {4, 4, 4, mask}, {4, 3}));
-    case CallKind::kAttentionGrad:
-      return attends && (has_operands(call, {4, 4, 4, 4, 3, 4}, {4, 4, 4}) ||
-                         has_operands(call, {4, 4, 4, 4, 3, 4, mask}, {4, 4, 4}));
-    case CallKind::kScatterAdd:
-      return has_operands(call, {1, 2}, {2});
-    case CallKind::kLapack:
-      return fits_its_routine(call);
-    case CallKind::kConvolve:
-      return is_a_convolution(call, plan.device);
-    case CallKind::kNative:
-      return has_attr<std::string>(call, kLibraryAttr) && has_attr<std::string>(call, kNameAttr) &&
-             has_attr<std::string>(call, kExpansionAttr);
-    case CallKind::kTransfer:
-      break;
-  }
-  return has_attr<int64_t>(call, "transfer") &&
-         within(attr<int64_t>(call.attrs, "transfer"), plan.transfers);
-}
-
-// Whether a call whose operands fit its kind has types that the device's library takes.
-bool has_library_types(const Call& call, DeviceKind device) {
-  if (call.kind == CallKind::kGenerated || call.kind >= CallKind::kTransfer) return true;
-  const DType first = call.inputs[0].dtype;
-  const DType result = call.outputs[0].dtype;
-  if (call.kind == CallKind::kCopy) return first == result;
-  const DType second = call.inputs[1].dtype;
-  const bool is_wide = is_float(result) && !is_half(result);
-  const bool on_cuda = device == DeviceKind::kCuda;
-  if (call.kind == CallKind::kScatterAdd) {
-    return (first == DType::kInt32 || first == DType::kInt64) && is_wide &&
-           (second == result || (second == DType::kBFloat16 && result == DType::kFloat32));
-  }
-  if (first != second) return false;
-  if (call.kind != CallKind::kMatMul) {
-    return first == result && (on_cuda ? result == DType::kBFloat16 : is_wide);
-  }
-  return is_half(first) ? on_cuda && widen(result) == DType::kFloat32 : is_wide && first == result;
+void check_library_call(const Call& call, const Target& target) {
+  const LibraryCallEntry* entry = entry_of(call);
+  require(entry != nullptr, "its kind is unknown", call.name);
+  require(entry->has_operands(call, target), "its operands do not fit its kind", call.name);
+  require(entry->has_types == nullptr || entry->has_types(call, target),
+          "its types do not fit its kind", call.name);
 }
 
 void check_call(const PlanData& plan, const Program& program, size_t c, WorkspaceSizes& sizes) {
@@ -228,11 +121,15 @@ void check_call(const PlanData& plan, const Program& program, size_t c, Workspac
   for (const View& view : call.outputs) check_view(program, view, call.name);
   for (int argument : call.arguments)
     require(within(argument, plan.arguments), "a launch argument does not exist", call.name);
-  require(fits_its_kind(plan, call), "its operands do not fit its kind", call.name);
-  require(has_library_types(call, plan.device), "its types do not fit its kind", call.name);
   if (call.kind == CallKind::kGenerated) {
     check_body(call);
     require(sizes.of(call) <= call.workspace_bytes, "its workspace is too small", call.name);
+  } else if (call.kind == CallKind::kTransfer) {
+    require(has_attr<int64_t>(call, "transfer") &&
+                within(attr<int64_t>(call.attrs, "transfer"), plan.transfers),
+            "its transfer does not exist", call.name);
+  } else {
+    check_library_call(call, make_target(plan.device));
   }
   const int workspace = program.workspaces[c];
   require(workspace == -1 ? call.workspace_bytes == 0

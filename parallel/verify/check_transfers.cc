@@ -27,7 +27,7 @@ void check_meaning(const Transfer& transfer) {
     sound = transfer.from.partial == transfer.to.partial &&
             transfer.group == exchange_group(transfer.from, transfer.to);
   } else {
-    // A reduce-scatter may leave a sum over other axes, or over time, for later.
+    // A reduce-scatter may leave a sum over other axes, or over micro-batches, for later.
     TensorLayout from = transfer.from;
     TensorLayout to = transfer.to;
     const std::optional<AxisList> reduced = subtract(from.partial, to.partial);

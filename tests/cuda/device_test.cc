@@ -55,7 +55,7 @@ class TunedFirst final : public Kernel {
 
 class Tuning : public OnRunner {
  protected:
-  // Tunes and runs the call on a new device, and returns how many ways were timed.
+  // Tunes and runs the call on a new device, and returns how many variants were timed.
   static int timings_of(const Call& call, const Contents& start, const Array& expected) {
     const std::unique_ptr<Device> device = make_device(GetParam());
     int timings = 0;
@@ -91,8 +91,8 @@ TEST_P(Tuning, AMatMulWithoutItsEpilogueIsTimedToo) {
   EXPECT_GE(timings_of(matmul(kFloat32, kFloat32, {1, 128, 192, 256}, kWithBias)), 2);
 }
 
-// Long rows less their sums. Some of its ways limit the blocks that a core runs at once.
-TEST_P(Tuning, EveryWayOfALargeKernelIsTimed) {
+// Long rows less their sums. Some of its variants limit the blocks that a core runs at once.
+TEST_P(Tuning, EveryVariantOfALargeKernelIsTimed) {
   const Shape shape = {200, 21000};
   Call call = codegen::make_call({{kFloat64, shape}}, [&](Body& b) {
     const Exprs at = b.indices(shape);
@@ -218,7 +218,7 @@ TEST_P(Queue, HasAStreamForOtherLibraries) {
 
 TEST_P(Queue, ACallThatItCannotPrepareIsNamed) {
   EXPECT_THAT([&] { prepare({.kind = CallKind::kTransfer, .name = "all_reduce"}); },
-              refuses<Error>("cannot prepare", "all_reduce", "not a device's to run"));
+              refuses<Error>("cannot prepare", "all_reduce", "no kernel for a transfer call"));
 }
 
 // Only a refusal falls back. A fault in the call must not be hidden by a slower kernel.

@@ -89,7 +89,7 @@ TEST(Fallback, ScratchIsBoundedAndAttentionFitsItsPlannedWorkspace) {
 }
 
 TEST(Fallback, SaysWhatItCannotRun) {
-  EXPECT_THAT([] { cuda_source({.kind = CallKind::kLapack}); },
+  EXPECT_THAT([] { cuda_source({.kind = CallKind("lapack")}); },
               ::testing::ThrowsMessage<Error>(HasSubstr("a lapack call has no CUDA text")));
   EXPECT_THAT(
       [] {

@@ -9,6 +9,7 @@
 #include "kernels/cpu/thread_pool.h"
 #include "kernels/cuda/source.h"
 #include "kernels/devices.h"
+#include "kernels/library/attention.h"
 #include "tests/cuda/emulator.h"
 #include "tests/host_device.h"
 
@@ -35,8 +36,7 @@ Array starts_of(const Array& bias) {
 }
 
 bool has_bias(const Call& call) {
-  return (call.kind == CallKind::kAttention || call.kind == CallKind::kAttentionGrad) &&
-         hides_keys(call);
+  return (call.kind == kAttentionCall || call.kind == kAttentionGradCall) && hides_keys(call);
 }
 
 // Runs a library call on dense copies of its operands, none of them in a 16-bit float.

@@ -3,7 +3,8 @@
 #include <cmath>
 
 #include "core/ops/convolution_sizes.h"
-#include "kernels/library/attention_workspace.h"
+#include "kernels/call_cost.h"
+#include "kernels/library/attention.h"
 
 namespace shardwright::internal {
 namespace {
@@ -42,7 +43,7 @@ void expect_near(const RunCall& run, const Call& call, const Contents& start, do
 }  // namespace
 
 Call scatter_add(DType ids, DType rows, const Shape& sizes, bool accumulate, bool has_argument) {
-  return {.kind = CallKind::kScatterAdd,
+  return {.kind = CallKind("scatter_add"),
           .attrs = {{"accumulate", accumulate}},
           .inputs = {dense_view(0, {ids, {sizes[0]}}), dense_view(1, {rows, {sizes[0], sizes[2]}})},
           .outputs = {dense_view(2, {rows == kBFloat16 ? kFloat32 : rows, {sizes[1], sizes[2]}})},
@@ -108,13 +109,13 @@ AttentionCalls attention(const AttentionForm& form) {
                              {buffer, kBFloat16, (query[2] + key[2]) * width, key, strides}};
   };
   Call forward{
-      .kind = CallKind::kAttention,
+      .kind = kAttentionCall,
       .attrs = {{"scale", 4 / std::sqrt(static_cast<double>(width))}, {"causal", form.causal}},
       .inputs = projections(0),
       .outputs = {dense_view(1, {kBFloat16, query}),
                   dense_view(2, {kFloat32, {query[0], query[2], query[1]}})}};
   Call backward = forward;
-  backward.kind = CallKind::kAttentionGrad;
+  backward.kind = kAttentionGradCall;
   backward.inputs.insert(backward.inputs.end(), forward.outputs.begin(), forward.outputs.end());
   backward.inputs.push_back(dense_view(3, {kBFloat16, query}));
   backward.outputs = projections(4);
@@ -135,7 +136,7 @@ std::vector<Call> convolutions(DType dtype, const Shape& x, const Shape& w, cons
                              number("dilation")));
   }
   const auto giving = [&](std::string wanted, const Shape& a, const Shape& b, const Shape& result) {
-    Call call{.kind = CallKind::kConvolve,
+    Call call{.kind = CallKind("convolve"),
               .attrs = attrs,
               .inputs = {dense_view(0, {dtype, a}), dense_view(1, {dtype, b})},
               .outputs = {dense_view(2, {dtype, result})}};

@@ -22,7 +22,7 @@ TEST_P(Ops, AgreeWithPyTorchInFloat32) {
     EXPECT_NO_THROW(check(family, Precision::kFp32)) << family;
 }
 
-TEST_P(Ops, ProductsAndLayersAgreeInMixedPrecision) {
+TEST_P(Ops, MatmulsAndLayersAgreeInMixedPrecision) {
   for (const char* family : {"products", "layers", "structure"})
     EXPECT_NO_THROW(check(family, Precision::kBf16Mixed)) << family;
 }

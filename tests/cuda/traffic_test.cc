@@ -3,6 +3,8 @@
 
 #include "core/graph/graph.h"
 #include "core/ops/ops.h"
+#include "kernels/call_cost.h"
+#include "kernels/library/attention.h"
 #include "parallel/planned.h"
 #include "runtime/exec/local_job.h"
 #include "tests/cuda/harness.h"
@@ -103,7 +105,7 @@ TEST(Traffic, ADeterministicPlanTellsEveryLibraryCallAndKeepsRoomForTheScores) {
                                                         .deterministic = deterministic});
     for (const Call& call : program_of(step).calls) {
       EXPECT_EQ(has_flag(call, "deterministic"), deterministic && matrix_flops(call) > 0);
-      if (call.kind != CallKind::kAttentionGrad) continue;
+      if (call.kind != kAttentionGradCall) continue;
       const int64_t heads = config.batch * config.heads;
       const int64_t sums = (1 << 20) + 4 * heads * config.seq * (2 * 64 + 2);
       EXPECT_EQ(call.workspace_bytes - sums,

@@ -38,7 +38,7 @@ void expect_results(Device& device) {
   }
 }
 
-// Attention, a product and a look-up by int16 ids, all in `dtype`.
+// Attention, a matmul and a look-up by int16 ids, all in `dtype`.
 Arrays gradients_in(DType dtype, const PlanOptions& options, const DeviceFactory& factory) {
   using shardwright::testing::random_array;
   const Graph graph;

@@ -4,6 +4,7 @@
 
 #include "core/device/cuda_handles.h"
 #include "kernels/devices.h"
+#include "kernels/library/attention.h"
 #include "parallel/planned.h"
 
 namespace shardwright::internal {
@@ -44,8 +45,8 @@ void add_cudnn_calls(const Plan& plan, std::vector<Call>& calls) {
   const PlanData& data = *PlanAccess::get(plan).data;
   for (int rank = 0; rank < data.ranks(); ++rank) {
     for (const Call& call : data.program_of(rank).calls) {
-      if (call.kind != CallKind::kAttention && call.kind != CallKind::kAttentionGrad &&
-          call.kind != CallKind::kConvolve)
+      if (call.kind != kAttentionCall && call.kind != kAttentionGradCall &&
+          call.kind != CallKind("convolve"))
         continue;
       Call bare = without_places(call);
       if (std::ranges::find(calls, bare) == calls.end()) calls.push_back(std::move(bare));

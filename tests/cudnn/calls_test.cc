@@ -1,6 +1,6 @@
 // Attention and convolutions through the CUDA module and cuDNN's graphs, against the CPU's kernels.
 #include "kernels/devices.h"
-#include "kernels/library/attention_workspace.h"
+#include "kernels/library/attention.h"
 #include "tests/cuda/library_calls.h"
 #include "tests/cudnn/fixture.h"
 

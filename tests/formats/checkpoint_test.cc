@@ -129,7 +129,7 @@ TEST_F(Checkpoints, KeepsTensorsAndState) {
                                            "rank-00001-0.safetensors"));
 }
 
-TEST_F(Checkpoints, AnyBoxCanBeReadFromAnyCut) {
+TEST_F(Checkpoints, AnyBoxCanBeReadFromAnySharding) {
   std::mt19937 random(1);
   const Array whole = counting(DType::kInt32, {5, 7, 6});
   const auto between = [&](int64_t low, int64_t high) {

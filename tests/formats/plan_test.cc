@@ -2,8 +2,8 @@
 
 #include "core/io/files.h"
 #include "core/io/types_proto.h"
+#include "kernels/library_call.h"
 #include "parallel/plan/plan_proto.h"
-#include "tests/files.h"
 #include "tests/formats/refusal.h"
 
 namespace shardwright::internal {
@@ -52,10 +52,16 @@ Program every_call() {
                     .body = every_code(),
                     .arguments = {20},
                     .workspace_bytes = 21}};
-  for (CallKind kind : {CallKind::kCopy, CallKind::kMatMul, CallKind::kAttention,
-                        CallKind::kAttentionGrad, CallKind::kScatterAdd, CallKind::kTransfer}) {
-    program.calls.push_back({.kind = kind});
-  }
+  program.calls.push_back({.kind = CallKind::kTransfer});
+  for (const LibraryCallEntry& entry : library_calls())
+    program.calls.push_back({.kind = entry.kind});
+  const Reducer* reducer =
+      intern({{{.code = Code::kArgument}, {.code = Code::kArgument, .integer = 3}},
+              {0, 1},
+              {{.integer = 39}, {}}});
+  const Term reduction = {Code::kReduce, DType::kInt64, {40, 41}, 1, 0, Combiner::kCustom, 1,
+                          reducer};
+  program.calls.push_back({.body = {.terms = {reduction}}});
   using Kind = Instruction::Kind;
   for (Phase phase : {Phase::kInit, Phase::kPrologue, Phase::kForward, Phase::kBackward,
                       Phase::kEpilogue, Phase::kUpdate}) {
@@ -64,7 +70,7 @@ Program every_call() {
   return program;
 }
 
-// What data/plan-v1.bin holds: every field and every enum value, with no meaning.
+// Every field and every enum value, with no meaning.
 PlanData sample_plan() {
   const Factor factor = {25, {{26, 27}, {28, 0}}};
   const TensorLayout layout = {{{factor, {29, {}}}, {}}, {{30, 31}}, Combiner::kMax};
@@ -78,63 +84,19 @@ PlanData sample_plan() {
     plan.transfers.push_back(
         {kind, "move", Phase::kBackward, DType::kInt64, layout, {}, 35, 36, {{37, 38}}});
   }
+  plan.transfers[1].joins_next = true;
   Stage stage = {.uneven = {factor}, .programs = {every_call(), {}}};
-  for (PortKind kind : {PortKind::kFeed, PortKind::kParameter, PortKind::kState,
-                        PortKind::kGradient, PortKind::kOutput, PortKind::kConstant}) {
+  for (PortKind kind :
+       {PortKind::kFeed, PortKind::kParameter, PortKind::kState, PortKind::kGradient,
+        PortKind::kOutput, PortKind::kConstant, PortKind::kWeightCache}) {
     stage.ports.push_back({kind, "port", DType::kFloat64, layout});
   }
   plan.stages = {stage, {}};
   return plan;
 }
 
-// What data/plan-v2.bin holds: the same, and what that version adds.
-PlanData second_sample_plan() {
-  PlanData plan = sample_plan();
-  const Reducer* reducer =
-      intern({{{.code = Code::kArgument}, {.code = Code::kArgument, .integer = 3}},
-              {0, 1},
-              {{.integer = 39}, {}}});
-  plan.stages[1].programs.push_back({.calls = {{.kind = CallKind::kLapack},
-                                               {.kind = CallKind::kNative},
-                                               {.kind = CallKind::kConvolve},
-                                               {.body = {.terms = {{Code::kReduce,
-                                                                    DType::kInt64,
-                                                                    {40, 41},
-                                                                    1,
-                                                                    0,
-                                                                    Combiner::kCustom,
-                                                                    1,
-                                                                    reducer}}}}}});
-  return plan;
-}
-
-// What data/plan-v3.bin holds, likewise.
-PlanData third_sample_plan() {
-  PlanData plan = second_sample_plan();
-  plan.transfers[1].joins_next = true;
-  plan.stages[0].ports.push_back({PortKind::kWeightCache, "port", DType::kBFloat16, {}});
-  return plan;
-}
-
 auto parsing(const std::string& bytes) {
   return [=] { parse_plan(bytes); };
-}
-
-TEST(PlanFormat, Version1StillLoads) {
-  EXPECT_TRUE(parse_plan(file_contents(test_data("formats/plan-v1.bin"))) == sample_plan());
-}
-
-TEST(PlanFormat, Version2StillLoads) {
-  EXPECT_TRUE(parse_plan(file_contents(test_data("formats/plan-v2.bin"))) == second_sample_plan());
-}
-
-TEST(PlanFormat, Version3StillLoads) {
-  EXPECT_TRUE(parse_plan(file_contents(test_data("formats/plan-v3.bin"))) == third_sample_plan());
-}
-
-TEST(PlanFormat, DISABLED_WriteStoredFile) {
-  write_atomically(test_data(fmt::format("formats/plan-v{}.bin", kPlanFormatVersion)),
-                   serialize_plan(third_sample_plan()));
 }
 
 TEST(PlanFormat, KeepsEveryField) {
@@ -155,15 +117,23 @@ TEST(PlanFormat, EveryTruncationAndFlippedByteIsRefused) {
   EXPECT_THAT(parsing(sound.substr(0, 100)), refuses<PlanError>("truncated"));
 }
 
-TEST(PlanFormat, ForeignAndNewerDataIsRefused) {
+TEST(PlanFormat, ForeignDataAndOtherVersionsAreRefused) {
   EXPECT_THAT(parsing("hello"), refuses<PlanError>("not a Shardwright plan"));
-  EXPECT_THAT(parsing("\x0a\x10shardwright-plan\x10\x04"),
-              refuses<PlanError>("version 4", "up to 3"));
+  EXPECT_THAT(parsing("\x0a\x10shardwright-plan\x10\x05"),
+              refuses<PlanError>("version 5", "only 4"));
+  EXPECT_THAT(parsing("\x0a\x10shardwright-plan\x10\x03"),
+              refuses<PlanError>("version 3", "only 4", "the same release"));
+}
+
+TEST(PlanFormat, AnUnknownKindOfCallIsRefused) {
+  PlanData plan = sample_plan();
+  plan.stages[0].programs[0].calls[0].kind = CallKind("sort");
+  EXPECT_THAT(parsing(serialize_plan(plan)), refuses<PlanError>("no library call \"sort\""));
 }
 
 TEST(PlanFormat, AnUnknownEnumValueIsRefused) {
-  // Version 1, a plan whose device is number 9, and the tag of the hash.
-  const std::string bytes = "\x0a\x10shardwright-plan\x10\x01\x1a\x02\x08\x09\x21";
+  // Version 4, a plan whose device is number 9, and the tag of the hash.
+  const std::string bytes = "\x0a\x10shardwright-plan\x10\x04\x1a\x02\x08\x09\x21";
   const uint64_t hash = stored_hash(bytes);
   EXPECT_THAT(parsing(bytes + std::string(as_text(std::as_bytes(std::span(&hash, 1))))),
               refuses<PlanError>("9 is not a known device"));

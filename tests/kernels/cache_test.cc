@@ -197,7 +197,7 @@ TEST_F(Cache, ADamagedEntryIsProducedAgain) {
   EXPECT_EQ(productions(), 4);
 }
 
-TEST_F(Cache, KeepsTheFastestWayThatWorks) {
+TEST_F(Cache, KeepsTheFastestVariantThatWorks) {
   using Times = std::vector<std::optional<double>>;
   const auto fastest = [](const std::string& key, const Times& times) {
     return fastest_variant(key, times.size(), [&](size_t variant) { return times[variant]; });

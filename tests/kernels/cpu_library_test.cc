@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "kernels/devices.h"
+#include "kernels/library/attention.h"
 #include "tests/kernels/fusion_harness.h"
 
 namespace shardwright::internal {
@@ -69,7 +70,7 @@ TEST(CpuLibrary, MatMulInEveryForm) {
   }
 }
 
-Call large_product(Buffers& buffers) {
+Call large_matmul(Buffers& buffers) {
   Call call{.kind = CallKind::kMatMul, .attrs = {{"accumulate", true}}};
   call.inputs = {buffers.add(kF32, {2, 150, 200}), transposed(buffers.add(kF32, {2, 171, 200})),
                  buffers.add(kF32, {171})};
@@ -79,12 +80,12 @@ Call large_product(Buffers& buffers) {
 
 TEST(CpuLibrary, MatMulTilesCoverTheResultOnAnyNumberOfThreads) {
   Buffers buffers;
-  const Call call = large_product(buffers);
+  const Call call = large_matmul(buffers);
   const Contents alone = buffers.after(call, 1);
   for (int threads : {2, 3, 8}) expect_same_buffers(buffers.after(call, threads), alone, 1e-5);
 }
 
-TEST(CpuLibrary, LongTilesAreCutAgainWithNoGapOrOverlap) {
+TEST(CpuLibrary, LongTilesAreSplitAgainWithNoGapOrOverlap) {
   for (const auto& [m, n] : {std::pair(1001, 70), std::pair(70, 1001)}) {
     Buffers buffers;
     Call call{.kind = CallKind::kMatMul, .attrs = {{"accumulate", true}}};
@@ -97,7 +98,7 @@ TEST(CpuLibrary, LongTilesAreCutAgainWithNoGapOrOverlap) {
 
 TEST(CpuLibrary, RanksThatMultiplyAtOnceGetTheSameBits) {
   Buffers buffers;
-  const Call call = large_product(buffers);
+  const Call call = large_matmul(buffers);
   const Contents expected = buffers.after(call, 2);
   std::vector<std::jthread> ranks;
   for (int rank = 0; rank < 6; ++rank) {
@@ -165,7 +166,7 @@ void check_attention(DType dtype, bool causal, int64_t queries, int64_t keys, do
   const Shape q{2, queries, 4, 21};
   const Shape k{2, keys, 2, 21};
   Buffers buffers;
-  Call grad{.kind = CallKind::kAttentionGrad, .attrs = {{"causal", causal}, {"scale", scale}}};
+  Call grad{.kind = kAttentionGradCall, .attrs = {{"causal", causal}, {"scale", scale}}};
   grad.inputs = {buffers.add(dtype, q),
                  buffers.add(dtype, k),
                  buffers.add(dtype, k, 1),
@@ -173,7 +174,7 @@ void check_attention(DType dtype, bool causal, int64_t queries, int64_t keys, do
                  buffers.add(dtype, {2, 4, queries}, 0),
                  buffers.add(dtype, q, 2)};
   grad.outputs = {buffers.add(dtype, q, 0), buffers.add(dtype, k, 0), buffers.add(dtype, k, 0)};
-  const Call forward{CallKind::kAttention,
+  const Call forward{kAttentionCall,
                      "",
                      grad.attrs,
                      {grad.inputs[0], grad.inputs[1], grad.inputs[2]},
@@ -203,7 +204,7 @@ TEST(CpuLibrary, AttentionSurvivesScoresThatExpCannotHold) {
 TEST(CpuLibrary, AttentionHandsOnANan) {
   Buffers buffers;
   const Shape shape{1, 20, 1, 4};
-  Call call{.kind = CallKind::kAttention, .attrs = {{"causal", true}, {"scale", 1.0}}};
+  Call call{.kind = kAttentionCall, .attrs = {{"causal", true}, {"scale", 1.0}}};
   for (int i = 0; i < 3; ++i) call.inputs.push_back(buffers.add(kF32, shape, 0));
   call.outputs = {buffers.add(kF32, shape, 0), buffers.add(kF32, {1, 1, 20}, 0)};
   buffers.contents[1].set(int64_t{10} * 4, std::nan(""));
@@ -216,7 +217,7 @@ TEST(CpuLibrary, ScatterAddSumsInOrderAndSkipsOtherRanksIds) {
   constexpr int64_t kWidth = 500;
   for (const bool accumulate : {false, true}) {
     Buffers buffers;
-    Call call{.kind = CallKind::kScatterAdd, .attrs = {{"accumulate", accumulate}}};
+    Call call{.kind = CallKind("scatter_add"), .attrs = {{"accumulate", accumulate}}};
     call.inputs = {buffers.add(accumulate ? DType::kInt32 : DType::kInt64, {kCount}, 0),
                    buffers.add(accumulate ? DType::kBFloat16 : kF32, {kCount, kWidth}, 0)};
     call.outputs = {buffers.add(kF32, {5, kWidth}, 0)};

@@ -1,4 +1,4 @@
-// Random graphs of views, broadcasts, reductions, products and lookups, fused and by definition.
+// Random graphs of views, broadcasts, reductions, matmuls and lookups, fused and by definition.
 #include <fmt/format.h>
 #include <gmock/gmock.h>
 
@@ -173,9 +173,9 @@ TEST(RandomFusion, MatchesOnceCompiled) {
 }
 
 TEST(RandomFusion, MatchesAsScheduledForCuda) {
-  check_random_graphs(100, {DeviceKind::kCuda}, [](const LocalGraph& graph, const CallList& list) {
-    return graph.interpret_for_cuda(list);
-  });
+  check_random_graphs(
+      100, make_target(DeviceKind::kCuda),
+      [](const LocalGraph& graph, const CallList& list) { return graph.interpret_for_cuda(list); });
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "core/ops/ops.h"
 #include "core/passes/passes.h"
 #include "kernels/devices.h"
+#include "kernels/library/attention.h"
 #include "tests/kernels/fusion_harness.h"
 
 namespace shardwright::internal {
@@ -59,6 +60,15 @@ class Fusion : public testing::Test {
   Graph graph_;
   std::shared_ptr<Ir> ir_ = TensorAccess::ir(graph_.full({}, 0));
 };
+
+TEST_F(Fusion, TheExampleInTheHeaderIsTwoCalls) {
+  const Tensor h = ops::matmul(input({3, 4}), ops::transpose(input({5, 4}), {1, 0})) + input({5});
+  const Tensor y = ops::tanh(h);
+  const CallList list = checked({y, (y * y).sum({1})});
+  ASSERT_EQ(kinds_of(list), "matmul generated");
+  EXPECT_EQ(list.calls[0].inputs.size(), 3);
+  EXPECT_EQ(list.calls[1].outputs.size(), 2);
+}
 
 TEST_F(Fusion, PointwiseNodesAreOneFlatKernelAcrossReshapes) {
   const Tensor x = input({2, 3, 4});
@@ -135,7 +145,7 @@ TEST_F(Fusion, EqualLayersHaveEqualBodies) {
   EXPECT_THAT(list.calls[0].arguments, SizeIs(1));
 }
 
-TEST_F(Fusion, ViewsOfAProductsOperandsAndResultAreStrides) {
+TEST_F(Fusion, ViewsOfAMatmulsOperandsAndResultAreStrides) {
   const Tensor x = ops::narrow(input({2, 3, 10}), 2, 4, 5);
   const Tensor y = ops::matmul(x, input({7, 5}).transpose()) + input({7});
   const CallList list = checked({y.reshape({42})});
@@ -144,7 +154,7 @@ TEST_F(Fusion, ViewsOfAProductsOperandsAndResultAreStrides) {
   EXPECT_THAT(list.calls[0].inputs, SizeIs(3));
 }
 
-TEST_F(Fusion, AWeightGradientAddsToItsAccumulatorInsideTheProduct) {
+TEST_F(Fusion, AWeightGradientAddsToItsAccumulatorInsideTheMatmul) {
   const Tensor grad =
       general_matmul("bsk,bsn->kn", input({2, 3, 4}), input({2, 3, 5}), DType::kFloat32);
   apply("Accumulate", {input({4, 5}), grad}, {{"combiner", int64_t{0}}});
@@ -154,7 +164,7 @@ TEST_F(Fusion, AWeightGradientAddsToItsAccumulatorInsideTheProduct) {
   EXPECT_THAT(list.calls[0].inputs[0].shape, ElementsAre(1, 4, 6));
 }
 
-TEST_F(Fusion, OnlySumsOfAProductThatNothingElseReadsAreFolded) {
+TEST_F(Fusion, OnlySumsOfAMatmulThatNothingElseReadsAreFolded) {
   const Tensor y = ops::matmul(input({3, 4}), input({4, 5}));
   EXPECT_EQ(kinds_of(checked({y, y + input({5})})), "matmul generated");
   apply("Accumulate", {input({3, 5}), y}, {{"combiner", static_cast<int64_t>(Combiner::kMax)}});
@@ -165,35 +175,35 @@ TEST_F(Fusion, ATiedTablesGradientsAreSummedInOneBuffer) {
   const Tensor table = weight({5, 4});
   const Tensor rows = ops::embedding(input({6}, DType::kInt32), table);
   const Call last = checked(gradients(loss_of(ops::MatMul(false, true)(rows, table)))).calls.back();
-  ASSERT_EQ(last.kind, CallKind::kScatterAdd);
+  ASSERT_EQ(last.kind, CallKind("scatter_add"));
   EXPECT_TRUE(attr<bool>(last.attrs, "accumulate"));
 }
 
-TEST_F(Fusion, AWideBiasIsRoundedIntoTheProductWhateverReadsTheSum) {
+TEST_F(Fusion, AWideBiasIsRoundedIntoTheMatmulWhateverReadsTheSum) {
   const Tensor product = ops::matmul(input({3, 4}, kBf16), input({4, 5}, kBf16));
   const Tensor y = (product.astype(DType::kFloat32) + input({5})).astype(kBf16);
-  EXPECT_EQ(kinds_of(checked({y}, {DeviceKind::kCuda}, 1e-2)), "generated matmul");
-  EXPECT_EQ(kinds_of(checked({ops::tanh(y)}, {DeviceKind::kCuda}, 1e-2)),
+  EXPECT_EQ(kinds_of(checked({y}, make_target(DeviceKind::kCuda), 1e-2)), "generated matmul");
+  EXPECT_EQ(kinds_of(checked({ops::tanh(y)}, make_target(DeviceKind::kCuda), 1e-2)),
             "generated matmul generated");
 }
 
 TEST_F(Fusion, ACastThereAndBackIsNoCall) {
   const Tensor x = input({3, 4}, kBf16).astype(DType::kFloat32).astype(kBf16);
   const Tensor y = ops::matmul(x, input({4, 5}, kBf16));
-  EXPECT_EQ(kinds_of(checked({y}, {DeviceKind::kCuda}, 1e-2)), "matmul");
+  EXPECT_EQ(kinds_of(checked({y}, make_target(DeviceKind::kCuda), 1e-2)), "matmul");
 }
 
 TEST_F(Fusion, AttentionWritesStackedGradientsInPlace) {
   Tensors qkv = ops::split(weight({2, 5, 3, 8}), 3, 2);
   for (Tensor& part : qkv) part = part.reshape({2, 5, 2, 4});
   const Tensors grads = gradients(loss_of(ops::attention(qkv[0], qkv[1], qkv[2], true)));
-  EXPECT_EQ(checked(grads).calls.back().kind, CallKind::kAttentionGrad);
+  EXPECT_EQ(checked(grads).calls.back().kind, kAttentionGradCall);
 }
 
-TEST_F(Fusion, Bfloat16ProductsAreWidenedOnlyOnTheCpu) {
+TEST_F(Fusion, Bfloat16MatmulsAreWidenedOnlyOnTheCpu) {
   const Tensor y = ops::matmul(input({3, 4}, kBf16), input({4, 5}, kBf16)) + input({5}, kBf16);
   EXPECT_EQ(kinds_of(checked({y}, {}, 1e-2)), "generated generated matmul generated");
-  EXPECT_EQ(kinds_of(checked({y}, {DeviceKind::kCuda}, 1e-2)), "matmul");
+  EXPECT_EQ(kinds_of(checked({y}, make_target(DeviceKind::kCuda), 1e-2)), "matmul");
 }
 
 TEST_F(Fusion, LookupsTouchOnlyTheRowsThatTheyName) {
@@ -202,7 +212,7 @@ TEST_F(Fusion, LookupsTouchOnlyTheRowsThatTheyName) {
   const CallList forward = checked({rows + input({6, 4})});
   ASSERT_EQ(kinds_of(forward), "generated");
   EXPECT_EQ(element_count(forward.calls[0].body.extents), 3 * 6 * 4);
-  EXPECT_EQ(checked(gradients(loss_of(rows))).calls.back().kind, CallKind::kScatterAdd);
+  EXPECT_EQ(checked(gradients(loss_of(rows))).calls.back().kind, CallKind("scatter_add"));
 }
 
 TEST_F(Fusion, EmptyShardsGiveIdentitiesOrNoCall) {
@@ -243,7 +253,7 @@ TEST_F(Fusion, AttentionReadsItsOperandsWhereTheyLie) {
 TEST_F(Fusion, CudaAttentionIsFusedOnlyWhereCudnnApplies) {
   const auto fuse = [&](int64_t size, DType dtype) {
     const Tensor x = input({1, 4, 2, size}, dtype);
-    return LocalGraph({ops::attention(x, x, x, true)}).fuse({DeviceKind::kCuda});
+    return LocalGraph({ops::attention(x, x, x, true)}).fuse(make_target(DeviceKind::kCuda));
   };
   EXPECT_EQ(kinds_of(fuse(8, kBf16)), "attention");
   const CallList wide = fuse(8, DType::kFloat32);
@@ -265,7 +275,7 @@ TEST_F(Fusion, KeyHeadsWithoutQueryHeadsGetZeroGradients) {
   EXPECT_EQ(results[2], results[1]);
 }
 
-TEST_F(Fusion, ALongChainIsCutIntoKernelsOfBoundedSize) {
+TEST_F(Fusion, ALongChainIsSplitIntoKernelsOfBoundedSize) {
   const Tensor other = input({4});
   Tensor x = input({4});
   for (int i = 0; i < 2000; ++i) x = ops::sin(x) * 0.5 + other;

@@ -125,7 +125,7 @@ void expect_correct(const Call& call, Kernel& kernel, const Buffers& start, doub
 
 std::string templates_of(const Call& call, DeviceKind device) {
   std::string names;
-  for (const Phase& phase : schedule_call(call, device).phases) {
+  for (const KernelPhase& phase : schedule_call(call, device).phases) {
     names += (names.empty() ? "" : ", ") + phase.pattern;
   }
   return names;

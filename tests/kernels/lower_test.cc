@@ -29,8 +29,8 @@ Call negation(const Shape& shape, DType type = DType::kFloat32) {
 
 // Lowers the call as `arrange` schedules it, and checks the result.
 std::string printed(const Call& call, DeviceKind device,
-                    const std::function<void(Schedule&)>& arrange) {
-  Phase phase{"own", flatten(call), Schedule(call.body.extents)};
+                    const std::function<void(LoopSchedule&)>& arrange) {
+  KernelPhase phase{"own", flatten(call), LoopSchedule(call.body.extents)};
   arrange(phase.schedule);
   const Nest nest = lower(phase, memories_of(call), device);
   Buffers got(call);
@@ -43,7 +43,7 @@ std::string printed(const Call& call, DeviceKind device,
 
 TEST(Lower, FusedLoopsNeedNoDivision) {
   EXPECT_EQ(printed(negation({4, 2, 8}), DeviceKind::kCpu,
-                    [](Schedule& s) {
+                    [](LoopSchedule& s) {
                       s.fuse({0, 1, 2});
                     }),
             R"(own: 1 blocks of 1 threads
@@ -55,8 +55,8 @@ TEST(Lower, FusedLoopsNeedNoDivision) {
 }
 
 TEST(Lower, AnUnevenSplitGuardsItsTail) {
-  const auto split_and_swap = [](Schedule& s) {
-    const Schedule::Relation parts = s.split(0, 2);
+  const auto split_and_swap = [](LoopSchedule& s) {
+    const LoopSchedule::Relation parts = s.split(0, 2);
     s.reorder({parts.inner, parts.outer});
   };
   EXPECT_EQ(printed(negation({9}), DeviceKind::kCpu, split_and_swap), R"(own: 1 blocks of 1 threads
@@ -101,34 +101,35 @@ TEST(Lower, AnOffsetOrAStrideNarrowsTheAccess) {
 
 TEST(Lower, AnySoundScheduleOfAReductionGivesItsValue) {
   const Call call = residual_norm({5, 70});
-  const auto awkward_lanes = [](Schedule& s) {
-    const Schedule::Relation columns = s.split(1, 9);
-    const Schedule::Relation rows = s.split(0, 2);
+  const auto awkward_lanes = [](LoopSchedule& s) {
+    const LoopSchedule::Relation columns = s.split(1, 9);
+    const LoopSchedule::Relation rows = s.split(0, 2);
     s.unroll(rows.inner);
     s.reorder({rows.inner, rows.outer, columns.inner});
     s.rfactor(columns.inner);
   };
-  const auto two_warps = [](Schedule& s) { s.bind(s.split(1, 64).inner, LoopKind::kThread); };
+  const auto two_warps = [](LoopSchedule& s) { s.bind(s.split(1, 64).inner, LoopKind::kThread); };
   EXPECT_THAT(printed(call, DeviceKind::kCpu, awkward_lanes), HasSubstr("float32[9]"));
   EXPECT_THAT(printed(call, DeviceKind::kCuda, two_warps),
               AllOf(HasSubstr("shuffle"), HasSubstr("barrier")));
 }
 
 TEST(Lower, AnUnsoundScheduleIsRefused) {
-  const auto expect_refused = [](const std::function<void(Schedule&)>& arrange, const char* why) {
+  const auto expect_refused = [](const std::function<void(LoopSchedule&)>& arrange,
+                                 const char* why) {
     EXPECT_THAT(
         [&] {
           printed(residual_norm({5, 70}), DeviceKind::kCuda, arrange);
         },
         ThrowsMessage<ValueError>(HasSubstr(why)));
   };
-  expect_refused([](Schedule& s) { s.split(0, 0); }, "not positive");
-  expect_refused([](Schedule& s) { s.reorder({1, 1}); }, "twice");
-  expect_refused([](Schedule& s) { s.unroll(s.split(0, 2).whole); }, "not a loop");
-  expect_refused([](Schedule& s) { s.fuse({0, 1}); }, "part of a fused loop");
-  expect_refused([](Schedule& s) { s.parallel(1); }, "must come first");
-  expect_refused([](Schedule& s) { s.vectorize(1); }, "must be factored");
-  expect_refused([](Schedule& s) { s.bind(1, LoopKind::kThread); }, "one warp");
+  expect_refused([](LoopSchedule& s) { s.split(0, 0); }, "not positive");
+  expect_refused([](LoopSchedule& s) { s.reorder({1, 1}); }, "twice");
+  expect_refused([](LoopSchedule& s) { s.unroll(s.split(0, 2).whole); }, "not a loop");
+  expect_refused([](LoopSchedule& s) { s.fuse({0, 1}); }, "part of a fused loop");
+  expect_refused([](LoopSchedule& s) { s.parallel(1); }, "must come first");
+  expect_refused([](LoopSchedule& s) { s.vectorize(1); }, "must be factored");
+  expect_refused([](LoopSchedule& s) { s.bind(1, LoopKind::kThread); }, "one warp");
 }
 
 TEST(Lower, TheInterpreterCatchesWhatAGpuWouldNot) {

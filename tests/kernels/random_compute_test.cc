@@ -19,7 +19,7 @@ class RandomCall {
 
   Call make() {
     int64_t elements = 1;
-    // Now and then one index is long enough to be streamed, split or cut into pieces.
+    // Now and then one index is long enough to be streamed, split or taken in pieces.
     if (below(16) == 0) extents_.push_back(elements = pick<int64_t>({4100, 16400, 65537}));
     for (int count = below(16) == 0 ? 0 : 2 + below(3); count > 0; --count) {
       const int64_t extent = pick<int64_t>({0, 1, 2, 2, 3, 5, 8, 8, 16, 17, 24, 40, 70, 129, 1200});

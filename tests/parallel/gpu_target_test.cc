@@ -1,5 +1,6 @@
 // Plans suit the GPU that they are for: its attention kernels, and its memory.
 #include "core/op/op.h"
+#include "kernels/library/attention.h"
 #include "parallel/cost/overhead.h"
 #include "parallel/search/op_profile.h"
 #include "parallel/search/search.h"
@@ -35,8 +36,7 @@ Tensor attention_loss(const Graph& graph, int64_t head, int64_t seq = 128, bool 
 
 bool has_fused_attention(const Plan& plan) {
   return std::ranges::any_of(data_of(plan).program_of(0).calls, [](const internal::Call& call) {
-    return call.kind == internal::CallKind::kAttention ||
-           call.kind == internal::CallKind::kAttentionGrad;
+    return call.kind == internal::kAttentionCall || call.kind == internal::kAttentionGradCall;
   });
 }
 

@@ -2,8 +2,10 @@
 // through the keys a tile at a time with an online softmax, so no score is ever written to memory.
 //
 // The gradient makes the scores again from the log-sum-exp. Each of dq, dk and dv has a launch of
-// its own, in which a block owns a tile of the result's rows. That repeats some products, and in
+// its own, in which a block owns a tile of the result's rows. That repeats some matmuls, and in
 // return no two blocks add to one element.
+#include "kernels/library/attention.h"
+
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -200,17 +202,15 @@ extern "C" __global__ void __launch_bounds__(kSide * kSide) attention_dv(OPERAND
 
 std::vector<std::string> operand_names(const Call& call) {
   std::vector<std::string> names = {"Q", "K", "V", "O", "LSE"};
-  if (call.kind == CallKind::kAttentionGrad) names.insert(names.end(), {"DO", "DQ", "DK", "DV"});
+  if (call.kind == kAttentionGradCall) names.insert(names.end(), {"DO", "DQ", "DK", "DV"});
   if (hides_keys(call)) names.insert(names.end() - std::ssize(call.outputs), "BIAS");
   return names;
 }
 
-}  // namespace
-
 Handwritten handwritten_attention(const Call& call) {
   const Shape& q = call.inputs[0].shape;
   const Shape& k = call.inputs[1].shape;
-  const bool is_forward = call.kind == CallKind::kAttention;
+  const bool is_forward = call.kind == kAttentionCall;
   const int64_t tile = tile_for(std::max(q[1], k[1]));
   // One tile spans a whole head.
   const int64_t head_tile = blocks_for(q[3], tile_for(q[3])) * tile_for(q[3]);
@@ -236,6 +236,17 @@ Handwritten handwritten_attention(const Call& call) {
                           over_tiles_of(k, "attention_dv")};
   made.workspace_bytes = queries * size_of(DType::kFloat32);
   return made;
+}
+
+}  // namespace
+
+HandwrittenEntry attention_fallback() {
+  return {kAttentionCall, handwritten_attention, /*is_fallback=*/true};
+}
+
+// Its workspace is one float32 for each query of each head.
+HandwrittenEntry attention_grad_fallback() {
+  return {kAttentionGradCall, handwritten_attention, /*is_fallback=*/true};
 }
 
 }  // namespace shardwright::internal

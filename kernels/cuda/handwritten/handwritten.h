@@ -12,6 +12,18 @@ struct Handwritten {
   int64_t workspace_bytes = 0;
 };
 
+// The handwritten kernel of one library call. A source in this folder defines
+// `HandwrittenEntry some_name() {`, which the build finds; see kernels/table.h.
+struct HandwrittenEntry {
+  CallKind kind;
+  Handwritten (*write)(const Call& call);
+  // Whether it runs only the calls that a vendor's library refuses. Such kernels use no tensor
+  // cores.
+  bool is_fallback = false;
+};
+
+const std::vector<HandwrittenEntry>& handwritten_kernels();
+
 // A scatter-add takes its ids in chunks, each as large as these limits allow. Its workspace is 16
 // bytes for each id of a chunk, and the partial sums.
 struct ChunkLimits {
@@ -19,14 +31,6 @@ struct ChunkLimits {
   int64_t partial_sum_bytes = int64_t{16} << 20;
 };
 Handwritten handwritten_scatter_add(const Call& call, ChunkLimits limits = {});
-
-// These run a call that cuBLASLt or cuDNN has refused. They use no tensor cores.
-//
-// A matmul or a convolution has a workspace of at most 16 MiB.
-Handwritten handwritten_matmul(const Call& call);
-Handwritten handwritten_convolution(const Call& call);
-// Attention needs no workspace, and its gradient one float32 for each query of each head.
-Handwritten handwritten_attention(const Call& call);
 
 // A one-dimensional launch. More blocks than a GPU can launch are a ValueError that names the call.
 CudaLaunch launch_of(const Call& call, std::string entry, int64_t blocks, int64_t threads);

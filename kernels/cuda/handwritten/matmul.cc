@@ -19,7 +19,7 @@ namespace {
 constexpr int64_t kEnoughBlocks = 512;
 constexpr int64_t kShortestPart = 256;
 
-constexpr const char* kKernels = R"(
+constexpr const char* kGemmKernels = R"(
 constexpr Index kResults = kBatch * kRows * kColumns;
 
 extern "C" __global__ void __launch_bounds__(kSide * kSide) tiled_matmul(OPERANDS) {
@@ -99,7 +99,7 @@ Handwritten source_of(const Call& call, const Gemm& gemm) {
       "#define LEFT ({})\n#define RIGHT ({})\n#define STORE {}\n{}",
       tile_prelude(call, gemm.names, tile_columns), gemm.batch, gemm.rows, gemm.columns, gemm.depth,
       part_depth, tile_rows, tile_columns, parts, gemm.left_along_depth, gemm.right_along_depth,
-      gemm.left, gemm.right, gemm.store, kKernels);
+      gemm.left, gemm.right, gemm.store, kGemmKernels);
   made.source.launches = {launch_of(call, "tiled_matmul", tiles * parts, kTileThreads)};
   if (parts == 1) return made;
   const int64_t results = gemm.batch * gemm.rows * gemm.columns;
@@ -163,8 +163,6 @@ std::string y_over(const Convolution& c, const Unravelled& place, const Unravell
                      in_group(c.outputs(), tap.leading), fmt::join(at, ", "));
 }
 
-}  // namespace
-
 Handwritten handwritten_matmul(const Call& call) {
   const Shape& result = call.outputs[0].shape;
   const bool has_bias = call.inputs.size() == 3;
@@ -207,6 +205,16 @@ Handwritten handwritten_convolution(const Call& call) {
   gemm.left = c.wanted == kW ? "READ_Y(" + at_place + ")" : "READ_W(" + at_tap + ")";
   gemm.store = fmt::format("WRITE_{}({}, sum)", gemm.names[2], c.wanted == kW ? at_tap : at_place);
   return source_of(call, gemm);
+}
+
+}  // namespace
+
+// Each has a workspace of at most 16 MiB.
+HandwrittenEntry matmul_fallback() {
+  return {CallKind::kMatMul, handwritten_matmul, /*is_fallback=*/true};
+}
+HandwrittenEntry convolution_fallback() {
+  return {CallKind("convolve"), handwritten_convolution, /*is_fallback=*/true};
 }
 
 }  // namespace shardwright::internal

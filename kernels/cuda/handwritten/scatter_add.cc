@@ -26,7 +26,7 @@ constexpr int64_t kSmallestTile = 64;   // A warp's.
 constexpr int64_t kPiece = 256;
 constexpr int64_t kThreads = 256;
 
-constexpr const char* kKernels = R"(
+constexpr const char* kScatterAddKernels = R"(
 typedef unsigned long long Key;
 
 // A thread takes kLanes adjacent columns.
@@ -241,7 +241,7 @@ std::string text_of(const Call& call, const Sizes& sizes) {
       sizes.width, sizes.lanes, sizes.chunk, sizes.tile, sizes.keys, kPiece, sizes.slots,
       sizes.merges % 2,
       call.arguments.empty() ? "\nconstexpr long long first_row = 0;" : " , long long first_row",
-      kKernels);
+      kScatterAddKernels);
   for (int pass = 0; pass < sizes.merges; ++pass) {
     text += fmt::format(
         "\nextern \"C\" __global__ void merge_{}(OPERANDS) {{\n"
@@ -277,6 +277,10 @@ Handwritten handwritten_scatter_add(const Call& call, ChunkLimits limits) {
   }
   // The Workspace struct is two halves of keys after the chunk's number, padded to 16 bytes.
   return {std::move(source), 16 * (sizes.keys + 1) + sizes.slots * sizes.row_bytes};
+}
+
+HandwrittenEntry scatter_add_kernel() {
+  return {CallKind("scatter_add"), [](const Call& call) { return handwritten_scatter_add(call); }};
 }
 
 }  // namespace shardwright::internal

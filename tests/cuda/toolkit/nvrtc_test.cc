@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "core/io/shared_library.h"
+#include "kernels/call_cost.h"
 #include "kernels/cuda/compile.h"
 #include "kernels/cuda/module.h"
 #include "kernels/cuda/resources.h"
@@ -86,7 +87,7 @@ TEST(Nvrtc, LargeKernelsStayInRegistersAndMoveSixteenBytesAtATime) {
   EXPECT_GE(checked, 20);
 }
 
-TEST(Nvrtc, CompilesEveryWayOfTheLargeKernels) {
+TEST(Nvrtc, CompilesEveryVariantOfTheLargeKernels) {
   std::vector<std::string> texts;
   for (const Call& call : distinct_kernels("gpt2-124m")) {
     const std::vector<CudaSource> variants = cuda_variants(call);

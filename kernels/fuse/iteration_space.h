@@ -17,13 +17,13 @@ Call coalesce(const Call& call);
 Call coalesce_in_memory_order(const Call& call);
 
 // A nest as the running products of its extents: [8, 4, 2] is {1, 8, 32, 64}. Two nests walk their
-// elements together if their cuts, taken together, are those of a nest.
+// elements together if the union of their splits also describes a nest.
 using Splits = std::set<int64_t>;
 Splits splits_of(const Shape& extents);
 std::optional<Shape> extents_of(const Splits& splits);
 
 // What one coalesced call, or a group of them, loops over.
-struct Nest {
+struct IterationSpace {
   Splits splits;
   int64_t rows = 0;        // Where reductions divide the nest; 0 without any.
   bool by_row = false;     // It reduces the indices after `rows`.
@@ -34,10 +34,10 @@ struct Nest {
   bool pointwise() const { return rows == 0 && !irregular; }
 };
 
-Nest nest_of(const Call& call);
+IterationSpace space_of(const Call& call);
 
 // The nest of one kernel that does the work of both, if a fast template has one.
-std::optional<Nest> common_nest(const Nest& a, const Nest& b);
+std::optional<IterationSpace> common_space(const IterationSpace& a, const IterationSpace& b);
 
 // For an access over a call's indices, a form that is equal for two calls when, in their common
 // nest, each iteration touches one element through both.

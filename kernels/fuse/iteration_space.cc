@@ -1,4 +1,4 @@
-#include "kernels/fuse/nest.h"
+#include "kernels/fuse/iteration_space.h"
 
 #include <algorithm>
 #include <bit>
@@ -118,46 +118,47 @@ std::optional<Shape> extents_of(const Splits& splits) {
   return extents;
 }
 
-Nest nest_of(const Call& call) {
+IterationSpace space_of(const Call& call) {
   const Compute& body = call.body;
-  Nest nest{splits_of(body.extents)};
+  IterationSpace space{splits_of(body.extents)};
   const uint64_t all = (uint64_t{1} << body.extents.size()) - 1;
   uint64_t reduced = 0;
   const Term* last = nullptr;
   for (const Term& term : body.terms) {
     if (term.code != Code::kReduce) continue;
-    nest.irregular |= last != nullptr && !are_siblings(*last, term);
+    space.irregular |= last != nullptr && !are_siblings(*last, term);
     last = &term;
     reduced = term.integer;
   }
   for (const Store& store : body.stores) {
-    nest.irregular |= plain_indices(body, store.at) != (all & ~reduced);
+    space.irregular |= plain_indices(body, store.at) != (all & ~reduced);
   }
-  if (reduced == 0) return nest;
+  if (reduced == 0) return space;
 
   const auto is_leading = [](uint64_t bits) { return (bits & (bits + 1)) == 0; };
-  nest.by_column = is_leading(reduced);
-  nest.by_row = !nest.by_column && is_leading(all & ~reduced);
-  nest.irregular |= !nest.by_column && !nest.by_row;
-  nest.rows = 1;
-  for (int index : set_bits(nest.by_column ? reduced : all & ~reduced)) {
-    nest.rows *= body.extents[index];
+  space.by_column = is_leading(reduced);
+  space.by_row = !space.by_column && is_leading(all & ~reduced);
+  space.irregular |= !space.by_column && !space.by_row;
+  space.rows = 1;
+  for (int index : set_bits(space.by_column ? reduced : all & ~reduced)) {
+    space.rows *= body.extents[index];
   }
-  return nest;
+  return space;
 }
 
-std::optional<Nest> common_nest(const Nest& a, const Nest& b) {
+std::optional<IterationSpace> common_space(const IterationSpace& a, const IterationSpace& b) {
   if (a.irregular || b.irregular) return std::nullopt;
-  const Nest& large = a.size() >= b.size() ? a : b;
-  const Nest& small = a.size() >= b.size() ? b : a;
+  const IterationSpace& large = a.size() >= b.size() ? a : b;
+  const IterationSpace& small = a.size() >= b.size() ? b : a;
   const bool alike = a.size() == b.size() && (a.rows == b.rows || a.rows == 0 || b.rows == 0);
   const bool once_a_row = large.by_row && small.pointwise() && small.size() == large.rows;
   if (!alike && !once_a_row) return std::nullopt;
 
-  Nest nest{a.splits, std::max(a.rows, b.rows), a.by_row || b.by_row, a.by_column || b.by_column};
-  nest.splits.insert(b.splits.begin(), b.splits.end());
-  if (!extents_of(nest.splits)) return std::nullopt;
-  return nest;
+  IterationSpace space{a.splits, std::max(a.rows, b.rows), a.by_row || b.by_row,
+                       a.by_column || b.by_column};
+  space.splits.insert(b.splits.begin(), b.splits.end());
+  if (!extents_of(space.splits)) return std::nullopt;
+  return space;
 }
 
 View walk_of(const View& access) {

@@ -1,15 +1,27 @@
-// A lookup is declared as a sum over `where(id == position, value, 0)`. Summed over the positions
-// it is one load; summed over the ids, a scatter-add.
+// Look-ups. One is declared as a sum over `where(id == position, value, 0)`. Summed over the
+// positions it is a gather, which is one load in generated code. Summed over the ids it is the
+// library call "scatter_add":
+//
+// (ids[n], rows[n, width]) -> table[height, width], all dense. Row i is added to table row
+// ids[i] - argument 0, in the order of i, and skipped if that is outside the table. The table is
+// first zeroed, unless attribute "accumulate". ids are int32 or int64. rows has the table's type,
+// float32 or float64, or is bfloat16 for a float32 table. With attribute "largest", each element
+// is instead the largest that it is given, or minus infinity. A GPU adds long runs in pieces.
 #include <bit>
 
+#include "core/op/op.h"
 #include "kernels/fuse/builder.h"
 #include "kernels/fuse/expansion.h"
 #include "kernels/fuse/views.h"
+#include "kernels/library_call.h"
 
-namespace shardwright::internal::fuse {
+namespace shardwright::internal {
+namespace fuse {
 namespace {
 
-struct Lookup {
+constexpr CallKind kScatterAddCall("scatter_add");
+
+struct LookupMatch {
   uint64_t summed = 0;
   // Terms.
   int id = 0;
@@ -21,7 +33,7 @@ struct Lookup {
   bool largest = false;  // In place of the sum.
 };
 
-std::optional<Lookup> match_lookup(const Compute& body) {
+std::optional<LookupMatch> match_lookup(const Compute& body) {
   const Term& sum = uncast(body, body.stores[0].value);
   if (sum.code != Code::kReduce || sum.combiner > Combiner::kMax) return std::nullopt;
   const Term& select = uncast(body, sum.args[0]);
@@ -29,7 +41,8 @@ std::optional<Lookup> match_lookup(const Compute& body) {
   const Term& equal = body.terms[select.args[0]];
   if (equal.code != Code::kEqual) return std::nullopt;
 
-  Lookup lookup{static_cast<uint64_t>(sum.integer), equal.args[0], equal.args[1], select.args[1]};
+  LookupMatch lookup{static_cast<uint64_t>(sum.integer), equal.args[0], equal.args[1],
+                     select.args[1]};
   lookup.largest = sum.combiner == Combiner::kMax;
   if (uncast(body, lookup.id).code != Code::kLoad) std::swap(lookup.id, lookup.position);
   const Term& position = body.terms[lookup.position];
@@ -49,7 +62,7 @@ std::optional<Lookup> match_lookup(const Compute& body) {
 
 // Takes the one term of the sum that can match. If the id is outside the table, it does not match
 // the nearest position either, so the body's own condition gives the zero.
-void expand_gather(const Call& node, const Lookup& lookup, Emitter& emitter) {
+void expand_gather(const Call& node, const LookupMatch& lookup, Emitter& emitter) {
   CallBuilder builder(node.body.extents);
   std::vector<Address> indices = builder.indices();
   indices[lookup.index] = {};
@@ -66,7 +79,7 @@ void expand_gather(const Call& node, const Lookup& lookup, Emitter& emitter) {
 }
 
 // Where each id is for one element: its place in the flattened table.
-View flat_ids(const Call& node, const Lookup& lookup, const std::vector<int>& across,
+View flat_ids(const Call& node, const LookupMatch& lookup, const std::vector<int>& across,
               Emitter& emitter) {
   const Shape& extents = node.body.extents;
   CallBuilder builder(extents);
@@ -96,7 +109,7 @@ View flat_ids(const Call& node, const Lookup& lookup, const std::vector<int>& ac
   return ids;
 }
 
-bool expand_scatter_add(const Call& node, const Lookup& lookup, Emitter& emitter) {
+bool expand_scatter_add(const Call& node, const LookupMatch& lookup, Emitter& emitter) {
   const Compute& body = node.body;
   const Term& id = uncast(body, lookup.id);
   const Term& value = uncast(body, lookup.value);
@@ -125,7 +138,7 @@ bool expand_scatter_add(const Call& node, const Lookup& lookup, Emitter& emitter
   const bool in_place = wanted.dtype == sum_type && is_contiguous(wanted);
   const View written = in_place ? wanted : emitter.temporary(sum_type, wanted.shape);
 
-  Call call{.kind = CallKind::kScatterAdd, .attrs = {{"accumulate", false}}};
+  Call call{.kind = kScatterAddCall, .attrs = {{"accumulate", false}}};
   if (lookup.largest) call.attrs["largest"] = true;
   if (!by_element) call.arguments = lookup.arguments;
   const int64_t parts = by_element ? width : 1;
@@ -139,16 +152,47 @@ bool expand_scatter_add(const Call& node, const Lookup& lookup, Emitter& emitter
   return true;
 }
 
-}  // namespace
-
-bool expand_lookup(const Call& node, Emitter& emitter) {
-  const std::optional<Lookup> lookup = match_lookup(node.body);
+bool expand_lookup(const Node& node, const Call& generated, Emitter& emitter) {
+  if (!node.op->is(kLookup)) return false;
+  const std::optional<LookupMatch> lookup = match_lookup(generated.body);
   if (!lookup) return false;
   if (lookup->summed == uint64_t{1} << lookup->index) {
-    expand_gather(node, *lookup, emitter);
+    expand_gather(generated, *lookup, emitter);
     return true;
   }
-  return (lookup->summed >> lookup->index & 1) == 0 && expand_scatter_add(node, *lookup, emitter);
+  return (lookup->summed >> lookup->index & 1) == 0 &&
+         expand_scatter_add(generated, *lookup, emitter);
 }
 
-}  // namespace shardwright::internal::fuse
+bool has_scatter_add_types(const Call& call, const Target& /*target*/) {
+  const DType ids = call.inputs[0].dtype;
+  const DType rows = call.inputs[1].dtype;
+  const DType table = call.outputs[0].dtype;
+  return (ids == DType::kInt32 || ids == DType::kInt64) && is_wide_float(table) &&
+         (rows == table || (rows == DType::kBFloat16 && table == DType::kFloat32));
+}
+
+// When it accumulates, it touches only the table's rows that its ids name.
+int64_t scatter_add_bytes_written(const Call& call) {
+  const View& touched = has_flag(call, "accumulate") ? call.inputs[1] : call.outputs[0];
+  return element_count(touched.shape) * size_of(call.outputs[0].dtype);
+}
+
+}  // namespace
+}  // namespace fuse
+
+LibraryCallEntry scatter_add_call() {
+  return {
+      .kind = fuse::kScatterAddCall,
+      .match_body = fuse::expand_lookup,
+      .can_accumulate = [](const Call& call) { return !has_flag(call, "largest"); },
+      .has_operands =
+          [](const Call& call, const Target&) {
+            return has_dimensions(call, {1, 2}, {2});
+          },
+      .has_types = fuse::has_scatter_add_types,
+      .most_bytes_written = fuse::scatter_add_bytes_written,
+  };
+}
+
+}  // namespace shardwright::internal

@@ -1,4 +1,4 @@
-#include "kernels/cpu/small_product.h"
+#include "kernels/cpu/small_matmul.h"
 
 #include <algorithm>
 #include <array>

@@ -1,12 +1,15 @@
-// Turns a sum of products of two loads into a matrix product.
+// The library call "matmul", a batched GEMM; core/device/call.h has its operands. Any body that
+// sums the product of two loads (a contraction) becomes one, whichever op it belongs to.
 #include <algorithm>
 #include <array>
 
 #include "core/base/promotion.h"
 #include "kernels/fuse/expansion.h"
 #include "kernels/fuse/views.h"
+#include "kernels/library_call.h"
 
-namespace shardwright::internal::fuse {
+namespace shardwright::internal {
+namespace fuse {
 namespace {
 
 using Indices = std::vector<int>;
@@ -80,7 +83,7 @@ struct Matrices {
     view = pick(operand, all);
   }
 
-  // The operand as it lies, if BLAS can take it so.
+  // The operand with no copy, if BLAS can take its strides.
   std::optional<View> in_place(DType dtype) const {
     std::optional<View> result = reshaped(view, shape);
     if (!result || view.dtype != dtype) return std::nullopt;
@@ -93,7 +96,7 @@ struct Matrices {
   }
 };
 
-// A copy keeps the innermost dimension innermost where it can, as BLAS transposes for nothing.
+// A copy keeps the innermost dimension innermost where it can, as BLAS transposes at no cost.
 View matrix_input(const View& operand, const std::array<Indices, 3>& classes, DType dtype,
                   Emitter& emitter) {
   const Matrices matrices(operand, classes);
@@ -106,10 +109,9 @@ View matrix_input(const View& operand, const std::array<Indices, 3>& classes, DT
   return pick(emitter.dense(transposed.view, dtype, transposed.shape), {0, 2, 1});
 }
 
-}  // namespace
-
-bool expand_contraction(const Call& node, Emitter& emitter) {
-  std::optional<Contraction> found = match_contraction(node);
+bool expand_contraction(const Node& node, const Call& generated, Emitter& emitter) {
+  if (node.origin.pure) return false;
+  std::optional<Contraction> found = match_contraction(generated);
   // Dot products alone do better as generated code.
   if (!found || (found->m.empty() && found->n.empty())) return false;
   auto& [a, b, c, batch, m, n, k, dtype] = *found;
@@ -118,7 +120,7 @@ bool expand_contraction(const Call& node, Emitter& emitter) {
     std::swap(m, n);
   }
 
-  const bool narrow = emitter.target().device == DeviceKind::kCuda && dtype == DType::kFloat32 &&
+  const bool narrow = emitter.target().libraries_take_halves && dtype == DType::kFloat32 &&
                       is_half(a.dtype) && b.dtype == a.dtype;
   const DType input_type = narrow ? a.dtype : dtype;
   const DType output_type = c.dtype == input_type ? input_type : dtype;
@@ -136,4 +138,55 @@ bool expand_contraction(const Call& node, Emitter& emitter) {
   return true;
 }
 
-}  // namespace shardwright::internal::fuse
+std::string why_not_blas(const std::vector<TensorType>& inputs, const Target& /*target*/) {
+  const auto is_real = [](const TensorType& input) { return is_float(input.dtype); };
+  return std::ranges::any_of(inputs, is_real) ? "" : "it multiplies only floats";
+}
+
+bool has_matmul_operands(const Call& call, const Target& /*target*/) {
+  return has_dimensions(call, {3, 3}, {3}) || has_dimensions(call, {3, 3, 1}, {3});
+}
+
+bool has_matmul_types(const Call& call, const Target& target) {
+  const DType input = call.inputs[0].dtype;
+  const DType result = call.outputs[0].dtype;
+  if (call.inputs[1].dtype != input) return false;
+  if (is_half(input)) return target.libraries_take_halves && widen(result) == DType::kFloat32;
+  return is_wide_float(result) && input == result;
+}
+
+int64_t matmul_flops(const Call& call) {
+  return 2 * element_count(call.outputs[0].shape) * call.inputs[0].shape[2];
+}
+
+double matmul_seconds(const Call& call, const KernelTimes& times) {
+  Shape sizes = call.outputs[0].shape;
+  sizes.push_back(call.inputs[0].shape[2]);
+  return std::max(times.matmul(matmul_shape(sizes), size_of(call.inputs[0].dtype)),
+                  times.loops(static_cast<double>(memory_bytes(call)), 0));
+}
+
+}  // namespace
+}  // namespace fuse
+
+LibraryCallEntry matmul_call() {
+  return {
+      .kind = CallKind::kMatMul,
+      .listing = {.library = "blas",
+                  .nodes = {{"matmul", {"MatMul", "Dense"}},
+                            {"batched_matmul", {"BatchMatMul"}},
+                            {"einsum", {"Einsum", "TensorDot", "Contract"}}},
+                  .expansions = {vendor_expansion("OpenBLAS", DeviceKind::kCpu),
+                                 vendor_expansion("cuBLASLt", DeviceKind::kCuda),
+                                 {kPure}},
+                  .probe = fuse::why_not_blas},
+      .match_body = fuse::expand_contraction,
+      .can_accumulate = [](const Call&) { return true; },
+      .has_operands = fuse::has_matmul_operands,
+      .has_types = fuse::has_matmul_types,
+      .matrix_flops = fuse::matmul_flops,
+      .seconds = fuse::matmul_seconds,
+  };
+}
+
+}  // namespace shardwright::internal

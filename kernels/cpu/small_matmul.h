@@ -1,4 +1,4 @@
-// Products of matrices that lie in the cache, such as attention's blocks, on the calling thread.
+// Matmuls of matrices that fit in the cache, such as attention's blocks, on the calling thread.
 #pragma once
 
 #include "kernels/cpu/blas.h"

@@ -1,5 +1,5 @@
-// Small whole numbers multiply exactly, so these products must equal plain loops' bit for bit.
-#include "kernels/cpu/small_product.h"
+// Small whole numbers multiply exactly, so these matmuls must equal plain loops' bit for bit.
+#include "kernels/cpu/small_matmul.h"
 
 #include <gtest/gtest.h>
 
@@ -10,7 +10,7 @@
 namespace shardwright::internal {
 namespace {
 
-void check_product(MatmulSize size, bool by_columns, bool accumulate) {
+void check_matmul(MatmulSize size, bool by_columns, bool accumulate) {
   // Odd, so that rows start at every alignment, and longer than any row.
   constexpr int64_t kPitch = 521;
   std::mt19937 random(size.m + size.n + size.k);
@@ -45,7 +45,7 @@ TEST(SmallMatmul, MatchesLoopsAtEveryEdgeOfATileAndAPanel) {
   for (int64_t m = 1; m <= 15; ++m) {
     for (const int64_t n : {5, 16, 37}) {
       for (const int64_t k : {1, 32, 256, 515}) {
-        for (const int form : {0, 1, 2, 3}) check_product({m, n, k}, form % 2 == 1, form >= 2);
+        for (const int form : {0, 1, 2, 3}) check_matmul({m, n, k}, form % 2 == 1, form >= 2);
       }
     }
   }
