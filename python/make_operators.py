@@ -8,7 +8,7 @@ from shardwright._torch import table, walk  # noqa: F401
 
 
 def paragraph(items: Iterable[str]) -> str:
-    return textwrap.fill(", ".join(items) + ".", 100).replace("~", " ")
+    return textwrap.fill(", ".join(items) + ".", 100, break_on_hyphens=False)
 
 
 def main() -> None:
@@ -18,8 +18,11 @@ def main() -> None:
         "# Operators that can be imported",
         "`python/make_operators.py` writes this page. [Importing](importing.md) has the limits.",
         "## ONNX",
-        f"These {len(onnx)} are supported from the opset beside each to {sw.onnx.LATEST_OPSET}.",
-        paragraph(f"`{name}`~({since})" for name, since in onnx.items()),
+        f"These {len(onnx)} are supported up to opset {sw.onnx.LATEST_OPSET}, from opset 1 or from "
+        "the one after the name.",
+        paragraph(
+            f"`{name}`" if since == 1 else f"`{name}-{since}`" for name, since in onnx.items()
+        ),
         "## PyTorch",
         "These of ATen, and every operator that PyTorch's exporter decomposes into them.",
         paragraph(f"`{name}`" for name in aten),

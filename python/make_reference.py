@@ -7,24 +7,26 @@ from shardwright import _core
 HEAD = """\
 # Ops
 
+Call an op as a function (`ops.matmul(a, b)`), a method or an operator, or make an instance of its
+class in order to [mark](marks.md) it: `ops.MatMul().shard(...)(a, b)`.
 `python/make_reference.py` writes this page from the ops' declarations.
 
-Each op is a class of `shardwright.ops`, which [can be marked](marks.md), and most are functions and
-methods too. A class takes its settings in the constructor or after the inputs. A call that fits no
-overload raises a `TypeError` that lists them. C++ has the same classes, and their main functions,
-in `shardwright::ops`.
+Each entry gives `Class(settings)(inputs)`, then its functions and operators. `.name` is both a
+function and a method of tensors, and `x.name()` only a method. A function takes the inputs and then
+the settings, until the entry gives another signature. A call that fits no overload raises a
+`TypeError` that lists them. C++ has the classes and their main functions in `shardwright::ops`.
 
-- Operands broadcast as in NumPy. [Element types](types.md) gives the type of each result.
-- A class whose name ends in `Scalar` keeps its number in the kernel: it makes no tensor of the
-  number and no converted copy of the input. Functions, operators and the plain class pick it
-  for a number.
-- `axis` may be written `dim`, and `keepdims` as `keepdim` or `keep_dims`. Where NumPy and PyTorch
-  differ, the op's line says which it follows.
-- A NumPy or DLPack array among the tensors becomes a constant.
+- A class takes its settings in the constructor or after the inputs. `axis` may be written `dim`,
+  and `keepdims` as `keepdim` or `keep_dims`.
+- Operands broadcast as in NumPy, and an array among them becomes a constant.
+  [Element types](types.md) gives the type of each result.
+- A `Scalar` class, as in `AddScalar(other)(x)`, keeps its number in the kernel, with no tensor for
+  it and no converted copy of the input. `R` puts the number first. The other spellings pick it when
+  they are given a number.
 - `x[...]` takes integers, slices, `...`, `None` and tensors of integers, as in NumPy, but no mask.
-- An id or index that is fed, or is a constant, is refused if it is out of range. One that the graph
-  computes gives zeros from a look-up, and NaN from a loss.
-- Every op with a float result has a gradient, but for the tables of `Rotary`.
+- A fed or constant index that is out of range is refused. A computed one gives zeros from a
+  look-up, and NaN from a loss.
+- Every float result has a gradient, except with respect to the tables of `Rotary`.
 """
 
 OPERATORS = {
@@ -34,41 +36,60 @@ OPERATORS = {
 }  # fmt: skip
 
 
-def listed(overload: _core.Overload) -> str:
-    return ", ".join(
-        p.name + ("" if p.default is None else f"={p.default}") for p in overload.parameters
-    )
-
-
-def cell(items: list[str]) -> str:
-    return ", ".join(f"`{item}`" for item in dict.fromkeys(items)).replace("|", "\\|")
+def listed(overload: _core.Overload) -> list[str]:
+    return [p.name + ("" if p.default is None else f"={p.default}") for p in overload.parameters]
 
 
 def uses(callables: list[_core.Callable], op: str) -> list[tuple[str, _core.Overload]]:
     return [(c.name, overload) for c in callables for overload in c.overloads if overload.op == op]
 
 
-def row(op: _core.Overload) -> str:
-    functions, signatures = [], set()
+def signature(overload: _core.Overload) -> list[str]:
+    """Without `spatial_dims`, which only repeats the number in a name such as `max_pool2d`."""
+    return [p for p in listed(overload) if not p.startswith("spatial_dims=")]
+
+
+def spellings(op: _core.Overload) -> list[str]:
+    """The functions, methods and operators that apply an op."""
+    methods = uses(_core.methods(), op.op)
+    method_names = dict.fromkeys(name for name, _ in methods if not name.startswith("__"))
+    function_names = set()
+    found = []
+    inputs = [name.removesuffix("...").replace("?", "=None") for name in op.inputs]
+    previous = inputs + listed(op)
     for name, overload in uses(_core.functions(), op.op):
-        is_number_first = overload.parameters[0].kind == "number"
-        signature = "number, tensor" if is_number_first else listed(overload)
-        functions.append(name if signature in signatures else f"{name}({signature})")
-        signatures.add(signature)
-    methods = [
-        OPERATORS[name[2 + overload.reflected : -2]] if name.startswith("__") else f".{name}"
-        for name, overload in uses(_core.methods(), op.op)
+        function_names.add(name)
+        text = f".{name}" if name in method_names else name
+        if signature(overload) != previous:
+            previous = signature(overload)
+            text += f"({', '.join(previous)})"
+        found.append(text)
+    found += [f"x.{name}()" for name in method_names if name not in function_names]
+    found += [
+        OPERATORS[name[2 + overload.reflected : -2]]
+        for name, overload in methods
+        if name.startswith("__")
     ]
-    whole = f"{op.op}({listed(op)})({', '.join(op.inputs)})"
-    return f"| `{whole}` | {cell(functions + methods)} | {op.doc} |"
+    return list(dict.fromkeys(found))
+
+
+def entry(op: _core.Overload, scalar_forms: list[str]) -> str:
+    whole = f"{op.op}({', '.join(listed(op))})({', '.join(op.inputs)})"
+    names = ", ".join(f"`{name}`" for name in [whole, *scalar_forms, *spellings(op)])
+    return f"- {names}: {op.doc}"
 
 
 def main() -> None:
     print(HEAD, end="")
     ops = [op_class.overloads[0] for op_class in _core.classes()]
-    for family, members in groupby(ops, lambda op: op.family):
-        print(f"\n## {family}\n\n| Class | Functions and methods | Gives |\n|---|---|---|")
-        print(*map(row, members), sep="\n")
+    # A form that only takes a number for one operand is listed with its plain class.
+    scalar_names = {op.op for op in ops if [p.name for p in op.parameters] == ["other"]}
+    plain = [op for op in ops if op.op not in scalar_names]
+    for family, members in groupby(plain, lambda op: op.family):
+        print(f"\n## {family}\n")
+        for op in members:
+            forms = (f"{op.op}Scalar", f"R{op.op}Scalar")
+            print(entry(op, [name for name in forms if name in scalar_names]))
 
 
 if __name__ == "__main__":
