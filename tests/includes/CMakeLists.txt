@@ -7,3 +7,8 @@ file(WRITE ${wrong}/parallel/search/a.cc "#include \"core/graph/ir.h\"\n#include
 add_test(NAME Includes.AWrongOneIsNamed COMMAND ${CMAKE_COMMAND} -DROOT=${wrong} -P ${script})
 set_tests_properties(Includes.AWrongOneIsNamed PROPERTIES
   PASS_REGULAR_EXPRESSION "parallel/search/a.cc may not include kernels/cpu/jit.h")
+
+file(WRITE ${wrong}/core/base/b.h "#include \"core/graph/ir.h\"\n")
+add_test(NAME Includes.ALaterLayerIsNamed COMMAND ${CMAKE_COMMAND} -DROOT=${wrong} -P ${script})
+set_tests_properties(Includes.ALaterLayerIsNamed PROPERTIES
+  PASS_REGULAR_EXPRESSION "core/base/b.h may not include core/graph/ir.h, which is in a later layer")

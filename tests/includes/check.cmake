@@ -12,12 +12,49 @@ set(launcher_uses ${folders})
 # The planner sees no device.
 set(parallel_shuns "^kernels/(cpu/|cuda/|devices\\.h)")
 
+# Within a folder, a subfolder may use those of its own layer and of earlier ones. The files that lie
+# in the folder itself are its interface, and belong to no layer.
+set(core_layers base io expr+device graph+op+ops optim+passes)
+set(kernels_layers schedule emit fuse library te cpu cuda)
+set(parallel_layers layout+plan verify memory sharding+spmd+pipeline predication optimize cost
+  search+explain recipes step)
+set(runtime_layers exec checkpoint data verify)
+set(launcher_layers os rpc worker start run job cli)
+# These few files use a later layer.
+set(exceptions core/io/file_value.cc core/expr/te/formula.h core/expr/te/formula.cc
+  core/graph/ir.cc parallel/plan/saved_plan.cc launcher/rpc/diagnosis.cc launcher/worker/worker.cc
+  launcher/start/launch_environment.h launcher/run/resume.h launcher/run/run_status.h)
+
+# Sets `layer` to that of a path's subfolder, or to -1 if it has none.
+function(find_layer path)
+  set(layer -1 PARENT_SCOPE)
+  if(NOT path MATCHES "^([^/]+)/([^/]+)/")
+    return()
+  endif()
+  set(top ${CMAKE_MATCH_1})
+  set(subfolder ${CMAKE_MATCH_2})
+  set(number 0)
+  foreach(names ${${top}_layers})
+    string(REPLACE "+" ";" names ${names})
+    if(subfolder IN_LIST names)
+      set(layer ${number} PARENT_SCOPE)
+      return()
+    endif()
+    math(EXPR number "${number} + 1")
+  endforeach()
+  if(DEFINED ${top}_layers)
+    message(SEND_ERROR " ${top}/${subfolder} has no layer in ${CMAKE_CURRENT_FUNCTION_LIST_FILE}")
+  endif()
+endfunction()
+
 set(count 0)
 foreach(folder ${folders})
   file(GLOB_RECURSE files RELATIVE ${ROOT} ${ROOT}/${folder}/*.h ${ROOT}/${folder}/*.cc)
   foreach(file ${files})
     math(EXPR count "${count} + 1")
     file(STRINGS ${ROOT}/${file} lines REGEX "^ *# *include *[\"<]")
+    find_layer(${file})
+    set(own_layer ${layer})
     foreach(line ${lines})
       string(REGEX MATCH "([\"<])(([^/\">]*)[^\">]*)" ignored "${line}")
       set(quote "${CMAKE_MATCH_1}")
@@ -29,6 +66,11 @@ foreach(folder ${folders})
       if(NOT (used STREQUAL folder OR used IN_LIST ${folder}_uses) OR header MATCHES "\\.\\./"
          OR (DEFINED ${folder}_shuns AND header MATCHES "${${folder}_shuns}"))
         message(SEND_ERROR " ${file} may not include ${header}")
+      elseif(used STREQUAL folder AND own_layer GREATER -1 AND NOT file IN_LIST exceptions)
+        find_layer(${header})
+        if(layer GREATER own_layer)
+          message(SEND_ERROR " ${file} may not include ${header}, which is in a later layer")
+        endif()
       endif()
     endforeach()
   endforeach()
