@@ -189,7 +189,8 @@ class Grower {
       case 0:
         return ops::cumsum(x, along) / size;
       case 1:
-        return ops::pad(x, widths, dice_.chance(50) ? "constant" : "reflect", 1);
+        return dice_.chance(50) ? ops::pad(x, widths, "constant", 1)
+                                : ops::pad(x, widths, "reflect");
       case 2:
         subscripts.emplace_back(Slice{.step = dice_.pick<int64_t>({-2, -1, 2})});
         return ops::index(x, subscripts);
