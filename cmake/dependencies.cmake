@@ -32,6 +32,7 @@ need(GRPC_CPP_PLUGIN protobuf-compiler-grpc)
 find_package(PkgConfig QUIET)
 need(PkgConfig_FOUND pkg-config)
 if(PkgConfig_FOUND)
+  # This takes 15 seconds. CMake caches the answer, unless a second call has other arguments.
   pkg_check_modules(GRPC QUIET IMPORTED_TARGET grpc++)
   pkg_check_modules(PMIX QUIET IMPORTED_TARGET pmix)
   pkg_check_modules(HTTPLIB QUIET IMPORTED_TARGET cpp-httplib)

@@ -1,8 +1,4 @@
 # shardwright_proto has the stored formats, and shardwright_rpc what the launcher says to others.
-find_package(Protobuf REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET grpc++)
-find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
 
 # generate(LIST ROOT [SERVICE] FILES files...) compiles files under ROOT, and appends their sources.
 function(generate list root)
