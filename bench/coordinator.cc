@@ -90,7 +90,7 @@ void sleep_through(const rpc::Command::Grant& grant, int rank, WorkerStream& cli
   Clock::time_point end = Clock::now();
   for (int64_t step = grant.first(); step <= grant.last(); ++step) {
     gauges.activity()->set_step(step);
-    gauges.activity()->enter(Doing::kComputing);
+    gauges.activity()->enter(ActivityKind::kComputing);
     std::this_thread::sleep_until(end += kLightStep);
     rpc::StepMetrics metrics;
     metrics.set_step(step);
@@ -103,7 +103,7 @@ void sleep_through(const rpc::Command::Grant& grant, int rank, WorkerStream& cli
     outcome.set_seconds(Seconds(kLightStep).count());
     if (outbox) outbox->add(outcome);
   }
-  gauges.activity()->enter(Doing::kIdle);
+  gauges.activity()->enter(ActivityKind::kIdle);
 }
 
 void work(const Endpoint& coordinator, int rank, int ranks) {
