@@ -4,7 +4,8 @@
 #include <numeric>
 #include <utility>
 
-#include "core/ops/families.h"
+#include "core/op/attributes.h"
+#include "core/op/op.h"
 #include "core/passes/batch/value_numbering.h"
 
 namespace shardwright::internal {

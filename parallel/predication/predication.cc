@@ -7,7 +7,9 @@
 #include <set>
 #include <utility>
 
-#include "core/ops/families.h"
+#include "core/op/attributes.h"
+#include "core/op/builders.h"
+#include "core/ops/structure.h"
 #include "core/passes/simplify.h"
 #include "parallel/layout/factors.h"
 #include "parallel/predication/owner_rules.h"

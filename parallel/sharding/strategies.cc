@@ -120,7 +120,7 @@ class InStrategy {
     const bool skip_numbers = strategy.size() != node.inputs.size();
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       const bool is_number =
-          rule.inputs[i].empty() && ir.producer(node.inputs[i]).op->name == "Full";
+          rule.inputs[i].empty() && ir.producer(node.inputs[i]).op->is(SourceKind::kFill);
       if (!skip_numbers || !is_number) operands.push_back(&rule.inputs[i]);
     }
     if (node.inputs.empty()) operands.push_back(rule.outputs.data());
