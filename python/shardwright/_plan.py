@@ -170,8 +170,8 @@ def _options(
     cluster: object,
     expansions: object,
 ) -> _core.PlanOptions:
-    if not isinstance(optimizer, optim.SGD | optim.AdamW | None):
-        _checks.refuse(optimizer, "optimizer", "a sw.optim.SGD or a sw.optim.AdamW")
+    if not isinstance(optimizer, optim.Optimizer | None):
+        _checks.refuse(optimizer, "optimizer", "an optimizer of sw.optim, such as sw.optim.AdamW")
     limit = 0 if memory is None else _checks.real(memory, "memory")
     if memory is not None and not 1 <= limit < 2**62:
         raise ValueError(f"memory must be a number of bytes, from 1 to 2**62, not {memory}")
@@ -205,7 +205,7 @@ def _options(
 
 def plan(
     outputs: Tensor | Sequence[Tensor],
-    optimizer: optim.SGD | optim.AdamW | None = None,
+    optimizer: optim.Optimizer | None = None,
     *,
     clip_norm: float | None = None,
     devices: int | None = None,
@@ -274,7 +274,7 @@ def _adopted(handle: _core.Plan, graph: Graph) -> Plan:
 def load_plan(
     path: str | os.PathLike[str],
     outputs: Tensor | Sequence[Tensor],
-    optimizer: optim.SGD | optim.AdamW | None = None,
+    optimizer: optim.Optimizer | None = None,
     *,
     clip_norm: float | None = None,
     cluster: str | os.PathLike[str] | None = None,

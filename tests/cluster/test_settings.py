@@ -152,7 +152,10 @@ def test_a_new_run_starts_from_the_settings_of_its_source(model, out, tmp_path):
 
 
 def test_a_script_and_the_command_continue_each_other(out, tmp_path, capfd):
-    groups = {"gain": {"weight_decay": 0, "lr": sw.lr.linear(0.2, steps=9)}}
+    groups = {
+        "gain": {"weight_decay": 0, "lr": sw.lr.linear(0.2, steps=9)},
+        "bias": {"optimizer": sw.optim.AdamW(0.02, betas=(0.5, 0.75)), "eps": 1e-3},
+    }
     optimizer = sw.optim.SGD(
         sw.lr.cosine(0.1, steps=6, floor=0.01), 0.9, weight_decay=0.3, groups=groups
     )
