@@ -15,7 +15,9 @@ DEMO_DEVICES ?= $(if $(filter 1,$(GPUS)),1,2)
 command: configure
 	@cmake --build --preset command --parallel $(JOBS)
 
-demo: command
+# It builds only what it runs: not the Python package, and CUDA's modules only on a host with a GPU.
+demo: configure
+	@cmake --build --preset command --parallel $(JOBS) $(if $(shell nvidia-smi -L 2>/dev/null),,--target shardwright)
 	@find $(SOURCE_FOLDERS) -name '*.cc' -o -name '*.h' | LC_ALL=C sort | xargs cat >build/demo.txt
 	build/bin/shardwright train --model gpt2-mini --data build/demo.txt --devices $(DEMO_DEVICES) \
 	  --device $(if $(filter 0,$(GPUS)),cpu,cuda) \

@@ -14,3 +14,5 @@ add_executable(shardwright ${command_sources})
 target_link_libraries(shardwright PRIVATE
   shardwright_shared shardwright_launcher shardwright_models CLI11::CLI11 PkgConfig::TOML)
 shardwright_compile_together(shardwright shardwright_pch)
+# The command only reads flags and prints, so it is compiled for a quick build.
+target_compile_options(shardwright PRIVATE $<$<CONFIG:Release>:-Og>)
