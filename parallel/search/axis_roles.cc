@@ -10,14 +10,19 @@ namespace {
 // adapter, may stay whole under tp. So may a table with this much fewer elements than the largest.
 constexpr double kNarrowRatio = 8;
 
-// Prices for one element. An all-reduce costs 1, and so do the all-gather and the reduce-scatter
-// that sequence parallelism puts in its place.
-constexpr double kOtherGather = 2;        // An all-gather along anything but the samples.
+// The prices of one element. An all-reduce costs 1.
+constexpr double kGather = 2;             // An all-gather, or a slice, whose gradient is one.
+constexpr double kSequenceGather = 1;     // The same along the samples, under cp or ep.
 constexpr double kForeignExchange = 4;    // An all-to-all under tp, which normally has none.
 constexpr double kNativeExchange = 0.01;  // An all-to-all under cp or ep, which are made of them.
-constexpr double kBeforeView = 1.5;       // A factor. Views get no marks, so they follow inputs.
-constexpr double kRepeatedWork = 1e-3;    // The last two only break ties between light nodes.
+// These only break ties: work that all the axis's ranks repeat, and a sharding that is along
+// neither the batch nor the sequence. Gathering the sequence is what sp asks for, so it costs
+// least.
+constexpr double kRepeatedWork = 1e-3;
 constexpr double kUnusualSharding = 1e-4;
+constexpr double kSequenceParallelGather = 1e-5;
+// A view gets no mark and follows its input, so resharding before one costs this many times more.
+constexpr double kBeforeView = 1.5;
 
 bool is_tensor_parallel(AxisRole role) {
   return role == AxisRole::kWeights || role == AxisRole::kWeightsAndSamples;
@@ -128,7 +133,7 @@ class RoleChooser {
     return unequal;
   }
 
-  // Finds the matmuls that make each attention's queries, keys and values.
+  // Walks back from each attention's queries, keys and values to the matmuls that make them.
   void find_projections() {
     std::multimap<int, int> producers;
     for (const Edge& edge : graph_.edges) producers.emplace(edge.to, edge.from);
@@ -143,10 +148,8 @@ class RoleChooser {
         const int p = pending.back();
         pending.pop_back();
         if (!seen.insert(p).second) continue;
-        if (graph_.parts[p].is_heavy()) {
-          projections_[p] |= is_sharded;
-          continue;
-        }
+        projections_[p] |= is_sharded;
+        if (graph_.parts[p].is_heavy()) continue;
         for (auto [each, end] = producers.equal_range(p); each != end; ++each)
           pending.push_back(each->second);
       }
@@ -227,6 +230,12 @@ class RoleChooser {
     return part.copies * cost;
   }
 
+  double gather_price(const Part& part, AxisSharding sharding, bool is_activation) const {
+    if (sharding != part.batch && !is_along_samples(part, sharding)) return kGather;
+    return role_ == AxisRole::kWeightsAndSamples && is_activation ? kSequenceParallelGather
+                                                                  : kSequenceGather;
+  }
+
   // What it takes to reshard a value for its reader, and its gradient on the way back.
   double edge_cost(const Edge& edge, AxisSharding from, AxisSharding to) const {
     const Part& producer = graph_.parts[edge.from];
@@ -242,12 +251,11 @@ class RoleChooser {
     if (made.is_sharded() && read.is_sharded()) {
       if (made != read) price = is_tensor_parallel(role_) ? kForeignExchange : kNativeExchange;
     } else if (made.is_sharded()) {
-      const bool of_samples = from == producer.batch || is_along_samples(producer, from);
-      price = edge.of_siblings * (of_samples ? 1 : kOtherGather);
+      price = edge.of_siblings * gather_price(producer, from, may_have_gradient);
     } else if (may_have_gradient && read.dim == OperandSharding::kLacking) {
       price = edge.of_siblings;  // The readers' gradients are added, and then all-reduced.
     } else if (may_have_gradient && read.is_sharded() && made.dim == OperandSharding::kWhole) {
-      price = kOtherGather;  // A slice, whose gradient is gathered.
+      price = gather_price(reader, to, may_have_gradient);
     }
     if (reader.kind == Part::Kind::kView) price *= kBeforeView;
     return edge.copies * price * reader.inputs[edge.slot].elements;

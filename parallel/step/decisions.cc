@@ -42,7 +42,7 @@ void record_decisions(const StepGraph& graph, Planned& planned) {
       const bool marked =
           obeys_marks(planned.options) && node.marks && !node.marks->in_strategy.empty();
       std::string reason = marked && node.marks->searched
-                               ? "searched"
+                               ? "chosen by the planner"
                                : explain(marked ? Reason::kMarked : assigned.reason);
       if (node.stand_in.value_or(-1) >= 0) reason += ", folded";
       if (graph.expansions.contains(node.origin.name))

@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+
 import shardwright as sw
 from shardwright import nn, ops
 
@@ -70,7 +71,7 @@ def test_three_llamas_have_the_same_collectives():
 def test_the_search_gives_degrees_the_same_meaning():
     text = "dp=2,tp=2,sp=1,num_micro_batches=1,recompute=none,zero=0"
     plain, searched = (
-        sw.plan(nn_llama(), sw.optim.SGD(), parallel=text, **options)
+        sw.plan(nn_llama(), sw.optim.SGD(), parallel=text, precision="bf16-mixed", **options)
         for options in ({}, {"mode": "auto", "cluster": "a100:1x4"})
     )
     for phase in ("forward", "backward"):
@@ -96,21 +97,19 @@ def test_a_models_layout_takes_effect_by_itself(tmp_path):
 
 def perceptron(norm=False):
     x = sw.Graph().input("x", (8, 6))
-    layers = [nn.Linear(*sizes) for sizes in [(6, 12), (12, 6)] * 2]
+    layers = [nn.Linear(*sizes, bias=False) for sizes in [(6, 12), (12, 6)] * 2]
     for layer in layers:
         x = ops.gelu(layer(x))
     return ((x - x.mean(0) if norm else x) ** 2).mean(), layers
 
 
 def test_a_graph_with_no_attention_takes_the_same_degrees():
-    loss, layers = perceptron()
+    loss, _ = perceptron()
     plan = sw.plan(loss, sw.optim.SGD(0.1), parallel="dp=2,tp=2,pp=2,recompute=full")
     # Each stage has a column-parallel layer and a row-parallel one. Weights are [outputs, inputs].
     columns, rows = [(slice(0, 6), slice(0, 6))], [(slice(0, 6), slice(6, 12))]
-    held = [
-        plan.boxes(layer.weight, rank) for layer, rank in zip(layers, (0, 1, 4, 5), strict=True)
-    ]
-    assert held == [columns, rows, columns, rows]
+    held = map(plan.boxes, loss.graph.parameters(), (0, 1, 4, 5))
+    assert list(held) == [columns, rows, columns, rows]
     assert plan.verify({"x": np.random.default_rng(0).normal(size=(8, 6)).astype(np.float32)})
     # A mean over the batch rules out the micro-batches that a pipeline has by default.
     whole = sw.plan(perceptron(norm=True)[0], sw.optim.SGD(), parallel="pp=2")
@@ -121,7 +120,7 @@ def test_marks_are_obeyed_and_contradictions_are_refused():
     loss, layers = perceptron()
     layers[0].shard(((1, 2), (1, 2)))
     plan = sw.plan(loss, sw.optim.SGD(), parallel="tp=2")
-    assert plan.boxes(layers[0].weight, 0) == [(slice(0, 12), slice(0, 3))]
+    assert plan.boxes(loss.graph.parameters()[0], 0) == [(slice(0, 12), slice(0, 3))]
     for options, cause in [
         ({"parallel": "pp=5"}, "the graph has 4"),
         ({"parallel": "dp=2,tp=2", "devices": 2}, "multiply to 4"),
