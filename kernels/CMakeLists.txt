@@ -10,6 +10,11 @@ shardwright_library(kernels SOURCES ${sources}
   USES shardwright_core ${LAPACKE_LIBRARY} ${OPENBLAS_LIBRARY} ${XXHASH_LIBRARY} ${CMAKE_DL_LIBS})
 target_include_directories(shardwright_kernels SYSTEM PRIVATE ${OPENBLAS_INCLUDE_DIR})
 
+# The CUDA module takes whole object files from this library. It must get none that leads to the
+# graph's code and so to our protobuf messages, which a process may register only once.
+set_source_files_properties(call_cost.cc library_call.cc program.cc PROPERTIES UNITY_GROUP planning)
+set_source_files_properties(cpu/thread_pool.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
 # Their loops become vector code only with these, in any build type. None changes a NaN's fate.
 set_source_files_properties(cpu/softmax_rows.cc cpu/convolution.cc cpu/winograd.cc
   cpu/small_matmul.cc

@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 
 #include "core/base/error.h"
-#include "kernels/call_cost.h"
 #include "kernels/cuda/handwritten/handwritten.h"
+#include "kernels/operand_bytes.h"
 #include "kernels/table.h"
 
 namespace shardwright::internal {
@@ -47,7 +47,8 @@ CudaSource cuda_source(const Call& call) {
 std::vector<CudaSource> cuda_variants(const Call& call) {
   // A smaller call would be timed from the cache. One with no input draws first weights.
   constexpr int64_t kWorthTiming = int64_t{64} << 20;
-  if (call.kind != CallKind::kGenerated || call.inputs.empty() || memory_bytes(call) < kWorthTiming)
+  if (call.kind != CallKind::kGenerated || call.inputs.empty() ||
+      operand_bytes(call) < kWorthTiming)
     return {cuda_source(call)};
   return generate_cuda_variants(call);
 }
