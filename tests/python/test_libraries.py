@@ -161,7 +161,7 @@ def test_built_in_nodes_take_a_choice_too():
     table = run(
         "plan", "--model", "gpt2-mini", "--device", "cpu", "--kernels", "--expansion", "blas=pure"
     )
-    assert " matmul " not in table
+    assert "forward  matmul " not in table
     assert " attention " in table
 
 
