@@ -9,15 +9,17 @@ SITE_PACKAGES := .venv/bin/python -c 'import sysconfig; print(sysconfig.get_path
 GPUS = $(if $(wildcard build/lib/libshardwright_cuda.so),$(shell nvidia-smi -L 2>/dev/null | grep -c ^GPU),0)
 DEMO_DEVICES ?= $(if $(filter 1,$(GPUS)),1,2)
 
-.PHONY: command demo test test-long gpu-coverage lint bundle bench bench-operations bench-planning bench-fine-tune bench-extending bench-importing docs everything test-ready configure packages test-programs clean
+.PHONY: command executable demo test test-long gpu-coverage lint bundle bench bench-operations bench-planning bench-fine-tune bench-extending bench-importing docs everything test-ready configure packages test-programs clean
 .NOTPARALLEL:
 
 command: configure
 	@cmake --build --preset command --parallel $(JOBS)
 
-# It builds only what it runs: not the Python package, and CUDA's modules only on a host with a GPU.
-demo: configure
-	@cmake --build --preset command --parallel $(JOBS) $(if $(shell nvidia-smi -L 2>/dev/null),,--target shardwright)
+executable: configure
+	@cmake --build --preset command --parallel $(JOBS) --target shardwright
+
+# Without a GPU it needs neither CUDA's modules nor the Python package.
+demo: $(if $(shell command -v nvidia-smi),command,executable)
 	@find $(SOURCE_FOLDERS) -name '*.cc' -o -name '*.h' | LC_ALL=C sort | xargs cat >build/demo.txt
 	build/bin/shardwright train --model gpt2-mini --data build/demo.txt --devices $(DEMO_DEVICES) \
 	  --device $(if $(filter 0,$(GPUS)),cpu,cuda) \
