@@ -36,6 +36,7 @@ body { font: 14px/1.45 system-ui, sans-serif; color: #222; background: #fff; max
 h1 { font-size: 1.3em; overflow-wrap: anywhere } h2 { font-size: 1.1em; margin-top: 1.8em }
 table { border-collapse: collapse; display: inline-table; vertical-align: top; margin: 0 3em 1em 0 }
 th, td { text-align: left; padding: 1px 1.2em 1px 0; vertical-align: top; overflow-wrap: anywhere } th { border-bottom: 1px solid #bbb }
+td:not(:first-child):not(:last-child) { white-space: nowrap }
 #head th { border: 0; white-space: nowrap } #head { font-size: 1.1em } p { overflow-wrap: anywhere }
 svg { width: 100%; height: auto } svg text { font-size: 11px; white-space: pre }
 .key { display: inline-block; width: .8em; height: .8em; margin: 0 .3em 0 1.2em }
@@ -205,7 +206,7 @@ class Page {
   // arena, its need with the reserve, and the device's capacity.
   std::string memory() const {
     constexpr double kHeight = 240;
-    constexpr double kMargin = 16;
+    constexpr double kMargin = 22;
     const auto arena = static_cast<double>(std::max<int64_t>(why_.memory.arena_bytes, 1));
     const double needed = arena + static_cast<double>(summary_.reserve);
     const auto capacity = static_cast<double>(summary_.capacity);
@@ -225,15 +226,15 @@ class Page {
       body += fmt::format(R"(<path fill="{}" d="{}H{}V{}z"/>)", kColours[kind], path,
                           kLeft + kWidth, kHeight);
     }
-    // The lines may nearly coincide, so each has its label at another place along the chart.
+    // The lines may nearly coincide, so their labels are in a row above them, in their colours.
     const auto add_line = [&](double bytes, double along, const std::string& text,
                               std::string_view colour) {
       body += fmt::format(R"(<path stroke="{}" stroke-dasharray="4" d="M{} {:.1f}h{}"/>)", colour,
                           kLeft, y_of(bytes), kWidth);
-      body += label(kLeft + along * kWidth, y_of(bytes) - 3, "middle", text, colour);
+      body += label(kLeft + along * kWidth, kMargin - 8, "middle", text, colour);
     };
     add_line(arena, 0.1, "the arena, " + show_bytes(arena), "#222");
-    add_line(needed, 0.45, "with the reserve, " + show_bytes(needed), "#222");
+    add_line(needed, 0.45, "with the reserve, " + show_bytes(needed), "#00796b");
     if (capacity > 0) {
       add_line(std::min(capacity, top), 0.82,
                fmt::format("the device's capacity, {}{}", show_bytes(capacity),
