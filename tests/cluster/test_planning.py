@@ -45,6 +45,15 @@ def test_the_answer_adds_up():
         assert rival["step_seconds"] >= answer["step_seconds"] or "memory" in rival["why"]
 
 
+def test_the_passes_are_dumped_in_order(tmp_path):
+    plan(*MINI, "--parallel", "tp=2", "--dump-passes", tmp_path / "passes")
+    prints = {file.stem[3:]: file.read_text() for file in sorted((tmp_path / "passes").iterdir())}
+    names = list(prints)
+    assert (names[0], names[-1]) == ("simplify", "build_programs")
+    first_with_collectives = next(name for name in names if "all_reduce" in prints[name])
+    assert first_with_collectives == "partition"
+
+
 def test_a_miss_is_an_answer_with_the_devices_that_would_do():
     job = ["--model", "llama-1b", "--cluster", "a100:1x8", "--memory", "8GB"]
     miss = plan(*job, "--devices", 2)

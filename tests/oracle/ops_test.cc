@@ -1,4 +1,4 @@
-// Each op's value, result type and gradients against PyTorch's, whole and under each cut.
+// Each op's value, result type and gradients against PyTorch's, whole and under each sharding.
 #include "core/ops/ops.h"
 
 #include <set>
@@ -17,7 +17,7 @@ struct Trial {
   Strategy strategy;
   int devices = 1;
   // A dimension that is several indices shares its count out, and may leave some to one that
-  // cannot be cut.
+  // cannot be sharded.
   bool may_be_refused = false;
 };
 
@@ -35,7 +35,7 @@ Trial axis_sharding(const Rule& rule, const std::map<int, int>& counts) {
   return trial;
 }
 
-// Each index that the op lets a strategy cut, in two and in three, and then two of them at once.
+// Each index that the op lets a strategy shard, in two and in three, and then two of them at once.
 std::vector<Trial> trials_of(const Tensor& result) {
   const Ir& ir = *TensorAccess::ir(result);
   const Rule rule = rule_of(ir, ir.producer(TensorAccess::value(result)));
@@ -84,7 +84,7 @@ TEST_P(Family, UnderEachSharding) {
     CaseGraph alone(DType::kFloat64);
     const Tensor result = alone.add(one).at(0);
     for (const Trial& trial : trials_of(result)) {
-      SCOPED_TRACE("cut as " + to_string(trial.strategy));
+      SCOPED_TRACE("sharded as " + to_string(trial.strategy));
       result.primitive().shard(trial.strategy);
       try {
         alone.check(make_reference_device, {.devices = trial.devices});

@@ -2,8 +2,8 @@
 #include <deque>
 
 #include "comm/transports.h"
-#include "parallel/plan/evaluation_plan.h"
 #include "parallel/plan/stretches.h"
+#include "parallel/step/evaluation_plan.h"
 #include "tests/arrays.h"
 #include "tests/kernels/scoped_variable.h"
 #include "tests/parallel/plan_access.h"
@@ -156,7 +156,7 @@ TEST(Tuning, IsOnRandomNumbersAndLeavesNothingThatChangesAResult) {
   });
 }
 
-// The loss of a side plan, once its kernels have been timed beside the host's parameters.
+// The loss of an evaluation plan, once its kernels have been timed beside the trained parameters.
 double loss_beside(const Mlp& mlp, WatchedDevice::Log log) {
   const Plan host = mlp.planned(1, 2);
   const internal::Planned& planned = internal::PlanAccess::get(host);

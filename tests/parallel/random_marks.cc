@@ -14,8 +14,9 @@ using internal::Rule;
 
 const std::vector<std::string> kAxes = {"a", "b", "c"};
 
-// For each index, the axes of a three-axis device matrix that cut it. Only an index that is a whole
-// dimension somewhere is cut, as then the strategy says plainly how, or a convolution's groups.
+// For each index, the axes of a three-axis device matrix that shard it. Only an index that is a
+// whole dimension somewhere is sharded, as then the strategy says plainly how, or a convolution's
+// groups.
 std::vector<std::vector<int>> random_axes(const Rule& rule, const std::vector<Rule::Dims>& operands,
                                           bool has_groups, Dice& dice) {
   std::vector<int> candidates;

@@ -23,8 +23,8 @@ std::vector<Dims> all_shardings(const std::vector<std::string>& axes, size_t cou
   return shardings;
 }
 
-// A product whose rows, columns and contraction are cut in every way leaves every layout, partial
-// ones too. Each is taken to every layout that is not partial.
+// A matmul whose rows, columns and contraction are sharded in every way leaves every layout,
+// partial ones too. Each is taken to every layout that is not partial.
 void check_all_pairs(const Shape& matrix, const Shape& shape) {
   std::vector<std::string> axes = {"a", "b", "c"};
   axes.resize(matrix.size());

@@ -25,7 +25,7 @@ def wide(name="up", batch=8):
 
 
 def nodes_of(plan):
-    """Each node's stage and cut, and the whole plan's size and collectives."""
+    """Each node's stage and sharding, and the whole plan's size and collectives."""
     rows = [line.split("]")[0] for line in str(plan).splitlines() if "[" in line]
     return [" ".join(row.split()) for row in rows], plan.peak_bytes, plan.collectives()
 

@@ -46,11 +46,11 @@ def test_winograd_rounds_little_in_float32():
     assert abs(got - expected).max() < 1e-5 * abs(expected).max()
 
 
-@pytest.mark.parametrize("cut", [((3, 1), (1, 1)), ((1, 3), (1, 3)), ((1, 1), (3, 1))])
+@pytest.mark.parametrize("counts", [((3, 1), (1, 1)), ((1, 3), (1, 3)), ((1, 1), (3, 1))])
 @pytest.mark.parametrize("expansions", [None, {"dnn": "pure"}])
-def test_the_batch_and_both_channels_can_be_cut(cut, expansions):
+def test_the_batch_and_both_channels_can_be_sharded(counts, expansions):
     g = sw.Graph()
-    conv = sw.ops.Conv(padding=1).shard(tuple((*pair, 1, 1) for pair in cut))
+    conv = sw.ops.Conv(padding=1).shard(tuple((*pair, 1, 1) for pair in counts))
     y = conv(g.parameter("x", normal(4, 40, 12, 12)), g.parameter("w", normal(34, 40, 3, 3)))
     plan = sw.plan((y * y).mean(), sw.optim.SGD(), devices=3, expansions=expansions)
     assert plan.verify({}).error < 1e-12
