@@ -171,8 +171,7 @@ std::optional<HeadMatmul> head_of(const Part& part, const Shares& shares) {
                     .dtype = width == 2   ? DType::kBFloat16
                              : width == 4 ? DType::kFloat32
                                           : DType::kFloat64,
-                    .shards_columns = shares.of({part.matmul.n}) < 1,
-                    .is_recomputed = part.recomputed[0]};
+                    .shards_columns = shares.of({part.matmul.n}) < 1};
 }
 
 using EdgePlaces = absl::InlinedVector<std::pair<OperandSharding, OperandSharding>,
@@ -358,14 +357,16 @@ WeightCost Estimator::cost(const WeightShare& weight, Zero zero, int micro_batch
   if (weight.narrowed) {
     // The copy of a whole weight is read by both passes, and that of a shard only by its gathers.
     const double copy = narrow / count;
-    const double cast = timing_.launch() + timing_.loops(shard + copy, 0);
+    // A cast has no launch of its own: a GPU runs equal ones as one kernel.
+    const double cast = timing_.loops(shard + copy, 0);
     cost.step_compute = cast;
+    cost.persistent += copy;
     if (copy_lives_until_backward(micro_batches,
                                   !is_sharded || zero.gathers_in_forward_pass(micro_batches),
                                   !is_sharded || zero.gathers_in_each_pass())) {
       cost.step_compute = weight.trained ? timing_.loops(copy, 0) : 0;
       cost.uncached_seconds = cast - cost.step_compute;
-      cost.persistent += cost.cached_bytes = copy;
+      cost.cached_bytes = copy;
     }
   }
   if (is_sharded) {

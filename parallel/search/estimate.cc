@@ -28,6 +28,16 @@ void add(UnitCost& sum, const UnitCost& unit) {
   sum.transient = std::max(sum.transient, unit.transient);
 }
 
+// Whether a part reads a recomputed value, or a view of one.
+bool reads_recomputed(const SearchGraph& graph, int part, size_t level) {
+  const auto is_recomputed = [&](int edge) {
+    const int from = graph.edges[edge].from;
+    return graph.parts[from].kind == Part::Kind::kView ? reads_recomputed(graph, from, level)
+                                                       : graph.parts[from].recomputed[level];
+  };
+  return std::ranges::any_of(graph.edges_into[graph.parts[part].node], is_recomputed);
+}
+
 // Divides the units among the stages of a pipeline.
 class StageSplitter {
  public:
@@ -228,9 +238,13 @@ const std::vector<WeightCost>& Costs::weights_under(Zero zero) {
 }
 
 // The fraction of a part's result that exists at once. It is 1 unless the part is a chunked head.
-double Costs::chunk_share(const PartCost& part, Zero zero) const {
+double Costs::chunk_share(int p, Zero zero, size_t level) const {
+  const PartCost& part = parts_[p];
   if (!part.head) return 1;
   HeadMatmul head = *part.head;
+  // The fuser cannot chunk a matmul whose input is computed again between it and its gradients.
+  const SearchGraph& graph = estimator_.search_graph();
+  head.is_recomputed = graph.parts[p].recomputed[level] || reads_recomputed(graph, p, level);
   head.gathers_operand = zero.gathers_in_forward_pass(micro_batches_) &&
                          std::ranges::any_of(part.weights, [&](const WeightShare& weight) {
                            return !zero.sharding_axes(weight.replicas, weight.trained).empty();
@@ -263,13 +277,19 @@ UnitCost Costs::cost_of(const Unit& unit, const std::vector<WeightCost>& weights
     cost.step_communication += weights[p].step_communication;
     cost.persistent += weights[p].persistent;
     cost.gradients += weights[p].gradients;
-    // A chunked head runs in the backward pass, so its result is not saved.
-    const double share = chunk_share(part, zero);
+    // A chunked head runs in the backward pass, so it saves nothing, and one chunk is transient.
+    // Otherwise its result is saved, and the loss's gradient is written over that.
+    const double share = chunk_share(p, zero, level);
     (share < 1 ? cost.unchunked : cost.saved) += part.saved[level];
     cost.saved_for_weights += part.saved_for_weights;
     if (part.weight_gradient > 0) cost.deferred += part.output_bytes[0];
-    const double never_made = share < 1 ? (1 - share) * part.output_bytes[0] : 0;
-    cost.transient = std::max(cost.transient, part.transient - never_made);
+    double transient = part.transient;
+    if (share < 1) {
+      transient -= (1 - share) * part.output_bytes[0];
+    } else if (part.head && part.saved[level] > 0) {
+      transient -= part.output_bytes[0];
+    }
+    cost.transient = std::max(cost.transient, transient);
     gathered += weights[p].transient;
   }
   for (int e : unit.edges) {

@@ -38,7 +38,7 @@ class Costs {
 
  private:
   const std::vector<WeightCost>& weights_under(Zero zero);
-  double chunk_share(const PartCost& part, Zero zero) const;
+  double chunk_share(int p, Zero zero, size_t level) const;
   UnitCost cost_of(const Unit& unit, const std::vector<WeightCost>& weights, Zero zero,
                    Recompute recompute) const;
 
