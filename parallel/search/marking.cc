@@ -56,8 +56,8 @@ class StrategyWriter {
     try {
       sharding_of_strategy(*graph_.ir, node, part.rule(), marks.in_strategy, ranks_);
     } catch (const PlanError&) {
-      return {};  // No strategy expresses this sharding, so propagation must find it, or one as
-                  // good.
+      // No strategy expresses this sharding, so propagation must find it, or one as good.
+      return {};
     }
     if (const Edge* edge = scattering_edge(p)) {
       if (const auto out = sharding_of(edge->to, graph_.parts[edge->to].rule().inputs[edge->slot]))

@@ -6,13 +6,11 @@
 //
 //   1. search_graph.h  folds the copies of a repeated block into one, and profiles each op once.
 //   2. meshes.h        lists the ways to factor a stage's ranks into dp, ep, cp and tp.
-//   3. axis_roles.h    shards every op on each such mesh, and shardings.h on meshes with no
-//   degrees.
+//   3. axis_roles.h    shards every op on each such mesh; shardings.h does so on other meshes.
 //   4. candidates.h    combines those with pipelines, micro-batches, ZeRO and recomputation. It
 //                      estimates each combination, and prunes by lower bounds (branch and bound).
 //   5. search.cc       plans and simulates the likeliest few. Each such trial corrects the
-//   estimates
-//                      of the candidates that share its mesh.
+//                      estimates of the candidates that share its mesh.
 //
 // Take a transformer on 4 devices. Without a pipeline the meshes include dp=4, dp=2,tp=2 and tp=4;
 // with pp=2 they include dp=2 and tp=2. Say that dp=4 is estimated at 1.0 s and dp=2,tp=2 at 1.1 s,
