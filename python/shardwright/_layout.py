@@ -62,7 +62,7 @@ class Layout(Handle[_core.Layout]):
             ]
             for dim in dims
         ]
-        return _named(self._handle.cut(names))
+        return _named(self._handle.sharding(names))
 
     def __repr__(self) -> str:
         return self._text
