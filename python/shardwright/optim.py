@@ -20,6 +20,9 @@ class Optimizer:
     lr: float | _lr.Schedule
     groups: "_Groups"
 
+    def __init__(self) -> None:
+        raise TypeError("sw.optim.Optimizer is only a base class. Use one such as sw.optim.AdamW.")
+
     def __post_init__(self) -> None:
         self._to_core()
 

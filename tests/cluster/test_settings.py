@@ -152,10 +152,7 @@ def test_a_new_run_starts_from_the_settings_of_its_source(model, out, tmp_path):
 
 
 def test_a_script_and_the_command_continue_each_other(out, tmp_path, capfd):
-    groups = {
-        "gain": {"weight_decay": 0, "lr": sw.lr.linear(0.2, steps=9)},
-        "bias": {"optimizer": sw.optim.AdamW(0.02, betas=(0.5, 0.75)), "eps": 1e-3},
-    }
+    groups = {"gain": {"weight_decay": 0, "lr": sw.lr.linear(0.2, steps=9)}}
     optimizer = sw.optim.SGD(
         sw.lr.cosine(0.1, steps=6, floor=0.01), 0.9, weight_decay=0.3, groups=groups
     )
@@ -174,6 +171,15 @@ def test_a_script_and_the_command_continue_each_other(out, tmp_path, capfd):
     assert "and this job has groups=[]" in printed
     with pytest.raises(ValueError, match="another batch size"):
         fit(out, 9, optimizer, batch=2)
+
+
+def test_the_command_resumes_a_group_with_an_optimizer_of_its_own(out, tmp_path):
+    own = {"optimizer": sw.optim.AdamW(0.02, betas=(0.5, 0.75)), "eps": 1e-3}
+    optimizer = sw.optim.SGD(sw.lr.linear(0.1, steps=4), groups={"bias": own})
+    fit(tmp_path / "straight", 4, optimizer)
+    fit(out, 2, optimizer)
+    assert "warning:" not in resume(out, *saved(normed_loss(), tmp_path), "--device", "cpu")
+    matches(figures_of(out), figures_of(tmp_path / "straight"))
 
 
 def test_a_run_of_version_one_keeps_its_rate_and_its_decay_of_norms(out):
