@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
 #include <map>
-#include <unordered_map>
+#include <vector>
 
 #include "parallel/verify/check.h"
 
@@ -21,9 +21,7 @@ struct Content {
 class Player {
  public:
   Player(const Program& program, int micro_batches)
-      : program_(program), micro_batches_(micro_batches) {
-    contents_.reserve(2 * program.buffers.size());
-  }
+      : program_(program), micro_batches_(micro_batches), contents_(program.buffers.size()) {}
 
   void run(const Stage& stage) {
     size_t next = 0;
@@ -50,8 +48,10 @@ class Player {
   }
 
   Content& content(int buffer, int t) {
-    return contents_[int64_t{buffer} * micro_batches_ +
-                     (program_.buffers[buffer].per_micro_batch ? t : 0)];
+    const bool per_micro_batch = program_.buffers[buffer].per_micro_batch;
+    std::vector<Content>& contents = contents_[buffer];
+    if (contents.empty()) contents.resize(per_micro_batch ? micro_batches_ : 1);
+    return contents[per_micro_batch ? t : 0];
   }
 
   [[noreturn]] static void race(std::string_view name, int buffer, int t, std::string_view what) {
@@ -121,7 +121,8 @@ class Player {
 
   const Program& program_;
   int micro_batches_;
-  std::unordered_map<int64_t, Content> contents_;
+  // By buffer, and then by micro-batch.
+  std::vector<std::vector<Content>> contents_;
   std::map<int64_t, Content*> arena_;  // The intact contents, by offset.
 };
 
