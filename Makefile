@@ -2,6 +2,8 @@
 
 JOBS ?= $(shell nproc)
 INSTALL := cmake/install_packages.sh
+# Under another name, so that `make -n` does not run the recipes that use it.
+SUBMAKE := $(MAKE) --no-print-directory
 SOURCE_FOLDERS := core kernels parallel comm runtime models launcher
 SITE_PACKAGES := .venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
@@ -83,7 +85,7 @@ everything: configure
 
 # The downloads mostly wait for the network, so they run during the build.
 test-ready: configure
-	@$(MAKE) --no-print-directory .venv/test-installed test-programs & downloads=$$!; \
+	@$(SUBMAKE) .venv/test-installed test-programs & downloads=$$!; \
 	  cmake --build --preset default --parallel $(JOBS); built=$$?; \
 	  wait $$downloads && exit $$built
 
