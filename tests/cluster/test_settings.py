@@ -101,7 +101,7 @@ def test_epochs_stand_for_steps(model, out, tmp_path):
     np.testing.assert_allclose(rates_of(out), [1e-3, 1e-3, 2e-3 / 3, 1e-3 / 3])
     assert "Steps: 4, or 1.6 epochs of 30 samples" in printed
     assert "a 1-step warm-up, then a linear decay to 0 by the end of step 4" in printed
-    assert "Layout: 2 devices, data-parallel" in printed
+    assert "Layout: 2 data-parallel replicas" in printed
     assert "not both" in model.run(tmp_path / "both", "--epochs", 1, "--steps", 2, status=2)
     (tmp_path / "job.toml").write_text("steps = 50")
     model.run(out, "--resume", "--config", tmp_path / "job.toml", "--epochs", 2)
