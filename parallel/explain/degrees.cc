@@ -44,25 +44,18 @@ struct InputAxes {
   AxisList batch_and_sequence;
 };
 
-// The first input that has a batch stands for them all. Where ranks read it in several layouts,
-// the one with most shards counts.
+// Of all the layouts in which ranks read an input that has a batch, the one with most shards
+// counts. Another may be whole, as the ids are for an embedding that is sharded by its columns.
 InputAxes input_axes_of(const Planned& planned) {
-  const Ir& graph = *planned.graph;
-  const auto first = std::ranges::find_if(planned.decisions, [&](const Decision& decision) {
-    const Node& node = graph.nodes[decision.node];
-    return is_input(node) && !decision.layout.dims.empty() &&
-           attr<int64_t>(node.attrs, "batch_dim") >= 0;
-  });
-  if (first == planned.decisions.end()) return {};
-  const auto& name = attr<std::string>(graph.nodes[first->node].attrs, "name");
-  const int64_t batch_dim = batch_dim_of(graph, name);
   const auto shards_of = [](const InputAxes& axes) {
     return std::pair(block_count(axes.batch), block_count(axes.batch_and_sequence));
   };
   InputAxes most;
   for (const Stage& stage : planned.data->stages) {
     for (const Port& port : stage.ports) {
-      if (port.kind != PortKind::kFeed || port.name != name) continue;
+      if (port.kind != PortKind::kFeed || !planned.inputs.contains(port.name)) continue;
+      const int64_t batch_dim = batch_dim_of(*planned.graph, port.name);
+      if (batch_dim < 0 || port.layout.dims.empty()) continue;
       // The last dimension of an input of floats holds its features, which tp shards.
       TensorLayout samples = port.layout;
       if (is_float(port.dtype) && batch_dim + 1 < std::ssize(samples.dims)) samples.dims.pop_back();

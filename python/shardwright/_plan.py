@@ -87,7 +87,7 @@ class Plan(Handle[_core.Plan]):
         return self._handle.parallel
 
     def explain(self) -> str:
-        """Where time and memory go, and which plans a search passed over."""
+        """The layout, the predicted speed, where time and memory go, and any runners-up."""
         return self._handle.explain()
 
     def to_html(self) -> str:

@@ -2,6 +2,8 @@
 
 import csv
 import json
+import math
+import re
 import statistics
 import tomllib
 from pathlib import Path
@@ -43,6 +45,14 @@ def test_the_answer_adds_up():
     assert answer["step_seconds"] > 6 * 7.5e9 * 128 * 8192 / (64 * 989e12)
     for rival in answer["runners_up"]:
         assert rival["step_seconds"] >= answer["step_seconds"] or "memory" in rival["why"]
+
+
+def test_the_layout_of_a_plan_searched_op_by_op_counts_its_batch_shards():
+    """The search may leave the tokens whole, and shard the embedding by its columns."""
+    layout = plan("--model", "llama3-8b", "--cluster", "h100:8x8")["layout"]
+    degrees = dict(re.findall(r"(\w+)=(\d+)", layout))
+    assert int(degrees["tp"]) <= 8, "the model has 8 key heads, and a host has 8 GPUs"
+    assert math.prod(int(degrees.get(key, 1)) for key in ("dp", "tp", "cp", "pp")) == 64
 
 
 def test_the_passes_are_dumped_in_order(tmp_path):
