@@ -3,10 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 #include <ostream>
 #include <set>
 
 #include "core/graph/marks.h"
+#include "core/graph/parallel.h"
 #include "core/op/op.h"
 #include "parallel/cost/cluster.h"
 #include "parallel/planned.h"
@@ -48,6 +50,10 @@ void inherit_layout(internal::Planned& request) {
   options.parallel = graph.parallel;
   if (options.devices == 1 && !options.devices_given) options.devices = graph.devices;
   options.devices_given = true;
+  // On fewer devices, there may be too few replicas for the layout's ZeRO groups.
+  const Parallel built = internal::parse_parallel(graph.parallel, graph.devices, INT32_MAX);
+  if (built.zero_group > 0 && options.zero_group == 0 && !options.fixed.zero_group)
+    options.fixed.zero_group = std::gcd(built.zero_group, options.devices / (built.tp * built.pp));
 }
 
 }  // namespace

@@ -181,6 +181,10 @@ int64_t arena_limit(const JobFlags& flags, const PlanOptions& options) {
   return memory == 0 ? 0 : std::max<int64_t>(memory - reserve_bytes(options.device) - kMargin, 1);
 }
 
+bool names_a_degree(const std::string& parallel) {
+  return std::regex_search(parallel, std::regex("[dtpce]p *=", std::regex::icase));
+}
+
 // Sets the options that --parallel, --devices and --pipeline-schedule decide. The choices that a
 // list leaves open are searched if --memory or --cluster says what to search for.
 void choose_layout(const JobFlags& flags, ModelJob& job) {
@@ -189,11 +193,19 @@ void choose_layout(const JobFlags& flags, ModelJob& job) {
   options.parallel = flags.parallel;
   options.devices = parallel.devices();
   options.devices_given = true;
-  // The search obeys the layout that a graph was saved with, as it obeys the graph's marks.
+  // A list that names no degree adds to the layout that a graph was saved with, and the search
+  // obeys that layout as it obeys the graph's marks.
   const auto* loss = std::get_if<Tensor>(&job.model);
-  if (loss != nullptr && flags.parallel == "auto" && !TensorAccess::ir(*loss)->parallel.empty()) {
-    options.parallel.clear();
-    if (flags.devices == 0) options.devices = TensorAccess::ir(*loss)->devices;
+  if (loss != nullptr && !TensorAccess::ir(*loss)->parallel.empty() &&
+      !names_a_degree(flags.parallel)) {
+    const Ir& graph = *TensorAccess::ir(*loss);
+    if (flags.devices == 0) options.devices = graph.devices;
+    Degrees added = parallel.given;
+    added.dp = added.tp = added.pp = added.cp = added.ep = std::nullopt;
+    options.parallel =
+        flags.parallel == "auto"
+            ? ""
+            : text_with_open_dp(parse_parallel(graph.parallel, options.devices, job.batch, added));
   }
   options.fixed = {.pipeline_schedule = flags.pipeline_schedule};
   const bool searches = parallel.automatic || flags.memory > 0 || !flags.cluster.empty();
@@ -213,6 +225,21 @@ void fit_groups(const ModelJob& job, const Ir& graph, std::vector<optim::Group>&
   });
 }
 
+// A graph's file may hold any model, so degrees that a transformer's heads or layers would not
+// allow can still suit it. The search then places them op by op.
+Plan plan_graph_file(Planned request) {
+  try {
+    return plan_request(request);
+  } catch (const ValueError& unsuited) {
+    request.options.mode = Mode::kAuto;
+    try {
+      return plan_request(std::move(request));
+    } catch (const Error&) {
+      throw ValueError(unsuited.what());
+    }
+  }
+}
+
 Fit judge_fullest_rank(const Plan& plan, int64_t memory, std::string_view source) {
   const int64_t reserve = reserve_of(plan);
   const int64_t needed = plan.peak_bytes() + reserve;
@@ -226,8 +253,7 @@ Fit judge_fullest_rank(const Plan& plan, int64_t memory, std::string_view source
 }  // namespace
 
 bool fixes_device_count(const std::string& parallel) {
-  return std::regex_search(parallel, std::regex("[dtpce]p *=", std::regex::icase)) &&
-         parallel.find("-1") == std::string::npos &&
+  return names_a_degree(parallel) && parallel.find("-1") == std::string::npos &&
          strcasestr(parallel.c_str(), "auto") == nullptr;
 }
 
@@ -308,7 +334,9 @@ Plan plan_job(const ModelJob& job) {
   request.gpu_memory = job.gpu_memory;
   fit_groups(job, *request.graph, request.options.optimizer.value().groups);
   if (!job.saved_plan.empty()) return plan_as_saved(job.saved_plan, std::move(request));
-  return plan_request(std::move(request));
+  if (!std::holds_alternative<Tensor>(job.model) || request.options.mode == Mode::kAuto)
+    return plan_request(std::move(request));
+  return plan_graph_file(std::move(request));
 }
 
 RunState initial_state(const ModelJob& job, const Plan& plan) {

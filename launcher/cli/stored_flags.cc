@@ -246,12 +246,7 @@ void take_stored_layout(JobFlags& flags) {
   const Taker take(flags.stored, flags);
   const auto devices = find_setting<int64_t>(flags.stored, uncompared("devices"));
   if (!devices || !take.is_open("--plan") || fixes_device_count(flags.parallel)) return;
-  // For any model but a graph's file, a list that names no degree means one device.
-  const bool is_graph = flags.stored.contains("loss");
-  const bool means_one = !is_graph && !items_of(flags.parallel).contains("auto") &&
-                         flags.parallel.find("-1") == std::string::npos;
-  if (flags.devices == 0 && !means_one && take.is_open("--cluster"))
-    flags.devices = static_cast<int>(*devices);
+  if (flags.devices == 0 && take.is_open("--cluster")) flags.devices = static_cast<int>(*devices);
   if (flags.devices != *devices) return;
   take.value<int64_t>("--memory", uncompared("memory"), flags.memory);
   if (take.is_open("--device") || find_setting<std::string>(flags.stored, uncompared("device")) ==

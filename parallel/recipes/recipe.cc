@@ -105,8 +105,8 @@ Planned with_recipe(Planned request, Parallel parallel) {
   options.zero = parallel.zero;
   options.zero_group = parallel.zero_group;
   check_request(*request.graph, request.outputs, options);
-  const bool degrees_describe_it = (shards_layers(parallel) || !has_shard_marks(*request.graph)) &&
-                                   (parallel.pp > 1 || !has_stage_marks(*request.graph));
+  const bool degrees_describe_it =
+      !has_shard_marks(*request.graph) && (parallel.pp > 1 || !has_stage_marks(*request.graph));
   // Data parallelism needs no marks: it is what the planner does with a graph that has none.
   if (parallel.dp < parallel.devices() || parallel.recompute != Recompute::kNone)
     request.graph = marked_graph(request, parallel);
@@ -159,6 +159,8 @@ Planned forward_request_for(const std::vector<Tensor>& outputs, PlanOptions opti
     request.options.parallel.clear();
     request.options.devices = options.devices;
   }
+  // The layout's micro-batches are for its loss, and these outputs may need the whole batch.
+  if (options.parallel.empty()) request.options.fixed.num_micro_batches = options.num_micro_batches;
   return request;
 }
 

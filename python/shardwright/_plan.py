@@ -83,7 +83,7 @@ class Plan(Handle[_core.Plan]):
 
     @property
     def parallel(self) -> str:
-        """The layout in degrees, as in "dp=4,tp=2,pp=1,..."."""
+        """The layout in degrees, as in "dp=4,tp=2,pp=1,...", or "marks,..." if none describe it."""
         return self._handle.parallel
 
     def explain(self) -> str:

@@ -13,6 +13,8 @@ import pytest
 from planning import plan
 from runs import PROGRAM, SMALL_GPT, TEXT, Command
 
+import shardwright as sw
+
 MINI = ["--model", "gpt2-mini"]
 
 
@@ -53,6 +55,21 @@ def test_the_layout_of_a_plan_searched_op_by_op_counts_its_batch_shards():
     degrees = dict(re.findall(r"(\w+)=(\d+)", layout))
     assert int(degrees["tp"]) <= 8, "the model has 8 key heads, and a host has 8 GPUs"
     assert math.prod(int(degrees.get(key, 1)) for key in ("dp", "tp", "cp", "pp")) == 64
+
+
+def test_a_list_with_no_degree_adds_to_the_layout_that_a_graph_was_saved_with(tmp_path):
+    loss = sw.models.preset("gpt2-mini", batch=8, seq=8, parallel="dp=2,tp=2").loss
+    loss.graph.save(tmp_path / "model.sw", loss)
+    answer = plan("--model", tmp_path / "model.sw", "--parallel", "num_micro_batches=2")
+    assert answer["layout"].startswith("dp=2,tp=2,pp=1,num_micro_batches=2")
+
+
+def test_a_graph_file_may_have_more_stages_than_attention_layers(tmp_path):
+    x = sw.Graph().input("x", (8, 4, 16))
+    loss = sw.nn.Linear(16, 16)(sw.nn.Attention(16, 2)(x).tanh()).square().mean()
+    loss.graph.save(tmp_path / "model.sw", loss)
+    answer = plan("--model", tmp_path / "model.sw", "--parallel", "pp=2", "--device", "cpu")
+    assert [rank["stage"] for rank in answer["ranks"]] == [0, 1]
 
 
 def test_the_passes_are_dumped_in_order(tmp_path):

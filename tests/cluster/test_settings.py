@@ -208,6 +208,12 @@ def test_a_scripts_run_of_version_one_goes_on_as_it_did(out, tmp_path, by_comman
     assert checkpoints_of(out)[0] == 3
 
 
+def test_a_resume_with_a_list_that_names_no_degree_keeps_its_devices(out):
+    train(out, "--model", LLAMA, "--data", TOKENS, "--devices", 2, "--steps", 1)
+    printed = resume(out, "--parallel", "zero=1", "--steps", 2)
+    assert "Layout: 2 data-parallel replicas" in printed
+
+
 def test_a_saved_plan_of_version_one_serves_the_new_optimizer(out):
     flags = ["--model", LLAMA, "--data", TOKENS, "--plan", FOLDER / "llama.plan", "--steps", 1]
     assert "of all but norms' gains and biases" in train(out, *flags)

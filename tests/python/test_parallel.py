@@ -95,6 +95,15 @@ def test_a_models_layout_takes_effect_by_itself(tmp_path):
     assert rows_held(sw.load(tmp_path / "model.sw").outputs()[0]) == (4, FFN // 4)
 
 
+def test_a_models_layout_yields_to_fewer_devices_and_to_forward():
+    loss = preset_llama(parallel="dp=4,zero=1,zero_group=2")
+    assert sw.plan(loss, sw.optim.AdamW(), devices=1).devices == 1
+    m = sw.models.preset("llama-mini", batch=BATCH, seq=SEQ, parallel="dp=1,num_micro_batches=2")
+    across_samples = m.logits.reshape(BATCH * SEQ, -1).softmax(0)
+    columns = sw.forward(across_samples, {"tokens": np.ones((BATCH, SEQ), np.int32)}, device="cpu")
+    np.testing.assert_allclose(columns.sum(0), 1, rtol=1e-5)
+
+
 def perceptron(norm=False):
     x = sw.Graph().input("x", (8, 6))
     layers = [nn.Linear(*sizes, bias=False) for sizes in [(6, 12), (12, 6)] * 2]
@@ -121,6 +130,7 @@ def test_marks_are_obeyed_and_contradictions_are_refused():
     layers[0].shard(((1, 2), (1, 2)))
     plan = sw.plan(loss, sw.optim.SGD(), parallel="tp=2")
     assert plan.boxes(loss.graph.parameters()[0], 0) == [(slice(0, 12), slice(0, 3))]
+    assert plan.parallel.startswith("marks,")
     for options, cause in [
         ({"parallel": "pp=5"}, "the graph has 4"),
         ({"parallel": "dp=2,tp=2", "devices": 2}, "multiply to 4"),
