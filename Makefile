@@ -11,7 +11,7 @@ SITE_PACKAGES := .venv/bin/python -c 'import sysconfig; print(sysconfig.get_path
 GPUS = $(if $(wildcard build/lib/libshardwright_cuda.so),$(shell nvidia-smi -L 2>/dev/null | grep -c ^GPU),0)
 DEMO_DEVICES ?= $(if $(filter 1,$(GPUS)),1,2)
 
-.PHONY: command executable demo test test-long gpu-coverage lint bundle bench bench-operations bench-planning bench-fine-tune bench-extending bench-importing docs everything test-ready configure packages test-programs clean
+.PHONY: command executable demo test test-long gpu-coverage lint bundle bench bench-real-work bench-operations bench-planning bench-fine-tune bench-extending bench-importing docs everything test-ready configure packages test-programs clean
 .NOTPARALLEL:
 
 command: configure
@@ -57,6 +57,9 @@ bundle: everything
 bench: everything .venv/bench-installed
 	.venv/bin/python bench/run.py $(ARGS)
 	$(if $(ARGS),,.venv/bin/python bench/python_api.py)
+
+bench-real-work: everything .venv/bench-installed
+	.venv/bin/python bench/run.py $(or $(ARGS),padded packed window vit convnext mobilenet)
 
 bench-operations: everything .venv/test-installed test-programs
 	.venv/bin/python bench/operations.py $(ARGS)

@@ -21,6 +21,7 @@ from gpu_results import Json
 
 SHARDWRIGHT = PROGRAMS / "shardwright"
 WORKLOADS = ["gpt2-124m", "gpt2-124m-b4", "llama-1b"]
+REAL_WORKLOADS = ["gpt2-hf", "sft", "lora"]
 OURS = "Shardwright"
 STEP = "step, ms"
 # The likeliest to be the fastest come first, and the slowest to compile last.
@@ -189,7 +190,8 @@ def time_side(workload: str, case: Case) -> None:
 
 
 def speed(workload: str, bench: Bench) -> None:
-    peers = ["llm.c"] if os.environ.get("LLM_C") and workload.startswith("gpt2") else []
+    peers = ["llm.c"] if os.environ.get("LLM_C") and workload.startswith("gpt2-124m") else []
+    peers += ["flex"] if workload in ("sft", "lora") else []  # They are packed.
     steps = {}
     for side in [OURS, *peers, *PEERS]:
         figures = bench.case(side, partial(time_side, workload), 120 if side == OURS else 300)
@@ -277,6 +279,10 @@ PARTS = {
         f"speed-{name}": beside_torch(partial(speed, name), 480, "time and memory beside PyTorch")
         for name in WORKLOADS
     },
+    **{
+        f"real-{name}": beside_torch(partial(speed, name), 480, "the same, beside transformers")
+        for name in REAL_WORKLOADS
+    },
     "calibrate": Part(calibrate, 240, "the rates that the planner needs", only_measures=True),
     "reserve": Part(reserve, 300, "the memory that a worker takes beyond its arena"),
     "memcheck": Part(partial(sanitizer, "memcheck"), 240, "small steps under compute-sanitizer"),
@@ -286,5 +292,6 @@ PARTS = {
 }
 GROUPS = {
     "speed": [f"speed-{name}" for name in WORKLOADS],
+    "real": [f"real-{name}" for name in REAL_WORKLOADS],
     "sanitizer": ["memcheck", "racecheck"],
 }

@@ -14,6 +14,15 @@ HERE = Path(__file__).resolve().parent
 # In a bundle, or in a checkout.
 PROGRAMS = HERE.parent / "bin" if (HERE.parent / "bin").is_dir() else HERE.parent / "build/bin"
 LEARNING_RATE = 3e-4
+# The peers' optimizers decay every parameter too.
+OPTIMIZER_FLAGS = ["--lr", str(LEARNING_RATE), "--decay-all"]
+
+
+def planned_bytes(devices: int, *flags: str) -> int:
+    """The workers' arenas and reserves."""
+    command = [str(PROGRAMS / "shardwright"), "plan", *flags, "--devices", str(devices), "--json"]
+    plan = json.loads(subprocess.check_output(command))
+    return int(devices * (plan["peak_bytes"] + plan["reserve_bytes"]))
 
 
 @dataclass(frozen=True)
@@ -37,20 +46,16 @@ class Trainer:
     def new_out(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.folder))
 
-    def subcommand(self, name: str) -> list[str]:
-        command = [str(PROGRAMS / "shardwright"), name, "--model", self.workload.preset]
-        return [*command, "--global-batch", str(self.workload.batch), "--device", self.device]
+    def model_flags(self) -> list[str]:
+        batch = str(self.workload.batch)
+        return ["--model", self.workload.preset, "--global-batch", batch, "--device", self.device]
 
     def planned_bytes(self, devices: int) -> int:
-        """The workers' arenas and reserves."""
-        command = [*self.subcommand("plan"), "--devices", str(devices), "--json"]
-        plan = json.loads(subprocess.check_output(command))
-        return int(devices * (plan["peak_bytes"] + plan["reserve_bytes"]))
+        return planned_bytes(devices, *self.model_flags())
 
     def command(self, out: Path, steps: int, *flags: str) -> list[str]:
-        command = self.subcommand("train")
-        command += ["--data", str(self.data), "--lr", str(LEARNING_RATE)]
-        command += ["--decay-all"]  # As the peers' optimizers do.
+        command = [str(PROGRAMS / "shardwright"), "train", *self.model_flags(), *OPTIMIZER_FLAGS]
+        command += ["--data", str(self.data)]
         return [*command, "--steps", str(steps), "--out", str(out), *flags]
 
     def train(self, steps: int, *flags: str) -> Run:

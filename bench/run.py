@@ -2,6 +2,7 @@
 
     python bench/run.py                        # the two mini models on the CPU
     python bench/run.py --devices 2            # two workers, against DDP
+    python bench/run.py padded convnext        # real workloads, against `transformers`
     python bench/run.py --device cuda          # the three larger workloads
     python bench/run.py --device cuda --llm-c path/to/train_gpt2cu
 
@@ -12,30 +13,23 @@ import argparse
 import json
 import os
 import statistics
-import sys
 import tempfile
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 
-import llm_c_step
 from contender import Contender, gpu_used_bytes, running
-from ours import HERE, PROGRAMS, Trainer
+from ours import PROGRAMS
+from real_work import MODES
+from real_workloads import REAL_WORKLOADS
+from sides import LLM_C, OURS, PresetSides, RealSides
 from workloads import WORKLOADS
 
-OURS = "Shardwright"
-LLM_C = "llm.c"
 STEP = "step, ms"
 WARM_UP_STEPS = 6  # The first, and five more.
-ENDLESS = 10**6
 DEFAULT_WORKLOADS = {
     "cpu": ["gpt2-mini", "llama-mini"],
     "cuda": ["gpt2-124m", "gpt2-124m-b4", "llama-1b"],
-}
-# reduce-overhead only adds CUDA graphs to the default mode.
-DEFAULT_MODES = {
-    "cpu": ["eager", "default", "max-autotune"],
-    "cuda": ["eager", "default", "reduce-overhead", "max-autotune"],
 }
 
 Table = dict[str, dict[str, float]]  # For each contender, its figures.
@@ -45,34 +39,25 @@ class Contest:
     def __init__(self, name: str, options: argparse.Namespace, folder: Path) -> None:
         self.name = name
         self.options = options
-        self.trainer = Trainer(WORKLOADS[name], options.device, folder)
+        self.sides = (RealSides if name in REAL_WORKLOADS else PresetSides)(name, options, folder)
         self.idle_gpu_bytes = gpu_used_bytes() if options.device == "cuda" else None
-        self.peers = list(options.modes)
-        if options.llm_c and WORKLOADS[name].preset == llm_c_step.PRESET:
-            self.peers.append(LLM_C)
+        self.peers = self.sides.peers()
         sides = [options.only] if options.only else [OURS, *self.peers]
         self.table: Table = {side: {} for side in sides}
         self.turns: dict[str, list[list[float]]] = {side: [] for side in self.table}
+        self.folder = folder
 
     def start(self, side: str) -> AbstractContextManager[Contender]:
-        out, devices = self.trainer.new_out(), self.options.devices
-        metrics = out / "metrics.jsonl"
-        if side == OURS:
-            command = self.trainer.command(out, ENDLESS, "--devices", str(devices))
-            return running(command, self.trainer.environment, metrics)
-        command = [sys.executable]
-        length = ["--steps", str(ENDLESS), "--metrics", str(metrics)]
-        if side == LLM_C:
-            command += [llm_c_step.__file__, self.name, str(self.options.llm_c)]
-            return running([*command, *length], {}, metrics)
-        environment = {"TORCHINDUCTOR_CACHE_DIR": str(self.trainer.folder / side)}
-        if devices > 1:
-            command += ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-            command += ["--nproc-per-node", str(devices)]
-            threads = max(1, len(os.sched_getaffinity(0)) // devices)
+        metrics = Path(tempfile.mkdtemp(dir=self.folder), "metrics.jsonl")
+        environment = {
+            "SHARDWRIGHT_CACHE": str(self.folder / "cache"),
+            "TORCHINDUCTOR_CACHE_DIR": str(self.folder / side),
+            "TMPDIR": str(self.folder),
+        }
+        if side != OURS and self.options.devices > 1:
+            threads = max(1, len(os.sched_getaffinity(0)) // self.options.devices)
             environment |= {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
-        command += [str(HERE / "torch_step.py"), self.name, "--device", self.options.device]
-        return running([*command, "--mode", side, *length], environment, metrics)
+        return running(self.sides.command(side, metrics), environment, metrics)
 
     def start_cold(self, side: str) -> None:
         with self.start(side) as contender:
@@ -111,7 +96,7 @@ class Contest:
         for measure in (partial(self.start_cold, side), partial(self.take_turns, [side])):
             measure()
             if side == OURS:
-                planned = self.trainer.planned_bytes(self.options.devices)
+                planned = self.sides.planned_bytes()
                 self.table[side]["the plan and reserve, MiB"] = planned / 2**20
             self.options.json.write_text(json.dumps(self.table[side], indent=2) + "\n")
 
@@ -124,7 +109,7 @@ class Contest:
             figures = "".join(f"{column[label]:16.1f}" for column in table.values())
             print(f"{label:28}{figures}{table[fastest][label] / ours:10.2f}")
         if self.idle_gpu_bytes is not None:
-            planned = self.trainer.planned_bytes(self.options.devices) / 2**20
+            planned = self.sides.planned_bytes() / 2**20
             print(f"{'the plan and reserve, MiB':28}{planned:16.1f}")
         pairs = zip(self.turns[fastest], self.turns[OURS], strict=True)
         ratios = sorted(statistics.median(peer) / statistics.median(ours) for peer, ours in pairs)
@@ -135,19 +120,18 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    known = [*WORKLOADS, *REAL_WORKLOADS]
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(known))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--devices", type=int, default=1, help="data-parallel workers [1]")
-    parser.add_argument(
-        "--modes", nargs="+", choices=DEFAULT_MODES["cuda"], help="eager, or torch.compile's [all]"
-    )
+    parser.add_argument("--modes", nargs="+", choices=MODES, help="PyTorch's [all that apply]")
     parser.add_argument("--llm-c", type=Path, help="llm.c's train_gpt2cu, as one more peer")
     parser.add_argument("--turns", type=int, default=15, help="of each side [15]")
     parser.add_argument("--steps", type=int, default=3, help="timed steps in a turn [3]")
     parser.add_argument("--json", type=Path, help="also write the figures here, for chart.py")
     parser.add_argument(
         "--only",
-        choices=[OURS, LLM_C, *DEFAULT_MODES["cuda"]],
+        choices=[OURS, LLM_C, *MODES],
         help="time one side of one workload, into --json",
     )
     options = parser.parse_args()
@@ -157,10 +141,11 @@ def parse_options() -> argparse.Namespace:
         parser.error("--only llm.c needs --llm-c")
 
     options.workloads = options.workloads or DEFAULT_WORKLOADS[options.device]
-    options.modes = options.modes or DEFAULT_MODES[options.device]
     for name in options.workloads:
-        if name not in WORKLOADS:
-            parser.error(f"there is no workload {name}; there are {', '.join(WORKLOADS)}")
+        if name not in known:
+            parser.error(f"there is no workload {name}; there are {', '.join(known)}")
+        if name in REAL_WORKLOADS and options.devices > 1:
+            parser.error(f"{name} runs on one device")
     if min(options.steps, options.turns, options.devices) < 1:
         parser.error("--steps, --turns and --devices must be at least 1")
     if options.llm_c and (options.devices > 1 or not os.access(options.llm_c, os.X_OK)):

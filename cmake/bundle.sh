@@ -15,6 +15,11 @@ mkdir -p "$root/lib"
 cp -RL bin share "$source_folder"/{bench,LICENSE} "$root"
 # The stand-ins for NVIDIA's libraries stay behind, and so do the programs that need them.
 rm -f "$root"/bin/{with-fake-gpus,fake_gpu_test,cudnn_test,cudnn_accepts}
+# The bundle has no Python package, so it brings the graphs of the real workloads for GPUs.
+mkdir "$root/bench/graphs"
+for name in gpt2-hf sft lora; do
+  "$source_folder/.venv/bin/python" "$root/bench/real_work.py" $name --save "$root/bench/graphs/$name.graph"
+done
 find "$root" -name __pycache__ -prune -exec rm -r {} +
 
 for module in lib/*.so*; do cp "$module" "$root/lib"; done
