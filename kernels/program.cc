@@ -31,6 +31,8 @@ void finish_library_call(Call& call, const Target& target) {
   const LibraryCallEntry* entry = entry_of(call);
   if (entry == nullptr) return;
   if (target.deterministic && matrix_flops(call) > 0) call.attrs["deterministic"] = true;
+  if (target.tf32 && matrix_flops(call) > 0 && call.inputs[0].dtype == DType::kFloat32)
+    call.attrs["tf32"] = true;
   if (entry->workspace_bytes != nullptr)
     call.workspace_bytes = entry->workspace_bytes(call, target);
 }
@@ -60,14 +62,14 @@ CallList expand_and_fuse(Ir graph, const std::vector<int>& outputs, const Target
     fuse::drop_unused(steps);
   };
   for (const auto pass : {fuse::join_narrow_sums, fuse::fold_epilogues, fuse::stack_in_place,
-                          fuse::repeat_cheap_steps, fuse::skip_copies, fuse::inline_unaligned_steps,
-                          fuse::group_steps}) {
+                          fuse::repeat_cheap_steps, fuse::skip_copies, fuse::chain_matmul_sums,
+                          fuse::inline_unaligned_steps, fuse::group_steps}) {
     apply(pass);
   }
   if (target.batches_launches) apply(fuse::batch_steps);
   apply(fuse::fold_lone_additions);
-  fuse::chunk_rows(steps);
-  CallList list{{}, std::move(steps.buffers), std::move(steps.warnings)};
+  fuse::accumulate_matmul_sums(steps);
+  CallList list{{}, std::move(steps.buffers), std::move(steps.slow_nodes)};
   list.calls.reserve(steps.list.size());
   WorkspaceSizes workspaces(target.device);
   for (fuse::Step& step : steps.list) {

@@ -74,6 +74,9 @@ struct PlanOptions {
   // cluster's.
   std::optional<GpuFacts> gpu = std::nullopt;
   bool devices_given = false;  // Makes a `devices` of 1 win over the layout's count too.
+  // With kBFloat16, the optimizer's state is stored in that type, by stochastic rounding. Otherwise
+  // it has its parameter's type.
+  DType optimizer_dtype = DType::kFloat32;
 };
 
 struct CollectiveInfo {
@@ -81,6 +84,25 @@ struct CollectiveInfo {
   std::string kind;
   std::string tensor;
   std::vector<std::vector<int>> groups;
+};
+
+// Work that a plan does in a slower or larger way than it could.
+struct SlowPath {
+  // "float32_matmul", "misaligned_matmul", "blockwise_attention", "dense_attention_mask",
+  // "unrecognized_attention", "whole_logits", "convolution_layout" or "library_fallback".
+  std::string kind;
+  std::string node;      // The first node that takes it.
+  int count = 1;         // How many nodes take it for the same reason, as one in each layer does.
+  std::string location;  // "train.py:41", or empty if the user's line is not known.
+  std::string why;
+  std::string remedy;
+  // Its predicted cost over the fast path on one rank, for all those nodes: in a step's time, and
+  // in memory. Either is 0 if it has none.
+  double extra_seconds = 0;
+  int64_t extra_bytes = 0;
+
+  // All of that on one line.
+  std::string to_string() const;
 };
 
 // A checked plan. It does not change when its graph is marked again.
@@ -100,6 +122,8 @@ class Plan {
   int64_t peak_bytes() const;
 
   const std::vector<std::string>& warnings() const;
+  // The costliest comes first.
+  std::vector<SlowPath> slow_paths() const;
 
   // For each node: its stage, sharding, local shape, collectives, and why.
   std::string to_string() const;
@@ -131,8 +155,8 @@ std::ostream& operator<<(std::ostream& stream, const Plan& plan);
 Plan plan(const std::vector<Tensor>& outputs, const PlanOptions& options = {});
 Plan plan(const Tensor& loss, const PlanOptions& options = {});
 
-// The saved plan of the same graph, with no search. Of `options` it takes the optimizer, the
-// clipping, the cluster and the memory. Another graph's plan is a ValueError.
+// The saved plan of the same graph, with no search. Of `options` it takes the optimizer and its
+// dtype, the clipping, the cluster and the memory. Another graph's plan is a ValueError.
 Plan load_plan(const std::filesystem::path& path, const std::vector<Tensor>& outputs,
                const PlanOptions& options = {});
 

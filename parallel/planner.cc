@@ -8,6 +8,7 @@
 #include "parallel/cost/cluster.h"
 #include "parallel/explain/waste.h"
 #include "parallel/optimize/buckets.h"
+#include "parallel/optimize/channels_last.h"
 #include "parallel/optimize/loss_gradient.h"
 #include "parallel/optimize/overlap.h"
 #include "parallel/optimize/weight_cache.h"
@@ -104,12 +105,14 @@ class Planner {
   // Each rank's kernels and transfers in order, and their places in its memory.
   Programs schedule(SpmdGraph spmd) {
     const Target target = target_of(options_);
+    spmd = after("assign_channels_last", assign_channels_last(std::move(spmd)));
     TaskedGraph graph =
         after("group_tasks", group_tasks(std::move(spmd), pipeline_.pipeline_ranks));
     graph = after("overlap_weight_gradients", overlap_weight_gradients(std::move(graph)));
     if (target.groups_collectives) graph = after("fill_buckets", fill_buckets(std::move(graph)));
     const PipelineOrder order = after("order_tasks", order_tasks(graph.tasks, pipeline_));
-    Programs programs = build_programs(graph, order, target, stage_ranks_, pipeline_.micro_batches);
+    Programs programs = build_programs(graph, order, target, stage_ranks_, pipeline_.micro_batches,
+                                       planned_.evaluation.has_value());
     programs.plan = after("build_programs", std::move(programs.plan));
     return programs;
   }
@@ -179,7 +182,8 @@ Target target_of(const PlanOptions& options) {
                      {.training = options.optimizer.has_value(),
                       .fused_attention = options.fused_attention,
                       .deterministic = options.deterministic,
-                      .mixed_precision = options.precision == Precision::kBf16Mixed});
+                      .mixed_precision = options.precision == Precision::kBf16Mixed,
+                      .tf32 = options.precision == Precision::kTf32});
 }
 
 void check_request(const Ir& graph, const std::vector<int>& outputs, const PlanOptions& options) {
@@ -203,6 +207,10 @@ void check_request(const Ir& graph, const std::vector<int>& outputs, const PlanO
   if (options.virtual_stages < 0 || options.virtual_stages > kMaxVirtualStages) {
     throw ValueError(fmt::format("virtual_stages must be from 1 to {}, not {}", kMaxVirtualStages,
                                  options.virtual_stages));
+  }
+  if (options.optimizer_dtype != DType::kFloat32 && options.optimizer_dtype != DType::kBFloat16) {
+    throw ValueError(fmt::format("optimizer_dtype must be float32 or bfloat16, not {}",
+                                 to_string(options.optimizer_dtype)));
   }
   if (options.memory < 0)
     throw ValueError(fmt::format("memory must be a number of bytes, not {}", options.memory));

@@ -37,7 +37,8 @@ void make_options(PlanOptions* self, const std::optional<Optimizer>& optimizer, 
                   const std::string& precision, const std::string& attention, bool deterministic,
                   std::optional<int> zero, std::optional<int> zero_group, int virtual_stages,
                   const std::string& cluster, int64_t memory,
-                  const std::map<std::string, std::string>& expansions) {
+                  const std::map<std::string, std::string>& expansions,
+                  const std::string& optimizer_dtype) {
   // An empty text would mean that none was given, so the parser refuses it here.
   if (parallel && parallel->empty()) internal::parse_parallel(*parallel, 0, 1);
   const Degrees fixed = {
@@ -62,6 +63,7 @@ void make_options(PlanOptions* self, const std::optional<Optimizer>& optimizer, 
                                    : DeviceChoice(),
       .precision = choose<Precision>("the precision", precision,
                                      {{"fp32", Precision::kFp32},
+                                      {"tf32", Precision::kTf32},
                                       {"bf16-mixed", Precision::kBf16Mixed},
                                       {"fp64", Precision::kFp64}}),
       .fused_attention =
@@ -74,7 +76,9 @@ void make_options(PlanOptions* self, const std::optional<Optimizer>& optimizer, 
       .memory = memory,
       .fixed = fixed,
       .expansions = expansions,
-      .devices_given = devices.has_value()};
+      .devices_given = devices.has_value(),
+      .optimizer_dtype = choose<DType>("the optimizer_dtype", optimizer_dtype,
+                                       {{"fp32", DType::kFloat32}, {"bf16", DType::kBFloat16}})};
   *self = without_gil([&] { return internal::with_device_chosen(*self); });
 }
 

@@ -2,6 +2,8 @@
 
 #include <xxhash.h>
 
+#include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numbers>
 
@@ -57,6 +59,19 @@ double random_uniform(uint64_t key, uint64_t step, uint64_t element) {
 double random_normal(uint64_t key, uint64_t step, uint64_t element) {
   const std::array<uint32_t, 4> words = philox(key, step, element);
   return std::sqrt(-2 * unit_log((words[0] + 1.0) * 0x1p-32)) * turn_cos(words[1] * 0x1p-32);
+}
+
+uint32_t random_word(uint64_t key, uint64_t step, uint64_t element) {
+  return philox(key, step, element / 4)[element % 4];
+}
+
+uint32_t dropout_threshold(double p) {
+  return static_cast<uint32_t>(std::clamp(p * 0x1p32, 0.0, 0x1p32 - 1));
+}
+
+float round_stochastically(float x, uint32_t word) {
+  if (std::isnan(x)) return x;
+  return std::bit_cast<float>((std::bit_cast<uint32_t>(x) + (word & 0xffffU)) & 0xffff0000U);
 }
 
 uint64_t random_key(uint64_t seed, std::string_view name) {

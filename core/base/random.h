@@ -18,6 +18,18 @@ double random_uniform(uint64_t key, uint64_t step, uint64_t element);
 // cos are our own, so that the bits depend on no host's library.
 double random_normal(uint64_t key, uint64_t step, uint64_t element);
 
+// The 32 random bits of an element, for dropout and stochastic rounding: word `element % 4` of
+// philox(key, step, element / 4). One call of Philox thus serves four neighbours.
+uint32_t random_word(uint64_t key, uint64_t step, uint64_t element);
+
+// Dropout with probability `p` drops an element if its `random_word` is less than this, which is
+// p 2^32 rounded down, and at most 2^32 - 1. `element` is the row-major place in the whole tensor.
+uint32_t dropout_threshold(double p);
+
+// Stochastic rounding to one of the two bfloat16 numbers around `x`, each with a probability that
+// makes the mean `x`: adds the low 16 bits of `word` to those of `x`, and then clears them.
+float round_stochastically(float x, uint32_t word);
+
 // The key of the random stream called `name` in a graph with this seed.
 uint64_t random_key(uint64_t seed, std::string_view name);
 

@@ -36,7 +36,7 @@ std::string to_string(DType dtype) {
 std::string to_string(DeviceKind device) { return device == DeviceKind::kCpu ? "cpu" : "cuda"; }
 
 std::string to_string(Precision precision) {
-  constexpr std::array kNames = {"fp32", "bf16-mixed", "fp64"};
+  constexpr std::array kNames = {"fp32", "tf32", "bf16-mixed", "fp64"};
   return kNames.at(static_cast<size_t>(precision));
 }
 

@@ -30,6 +30,7 @@ enum class DeviceKind : uint8_t { kCpu, kCuda };
 
 enum class Precision : uint8_t {
   kFp32,       // The graph's own types.
+  kTf32,       // The same, but a GPU rounds float32 matrix operands to 10 bits of mantissa.
   kBf16Mixed,  // Activations and matrix operands in bfloat16; the rest in float32.
   kFp64,       // Every float as float64.
 };

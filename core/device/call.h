@@ -89,7 +89,8 @@ struct Call {
 // Whether the call has this attribute, and it is true. On a GPU, matmuls and attention take
 // "deterministic": no algorithm is chosen by timing, and none uses atomics. Generated calls take
 // "quick_math": a float32 exp(x) may be off by 2 + 1.2 |x| units in the last place and 1 / x by
-// one, and both take subnormal numbers for 0.
+// one, and both take subnormal numbers for 0. With "tf32", a matmul or a convolution may round its
+// float32 operands to 10 bits of mantissa.
 bool has_flag(const Call& call, std::string_view name);
 
 // The bytes from the start of a view's buffer to the end of its last element.

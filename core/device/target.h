@@ -13,19 +13,32 @@ namespace shardwright::internal {
 
 // What a device's fused (flash) attention takes.
 struct AttentionLimits {
+  // False for cuDNN, whose rules are in kernels/library/cudnn_attention.h.
+  bool takes_every_form = true;
   // The largest head size, or 0 if the device has no such kernel.
   int64_t largest_head = std::numeric_limits<int64_t>::max();
   // The head size, and each operand's offset and strides, are multiples of this many elements.
   int64_t alignment = 1;
-  int64_t least_queries = 0;
   // Otherwise it takes float32 and float64.
   bool needs_bfloat16 = false;
-  // Whether keys are masked by a bias that is added to the scores. Otherwise the kernel is given
-  // each query's first key.
-  bool masks_by_bias = false;
-  // With a mask, the sequence length is a multiple of this.
-  int64_t mask_tile = 1;
-  bool needs_workspace = false;
+  // Whether cuDNN takes ragged sequences in a workspace that grows only with their tokens.
+  bool takes_ragged = false;
+  // How many float32 sums of the queries' gradient cuDNN keeps in its workspace.
+  int64_t query_gradient_sums = 0;
+};
+
+// How small a chunk of a large head's rows may be before the device loses speed. The defaults
+// describe a CPU.
+struct ChunkLimits {
+  // Each chunk reads the whole weight and adds to its whole gradient, which this many rows repay.
+  int64_t least_rows = 512;
+  // Of the chunk's input, whose gradient is a matmul that must have a tile for each processor.
+  int64_t least_input_elements = 0;
+  int64_t least_bytes = int64_t{16} << 20;  // Of its logits.
+  int64_t least_columns = 8192;             // A narrower result is no vocabulary.
+  // Whether the host can read a count that a kernel has just written, at no cost, and so skip the
+  // chunks whose targets are all ignored.
+  bool skips_ignored_rows = true;
 };
 
 // The defaults describe a CPU.
@@ -41,13 +54,17 @@ struct Target {
 
   // Whether the matmul and convolution libraries take 16-bit floats.
   bool libraries_take_halves = false;
+  // The bytes to which the quickest matmul kernels need their operands' rows to be aligned.
+  int64_t matmul_alignment = 1;
   // Whether the device has Winograd's method for 3 x 3 convolutions.
   bool has_winograd = true;
-  // Whether the convolution library copies its operands to another layout, in the workspace.
+  // Whether the convolution library pads or reorders, in the workspace, the operands that its
+  // fastest kernels cannot read.
   bool reorders_convolutions = false;
   // Whether the LAPACK library has getri, which inverts a matrix from its LU factors.
   bool has_getri = true;
   AttentionLimits attention = {};
+  ChunkLimits chunks = {};
 
   // False picks attention's pure expansion, whose memory is quadratic in the sequence.
   bool fused_attention = true;
@@ -55,6 +72,8 @@ struct Target {
   bool deterministic = false;
   // Gives the attribute "quick_math" to generated calls, except those that initialise weights.
   bool quick_math = false;
+  // Gives the attribute "tf32" to the library calls that multiply float32 matrices.
+  bool tf32 = false;
 };
 
 struct TargetOptions {
@@ -63,6 +82,7 @@ struct TargetOptions {
   bool fused_attention = true;
   bool deterministic = false;
   bool mixed_precision = false;
+  bool tf32 = false;  // A device that has no TF32 keeps to float32.
 };
 
 // With no `gpu`, a CUDA target has kDefaultArchitecture.

@@ -84,6 +84,13 @@ Expr Body::position(Expr index) {
   return add({.code = Code::kPosition, .integer = compute_.terms[index.id].integer});
 }
 
+Expr Body::place(const Exprs& at, const Shape& shape) {
+  const Shape strides = dense_strides(shape);
+  Expr element = integer(0);
+  for (size_t d = 0; d < at.size(); ++d) element = element + position(at[d]) * integer(strides[d]);
+  return element;
+}
+
 Expr Body::key() { return add({.code = Code::kKey, .integer = static_cast<int64_t>(key_)}); }
 
 Expr Body::constant(double value, DType type) {

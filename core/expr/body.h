@@ -46,6 +46,8 @@ class Body {
   // An index's value within the whole tensor, which does not keep it from being sharded.
   Expr position(Expr index);
   Expr key();
+  // The row-major place of the element `at` within a whole tensor of this shape.
+  Expr place(const Exprs& at, const Shape& shape);
   Expr constant(double value, DType type);
   Expr integer(int64_t value, DType type = DType::kInt64);
   // A bool, int64_t, uint64_t or double as a constant of type `widen(type)`. An integer passes

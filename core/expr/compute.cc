@@ -105,7 +105,7 @@ Term sibling_of(Term reduction, size_t component) {
 size_t arity_of(Code code) {
   if (code < Code::kLoad) return 0;
   if (code <= Code::kNot) return 1;
-  return code <= Code::kOr ? 2 : 3;
+  return code <= Code::kOr || code == Code::kStochasticRound ? 2 : 3;
 }
 
 std::vector<uint64_t> free_indices(const Compute& compute) {
@@ -145,12 +145,15 @@ Code code_of(Combiner combiner) {
 
 std::string describe(Code code) {
   constexpr std::array kNames = {
-      "constant",  "index", "position", "key",    "argument", "load",   "cast",       "neg",
-      "abs",       "exp",   "log",      "sqrt",   "tanh",     "erf",    "sin",        "cos",
-      "tan",       "atan",  "log1p",    "expm1",  "floor",    "ceil",   "round",      "trunc",
-      "bit_not",   "not",   "add",      "sub",    "mul",      "div",    "mod",        "floor_div",
-      "floor_mod", "pow",   "atan2",    "max",    "min",      "less",   "less_equal", "equal",
-      "xor",       "and",   "or",       "select", "uniform",  "normal", "reduce"};
+      "constant", "index",     "position",   "key",    "argument",    "load",
+      "cast",     "neg",       "abs",        "exp",    "log",         "sqrt",
+      "tanh",     "erf",       "sin",        "cos",    "tan",         "atan",
+      "log1p",    "expm1",     "floor",      "ceil",   "round",       "trunc",
+      "bit_not",  "not",       "add",        "sub",    "mul",         "div",
+      "mod",      "floor_div", "floor_mod",  "pow",    "atan2",       "max",
+      "min",      "less",      "less_equal", "equal",  "xor",         "and",
+      "or",       "select",    "uniform",    "normal", "random_word", "stochastic_round",
+      "reduce"};
   static_assert(kNames.size() == static_cast<size_t>(Code::kReduce) + 1);
   return kNames.at(static_cast<size_t>(code));
 }

@@ -69,6 +69,9 @@ enum class Code : uint8_t {
   // (key, step, element) -> float64. See core/base/random.h.
   kUniform,
   kNormal,
+  kRandomWord,  // The same arguments -> uint32.
+  // (float32, uint32) -> a float32 that bfloat16 holds exactly. See core/base/random.h.
+  kStochasticRound,
   // Folds its argument over the indices whose bits are set in `integer`, by `combiner`. With a
   // `reducer` it folds the tuple of its arguments, and is part number `component` of the result.
   kReduce,

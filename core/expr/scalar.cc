@@ -221,6 +221,11 @@ Scalar evaluate_operation(const Term& term, DType argument_type,
       return of_real(random_uniform(a.integer, b.integer, c.integer));
     case Code::kNormal:
       return of_real(random_normal(a.integer, b.integer, c.integer));
+    case Code::kRandomWord:
+      return of_integer(random_word(a.integer, b.integer, c.integer));
+    case Code::kStochasticRound:
+      return of_real(
+          round_stochastically(static_cast<float>(a.real), static_cast<uint32_t>(b.integer)));
     default:
       return arithmetic(term.code, term.type, a, b);
   }

@@ -54,6 +54,8 @@ constexpr auto kStoredCodes = enum_table<Code, proto::Term::Code>(
                      {Code::kFloorMod, proto::Term::FLOOR_MOD},
                      {Code::kAtan2, proto::Term::ATAN2},
                      {Code::kXor, proto::Term::XOR},
+                     {Code::kRandomWord, proto::Term::RANDOM_WORD},
+                     {Code::kStochasticRound, proto::Term::STOCHASTIC_ROUND},
                  });
 
 }  // namespace

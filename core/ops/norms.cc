@@ -3,6 +3,7 @@
 
 #include <numeric>
 
+#include "core/base/random.h"
 #include "core/ops/families.h"
 
 namespace shardwright::internal {
@@ -170,8 +171,9 @@ Tensor dropout(const Tensors& x, const Attrs& attrs) {
   const auto p = attr<double>(attrs, "p");
   if (!(p >= 0 && p <= 1)) throw ValueError(fmt::format("p must be from 0 to 1, not {}", p));
   if (!attr<bool>(attrs, "training")) return ops::identity(x[0]);
-  const Tensor draw = apply("Random", {step_of(TensorAccess::ir(x[0]))}, {{"shape", x[0].shape()}});
-  return ops::where(draw < p, 0, x[0] * (p < 1 ? 1 / (1 - p) : 0));
+  const Tensor words =
+      apply("RandomWords", {step_of(TensorAccess::ir(x[0]))}, {{"shape", x[0].shape()}});
+  return ops::where(words < int64_t{dropout_threshold(p)}, 0, x[0] * (p < 1 ? 1 / (1 - p) : 0));
 }
 
 Axes along(const Attrs& attrs) { return {attr<int64_t>(attrs, "axis")}; }
@@ -187,6 +189,7 @@ void declare_softmax(OpList& op) {
       .doc("exp(x) / sum(exp(x)) along `axis`.")
       .settings("int axis=-1")
       .function("softmax .softmax")
+      .computes(Arithmetic::kSoftmax)
       .batches(Batching::kAlongAxis)
       .composite([](const Tensors& x, const Attrs& attrs) {
         const Tensor weights = ops::exp(below_largest(x[0], attrs));

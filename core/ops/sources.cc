@@ -10,24 +10,18 @@ namespace {
 
 // A random number for the element `at`, by its row-major place in the whole tensor.
 Expr random_element(Body& body, Code code, Expr step, const Exprs& at, const Shape& shape) {
-  const Shape strides = dense_strides(shape);
-  Expr element = body.integer(0);
-  for (size_t d = 0; d < at.size(); ++d) {
-    element = element + body.position(at[d]) * body.integer(strides[d]);
-  }
-  return body.add(
-      {.code = code, .type = DType::kFloat64, .args = {body.key().id, step.id, element.id}});
+  const Expr element = body.place(at, shape);
+  const DType type = code == Code::kRandomWord ? DType::kUInt32 : DType::kFloat64;
+  return body.add({.code = code, .type = type, .args = {body.key().id, step.id, element.id}});
 }
 
 void first_value(Body& body) {
   using Kind = init::Initializer::Kind;
   const auto& shape = body.get<Shape>("shape");
   const auto dtype = body.get<DType>("dtype");
-  if (dtype != DType::kFloat32 && dtype != DType::kFloat64) {
-    throw TypeError(fmt::format(
-        "a parameter is float32 or float64, not {}. Mixed precision is an option of the plan, "
-        "and a buffer may have any type.",
-        to_string(dtype)));
+  if (!is_float(dtype)) {
+    throw TypeError(fmt::format("a parameter is a float, not {}. A buffer may have any type.",
+                                to_string(dtype)));
   }
   check_shape(shape, 1);
   const Exprs at = body.indices(shape);
@@ -38,7 +32,8 @@ void first_value(Body& body) {
     value =
         value + random_element(body, code, body.integer(0), at, shape) * body.get<double>("scale");
   }
-  body.store(at, value, dtype);
+  // A 16-bit value is the float32 one, rounded.
+  body.store(at, is_half(dtype) ? cast(value, DType::kFloat32) : value, dtype);
 }
 
 Rule all_shardable(const Types& /*inputs*/, const Types& outputs) {
@@ -103,12 +98,12 @@ void declare_sources(OpList& op) {
     body.store({i}, body.position(i), body.get<DType>("dtype"));
   });
 
-  // Uniform in [0, 1).
-  op("Random").inputs({"step"}).traits(kRandom).body([](Body& body) {
+  // 32 random bits for each element; see `random_word` in core/base/random.h.
+  op("RandomWords").inputs({"step"}).traits(kRandom).body([](Body& body) {
     const auto& shape = body.get<Shape>("shape");
     const Exprs at = body.indices(shape);
-    body.store(at, random_element(body, Code::kUniform, body.load(0, {}), at, shape),
-               DType::kFloat32);
+    body.store(at, random_element(body, Code::kRandomWord, body.load(0, {}), at, shape),
+               DType::kUInt32);
   });
 }
 

@@ -36,7 +36,8 @@ struct Hyperparameter {
 };
 
 // A tensor that the optimizer keeps for each parameter, named "<parameter>:<name>". It has the
-// parameter's shape, type and layout, and starts as zeros.
+// parameter's shape and layout, and starts as zeros. An update sees it in the parameter's type,
+// even if it is stored in bfloat16.
 struct StateTensor {
   std::string name;
   std::function<bool(const Attrs& settings)> is_needed = nullptr;  // Null means always.
@@ -56,7 +57,9 @@ struct UpdateOperands {
   Tensor parameter;
   Tensor gradient;  // Summed over the batch, and not yet clipped.
   NamedTensors state;
-  Tensor is_finite;  // A bool scalar. Only an update that writes in place by itself needs it.
+  // Only an update that writes in place by itself needs these two.
+  Tensor is_finite;                // A bool scalar.
+  NamedTensors stored_state = {};  // The state in the type that it is stored in.
 };
 
 struct UpdateResults {

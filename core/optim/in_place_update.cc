@@ -5,10 +5,26 @@
 #include <mutex>
 #include <numeric>
 
+#include "core/base/random.h"
+
 namespace shardwright::internal {
 namespace {
 
-// The first `written` of the operands are overwritten. One more input, the last, says whether to.
+// Rounding to the nearest bfloat16 would lose any change of under 0.2 to 0.4%, such as AdamW's
+// decay of its second moment by 0.999. Stochastic rounding keeps it on average. The random bits
+// follow from the state's key, the step and the element's place, so they are the same in every
+// layout.
+Expr rounded_state(Body& body, Expr value, const Exprs& at, int64_t key, Expr step) {
+  const Expr stream = body.add({.code = Code::kKey, .integer = key});
+  const Expr element = body.place(at, body.shape(0));
+  const Expr word = body.add({Code::kRandomWord, DType::kUInt32, {stream.id, step.id, element.id}});
+  return body.add(
+      {Code::kStochasticRound, DType::kFloat32, {cast(value, DType::kFloat32).id, word.id}});
+}
+
+// The first `written` of the operands are overwritten: the parameter, and then its state. One more
+// input says whether to. If the state is bfloat16, the step follows, and the attribute
+// "rounding_keys" has a random key for each state tensor.
 void declare_in_place(Op& op, std::vector<std::string> operands, size_t written,
                       UpdateFormula formula) {
   std::vector<int> slots(written);
@@ -22,10 +38,16 @@ void declare_in_place(Op& op, std::vector<std::string> operands, size_t written,
       elements[name] = cast(body.load_broadcast(slot++, at), dtype);
     const Expr is_finite = body.load(slot, {});
     const Exprs updated = formula(elements, body.attrs());
-    for (size_t k = 0; k < updated.size(); ++k)
-      body.store(at, select(is_finite, updated[k], elements.at(operands[k])), dtype);
+    for (int k = 0; k < std::ssize(updated); ++k) {
+      Expr value = select(is_finite, updated[k], elements.at(operands[k]));
+      if (body.dtype(k) != dtype) {
+        const int64_t key = body.get<std::vector<int64_t>>("rounding_keys").at(k - 1);
+        value = rounded_state(body, value, at, key, body.load(slot + 1, {}));
+      }
+      body.store(at, value, body.dtype(k));
+    }
   });
-  operands.emplace_back("is_finite");
+  operands.insert(operands.end(), {"is_finite", "step?"});
   op.inputs(std::move(operands));
 }
 
@@ -50,12 +72,22 @@ const Op& write_op(size_t count) {
 }
 
 Tensors apply_in_place(const Op& op, Attrs attrs, Tensors inputs, const UpdateOperands& operands) {
+  const std::shared_ptr<Ir>& ir = TensorAccess::ir(operands.parameter);
   inputs.push_back(operands.is_finite);
-  return internal::apply(TensorAccess::ir(operands.parameter),
-                         {.op = &op,
-                          .attrs = std::move(attrs),
-                          .inputs = values_of(inputs),
-                          .like = TensorAccess::value(operands.parameter)});
+  std::vector<int64_t> keys;
+  for (size_t k = 1; k < op.overwritten.size(); ++k) {
+    if (inputs[k].dtype() == operands.parameter.dtype()) continue;
+    const Attrs& state = ir->producer(TensorAccess::value(inputs[k])).attrs;
+    keys.push_back(static_cast<int64_t>(random_key(ir->seed, attr<std::string>(state, "name"))));
+  }
+  if (!keys.empty()) {
+    attrs["rounding_keys"] = std::move(keys);
+    inputs.push_back(step_of(ir));
+  }
+  return internal::apply(ir, {.op = &op,
+                              .attrs = std::move(attrs),
+                              .inputs = values_of(inputs),
+                              .like = TensorAccess::value(operands.parameter)});
 }
 
 }  // namespace
@@ -74,9 +106,9 @@ UpdateResults apply_fused_update(std::string_view name, const UpdateOperands& op
   const std::vector<std::string>& names = op.input_names;
   const size_t written = op.overwritten.size();
   Tensors inputs = {operands.parameter};
-  for (size_t k = 1; k < written; ++k) inputs.push_back(operands.state.at(names[k]));
+  for (size_t k = 1; k < written; ++k) inputs.push_back(operands.stored_state.at(names[k]));
   inputs.push_back(operands.gradient);
-  for (size_t k = written + 1; k + 1 < names.size(); ++k)
+  for (size_t k = written + 1; k + 2 < names.size(); ++k)
     inputs.push_back(operands.scalars.at(names[k]));
   const Tensors outputs = apply_in_place(op, operands.settings, std::move(inputs), operands);
   UpdateResults results{outputs[0]};
@@ -102,7 +134,7 @@ void write_in_place(const UpdateOperands& operands, const UpdateResults& results
     values.push_back(value * 1);
   };
   add("parameter", operands.parameter, results.parameter);
-  for (const auto& [name, stored] : operands.state)
+  for (const auto& [name, stored] : operands.stored_state)
     add(name, stored, results.state.contains(name) ? results.state.at(name) : Tensor());
   inputs.insert(inputs.end(), values.begin(), values.end());
   apply_in_place(write_op(values.size()), {}, std::move(inputs), operands);

@@ -76,11 +76,13 @@ Tensor learning_rate(const lr::Schedule& schedule, const Tensor& step) {
 
 class StepBuilder {
  public:
-  StepBuilder(std::shared_ptr<Ir> ir, const optim::Optimizer& optimizer, double clip_norm)
+  StepBuilder(std::shared_ptr<Ir> ir, const optim::Optimizer& optimizer, double clip_norm,
+              DType state_dtype)
       : ir_(std::move(ir)),
         optimizer_(optimizer),
         groups_(resolve_groups(optimizer)),
-        clip_norm_(clip_norm) {}
+        clip_norm_(clip_norm),
+        narrows_state_(state_dtype == DType::kBFloat16) {}
 
   StepScalars run(int loss, const std::vector<Gradient>& gradients,
                   const std::vector<Write>& writes) {
@@ -198,7 +200,8 @@ class StepBuilder {
 
   Tensor add_state(int parameter, const std::string& name) {
     const TensorType type = ir_->type(parameter);
-    const Attrs attrs = {{"name", name}, {"shape", type.shape}, {"dtype", type.dtype}};
+    const DType dtype = narrows_state_ ? DType::kBFloat16 : type.dtype;
+    const Attrs attrs = {{"name", name}, {"shape", type.shape}, {"dtype", dtype}};
     return apply(ir_, {.op = &builtin_op("State"), .attrs = attrs, .like = parameter})[0];
   }
 
@@ -214,8 +217,11 @@ class StepBuilder {
                             .gradient = TensorAccess::make(ir_, gradient.value),
                             .state = {},
                             .is_finite = scalars.is_finite};
-    for (const std::string& state : rule.state_names())
-      operands.state[state] = add_state(gradient.parameter, fmt::format("{}:{}", name, state));
+    for (const std::string& state : rule.state_names()) {
+      const Tensor stored = add_state(gradient.parameter, fmt::format("{}:{}", name, state));
+      operands.stored_state[state] = stored;
+      operands.state[state] = converted(stored, operands.parameter.dtype());
+    }
     write_in_place(operands, rule.definition->update(operands));
   }
 
@@ -223,6 +229,7 @@ class StepBuilder {
   const optim::Optimizer& optimizer_;
   std::vector<ResolvedGroup> groups_;
   double clip_norm_;
+  bool narrows_state_;
   Tensor norm_;  // The gradient norm, or infinity in a step that is not finite.
   std::map<std::string, Tensor> inputs_;
   std::map<std::pair<int, size_t>, GroupScalars> scalars_;  // By stage and group.
@@ -232,12 +239,12 @@ class StepBuilder {
 
 StepScalars add_optimizer(const std::shared_ptr<Ir>& ir, int loss,
                           const std::vector<Gradient>& gradients, const std::vector<Write>& writes,
-                          const optim::Optimizer& optimizer, double clip_norm) {
+                          const optim::Optimizer& optimizer, double clip_norm, DType state_dtype) {
   optim::check(optimizer);
   if (!std::isfinite(clip_norm) || clip_norm < 0)
     throw ValueError(fmt::format("clip_norm must be at least 0 and finite, not {}", clip_norm));
   for (const optim::Group& group : optimizer.groups) require_a_match(*ir, group);
-  return StepBuilder(ir, optimizer, clip_norm).run(loss, gradients, writes);
+  return StepBuilder(ir, optimizer, clip_norm, state_dtype).run(loss, gradients, writes);
 }
 
 }  // namespace shardwright::internal

@@ -4,14 +4,21 @@
 #include <vector>
 
 #include "core/optim/optim.h"
+#include "core/passes/parameter_types.h"
 #include "core/passes/rewriter.h"
 #include "core/passes/simplify.h"
 
 namespace shardwright::internal {
 
+// Turns (x @ w) * c into (x * c) @ w where x is much narrower than the result, as after a LoRA
+// adapter's second matrix. The matmul can then add into a sum, and its gradients need no pass over
+// the wide tensor either. The values in `roots` stay as they are.
+Rewritten hoist_matmul_scales(Ir ir, const std::vector<int>& roots);
+
 // Sets the types of a forward graph. Whatever the precision, an op that is neither a view nor a
-// matmul computes on bfloat16 inputs in float32, and rounds once.
-Rewritten apply_precision(Ir ir, Precision precision);
+// matmul computes on bfloat16 inputs in float32, and rounds once. A parameter that `held` names
+// gets that type, and its readers see the type that it had.
+Rewritten apply_precision(Ir ir, Precision precision, const ParameterTypes& held = {});
 
 struct Gradient {
   int parameter = 0;
@@ -39,9 +46,10 @@ struct StepScalars {
 // Adds clipping to `clip_norm`, unless that is 0, the optimizer's state, and the updates. Settings
 // out of range are a ValueError. A step is bad, and updates nothing, if the loss or the gradient
 // norm is not finite, or if one of `writes` would change an element to a value that is not.
+// `state_dtype` is `optimizer_dtype` of the plan's options.
 StepScalars add_optimizer(const std::shared_ptr<Ir>& ir, int loss,
                           const std::vector<Gradient>& gradients, const std::vector<Write>& writes,
-                          const optim::Optimizer& optimizer, double clip_norm);
+                          const optim::Optimizer& optimizer, double clip_norm, DType state_dtype);
 
 // Which composites to decompose. Each choice includes the one before it.
 enum class Decomposition : uint8_t {

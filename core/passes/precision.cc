@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "core/op/builders.h"
 #include "core/passes/passes.h"
@@ -29,14 +30,21 @@ Tensors in_float64(Rewriter& rewriter, const Ir& ir, Node node) {
 
 class Narrowing {
  public:
-  Narrowing(Rewriter& rewriter, const Ir& ir, bool mixed)
-      : rewriter_(rewriter), ir_(ir), mixed_(mixed) {}
+  Narrowing(Rewriter& rewriter, const Ir& ir, bool mixed, const ParameterTypes& held)
+      : rewriter_(rewriter), ir_(ir), mixed_(mixed), held_(held) {}
 
   Tensors rewrite(const Node& node) {
     Tensors inputs = rewriter_.begin(node);
+    if (is_parameter(node)) return parameter(node);
     if (mixed_ && node.op->is(kMatrix)) {
       for (Tensor& input : inputs) input = narrowed(input);
       return rewriter_.reapply(node, inputs);
+    }
+    if (node.op->is(kFree) && inputs.size() == 1 && is_packed(inputs[0]))
+      return packed(rewriter_.reapply(node, inputs));
+    // Each reader widens for itself, so that no float32 copy lasts from one to the next.
+    for (Tensor& input : inputs) {
+      if (is_packed(input)) input = input.astype(DType::kFloat32);
     }
     if (!any_has(inputs, is_half) && !(mixed_ && node.op->is(kLookup)))
       return rewriter_.copy(node, inputs);
@@ -57,6 +65,22 @@ class Narrowing {
   }
 
  private:
+  Tensors parameter(Node node) {
+    const auto held = held_.find(attr<std::string>(node.attrs, "name"));
+    if (held == held_.end()) return rewriter_.copy(node, {});
+    const DType declared = ir_.type(node.outputs[0]).dtype;
+    node.attrs["dtype"] = held->second;
+    const Tensors made = rewriter_.reapply(std::move(node), {});
+    return is_half(declared) ? Tensors{made[0].astype(declared)} : packed(made);
+  }
+
+  // A packed value has 16 bits, and stands for a float32 parameter or for a view of one.
+  bool is_packed(const Tensor& x) const { return packed_.contains(TensorAccess::value(x)); }
+  Tensors packed(Tensors values) {
+    for (const Tensor& value : values) packed_.insert(TensorAccess::value(value));
+    return values;
+  }
+
   // Whether a node reads 16-bit floats as they are. A comparison must, as it rounds a number to the
   // type of its tensor.
   bool takes_halves(const Node& node) const {
@@ -67,7 +91,7 @@ class Narrowing {
 
   // One bfloat16 copy of a value on each stage that multiplies by it.
   Tensor narrowed(const Tensor& x) {
-    if (x.dtype() != DType::kFloat32) return x;
+    if (x.dtype() == kNarrow || (x.dtype() != DType::kFloat32 && !is_packed(x))) return x;
     Ir& ir = *rewriter_.ir();
     Tensor& copy = copies_[{TensorAccess::value(x), ir.origin->stage}];
     if (!copy) {
@@ -80,18 +104,20 @@ class Narrowing {
   Rewriter& rewriter_;
   const Ir& ir_;
   bool mixed_;
+  const ParameterTypes& held_;
+  std::set<int> packed_;
   std::map<std::pair<int, int>, Tensor> copies_;
 };
 
 }  // namespace
 
-Rewritten apply_precision(Ir ir, Precision precision) {
-  const bool is_settled = precision == Precision::kFp32 &&
-                          std::none_of(ir.values.begin(), ir.values.end(), [](const Value& value) {
-                            return is_half(value.type.dtype);
-                          });
+Rewritten apply_precision(Ir ir, Precision precision, const ParameterTypes& held) {
+  const bool is_settled =
+      (precision == Precision::kFp32 || precision == Precision::kTf32) && held.empty() &&
+      std::none_of(ir.values.begin(), ir.values.end(),
+                   [](const Value& value) { return is_half(value.type.dtype); });
   Rewriter rewriter(ir);
-  Narrowing narrowing(rewriter, ir, precision == Precision::kBf16Mixed);
+  Narrowing narrowing(rewriter, ir, precision == Precision::kBf16Mixed, held);
   for (Node& node : ir.nodes) {
     if (is_settled) {
       rewriter.take(std::move(node), ir.values);

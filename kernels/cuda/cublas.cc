@@ -119,9 +119,10 @@ class CublasMatMul final : public Kernel {
 
   void describe_matmul(const Call& call) {
     // CUBLAS_COMPUTE_32F never rounds float32 operands to TF32.
+    const cublasComputeType_t single =
+        has_flag(call, "tf32") ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
     cublasLtMatmulDesc_t descriptor = nullptr;
-    check(cublasLtMatmulDescCreate(&descriptor,
-                                   is_double_ ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F,
+    check(cublasLtMatmulDescCreate(&descriptor, is_double_ ? CUBLAS_COMPUTE_64F : single,
                                    is_double_ ? CUDA_R_64F : CUDA_R_32F));
     descriptor_.reset(descriptor);
     const auto setter = cublasLtMatmulDescSetAttribute;

@@ -86,6 +86,8 @@ const std::map<Code, std::string>& formats() {
       {Code::kSelect, "{0} ? {1} : {2}"},
       {Code::kUniform, "sw_uniform({0}, {1}, {2})"},
       {Code::kNormal, "sw_normal({0}, {1}, {2})"},
+      {Code::kRandomWord, "sw_random_word({0}, {1}, {2})"},
+      {Code::kStochasticRound, "sw_stochastic_round({0}, {1})"},
   };
   return kFormats;
 }
@@ -256,6 +258,13 @@ class BodyPrinter {
                      nest_.memories[fetch.memory].size, memory_name(nest_, fetch.memory), later));
   }
 
+  void draw(const Statement& s) {
+    const std::string operands = fmt::format("{}, {}, {}, {}", memory_name(nest_, s.lanes),
+                                             name(s.key), name(s.step), name(s.offset));
+    line(is_cuda_ ? fmt::format("draw<{}>({});", s.width, operands)
+                  : fmt::format("draw({}, {});", operands, name(s.value)));
+  }
+
   void print(const Statement& s) {
     switch (s.kind) {
       case Kind::kLet:
@@ -270,6 +279,8 @@ class BodyPrinter {
       case Kind::kFlush:
         return line(fmt::format("{}<{}>({}, &{});", s.kind == Kind::kFetch ? "fetch" : "flush",
                                 s.width, memory_name(nest_, s.lanes), element(s)));
+      case Kind::kDraw:
+        return draw(s);
       case Kind::kLoop:
         if (s.is_vector) line(is_cuda_ ? "#pragma unroll" : "#pragma omp simd");
         line(fmt::format("for ({0} {1} = 0; {1} < {2}; ++{1}) {{",

@@ -4,6 +4,7 @@
 
 #include "kernels/emit/c_text.h"
 #include "kernels/emit/cpu_math.h"
+#include "kernels/emit/draw_prelude.h"
 
 namespace shardwright::internal::codegen {
 namespace {
@@ -93,7 +94,8 @@ std::string cpu_file(std::span<const std::string> functions) {
   for (size_t k = 0; k < functions.size(); ++k) {
     text += "\nvoid " + cpu_function_name(k) + functions[k];
   }
-  return kCpuPrelude + library_functions(text) + kCommonPrelude + text;
+  const char* draw = text.find("draw(") == std::string::npos ? "" : kCpuDraw;
+  return kCpuPrelude + library_functions(text) + kCommonPrelude + draw + text;
 }
 
 std::string cpu_function_name(size_t number) { return fmt::format("kernel{}", number); }

@@ -123,10 +123,31 @@ SW_FUNCTION float reciprocal(float x) {
 }
 )";
 
+// Fills `lanes` with the random words of the elements from `first` on, which is a multiple of
+// Width. If it is not one of 4, the words are moved down, since registers cannot be indexed by a
+// variable.
+constexpr const char* kCudaDraw = R"(
+template <int Width, int Count>
+SW_FUNCTION void draw(unsigned (&lanes)[Count], long long key, long long step,
+                      unsigned long long first) {
+  constexpr int calls = (Count + 3) / 4;
+  const int skipped = first & 3 & -Width;
+  unsigned words[4 * calls + 4] = {};
+#pragma unroll
+  for (int k = 0; k < calls; ++k) philox(words + 4 * k, key, step, (first >> 2) + k);
+  if (skipped + Count > 4 * calls) philox(words + 4 * calls, key, step, (first >> 2) + calls);
+#pragma unroll
+  for (int k = 0; k <= Count; ++k) words[k] = skipped & 2 ? words[k + 2] : words[k];
+#pragma unroll
+  for (int k = 0; k < Count; ++k) lanes[k] = skipped & 1 ? words[k + 1] : words[k];
+}
+)";
+
 }  // namespace
 
 std::string cuda_prelude(bool quick_math) {
-  return std::string(kCudaPrelude) + (quick_math ? kQuickMath : kExactMath) + kCommonPrelude;
+  return std::string(kCudaPrelude) + (quick_math ? kQuickMath : kExactMath) + kCommonPrelude +
+         kCudaDraw;
 }
 
 }  // namespace shardwright::internal::codegen

@@ -66,19 +66,32 @@ SW_FUNCTION unsigned long long unsigned_pow(unsigned long long a, unsigned long 
 SW_FUNCTION long long signed_pow(long long a, long long b) {
   return b < 0 && a != 1 && a != -1 ? 0 : unsigned_pow(a, b);
 }
-/* Words 0 and 1 of Philox4x32-10, as the low and high halves. */
-SW_FUNCTION unsigned long long philox(unsigned long long key, unsigned long long step,
-                                      unsigned long long element) {
-  unsigned a = element, b = element >> 32, c = step, d = step >> 32, k0 = key, k1 = key >> 32;
+/* The four words of Philox4x32-10. */
+SW_FUNCTION void philox(unsigned* words, unsigned long long key, unsigned long long step,
+                        unsigned long long counter) {
+  unsigned a = counter, b = counter >> 32, c = step, d = step >> 32, k0 = key, k1 = key >> 32;
 #define SW_ROUND { \
     const unsigned long long p = 0xD2511F53ull * a, q = 0xCD9E8D57ull * c; \
     a = (unsigned)(q >> 32) ^ b ^ k0; b = q; c = (unsigned)(p >> 32) ^ d ^ k1; d = p; \
     k0 += 0x9E3779B9u; k1 += 0xBB67AE85u; }
   SW_ROUND SW_ROUND SW_ROUND SW_ROUND SW_ROUND SW_ROUND SW_ROUND SW_ROUND SW_ROUND SW_ROUND
-  return (unsigned long long)b << 32 | a;
+  words[0] = a; words[1] = b; words[2] = c; words[3] = d;
+}
+SW_FUNCTION unsigned sw_random_word(long long key, long long step, unsigned long long element) {
+  unsigned words[4];
+  philox(words, key, step, element >> 2);
+  const unsigned odd = 0u - (unsigned)(element & 1), high = 0u - (unsigned)(element >> 1 & 1);
+  const unsigned first = words[0] ^ ((words[0] ^ words[1]) & odd);
+  const unsigned second = words[2] ^ ((words[2] ^ words[3]) & odd);
+  return first ^ ((first ^ second) & high);
+}
+SW_FUNCTION float sw_stochastic_round(float x, unsigned word) {
+  return x != x ? x : bits_float((float_bits(x) + (word & 0xffffu)) & 0xffff0000u);
 }
 SW_FUNCTION double sw_uniform(long long key, long long step, long long element) {
-  return (int)((unsigned)philox(key, step, element) >> 8) * 0x1p-24;
+  unsigned words[4];
+  philox(words, key, step, element);
+  return (int)(words[0] >> 8) * 0x1p-24;
 }
 /* Replicas of a weight each draw its first value, and libraries round log and cos differently from
    host to host. These two use only basic operations, which round alike everywhere.
@@ -106,9 +119,9 @@ SW_FUNCTION double turn_cos(double turns) {
   return angle * series;
 }
 SW_FUNCTION double sw_normal(long long key, long long step, long long element) {
-  const unsigned long long words = philox(key, step, element);
-  return sw_sqrt(-2 * unit_log(((unsigned)words + 1.0) * 0x1p-32)) *
-         turn_cos((unsigned)(words >> 32) * 0x1p-32);
+  unsigned words[4];
+  philox(words, key, step, element);
+  return sw_sqrt(-2 * unit_log((words[0] + 1.0) * 0x1p-32)) * turn_cos(words[1] * 0x1p-32);
 }
 )";
 

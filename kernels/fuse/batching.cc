@@ -68,6 +68,10 @@ void batch_steps(Steps& steps) {
     if (!may_run_early(steps, steps.list[step])) continue;
     Call form{.inputs = call.inputs, .outputs = call.outputs, .body = call.body};
     renumber_buffers(form);
+    // Steps that differ only in their launch arguments, such as random keys, are equal too.
+    for (Term& term : form.body.terms) {
+      if (term.code == Code::kArgument) term.integer = 0;
+    }
     const Hash hash = hash_of(form);
     const auto has_room = [&](const StepBatch& batch) {
       return batch.members.size() < most_members(form) &&

@@ -36,6 +36,7 @@ InliningCost cost_of(const Compute& body) {
         continue;
       case Code::kUniform:
       case Code::kNormal:
+      case Code::kRandomWord:
         cost.repeatable = false;
         break;
       case Code::kExp:

@@ -1,5 +1,7 @@
 // The library call "matmul", a batched GEMM; core/device/call.h has its operands. Any body that
 // sums the product of two loads (a contraction) becomes one, whichever op it belongs to.
+#include "kernels/library/matmul.h"
+
 #include <algorithm>
 #include <array>
 
@@ -168,6 +170,27 @@ double matmul_seconds(const Call& call, const KernelTimes& times) {
 
 }  // namespace
 }  // namespace fuse
+
+int leading_dim(const View& matrices) {
+  return matrices.strides[2] == 1 && matrices.strides[1] >= matrices.shape[2] ? 1 : 2;
+}
+
+bool is_aligned(const View& operand, int64_t bytes) {
+  const auto fits = [&](int64_t elements) {
+    return elements * size_of(operand.dtype) % bytes == 0;
+  };
+  if (operand.shape.size() != 3) return fits(operand.offset);
+  return fits(operand.offset) && fits(operand.strides[leading_dim(operand)]) &&
+         (operand.shape[0] == 1 || fits(operand.strides[0]));
+}
+
+bool is_misaligned_matmul(const Call& call, const Target& target) {
+  if (call.kind != CallKind::kMatMul) return false;
+  const Shape& a = call.inputs[0].shape;
+  if (std::min({a[1], a[2], call.outputs[0].shape[2]}) == 1) return false;
+  const auto fits = [&](const View& view) { return is_aligned(view, target.matmul_alignment); };
+  return !std::ranges::all_of(call.inputs, fits) || !fits(call.outputs[0]);
+}
 
 LibraryCallEntry matmul_call() {
   return {

@@ -59,6 +59,17 @@ std::optional<int64_t> AccessAnalysis::narrowest_element(int index) const {
   return bytes;
 }
 
+bool AccessAnalysis::starts_aligned(const std::vector<int>& run) const {
+  Bits others = domain_;
+  for (const int index : run) others &= ~bit(index);
+  return std::ranges::all_of(accesses_, [&](const Access& access) {
+    const Shape& strides = strides_[access.offset];
+    return strides[run.back()] != 1 || std::ranges::all_of(members(others), [&](int index) {
+             return strides[index] * size_of(access.dtype) % kWidestAccess == 0;
+           });
+  });
+}
+
 std::vector<int64_t> AccessAnalysis::breakpoints(int index) const {
   std::set<int64_t> points;
   for (const Term& term : body_.terms) {

@@ -30,6 +30,10 @@ class AccessAnalysis {
   // The bytes in the smallest element of which `index` steps to the very next; else nothing.
   std::optional<int64_t> narrowest_element(int index) const;
 
+  // Whether every access that steps along `run` element by element starts each pass over it on a
+  // multiple of kWidestAccess bytes, as it does if rows are padded.
+  bool starts_aligned(const std::vector<int>& run) const;
+
   // The places at which comparisons with constants change along `index`, in ascending order.
   std::vector<int64_t> breakpoints(int index) const;
   // The largest distance, in elements, that one step of `index` moves a store.

@@ -13,6 +13,7 @@ constexpr int64_t kMostRowThreads = 512;  // Leaves each thread 128 registers.
 // the cache.
 constexpr int64_t kVeryLongRow = 1 << 16;
 constexpr int64_t kMostLanes = 8;
+constexpr int64_t kLeastRunWithTail = 256;
 constexpr int64_t kMostGpuPartials = 1024;
 constexpr int64_t kLeastRowsInPartial = 16;
 constexpr int64_t kThreadsToFillDevice = 1 << 17;
@@ -65,7 +66,8 @@ class CudaTemplates {
   }
 
  private:
-  // Makes the columns two loops: over packs, and over the lanes of a pack, which has no tail.
+  // Makes the columns two loops: over packs, and over the lanes of a pack. A long run whose rows
+  // are aligned may end in a short pack; otherwise packs divide it.
   void pack_columns() {
     std::vector<int> loops;
     const std::vector<std::vector<int>> runs = analysis_.runs(pattern_.columns);
@@ -77,7 +79,9 @@ class CudaTemplates {
                    analysis_.narrowest_element(runs.back().back())) {
       lanes = std::min(kWidestAccess / *bytes, kMostLanes);
       if (pack_ != PackSize::kUsual) lanes = pack_ == PackSize::kHalf ? lanes / 2 : lanes * 2;
-      lanes = std::gcd(lanes, schedule_.extent(loops.back()));
+      const int64_t extent = schedule_.extent(loops.back());
+      if (extent < kLeastRunWithTail || !analysis_.starts_aligned(runs.back()))
+        lanes = std::gcd(lanes, extent);
     }
     const LoopSchedule::Relation parts = schedule_.split(loops.back(), lanes);
     loops.back() = parts.outer;

@@ -6,6 +6,7 @@
 
 #include "core/base/element.h"
 #include "core/base/error.h"
+#include "core/base/random.h"
 #include "core/expr/evaluate.h"
 
 namespace shardwright::internal::codegen {
@@ -125,6 +126,8 @@ class Interpreter {
       case Kind::kFetch:
       case Kind::kFlush:
         return move_lanes(thread, s);
+      case Kind::kDraw:
+        return draw(thread, s);
       case Kind::kLoop:
         values[s.term] = {};
         [[fallthrough]];
@@ -171,6 +174,17 @@ class Interpreter {
       } else {
         write(thread, s.memory, first + lane, read(thread, s.lanes, lane));
       }
+    }
+  }
+
+  void draw(Thread& thread, const Statement& s) {
+    const auto number = [&](int term) {
+      return static_cast<uint64_t>(thread.values[term].integer);
+    };
+    check(number(s.offset) % s.width == 0, "a draw is misaligned for", s.lanes);
+    for (int64_t lane = 0; lane < thread.values[s.value].integer; ++lane) {
+      write(thread, s.lanes, lane,
+            of_integer(random_word(number(s.key), number(s.step), number(s.offset) + lane)));
     }
   }
 

@@ -86,6 +86,18 @@ void Loops::run(int loop, const OpenLoops& outer,
     // With the last step peeled off, both copies of the vector loop have constant lengths.
     if (extent > 1) repeat(pool_.integer(extent - 1));
     step(pool_.integer(extent - 1));
+  } else if (const std::optional<int> whole = packed_axis(loop, guarded)) {
+    // Wide accesses need a constant count of lanes, so the last pack gets a branch of its own.
+    std::erase(guarded, *whole);
+    const int start = axis_values(with_step(outer, loop, pool_.integer(0)))[*whole];
+    const int64_t rest = schedule_.extent(*whole) % extent;
+    const int last = pool_.integer(schedule_.extent(*whole) - rest);
+    for (const auto& [code, lanes] : {std::pair(Code::kLess, extent), {Code::kEqual, rest}}) {
+      const int applies = pool_.apply(code, {start, last});
+      if (pool_.constant(applies) == 0) continue;
+      writer_.begin_if(applies);
+      repeat(pool_.integer(lanes));
+    }
   } else {
     repeat(shorten(loop, outer, guarded));
   }
@@ -140,6 +152,17 @@ bool Loops::has_vector_tail(int loop) const {
     return has_tail(schedule_, step) && step.outer == schedule_.loops()[loop] &&
            schedule_.axis(step.inner).kind == LoopKind::kVector;
   });
+}
+
+// On a GPU, the guarded axis that a vector loop was split from, if there is one.
+std::optional<int> Loops::packed_axis(int loop, const std::vector<int>& guarded) const {
+  if (!writer_.has_wide_accesses() || axis(loop).kind != LoopKind::kVector) return std::nullopt;
+  for (const LoopSchedule::Relation& step : schedule_.relations()) {
+    if (step.is_split && step.inner == schedule_.loops()[loop] &&
+        std::ranges::count(guarded, step.whole) > 0)
+      return step.whole;
+  }
+  return std::nullopt;
 }
 
 // The steps of a loop, cut short to stand for those guards that allow it, which are removed.

@@ -43,6 +43,7 @@ class Loops {
   std::vector<int> guarded_axes(int loop, Bits open) const;
   bool is_innermost_part(int loop, int whole) const;
   bool has_vector_tail(int loop) const;
+  std::optional<int> packed_axis(int loop, const std::vector<int>& guarded) const;
   int shorten(int loop, const OpenLoops& outer, std::vector<int>& guarded);
 
   const LoopSchedule& schedule_;

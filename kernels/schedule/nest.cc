@@ -39,6 +39,9 @@ std::string line(const Nest& nest, const Statement& s) {
       return fmt::format("fetch {} from {} by {}", memory_name(nest, s.lanes), element, s.width);
     case Kind::kFlush:
       return fmt::format("flush {} to {} by {}", memory_name(nest, s.lanes), element, s.width);
+    case Kind::kDraw:
+      return fmt::format("draw {} random words into {} from {}", value, memory_name(nest, s.lanes),
+                         name(nest, s.offset));
     case Kind::kLoop:
       return fmt::format("{} {} < {}", s.is_vector ? "vector" : "for", term, value);
     case Kind::kIf:

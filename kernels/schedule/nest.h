@@ -20,9 +20,12 @@ struct Statement {
     kWrite,  // memory[offset] = value.
     kFetch,  // Fills the private array `lanes` from memory[offset...], `width` elements at a time.
     kFlush,  // Writes `lanes` back to memory[offset...] in the same way.
-    kLoop,   // Runs to the matching kEnd with `term` from 0 up to `value`.
-    kIf,     // Runs to the matching kEnd if `value`.
-    kEnd,    //
+    // Fills `lanes` with the random words, under `key` and `step`, of `value` elements from number
+    // `offset` on, which is a multiple of `width`.
+    kDraw,
+    kLoop,     // Runs to the matching kEnd with `term` from 0 up to `value`.
+    kIf,       // Runs to the matching kEnd if `value`.
+    kEnd,      //
     kShuffle,  // Defines `term` as the `value` of thread number (own ^ width). Whole warps take
                // part.
     kBarrier,  // Waits for the block's threads.
@@ -36,6 +39,8 @@ struct Statement {
   int lanes = -1;
   int64_t width = 0;
   bool is_vector = false;  // Of a loop: its steps are independent.
+  int key = -1;
+  int step = -1;
 };
 
 // The numbers of the kIndex terms that a kLet defines. Loops and shuffles define the others.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "kernels/schedule/lane_run.h"
+
 namespace shardwright::internal::codegen {
 
 using Kind = Statement::Kind;
@@ -108,8 +110,9 @@ Nest NestWriter::finish() {
     if (s->kind == Kind::kLet) {
       for (const int arg : pool_[s->term].args) used[arg] = true;
     }
-    if (s->offset >= 0) used[s->offset] = true;
-    if (s->value >= 0) used[s->value] = true;
+    for (const int term : {s->offset, s->value, s->key, s->step}) {
+      if (term >= 0) used[term] = true;
+    }
     nest.statements.push_back(*s);
   }
   std::reverse(nest.statements.begin(), nest.statements.end());
@@ -128,7 +131,7 @@ Nest NestWriter::finish() {
   for (Statement& s : nest.statements) {
     TermList args = s.kind == Kind::kLet ? pool_[s.term].args : TermList();
     for (int& arg : args) renumber(arg);
-    for (int* term : {&s.offset, &s.value, &s.term}) renumber(*term);
+    for (int* term : {&s.offset, &s.value, &s.key, &s.step, &s.term}) renumber(*term);
     if (s.kind == Kind::kLet) nest.terms[s.term].args = args;
   }
   return nest;
@@ -156,9 +159,47 @@ void NestWriter::define_one(int term) {
       statement = {Kind::kRead, term, fetch->lanes, scopes_.back().lane};
     }
   }
+  if (made.code == Code::kRandomWord) statement = draw_ahead(term).value_or(statement);
   Scope& scope = scopes_[scopes_.size() - (is_shared ? 2 : 1)];
   scope.statements.push_back(statement);
   scope.defined.insert(term);
+}
+
+// If a vector loop's lanes take the random words of neighbouring elements, they are all drawn
+// before the loop, four from each call of Philox. Gives the statement that reads this lane's.
+std::optional<Statement> NestWriter::draw_ahead(int word) {
+  if (scopes_.size() == 1 || !scopes_.back().statements.front().is_vector) return std::nullopt;
+  const Statement loop = scopes_.back().statements.front();
+  if (wide_accesses_ && scopes_.back().lane < 0) return std::nullopt;
+  // The words of lanes depend on no other variable of the loop, so the rest can precede it.
+  std::set<int> varying;
+  for (const int term : scopes_.back().defined) {
+    const bool is_inner = pool_[term].code == Code::kIndex && pool_[term].integer > kThreadVariable;
+    if (is_inner ||
+        std::ranges::any_of(pool_[term].args, [&](int arg) { return varying.contains(arg); }))
+      varying.insert(term);
+  }
+  const TermList args = pool_[word].args;
+  const std::optional<LaneRun> run = find_lane_run(pool_, args[2], loop.term, varying);
+  if (!run || varying.contains(args[0]) || varying.contains(args[1])) return std::nullopt;
+
+  Scope inner = std::move(scopes_.back());
+  scopes_.pop_back();
+  for (const int term : {args[0], args[1], run->first}) define(term);
+  const int lanes = add_memory(Space::kPrivate, DType::kUInt32, pool_.ranges()[loop.value].high);
+  scopes_.back().statements.push_back({.kind = Kind::kDraw,
+                                       .offset = run->first,
+                                       .value = loop.value,
+                                       .lanes = lanes,
+                                       .width = std::gcd<int64_t>(run->alignment, 4),
+                                       .key = args[0],
+                                       .step = args[1]});
+  std::erase_if(inner.statements, [&](const Statement& s) {
+    return (s.kind == Kind::kLet || s.kind == Kind::kRead) && is_defined(s.term);
+  });
+  std::erase_if(inner.defined, [&](int term) { return is_defined(term); });
+  scopes_.push_back(std::move(inner));
+  return Statement{Kind::kRead, word, lanes, loop.term};
 }
 
 // The fetch or flush that covers memory[offset] for all lanes, if they are adjacent and aligned.

@@ -17,6 +17,7 @@ class NestWriter {
   NestWriter(std::vector<Memory> memories, bool wide_accesses);
 
   TermPool& pool() { return pool_; }
+  bool has_wide_accesses() const { return wide_accesses_; }
   int add_memory(Space space, DType dtype, int64_t size);
 
   void define(int term);
@@ -48,6 +49,7 @@ class NestWriter {
   bool is_defined(int term) const;
   void define_one(int term);
   std::optional<Statement> widen(Statement::Kind kind, int memory, int offset);
+  std::optional<Statement> draw_ahead(int word);
 
   TermPool pool_;
   std::vector<Memory> memories_;

@@ -44,6 +44,7 @@ struct JobFlags {
   int64_t warmup_steps = 0;
   double weight_decay = 0.1;
   std::optional<bool> decay_all;
+  DType optimizer_dtype = DType::kFloat32;
   double clip_norm = 1;
   int64_t memory = 0;  // Bytes a device; 0 if not given.
   std::string cluster;

@@ -151,6 +151,7 @@ void add_device_flags(CLI::App& app, JobFlags& job) {
       ->type_name("FILE");
   add_choice(app, "--precision", job.precision,
              {{"fp32", Precision::kFp32},
+              {"tf32", Precision::kTf32},
               {"bf16-mixed", Precision::kBf16Mixed},
               {"fp64", Precision::kFp64}},
              "[bf16-mixed on cuda, fp32 on cpu]");
@@ -201,6 +202,9 @@ void add_optimizer_flags(CLI::App& app, JobFlags& job, int64_t default_steps) {
   app.add_flag_function(
       "--decay-all", [&](int64_t count) { job.decay_all = count > 0; },
       "Decay norms' gains and biases too");
+  add_choice(app, "--optimizer-dtype", job.optimizer_dtype,
+             {{"fp32", DType::kFloat32}, {"bf16", DType::kBFloat16}},
+             "Of its state; bf16 rounds stochastically [fp32]");
   add_real(app, "--clip-norm", job.clip_norm, "The largest gradient norm, or 0 for no limit");
 }
 

@@ -81,6 +81,7 @@ void choose_optimizer(const JobFlags& flags, ModelJob& job) {
   if (optimizer.settings.contains("weight_decay"))
     optimizer.settings["weight_decay"] = flags.weight_decay;
   if (flags.decay_all) optimizer.groups.clear();
+  job.options.optimizer_dtype = flags.optimizer_dtype;
   set_steps(job, job.steps);
 }
 

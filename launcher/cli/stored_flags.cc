@@ -131,6 +131,9 @@ void take_optimizer(const RunState& stored, const Taker& take, JobFlags& flags) 
   if (take.is_open("--warmup-steps")) flags.warmup_steps = rate.warmup_steps;
   take.value<double>("--weight-decay", "weight_decay", flags.weight_decay);
   take.value<double>("--clip-norm", "clip_norm", flags.clip_norm);
+  if (take.is_open("--optimizer-dtype") &&
+      find_setting<std::string>(stored.settings, "optimizer_dtype") == "bf16")
+    flags.optimizer_dtype = DType::kBFloat16;
   if (!take.is_open("--epochs")) return;
   // A run that a script started records no step count, so it ends where its learning-rate schedule
   // does.

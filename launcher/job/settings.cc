@@ -121,10 +121,11 @@ Attrs hyperparameters_in(const Attrs& settings, const OptimizerDefinition& defin
 }
 
 // Checkpoints of version 1 leave some settings unsaid: the optimizer had no groups, so it decayed
-// every parameter, and its schedule fell to 0 at the end of the job.
+// every parameter, its state was not narrowed, and its schedule fell to 0 at the end of the job.
 Attrs completed(Attrs settings) {
   if (!settings.contains("optimizer")) return settings;
   settings.try_emplace("groups", text_of({}));
+  settings.try_emplace("optimizer_dtype", "fp32");
   if (find_setting<std::string>(settings, "lr_schedule") != name_of(Decay::kNone)) {
     settings.try_emplace("schedule_steps", find_setting<int64_t>(settings, "steps").value_or(0));
     settings.try_emplace("lr_floor", 0.0);
@@ -197,7 +198,9 @@ RunState initial_state(const Plan& plan) {
   if (!options.optimizer) return state;
   const auto [batch, seq] = batch_and_seq(graph);
   state.settings = settings_of(*options.optimizer);
+  const std::string state_type = options.optimizer_dtype == DType::kBFloat16 ? "bf16" : "fp32";
   state.settings.insert({{"clip_norm", options.clip_norm},
+                         {"optimizer_dtype", state_type},
                          {"precision", to_string(options.precision)},
                          {"global_batch", batch},
                          {"seq", seq},

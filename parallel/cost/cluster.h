@@ -39,6 +39,8 @@ struct Rates {
   double speed_spread = 0;  // The standard deviation of devices' speeds, as a share.
   double meeting = 0;    // Seconds lost when ranks that have been computing wait for a collective.
   double threading = 1;  // What each further thread of a CPU worker adds, as a share of the first.
+  // In place of `matrix_32` for a plan whose matmuls use TF32, and otherwise 0. No file has it.
+  double matrix_tf32 = 0;
 };
 
 struct Cluster {

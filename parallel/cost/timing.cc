@@ -14,6 +14,7 @@ double weight_of(const Term& term) {
   constexpr double kDivision = 4;
   constexpr double kRandom = 80;
   if (term.code == Code::kUniform || term.code == Code::kNormal) return kRandom;
+  if (term.code == Code::kRandomWord) return kRandom / 4;
   if (term.code == Code::kSqrt || (term.code >= Code::kDiv && term.code <= Code::kFloorMod))
     return kDivision;
   if ((term.code >= Code::kExp && term.code <= Code::kExpm1) || term.code == Code::kPow ||
@@ -54,7 +55,7 @@ Timing::Timing(const Cluster& cluster, int ranks, int stage_ranks)
   levels_.back().devices = kMaxDevices;
   const auto scale = [&](double speed) {
     for (double* rate : {&rates_.matrix_16, &rates_.matrix_32, &rates_.matrix_64,
-                         &rates_.operations, &rates_.bandwidth}) {
+                         &rates_.matrix_tf32, &rates_.operations, &rates_.bandwidth}) {
       *rate *= speed;
     }
   };
@@ -90,7 +91,9 @@ double Timing::matmul(const MatmulShape& shape, int64_t width) const {
   const double tiles = std::max(batch * m * n * std::max(k, kTileDepth) / kTileVolume, 1.0);
   const double waste = (1 + rates_.half_side / m + rates_.half_side / n + rates_.half_depth / k) *
                        (1 + rates_.processors / 2 / tiles);
-  return std::max(2 * batch * m * n * k * waste / matrix_rate(width),
+  const double rate =
+      width == 4 && rates_.matrix_tf32 > 0 ? rates_.matrix_tf32 : matrix_rate(width);
+  return std::max(2 * batch * m * n * k * waste / rate,
                   batch * (m * k + k * n + m * n) * real(width) / rates_.bandwidth);
 }
 

@@ -18,7 +18,7 @@ namespace {
 // A figure for each of 16-, 32- and 64-bit floats.
 using ByWidth = std::array<double, 3>;
 
-// The dense peaks of the SXM cards, by architecture. Float32 is without TF32, which no kernel uses.
+// The dense peaks of the SXM cards, by architecture. Float32 is without TF32.
 constexpr std::array<std::pair<int, ByWidth>, 2> kDataSheetPeaks = {
     {{80, {312e12, 19.5e12, 19.5e12}},  // A100
      {90, {989e12, 67e12, 67e12}}}};    // H100 and H200
@@ -96,12 +96,15 @@ Throughput throughput_of(const Planned& planned, const Cluster& cluster, double 
   const size_t width = result.model_flops > 0
                            ? static_cast<size_t>(std::ranges::max_element(flops) - flops.begin())
                            : width_index(DType::kFloat32, planned.options.precision);
-  double rate =
-      ByWidth{cluster.rates.matrix_16, cluster.rates.matrix_32, cluster.rates.matrix_64}[width];
+  const Rates& rates = cluster.rates;
+  const bool is_tf32 = width == 1 && rates.matrix_tf32 > 0;
+  double rate = is_tf32 ? rates.matrix_tf32
+                        : ByWidth{rates.matrix_16, rates.matrix_32, rates.matrix_64}[width];
   for (const auto& [architecture, peaks] : kDataSheetPeaks) {
+    const double peak = is_tf32 ? peaks[0] / 2 : peaks[width];
     // A cluster's file that is quicker than the data sheet describes some other card.
-    if (cluster.architecture != architecture || rate > peaks[width]) continue;
-    rate = peaks[width];
+    if (cluster.architecture != architecture || rate > peak) continue;
+    rate = peak;
     result.is_data_sheet_peak = true;
   }
   // A CPU cluster's rates are those of one core, and a node's workers share all its cores.

@@ -1,6 +1,7 @@
 #include "parallel/layout/factors.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace shardwright::internal {
 namespace {
@@ -237,10 +238,11 @@ std::optional<AxisList> added_axes(const DimLayout& coarse, const DimLayout& fin
 std::optional<TensorLayout> shard_further(TensorLayout layout, const AxisList& axes) {
   for (const bool even : {true, false}) {
     for (DimLayout& dim : layout.dims) {
-      if (dim.size() != 1) continue;
+      if (dim.empty() || !is_one_range(dim)) continue;
       const Factor finer{dim[0].size, joined(dim[0].axes, axes)};
       if (finer.size < block_count(finer.axes) || (even && !is_even(finer))) continue;
-      dim = canonical({finer});
+      dim[0] = finer;
+      dim = canonical(dim);
       return layout;
     }
   }
@@ -248,5 +250,19 @@ std::optional<TensorLayout> shard_further(TensorLayout layout, const AxisList& a
 }
 
 bool is_even(const Factor& factor) { return factor.size % block_count(factor.axes) == 0; }
+
+// The test leaves out what the count divides evenly. So [2, 7168] sharded by 2 and 3 gets the same
+// grain as [14336] by 6, and a reshape between them moves nothing.
+int64_t shard_grain(int64_t size, int64_t count) {
+  constexpr int64_t kGrain = 8;
+  constexpr int64_t kLeastShard = 128;  // The largest shard then grows by a sixteenth at most.
+  const bool is_worth_it = size % count != 0 && size / count >= kLeastShard;
+  return is_worth_it && size / std::gcd(size, count) % kGrain == 0 ? kGrain : 1;
+}
+
+bool is_one_range(const DimLayout& dim) {
+  return dim.empty() || std::all_of(dim.begin() + 1, dim.end(),
+                                    [](const Factor& factor) { return factor.axes.empty(); });
+}
 
 }  // namespace shardwright::internal

@@ -47,4 +47,12 @@ std::optional<TensorLayout> shard_further(TensorLayout layout, const AxisList& a
 
 bool is_even(const Factor& factor);
 
+// The number of elements of which each of `count` shards of a dimension should have a multiple. It
+// is 8 for large shards that cannot be equal, so that their rows stay aligned to 16 bytes: 14336 in
+// 6 gives 2392 or 2384, and not 2390 or 2389. Otherwise it is 1.
+int64_t shard_grain(int64_t size, int64_t count);
+
+// Whether every shard of the dimension is one range, because no factor but the first is sharded.
+bool is_one_range(const DimLayout& dim);
+
 }  // namespace shardwright::internal

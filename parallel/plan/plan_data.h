@@ -38,10 +38,11 @@ struct Transfer {
   bool operator==(const Transfer&) const = default;
 };
 
-// A launch argument: `constant`, plus the start of the holder's block of `block`.
+// A launch argument: `constant`, plus `scale` times the start of the holder's block of `block`.
 struct Argument {
   int64_t constant = 0;
   Factor block;
+  int64_t scale = 1;
 
   bool operator==(const Argument&) const = default;
 };
@@ -111,6 +112,21 @@ struct Port {
   bool operator==(const Port&) const = default;
 };
 
+// Where a tensor lies in a buffer, in elements. Its row-major elements come in rows of `width`,
+// which begin `pitch` apart. By default it is dense, and starts where the buffer does.
+struct Placement {
+  int64_t offset = 0;
+  int64_t width = 0;
+  int64_t pitch = 0;
+
+  bool is_dense() const { return pitch == width; }
+  // The place of the element with that row-major number.
+  int64_t of(int64_t element) const {
+    return offset + (is_dense() ? element : element / width * pitch + element % width);
+  }
+  bool operator==(const Placement&) const = default;
+};
+
 // The work of every rank of a stage whose shards have these shapes.
 struct Program {
   // The size of such a rank's block of each of the stage's uneven factors, in each micro-batch.
@@ -123,7 +139,12 @@ struct Program {
   std::vector<Allocation> buffers;
   std::vector<int> port_buffers;  // For each of the stage's ports.
   int64_t arena_bytes = 0;
+  // For each port, where it lies in its buffer. Empty if all have the default placement.
+  std::vector<Placement> port_placements = {};
 
+  Placement placement_of(size_t port) const {
+    return port_placements.empty() ? Placement() : port_placements[port];
+  }
   bool operator==(const Program&) const = default;
 };
 

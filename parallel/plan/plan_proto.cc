@@ -137,12 +137,13 @@ struct Codec {
   }
 
   static void store(const Argument& argument, proto::Argument* to) {
-    const auto& [constant, block] = argument;
+    const auto& [constant, block, scale] = argument;
     to->set_constant(constant);
+    to->set_scale(scale);
     store(block, to->mutable_block());
   }
   static Argument load(const proto::Argument& from) {
-    return {from.constant(), load(from.block())};
+    return {from.constant(), load(from.block()), from.scale()};
   }
 
   static void store(const Instruction& instruction, proto::Instruction* to) {
@@ -193,9 +194,19 @@ struct Codec {
             load(from.layout())};
   }
 
+  static void store(const Placement& placement, proto::Placement* to) {
+    const auto& [offset, width, pitch] = placement;
+    to->set_offset(offset);
+    to->set_width(width);
+    to->set_pitch(pitch);
+  }
+  static Placement load(const proto::Placement& from) {
+    return {from.offset(), from.width(), from.pitch()};
+  }
+
   static void store(const Program& program, proto::Program* to) {
-    const auto& [signature, calls, workspaces, tasks, order, buffers, port_buffers, arena_bytes] =
-        program;
+    const auto& [signature, calls, workspaces, tasks, order, buffers, port_buffers, arena_bytes,
+                 port_placements] = program;
     store_numbers(signature, to->mutable_signature());
     store(calls, to->mutable_calls());
     store_numbers(workspaces, to->mutable_workspaces());
@@ -204,12 +215,18 @@ struct Codec {
     store(buffers, to->mutable_buffers());
     store_numbers(port_buffers, to->mutable_port_buffers());
     to->set_arena_bytes(arena_bytes);
+    store(port_placements, to->mutable_port_placements());
   }
   static Program load(const proto::Program& from) {
-    return {load_numbers(from.signature()),    load_all<Call>(from.calls()),
-            load_numbers(from.workspaces()),   load_all<Task>(from.tasks()),
-            load_all<Entry>(from.order()),     load_all<Allocation>(from.buffers()),
-            load_numbers(from.port_buffers()), from.arena_bytes()};
+    return {load_numbers(from.signature()),
+            load_all<Call>(from.calls()),
+            load_numbers(from.workspaces()),
+            load_all<Task>(from.tasks()),
+            load_all<Entry>(from.order()),
+            load_all<Allocation>(from.buffers()),
+            load_numbers(from.port_buffers()),
+            from.arena_bytes(),
+            load_all<Placement>(from.port_placements())};
   }
 
   static void store(const Stage& stage, proto::Stage* to) {

@@ -33,7 +33,8 @@ class Shares {
       const int64_t end =
           is_last ? rule_.indices[axis_sharding.index].extent : counts[i + 1].first.outer;
       const int64_t size = std::max<int64_t>(end / axis_sharding.outer, 1);
-      const int64_t largest = (size + count - 1) / count;
+      const int64_t grain = axis_sharding == part.batch ? 1 : shard_grain(size, count);
+      const int64_t largest = (size / grain + count - 1) / count * grain;
       shares_[axis_sharding.index] *= static_cast<double>(largest) / static_cast<double>(size);
       // If one factor of a dimension is sharded unevenly, no layout describes the whole dimension.
       if (end % axis_sharding.outer != 0 || (size % count != 0 && axis_sharding != part.batch &&
@@ -214,8 +215,9 @@ Estimator::Estimator(const SearchGraph& search_graph, const PlanOptions& options
   if (!options.optimizer) return;
   const Ir& ir = *search_graph.ir;
   const optim::Optimizer& optimizer = *options.optimizer;
-  const auto count_states = [](const UpdateRule& rule) {
-    return static_cast<double>(rule.state_names().size());
+  const double share = options.optimizer_dtype == DType::kBFloat16 ? 2 / weight_width_ : 1;
+  const auto count_states = [share](const UpdateRule& rule) {
+    return share * static_cast<double>(rule.state_names().size());
   };
   states_ = count_states(rule_for(optimizer));
   for (size_t g = 0; g < optimizer.groups.size(); ++g) {
@@ -241,6 +243,13 @@ double Estimator::states_of(int weight) const {
   while (!ir.producer(weight).inputs.empty()) weight = ir.producer(weight).inputs[0];
   const auto other = other_states_.find(weight);
   return other == other_states_.end() ? states_ : other->second;
+}
+
+DType Estimator::held_type_of(int weight) const {
+  const Ir& ir = *search_graph_.ir;
+  while (!ir.producer(weight).inputs.empty()) weight = ir.producer(weight).inputs[0];
+  const auto held = search_graph_.parameter_types.find(ir.producer(weight).origin.name);
+  return held == search_graph_.parameter_types.end() ? ir.type(weight).dtype : held->second;
 }
 
 PartCost Estimator::cost(const Part& part, const AxisShardings& shardings,
@@ -274,6 +283,9 @@ PartCost Estimator::cost(const Part& part, const AxisShardings& shardings,
                                               use.has_gradient,
                                               mixed_ && part.kind == Part::Kind::kMatmul,
                                               use.first});
+    const DType held = held_type_of(search_graph_.ir->nodes[part.node].inputs[i]);
+    weight.is_half = is_half(held) && weight_width_ < 8;
+    weight.narrowed &= held != DType::kBFloat16;
     weight.states = states_of(search_graph_.ir->nodes[part.node].inputs[i]);
     for (size_t a = 0; a < shardings.size(); ++a) {
       if (shardings[a].index < 0) {
@@ -349,7 +361,7 @@ WeightCost Estimator::cost(const WeightShare& weight, Zero zero, int micro_batch
   const auto count = static_cast<double>(block_count(sharing));
   const bool is_sharded = count > 1;
   if (!is_sharded) zero = {};
-  const double wide = weight.elements * weight_width_;
+  const double wide = weight.elements * (weight.is_half ? 2 : weight_width_);
   const double narrow = weight.narrowed ? weight.elements * 2 : wide;
   const double shard = wide / count;
   const bool looped = micro_batches > 1;

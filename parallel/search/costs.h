@@ -56,7 +56,8 @@ struct WeightShare {
   bool narrowed = false;    // It has a 16-bit copy.
   bool first = false;       // No earlier node reads it.
   AxisList repeating = {};  // The axes whose ranks all compute the same gradient for it.
-  double states = 0;        // How many tensors of its size the optimizer keeps.
+  bool is_half = false;     // It is frozen, and held in 16 bits.
+  double states = 0;        // The bytes of the optimizer's state, over its own.
 };
 
 // Sizes are a rank's bytes for one micro-batch.
@@ -113,14 +114,15 @@ class Estimator {
 
  private:
   double states_of(int weight) const;
+  DType held_type_of(int weight) const;
 
   const SearchGraph& search_graph_;
   const Timing& timing_;
   double weight_width_;
   bool mixed_;
   const Part* head_ = nullptr;  // The last matmul of a training step.
-  // How many state tensors the optimizer keeps for a parameter, and the parameters' values for
-  // which a group makes that another number.
+  // The bytes of a parameter's optimizer state over its own, and the parameters' values for which a
+  // group makes that another number.
   double states_ = 0;
   std::map<int, double> other_states_;
 };

@@ -39,7 +39,8 @@ IsolatedNode isolate(const Ir& ir, const Node& node, const std::vector<bool>& wa
                      Precision precision) {
   IsolatedNode alone;
   Node copy{.op = node.op, .attrs = node.attrs, .body = node.body, .origin = node.origin};
-  const bool retyped = node.op->is(kMatrix) && precision != Precision::kFp32;
+  const bool retyped =
+      node.op->is(kMatrix) && precision != Precision::kFp32 && precision != Precision::kTf32;
   for (size_t i = 0; i < node.inputs.size(); ++i) {
     TensorType type = ir.type(node.inputs[i]);
     if (retyped && type.dtype == DType::kFloat32)

@@ -315,7 +315,10 @@ Plan finished(const Plan& trial, SearchReport report) {
 }  // namespace
 
 Cluster cluster_of(const PlanOptions& options) {
-  return find_cluster(options.cluster, options.device, options.devices, options.gpu);
+  Cluster cluster = find_cluster(options.cluster, options.device, options.devices, options.gpu);
+  // NVIDIA's data sheets give TF32 half the rate of 16-bit floats.
+  if (target_of(options).tf32) cluster.rates.matrix_tf32 = cluster.rates.matrix_16 / 2;
+  return cluster;
 }
 
 Degrees fixed_choices(const PlanOptions& options) {

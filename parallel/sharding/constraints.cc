@@ -53,7 +53,7 @@ Constrained constrain_marks(Ir ir, int stage_ranks) {
     Tensors outputs = rewriter.copy(node, inputs);
     if (!marks.out_strategy.empty()) {
       const auto layouts =
-          layouts_of_out_strategy(node, rule, sharding, marks.out_strategy, stage_ranks);
+          layouts_of_out_strategy(ir, node, rule, sharding, marks.out_strategy, stage_ranks);
       for (size_t k = 0; k < layouts.size(); ++k)
         outputs[k] = constrained_identity(outputs[k], layouts[k], {{"out", true}});
     }

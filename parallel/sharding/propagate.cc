@@ -176,7 +176,7 @@ class Propagation {
       }
       result = overlay(sharding[index], offered);
     }
-    if (result.size() > 1 && is_table_row(ir_.nodes[n], index)) return false;
+    if (!is_one_range(result) && is_table_row(ir_.nodes[n], index)) return false;
     sharding[index] = std::move(result);
     return true;
   }

@@ -9,6 +9,7 @@
 #include "core/op/op.h"
 #include "parallel/layout/factors.h"
 #include "parallel/pipeline/stages.h"
+#include "parallel/plan/batch_sizes.h"
 
 namespace shardwright::internal {
 namespace {
@@ -16,8 +17,8 @@ namespace {
 // One strategy of one node, and the errors about it.
 class Reading {
  public:
-  Reading(const Node& node, const Strategy& strategy, int ranks, const char* what)
-      : node_(node), strategy_(strategy), ranks_(ranks), what_(what) {}
+  Reading(const Ir& ir, const Node& node, const Strategy& strategy, int ranks, const char* what)
+      : ir_(ir), node_(node), strategy_(strategy), ranks_(ranks), what_(what) {}
 
   template <typename Refusal = PlanError>
   [[noreturn]] void fail(const std::string& why) const {
@@ -88,10 +89,14 @@ class Reading {
     if (size % blocks != 0)
       fail(fmt::format("takes a dimension of {} for {} equal blocks. They must divide it.", size,
                        blocks));
-    return canonical({{blocks, {}}, {size / blocks, axes}});
+    int64_t grain = shard_grain(size / blocks, block_count(axes));
+    // Micro-batches may leave a rank few samples, so a dimension as long as the batch has no grain.
+    if (grain > 1 && size == batch_and_seq(ir_).first) grain = 1;
+    return canonical({{blocks, {}}, {size / blocks / grain, axes}, {grain, {}}});
   }
 
  private:
+  const Ir& ir_;
   const Node& node_;
   const Strategy& strategy_;
   int ranks_;
@@ -111,7 +116,7 @@ struct Place {
 class InStrategy {
  public:
   InStrategy(const Ir& ir, const Node& node, const Rule& rule, const Strategy& strategy, int ranks)
-      : reading_(node, strategy, ranks, "strategy"),
+      : reading_(ir, node, strategy, ranks, "strategy"),
         rule_(rule),
         strategy_(strategy),
         owners_(rule.indices.size()) {
@@ -284,10 +289,10 @@ NodeSharding sharding_of_strategy(const Ir& ir, const Node& node, const Rule& ru
   return InStrategy(ir, node, rule, has_spare ? Strategy{strategy[0]} : strategy, ranks).resolve();
 }
 
-std::vector<TensorLayout> layouts_of_out_strategy(const Node& node, const Rule& rule,
+std::vector<TensorLayout> layouts_of_out_strategy(const Ir& ir, const Node& node, const Rule& rule,
                                                   const NodeSharding& sharding,
                                                   const Strategy& strategy, int ranks) {
-  const Reading reading(node, strategy, ranks, "out_strategy");
+  const Reading reading(ir, node, strategy, ranks, "out_strategy");
   std::vector<const Rule::Dims*> outputs;
   for (size_t k = 0; k + node.op->saved < rule.outputs.size(); ++k)
     outputs.push_back(&rule.outputs[k]);

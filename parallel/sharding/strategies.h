@@ -16,7 +16,7 @@ NodeSharding sharding_of_strategy(const Ir& ir, const Node& node, const Rule& ru
 // The layout that `strategy` asks of each output of a node that has `sharding`. A strategy of
 // counts keeps the axes that already shard the output, and adds those over which it is partial
 // first.
-std::vector<TensorLayout> layouts_of_out_strategy(const Node& node, const Rule& rule,
+std::vector<TensorLayout> layouts_of_out_strategy(const Ir& ir, const Node& node, const Rule& rule,
                                                   const NodeSharding& sharding,
                                                   const Strategy& strategy, int ranks);
 

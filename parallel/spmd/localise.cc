@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "core/op/op.h"
+#include "parallel/layout/factors.h"
 
 namespace shardwright::internal {
 namespace {
@@ -68,6 +69,10 @@ class BodyLocaliser {
 
   // Splits a shard's index into one digit for each factor, and moves each to its block.
   int position(int index, const DimLayout& dim) {
+    if (dim.size() > 1 && !dim[0].axes.empty() && is_one_range(dim)) {
+      const int64_t grain = local_extent({dim.begin() + 1, dim.end()}, holder_);
+      return binary(Code::kAdd, index, argument({0, dim[0], grain}));
+    }
     int total = -1;
     int64_t inner = std::max<int64_t>(local_extent(dim, holder_), 1);
     for (const Factor& factor : dim) {
@@ -122,6 +127,7 @@ class TaskLocaliser {
       if (tasks_.stored[value]) {
         const int storage = spmd_.values[value].storage;
         local_[value] = task_.graph.append({.op = &builtin_op("Input")}, {type_of(value)})[0];
+        task_.graph.values.back().order = spmd_.values[value].order;
         task_.shared[local_[value]] = storage >= 0 ? storage : value;
         break;
       }
@@ -157,7 +163,10 @@ class TaskLocaliser {
     }
     if (node.attrs.contains("shape")) node.attrs["shape"] = types[0].shape;
     const std::vector<int> made = task_.graph.append(std::move(node), std::move(types));
-    for (size_t k = 0; k < made.size(); ++k) local_[spmd_node.node.outputs[k]] = made[k];
+    for (size_t k = 0; k < made.size(); ++k) {
+      local_[whole.outputs[k]] = made[k];
+      task_.graph.values[made[k]].order = spmd_.values[whole.outputs[k]].order;
+    }
   }
 
   const SpmdGraph& spmd_;
@@ -173,7 +182,7 @@ class TaskLocaliser {
 }  // namespace
 
 int ArgumentTable::number_of(const Argument& argument) {
-  std::vector<int64_t> key = {argument.constant, argument.block.size};
+  std::vector<int64_t> key = {argument.constant, argument.scale, argument.block.size};
   for (Axis axis : argument.block.axes) key.insert(key.end(), {axis.size, axis.stride});
   const auto [entry, is_new] = numbers_.try_emplace(std::move(key), arguments_.size());
   if (is_new) arguments_.push_back(argument);

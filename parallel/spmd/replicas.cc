@@ -32,6 +32,7 @@ bool is_reproducible(const Term& term) {
     case Code::kSelect:
     case Code::kUniform:
     case Code::kNormal:
+    case Code::kStochasticRound:
     case Code::kReduce:
       return true;
     default:

@@ -54,6 +54,21 @@ StepGraph without_marks(StepGraph graph, Mode mode) {
   return graph;
 }
 
+// An evaluation plan takes the parameters as its training plan holds them.
+ParameterTypes parameter_types_of(const Planned& request) {
+  const Ir& graph = *request.graph;
+  if (!request.evaluation) return held_parameter_types(graph, request.options.precision);
+  ParameterTypes types;
+  for (const Stage& stage : request.evaluation->training_plan->stages) {
+    for (const Port& port : stage.ports) {
+      if (port.kind == PortKind::kParameter &&
+          port.dtype != graph.type(graph.sources.at(port.name)).dtype)
+        types[port.name] = port.dtype;
+    }
+  }
+  return types;
+}
+
 std::vector<std::string> warn_of_untrained(const Ir& ir, const std::vector<Gradient>& gradients) {
   std::set<int> trained;
   for (const Gradient& gradient : gradients) trained.insert(gradient.parameter);
@@ -180,7 +195,10 @@ StepGraph choose_expansions(StepGraph graph, const Planned& request) {
 
 StepGraph apply_precision(StepGraph graph, const Planned& request) {
   graph = decomposed(std::move(graph), Decomposition::kMatmuls);
-  Rewritten next = internal::apply_precision(std::move(*graph.ir), request.options.precision);
+  Rewritten next = hoist_matmul_scales(std::move(*graph.ir), graph.results_and_writes());
+  graph = rewritten(std::move(graph), std::move(next));
+  next = internal::apply_precision(std::move(*graph.ir), request.options.precision,
+                                   parameter_types_of(request));
   return rewritten(std::move(graph), std::move(next));
 }
 
@@ -194,8 +212,9 @@ StepGraph add_training(StepGraph graph, const Planned& request) {
                     "Plan with no optimizer to compute it.");
   }
   append(graph.warnings, warn_of_untrained(*graph.ir, gradients));
-  const StepScalars scalars = add_optimizer(graph.ir, loss, gradients, graph.writes,
-                                            *request.options.optimizer, request.options.clip_norm);
+  const StepScalars scalars =
+      add_optimizer(graph.ir, loss, gradients, graph.writes, *request.options.optimizer,
+                    request.options.clip_norm, request.options.optimizer_dtype);
   for (const auto& [name, value] : {std::pair(kLossOutput, scalars.loss),
                                     {kUpdatedOutput, scalars.updated},
                                     {kGradNormOutput, scalars.grad_norm},

@@ -7,9 +7,11 @@
 
 #include "parallel/layout/factors.h"
 #include "parallel/layout/route.h"
+#include "parallel/memory/alignment.h"
 #include "parallel/memory/in_place.h"
 #include "parallel/memory/placement.h"
 #include "parallel/optimize/buckets.h"
+#include "parallel/optimize/join_matmuls.h"
 #include "parallel/spmd/localise.h"
 
 namespace shardwright::internal {
@@ -20,6 +22,7 @@ struct Context {
   const SpmdGraph& spmd;
   const TaskGraph& tasks;
   const Target& target;
+  bool borrows_parameters;
   PlanData& plan;
   ArgumentTable arguments;
   std::set<std::string> warnings;
@@ -68,6 +71,9 @@ class ProgramBuilder {
       if (spmd_.values[port.value].stage == stage_)
         program_.port_buffers.push_back(buffer_of(port.value));
     }
+    reduce_in_place(context_.plan, program_);
+    join_matmuls(context_.plan, stage, context_.target, context_.borrows_parameters, program_);
+    align_matmuls(stage, micro_batches, context_.borrows_parameters, context_.target, program_);
     share_buffers(context_.plan, program_);
     place_buffers(context_.plan, stage, program_);
     return std::move(program_);
@@ -306,7 +312,7 @@ void note_uneven(const std::vector<DimLayout>& dims, Stage& stage) {
 }  // namespace
 
 Programs build_programs(const TaskedGraph& graph, const PipelineOrder& order, const Target& target,
-                        int stage_ranks, int micro_batches) {
+                        int stage_ranks, int micro_batches, bool borrows_parameters) {
   const auto& [spmd, tasks] = graph;
   PlanData plan{
       .device = target.device, .stage_ranks = stage_ranks, .micro_batches = micro_batches};
@@ -321,7 +327,8 @@ Programs build_programs(const TaskedGraph& graph, const PipelineOrder& order, co
     plan.stages[value.stage].ports.push_back({port.kind, port.name, value.dtype, value.layout});
   }
 
-  Context context{spmd, tasks, target, plan, ArgumentTable(spmd.arguments), {}, {}};
+  Context context{spmd, tasks, target, borrows_parameters, plan, ArgumentTable(spmd.arguments),
+                  {},   {}};
   for (int s = 0; s < std::ssize(plan.stages); ++s) {
     std::set<Shape> signatures;
     for (int rank = 0; rank < plan.stage_ranks; ++rank) {

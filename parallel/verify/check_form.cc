@@ -155,6 +155,13 @@ void check_program(const PlanData& plan, const Stage& stage, const Program& prog
           "a program's lists differ in length");
   for (int buffer : program.port_buffers)
     require(within(buffer, program.buffers), "a port has no buffer");
+  require(program.port_placements.empty() || program.port_placements.size() == stage.ports.size(),
+          "a program's lists differ in length");
+  for (const auto& [offset, width, pitch] : program.port_placements) {
+    require(offset >= 0 && width >= 0 && pitch >= width && (width > 0 || pitch == 0) &&
+                std::max(offset, pitch) <= program.arena_bytes,
+            "a port's placement is malformed");
+  }
   for (size_t c = 0; c < program.calls.size(); ++c) check_call(plan, program, c, sizes);
   for (const Task& task : program.tasks) {
     for (const Instruction& instruction : task.instructions) {
@@ -178,7 +185,12 @@ void check_form(const PlanData& plan) {
               plan.stage_ranks * std::ssize(plan.stages) <= kMaxDevices &&
               plan.micro_batches >= 1 && plan.micro_batches <= kMaxMicroBatches,
           "its numbers of ranks and micro-batches are out of range");
-  for (const Argument& argument : plan.arguments) check_factor(plan, argument.block);
+  for (const Argument& argument : plan.arguments) {
+    check_factor(plan, argument.block);
+    require(argument.scale >= 0 &&
+                argument.scale <= kMaxElements / std::max<int64_t>(argument.block.size, 1),
+            "a launch argument's scale is out of range");
+  }
   for (const Transfer& transfer : plan.transfers) {
     check_layout(plan, transfer.from);
     check_layout(plan, transfer.to);

@@ -169,6 +169,7 @@ def _options(
     virtual_stages: object,
     cluster: object,
     expansions: object,
+    optimizer_dtype: object,
 ) -> _core.PlanOptions:
     if not isinstance(optimizer, optim.Optimizer | None):
         _checks.refuse(optimizer, "optimizer", "an optimizer of sw.optim, such as sw.optim.AdamW")
@@ -200,6 +201,7 @@ def _options(
             _checks.text(library, "a library"): _checks.text(name, "an expansion")
             for library, name in _checks.mapping(expansions or {}, "expansions").items()
         },
+        _checks.text(optimizer_dtype, "optimizer_dtype"),
     )
 
 
@@ -223,6 +225,7 @@ def plan(
     virtual_stages: int | None = None,
     cluster: str | os.PathLike[str] | None = None,
     expansions: Mapping[str, str] | None = None,
+    optimizer_dtype: str = "fp32",
 ) -> Plan:
     """Plans a training step on the first of `outputs`, a scalar loss; or, with no optimizer, a
     forward pass with dropout off.
@@ -231,11 +234,12 @@ def plan(
     `--parallel` takes it. By default it is the one that the graph's model was built with, and any
     other argument wins over it. With no `devices`, the degrees give their number, or else it is 1.
     `mode` is "semi_auto", "auto", "data_parallel" or "stand_alone"; `pipeline_schedule` is "1f1b",
-    "gpipe", "interleaved" or "zero_bubble"; `precision` is "fp32", "bf16-mixed" or "fp64";
+    "gpipe", "interleaved" or "zero_bubble"; `precision` is "fp32", "tf32", "bf16-mixed" or "fp64";
     `attention` is "fused" or "unfused". "auto" searches each choice that is None for the least step
     time on `cluster`, such as "h100:8x8" or a file. `memory` is the most that `peak_bytes` may be.
     `virtual_stages` is how many stages each pipeline rank runs.
     `expansions` says how each library's nodes run, as {"blas": "pure"}.
+    `optimizer_dtype` is "fp32", or "bf16" to halve the optimizer's state by stochastic rounding.
     With `deterministic`, a GPU repeats its results bit for bit, as a CPU always does.
     `zero` is the level of ZeRO, from 0 to 3 (FSDP); `zero_group` is the most ranks that share one.
     With no `device`, the plan is for the cluster's, or for GPUs if this host has any.
@@ -260,6 +264,7 @@ def plan(
         virtual_stages=virtual_stages,
         cluster=cluster,
         expansions=expansions,
+        optimizer_dtype=optimizer_dtype,
     )
     handle = _core.plan([tensor._handle for tensor in wanted], options)
     return _adopted(handle, wanted[0].graph)
@@ -278,13 +283,18 @@ def load_plan(
     *,
     clip_norm: float | None = None,
     cluster: str | os.PathLike[str] | None = None,
+    optimizer_dtype: str = "fp32",
 ) -> Plan:
     """The plan that `Plan.save` wrote for the same graph, with no search.
 
     The file fixes the marks, the devices and the precision. Another graph's is a ValueError.
     """
     wanted = tensors(outputs, "the outputs")
-    given = (plan.__kwdefaults__ or {}) | {"clip_norm": clip_norm, "cluster": cluster}
+    given = (plan.__kwdefaults__ or {}) | {
+        "clip_norm": clip_norm,
+        "cluster": cluster,
+        "optimizer_dtype": optimizer_dtype,
+    }
     handles = [tensor._handle for tensor in wanted]
     handle = _core.load_plan(_checks.path(path, "path"), handles, _options(optimizer, **given))
     return _adopted(handle, wanted[0].graph)

@@ -11,6 +11,7 @@
 #include "parallel/layout/route.h"
 #include "parallel/plan/stretches.h"
 #include "parallel/verify/check.h"
+#include "runtime/exec/borrowing.h"
 #include "runtime/exec/tuner.h"
 
 namespace shardwright::internal {
@@ -32,7 +33,10 @@ std::byte* first_element(std::byte* buffer, const View& view) {
 RankProgram::RankProgram(const PlanData& plan, Device& device, Communicator& communicator,
                          Activity& activity, RankProgram* training)
     : plan_(plan),
-      program_(plan.program_of(communicator.rank())),
+      adapted_(training == nullptr
+                   ? nullptr
+                   : std::make_unique<Program>(plan.program_of(communicator.rank()))),
+      program_(adapted_ ? *adapted_ : plan.program_of(communicator.rank())),
       stage_(communicator.rank() / plan.stage_ranks),
       rank_(communicator.rank() % plan.stage_ranks),
       training_(training),
@@ -45,6 +49,7 @@ RankProgram::RankProgram(const PlanData& plan, Device& device, Communicator& com
   if (training_ != nullptr) borrow_parameters();
   arena_ = std::make_unique<Arena>(plan_, communicator.rank(), device, borrowed_);
   compile(device);
+  copy_parameters();
   list_steps(device);
   find_weight_cache_steps();
 }
@@ -104,7 +109,13 @@ void RankProgram::check_ports() const {
     for (int t = 0;
          t < (has_micro_batch_axis(sharded_axes(ports[p].layout)) ? plan_.micro_batches : 1); ++t) {
       const TensorType type{ports[p].dtype, local_shape(ports[p].layout, {rank_, t})};
-      if (type.bytes() > program_.buffers[program_.port_buffers[p]].bytes) {
+      const Placement placement = program_.placement_of(p);
+      const int64_t room = program_.buffers[program_.port_buffers[p]].bytes / size_of(type.dtype);
+      const int64_t last = element_count(type.shape) - 1;
+      // The rows are counted first, as a damaged plan's last place may overflow.
+      if (last >= 0 &&
+          ((!placement.is_dense() && last / placement.width > room / placement.pitch) ||
+           placement.of(last) >= room)) {
         refuse_plan(fmt::format("the buffer of \"{}\" is too small", ports[p].name));
       }
     }
@@ -156,12 +167,36 @@ void RankProgram::borrow_parameters() {
     if (training_ports[p].kind == PortKind::kParameter) lent[training_ports[p].name] = p;
   }
   const std::vector<Port>& ports = plan_.stages[stage_].ports;
+  Relocations wanted;
+  std::map<int, size_t> lenders;  // For each parameter's buffer, its port in the training plan.
   for (size_t p = 0; p < ports.size(); ++p) {
     if (ports[p].kind != PortKind::kParameter) continue;
     const auto found = lent.find(ports[p].name);
     if (found == lent.end() || training_ports[found->second] != ports[p])
       refuse_plan(fmt::format("\"{}\" is not sharded as in the training plan", ports[p].name));
-    borrowed_[program_.port_buffers[p]] = training_->port_address(found->second, 0);
+    const int buffer = program_.port_buffers[p];
+    lenders[buffer] = found->second;
+    if (const Placement placement = training_->port_placement(found->second);
+        placement != Placement())
+      wanted[buffer] = {buffer, ports[p].dtype, placement};
+  }
+  const Relocations made = read_in_place(wanted, plan_.device, *adapted_);
+  for (const auto& [buffer, port] : lenders) {
+    if (made.contains(buffer) || !wanted.contains(buffer)) {
+      borrowed_[buffer] = training_->port_address(port, 0);
+      continue;
+    }
+    const int64_t elements = element_count(local_shape(training_ports[port].layout, {rank_, 0}));
+    parameter_copies_.emplace_back(dense_copy_of(wanted.at(buffer), elements), port);
+  }
+}
+
+void RankProgram::copy_parameters() {
+  for (const auto& [copy, port] : parameter_copies_) {
+    gradients_.steps.emplace_back(
+        KernelLaunch{kernels_.at(&copy).get(),
+                     {.inputs = {first_element(training_->port_address(port, 0), copy.inputs[0])},
+                      .outputs = {arena_->address(copy.outputs[0].buffer, 0)}}});
   }
 }
 
@@ -171,6 +206,7 @@ bool RankProgram::runs(const Entry& entry) const {
 
 void RankProgram::compile(Device& device) {
   std::vector<const Call*> calls;
+  for (const auto& [copy, port] : parameter_copies_) calls.push_back(&copy);
   for (const Entry& entry : program_.order) {
     if (!runs(entry)) continue;
     for (const Instruction& instruction : program_.tasks[entry.task].instructions) {
@@ -208,7 +244,8 @@ Operands RankProgram::operands_of(Run run) const {
     operands.outputs.push_back(first_element(arena_->address(view.buffer, t), view));
   for (int number : call.arguments) {
     const Argument& argument = plan_.arguments[number];
-    operands.arguments.push_back(argument.constant + block_of(argument.block, {rank_, t}).begin);
+    operands.arguments.push_back(argument.constant +
+                                 argument.scale * block_of(argument.block, {rank_, t}).begin);
   }
   if (program_.workspaces[id] >= 0)
     operands.workspace = arena_->address(program_.workspaces[id], t);

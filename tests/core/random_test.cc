@@ -17,6 +17,14 @@ TEST(Random, PhiloxGivesThePublishedWords) {
               ElementsAre(0xd16cfe09, 0x94fdcceb, 0x5001e420, 0x24126ea1));
 }
 
+TEST(Random, FourNeighboursTakeTheFourWordsOfOneCall) {
+  EXPECT_EQ(internal::random_word(0, 0, 0), 0x6627e8d5);
+  EXPECT_EQ(internal::random_word(0, 0, 3), 0x9b00dbd8);
+  EXPECT_EQ(internal::random_word(5, 6, 4 * 7 + 2), internal::philox(5, 6, 7)[2]);
+  EXPECT_EQ(internal::dropout_threshold(0.25), 1U << 30);
+  EXPECT_EQ(internal::dropout_threshold(1), UINT32_MAX);
+}
+
 std::pair<double, double> mean_and_deviation(const Array& array) {
   double sum = 0;
   double squares = 0;

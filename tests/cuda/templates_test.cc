@@ -40,6 +40,12 @@ TEST_P(TemplateText, AgreesOnLongRows) {
   check(sum_of_squares, {3, 40001, DType::kFloat64});
 }
 
+TEST_P(TemplateText, AgreesOnPaddedRowsAndOnRandomWordsOfAnyAlignment) {
+  check([](Matrix m) { return with_padded_rows(cross_entropy(m)); }, {3, 20011, DType::kBFloat16});
+  check([](Matrix m) { return dropout_shard(m, 1001, false); }, {9, 24, DType::kBFloat16});
+  check([](Matrix m) { return with_padded_rows(dropout_shard(m, 1001, true)); }, {9, 303});
+}
+
 // The bounds are those of core/device/call.h, and the expected values the C library's in float64.
 TEST_P(TemplateText, QuickMathKeepsItsBounds) {
   const Graph graph;

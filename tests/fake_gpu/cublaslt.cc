@@ -12,6 +12,7 @@
 #include "tests/fake_gpu/cudart.h"
 #include "tests/fake_gpu/handles.h"
 #include "tests/fake_gpu/numbers.h"
+#include "tests/fake_gpu/tf32.h"
 
 #define REAL(function) \
   reinterpret_cast<decltype(&(function))>(fake_gpu::real_symbol(CUBLASLT_SONAME, #function))
@@ -122,6 +123,8 @@ bool has_supported_types(const Problem& p) {
   if (p.has_bias() && p.bias_type != -1 && p.bias_type != p.d.type) return false;
   if (p.compute == CUBLAS_COMPUTE_64F)
     return p.scale == CUDA_R_64F && p.a.type == CUDA_R_64F && p.d.type == CUDA_R_64F;
+  if (p.compute == CUBLAS_COMPUTE_32F_FAST_TF32)
+    return p.scale == CUDA_R_32F && p.a.type == CUDA_R_32F && p.d.type == CUDA_R_32F;
   const bool is_narrow = p.a.type == CUDA_R_16F || p.a.type == CUDA_R_16BF;
   return p.compute == CUBLAS_COMPUTE_32F && p.scale == CUDA_R_32F &&
          (is_narrow || p.a.type == CUDA_R_32F) && (p.d.type == p.a.type || p.d.type == CUDA_R_32F);
@@ -202,9 +205,15 @@ void compute(const Problem& p, const Arguments& with) {
       p.has_bias() ? device_bytes(p.bias, bias_bytes, "cuBLASLt's bias") : nullptr;
   std::vector<T> product(p.d.rows * p.d.columns);
   for (int64_t index = 0; index < p.d.batch; ++index) {
+    const auto operand = [&](const Matrices& matrices, const std::byte* from) {
+      std::vector<T> values = matrices.packed<T>(from, index);
+      if (p.compute == CUBLAS_COMPUTE_32F_FAST_TF32)
+        std::ranges::transform(values, values.begin(), round_to_tf32);
+      return values;
+    };
     // `multiply` is row-major, so it sees every matrix transposed, and is asked for B' A'.
-    multiply(p.d.columns, p.d.rows, p.depth(), p.b.packed<T>(b, index).data(), p.transposed_b,
-             p.a.packed<T>(a, index).data(), p.transposed_a, product.data());
+    multiply(p.d.columns, p.d.rows, p.depth(), operand(p.b, b).data(), p.transposed_b,
+             operand(p.a, a).data(), p.transposed_a, product.data());
     for (int64_t j = 0; j < p.d.columns; ++j) {
       for (int64_t i = 0; i < p.d.rows; ++i) {
         double value = with.alpha * product[j * p.d.rows + i];

@@ -14,12 +14,14 @@ using namespace std::string_literals;
 Compute every_code() {
   using enum Code;
   Compute body = {.extents = {3, int64_t{1} << 40}, .stores = {{{1, 2}, 3}}};
-  for (Code code : {kConstant, kIndex,  kPosition,  kKey,      kArgument, kLoad,  kCast,   kNeg,
-                    kAbs,      kExp,    kLog,       kSqrt,     kTanh,     kErf,   kSin,    kCos,
-                    kNot,      kAdd,    kSub,       kMul,      kDiv,      kMod,   kPow,    kMax,
-                    kMin,      kLess,   kLessEqual, kEqual,    kAnd,      kOr,    kSelect, kUniform,
-                    kNormal,   kReduce, kTan,       kAtan,     kLog1p,    kExpm1, kFloor,  kCeil,
-                    kRound,    kTrunc,  kBitNot,    kFloorDiv, kFloorMod, kAtan2, kXor}) {
+  for (Code code :
+       {kConstant, kIndex,    kPosition, kKey,     kArgument, kLoad,       kCast,
+        kNeg,      kAbs,      kExp,      kLog,     kSqrt,     kTanh,       kErf,
+        kSin,      kCos,      kNot,      kAdd,     kSub,      kMul,        kDiv,
+        kMod,      kPow,      kMax,      kMin,     kLess,     kLessEqual,  kEqual,
+        kAnd,      kOr,       kSelect,   kUniform, kNormal,   kReduce,     kTan,
+        kAtan,     kLog1p,    kExpm1,    kFloor,   kCeil,     kRound,      kTrunc,
+        kBitNot,   kFloorDiv, kFloorMod, kAtan2,   kXor,      kRandomWord, kStochasticRound}) {
     body.terms.push_back({code, DType::kFloat64, {4, 5}, INT64_MIN, 0.1, Combiner::kMin});
   }
   using enum DType;
@@ -77,7 +79,7 @@ PlanData sample_plan() {
   PlanData plan = {.device = DeviceKind::kCuda,
                    .stage_ranks = 32,
                    .micro_batches = 33,
-                   .arguments = {{-34, factor}}};
+                   .arguments = {{-34, factor, 8}}};
   for (TransferKind kind :
        {TransferKind::kSlice, TransferKind::kAllReduce, TransferKind::kReduceScatter,
         TransferKind::kAllGather, TransferKind::kAllToAll, TransferKind::kSend}) {

@@ -157,6 +157,27 @@ Call total_cross_entropy(Matrix m) {
   });
 }
 
+Call dropout_shard(Matrix m, int64_t whole_columns, bool counts) {
+  return over(m, {whole(m)}, [&](Body& b, Expr i, Expr j) {
+    const Expr place = (i + argument(b, 0)) * b.integer(whole_columns) + (j + argument(b, 1));
+    const Expr word =
+        b.add({Code::kRandomWord, DType::kUInt32, {b.integer(-77).id, b.integer(5).id, place.id}});
+    const Expr drops = word < b.integer(int64_t{1} << 31, DType::kUInt32);
+    const Expr x = b.load(0, {i, j});
+    b.store({i, j}, select(drops, like(x, 0), x), m.dtype);
+    if (counts) b.store({i}, sum(select(drops, like(x, 0), like(x, 1)), {j}), widen(m.dtype));
+  });
+}
+
+Call with_padded_rows(Call call) {
+  for (std::vector<View>* views : {&call.inputs, &call.outputs}) {
+    for (View& view : *views) {
+      if (view.shape.size() == 2) view.strides[0] = (view.strides[0] + 7) / 8 * 8;
+    }
+  }
+  return call;
+}
+
 Call column_sum(Matrix m) {
   const auto write = [&](Body& b, Expr i, Expr j) {
     b.store({j}, b.load(0, {j}) + sum(b.load(1, {i, j}), {i}), widen(m.dtype));

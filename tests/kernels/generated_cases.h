@@ -36,5 +36,11 @@ Call standardize_columns(Matrix m);
 Call sum_of_squares(Matrix m);
 // The products of a matrix with its own rows, less each row's largest.
 Call shifted_gram(Matrix m);
+// Dropout on a shard of a tensor that has `whole_columns`. Its rows and columns start at launch
+// arguments 0 and 1. It also stores each row's count of survivors, if `counts`.
+Call dropout_shard(Matrix m, int64_t whole_columns, bool counts);
+
+// The same call, with each of its matrices' rows padded to a multiple of eight elements.
+Call with_padded_rows(Call call);
 
 }  // namespace shardwright::internal::codegen
