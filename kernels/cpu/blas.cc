@@ -5,12 +5,14 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <functional>
 #include <limits>
 #include <mutex>
 #include <string_view>
 #include <type_traits>
 
 #include "core/base/error.h"
+#include "kernels/cpu/gemm.h"
 
 // Only a build of OpenBLAS that holds kernels for several processors has these.
 extern "C" [[gnu::weak]] void gotoblas_dynamic_quit();
@@ -68,6 +70,14 @@ constexpr auto gemm_for() {
   }
 }
 
+// With narrower vectors than AVX-512's the two are level. A matrix that is thinner than a vector
+// would be packed one number at a time.
+template <typename T>
+bool beats_openblas(const simd::Kernels<T>& kernels, MatmulSize size) {
+  return kernels.lanes * sizeof(T) == simd::kWidestVector &&
+         std::min({size.m, size.n, size.k}) >= kernels.lanes;
+}
+
 }  // namespace
 
 // OpenBLAS's OpenMP build asks each calling thread how many threads it may use.
@@ -81,7 +91,23 @@ void keep_blas_on_this_thread() {
 }
 
 template <typename T>
-void multiply(MatmulSize size, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool accumulate, T scale) {
+void multiply(MatmulSize size, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool accumulate, T* bias) {
+  const simd::Kernels<T>& kernels = simd::instruction_sets().front()->of<T>();
+  const bool is_ours = beats_openblas(kernels, size);
+  // Our micro-kernel adds either the bias or c. For BLAS, starting from the bias takes the place of
+  // the pass in which it would clear c.
+  if (bias != nullptr && (accumulate || !is_ours)) {
+    for (int64_t i = 0; i < size.m; ++i) {
+      if (accumulate) {
+        std::transform(bias, bias + size.n, c.row(i), c.row(i), std::plus<>());
+      } else {
+        std::copy_n(bias, size.n, c.row(i));
+      }
+    }
+    accumulate = true;
+  }
+  if (is_ours) return gemm(kernels, size, a, b, accumulate ? c : Matrix<T>{bias, 0}, c);
+
   keep_blas_on_this_thread();
   const BlasLayout left = layout_of(a, size.k);
   const BlasLayout right = layout_of(b, size.n);
@@ -89,13 +115,13 @@ void multiply(MatmulSize size, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool accum
   constexpr int64_t kMostRows = 2048;
   for (int64_t row = 0; row < size.m; row += kMostRows) {
     gemm_for<T>()(CblasRowMajor, left.transpose, right.transpose,
-                  narrow(std::min(size.m - row, kMostRows)), narrow(size.n), narrow(size.k), scale,
+                  narrow(std::min(size.m - row, kMostRows)), narrow(size.n), narrow(size.k), 1,
                   a.data + row * a.row_stride, left.leading, b.data, right.leading,
                   accumulate ? 1 : 0, c.data + row * c.row_stride, narrow(c.row_stride));
   }
 }
 
-template void multiply(MatmulSize, Matrix<float>, Matrix<float>, Matrix<float>, bool, float);
-template void multiply(MatmulSize, Matrix<double>, Matrix<double>, Matrix<double>, bool, double);
+template void multiply(MatmulSize, Matrix<float>, Matrix<float>, Matrix<float>, bool, float*);
+template void multiply(MatmulSize, Matrix<double>, Matrix<double>, Matrix<double>, bool, double*);
 
 }  // namespace shardwright::internal

@@ -1,36 +1,18 @@
-// Matmuls (GEMM) by OpenBLAS, on the calling thread. Any number of threads may call at once.
+// Matmuls (GEMM) on the calling thread. Any number of threads may call at once.
 #pragma once
 
-#include <cstdint>
+#include "kernels/cpu/matrix.h"
 
 namespace shardwright::internal {
-
-// One of the two strides is 1, and the other at least that dimension's extent.
-template <typename T>
-struct Matrix {
-  T* data = nullptr;
-  int64_t row_stride = 0;
-  int64_t column_stride = 1;
-
-  T* row(int64_t i) const { return data + i * row_stride; }
-  Matrix from(int64_t i, int64_t j = 0) const {
-    return {row(i) + j * column_stride, row_stride, column_stride};
-  }
-  Matrix transposed() const { return {data, column_stride, row_stride}; }
-};
-
-struct MatmulSize {
-  int64_t m = 0;
-  int64_t n = 0;
-  int64_t k = 0;
-};
 
 // For whoever calls OpenBLAS other than through `multiply`.
 void keep_blas_on_this_thread();
 
-// c[m, n] = scale a[m, k] b[k, n], added to c if `accumulate`. c's rows are contiguous. T is float
-// or double. A size or stride beyond BLAS's 32 bits is an Error.
+// c[m, n] = a[m, k] b[k, n], plus the optional bias[n], and added to c if `accumulate`. c's rows
+// are contiguous. T is float or double. It runs on OpenBLAS, or on gemm.h where that is faster. A
+// size or stride beyond the 32 bits of BLAS may be an Error.
 template <typename T>
-void multiply(MatmulSize size, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool accumulate, T scale = 1);
+void multiply(MatmulSize size, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool accumulate,
+              T* bias = nullptr);
 
 }  // namespace shardwright::internal

@@ -1,5 +1,6 @@
-// A matmul as a few tiles for each thread, and each tile as one call to BLAS.
+// A matmul as a few tiles for each thread, and each tile as one call of `multiply`.
 #include <array>
+#include <bit>
 #include <functional>
 #include <numeric>
 
@@ -71,52 +72,79 @@ std::vector<OutputTile> tiles_of(const Shape& shape, int64_t threads) {
   return threads > 1 ? in_falling_sizes(tiles) : tiles;
 }
 
+// Split-K. Where the result is small beside the operands, as in the gradient of a narrow layer's
+// weights, every tile would read nearly all of them. So the sums are split into parts instead,
+// whose results together have at most a 32nd as many elements as the operands.
+int64_t inner_parts(const Shape& result, int64_t k) {
+  constexpr int64_t kMostParts = 16;
+  constexpr int64_t kShortestPart = 1024;
+  const int64_t affordable = (result[1] + result[2]) * k / (32 * result[1] * result[2]);
+  const int64_t parts = std::min({kMostParts, affordable, k / kShortestPart});
+  return result[0] > 1 || parts < 2 ? 1 : std::bit_floor(static_cast<uint64_t>(parts));
+}
+
 template <typename T>
 class CpuMatMul : public Kernel {
  public:
   CpuMatMul(const Call& call, CpuContext& context)
-      : call_(call), pool_(context.pool), accumulate_(has_flag(call, "accumulate")) {
-    const Shape& shape = call.outputs[0].shape;
-    const int64_t multiplications = element_count(shape) * call.inputs[0].shape[2];
-    tiles_ = tiles_of(shape, context.threads_for(multiplications / kMultiplicationsAnOperation));
+      : call_(call),
+        context_(context),
+        accumulate_(has_flag(call, "accumulate")),
+        shape_(call.outputs[0].shape),
+        inner_(call.inputs[0].shape[2]),
+        parts_(inner_parts(shape_, inner_)) {
+    const int64_t threads =
+        context.threads_for(element_count(shape_) * inner_ / kMultiplicationsAnOperation);
+    tiles_ = tiles_of(shape_, (threads + parts_ - 1) / parts_);
+    context.reserve_scratch((parts_ - 1) * element_count(shape_) * sizeof(T));
   }
 
   void launch(const Operands& operands) override {
-    pool_.run(std::ssize(tiles_), [&](int64_t task, int) {
-      const OutputTile& tile = tiles_[task];
+    context_.pool.run(std::ssize(tiles_) * parts_, [&](int64_t task, int) {
+      const OutputTile& tile = tiles_[task / parts_];
       for (int64_t batch = tile.batches.begin; batch < tile.batches.end; ++batch)
-        run_tile(operands, batch, tile.rows, tile.columns);
+        run_tile(operands, batch, task % parts_, tile.rows, tile.columns);
     });
+    for (int64_t part = 1; part < parts_; ++part) {
+      const Matrix<T> sums = result_of(operands, 0, 0);
+      const Matrix<T> terms = result_of(operands, 0, part);
+      for (int64_t i = 0; i < shape_[1]; ++i) {
+        std::transform(sums.row(i), sums.row(i) + shape_[2], terms.row(i), sums.row(i),
+                       std::plus<>());
+      }
+    }
   }
 
  private:
-  void run_tile(const Operands& operands, int64_t batch, Range rows, Range columns) const {
-    const auto matrix = [&](std::byte* data, const View& view) {
-      return Matrix<T>{reinterpret_cast<T*>(data) + batch * view.strides[0], view.strides[1],
-                       view.strides[2]};
-    };
-    const Matrix<T> a = matrix(operands.inputs[0], call_.inputs[0]).from(rows.begin);
-    const Matrix<T> b = matrix(operands.inputs[1], call_.inputs[1]).from(0, columns.begin);
-    const Matrix<T> c =
-        matrix(operands.outputs[0], call_.outputs[0]).from(rows.begin, columns.begin);
+  static Matrix<T> matrix(std::byte* data, const View& view, int64_t batch) {
+    return {reinterpret_cast<T*>(data) + batch * view.strides[0], view.strides[1], view.strides[2]};
+  }
 
-    // Starting from the bias takes the place of the pass in which BLAS would clear c.
-    const bool biased = operands.inputs.size() > 2;
-    for (int64_t i = 0; biased && i < rows.size(); ++i) {
-      const T* bias = reinterpret_cast<const T*>(operands.inputs[2]) + columns.begin;
-      if (accumulate_) {
-        std::transform(bias, bias + columns.size(), c.row(i), c.row(i), std::plus<>());
-      } else {
-        std::copy_n(bias, columns.size(), c.row(i));
-      }
-    }
-    multiply<T>({rows.size(), columns.size(), call_.inputs[0].shape[2]}, a, b, c,
-                accumulate_ || biased);
+  // The first part goes to the output, and the others to the first thread's scratch memory.
+  Matrix<T> result_of(const Operands& operands, int64_t batch, int64_t part) const {
+    if (part == 0) return matrix(operands.outputs[0], call_.outputs[0], batch);
+    return {reinterpret_cast<T*>(context_.scratch[0].data()) + (part - 1) * element_count(shape_),
+            shape_[2]};
+  }
+
+  void run_tile(const Operands& operands, int64_t batch, int64_t part, Range rows,
+                Range columns) const {
+    const Range inner = part_of(inner_, parts_, part);
+    const bool biased = operands.inputs.size() > 2 && part == 0;
+    multiply<T>({rows.size(), columns.size(), inner.size()},
+                matrix(operands.inputs[0], call_.inputs[0], batch).from(rows.begin, inner.begin),
+                matrix(operands.inputs[1], call_.inputs[1], batch).from(inner.begin, columns.begin),
+                result_of(operands, batch, part).from(rows.begin, columns.begin),
+                accumulate_ && part == 0,
+                biased ? reinterpret_cast<T*>(operands.inputs[2]) + columns.begin : nullptr);
   }
 
   const Call& call_;
-  ThreadPool& pool_;
+  CpuContext& context_;
   bool accumulate_;
+  Shape shape_;
+  int64_t inner_;
+  int64_t parts_;
   std::vector<OutputTile> tiles_;
 };
 

@@ -5,7 +5,6 @@
 #include <thread>
 
 #include "kernels/devices.h"
-#include "kernels/library/attention.h"
 #include "tests/kernels/fusion_harness.h"
 
 namespace shardwright::internal {
@@ -96,6 +95,19 @@ TEST(CpuLibrary, LongTilesAreSplitAgainWithNoGapOrOverlap) {
   }
 }
 
+TEST(CpuLibrary, LongSumsOfASmallResultAreSplitAmongThreads) {
+  for (const bool accumulate : {false, true}) {
+    Buffers buffers;
+    Call call{.kind = CallKind::kMatMul, .attrs = {{"accumulate", accumulate}}};
+    call.inputs = {transposed(buffers.add(kF64, {1, 4099, 9})), buffers.add(kF64, {1, 4099, 11}),
+                   buffers.add(kF64, {11})};
+    call.outputs = {buffers.add(kF64, {1, 9, 11})};
+    Contents expected = buffers.contents;
+    multiply_by_loops(call, expected);
+    expect_same_buffers(buffers.after(call, 3), expected, 1e-13);
+  }
+}
+
 TEST(CpuLibrary, RanksThatMultiplyAtOnceGetTheSameBits) {
   Buffers buffers;
   const Call call = large_matmul(buffers);
@@ -106,110 +118,6 @@ TEST(CpuLibrary, RanksThatMultiplyAtOnceGetTheSameBits) {
       for (int i = 0; i < 20; ++i) EXPECT_TRUE(buffers.after(call, 2) == expected);
     });
   }
-}
-
-// softmax(scale q k) v and its gradient for one query at a time, by the textbook's formulas.
-struct AttentionByLoops {
-  double& at(const View& view, int64_t position, int64_t i) {
-    const int64_t own_head = head / (grad.inputs[0].shape[2] / view.shape[2]);
-    return values[view.buffer][view.offset + sample * view.strides[0] + position * view.strides[1] +
-                               own_head * view.strides[2] + i];
-  }
-  double dot(const View& a, int64_t s, const View& b, int64_t t) {
-    double sum = 0;
-    for (int64_t i = 0; i < a.shape[3]; ++i) sum += at(a, s, i) * at(b, t, i);
-    return sum;
-  }
-  void add(const View& to, int64_t s, double times, const View& from, int64_t t) {
-    for (int64_t i = 0; i < to.shape[3]; ++i) at(to, s, i) += times * at(from, t, i);
-  }
-
-  void run_query(int64_t s) {
-    const std::vector<View>& in = grad.inputs;
-    const double scale = attr<double>(grad.attrs, "scale");
-    std::vector<double> weights(attr<bool>(grad.attrs, "causal") ? s + 1 : in[1].shape[1]);
-    for (int t = 0; t < weights.size(); ++t) weights[t] = std::exp(scale * dot(in[0], s, in[1], t));
-    const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
-    values[in[4].buffer][(sample * in[4].shape[1] + head) * in[4].shape[2] + s] = std::log(total);
-    for (int t = 0; t < weights.size(); ++t) add(in[3], s, weights[t] / total, in[2], t);
-    const double mean = dot(in[5], s, in[3], s);
-    for (int t = 0; t < weights.size(); ++t) {
-      const double slope = scale * weights[t] / total * (dot(in[5], s, in[2], t) - mean);
-      add(grad.outputs[0], s, slope, in[1], t);
-      add(grad.outputs[1], t, slope, in[0], s);
-      add(grad.outputs[2], t, weights[t] / total, in[5], s);
-    }
-  }
-
-  Contents run(Contents contents) {
-    for (const auto& [buffer, array] : contents) values[buffer] = array.values();
-    for (const View& view : {grad.inputs[3], grad.outputs[0], grad.outputs[1], grad.outputs[2]}) {
-      values[view.buffer].assign(values[view.buffer].size(), 0);
-    }
-    const Shape& shape = grad.inputs[0].shape;
-    for (sample = 0; sample < shape[0]; ++sample) {
-      for (head = 0; head < shape[2]; ++head) {
-        for (int64_t s = 0; s < shape[1]; ++s) run_query(s);
-      }
-    }
-    for (auto& [buffer, array] : contents) array = {array.dtype(), array.shape(), values[buffer]};
-    return contents;
-  }
-
-  const Call& grad;
-  std::map<int, std::vector<double>> values;
-  int64_t sample = 0;
-  int64_t head = 0;
-};
-
-void check_attention(DType dtype, bool causal, int64_t queries, int64_t keys, double scale) {
-  const Shape q{2, queries, 4, 21};
-  const Shape k{2, keys, 2, 21};
-  Buffers buffers;
-  Call grad{.kind = kAttentionGradCall, .attrs = {{"causal", causal}, {"scale", scale}}};
-  grad.inputs = {buffers.add(dtype, q),
-                 buffers.add(dtype, k),
-                 buffers.add(dtype, k, 1),
-                 buffers.add(dtype, q, 0),
-                 buffers.add(dtype, {2, 4, queries}, 0),
-                 buffers.add(dtype, q, 2)};
-  grad.outputs = {buffers.add(dtype, q, 0), buffers.add(dtype, k, 0), buffers.add(dtype, k, 0)};
-  const Call forward{kAttentionCall,
-                     "",
-                     grad.attrs,
-                     {grad.inputs[0], grad.inputs[1], grad.inputs[2]},
-                     {grad.inputs[3], grad.inputs[4]}};
-  const Contents expected = AttentionByLoops{grad}.run(buffers.contents);
-  buffers.contents = buffers.after(forward, 3);
-  const Contents actual = buffers.after(grad, 3);
-  expect_same_buffers(actual, expected, (dtype == kF64 ? 1e-13 : 1e-5) * std::max(scale, 1.0));
-  EXPECT_TRUE(actual == buffers.after(grad, 2));
-}
-
-TEST(CpuLibrary, CausalAttentionOverSeveralBlocks) {
-  check_attention(kF32, true, 75, 75, 0.7);
-  check_attention(kF64, true, 65, 65, 0.7);
-  check_attention(kF32, true, 1, 1, 0.7);
-}
-
-TEST(CpuLibrary, FullAttentionWithMoreOrFewerKeysThanQueries) {
-  check_attention(kF32, false, 70, 7, 0.7);
-  check_attention(kF64, false, 3, 50, 0.7);
-}
-
-TEST(CpuLibrary, AttentionSurvivesScoresThatExpCannotHold) {
-  check_attention(kF32, true, 20, 20, 60);
-}
-
-TEST(CpuLibrary, AttentionHandsOnANan) {
-  Buffers buffers;
-  const Shape shape{1, 20, 1, 4};
-  Call call{.kind = kAttentionCall, .attrs = {{"causal", true}, {"scale", 1.0}}};
-  for (int i = 0; i < 3; ++i) call.inputs.push_back(buffers.add(kF32, shape, 0));
-  call.outputs = {buffers.add(kF32, shape, 0), buffers.add(kF32, {1, 1, 20}, 0)};
-  buffers.contents[1].set(int64_t{10} * 4, std::nan(""));
-  const Array result = buffers.after(call, 1).at(3);
-  for (int64_t s = 0; s < 20; ++s) EXPECT_EQ(std::isnan(result.get(s * 4)), s >= 10) << s;
 }
 
 TEST(CpuLibrary, ScatterAddSumsInOrderAndSkipsOtherRanksIds) {

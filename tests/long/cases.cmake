@@ -4,6 +4,7 @@
 # Each is a regular expression for the broad sweeps of an area that quicker tests cover too.
 set(long_cases
   "^Assign\\.RandomPrograms"
+  "^CpuAttention\\.ManyRandomDescriptions"
   "^DividedWork\\.(Context|MemoryFalls|Sequence)"
   "^Job\\.StagesThatBothSendFirstFinish"
   "^Mpi\\.SendsMoreBytesThanAnIntCounts"
