@@ -23,6 +23,8 @@
 
 namespace shardwright::internal {
 
+class CallLoop;
+
 namespace fuse {
 class Emitter;
 }  // namespace fuse
@@ -39,7 +41,7 @@ struct LibraryCallEntry {
 
   // How a node becomes the call.
 
-  // False where an option has turned the call off. The node then takes its pure expansion.
+  // False where an option has turned the call off. The node then takes its fallback.
   bool (*is_enabled)(const Target& target) = nullptr;
   // The warning if the probe refuses a node. The probe's reason follows it.
   std::string_view fallback_warning = "a library call falls back to its pure expansion";
@@ -48,16 +50,25 @@ struct LibraryCallEntry {
   // The function emits the call with whatever copies its kernels need, and returns where each
   // result lies. By default the inputs are made dense.
   std::vector<View> (*fit)(Call call, fuse::Emitter& emitter) = nullptr;
+  // Like `fit`, for a node that the probe refuses or an option turns off. It emits other calls, and
+  // so takes the place of the pure expansion.
+  std::vector<View> (*fit_fallback)(Call call, fuse::Emitter& emitter) = nullptr;
   // For a call that is recognised in the body of any op. `generated` is the node as a generated
   // call with one output and no empty operand. True if the function has emitted calls in its place.
   bool (*match_body)(const Node& node, const Call& generated, fuse::Emitter& emitter) = nullptr;
   int64_t (*workspace_bytes)(const Call& call, const Target& target) = nullptr;
 
+  // For a call that has no kernel, but is a loop over other calls; see kernels/call_loop.h. The
+  // first adds the loop's launches, and the second counts them.
+  void (*loop)(CallLoop& loop) = nullptr;
+  int64_t (*loop_launches)(const Call& call) = nullptr;
+
   // What fusion and the runtime may do with it.
 
   // Whether the attribute "accumulate" may be set, so that the call adds to its output.
   bool (*can_accumulate)(const Call& call) = nullptr;
-  // Whether its outputs may have any strides, so long as the last is 1.
+  // Whether its outputs may have any strides, so long as the last is 1. Its operands may then be
+  // moved to rows of a wider buffer, wherever `has_operands` still holds.
   bool writes_strided_outputs = false;
   // False if a launch does more than to queue work, so that a CUDA graph may not capture it.
   bool can_be_recorded = true;
@@ -87,10 +98,6 @@ const LibraryCallEntry* entry_of(const Op& op);
 
 // The kind of that name. An unknown one is a ValueError.
 CallKind call_kind_named(std::string_view name);
-
-// Whether a node of this op becomes its library call, and not its pure expansion.
-bool runs_as_library_call(const Op& op, const std::vector<TensorType>& inputs,
-                          const Target& target);
 
 // Whether a CUDA graph may capture a launch of the call.
 bool can_be_recorded(const Call& call);

@@ -133,6 +133,7 @@ class Adapter {
     to_->seed = from_.seed;
     to_->arrays = from_.arrays;
     to_->files = from_.files;
+    to_->stored_types = from_.stored_types;
     to_->layers = from_.layers;
     to_->provenance = provenance();
     to_->parallel = from_.parallel;

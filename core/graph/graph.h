@@ -72,7 +72,8 @@ class Graph {
   Tensor input(const std::string& name, const Shape& shape, DType dtype = DType::kFloat32,
                std::optional<int> batch_dim = 0, Location at = Location()) const;
 
-  // A parameter is float32, unless `dtype` or `value` is float64.
+  // A parameter is float32, unless `dtype` or `value` is another float. One of 16 bits that is
+  // trained has a float32 master, which the optimizer updates and which jobs and checkpoints hold.
   Tensor parameter(const std::string& name, const Shape& shape, const init::Initializer& init,
                    bool trainable = true, Location at = Location()) const;
   Tensor parameter(const std::string& name, const Shape& shape, DType dtype,

@@ -83,6 +83,9 @@ struct Node {
 struct Value {
   TensorType type;
   int node = 0;  // The node that gives it.
+  // In a rank's task: its dimensions from the outermost in memory to the innermost, as {0, 2, 3, 1}
+  // is channels-last. Empty for row-major.
+  std::vector<int> order = {};
 };
 
 // One entry into a Layer. A layer that is applied twice has two, which share their marks.
@@ -99,6 +102,8 @@ struct Ir {
   std::map<std::string, std::shared_ptr<const Array>, std::less<>> arrays;
   // The first values of the parameters that stay in files until a rank reads them.
   std::map<std::string, FileValue, std::less<>> files;
+  // The types in which parameters' first values are stored, even where only their shapes are known.
+  std::map<std::string, DType, std::less<>> stored_types;
   // For a model that can be exported, a JSON record of what that needs. Checkpoints store it.
   std::string provenance;
   // The `parallel=` text that its model was built with, if any, and the device count that goes

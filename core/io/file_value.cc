@@ -68,6 +68,7 @@ void give_from_file(Ir& graph, const std::string& parameter, FileValue value) {
     return entry.first != "name" && entry.first != "shape" && entry.first != "dtype" &&
            entry.first != "trainable";
   });
+  graph.stored_types[parameter] = value.dtype;
   graph.files.insert_or_assign(parameter, std::move(value));
 }
 

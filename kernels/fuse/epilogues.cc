@@ -1,7 +1,9 @@
 // Epilogue fusion. A library call can add a bias, or add to what its output already holds, at
 // almost no cost. So `t = a @ b; grad = grad + t` becomes one matmul with the attribute
-// "accumulate".
+// "accumulate", and so does each matmul but the first in `y = x @ w + h @ b`.
+#include <algorithm>
 #include <array>
+#include <map>
 
 #include "kernels/fuse/iteration_space.h"
 #include "kernels/fuse/steps.h"
@@ -35,6 +37,97 @@ std::optional<std::array<View, 2>> addends(const Step& step) {
   }
   return result;
 }
+
+// Marks a matmul whose last input is an earlier one's result, which it adds to its own.
+constexpr const char* kChained = "chained";
+
+// Whether only one step reads a buffer, and reads it whole and in order through this view.
+bool is_sole_read(const Steps& steps, const std::vector<int>& reads, const View& view) {
+  return !steps.live_out[view.buffer] && reads[view.buffer] == 1 && is_contiguous(view) &&
+         element_count(view.shape) == element_count(steps.buffers[view.buffer].shape);
+}
+
+// Follows trees of additions from their leaves. Where both sides of one hold a matmul's result,
+// the earlier matmul leaves the tree and becomes an input of the later. So (m1 + t) + m2 becomes
+// t + m2, in which m2 adds to m1.
+class SumChainer {
+ public:
+  explicit SumChainer(Steps& steps)
+      : steps_(steps), writers_(writers(steps)), reads_(read_counts(steps)) {}
+
+  void run() {
+    for (int add = 0; add < std::ssize(steps_.list); ++add) {
+      const auto sides = addends(steps_.list[add]);
+      if (!sides) continue;
+      const int sum = steps_.list[add].call.outputs[0].buffer;
+      std::optional<Leaf> early = leaf_in((*sides)[0], add);
+      std::optional<Leaf> late = leaf_in((*sides)[1], add);
+      if (!late || (early && early->matmul > late->matmul)) std::swap(early, late);
+      if (!late) continue;
+      if (early) chain(*early, *late);
+      leaves_[sum] = *late;
+    }
+  }
+
+ private:
+  // A matmul whose result only goes into a sum, and the step that adds it.
+  struct Leaf {
+    int matmul;
+    int add;
+  };
+
+  Call& call_at(int step) { return steps_.list[step].call; }
+
+  bool is_private_to(const View& side, int add) {
+    return writers_[side.buffer] >= 0 && side.dtype == call_at(add).outputs[0].dtype &&
+           is_sole_read(steps_, reads_, side);
+  }
+
+  std::optional<Leaf> leaf_in(const View& side, int add) {
+    if (!is_private_to(side, add)) return std::nullopt;
+    const int writer = writers_[side.buffer];
+    if (call_at(writer).kind == CallKind::kMatMul && is_contiguous(call_at(writer).outputs[0]))
+      return Leaf{writer, add};
+    const auto found = leaves_.find(side.buffer);
+    return found == leaves_.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  void chain(const Leaf& early, const Leaf& late) {
+    int first = late.matmul;
+    while (has_flag(call_at(first), kChained))
+      first = writers_[call_at(first).inputs.back().buffer];
+    const auto sides = addends(steps_.list[early.add]);
+    const View result = call_at(early.matmul).outputs[0];
+    if (first < early.matmul || !sides ||
+        std::ranges::count(*sides, result.buffer, &View::buffer) != 1)
+      return;
+    const View rest = (*sides)[(*sides)[0].buffer == result.buffer ? 1 : 0];
+    call_at(first).inputs.push_back(result);
+    call_at(first).attrs[kChained] = true;
+
+    // What is left of the earlier one's addition is a copy, which its other writer may save.
+    Call& add = call_at(early.add);
+    const int sum = add.outputs[0].buffer;
+    if (!is_private_to(rest, early.add)) {
+      std::string name = std::move(add.name);
+      add = coalesce(conversion(rest, dense_view(sum, {result.dtype, rest.shape})));
+      add.name = std::move(name);
+      return;
+    }
+    writers_[sum] = writers_[rest.buffer];
+    Call& writer = call_at(writers_[sum]);
+    for (View& output : writer.outputs) {
+      if (output.buffer == rest.buffer) output.buffer = sum;
+    }
+    add_name(writer.name, add.name);
+    steps_.list[early.add] = {};
+  }
+
+  Steps& steps_;
+  std::vector<int> writers_;
+  std::vector<int> reads_;
+  std::map<int, Leaf> leaves_;  // By the buffer of a sum.
+};
 
 // Step `add` writes `sum` = the whole result of library call `writer` + `other`.
 struct Addition {
@@ -119,17 +212,15 @@ class EpilogueFolder {
       if (writer < 0 || result.dtype != sum.dtype || !is_only_use_of_all(result)) continue;
       const Call& call = steps_.list[writer].call;
       const LibraryCallEntry* entry = entry_of(call);
-      if (entry != nullptr && entry->can_accumulate != nullptr && entry->can_accumulate(call)) {
+      if (entry != nullptr && entry->can_accumulate != nullptr && entry->can_accumulate(call) &&
+          !has_flag(call, kChained)) {
         found.push_back({add, writer, sum, (*sides)[1 - side]});
       }
     }
     return found;
   }
 
-  bool is_only_use_of_all(const View& view) const {
-    return !steps_.live_out[view.buffer] && reads_[view.buffer] == 1 && is_contiguous(view) &&
-           element_count(view.shape) == element_count(steps_.buffers[view.buffer].shape);
-  }
+  bool is_only_use_of_all(const View& view) const { return is_sole_read(steps_, reads_, view); }
 
   bool is_bias(const Addition& addition) const {
     const Call& call = steps_.list[addition.writer].call;
@@ -158,6 +249,22 @@ class EpilogueFolder {
 void fold_epilogues(Steps& steps) {
   EpilogueFolder(steps).run({&EpilogueFolder::into_accumulator, &EpilogueFolder::as_bias,
                              &EpilogueFolder::as_rounded_bias});
+}
+
+void chain_matmul_sums(Steps& steps) { SumChainer(steps).run(); }
+
+void accumulate_matmul_sums(Steps& steps) {
+  std::map<int, int> sums;  // For the result of each matmul in a chain, that of the last.
+  for (auto step = steps.list.rbegin(); step != steps.list.rend(); ++step) {
+    Call& call = step->call;
+    if (call.kind != CallKind::kMatMul) continue;
+    if (const auto sum = sums.find(call.outputs[0].buffer); sum != sums.end())
+      call.outputs[0].buffer = sum->second;
+    if (call.attrs.erase(kChained) == 0) continue;
+    sums[call.inputs.back().buffer] = call.outputs[0].buffer;
+    call.inputs.pop_back();
+    call.attrs["accumulate"] = true;
+  }
 }
 
 void fold_lone_additions(Steps& steps) {

@@ -23,7 +23,7 @@ struct Steps {
   std::vector<Step> list;
   std::vector<TensorType> buffers;
   std::vector<bool> live_out;  // For each buffer: the caller reads it afterwards.
-  std::vector<std::string> warnings;
+  std::vector<SlowNode> slow_nodes;
 };
 
 // For each buffer, the step that writes it, or -1.
@@ -67,6 +67,10 @@ void repeat_cheap_steps(Steps& steps);
 // Reads the original in place of a copy, such as is left of a cast there and back.
 void skip_copies(Steps& steps);
 
+// Makes the matmuls whose results are only summed add to each other's. Each but the first gets the
+// earlier result as its last input, so that every buffer still has one writer.
+void chain_matmul_sums(Steps& steps);
+
 // Moves a step into its only reader, where they cannot share a loop nest.
 void inline_unaligned_steps(Steps& steps);
 
@@ -76,12 +80,11 @@ void group_steps(Steps& steps);
 // Makes one call of equal steps that do not depend on each other, in the place of the first.
 void batch_steps(Steps& steps);
 
+// Has the matmuls of each such chain accumulate in one buffer, which then has several writers.
+void accumulate_matmul_sums(Steps& steps);
+
 // Like `fold_epilogues`, for other additions that have found no kernel to share. After it, a buffer
 // may have two writers.
 void fold_lone_additions(Steps& steps);
-
-// Repeats a matmul and its readers for each chunk of rows; see `rows_in_chunk`. After it, a step
-// may write only a part of a buffer.
-void chunk_rows(Steps& steps);
 
 }  // namespace shardwright::internal::fuse

@@ -7,6 +7,7 @@
 #include <csignal>
 
 #include "core/base/error.h"
+#include "launcher/job/held_parameters.h"
 #include "launcher/job/predict.h"
 #include "launcher/job/settings.h"
 #include "launcher/job/tokenizer_check.h"
@@ -265,7 +266,12 @@ std::vector<Array> Session::outputs(const Arrays& feeds) {
 
 Array Session::parameter(const std::string& name) {
   require_parameter(name);
-  return std::move(trainer_.coordinator().read(PortKind::kParameter, {name}).at(name));
+  Arrays read = trainer_.coordinator().read(PortKind::kParameter, {name});
+  return std::move(widened_as_declared(planned(), std::move(read)).at(name));
+}
+
+Arrays Session::parameters() {
+  return widened_as_declared(planned(), trainer_.coordinator().read(PortKind::kParameter));
 }
 
 void Session::set_parameters(const Arrays& values) {
@@ -280,6 +286,7 @@ void Session::set_parameters(const Arrays& values) {
     }
     check_elements(graph, name, value, "its new value");
   }
+  warn_of_rounding(planned(), values);
   trainer_.coordinator().write_parameters(values);
   trainer_.note_change();
 }
@@ -309,8 +316,10 @@ void Session::obey_requests() {
 
 void Session::load(const std::filesystem::path& folder, bool with_state) {
   if (with_state) return trainer_.load(folder);
-  trainer_.note_weights_of(
-      load_checkpoint(folder, trainer_.coordinator(), *planned().data, /*with_state=*/false).state);
+  const auto [found, state] =
+      load_checkpoint(folder, trainer_.coordinator(), *planned().data, /*with_state=*/false);
+  warn_of_rounding(planned(), found);
+  trainer_.note_weights_of(state);
   trainer_.note_change();
 }
 

@@ -41,7 +41,7 @@ class Session {
   Arrays gradients(const Arrays& feeds);
   std::vector<Array> outputs(const Arrays& feeds);
 
-  Arrays parameters() { return trainer_.coordinator().read(PortKind::kParameter); }
+  Arrays parameters();
   Array parameter(const std::string& name);
   void set_parameters(const Arrays& values);
   std::string provenance() const { return trainer_.provenance(); }

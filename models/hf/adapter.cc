@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/base/error.h"
+#include "core/base/promotion.h"
 #include "models/hf/record.h"
 
 namespace shardwright::internal::hf {
@@ -25,7 +26,7 @@ Array merged(const Array& weight, const Array& a, const Array& b, double scale) 
   const int64_t width = shape[1];
   const std::vector<double> left = a.values();
   const std::vector<double> right = b.values();
-  Array sum = weight;
+  Array sum(widen(weight.dtype()), shape);
   for (int64_t row = 0; row < shape[0]; ++row) {
     const Box box = {{row, row + 1}, {0, width}};
     std::vector<double> values = weight.slice(box).values_as<double>();
@@ -33,7 +34,7 @@ Array merged(const Array& weight, const Array& a, const Array& b, double scale) 
       const double factor = left[row * rank + r] * scale;
       for (int64_t i = 0; i < width; ++i) values[i] += factor * right[r * width + i];
     }
-    sum.assign(box, Array::of({1, width}, values).cast(weight.dtype()));
+    sum.assign(box, Array::of({1, width}, values).cast(sum.dtype()));
   }
   return sum;
 }

@@ -139,6 +139,17 @@ void give_weights(const Source& source, const Graph& graph) {
   }
 }
 
+// That of the largest tensor, or else the one that the config names.
+DType stored_type_of(const Source& source) {
+  const auto largest = std::ranges::max_element(
+      source.weights, {}, [](const auto& entry) { return element_count(entry.second.shape); });
+  if (largest != source.weights.end()) return largest->second.dtype;
+  const Json config = Json::parse(source.description.json);
+  const Json named = config.value("dtype", config.value("torch_dtype", Json()));
+  if (named == "bfloat16") return DType::kBFloat16;
+  return named == "float16" ? DType::kFloat16 : DType::kFloat32;
+}
+
 Source open_folder(const fs::path& path, bool only_shapes, const std::string& earlier) {
   if (!is_there(path / "config.json"))
     refuse_file(path, "has no config.json. To start from a run's folder, export it first");
@@ -154,7 +165,9 @@ Source open_folder(const fs::path& path, bool only_shapes, const std::string& ea
   } catch (const ValueError&) {
     if (!only_shapes) throw;
   }
-  if (only_shapes) source.weights.clear();
+  if (!only_shapes) return source;
+  source.stored_type = stored_type_of(source);
+  source.weights.clear();
   return source;
 }
 
@@ -196,7 +209,12 @@ models::LanguageModel build(const Source& source, const models::Config& config, 
   }
   models::LanguageModel model = models::build(config, seed);
   if (!source.weights.empty()) give_weights(source, model.graph);
-  GraphAccess::ir(model.graph)->provenance = record_of(source, config);
+  Ir& ir = *GraphAccess::ir(model.graph);
+  if (source.stored_type) {
+    for (const Tensor& parameter : model.graph.parameters())
+      ir.stored_types[parameter.name()] = *source.stored_type;
+  }
+  ir.provenance = record_of(source, config);
   return model;
 }
 

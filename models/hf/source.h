@@ -18,6 +18,8 @@ struct Source {
   // The tokenizer that the model is trained with, if that is not the one in its folder.
   std::optional<Tokenizer> tokenizer = std::nullopt;
   int64_t stored_vocab = 0;  // Rows of the tables in its files, which may since have grown.
+  // With only shapes, the type of the weights that training would find in the folder.
+  std::optional<DType> stored_type = std::nullopt;
 };
 
 // With `only_shapes`, a folder needs no weights, and any that it has only say whether the head is

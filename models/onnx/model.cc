@@ -132,7 +132,6 @@ class Inputs {
   int64_t batch_ = 0;
 };
 
-// A parameter is at least float32, so one of 16 bits is rounded where it is read.
 void add_variables(const File& file, const Weights& weights, const Graph& graph,
                    std::map<std::string, Tensor>& sources, Location at) {
   for (const auto& [name, stored] : file.graph.initializers) {
@@ -145,11 +144,8 @@ void add_variables(const File& file, const Weights& weights, const Graph& graph,
       continue;
     }
     const bool trains = weights.trainable.contains(name);
-    const DType wide = widen(value.dtype());
-    const Tensor parameter = graph.parameter(name, value.shape(), wide, init::zeros(), trains, at);
-    GraphAccess::ir(graph)->arrays[name] =
-        wide == value.dtype() ? stored.array : std::make_shared<const Array>(value.cast(wide));
-    sources[name] = wide == value.dtype() ? parameter : parameter.astype(value.dtype(), at);
+    sources[name] = graph.parameter(name, value.shape(), value.dtype(), init::zeros(), trains, at);
+    GraphAccess::ir(graph)->arrays[name] = stored.array;
   }
   for (const auto& [name, tie] : file.ties) {
     const Tensor& source = sources.at(tie.source);

@@ -4,6 +4,7 @@
 #include <bit>
 #include <limits>
 #include <numeric>
+#include <set>
 #include <utility>
 
 #include "kernels/fuse/call_memo.h"
@@ -30,20 +31,24 @@ bool stores_follow_reductions(const Compute& body) {
   return true;
 }
 
-// Whether the call reads `buffer` only at the element of output `k` that it is about to write.
-bool may_overwrite(const Call& call, size_t k, int buffer) {
+// Whether the call reads `buffer` only at the elements of `output` that it is about to write. A
+// buffer that holds joined tensors may be several of its outputs.
+bool may_overwrite(const Call& call, int output, int buffer) {
   const Compute& body = call.body;
-  const TermList& at = body.stores[k].at;
-  if (std::popcount(fuse::plain_indices(body, at)) != std::ssize(body.extents)) return false;
-  View written = call.outputs[k];
-  written.buffer = buffer;
-  return std::all_of(body.terms.begin(), body.terms.end(),
-                     [&](const Term& term) {
-                       if (term.code != Code::kLoad || call.inputs[term.integer].buffer != buffer)
-                         return true;
-                       return call.inputs[term.integer] == written && term.args == at;
-                     }) &&
-         stores_follow_reductions(body);
+  std::vector<std::pair<View, TermList>> written;
+  for (size_t k = 0; k < call.outputs.size(); ++k) {
+    if (call.outputs[k].buffer != output) continue;
+    const TermList& at = body.stores[k].at;
+    if (std::popcount(fuse::plain_indices(body, at)) != std::ssize(body.extents)) return false;
+    written.emplace_back(call.outputs[k], at).first.buffer = buffer;
+  }
+  const auto is_harmless = [&](const Term& term) {
+    return term.code != Code::kLoad || call.inputs[term.integer].buffer != buffer ||
+           std::ranges::any_of(written, [&](const auto& store) {
+             return call.inputs[term.integer] == store.first && term.args == store.second;
+           });
+  };
+  return std::ranges::all_of(body.terms, is_harmless) && stores_follow_reductions(body);
 }
 
 // Time is counted in instructions, as if each task ran once.
@@ -57,12 +62,14 @@ class Sharer {
     std::iota(renamed_.begin(), renamed_.end(), 0);
   }
 
-  void run() {
+  // `kind` is that of the calls whose buffers it shares.
+  void run(CallKind kind) {
     for_each_instruction(
         [&](const Instruction& instruction, int64_t at) { note(instruction, at); });
     for (int buffer : program_.port_buffers) uses_[buffer].last = kReadForever;
     for_each_instruction([&](const Instruction& instruction, int64_t at) {
       const Call& call = program_.calls[instruction.call];
+      if (call.kind != kind) return;
       if (call.kind == CallKind::kGenerated) {
         overwrite_inputs(call, at);
       } else if (instruction.kind == Instruction::Kind::kStart && all_reduces(call)) {
@@ -92,9 +99,11 @@ class Sharer {
     }
   }
 
+  // Whether it is an all-reduce that does not run in place yet.
   bool all_reduces(const Call& call) const {
     return call.kind == CallKind::kTransfer &&
-           transfer_of(plan_, call).kind == TransferKind::kAllReduce;
+           transfer_of(plan_, call).kind == TransferKind::kAllReduce &&
+           call.inputs[0].buffer != call.outputs[0].buffer;
   }
 
   void note(const Instruction& instruction, int64_t at) {
@@ -115,17 +124,17 @@ class Sharer {
       return std::count_if(views.begin(), views.end(),
                            [&](const View& view) { return view.buffer == buffer; });
     };
-    for (size_t k = 0; k < call.outputs.size(); ++k) {
-      const int output = call.outputs[k].buffer;
+    std::set<int> seen;
+    for (const View& view : call.outputs) {
+      const int output = view.buffer;
       if (uses_[output].first != at || names(call.inputs, output) > 0 ||
-          names(call.outputs, output) > 1) {
+          !seen.insert(output).second)
         continue;
-      }
       for (const View& input : call.inputs) {
         const Uses& uses = uses_[input.buffer];
         if (uses.last == at && uses.all_reduces == 0 && names(call.outputs, input.buffer) == 0 &&
             program_.buffers[input.buffer].bytes == program_.buffers[output].bytes &&
-            may_overwrite(call, k, input.buffer) && hand_over(input.buffer, output, at)) {
+            may_overwrite(call, output, input.buffer) && hand_over(input.buffer, output, at)) {
           break;
         }
       }
@@ -159,6 +168,12 @@ class Sharer {
 
 }  // namespace
 
-void share_buffers(const PlanData& plan, Program& program) { Sharer(plan, program).run(); }
+void reduce_in_place(const PlanData& plan, Program& program) {
+  if (!plan.transfers.empty()) Sharer(plan, program).run(CallKind::kTransfer);
+}
+
+void share_buffers(const PlanData& plan, Program& program) {
+  Sharer(plan, program).run(CallKind::kGenerated);
+}
 
 }  // namespace shardwright::internal

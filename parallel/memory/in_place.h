@@ -5,8 +5,11 @@
 
 namespace shardwright::internal {
 
-// For all-reduces, and for generated calls that read each element only where they write it. The two
-// buffers become one, and the other is left with no bytes and no use.
+// In both, the two buffers become one, and the other is left with no bytes and no use.
+
+// For all-reduces.
+void reduce_in_place(const PlanData& plan, Program& program);
+// For generated calls that read each element only where they write it.
 void share_buffers(const PlanData& plan, Program& program);
 
 }  // namespace shardwright::internal

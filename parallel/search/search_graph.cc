@@ -191,7 +191,7 @@ class SearchGraphBuilder {
     for (int index = 0; index < std::ssize(rule.indices); ++index) {
       const auto has_it = [&](const Rule::Dims& dims) { return has_index(dims, index); };
       if (rule.indices[index].shardable && rule.indices[index].extent > 1 &&
-          std::ranges::any_of(rule.inputs, has_it))
+          !profile.is_gathered_for_attention(index) && std::ranges::any_of(rule.inputs, has_it))
         add_new(part.options, AxisSharding{index});
     }
     for (int slot = 0; slot < std::ssize(node.inputs); ++slot) {
@@ -382,6 +382,7 @@ SearchGraph search_graph_of(const Ir& graph, const std::vector<int>& outputs,
   const Simplified simplified = simplify(graph, outputs, options.optimizer.has_value());
   mark_sample_wise(*simplified.graph.ir, trace_batch(*simplified.graph.ir, graph.arrays));
   SearchGraph search_graph{.ir = simplified.graph.ir};
+  search_graph.parameter_types = held_parameter_types(graph, options.precision);
   search_graph.user_nodes.resize(search_graph.ir->nodes.size());
   for (int n = 0; n < std::ssize(graph.nodes); ++n) {
     const int value = simplified.graph.map[graph.nodes[n].outputs[0]];

@@ -4,6 +4,7 @@
 
 #include <deque>
 
+#include "core/passes/parameter_types.h"
 #include "core/passes/simplify.h"
 #include "parallel/search/op_profile.h"
 
@@ -109,7 +110,10 @@ struct Division {
 
 struct SearchGraph {
   std::shared_ptr<const Ir> ir;  // Simplified.
-  std::vector<int> user_nodes;   // For each of its nodes.
+  // For each of its nodes, the user's node that takes its marks, or -1 if there is none.
+  std::vector<int> user_nodes;
+  std::vector<bool> recognized;    // For each node, whether `recognize_attention` made it.
+  ParameterTypes parameter_types;  // Those that are not held in the types that `ir` gives them.
   std::deque<OpProfile> profiles;
   std::vector<Part> parts;
   std::vector<Edge> edges;

@@ -16,6 +16,9 @@ enum class Remedy : uint8_t { kNone, kPushSelections, kPredicate };
 // The part of the user's graph that the outputs need, with the marks that the mode obeys.
 StepGraph simplify(const Planned& request);
 
+// Turns spelled-out attention and dense masks into the attention op and its description.
+StepGraph recognize_attention(StepGraph graph, const Planned& request);
+
 // Rewrites loops over the samples, and slices and joins of the batch, so that they can be sharded.
 StepGraph follow_samples(StepGraph graph, const Planned& request, Remedy remedy);
 
@@ -33,7 +36,8 @@ StepGraph expose_samples(StepGraph graph, const Planned& request);
 // Chooses how each node of a library is run.
 StepGraph choose_expansions(StepGraph graph, const Planned& request);
 
-// Casts the operands of matmuls under mixed precision.
+// Gives parameters the types that they are held in, and casts the operands of matmuls under mixed
+// precision.
 StepGraph apply_precision(StepGraph graph, const Planned& request);
 
 // Adds the backward pass, clipping and the optimizer's update.

@@ -12,8 +12,9 @@ struct Programs {
   std::vector<std::string> warnings;  // Of the expansions that were chosen.
 };
 
-// Fuses each task into calls, and places their buffers.
+// Fuses each task into calls, and places their buffers. An evaluation plan `borrows_parameters`,
+// and so does not choose how they lie.
 Programs build_programs(const TaskedGraph& graph, const PipelineOrder& order, const Target& target,
-                        int stage_ranks, int micro_batches);
+                        int stage_ranks, int micro_batches, bool borrows_parameters);
 
 }  // namespace shardwright::internal

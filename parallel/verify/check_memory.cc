@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <map>
 #include <vector>
 
@@ -8,14 +9,25 @@
 namespace shardwright::internal {
 namespace {
 
+// Some bytes of a buffer. Joined tensors share one, and each may have a transfer of its own.
+struct BufferPart {
+  int buffer = 0;
+  Range bytes = {0, INT64_MAX};
+};
+
+bool meets_any(Range bytes, const std::vector<Range>& others) {
+  return std::ranges::any_of(
+      others, [&](Range other) { return bytes.begin < other.end && other.begin < bytes.end; });
+}
+
 // One buffer's value in one micro-batch.
 struct Content {
   enum class State : uint8_t { kUnwritten, kIntact, kLost };
 
   State state = State::kUnwritten;
-  int64_t end = 0;        // Of its bytes in the arena.
-  int sending = 0;        // Transfers that have started and read it.
-  bool arriving = false;  // Whether one that has started writes it.
+  int64_t end = 0;                   // Of its bytes in the arena.
+  std::vector<Range> sending = {};   // What transfers that have started read of it,
+  std::vector<Range> arriving = {};  // and what they write.
 };
 
 class Player {
@@ -31,10 +43,11 @@ class Player {
       play(program_.order[next]);
     }
     for_each_port(stage, [&](const Port& port, int buffer, int t) {
-      if (port.kind == PortKind::kFeed) write(buffer, t, port.name);
+      if (port.kind == PortKind::kFeed) write({buffer}, t, port.name);
     });
     for (; next < program_.order.size(); ++next) play(program_.order[next]);
-    for_each_port(stage, [&](const Port& port, int buffer, int t) { read(buffer, t, port.name); });
+    for_each_port(stage,
+                  [&](const Port& port, int buffer, int t) { read({buffer}, t, port.name); });
   }
 
  private:
@@ -59,21 +72,25 @@ class Player {
                             buffer, what));
   }
 
-  void read(int buffer, int t, std::string_view name) {
+  void read(const BufferPart& part, int t, std::string_view name) {
+    const int buffer = part.buffer;
     if (program_.buffers[buffer].bytes == 0) return;
     const Content& found = content(buffer, t);
     if (found.state == Content::State::kUnwritten)
       race(name, buffer, t, "which nothing has written");
     if (found.state == Content::State::kLost) race(name, buffer, t, "which has been overwritten");
-    if (found.arriving) race(name, buffer, t, "which is still being received");
+    if (meets_any(part.bytes, found.arriving))
+      race(name, buffer, t, "which is still being received");
   }
 
-  void write(int buffer, int t, std::string_view name) {
+  void write(const BufferPart& part, int t, std::string_view name) {
+    const int buffer = part.buffer;
     const Allocation& allocation = program_.buffers[buffer];
     if (allocation.bytes == 0) return;
     Content& own = content(buffer, t);
     if (own.state == Content::State::kLost) race(name, buffer, t, "which has been overwritten");
-    if (own.arriving || own.sending > 0) race(name, buffer, t, "which a transfer is still using");
+    if (meets_any(part.bytes, own.arriving) || meets_any(part.bytes, own.sending))
+      race(name, buffer, t, "which a transfer is still using");
     if (own.state == Content::State::kIntact) return;
 
     const int64_t begin = offset_of(allocation, t);
@@ -81,41 +98,51 @@ class Player {
     auto other = arena_.lower_bound(begin);
     if (other != arena_.begin() && std::prev(other)->second->end > begin) --other;
     for (; other != arena_.end() && other->first < own.end; other = arena_.erase(other)) {
-      if (other->second->arriving || other->second->sending > 0)
+      if (!other->second->arriving.empty() || !other->second->sending.empty())
         race(name, buffer, t, "whose memory a transfer is still using");
       other->second->state = Content::State::kLost;
     }
     arena_[begin] = &own;
   }
 
-  // The buffers of the views that have elements.
-  static std::vector<int> buffers_of(const std::vector<View>& views) {
-    std::vector<int> buffers;
+  // What the views that have elements span.
+  static std::vector<BufferPart> parts_of(const std::vector<View>& views) {
+    std::vector<BufferPart> parts;
+    parts.reserve(views.size() + 1);
     for (const View& view : views) {
-      if (element_count(view.shape) > 0) buffers.push_back(view.buffer);
+      if (element_count(view.shape) > 0)
+        parts.push_back({view.buffer, {view.offset * size_of(view.dtype), reach(view)}});
     }
-    return buffers;
+    return parts;
+  }
+
+  static void note_transfer(std::vector<Range>& running, Range bytes, bool starts) {
+    if (starts) return running.push_back(bytes);
+    if (const auto own = std::ranges::find(running, bytes); own != running.end())
+      running.erase(own);
   }
 
   void play(const Entry& entry) {
     const int t = entry.micro_batch;
     for (const Instruction& instruction : program_.tasks[entry.task].instructions) {
       const Call& call = program_.calls[instruction.call];
-      const std::vector<int> inputs = buffers_of(call.inputs);
-      std::vector<int> outputs = buffers_of(call.outputs);
+      const std::vector<BufferPart> inputs = parts_of(call.inputs);
+      std::vector<BufferPart> outputs = parts_of(call.outputs);
       if (program_.workspaces[instruction.call] >= 0)
-        outputs.push_back(program_.workspaces[instruction.call]);
+        outputs.push_back({program_.workspaces[instruction.call]});
       const bool starts = instruction.kind == Instruction::Kind::kStart;
       if (instruction.kind != Instruction::Kind::kWait) {
         // Reading again afterwards finds operands that overlap each other.
-        for (int buffer : inputs) read(buffer, t, call.name);
-        for (int buffer : outputs) write(buffer, t, call.name);
-        for (int buffer : inputs) read(buffer, t, call.name);
-        for (int buffer : outputs) read(buffer, t, call.name);
+        for (const BufferPart& part : inputs) read(part, t, call.name);
+        for (const BufferPart& part : outputs) write(part, t, call.name);
+        for (const BufferPart& part : inputs) read(part, t, call.name);
+        for (const BufferPart& part : outputs) read(part, t, call.name);
         if (!starts) continue;
       }
-      for (int buffer : inputs) content(buffer, t).sending += starts ? 1 : -1;
-      for (int buffer : outputs) content(buffer, t).arriving = starts;
+      for (const auto& [buffer, bytes] : inputs)
+        note_transfer(content(buffer, t).sending, bytes, starts);
+      for (const auto& [buffer, bytes] : outputs)
+        note_transfer(content(buffer, t).arriving, bytes, starts);
     }
   }
 

@@ -11,6 +11,7 @@
 #include "core/op/op.h"
 #include "core/optim/optim.h"
 #include "core/passes/passes.h"
+#include "runtime/exec/port_copies.h"
 #include "runtime/exec/replay.h"
 
 namespace shardwright::internal {
@@ -153,23 +154,27 @@ struct Executor::State {
     stats.comm_wait_ms += communicator.take_device_wait_ms();
   }
 
+  PortCursor cursor_at(size_t p, int micro_batch) const {
+    return {device, program.port_address(p, micro_batch), stage.ports[p].dtype,
+            program.port_placement(p)};
+  }
+
   // A shard that is one box comes in slabs of `most` elements.
   void read_port(size_t p, const std::function<void(Piece)>& take, int64_t most = INT64_MAX) {
     const Port& port = stage.ports[p];
     const std::vector<ShardBox> boxes = shard_boxes(port.layout, {rank, 0});
     if (boxes.empty()) return;
-    const std::byte* from = program.port_address(p, 0);
+    PortCursor from = cursor_at(p, 0);
     if (boxes.size() == 1) {
       for (const Box& slab : slabs_of(boxes[0].global, most)) {
         Array part(port.dtype, shape_of(slab));
-        device.download(part.bytes(), from);
-        from += part.bytes().size();
+        from.read(part.bytes());
         take({port.name, global_shape(port.layout), slab, std::move(part)});
       }
       return;
     }
     Array shard(port.dtype, local_shape(port.layout, {rank, 0}));
-    device.download(shard.bytes(), from);
+    from.read(shard.bytes());
     for (const ShardBox& box : boxes)
       take({port.name, global_shape(port.layout), box.global, shard.slice(box.local)});
   }
@@ -187,18 +192,14 @@ struct Executor::State {
     for (int t = 0; t < micro_batches_of(port, *plan); ++t) {
       const std::vector<ShardBox> boxes = shard_boxes(port.layout, {rank, t});
       if (boxes.empty()) continue;
+      PortCursor to = cursor_at(p, t);
       if (boxes.size() == 1) {
-        std::byte* to = program.port_address(p, t);
-        for (const Box& slab : slabs_of(boxes[0].global, most)) {
-          const Array part = read(slab);
-          device.upload(to, part.bytes());
-          to += part.bytes().size();
-        }
+        for (const Box& slab : slabs_of(boxes[0].global, most)) to.write(read(slab).bytes());
         continue;
       }
       Array shard(port.dtype, local_shape(port.layout, {rank, t}));
       for (const ShardBox& box : boxes) shard.assign(box.local, read(box.global));
-      device.upload(program.port_address(p, t), shard.bytes());
+      to.write(shard.bytes());
     }
   }
 

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "kernels/call_cost.h"
+#include "kernels/call_loop.h"
 #include "parallel/layout/route.h"
 #include "parallel/plan/stretches.h"
 #include "parallel/verify/check.h"
@@ -230,7 +231,7 @@ void RankProgram::compile(Device& device) {
       for (const Call& copy : route->after) calls.push_back(&copy);
     }
   }
-  std::vector<std::shared_ptr<Kernel>> kernels = device.prepare(calls);
+  std::vector<std::shared_ptr<Kernel>> kernels = prepare_calls(device, calls);
   for (size_t i = 0; i < calls.size(); ++i) kernels_[calls[i]] = std::move(kernels[i]);
 }
 

@@ -10,6 +10,7 @@
 
 #include "comm/communicator.h"
 #include "core/device/device.h"
+#include "kernels/library/skip.h"
 #include "parallel/plan/plan_data.h"
 #include "runtime/exec/activity.h"
 #include "runtime/exec/arena.h"
@@ -24,6 +25,8 @@ struct KernelLaunch {
   Operands operands;
   int64_t matrix_flops = 0;
   int call = -1;  // Its index among the program's calls, or -1.
+  // Set in place of `kernel` for a call that may skip the launches after it.
+  std::optional<Skip> skip = std::nullopt;
 };
 
 // One transfer for one micro-batch: the collective, and the copies that pack and unpack it.
@@ -81,6 +84,8 @@ class RankProgram {
   // Returns the number of a process group of all the job's ranks. All must call it together.
   int connect_all(Communicator& communicator);
 
+  // The address of a port's buffer, and where the port lies in that.
+  Placement port_placement(size_t port) const { return program_.placement_of(port); }
   std::byte* port_address(size_t port, int micro_batch) const {
     return arena_->address(program_.port_buffers[port], micro_batch);
   }
@@ -93,6 +98,7 @@ class RankProgram {
   void connect(Communicator& communicator);
   void connect_groups(Communicator& communicator) const;
   void borrow_parameters();
+  void copy_parameters();
   void compile(Device& device);
   void list_steps(Device& device);
   bool runs(const Entry& entry) const;
@@ -102,12 +108,16 @@ class RankProgram {
   Exchange exchange_of(Run run) const;
 
   const PlanData& plan_;
+  // An evaluation plan's program, with its calls moved to where `training_` has the parameters.
+  std::unique_ptr<Program> adapted_;
   const Program& program_;
   int stage_;
   int rank_;  // The rank within its pipeline stage.
   RankProgram* training_;
   std::shared_ptr<Groups> groups_;      // The communicator's, shared with `training_`.
   std::map<int, std::byte*> borrowed_;  // The parameters of `training_`, by their buffers here.
+  // For each parameter that cannot be read in place: its copy, and its port in `training_`.
+  std::vector<std::pair<Call, size_t>> parameter_copies_;
   std::unique_ptr<Arena> arena_;
   std::map<Run, std::unique_ptr<Route>> routes_;
   Natives natives_;

@@ -38,7 +38,8 @@ Program every_call() {
                      .order = {{9, 10}},
                      .buffers = {{256, 512, 2, true}},
                      .port_buffers = {11},
-                     .arena_bytes = int64_t{1} << 35};
+                     .arena_bytes = int64_t{1} << 35,
+                     .port_placements = {{17, 18, 19}}};
   program.calls = {{.name = "caf\xe9",
                     .attrs = {{"a", true},
                               {"b", int64_t{-2}},

@@ -5,6 +5,7 @@
 
 #include "parallel/planned.h"
 #include "runtime/exec/local_job.h"
+#include "runtime/exec/port_copies.h"
 #include "tests/host_device.h"
 
 namespace shardwright::internal {
@@ -70,7 +71,7 @@ class UnlikeDevice final : public HostDevice {
   explicit UnlikeDevice(double factor) : factor_(factor) {}
 
   // The rank's arena, which is its first allocation.
-  const std::byte* arena() const { return arena_; }
+  std::byte* arena() const { return arena_; }
 
   std::unique_ptr<Buffer> allocate(int64_t bytes) override {
     std::unique_ptr<Buffer> buffer = HostDevice::allocate(bytes);
@@ -96,7 +97,7 @@ class UnlikeDevice final : public HostDevice {
  private:
   double factor_;
   std::deque<Call> calls_;
-  const std::byte* arena_ = nullptr;
+  std::byte* arena_ = nullptr;
 };
 
 }  // namespace
@@ -121,8 +122,10 @@ namespace shardwright::testing {
     const internal::Program& program = data.program_of(rank);
     const internal::TensorType type{port.dtype,
                                     local_shape(port.layout, {rank % data.stage_ranks})};
-    return std::span(devices[rank]->arena() + program.buffers[program.port_buffers[p]].offset,
-                     type.bytes());
+    std::vector<std::byte> bytes(type.bytes());
+    std::byte* buffer = devices[rank]->arena() + program.buffers[program.port_buffers[p]].offset;
+    internal::PortCursor(*devices[rank], buffer, port.dtype, program.placement_of(p)).read(bytes);
+    return bytes;
   };
   for (int rank = 0; rank < data.ranks(); ++rank) {
     const std::vector<internal::Port>& ports = data.stage_of(rank).ports;

@@ -1,4 +1,5 @@
 shardwright_pytest(python WITH_TORCH
-  convolution export from_torch from_torch_autograd from_torch_check ignored_settings
+  channels_last convolution export from_torch from_torch_autograd from_torch_check frozen_weights
+  ignored_settings
   independent_samples onnx_gradients onnx_training predication prepare_chat prepare_tokenizers
   random_batches sample_loops sample_subsets torch_operators)

@@ -96,9 +96,9 @@ def test_frozen_weights_have_no_gradient_or_state_and_are_cut():
         job = ["--model", "llama3-8b", "--cluster", "h100:1x8", "--global-batch", 8, "--seq", 64]
         return json.loads(run("plan", *job, "--json", *flags))["peak_bytes"]
 
-    weights = 4 * 8.03e9  # An eighth of these and of their bfloat16 copies is 0.19 of this.
-    assert memory("--lora-rank", 8, "--parallel", "tp=8") < 0.23 * weights
-    assert memory("--lora-rank", 8, "--parallel", "dp=8,zero=3") < 0.35 * weights
+    weights = 4 * 8.03e9  # An eighth of these in bfloat16 is 0.0625 of this.
+    assert memory("--lora-rank", 8, "--parallel", "tp=8") < 0.1 * weights
+    assert memory("--lora-rank", 8, "--parallel", "dp=8,zero=3") < 0.2 * weights
     assert memory("--parallel", "tp=8") > 0.45 * weights
 
 
