@@ -12,7 +12,7 @@ target_include_directories(shardwright_kernels SYSTEM PRIVATE ${OPENBLAS_INCLUDE
 
 # The CUDA module takes whole object files from this library. It must get none that leads to the
 # graph's code and so to our protobuf messages, which a process may register only once.
-set_source_files_properties(call_cost.cc library_call.cc program.cc PROPERTIES UNITY_GROUP planning)
+set_source_files_properties(call_cost.cc call_loop.cc library_call.cc program.cc PROPERTIES UNITY_GROUP planning)
 set_source_files_properties(cpu/thread_pool.cc library/cudnn_attention_layout.cc
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 

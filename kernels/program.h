@@ -21,6 +21,7 @@
 #include "core/device/call.h"
 #include "core/device/target.h"
 #include "core/graph/ir.h"
+#include "kernels/slow_node.h"
 
 namespace shardwright::internal {
 
@@ -29,7 +30,7 @@ struct CallList {
   // What each buffer holds. Buffer i is value i of the graph; later ones are temporaries. A buffer
   // that no call names needs no memory.
   std::vector<TensorType> buffers;
-  std::vector<std::string> warnings;
+  std::vector<SlowNode> slow_nodes;
 };
 
 // The scratch memory that generated calls need. Equal layers are scheduled once.
@@ -44,12 +45,6 @@ class WorkspaceSizes {
   Memo<Call, int64_t> memo_;
 };
 
-// A large matmul's result, such as logits, need not exist all at once if every call that reads it
-// works row by row or sums over the rows. Gives how many rows those calls then take at a time.
-int64_t rows_in_chunk(int64_t rows, int64_t columns, DType dtype);
-// Only a matmul whose result has many more columns than its input is chunked.
-bool widens_enough_to_chunk(int64_t columns, int64_t input_columns);
-
 // Chooses each node's expansion, turns views into strides, and fuses the pure nodes.
 //
 // `graph` is localised: its shapes are one rank's, and may be empty. Its nodes are
@@ -57,11 +52,13 @@ bool widens_enough_to_chunk(int64_t columns, int64_t input_columns);
 //   - nodes with a body, whose kArgument terms are numbered in the caller's table;
 //   - "Reshape", and the ops that name a library call, which have none;
 //   - "Transfer", with one input and one output, which becomes a kTransfer call with the node's
-//     attributes, in its place among the other transfers, and is never dropped.
-// Each of `outputs` ends up dense in its own buffer. A node that overwrites its inputs is never
-// dropped: it writes into their buffers, which are those of "Input" nodes that nothing else reads,
-// and nothing reads its outputs. Calls keep the order of the nodes as far as fusion allows, since
-// that order decides how long buffers live.
+//     attributes, in its place among the other transfers, and is never dropped. "RowLoop"
+//     is treated alike, but has any number of operands, and its caller replaces its call.
+// Each of `outputs` ends up dense in its own buffer. Dense is row-major, unless the value has
+// another `order`. A node that overwrites its inputs is never dropped: it writes into their
+// buffers, which are those of "Input" nodes that nothing else reads, and nothing reads its outputs.
+// Calls keep the order of the nodes as far as fusion allows, since that order decides how long
+// buffers live.
 CallList expand_and_fuse(Ir graph, const std::vector<int>& outputs, const Target& target);
 
 }  // namespace shardwright::internal

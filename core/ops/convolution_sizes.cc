@@ -42,6 +42,21 @@ Shape Convolution::as_product() const {
                       : Shape{groups(), outputs(), patch, places};
 }
 
+std::vector<int> channels_last_order(size_t dims) {
+  std::vector<int> order = {0};
+  for (int dim = 2; dim < dims; ++dim) order.push_back(dim);
+  order.push_back(1);
+  return order;
+}
+
+Shape channels_last_strides(const Shape& shape) {
+  Shape strides(shape.size(), 1);
+  int64_t inner = shape[1];
+  for (size_t dim = shape.size() - 1; dim >= 2; inner *= shape[dim--]) strides[dim] = inner;
+  strides[0] = inner;
+  return strides;
+}
+
 int64_t window_count(int64_t padded_size, int64_t window, int64_t stride, int64_t dilation) {
   constexpr int64_t kWidestWindow = int64_t{1} << 24;
   const int64_t span =

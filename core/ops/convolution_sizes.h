@@ -39,6 +39,11 @@ struct Convolution {
   Shape dilation;
 };
 
+// The dimensions of x, w or y from the outermost in memory to the innermost, as the library call
+// has them: {0, 2, 3, 1} for four, which is NHWC. And the strides of a dense tensor in that order.
+std::vector<int> channels_last_order(size_t dims);
+Shape channels_last_strides(const Shape& shape);
+
 // How many windows fit along one dimension, or a ValueError if none does.
 int64_t window_count(int64_t padded_size, int64_t window, int64_t stride, int64_t dilation);
 

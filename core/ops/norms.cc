@@ -99,16 +99,62 @@ Tensors by_channel(Tensors inputs) {
 
 Tensor group_norm(const Tensors& inputs, const Attrs& attrs) {
   const Tensors x = by_channel(inputs);
-  Shape shape = x[0].shape();
+  const int64_t channels = x[0].shape()[1];
   const int64_t groups = checked_count("num_groups", attr<int64_t>(attrs, "num_groups"), 1);
-  if (shape[1] % groups != 0) {
-    throw ValueError(fmt::format("{} groups do not divide the {} channels", groups, shape[1]));
+  if (channels % groups != 0) {
+    throw ValueError(fmt::format("{} groups do not divide the {} channels", groups, channels));
   }
-  shape[1] /= groups;
-  const Primitive norm =
-      ops::LayerNorm(attr<double>(attrs, "eps"), {shape.begin() + 1, shape.end()});
-  shape.insert(shape.begin() + 1, groups);
-  return affine(norm(x[0].reshape(shape)).reshape(x[0].shape()), x);
+  Tensors grouped;
+  for (const Tensor& input : x) {
+    Shape shape = input.shape();
+    const auto channel = shape.begin() + (grouped.empty() ? 1 : 0);
+    *channel /= groups;
+    shape.insert(channel, groups);
+    grouped.push_back(input.reshape(shape));
+  }
+  return apply("StandardiseGroups", grouped, attrs).reshape(x[0].shape());
+}
+
+// In these, x is [batch, group, channel of the group, ...]. A sum goes over each channel's pixels
+// first and then over the group, which is quick whether channels or pixels are adjacent in memory.
+Tensor sum_of_pixels(const Tensor& x) {
+  Axes axes(x.ndim() - 3);
+  std::iota(axes.begin(), axes.end(), 3);
+  return axes.empty() ? x : x.sum(axes, true);
+}
+
+Tensor mean_of_group(const Tensor& channel_sums, const Tensor& x) {
+  const Shape& shape = x.shape();
+  return channel_sums.sum({2}, true) / element_count(Shape(shape.begin() + 2, shape.end()));
+}
+
+// (x - mean) * scale * weight + bias. The small factors are multiplied first, so that only three
+// nodes are as large as x, and rematerialisation may repeat them.
+Tensor standardised(const Tensors& x, const Tensor& mean, const Tensor& scale) {
+  const Tensor scaled = (x[0] - mean) * (x.size() > 1 ? scale * x[1] : scale);
+  return x.size() > 2 ? scaled + x[2] : scaled;
+}
+
+Tensors standardise_groups(const Tensors& x, const Attrs& attrs) {
+  const Tensor mean = mean_of_group(sum_of_pixels(x[0]), x[0]);
+  const Tensor variance = mean_of_group(sum_of_pixels(ops::square(x[0] - mean)), x[0]);
+  const Tensor scale = ops::rsqrt(variance + attr<double>(attrs, "eps"));
+  return {standardised(x, mean, scale), mean, scale};
+}
+
+Tensors standardise_groups_gradient(const Backward& b) {
+  const Tensor& scale = b.outputs[2];
+  const Tensor& dy = b.dy();
+  const Tensor normed = (b.x() - b.outputs[1]) * scale;
+  const Tensor shift = sum_of_pixels(dy);
+  const Tensor slope = sum_of_pixels(dy * normed);
+  const auto by_weight = [&](const Tensor& t) { return b.inputs.size() > 1 ? t * b.inputs[1] : t; };
+  Tensors grads = {(by_weight(dy) - mean_of_group(by_weight(shift), dy) -
+                    normed * mean_of_group(by_weight(slope), dy)) *
+                   scale};
+  if (b.inputs.size() > 1) grads.push_back(unbroadcast(slope, b.inputs[1]));
+  if (b.inputs.size() > 2) grads.push_back(unbroadcast(shift, b.inputs[2]));
+  return grads;
 }
 
 Axes all_but_channels(const Tensor& x) {
@@ -124,7 +170,7 @@ Tensors standardise(const Tensors& x, const Attrs& attrs) {
   const Tensor mean = x[0].mean(axes, true);
   const Tensor variance = ops::square(x[0] - mean).mean(axes, true);
   const Tensor scale = ops::rsqrt(variance + attr<double>(attrs, "eps"));
-  return {converted(affine((x[0] - mean) * scale, x), x[0].dtype()), mean, variance, scale};
+  return {converted(standardised(x, mean, scale), x[0].dtype()), mean, variance, scale};
 }
 
 // The two sums that x's gradient needs are the gradients of the weight and the bias.
@@ -271,6 +317,11 @@ void declare_norms(OpList& op) {
       .composite(standardise)
       .saves(3)
       .gradient(standardise_gradient);
+  op("StandardiseGroups")
+      .inputs({"x", "weight?", "bias?"})
+      .composite(standardise_groups)
+      .saves(2)
+      .gradient(standardise_groups_gradient);
   op("Normalize")
       .inputs({"x"})
       .doc("x divided by its p-norm along `axis`, or by eps if that is larger.")

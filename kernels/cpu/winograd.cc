@@ -1,9 +1,12 @@
 // A 3 x 3 convolution by Winograd's minimal filtering, with a quarter of the multiplications. A
 // 6 x 6 patch of x, a filter and a 4 x 4 tile of y each have a linear map to 36 values. There, any
-// two of them give the third by 36 matmuls, and the transpose of its map leads back.
+// two of them give the third by 36 matmuls, and the transpose of its map leads back. The
+// tensors are channels-last, so each map works on a vector of channels at a time.
 #include "kernels/cpu/winograd.h"
 
-#include <span>
+#include <algorithm>
+#include <array>
+#include <functional>
 
 #include "kernels/cpu/blas.h"
 #include "kernels/cpu/vector_code.h"
@@ -75,43 +78,45 @@ template <typename T, Convolution::Part kPart, bool kBack, int kColumns>
   }
 }
 
-// One channel's patches, and their values as [kValues, pitch]. `places` has, for each kLanes
-// patches and each element of one, where it is in `data`, or -1.
+// One patch of a part, and its values as [kValues, pitch].
 template <typename T>
-struct Row {
-  T* data;
-  std::span<const int64_t> places;
+struct Patch {
+  // For each of its pixels, where that pixel's channels begin, or null outside the image.
+  std::array<T*, kValues> pixels;
   T* values;
   int64_t pitch;
 };
 
 template <typename T, Convolution::Part kPart, bool kBack>
-SHARDWRIGHT_FOR_EACH_CPU void map_row(Row<T> row) {
+SHARDWRIGHT_FOR_EACH_CPU void map_patch(const Patch<T>& patch, Range channels) {
   constexpr int kOwn = kSides[kPart];
-  constexpr int kElements = kOwn * kOwn * kLanes;
-  std::array<Lanes<T>, kValues> patch;
+  std::array<Lanes<T>, kValues> square;
   std::array<Lanes<T>, kValues> half;
-  T* elements = reinterpret_cast<T*>(patch.data());
-  T outside = 0;
-  for (size_t first = 0; first < row.places.size(); first += kElements, row.values += kLanes) {
-    const auto element = [&](int i) -> T& {
-      const int64_t place = row.places[first + i];
-      return place < 0 ? outside : row.data[place];
-    };
-    const auto value = [&](int i) -> Lanes<T>& {
-      return *reinterpret_cast<Lanes<T>*>(row.values + i * row.pitch);
-    };
-    if constexpr (kBack) {
-      for (int i = 0; i < kValues; ++i) patch[i] = value(i);
-    } else {
-      for (int i = 0; i < kElements; ++i) elements[i] = element(i);
+  for (int64_t first = channels.begin; first < channels.end; first += kLanes) {
+    const int64_t count = std::min<int64_t>(channels.end - first, kLanes);
+    const auto at = [&](T* row) -> Lanes<T>& { return *reinterpret_cast<Lanes<T>*>(row + first); };
+    for (int i = 0; i < (kBack ? kValues : kOwn * kOwn); ++i) {
+      T* from = kBack ? patch.values + i * patch.pitch : patch.pixels[i];
+      if (kBack || (from != nullptr && count == kLanes)) {
+        square[i] = at(from);
+        continue;
+      }
+      square[i] = Lanes<T>{};
+      for (int j = 0; from != nullptr && j < count; ++j) square[i].all[j] = from[first + j];
     }
-    map_columns<T, kPart, kBack, kBack ? kSide : kOwn>(patch.data(), half.data());
-    map_columns<T, kPart, kBack, kBack ? kOwn : kSide>(half.data(), patch.data());
-    if constexpr (kBack) {
-      for (int i = 0; i < kElements; ++i) element(i) = (kPart == kX ? element(i) : 0) + elements[i];
-    } else {
-      for (int i = 0; i < kValues; ++i) value(i) = patch[i];
+    map_columns<T, kPart, kBack, kBack ? kSide : kOwn>(square.data(), half.data());
+    map_columns<T, kPart, kBack, kBack ? kOwn : kSide>(half.data(), square.data());
+    // The patches of x overlap, so they are added up.
+    constexpr bool kAdds = kBack && kPart == kX;
+    for (int i = 0; i < (kBack ? kOwn * kOwn : kValues); ++i) {
+      T* to = kBack ? patch.pixels[i] : patch.values + i * patch.pitch;
+      if (!kBack || (to != nullptr && count == kLanes)) {
+        if constexpr (kAdds) square[i].all += at(to).all;
+        at(to) = square[i];
+        continue;
+      }
+      for (int j = 0; to != nullptr && j < count; ++j)
+        to[first + j] = kAdds ? to[first + j] + square[i].all[j] : square[i].all[j];
     }
   }
 }
@@ -125,23 +130,23 @@ class Winograd : public Kernel {
     const std::array given = {operands.inputs[0], operands.inputs[1], operands.outputs[0]};
     for (size_t k = 0; k < given.size(); ++k) data_[c_.order[k]] = reinterpret_cast<T*>(given[k]);
     workspace_ = reinterpret_cast<T*>(operands.workspace);
-    if (c_.wanted == kX) std::fill_n(data_[kX], element_count(c_.shapes[kX]), T{0});
-    if (c_.wanted != kW) map<kW, false>({0, c_.channels()});
+    if (c_.wanted != kW) map<kW, false>({0, c_.outputs()});
     for (int64_t chunk = 0; chunk < sizes_.chunks; ++chunk) {
       const Range tiles = part_of(sizes_.tiles, sizes_.chunks, chunk);
       if (c_.wanted != kX) map<kX, false>(tiles);
       if (c_.wanted != kY) map<kY, false>(tiles);
       context_.pool.run(kValues, [&](int64_t value, int) { multiply_at(value, tiles); });
-      if (c_.wanted == kX) map<kX, true>(tiles);
+      if (c_.wanted == kX) add_to_image(tiles);
       if (c_.wanted == kY) map<kY, true>(tiles);
     }
-    if (c_.wanted == kW) map<kW, true>({0, c_.channels()});
+    if (c_.wanted == kW) map<kW, true>({0, c_.outputs()});
   }
 
  private:
+  // A row for each patch, and a column for each channel.
   Matrix<T> matrix(Convolution::Part part, int64_t value) const {
     const WinogradSizes::Values& own = sizes_.values[part];
-    return {workspace_ + own.offset + value * own.pitch, own.row_stride};
+    return {workspace_ + own.offset + value * own.pitch, own.patch_stride};
   }
 
   void multiply_at(int64_t value, Range tiles) const {
@@ -149,52 +154,71 @@ class Winograd : public Kernel {
     const Matrix<T> w = matrix(kW, value);
     const Matrix<T> y = matrix(kY, value);
     const int64_t n = tiles.size();
-    if (c_.wanted == kY) multiply<T>({c_.outputs(), n, c_.channels()}, w, x, y, false);
-    if (c_.wanted == kX) multiply<T>({c_.channels(), n, c_.outputs()}, w.transposed(), y, x, false);
+    if (c_.wanted == kY) multiply<T>({n, c_.outputs(), c_.channels()}, x, w.transposed(), y, false);
+    if (c_.wanted == kX) multiply<T>({n, c_.channels(), c_.outputs()}, y, w, x, false);
     if (c_.wanted == kW)
-      multiply<T>({c_.outputs(), c_.channels(), n}, y, x.transposed(), w, tiles.begin > 0);
+      multiply<T>({c_.outputs(), c_.channels(), n}, y.transposed(), x, w, tiles.begin > 0);
   }
 
-  // Patches are tiles or, of the weights, channels. All channels or outputs share their places.
-  std::vector<int64_t> places_of(Convolution::Part part, Range patches) const {
+  // Patch `number`, whose values are in row `row`. Each filter is like an image of one patch.
+  Patch<T> patch_of(Convolution::Part part, int64_t number, int64_t row) const {
     const Shape& shape = c_.shapes[part];
-    const int64_t side = kSides[part];
-    const int64_t pixels = shape[2] * shape[3];
-    std::vector<int64_t> places(divide_up(patches.size(), kLanes) * side * side * kLanes, -1);
-    for (int64_t i = 0; i < patches.size(); ++i) {
-      const int64_t patch = patches.begin + i;
-      int64_t start = patch * pixels;
-      std::array<int64_t, 2> corner{};
-      if (part != kW) {
-        start = patch / sizes_.across / sizes_.down * shape[1] * pixels;
-        corner = {patch / sizes_.across % sizes_.down, patch % sizes_.across};
-        for (size_t d = 0; d < corner.size(); ++d)
-          corner[d] = corner[d] * kSides[kY] - (part == kX ? c_.padding[d] : 0);
-      }
-      for (int64_t element = 0; element < side * side; ++element) {
-        const int64_t row = corner[0] + element / side;
-        const int64_t column = corner[1] + element % side;
-        if (row < 0 || row >= shape[2] || column < 0 || column >= shape[3]) continue;
-        places[(i / kLanes * side * side + element) * kLanes + i % kLanes] =
-            start + row * shape[3] + column;
+    int64_t image = number;
+    std::array<int64_t, 2> corner{};
+    if (part != kW) {
+      image = number / sizes_.across / sizes_.down;
+      corner = {number / sizes_.across % sizes_.down, number % sizes_.across};
+      for (size_t d = 0; d < corner.size(); ++d)
+        corner[d] = corner[d] * kSides[kY] - (part == kX ? c_.padding[d] : 0);
+    }
+    Patch<T> patch{{}, matrix(part, 0).row(row), sizes_.values[part].pitch};
+    T** pixel = patch.pixels.data();
+    for (int64_t i = corner[0]; i < corner[0] + kSides[part]; ++i) {
+      for (int64_t j = corner[1]; j < corner[1] + kSides[part]; ++j, ++pixel) {
+        if (i >= 0 && i < shape[2] && j >= 0 && j < shape[3])
+          *pixel = data_[part] + ((image * shape[2] + i) * shape[3] + j) * shape[1];
       }
     }
-    return places;
+    return patch;
   }
+
+  int64_t most_tasks() const { return int64_t{4} * context_.pool.threads(); }
 
   template <Convolution::Part kPart, bool kBack>
   void map(Range patches) const {
-    const std::vector<int64_t> places = places_of(kPart, patches);
-    const int64_t rows = kPart == kX ? c_.channels() : c_.outputs();
-    const int64_t step = element_count(c_.spatial(kPart)) * (kPart == kW ? c_.channels() : 1);
-    const int64_t tasks = std::min<int64_t>(rows, int64_t{4} * context_.pool.threads());
-    context_.pool.run(tasks, [&](int64_t task, int) {
-      const Range own = part_of(rows, tasks, task);
-      for (int64_t i = own.begin; i < own.end; ++i) {
-        map_row<T, kPart, kBack>(
-            {data_[kPart] + i * step, places, matrix(kPart, 0).row(i), sizes_.values[kPart].pitch});
+    const int64_t tasks = std::min(patches.size(), most_tasks());
+    const auto work = [&](int64_t task, int) {
+      const Range rows = part_of(patches.size(), tasks, task);
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        map_patch<T, kPart, kBack>(patch_of(kPart, patches.begin + row, row),
+                                   {0, c_.shapes[kPart][1]});
       }
-    });
+    };
+    context_.pool.run(tasks, std::cref(work));
+  }
+
+  // Patches overlap, so a task has some channels of one sample to itself.
+  void add_to_image(Range tiles) const {
+    const int64_t in_sample = sizes_.down * sizes_.across;
+    const Range samples = {tiles.begin / in_sample, divide_up(tiles.end, in_sample)};
+    const int64_t vectors = divide_up(c_.channels(), kLanes);
+    const int64_t parts = std::min(divide_up(context_.pool.threads(), samples.size()), vectors);
+    const int64_t size = element_count(c_.shapes[kX]) / c_.batch();
+    // A sample is cleared with its first tile, just before its sums need it in the cache.
+    const auto clear = [&](int64_t task, int) {
+      const int64_t sample = samples.begin + task;
+      if (sample * in_sample >= tiles.begin) std::fill_n(data_[kX] + sample * size, size, T{0});
+    };
+    context_.pool.run(samples.size(), std::cref(clear));
+    const auto add = [&](int64_t task, int) {
+      const int64_t first = (samples.begin + task / parts) * in_sample;
+      const Range own = part_of(vectors, parts, task % parts);
+      const Range channels = {own.begin * kLanes, std::min(own.end * kLanes, c_.channels())};
+      for (int64_t tile = std::max(first, tiles.begin);
+           tile < std::min(first + in_sample, tiles.end); ++tile)
+        map_patch<T, kX, true>(patch_of(kX, tile, tile - tiles.begin), channels);
+    };
+    context_.pool.run(samples.size() * parts, std::cref(add));
   }
 
   Convolution c_;

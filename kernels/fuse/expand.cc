@@ -9,6 +9,7 @@
 
 #include "core/op/op.h"
 #include "kernels/fuse/expansion.h"
+#include "kernels/fuse/memory_order.h"
 #include "kernels/fuse/views.h"
 #include "kernels/library_call.h"
 
@@ -62,7 +63,9 @@ class GraphExpander {
   }
 
  private:
-  View own_view(int value) const { return dense_view(value, graph_->type(value)); }
+  View own_view(int value) const {
+    return view_in_order(value, graph_->type(value), graph_->values[value].order);
+  }
 
   View view_of(int value) const {
     const auto found = views_.find(value);
@@ -83,6 +86,7 @@ class GraphExpander {
     } else if (node.op->is(kTransfers)) {
       Call call = call_of(node, CallKind::kTransfer);
       call.attrs = node.attrs;
+      send_in_memory_order(call);
       emitter_.emit_with_dense_inputs(std::move(call));
     } else if (std::all_of(node.outputs.begin(), node.outputs.end(), empty)) {
       return;
@@ -93,6 +97,16 @@ class GraphExpander {
     } else if (!expand_library_call(node)) {
       expand_composition(node);
     }
+  }
+
+  // A transfer whose result is not row-major moves whole shards. So its input must lie in the same
+  // order, and it can treat both as if they were row-major.
+  void send_in_memory_order(Call& call) {
+    if (call.outputs.size() != 1) return;
+    const std::vector<int> order = graph_->values[call.outputs[0].buffer].order;
+    if (order.empty() || is_empty(call.outputs[0])) return;
+    call.inputs[0] = dense_in_order(call.inputs[0], call.inputs[0].dtype, order, emitter_);
+    call.inputs[0].strides = call.outputs[0].strides = dense_strides(call.outputs[0].shape);
   }
 
   // False if the op names no library call, or the node must take its pure expansion.
@@ -108,17 +122,18 @@ class GraphExpander {
       return true;
     }
     const Target& target = emitter_.target();
-    if ((node.origin.pure && node.op->composite_fn) ||
-        (entry->is_enabled != nullptr && !entry->is_enabled(target))) {
-      return false;
-    }
-    const std::string refusal = entry->listing.why_not(graph_->types(node.inputs), target);
+    if (node.origin.pure && node.op->composite_fn) return false;
+    const bool is_off = entry->is_enabled != nullptr && !entry->is_enabled(target);
+    const std::string refusal =
+        is_off ? "" : entry->listing.why_not(graph_->types(node.inputs), node.attrs, target);
     if (!refusal.empty()) {
       emitter_.warn(fmt::format("{}: {}", entry->fallback_warning, refusal));
-      return false;
     }
-    const std::vector<View> results = entry->fit != nullptr
-                                          ? entry->fit(std::move(call), emitter_)
+    const bool falls_back = is_off || !refusal.empty();
+    const auto fit = falls_back ? entry->fit_fallback : entry->fit;
+    if (falls_back && fit == nullptr) return false;
+    const std::vector<View> results = fit != nullptr
+                                          ? fit(std::move(call), emitter_)
                                           : emitter_.emit_with_dense_inputs(std::move(call));
     for (size_t k = 0; k < results.size(); ++k) views_[node.outputs[k]] = results[k];
     return true;
@@ -182,8 +197,8 @@ class GraphExpander {
   void settle(int value) {
     const View view = view_of(value);
     if (view.buffer == value) return;
-    const bool whole =
-        is_contiguous(view) && graph_->type(view.buffer).bytes() == graph_->type(value).bytes();
+    const bool whole = lies_in_order(view, graph_->values[value].order) &&
+                       graph_->type(view.buffer).bytes() == graph_->type(value).bytes();
     const bool movable = !inputs_.contains(view.buffer) && !outputs_.contains(view.buffer);
     if (whole && movable && renamed_.emplace(view.buffer, value).second) return;
     emitter_.copy(view, own_view(value));

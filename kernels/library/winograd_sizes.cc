@@ -27,11 +27,11 @@ WinogradSizes::WinogradSizes(const Convolution& c)
       tiles(c.batch() * down * across),
       chunks(std::max<int64_t>(divide_up(tiles, 256), 1)) {
   for (const Convolution::Part part : {kX, kW, kY}) {
-    const int64_t patches = part == kW ? c.channels() : divide_up(tiles, chunks);
-    const int64_t pitch = divide_up(patches, kLanes) * kLanes;
-    // One more vector keeps the rows out of each other's cache sets.
+    const int64_t patches = part == kW ? c.outputs() : divide_up(tiles, chunks);
+    const int64_t pitch = divide_up(c.shapes[part][1], kLanes) * kLanes;
+    // One more vector keeps the patches out of each other's cache sets.
     values[part] = {workspace, int64_t{kSide} * kSide * pitch + kLanes, pitch};
-    workspace += values[part].row_stride * (part == kX ? c.channels() : c.outputs());
+    workspace += values[part].patch_stride * patches;
   }
 }
 

@@ -16,10 +16,11 @@ struct WinogradSizes {
   static constexpr int kSide = kTile + 2;
   static constexpr int kLanes = 16;
 
-  // One part's, as [channel or output, kSide * kSide, pitch].
+  // One part's, as [patch, kSide * kSide, pitch]. A patch is a tile of one chunk, or the filter of
+  // one output. The pitch is the part's channels, in whole vectors.
   struct Values {
     int64_t offset = 0;
-    int64_t row_stride = 0;
+    int64_t patch_stride = 0;
     int64_t pitch = 0;
   };
 

@@ -16,6 +16,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -42,14 +43,19 @@ struct SpmdValue {
   ScheduleSlot ready;
   int node = -1;     // None for a feed.
   int storage = -1;  // The value whose memory it is written over, if any.
+  // As Value::order. See parallel/optimize/channels_last.h.
+  std::vector<int> order = {};
 };
+
+struct RowLoop;
 
 struct SpmdNode {
   Node node;  // Its inputs and outputs are SPMD values.
   NodeSharding sharding;
   ScheduleSlot schedule_slot;
   bool free = false;
-  int transfer = -1;  // Between stages, the node is on the sender's.
+  int transfer = -1;                              // Between stages, the node is on the sender's.
+  std::shared_ptr<const RowLoop> loop = nullptr;  // See parallel/chunking/row_loop.h.
 };
 
 struct SpmdPort {

@@ -37,6 +37,8 @@ std::string print_node(const SpmdGraph& spmd, const SpmdNode& spmd_node) {
   for (const int id : node.outputs) {
     const SpmdValue& value = spmd.values[id];
     outputs.push_back(fmt::format("%{}: {}{}", id, to_string(value.dtype), describe(value.layout)));
+    if (!value.order.empty())
+      outputs.back() += fmt::format(" in the order {}", fmt::join(value.order, " "));
   }
   std::string op = shown_name(*node.op, node.attrs);
   std::string remarks;
