@@ -45,16 +45,14 @@ CallKind call_kind_named(std::string_view name) {
   return entry_named(name).kind;
 }
 
-bool runs_as_library_call(const Op& op, const std::vector<TensorType>& inputs,
-                          const Target& target) {
-  const LibraryCallEntry* entry = entry_of(op);
-  return entry != nullptr && (entry->is_enabled == nullptr || entry->is_enabled(target)) &&
-         entry->listing.why_not(inputs, target).empty();
-}
-
 bool can_be_recorded(const Call& call) {
   const LibraryCallEntry* entry = entry_of(call);
-  return entry == nullptr || entry->can_be_recorded;
+  if (entry == nullptr) return true;
+  // A graph takes memory for each launch. A loop is only long if its launches are large, and then
+  // a graph would save little.
+  constexpr int64_t kMostRecordedLaunches = 64;
+  return entry->can_be_recorded &&
+         (entry->loop == nullptr || entry->loop_launches(call) <= kMostRecordedLaunches);
 }
 
 bool has_dimensions(const Call& call, std::initializer_list<size_t> inputs,

@@ -99,11 +99,11 @@ class Builder {
     }
     x = dropped(x, c_.embedding_dropout);
     for (int64_t layer = 0; layer < c_.layers; ++layer)
-      make_starts(models::layers::window_of(c_, layer));
+      make_starts(window_in_starts(models::layers::window_of(c_, layer)));
     if (c_.experts > 0) balance_ = graph_.full({c_.batch}, 0);
     for (int64_t layer = 0; layer < c_.layers; ++layer) {
       x = top.within(fmt::format("blocks.{}", layer), [&](const Layers& layers) {
-        return block(layers, x, starts_[models::layers::window_of(c_, layer)]);
+        return block(layers, x, models::layers::window_of(c_, layer));
       });
     }
     x = norm(top, "norm", x);
@@ -154,6 +154,8 @@ class Builder {
     return factors;
   }
 
+  int64_t window_in_starts(int64_t window) const { return c_.has_version_1_masks ? window : 0; }
+
   // Rotations depend only on the distance between tokens, so theirs need not start again.
   void make_starts(int64_t window) {
     if (starts_.contains(window) || (window == 0 && !c_.packed)) return;
@@ -168,28 +170,32 @@ class Builder {
     return p == 0 ? x : named("dropout", ops::dropout(x, p));
   }
 
-  // `starts` may be empty.
-  Tensor mix(const std::vector<Tensor>& qkv, const Tensor& starts) const {
-    if (c_.attention_dropout == 0) {
+  // A model that is not packed has no starts. A `window` of 0 is none.
+  Tensor mix(const std::vector<Tensor>& qkv, int64_t window) {
+    const Tensor starts = starts_[window_in_starts(window)];
+    if (c_.attention_dropout == 0 && window == window_in_starts(window)) {
       return starts ? ops::packed_attention(qkv[0], qkv[1], qkv[2], starts)
                     : ops::attention(qkv[0], qkv[1], qkv[2], true);
     }
-    std::vector<Operand> inputs(qkv.begin(), qkv.end());
-    if (starts) {
-      inputs.emplace_back(starts.reshape({c_.batch, 1, c_.seq, 1}) <=
-                          graph_.arange(c_.seq, DType::kInt32));
+    ops::AttentionOptions options{.causal = true, .dropout_p = c_.attention_dropout};
+    if (!c_.has_version_1_masks) {
+      options.window = window;
+      options.starts = starts;
+    } else if (starts) {
+      options.mask =
+          starts.reshape({c_.batch, 1, c_.seq, 1}) <= graph_.arange(c_.seq, DType::kInt32);
     }
-    return ops::MaskedAttention(true, 0, c_.attention_dropout).apply(inputs)[0];
+    return ops::attention(qkv[0], qkv[1], qkv[2], options);
   }
 
   Tensor norm(const Layers& layers, const std::string& name, const Tensor& x) const {
     return gpt2_ ? layers.layer_norm(name, x, c_.norm_eps) : layers.rms_norm(name, x, c_.norm_eps);
   }
 
-  Tensor block(const Layers& layers, const Tensor& input, const Tensor& starts) {
+  Tensor block(const Layers& layers, const Tensor& input, int64_t window) {
     Tensor normed = norm(layers, "norm1", input);
     const Tensor x = named("residual", input + layers.within("attn", [&](const Layers& inner) {
-      return dropped(attention(inner, normed, starts), c_.residual_dropout);
+      return dropped(attention(inner, normed, window), c_.residual_dropout);
     }));
     normed = norm(layers, "norm2", x);
     return named("output", x + layers.within("mlp", [&](const Layers& inner) {
@@ -198,7 +204,7 @@ class Builder {
     }));
   }
 
-  Tensor attention(const Layers& layers, const Tensor& x, const Tensor& starts) const {
+  Tensor attention(const Layers& layers, const Tensor& x, int64_t window) {
     const auto heads = [&](const Tensor& flat) {
       return flat.reshape({c_.batch, c_.seq, -1, head_size()});
     };
@@ -219,7 +225,7 @@ class Builder {
       };
       qkv = {rotated("q", c_.heads), rotated("k", c_.kv_heads), projected("v", c_.kv_heads)};
     }
-    const Tensor mixed = named("mix", mix(qkv, starts));
+    const Tensor mixed = named("mix", mix(qkv, window));
     return layers.linear("out", mixed.reshape({c_.batch, c_.seq, c_.heads * head_size()}), c_.width,
                          gpt2_ || c_.out_bias, residual_stddev());
   }
@@ -263,7 +269,7 @@ class Builder {
   Graph graph_;
   bool gpt2_;
   Tensor positions_;
-  std::map<int64_t, Tensor> starts_;  // Each query's first key, by window.
+  std::map<int64_t, Tensor> starts_;  // Each query's first key, by `window_in_starts`.
   Tensor cos_;
   Tensor sin_;
   Tensor balance_;  // Of each sequence, summed over the layers so far.

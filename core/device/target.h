@@ -66,7 +66,7 @@ struct Target {
   AttentionLimits attention = {};
   ChunkLimits chunks = {};
 
-  // False picks attention's pure expansion, whose memory is quadratic in the sequence.
+  // False runs attention a block of queries at a time, on matmuls and generated kernels.
   bool fused_attention = true;
   // Gives the attribute "deterministic" to the library calls that multiply matrices.
   bool deterministic = false;

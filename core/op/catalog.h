@@ -28,6 +28,10 @@
 
 namespace shardwright::internal {
 
+// For an op with the trait kSkipsInputs, a bit for each input that a node leaves out. The bits past
+// its last input do not matter, and without the attribute it has its first inputs.
+inline constexpr const char* kSkippedInputsAttr = "skipped_inputs";
+
 enum class Kind : uint8_t {
   kTensor,   // "Tensor"
   kOperand,  // "Operand": a tensor, or a number that becomes a constant beside the tensors.

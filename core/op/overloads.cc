@@ -72,7 +72,7 @@ class Match {
       if (fits()) fill(parameter, &parameter == &overload.parameters.back(), absent);
     }
     if (fits() && !inputs_.empty() && inputs_.rbegin()->first >= inputs_.size()) {
-      misfit_ = "an optional tensor is given without the one before it";
+      note_skipped_inputs();
     }
     for (const Given* argument : positional_) {
       if (fits() && !is_none(*argument)) misfit_ = "there are too many arguments";
@@ -99,6 +99,24 @@ class Match {
  private:
   using Named = std::pair<std::string, Given>;
 
+  void note_skipped_inputs() {
+    if (!op_.is(kSkipsInputs)) {
+      misfit_ = "an optional tensor is given without the one before it";
+      return;
+    }
+    int64_t skipped = 0;
+    for (size_t slot = 0; slot < inputs_.rbegin()->first; ++slot) {
+      if (!inputs_.contains(slot)) skipped |= int64_t{1} << slot;
+    }
+    attrs_[kSkippedInputsAttr] = skipped;
+  }
+
+  // A setting may come by position straight after any of the inputs of an op that skips some.
+  bool is_passed_over(const Parameter& parameter) const {
+    return op_.is(kSkipsInputs) && parameter.kind == Kind::kTensor && parameter.fallback &&
+           !is_none(*positional_.front()) && !std::holds_alternative<Tensor>(*positional_.front());
+  }
+
   // The next positional arguments, while they are of type T, as one list.
   template <typename T, typename Get>
   std::vector<T> take_run(Get get) {
@@ -111,7 +129,7 @@ class Match {
   }
 
   std::optional<Given> take(const Parameter& parameter, bool last) {
-    if (!positional_.empty()) {
+    if (!positional_.empty() && !is_passed_over(parameter)) {
       const Given& next = *positional_.front();
       if (parameter.kind == Kind::kRest && std::holds_alternative<Tensor>(next)) {
         return take_run<Tensor>([](const Given& one) { return std::get_if<Tensor>(&one); });

@@ -20,16 +20,19 @@ struct LibraryListing {
     std::vector<std::string> ops;  // The public ops that it stands for.
   };
 
-  // Why an expansion for the target's device cannot run a node with these inputs, or nothing.
-  std::string why_not(const std::vector<TensorType>& inputs, const Target& target) const {
-    return probe == nullptr ? "" : probe(inputs, target);
+  // Why an expansion for the target's device cannot run a node with these inputs and attributes,
+  // or nothing.
+  std::string why_not(const std::vector<TensorType>& inputs, const Attrs& attrs,
+                      const Target& target) const {
+    return probe == nullptr ? "" : probe(inputs, attrs, target);
   }
 
   std::string library = {};
   std::vector<std::string> needs = {};
   std::vector<ListedNode> nodes = {};
   std::vector<Expansion> expansions = {};  // The best first.
-  std::string (*probe)(const std::vector<TensorType>& inputs, const Target& target) = nullptr;
+  std::string (*probe)(const std::vector<TensorType>& inputs, const Attrs& attrs,
+                       const Target& target) = nullptr;
 };
 
 // An expansion that needs the environment of the same name.

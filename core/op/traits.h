@@ -48,13 +48,15 @@ enum Trait : uint32_t {
   // It zeroes each element with probability "p", and divides the others by 1 - p.
   kDropsOut = 1U << 18,
   kConvolves = 1U << 19,  // It has the attributes that core/ops/convolution_sizes.h describes.
-  // Flash attention on [batch, seq, heads, size], with the attributes "causal" and "scale".
+  // The one attention op, whose inputs and attributes core/ops/attention_spec.h describes.
   kFusedAttention = 1U << 20,
   kFusedAttentionGrad = 1U << 21,  // Its backward pass, with the same first inputs and attributes.
   // A loss whose gradient is best computed with it in the forward pass, so that its large input
   // need not be saved for the backward pass.
   kFusesWithGradient = 1U << 22,
   kUserDefined = 1U << 23,  // A user's op whose expansion has not been chosen yet.
+  // Any of its optional inputs may be left out; see kSkippedInputsAttr in core/op/catalog.h.
+  kSkipsInputs = 1U << 24,
 };
 
 // What an op with no inputs gives.
@@ -103,6 +105,8 @@ enum class Arithmetic : uint8_t {
   kClip,        // Its inputs are (x, min, max), or x alone with the optional numbers "min", "max".
   kWrapIndex,   // An index into "size" elements counted from 0, or -1 if it is outside.
   kArgExtreme,  // The place of one element among those that it reduces.
+  kRunningSum,  // Along "axis", with the flags "exclusive" and "reverse".
+  kSoftmax,     // Along "axis".
 };
 
 // How an op uses the ids in input 1 along "axis". With no such attribute its table is flattened.
@@ -130,7 +134,6 @@ enum class Batching : uint8_t {
   kAlongAxes,     // It works along "axes", where an empty list means all.
   kLastDims,      // It works on the last dimensions of input 0. The other inputs are weights.
   kBatchInFirst,  // Input 0 and the results begin with a batch. The other inputs are weights.
-  kBatchInAll,    // All the inputs and results begin with a batch.
 };
 
 // How a linear layer, x W, stores the weight that is its input 1.

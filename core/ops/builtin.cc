@@ -24,7 +24,8 @@ void declare_convolutions(OpList& op);
 void declare_pooling(OpList& op);
 void declare_resizing(OpList& op);
 void declare_attention(OpList& op);
-void declare_masked_attention(OpList& op);
+void declare_attention_spellings(OpList& op);
+void declare_rotary(OpList& op);
 void declare_experts(OpList& op);
 void declare_norms(OpList& op);
 void declare_losses(OpList& op);
@@ -59,7 +60,8 @@ const std::vector<Op>& builtin_ops() {
         {declare_resizing, "Convolution, pooling and resizing"},
         {declare_linalg, "Linear algebra"},
         {declare_attention, "Attention"},
-        {declare_masked_attention, "Attention"},
+        {declare_attention_spellings, "Attention"},
+        {declare_rotary, "Attention"},
         {declare_experts, "Top-k and experts"},
         {declare_norms, "Softmax, norms and dropout"},
         {declare_losses, "Losses"},

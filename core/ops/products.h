@@ -74,6 +74,29 @@ inline Tensor attention(const Operand& q, const Operand& k, const Operand& v, co
   return MaskedAttention(causal, scale, dropout_p).apply({q, k, v, mask})[0];
 }
 
+// All that attention can be told. docs/ops.md explains each under MaskedAttention. An empty tensor
+// is absent, as is a `window` or `softcap` of 0, and a side's window of -1.
+struct AttentionOptions {
+  bool causal = false;
+  double scale = 0;
+  double dropout_p = 0;
+  int64_t window = 0;
+  int64_t window_left = -1;
+  int64_t window_right = -1;
+  int64_t query_offset = 0;
+  int64_t key_offset = 0;
+  double softcap = 0;
+  Tensor mask = {};
+  Tensor bias = {};
+  Tensor key_mask = {};
+  Tensor documents = {};
+  Tensor key_documents = {};
+  Tensor starts = {};
+  Tensor sinks = {};
+};
+Tensor attention(const Operand& q, const Operand& k, const Operand& v,
+                 const AttentionOptions& options);
+
 // PyTorch's attention, on [..., heads, seq, size].
 struct ScaledDotProductAttention : Primitive {
   explicit ScaledDotProductAttention(double dropout_p = 0, bool causal = false, double scale = 0)

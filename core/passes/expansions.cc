@@ -89,10 +89,20 @@ class ExpansionChooser {
           type.dtype == DType::kFloat32)
         type.dtype = DType::kBFloat16;
     }
+    Attrs attrs = node.attrs;
+    // The probe of a library call is about the part of a composite that names the call.
+    if (node.op->decomposes()) {
+      const Decomposed parts = decompose_alone(*node.op, inputs, attrs);
+      for (const Node& part : parts.ir->nodes) {
+        if (part.op->library_call.empty()) continue;
+        inputs = parts.ir->types(part.inputs);
+        attrs = part.attrs;
+      }
+    }
     ExpansionCandidates candidates;
     for (const Expansion& expansion : listing.expansions) {
       std::string why = why_not(expansion, {.device = target_.device});
-      if (why.empty() && expansion.device) why = listing.why_not(inputs, target_);
+      if (why.empty() && expansion.device) why = listing.why_not(inputs, attrs, target_);
       candidates.push_back({expansion.name, why});
     }
     return candidates;

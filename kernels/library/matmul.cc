@@ -140,7 +140,8 @@ bool expand_contraction(const Node& node, const Call& generated, Emitter& emitte
   return true;
 }
 
-std::string why_not_blas(const std::vector<TensorType>& inputs, const Target& /*target*/) {
+std::string why_not_blas(const std::vector<TensorType>& inputs, const Attrs& /*attrs*/,
+                         const Target& /*target*/) {
   const auto is_real = [](const TensorType& input) { return is_float(input.dtype); };
   return std::ranges::any_of(inputs, is_real) ? "" : "it multiplies only floats";
 }

@@ -156,7 +156,7 @@ void add_device_flags(CLI::App& app, JobFlags& job) {
               {"fp64", Precision::kFp64}},
              "[bf16-mixed on cuda, fp32 on cpu]");
   add_choice(app, "--attention", job.fused_attention, {{"fused", true}, {"unfused", false}},
-             "unfused takes memory quadratic in the sequence [fused]");
+             "unfused runs a block of queries at a time on matmuls [fused]");
   const auto read_expansions = [&](const std::vector<std::string>& choices) {
     for (const std::string& choice : choices) {
       const size_t sign = choice.find('=');

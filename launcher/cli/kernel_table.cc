@@ -13,6 +13,7 @@
 #include "kernels/cuda/source.h"
 #include "kernels/fuse/call_memo.h"
 #include "kernels/fuse/steps.h"
+#include "kernels/library_call.h"
 
 namespace shardwright::internal {
 namespace {
@@ -38,6 +39,8 @@ uint64_t form_of(Call call) {
 // A library call counts as one launch, however many kernels the library runs.
 int64_t launches_of(const Call& call, DeviceKind device) {
   if (call.kind == CallKind::kTransfer) return 0;
+  if (const LibraryCallEntry* entry = entry_of(call); entry != nullptr && entry->loop != nullptr)
+    return entry->loop_launches(call);
   return device == DeviceKind::kCuda && has_cuda_source(call)
              ? std::ssize(cuda_source(call).launches)
              : 1;

@@ -134,6 +134,7 @@ void save_plan(const Plan& plan, const std::filesystem::path& path, const ModelF
     if (!obeyed) continue;
     store_strategy(node.marks->in_strategy, marks.mutable_in_strategy());
     store_strategy(node.marks->out_strategy, marks.mutable_out_strategy());
+    store_strategy(node.marks->attention_strategy, marks.mutable_attention_strategy());
     if (node.marks->stage >= 0) marks.set_stage(node.marks->stage);
     marks.set_searched(node.marks->searched);
   }
@@ -166,6 +167,11 @@ SavedChoices read_choices(const std::filesystem::path& path, PlanOptions options
           options_of(stored, std::move(options), path)};
 }
 
+bool is_plan_of(const std::filesystem::path& path, const Planned& request) {
+  const uint64_t hash = read_file(path).graph_hash();
+  return hash == outline_of(request).hash || hash == outline_of(request, /*as_if_none=*/true).hash;
+}
+
 Plan plan_as_saved(const std::filesystem::path& path, Planned request) {
   const proto::Choices stored = read_file(path);
   GraphOutline outline = outline_of(request);
@@ -181,7 +187,7 @@ Plan plan_as_saved(const std::filesystem::path& path, Planned request) {
     node.origin.recompute = false;
     if (!node.marks) continue;
     node.marks = std::make_shared<Marks>(*node.marks);
-    node.marks->in_strategy = node.marks->out_strategy = {};
+    node.marks->in_strategy = node.marks->out_strategy = node.marks->attention_strategy = {};
     node.marks->stage = -1;
   }
   for (const proto::Choices::Marks& marks : stored.marks()) {
@@ -193,6 +199,7 @@ Plan plan_as_saved(const std::filesystem::path& path, Planned request) {
     if (!node.marks) node.marks = std::make_shared<Marks>();
     node.marks->in_strategy = load_strategy(marks.in_strategy());
     node.marks->out_strategy = load_strategy(marks.out_strategy());
+    node.marks->attention_strategy = load_strategy(marks.attention_strategy());
     if (marks.has_stage())
       node.marks->stage = static_cast<int>(std::min<uint32_t>(marks.stage(), INT32_MAX));
     node.marks->searched = marks.searched();

@@ -283,7 +283,8 @@ std::vector<int> head_indices(const Part& attention) {
   for (const std::vector<int>& dim : rule.inputs[0]) {
     for (int index : dim) {
       if (rule.indices[index].shardable && index != attention.batch.index &&
-          has_index(rule.outputs[0], index) && !is_along_samples(attention, {index}))
+          has_index(rule.outputs[0], index) && !is_along_samples(attention, {index}) &&
+          !attention.profile_op->is_gathered_for_attention(index))
         heads.push_back(index);
     }
   }

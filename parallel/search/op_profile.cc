@@ -5,7 +5,8 @@
 #include "core/op/op.h"
 #include "core/ops/convolution_sizes.h"
 #include "core/passes/passes.h"
-#include "kernels/library_call.h"
+#include "kernels/library/attention.h"
+#include "kernels/library/blockwise_attention.h"
 #include "parallel/layout/node_sharding.h"
 #include "parallel/optimize/rematerialize.h"
 #include "parallel/planned.h"
@@ -54,24 +55,6 @@ IsolatedNode isolate(const Ir& ir, const Node& node, const std::vector<bool>& wa
                           : alone.ir->append(std::move(copy), ir.types(node.outputs));
   alone.outputs.resize(alone.outputs.size() - node.op->saved);
   return alone;
-}
-
-// Whether attention runs as one kernel, by the rule of kernels/library/attention.cc.
-bool fuses(const Ir& ir, const Node& attention, const PlanOptions& options) {
-  return runs_as_library_call(*attention.op, ir.types(attention.inputs), target_of(options));
-}
-
-// Decomposes attention, as a device with no fused kernel for it does.
-Rewritten decomposed_attention(const Ir& ir) {
-  Rewriter rewriter(ir);
-  for (const Node& node : ir.nodes) {
-    if (is_attention(node)) {
-      rewriter.replace(node, node.op->composite_fn(rewriter.begin(node), node.attrs));
-    } else {
-      rewriter.keep(node);
-    }
-  }
-  return rewriter.finish();
 }
 
 // Follows the sharding of one index through a composite's parts, and counts the collectives where
@@ -125,8 +108,12 @@ int count_pointwise_nodes(const Ir& ir, Precision precision) {
 // Adds up the work of a decomposed node, and finds what it saves for the backward pass.
 class WorkCounter {
  public:
-  WorkCounter(const IsolatedNode& alone, OpProfile& profile)
-      : ir_(*alone.ir), profile_(profile), roots_(ir_.values.size()), uses_(ir_.values.size()) {
+  WorkCounter(const IsolatedNode& alone, const PlanOptions& options, OpProfile& profile)
+      : ir_(*alone.ir),
+        options_(options),
+        profile_(profile),
+        roots_(ir_.values.size()),
+        uses_(ir_.values.size()) {
     for (const Node& node : ir_.nodes) {
       const bool is_view = is_free(ir_, node) && !node.inputs.empty();
       for (int output : node.outputs) roots_[output] = is_view ? roots_[node.inputs[0]] : output;
@@ -163,10 +150,7 @@ class WorkCounter {
       (is_generated(node) ? uses.by_loops : uses.by_library) = true;
     }
     if (is_attention(node)) {
-      profile_.keys = static_cast<double>(ir_.type(node.inputs[1]).shape[1]);
-      work.attention_flops += (node.origin.role == Role::kForward ? 4 : 10) * profile_.keys *
-                              static_cast<double>(element_count(ir_.type(node.inputs[0]).shape)) /
-                              (attr<bool>(node.attrs, "causal") ? 2 : 1);
+      count_attention(node, work);
     } else if (node.op->is(kConvolves)) {
       const Shape sizes =
           Convolution(node.attrs, ir_.type(node.inputs[0]).shape, ir_.type(node.inputs[1]).shape,
@@ -189,6 +173,29 @@ class WorkCounter {
     if (!is_generated(node)) ++work.launches;
   }
 
+  // It follows kernels/library/attention.cc, as the plan will.
+  void count_attention(const Node& node, PassWork& work) {
+    const AttentionSpec spec = AttentionSpec::from(node.attrs);
+    const auto& [dtype, q] = ir_.type(node.inputs[0]);
+    const Shape& v = ir_.type(node.inputs[2]).shape;
+    const bool is_gradient = node.op->is(kFusedAttentionGrad);
+    profile_.keys = spec.band_width(v[1]);
+    if (element_count(q) == 0 || element_count(v) == 0) return;
+    if (why_attention_is_blockwise(ir_, node, target_of(options_)).empty()) {
+      // The gradient has five matmuls to the forward pass's two.
+      work.attention_flops +=
+          static_cast<double>(attention_flops(spec, q, v)) * (is_gradient ? 2.5 : 1);
+      return;
+    }
+    const BlockwiseWork blocks =
+        blockwise_work(spec, BlockwiseSizes::of_heads(q, v), dtype, is_gradient);
+    work.matmuls.insert(work.matmuls.end(), blocks.matmuls.begin(), blocks.matmuls.end());
+    work.bytes += blocks.bytes;
+    work.operations += blocks.operations;
+    profile_.scratch_bytes =
+        std::max(profile_.scratch_bytes, static_cast<double>(blocks.temporary_bytes));
+  }
+
   // Generated kernels fuse, so an inner value reaches memory only if something else touches it.
   void count_traffic(int value) {
     const Node& node = ir_.producer(value);
@@ -203,6 +210,7 @@ class WorkCounter {
   }
 
   const Ir& ir_;
+  const PlanOptions& options_;
   OpProfile& profile_;
   std::vector<int> roots_;  // What each value is a view of.
   std::vector<ValueReads> uses_;
@@ -250,14 +258,7 @@ OpProfile profile_op(const Ir& ir, const Node& node, const std::vector<bool>& wa
     for (int index = 0; index < std::ssize(result.inner); ++index)
       result.inner[index] = follow_sharding(*alone.ir, rules, result.rule, index);
   }
-  const auto is_unfused = [&](const Node& part) {
-    return part.op->is(kFusedAttention) && !fuses(*alone.ir, part, options);
-  };
-  if (std::ranges::any_of(alone.ir->nodes, is_unfused)) {
-    alone.advance(decomposed_attention(*alone.ir));
-    alone.decompose(Decomposition::kAll);
-  }
-  const WorkCounter counter(alone, result);
+  const WorkCounter counter(alone, options, result);
   result.pointwise_nodes = count_pointwise_nodes(*alone.ir, options.precision);
   return result;
 }

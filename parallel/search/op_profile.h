@@ -23,10 +23,15 @@ struct InnerTraffic {
 };
 
 struct OpProfile {
+  // Whether the node spells attention, and a shard of this index would only be gathered for that.
+  bool is_gathered_for_attention(int index) const {
+    return keys > 0 && inner[index].collectives > 0;
+  }
+
   Rule rule;
   PassWork forward;
   PassWork backward;
-  double keys = 0;  // The length of the keys, if it is attention.
+  double keys = 0;  // The most keys that a query sees, if it is attention.
   // Whether the backward pass reads each input, and each output.
   std::vector<bool> saves_input;
   std::vector<bool> saves_output;

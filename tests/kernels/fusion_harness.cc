@@ -7,6 +7,7 @@
 
 #include "core/expr/evaluate.h"
 #include "core/passes/passes.h"
+#include "kernels/call_loop.h"
 #include "kernels/devices.h"
 #include "kernels/generate.h"
 
@@ -141,7 +142,7 @@ std::vector<Array> LocalGraph::run(const CallList& list, Device& device) const {
   for (const Call& call : list.calls) {
     if (call.kind != CallKind::kTransfer) calls.push_back(&call);
   }
-  const auto kernels = device.prepare(calls);
+  const auto kernels = prepare_calls(device, calls);
   auto next = kernels.begin();
   return run_with(
       list, [&](size_t, const Operands& operands, Contents&) { (*next++)->launch(operands); });
@@ -153,7 +154,7 @@ std::vector<Array> LocalGraph::interpret_for_cuda(const CallList& list) const {
     const Call* call = &list.calls[number];
     if (call->kind == CallKind::kGenerated) return interpret(*call, DeviceKind::kCuda, operands);
     if (call->kind == CallKind::kMatMul) return multiply_by_loops(*call, buffers);
-    device->prepare({&call, 1})[0]->launch(operands);
+    prepare_calls(*device, {&call, 1})[0]->launch(operands);
   });
 }
 

@@ -247,7 +247,8 @@ TEST_F(Fusion, AttentionReadsItsOperandsWhereTheyLie) {
   EXPECT_EQ(kinds_of(checked({y})), "attention");
   const Tensors grads = gradients(loss_of(y));
   EXPECT_THAT(kinds_of(checked(grads)), HasSubstr("attention_grad"));
-  EXPECT_THAT(kinds_of(checked(grads, {.fused_attention = false})), Not(HasSubstr("attention")));
+  EXPECT_THAT(kinds_of(checked(grads, {.fused_attention = false})),
+              HasSubstr("blockwise_attention_grad"));
 }
 
 TEST_F(Fusion, CudaAttentionIsFusedOnlyWhereCudnnApplies) {
@@ -257,7 +258,7 @@ TEST_F(Fusion, CudaAttentionIsFusedOnlyWhereCudnnApplies) {
   };
   EXPECT_EQ(kinds_of(fuse(8, kBf16)), "attention");
   const CallList wide = fuse(8, DType::kFloat32);
-  EXPECT_THAT(kinds_of(wide), Not(HasSubstr("attention")));
+  EXPECT_THAT(kinds_of(wide), HasSubstr("blockwise_attention"));
   EXPECT_THAT(wide.warnings, ElementsAre(HasSubstr("needs bfloat16")));
   EXPECT_THAT(fuse(12, kBf16).warnings, testing::Contains(HasSubstr("size 12")));
 }
@@ -266,7 +267,7 @@ TEST_F(Fusion, KeyHeadsWithoutQueryHeadsGetZeroGradients) {
   allow_empty_tensors();
   const Tensor q = input({1, 3, 0, 4});
   const Tensor k = input({1, 3, 2, 4});
-  const Node node{&builtin_op("AttentionGrad"),
+  const Node node{&builtin_op("FlashAttentionGrad"),
                   {{"causal", true}, {"scale", 0.5}},
                   values_of({q, k, k, q, input({1, 0, 3}), q})};
   const LocalGraph graph(internal::apply(ir_, node));

@@ -20,7 +20,8 @@ TEST(LibraryCalls, EachHasItsOwnNameACheckAndACpuKernel) {
     SCOPED_TRACE(entry.kind.name());
     EXPECT_TRUE(names.insert(entry.kind.name()).second);
     EXPECT_TRUE(entry.has_operands != nullptr);
-    EXPECT_EQ(find_entry(cpu_kernels(), entry.kind) == nullptr, entry.kind == CallKind::kNative);
+    EXPECT_EQ(find_entry(cpu_kernels(), entry.kind) == nullptr,
+              entry.kind == CallKind::kNative || entry.loop != nullptr);
   }
   EXPECT_THAT(names, ::testing::IsSupersetOf({"attention", "convolve", "lapack", "matmul"}));
 }
@@ -42,17 +43,17 @@ TEST(LibraryCalls, TheirNodesAreListedInTheirLibraries) {
 }
 
 TEST(LibraryCalls, TheProbeFollowsTheTargetsCapabilities) {
-  const Op& attention = builtin_op("Attention");
+  const LibraryCallEntry& entry = *entry_of(builtin_op("Attention"));
   const std::vector<TensorType> inputs(3, {DType::kBFloat16, {1, 16, 2, 256}});
   const GpuFacts ampere{.architecture = 80};
   const auto is_fused = [&](const Target& target) {
-    return runs_as_library_call(attention, inputs, target);
+    return entry.is_enabled(target) && entry.listing.why_not(inputs, {}, target).empty();
   };
   EXPECT_TRUE(is_fused(make_target(DeviceKind::kCpu)));
   EXPECT_TRUE(is_fused(make_target(DeviceKind::kCuda)));
   EXPECT_FALSE(is_fused(make_target(DeviceKind::kCuda, ampere)));
   EXPECT_TRUE(is_fused(make_target(DeviceKind::kCuda, ampere, {.training = false})));
-  EXPECT_FALSE(is_fused({.attention = {.largest_head = 64}}));
+  EXPECT_FALSE(is_fused({.attention = {.takes_every_form = false, .largest_head = 64}}));
   EXPECT_FALSE(is_fused({.fused_attention = false}));
 }
 

@@ -70,12 +70,15 @@ class Family : public ::testing::TestWithParam<std::string> {
 
 TEST_P(Family, EachAloneOnTheReferenceDevice) {
   for (const OpCase& one : op_cases(GetParam())) {
-    EXPECT_NO_THROW({
+    const auto check = [&] {
       CaseGraph alone(DType::kFloat64);
       alone.add(one);
       alone.check(make_reference_device);
-      if (has_attention(alone)) alone.check(make_reference_device, {.fused_attention = false});
-    }) << one.call;
+      if (!has_attention(alone)) return;
+      alone.check(make_reference_device, {.fused_attention = false});
+      alone.check(make_reference_device, {.expansions = {{"dnn", "pure"}}});
+    };
+    EXPECT_NO_THROW(check()) << one.call;
   }
 }
 

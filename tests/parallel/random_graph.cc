@@ -135,16 +135,54 @@ class Grower {
   Tensor attended(const Tensor& x) {
     if (x.ndim() != 3) return linear(x);
     const int64_t key_heads = dice_.between(1, 3);
-    const auto heads = [&](int64_t count) {
-      return ops::matmul(x, parameter({x.shape()[2], count * 2}))
-          .reshape({x.shape()[0], x.shape()[1], count, 2});
+    const auto heads = [&](int64_t count, int64_t size = 2) {
+      return ops::matmul(x, parameter({x.shape()[2], count * size}))
+          .reshape({x.shape()[0], x.shape()[1], count, size});
     };
     Tensor q = heads(key_heads * dice_.between(1, 3));
     const Tensor angles = case_.graph.arange(x.shape()[1], DType::kFloat32).reshape({-1, 1});
     if (dice_.chance(50)) q = ops::rotary(q, ops::cos(angles), ops::sin(angles));
     const Tensor k = heads(key_heads);
-    const Tensor v = heads(key_heads);
-    return ops::attention(q, k, v, dice_.chance(50)).reshape({x.shape()[0], x.shape()[1], -1});
+    const Tensor v = heads(key_heads, dice_.between(1, 3));
+    return any_attention(q, k, v).reshape({x.shape()[0], x.shape()[1], -1});
+  }
+
+  Tensor any_attention(const Tensor& q, const Tensor& k, const Tensor& v) {
+    const ops::AttentionOptions options = attention_options(q.shape());
+    if (dice_.chance(15)) return ops::attention(q, k, v, options.causal);
+    if (options.starts && dice_.chance(40)) return ops::packed_attention(q, k, v, options.starts);
+    if (dice_.chance(80)) return ops::attention(q, k, v, options);
+    std::vector<Operand> inputs;
+    for (const Tensor& heads : {q, k, v}) inputs.emplace_back(ops::swapaxes(heads, 1, 2));
+    if (options.mask || options.bias)
+      inputs.emplace_back(options.mask ? options.mask : options.bias);
+    const ops::ScaledDotProductAttention attend(options.dropout_p, options.causal);
+    return ops::swapaxes(attend.apply(inputs)[0], 1, 2);
+  }
+
+  ops::AttentionOptions attention_options(const Shape& q) {
+    const auto of_tokens = [&](int64_t count) {
+      return feed(random_ids({q[0], q[1]}, count, dice_.seed()));
+    };
+    // It broadcasts to the scores.
+    const auto mask_shape = [&](int64_t batch) {
+      Shape shape = {batch, q[2], q[1], q[1]};
+      for (int64_t& size : shape) size = dice_.chance(35) ? 1 : size;
+      return shape;
+    };
+    ops::AttentionOptions options{.causal = dice_.chance(50)};
+    if (dice_.chance(25)) options.dropout_p = 0.3;
+    if (dice_.chance(20)) options.window = dice_.between(1, 3);
+    if (dice_.chance(20)) options.query_offset = dice_.between(-2, 2);
+    if (dice_.chance(20)) options.softcap = 1.5;
+    if (dice_.chance(25)) options.mask = input(mask_shape(q[0])) > -0.5;
+    if (dice_.chance(25))
+      options.bias = dice_.chance(70) ? parameter(mask_shape(1)) : input(mask_shape(q[0]));
+    if (dice_.chance(25)) options.key_mask = of_tokens(3);
+    if (dice_.chance(25)) options.documents = of_tokens(2);
+    if (dice_.chance(25)) options.starts = of_tokens(q[1]);
+    if (dice_.chance(25)) options.sinks = parameter({q[2]});
+    return options;
   }
 
   Tensor sliced(const Tensor& x) {
@@ -279,6 +317,7 @@ class Grower {
 
   Tensor grow(const Tensor& x) {
     if (dice_.chance(8)) return convolved(x);
+    if (x.ndim() == 3 && dice_.chance(10)) return attended(x);
     if (dice_.chance(12)) return indexed(x);
     if (dice_.chance(8)) return dice_.chance(50) ? with_typed_input(x) : with_buffer(x);
     if (dice_.chance(20)) return composed(x);

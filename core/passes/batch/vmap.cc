@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <numeric>
 #include <string_view>
+#include <utility>
 
 #include "core/op/attributes.h"
+#include "core/ops/attention_spec.h"
 #include "core/ops/elementwise.h"
 #include "core/ops/structure.h"
 
@@ -30,6 +32,7 @@ class Batcher {
   // The results have the right elements in row-major order, but not always the right shapes.
   std::optional<Tensors> run() {
     if (draws(op_, attrs_) || !op_.assigned.empty()) return std::nullopt;
+    if (op_.is(kFusedAttention)) return attention();
     switch (op_.batching) {
       case Batching::kElementwise:
         return applied(aligned(inputs_, results_[0].shape.size()));
@@ -51,10 +54,8 @@ class Batcher {
         return along_axis();
       case Batching::kAlongAxes:
         return along_axes();
-      case Batching::kBatchInAll:
-        return with_a_larger_batch(inputs_.size());
       case Batching::kBatchInFirst:
-        if (has_shared_weights()) return with_a_larger_batch(1);
+        if (has_shared_weights()) return with_a_larger_batch();
         break;
       case Batching::kLastDims:
         if (has_shared_weights()) return applied(as_given());
@@ -197,13 +198,32 @@ class Batcher {
     return applied(aligned(inputs_, std::max<size_t>(rank, 1)));
   }
 
-  // The first `slots` inputs begin with a batch already, into which the new dimension is merged.
-  Tensors with_a_larger_batch(size_t slots) const {
+  // The first input begins with a batch already, into which the new dimension is merged.
+  Tensors with_a_larger_batch() const {
     Tensors tensors = as_given();
-    for (size_t slot = 0; slot < slots; ++slot) {
-      Shape shape = inputs_[slot].shape();
+    Shape shape = inputs_[0].shape();
+    shape[0] *= count_;
+    tensors[0] = inputs_[0].stacked(count_).reshape(shape);
+    return applied(tensors);
+  }
+
+  // The new dimension joins the batch, which sinks lack, and which a shared mask need not repeat.
+  std::optional<Tensors> attention() const {
+    const int sinks = AttentionSpec::from(attrs_).slot(AttentionInput::kSinks, kAttentionOperands);
+    const int64_t batch = inputs_[0].shape()[0];
+    Tensors tensors = as_given();
+    for (int slot = 0; slot < std::ssize(inputs_); ++slot) {
+      const Mapped& input = inputs_[slot];
+      Shape shape = input.shape();
+      if (slot == sinks && input.is_stacked) return std::nullopt;
+      const bool is_shared_mask =
+          slot >= kAttentionOperands && !input.is_stacked && shape.size() == 4 && shape[0] == 1;
+      if (slot == sinks || is_shared_mask) continue;
+      tensors[slot] = input.stacked(count_);
+      if (std::exchange(shape[0], batch) != batch)
+        tensors[slot] = ops::broadcast_to(tensors[slot], prefixed(count_, shape));
       shape[0] *= count_;
-      tensors[slot] = inputs_[slot].stacked(count_).reshape(shape);
+      tensors[slot] = tensors[slot].reshape(shape);
     }
     return applied(tensors);
   }
