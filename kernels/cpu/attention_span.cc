@@ -129,10 +129,10 @@ template <typename T>
 void AttentionSpan<T>::pack_keys(int slot, const Matrix<T>& to) const {
   const View& view = launch_.call.inputs[slot];
   const Matrix<T> from = head_of(launch_.operands.inputs[slot], view, key_head_);
-  kernels_.pack(span_keys_.size(), view.shape[3], from.from(span_keys_.begin),
-                to.from(span_keys_.begin), 1);
+  kernels_.pack(span_keys_.size(), view.shape[3], from.from(span_keys_.begin), to, 1);
   for (int64_t key = span_keys_.begin; key < span_keys_.end; ++key) {
-    if (!launch_.mask.is_real(sample_, key)) std::fill_n(to.row(key), view.shape[3], T{0});
+    if (!launch_.mask.is_real(sample_, key))
+      std::fill_n(from_key(to, key).data, view.shape[3], T{0});
   }
 }
 
@@ -176,7 +176,7 @@ void AttentionSpan<T>::transpose_block(const Matrix<T>& from, int64_t width, con
 
 template <typename T>
 simd::ScoreBlock<T> AttentionSpan<T>::scores_of(Range chunk) const {
-  kernels_.multiply({chunk.size(), columns_, width_}, scratch_.keys.from(chunk.begin),
+  kernels_.multiply({chunk.size(), columns_, width_}, from_key(scratch_.keys, chunk.begin),
                     scratch_.queries, {}, scratch_.scores);
   if (bias_.data != nullptr) {
     transpose_block(bias_.of(sample_, head_).from(block_.begin, chunk.begin), chunk.size(),
@@ -229,7 +229,7 @@ void AttentionSpan<T>::forward_block() const {
     block.dropout = dropout_of(chunk);
     kernels_.softmax_step(block, state, scratch_.sums.data, value_width_);
     kernels_.multiply({value_width_, columns_, chunk.size()},
-                      scratch_.values.from(chunk.begin).transposed(), scratch_.scores,
+                      from_key(scratch_.values, chunk.begin).transposed(), scratch_.scores,
                       scratch_.sums, scratch_.sums);
   });
 
@@ -248,7 +248,7 @@ void AttentionSpan<T>::forward_block() const {
 template <typename T>
 void AttentionSpan<T>::backward() {
   for (const Matrix<T>& sums : {scratch_.key_gradients, scratch_.value_gradients})
-    clear_rows(sums, span_keys_, sums.row_stride);
+    clear_rows(sums, {0, span_keys_.size()}, sums.row_stride);
   for_each_block([this] { backward_block(); });
 }
 
@@ -314,19 +314,20 @@ void AttentionSpan<T>::backward_chunk(Range chunk,
                                       const simd::SoftmaxGradientState<T>& state) const {
   simd::ScoreBlock<T> block = scores_of(chunk);
   block.dropout = dropout_of(chunk);
-  kernels_.multiply({chunk.size(), columns_, value_width_}, scratch_.values.from(chunk.begin),
+  kernels_.multiply({chunk.size(), columns_, value_width_}, from_key(scratch_.values, chunk.begin),
                     scratch_.incoming, {}, scratch_.score_gradients);
   kernels_.softmax_gradient(
       block, state, scratch_.score_gradients.data,
       bias_gradient_.data == nullptr ? nullptr : scratch_.bias_gradients.data);
   if (bias_gradient_.data != nullptr) add_bias_gradient(chunk);
 
-  kernels_.multiply({width_, columns_, chunk.size()}, scratch_.keys.from(chunk.begin).transposed(),
-                    scratch_.score_gradients, scratch_.sums, scratch_.sums);
+  kernels_.multiply({width_, columns_, chunk.size()},
+                    from_key(scratch_.keys, chunk.begin).transposed(), scratch_.score_gradients,
+                    scratch_.sums, scratch_.sums);
   const auto add_product = [&](const Matrix<T>& by_key, const Matrix<T>& by_query, int64_t width,
                                const Matrix<T>& sums) {
     kernels_.multiply({chunk.size(), simd::round_up(width, kernels_.lanes), block_.size()}, by_key,
-                      by_query, sums.from(chunk.begin), sums.from(chunk.begin));
+                      by_query, from_key(sums, chunk.begin), from_key(sums, chunk.begin));
   };
   add_product(scratch_.score_gradients, scratch_.query_rows, width_, scratch_.key_gradients);
   add_product(scratch_.scores, scratch_.incoming_rows, value_width_, scratch_.value_gradients);
@@ -356,7 +357,7 @@ void AttentionSpan<T>::add_key_gradients(bool is_first) const {
     }
     for (int64_t key = span_keys_.begin; key < span_keys_.end; ++key) {
       T* sum = sums.row(key);
-      const T* term = part.row(key);
+      const T* term = from_key(part, key).data;
       for (int64_t i = 0; i < width; ++i) sum[i] = is_first ? term[i] : sum[i] + term[i];
     }
   }

@@ -55,7 +55,7 @@ class AttentionSpan {
     Scratch(const Call& call, uintptr_t start);
 
     simd::QuerySet* seen_by;
-    // These have a row for each key.
+    // These have a row for each of the span's keys.
     Matrix<T> keys, values, key_gradients, value_gradients;
     // These have a row for each query of the block.
     Matrix<T> query_rows, incoming_rows;
@@ -73,6 +73,9 @@ class AttentionSpan {
   Matrix<T> head_of(std::byte* data, const View& view, int64_t head) const;
   Matrix<T> block_of_input(int slot) const;
   Matrix<T> block_of_output(int slot) const;
+  Matrix<T> from_key(const Matrix<T>& packed, int64_t key) const {
+    return packed.from(key - span_keys_.begin);
+  }
   int64_t first_row() const;
   template <typename U>
   const U* optional_input(AttentionInput input) const;

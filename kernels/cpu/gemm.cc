@@ -16,16 +16,17 @@
 #include <memory>
 
 #include "core/base/types.h"
+#include "kernels/schedule/flat_body.h"
 
 namespace shardwright::internal {
 namespace {
+
+using codegen::divide_up;
 
 constexpr int64_t kBlockDepth = 256;
 constexpr int64_t kBlockRowBytes = 1024;
 constexpr int64_t kStripRows = 48;
 constexpr int64_t kShallow = 32;
-
-constexpr int64_t divide_up(int64_t size, int64_t parts) { return (size + parts - 1) / parts; }
 
 // Whether a tile can read a in place. Columns that are a multiple of 512 bytes apart fall into a
 // few sets of the cache, and those that are far apart each take a page.
@@ -51,20 +52,22 @@ struct alignas(simd::kWidestVector) PackedOperands {
   std::array<T, kStripRows * simd::kWidestVector> ragged_panel;
 };
 
-// The memory of a part of a matrix, handed out in equal shares.
+template <typename T>
+simd::Prefetch memory_of(const Matrix<T>& matrix, Range rows, Range columns) {
+  if (rows.size() == 0 || columns.size() == 0) return {};
+  const bool by_rows = matrix.column_stride == 1;
+  return {reinterpret_cast<const std::byte*>(matrix.from(rows.begin, columns.begin).data),
+          (by_rows ? matrix.row_stride : matrix.column_stride) * int64_t{sizeof(T)},
+          (by_rows ? rows : columns).size(),
+          divide_up((by_rows ? columns : rows).size() * sizeof(T), simd::kWidestVector)};
+}
+
+// Some memory, handed out in equal shares.
 class PrefetchShares {
  public:
   PrefetchShares() = default;
-  template <typename T>
-  PrefetchShares(const Matrix<T>& matrix, Range rows, Range columns, int64_t shares) {
-    if (rows.size() <= 0 || columns.size() <= 0) return;
-    const bool by_rows = matrix.column_stride == 1;
-    rest_ = {reinterpret_cast<const std::byte*>(matrix.from(rows.begin, columns.begin).data),
-             (by_rows ? matrix.row_stride : matrix.column_stride) * int64_t{sizeof(T)},
-             (by_rows ? rows : columns).size(),
-             divide_up((by_rows ? columns : rows).size() * sizeof(T), simd::kWidestVector)};
-    rows_a_share_ = divide_up(rest_.rows, shares);
-  }
+  PrefetchShares(const simd::Prefetch& all, int64_t shares)
+      : rest_(all), rows_a_share_(divide_up(all.rows, shares)) {}
 
   simd::Prefetch next() {
     simd::Prefetch share = rest_;
@@ -100,7 +103,7 @@ class BlockedGemm {
       for (depth_ = depth_from(0); depth_.size() > 0; depth_ = depth_from(depth_.end)) {
         const bool is_last = depth_.end == size_.k;
         next_depth_ = depth_from(is_last ? 0 : depth_.end);
-        next_block_ = {b_, next_depth_, is_last ? columns_from(columns_.end) : columns_,
+        next_block_ = {memory_of(b_, next_depth_, is_last ? columns_from(columns_.end) : columns_),
                        panels_ * divide_up(size_.m, kernels_.tile_rows)};
         pack_block();
         for (int64_t i = 0; i < size_.m; i += kStripRows)
@@ -148,54 +151,48 @@ class BlockedGemm {
       kernels_.transpose(depth_.size(), rows.size(), a.transposed(), by_rows, 1);
       a = by_rows;
     }
-    // Whole tiles go row by row. The rest goes a panel at a time, as do tiles that are too shallow
-    // to repay a call each.
-    const int64_t height = rows.size() / kernels_.tile_rows * kernels_.tile_rows;
-    const int64_t whole_panels =
-        depth_.size() < kShallow || height == 0 ? 0 : columns_.size() / kernels_.tile_columns;
-    if (whole_panels > 0) multiply_tiles({rows.begin, rows.begin + height}, whole_panels, a);
-    for (int64_t panel = 0; panel < panels_; ++panel) {
-      const int64_t done = panel < whole_panels ? height : 0;
-      if (done < rows.size()) multiply_panel({rows.begin + done, rows.end}, panel, a.from(done));
-    }
+    // Tiles go row by row. The rows that are left over go a panel at a time, as does a block that
+    // is too shallow to repay a call for each tile.
+    const int64_t tiled =
+        depth_.size() < kShallow ? 0 : rows.size() / kernels_.tile_rows * kernels_.tile_rows;
+    if (tiled > 0) multiply_tiles({rows.begin, rows.begin + tiled}, a);
+    for (int64_t panel = 0; tiled < rows.size() && panel < panels_; ++panel)
+      multiply_part({rows.begin + tiled, rows.end}, panel, a.from(tiled), kernels_.multiply);
   }
 
-  Matrix<T> addend_at(int64_t i, int64_t j) const {
-    if (depth_.begin > 0) return c_.from(i, j);
-    return addend_.data == nullptr ? addend_ : addend_.from(i, j);
-  }
-
-  void multiply_tiles(Range rows, int64_t panels, const Matrix<T>& a) {
+  void multiply_tiles(Range rows, const Matrix<T>& a) {
     const bool is_last = rows.begin + kStripRows >= size_.m;
     const int64_t next = is_last ? 0 : rows.end;
-    PrefetchShares next_strip(a_, {next, std::min(next + kStripRows, size_.m)},
-                              is_last ? next_depth_ : depth_,
-                              panels * rows.size() / kernels_.tile_rows);
-    const int64_t tile_lines = kernels_.tile_columns * sizeof(T) / simd::kWidestVector;
+    PrefetchShares next_strip(
+        memory_of(a_, {next, std::min(next + kStripRows, size_.m)}, is_last ? next_depth_ : depth_),
+        panels_ * rows.size() / kernels_.tile_rows);
     for (int64_t i = rows.begin; i < rows.end; i += kernels_.tile_rows) {
-      for (int64_t panel = 0; panel < panels; ++panel) {
-        const int64_t j = columns_of(panel).begin;
-        const Matrix<T> c = c_.from(i, j);
-        const simd::Prefetch tile{reinterpret_cast<const std::byte*>(c.data),
-                                  c.row_stride * int64_t{sizeof(T)}, kernels_.tile_rows,
-                                  tile_lines};
-        kernels_.multiply_tile(depth_.size(), a.from(i - rows.begin), packed_panel(panel),
-                               addend_at(i, j), c, {tile, next_strip.next(), next_block_.next()});
+      const Range tile{i, i + kernels_.tile_rows};
+      for (int64_t panel = 0; panel < panels_; ++panel) {
+        const simd::Prefetches prefetches = {memory_of(c_, tile, columns_of(panel)),
+                                             next_strip.next(), next_block_.next()};
+        multiply_part(tile, panel, a.from(i - rows.begin), [&](const auto&... operands) {
+          kernels_.multiply_tile(operands..., prefetches);
+        });
       }
     }
   }
 
-  void multiply_panel(Range rows, int64_t panel, const Matrix<T>& a) const {
+  template <typename Multiply>
+  void multiply_part(Range rows, int64_t panel, const Matrix<T>& a,
+                     const Multiply& multiply) const {
     const Range columns = columns_of(panel);
-    const MatmulSize size{rows.size(), simd::round_up(columns.size(), kernels_.lanes),
+    // The lanes are a power of two.
+    const MatmulSize size{rows.size(), (columns.size() + kernels_.lanes - 1) & -kernels_.lanes,
                           depth_.size()};
-    const Matrix<T> addend = addend_at(rows.begin, columns.begin);
     const Matrix<T> c = c_.from(rows.begin, columns.begin);
-    if (size.n == columns.size()) return kernels_.multiply(size, a, packed_panel(panel), addend, c);
+    Matrix<T> addend = depth_.begin == 0 ? addend_ : c_;
+    if (addend.data != nullptr) addend = addend.from(rows.begin, columns.begin);
+    if (size.n == columns.size()) return multiply(size, a, packed_panel(panel), addend, c);
     // Rows that end within a vector are computed in a copy.
     const Matrix<T> copy{packed_.ragged_panel.data(), size.n};
     if (addend.data != nullptr) kernels_.pack(size.m, columns.size(), addend, copy, 1);
-    kernels_.multiply(size, a, packed_panel(panel), addend.data == nullptr ? addend : copy, copy);
+    multiply(size, a, packed_panel(panel), addend.data == nullptr ? addend : copy, copy);
     kernels_.unpack(size.m, columns.size(), copy, c);
   }
 

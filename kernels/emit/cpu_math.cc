@@ -66,13 +66,13 @@ constexpr const char* kMacros = R"(
 struct MathFunction {
   const char* name;
   const char* arguments = "v";
-  bool has_float = true;  // The float32 exp and tanh are the prelude's own.
+  bool has_float = true;  // The float32 exp, tanh and erf are the prelude's own.
 };
 
 constexpr std::array<MathFunction, 12> kFunctions = {{{"exp", "v", false},
                                                       {"tanh", "v", false},
                                                       {"log"},
-                                                      {"erf"},
+                                                      {"erf", "v", false},
                                                       {"sin"},
                                                       {"cos"},
                                                       {"tan"},

@@ -9,7 +9,7 @@
 namespace shardwright::internal::codegen {
 namespace {
 
-// The float32 exp and tanh are inlined, since a call spills every vector register.
+// The float32 exp, tanh and erf are inlined, since a call spills every vector register.
 constexpr const char* kCpuPrelude = R"(
 #define SW_FUNCTION static inline __attribute__((always_inline))
 #define sw_fabs __builtin_fabs
@@ -66,6 +66,28 @@ SW_FUNCTION float sw_tanhf(float x) {
   const float p = reduced_expm1(2.0f * (size > 10.0f ? 10.0f : size), &n);
   const float t = sw_fmaf(p, power_of_two(n), power_of_two(n) - 1.0f);
   return __builtin_copysignf(t / (t + 2.0f), x);
+}
+/* Minimax fits of erf(x) / x - 1 in x^2 up to 1, and of log erfc(x) in x - 1 from there to 4, where
+   erf rounds to 1. Both are computed, so that the loop has no branch. */
+SW_FUNCTION float sw_erff(float x) {
+  const float size = sw_fabsf(x) > 4.0f ? 4.0f : sw_fabsf(x);
+  const float square = size * size;
+  float p = sw_fmaf(square, -5.66015602e-4f, 4.92478954e-3f);
+  p = sw_fmaf(p, square, -2.67177075e-2f);
+  p = sw_fmaf(p, square, 0.112804115f);
+  p = sw_fmaf(p, square, -0.376123548f);
+  p = sw_fmaf(p, square, 0.128379121f);
+  const float t = size - 1.0f;
+  float q = sw_fmaf(t, -1.15041877e-3f, 9.02600028e-3f);
+  q = sw_fmaf(q, t, -4.10259068e-2f);
+  q = sw_fmaf(q, t, -0.843226969f);
+  q = sw_fmaf(q, t, -2.63895845f);
+  q = sw_fmaf(q, t, -1.84960556f);
+  int n;
+  const float tail = reduced_expm1(q, &n) + 1.0f;
+  const float near = sw_fmaf(p, size, size);
+  const float far = sw_fmaf(-tail, power_of_two(n), 1.0f);
+  return __builtin_copysignf(size < 1.0f ? near : far, x);
 }
 )";
 

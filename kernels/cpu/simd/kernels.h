@@ -89,9 +89,9 @@ struct Kernels {
   // of 0, or null. An element's bits depend only on its row of a and its column of b.
   void (*multiply)(const MatmulSize& size, const Matrix<T>& a, const Matrix<T>& b,
                    const Matrix<T>& addend, const Matrix<T>& c);
-  // The same for one whole tile. It spreads requests for other memory over its time, since a burst
-  // of them would stall the core.
-  void (*multiply_tile)(int64_t depth, const Matrix<T>& a, const Matrix<T>& b,
+  // The same for `tile_rows` rows of at most `tile_columns`. It spreads requests for other memory
+  // over its time, since a burst of them would stall the core.
+  void (*multiply_tile)(const MatmulSize& size, const Matrix<T>& a, const Matrix<T>& b,
                         const Matrix<T>& addend, const Matrix<T>& c, const Prefetches& prefetches);
   // to = scale from, with zeros after each row up to a multiple of `lanes`.
   void (*pack)(int64_t rows, int64_t columns, const Matrix<T>& from, const Matrix<T>& to, T scale);

@@ -25,10 +25,16 @@ class MatmulLoops {
     multiply_columns<kTileVectors>({size, a, b, addend, c}, 0);
   }
 
-  static void multiply_tile(int64_t depth, const Matrix<T>& a, const Matrix<T>& b,
+  template <int kVectors = kTileVectors>
+  static void multiply_tile(const MatmulSize& size, const Matrix<T>& a, const Matrix<T>& b,
                             const Matrix<T>& addend, const Matrix<T>& c,
                             const Prefetches& prefetches) {
-    Tile<kTileRows, kTileVectors> tile{a, b};
+    if constexpr (kVectors > 1) {
+      if (size.n < kVectors * kLanes)
+        return multiply_tile<kVectors - 1>(size, a, b, addend, c, prefetches);
+    }
+    Tile<kTileRows, kVectors> tile{a, b};
+    int64_t depth = size.k;
     for (const Prefetch& ahead : prefetches) {
       const std::byte* row = ahead.start;
       for (int64_t i = ahead.rows; i > 0 && depth >= 2 * ahead.lines; --i, row += ahead.row_bytes) {
