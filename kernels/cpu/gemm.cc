@@ -1,6 +1,6 @@
 // Goto's method, in three levels:
 //
-// - A block of b, of up to 256 x 256 floats, is packed into panels as wide as a tile. It stays in
+// - A block of b, of up to 384 x 256 floats, is packed into panels as wide as a tile. It stays in
 //   the second-level cache while all of a's rows pass.
 // - A tile's rows of a stay in the first-level cache while the block's panels pass. They are read
 //   where they lie, unless that would miss the cache; then a strip of them is transposed first.
@@ -23,7 +23,7 @@ namespace {
 
 using codegen::divide_up;
 
-constexpr int64_t kBlockDepth = 256;
+constexpr int64_t kBlockDepth = 384;
 constexpr int64_t kBlockRowBytes = 1024;
 constexpr int64_t kStripRows = 48;
 constexpr int64_t kShallow = 32;
@@ -93,7 +93,8 @@ class BlockedGemm {
 
   void run() {
     // The blocks are about equal, so that the last is not a sliver.
-    const int64_t depth = divide_up(size_.k, divide_up(size_.k, kBlockDepth));
+    const int64_t depth =
+        simd::round_up(divide_up(size_.k, divide_up(size_.k, kBlockDepth)), kernels_.lanes);
     const int64_t width = simd::round_up(
         divide_up(size_.n, divide_up(size_.n, Packed::kBlockColumns)), kernels_.tile_columns);
     const auto depth_from = [&](int64_t k) { return Range{k, std::min(k + depth, size_.k)}; };
