@@ -20,6 +20,7 @@
 #include "core/graph/ir.h"
 #include "core/op/registry.h"
 #include "kernels/call_cost.h"
+#include "kernels/slow_node.h"
 
 namespace shardwright::internal {
 
@@ -43,8 +44,8 @@ struct LibraryCallEntry {
 
   // False where an option has turned the call off. The node then takes its fallback.
   bool (*is_enabled)(const Target& target) = nullptr;
-  // The warning if the probe refuses a node. The probe's reason follows it.
-  std::string_view fallback_warning = "a library call falls back to its pure expansion";
+  // The slow path of a node that the probe refuses. Its reason is added to `why`.
+  SlowNode (*slow_path)(const Call& refused) = nullptr;
   EmptyInput empty_input = EmptyInput::kPureExpansion;
   // For the ops that name this call. `call` has the node's attributes, and views with any strides.
   // The function emits the call with whatever copies its kernels need, and returns where each

@@ -61,8 +61,11 @@ CallList expand_and_fuse(Ir graph, const std::vector<int>& outputs, const Target
     pass(steps);
     fuse::drop_unused(steps);
   };
-  for (const auto pass : {fuse::join_narrow_sums, fuse::fold_epilogues, fuse::stack_in_place,
-                          fuse::repeat_cheap_steps, fuse::skip_copies, fuse::chain_matmul_sums,
+  apply(fuse::join_narrow_sums);
+  apply(fuse::fold_epilogues);
+  fuse::stack_in_place(steps, target);
+  fuse::drop_unused(steps);
+  for (const auto pass : {fuse::repeat_cheap_steps, fuse::skip_copies, fuse::chain_matmul_sums,
                           fuse::inline_unaligned_steps, fuse::group_steps}) {
     apply(pass);
   }

@@ -25,6 +25,9 @@
 
 namespace shardwright::internal {
 
+// The attribute that tells the call of a "RowLoop" from a transfer's; see `expand_and_fuse`.
+inline constexpr const char* kLoopAttr = "loop";
+
 struct CallList {
   std::vector<Call> calls;
   // What each buffer holds. Buffer i is value i of the graph; later ones are temporaries. A buffer

@@ -89,7 +89,8 @@ struct CollectiveInfo {
 // Work that a plan does in a slower or larger way than it could.
 struct SlowPath {
   // "float32_matmul", "misaligned_matmul", "blockwise_attention", "dense_attention_mask",
-  // "unrecognized_attention", "whole_logits", "convolution_layout" or "library_fallback".
+  // "unrecognized_attention", "whole_logits", "convolution_layout", "wide_frozen_weight" or
+  // "library_fallback".
   std::string kind;
   std::string node;      // The first node that takes it.
   int count = 1;         // How many nodes take it for the same reason, as one in each layer does.

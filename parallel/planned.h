@@ -8,6 +8,7 @@
 
 #include "core/device/target.h"
 #include "core/graph/ir.h"
+#include "kernels/slow_node.h"
 #include "parallel/plan.h"
 #include "parallel/plan/feeds.h"
 #include "parallel/plan/plan_data.h"
@@ -63,6 +64,9 @@ struct Planned {
   std::map<int, std::pair<int, TensorLayout>> places;  // The stage and layout of users' values.
   std::vector<std::string> notes;
   std::vector<std::string> warnings;
+  std::vector<SlowNode> slow_nodes;
+  // In place of the target's, so that a test can chunk a small graph.
+  std::optional<HeadChunkLimits> chunk_limits;
 };
 
 inline std::string output_name(size_t index) { return "$output" + std::to_string(index); }

@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "core/op/registry.h"
+#include "parallel/chunking/chunk_losses.h"
 #include "parallel/cost/cluster.h"
+#include "parallel/explain/slow_nodes.h"
 #include "parallel/explain/waste.h"
 #include "parallel/optimize/buckets.h"
 #include "parallel/optimize/channels_last.h"
@@ -45,7 +47,7 @@ class Planner {
     planned_.data = std::make_shared<const PlanData>(std::move(programs.plan));
     add(planned_.notes, graph->notes);
     add(planned_.warnings, graph->warnings);
-    add(planned_.warnings, programs.warnings);
+    add(planned_.slow_nodes, programs.slow_nodes);
     return std::make_shared<Planned>(std::move(planned_));
   }
 
@@ -53,6 +55,9 @@ class Planner {
   // The whole step as a graph for one device, with a stage and a sharding for each node.
   std::optional<StepGraph> shard() {
     StepGraph graph = after("simplify", passes::simplify(planned_));
+    graph =
+        after("slice_before_heads", passes::slice_before_heads(std::move(graph), chunk_limits()));
+    graph = after("recognize_attention", passes::recognize_attention(std::move(graph), planned_));
     graph = after("follow_samples", passes::follow_samples(std::move(graph), planned_, remedy_));
     if (remedy_ == Remedy::kPushSelections && !graph.is_remedied) return std::nullopt;
     settle_pipeline(graph);
@@ -92,9 +97,9 @@ class Planner {
       spmd = after("cache_bf16_weights",
                    cache_bf16_weights(std::move(spmd), pipeline_ranks, micro_batches));
     }
-    // A deferred gradient of the last matmul's weight needs all its rows, so it takes no chunks.
-    if (!pipeline_.defers())
-      spmd = after("delay_last_matmul", delay_last_matmul(std::move(spmd), virtual_stages));
+    planned_.slow_nodes = find_slow_nodes(spmd);
+    spmd =
+        after("chunk_losses", chunk_losses(std::move(spmd), chunk_limits(), planned_.slow_nodes));
     spmd = after("advance_loss_gradient", advance_loss_gradient(std::move(spmd), virtual_stages));
     if (pipeline_.defers())
       spmd =
@@ -117,6 +122,10 @@ class Planner {
     return programs;
   }
 
+  HeadChunkLimits chunk_limits() const {
+    return planned_.chunk_limits.value_or(target_of(options_).chunks);
+  }
+
   void settle_pipeline(const StepGraph& graph) {
     if (!obeys_marks(options_)) options_.virtual_stages = 0;
     pipeline_ = passes::pipeline_of(graph, planned_);
@@ -131,7 +140,8 @@ class Planner {
     return result;
   }
 
-  static void add(std::vector<std::string>& to, const std::vector<std::string>& more) {
+  template <typename Item>
+  static void add(std::vector<Item>& to, const std::vector<Item>& more) {
     to.insert(to.end(), more.begin(), more.end());
   }
 

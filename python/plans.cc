@@ -148,6 +148,17 @@ struct LocalJob : internal::LocalJob {
 };
 
 // A CPU plan in this process. Unless it `compiles`, it starts at once and runs slowly.
+// Each has the fields of Python's SlowPath, in order.
+nb::list slow_paths(const Plan& plan) {
+  nb::list paths;
+  for (const SlowPath& path : plan.slow_paths()) {
+    paths.append(nb::make_tuple(path.kind, path.node, path.count, path.location, path.why,
+                                path.remedy, path.extra_seconds, path.extra_bytes,
+                                path.to_string()));
+  }
+  return paths;
+}
+
 void bind_local_job(nb::module_& module) {
   using internal::PortKind;
   nb::class_<LocalJob>(module, "LocalJob")
@@ -175,6 +186,7 @@ void bind_plans(nb::module_& module) {
       .def_prop_ro("device", [](const Plan& self) { return to_string(self.options().device); })
       .def_prop_ro("peak_bytes", &Plan::peak_bytes)
       .def_prop_ro("warnings", &Plan::warnings)
+      .def("slow_paths", slow_paths)
       .def("boxes", boxes)
       .def("collectives", collectives)
       .def("to_string", &Plan::to_string)

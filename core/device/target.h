@@ -29,7 +29,7 @@ struct AttentionLimits {
 
 // How small a chunk of a large head's rows may be before the device loses speed. The defaults
 // describe a CPU.
-struct ChunkLimits {
+struct HeadChunkLimits {
   // Each chunk reads the whole weight and adds to its whole gradient, which this many rows repay.
   int64_t least_rows = 512;
   // Of the chunk's input, whose gradient is a matmul that must have a tile for each processor.
@@ -64,7 +64,7 @@ struct Target {
   // Whether the LAPACK library has getri, which inverts a matrix from its LU factors.
   bool has_getri = true;
   AttentionLimits attention = {};
-  ChunkLimits chunks = {};
+  HeadChunkLimits chunks = {};
 
   // False runs attention a block of queries at a time, on matmuls and generated kernels.
   bool fused_attention = true;

@@ -1,4 +1,6 @@
 // Losses. Each divides once, by a count over the whole batch.
+#include "core/ops/losses.h"
+
 #include <fmt/format.h>
 
 #include <limits>
@@ -54,7 +56,9 @@ class Targets {
   }
 
   Tensor unless_ignored(const Tensor& rows) const {
-    return is_soft() ? rows : ops::where(ops::equal(column_, ignored()), 0, rows);
+    if (is_soft()) return rows;
+    const Attrs attrs = {{"other", ignored()}, {kIgnoredRowsAttr, true}};
+    return ops::where(apply("EqualScalar", {column_}, attrs), 0, rows);
   }
 
   // It shares no node with the rest, so that the planner can take it over the whole batch first.
@@ -276,6 +280,9 @@ void declare_losses(OpList& op) {
       .takes_ids(class_ids)
       .composite(nll_loss);
   declare_elementwise_losses(op);
+  // The planner's loop over chunks of a loss's rows; see parallel/chunking/row_loop.h. It may hold
+  // collectives, so it keeps its place among them.
+  op("RowLoop").inputs({"x..."}).traits(kTransfers);
 }
 
 }  // namespace shardwright::internal

@@ -42,20 +42,13 @@ class ExpansionChooser {
   void choose(Node& node) {
     if (node.op->is(kUserDefined)) return choose_custom(node);
     const bool is_asked = node.attrs.contains(kExpansionAttr);
-    if (!is_asked && defaults_.empty() &&
-        !(node.op->is(kMatrix) && !is_float(ir_.type(node.outputs[0]).dtype)))
-      return;
+    if (!is_asked && defaults_.empty()) return;
     const LibraryListing* listing = listing_of(*node.op);
     const ExpansionCandidates candidates =
         listing == nullptr ? ExpansionCandidates{{kPure}} : candidates_of(node, *listing);
     const std::string library = listing == nullptr ? "" : listing->library;
     const ExpansionCandidate* asked = find_asked(node, candidates, library, "");
     node.origin.pure = asked != nullptr && asked->name == kPure;
-    if (asked == nullptr && library == "blas" && !is_float(ir_.type(node.outputs[0]).dtype)) {
-      result_.warnings.push_back(
-          describe(node.origin) +
-          ": it falls back to the pure expansion, which is slow: BLAS multiplies only floats");
-    }
     node.attrs.erase(kExpansionAttr);
   }
 

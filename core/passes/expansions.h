@@ -3,7 +3,6 @@
 
 #include <map>
 #include <string>
-#include <vector>
 
 #include "core/device/target.h"
 #include "core/graph/ir.h"
@@ -12,7 +11,6 @@ namespace shardwright::internal {
 
 struct ExpansionChoices {
   std::map<std::string, std::string> by_node;  // For the nodes of users' libraries.
-  std::vector<std::string> warnings;
 };
 
 // The node's own choice, else its library's in `defaults`, else the one that the library was

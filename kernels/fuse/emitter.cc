@@ -26,9 +26,9 @@ std::vector<View> Emitter::emit_with_dense_inputs(Call call) {
   return outputs;
 }
 
-void Emitter::warn(const std::string& text) {
-  std::vector<std::string>& warnings = steps_.warnings;
-  if (std::find(warnings.begin(), warnings.end(), text) == warnings.end()) warnings.push_back(text);
+void Emitter::note_slow(SlowNode slow) {
+  slow.node = name_;
+  steps_.slow_nodes.push_back(std::move(slow));
 }
 
 View Emitter::temporary(DType dtype, const Shape& shape) {

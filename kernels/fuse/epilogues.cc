@@ -190,9 +190,11 @@ class EpilogueFolder {
     const View& other = addition.other;
     const int earlier = writers_[other.buffer];
     if (earlier < 0 || earlier >= addition.writer || other.dtype != addition.sum.dtype ||
-        steps_.list[earlier].call.kind == CallKind::kTransfer || !is_only_use_of_all(other)) {
+        !is_only_use_of_all(other)) {
       return false;
     }
+    const Call& first = steps_.list[earlier].call;
+    if (first.kind == CallKind::kTransfer && !first.attrs.contains(kLoopAttr)) return false;
     for (View& output : steps_.list[earlier].call.outputs) {
       if (output.buffer == other.buffer) output.buffer = addition.sum.buffer;
     }

@@ -109,6 +109,15 @@ class GraphExpander {
     call.inputs[0].strides = call.outputs[0].strides = dense_strides(call.outputs[0].shape);
   }
 
+  void note_fallback(const LibraryCallEntry& entry, const Call& call, const std::string& refusal) {
+    SlowNode slow{.kind = "library_fallback",
+                  .why = "it falls back to its pure expansion",
+                  .remedy = "Give it the types and sizes that the library takes."};
+    if (entry.slow_path != nullptr) slow = entry.slow_path(call);
+    slow.why += ", because " + refusal;
+    emitter_.note_slow(std::move(slow));
+  }
+
   // False if the op names no library call, or the node must take its pure expansion.
   bool expand_library_call(const Node& node) {
     const LibraryCallEntry* entry = entry_of(*node.op);
@@ -126,9 +135,7 @@ class GraphExpander {
     const bool is_off = entry->is_enabled != nullptr && !entry->is_enabled(target);
     const std::string refusal =
         is_off ? "" : entry->listing.why_not(graph_->types(node.inputs), node.attrs, target);
-    if (!refusal.empty()) {
-      emitter_.warn(fmt::format("{}: {}", entry->fallback_warning, refusal));
-    }
+    if (!refusal.empty()) note_fallback(*entry, call, refusal);
     const bool falls_back = is_off || !refusal.empty();
     const auto fit = falls_back ? entry->fit_fallback : entry->fit;
     if (falls_back && fit == nullptr) return false;

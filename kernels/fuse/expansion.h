@@ -25,7 +25,8 @@ class Emitter {
   void emit(Call call);
   // Copies those inputs that are not dense first, and returns the outputs.
   std::vector<View> emit_with_dense_inputs(Call call);
-  void warn(const std::string& text);
+  // Tells the user that the present node takes a slow path. It fills in the node's name.
+  void note_slow(SlowNode slow);
 
   // A new, dense buffer.
   View temporary(DType dtype, const Shape& shape);

@@ -59,7 +59,7 @@ void fold_epilogues(Steps& steps);
 
 // Has a library call write its outputs straight into the tensor that they are then stacked in, such
 // as attention's three gradients into that of a fused QKV projection.
-void stack_in_place(Steps& steps);
+void stack_in_place(Steps& steps, const Target& target);
 
 // Repeats cheap steps inside their readers, where that is less to store and read.
 void repeat_cheap_steps(Steps& steps);

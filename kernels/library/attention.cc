@@ -117,6 +117,16 @@ double attention_seconds(const Call& call, const KernelTimes& times) {
                          size_of(call.inputs[0].dtype));
 }
 
+SlowNode blockwise_slow_path(const Call& refused) {
+  const char* remedy = "Use a head size and a form of attention that the fused kernel takes.";
+  if (AttentionSpec::from(refused.attrs).dropout_p > 0) remedy = "Set attention's dropout to 0.";
+  if (refused.inputs[0].dtype != DType::kBFloat16) remedy = "Set the precision to bf16-mixed.";
+  return {.kind = "blockwise_attention",
+          .why = "it runs a block of queries at a time on matmuls",
+          .remedy = remedy,
+          .fast = refused};
+}
+
 }  // namespace
 
 void fit_optional_attention_inputs(Call& call, fuse::Emitter& emitter) {
@@ -223,6 +233,7 @@ LibraryCallEntry attention_call() {
                                  {kPure}},
                   .probe = why_not_fused_attention},
       .is_enabled = [](const Target& target) { return target.fused_attention; },
+      .slow_path = blockwise_slow_path,
       .fit = fit_attention,
       .fit_fallback = emit_blockwise_attention,
       .workspace_bytes =

@@ -47,6 +47,21 @@ Json ranks_as_json(const Plan& plan, const std::vector<RankCost>& costs) {
   return ranks;
 }
 
+Json slow_paths_as_json(const std::vector<SlowPath>& paths) {
+  Json list = Json::array();
+  for (const SlowPath& path : paths) {
+    list.push_back({{"kind", path.kind},
+                    {"node", path.node},
+                    {"count", path.count},
+                    {"location", path.location},
+                    {"why", path.why},
+                    {"remedy", path.remedy},
+                    {"extra_seconds", path.extra_seconds},
+                    {"extra_bytes", path.extra_bytes}});
+  }
+  return list;
+}
+
 Json time_as_json(const StepTime& time) {
   return {
       {"compute", time.compute}, {"communication", time.communication}, {"bubble", time.bubble}};
@@ -102,6 +117,7 @@ PlanSummary summarize(const Plan& plan, const ModelJob& job, const JobFlags& fla
 
 void print_nodes(const Plan& plan, const std::vector<RankCost>& costs) {
   std::cout << '\n';
+  for (const std::string& line : slow_path_lines(plan.slow_paths())) std::cout << line << '\n';
   for (const std::string& notice : notices_of(PlanAccess::get(plan))) std::cout << notice << '\n';
   std::cout << table_of_nodes(PlanAccess::get(plan)) << '\n';
   print_costs(plan, costs);
@@ -158,7 +174,8 @@ int plan_command(JobFlags flags, const PlanFlags& wanted, bool json) {
                    {"devices", plan.devices()},
                    {"device", to_string(job.options.device)},
                    {"precision", to_string(job.options.precision)},
-                   {"warnings", plan.warnings()}};
+                   {"warnings", plan.warnings()},
+                   {"slow_paths", slow_paths_as_json(summary.slow_paths)}};
     add_reserve(plan, answer);
     add_explanation(summary.explanation, answer);
     answer["ranks"] = ranks_as_json(plan, costs);

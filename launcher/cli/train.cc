@@ -136,6 +136,8 @@ int train_command(JobFlags flags, RunFlags run_flags) {
     trainer.use_data(std::move(job.data));
     std::signal(SIGPIPE, SIG_IGN);  // The run outlasts whoever reads its progress.
     for (const std::string& warning : job.training.plan.warnings()) warn(warning);
+    for (const SlowPath& path : job.training.plan.slow_paths())
+      warn("slow path: " + path.to_string());
     std::cout << fmt::format("{}The run is in {}\n", job.heading, settings.out.string())
               << std::flush;
     return train_and_end(trainer, job, run_flags);

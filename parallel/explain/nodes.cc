@@ -46,6 +46,7 @@ std::string Plan::to_string() const {
     text += fmt::format(", {} stages on each rank", options.virtual_stages);
   text += fmt::format(".\nThe fullest rank's arena is {} bytes ({:.1f} MiB).\n", peak_bytes(),
                       static_cast<double>(peak_bytes()) / (1 << 20));
+  for (const std::string& line : internal::slow_path_lines(slow_paths())) text += line + "\n";
   for (const std::string& notice : internal::notices_of(*planned_)) text += notice + "\n";
   const internal::Explanation explanation(*this);
   return fmt::format("{}{}\nPredicted for {} device(s) of {}, as {}:\n{}", text,

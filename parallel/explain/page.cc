@@ -129,6 +129,9 @@ class Page {
     html += "</table>\n";
     for (const std::string& notice : notices_of(planned_))
       html += fmt::format("<p>{}</p>\n", escaped(notice));
+    if (!summary_.slow_paths.empty()) html += "<h2>Slow paths</h2>\n";
+    for (const SlowPath& path : summary_.slow_paths)
+      html += fmt::format("<p>{}</p>\n", escaped(path.to_string()));
     html += "<h2>Time and memory</h2>\n" + table(why_.time_rows()) + table(why_.memory_rows());
     if (why_.search != nullptr) {
       html += fmt::format("<h2>Runners-up</h2>\n{}<p>{}</p>\n", table(why_.rival_rows()),

@@ -45,8 +45,10 @@ std::string on_one_line(std::string text) {
   return text;
 }
 
-std::string first_notices(const Planned& planned) {
-  const Row notices = notices_of(planned);
+std::string first_notices(const Planned& planned, const std::vector<SlowPath>& slow_paths) {
+  Row notices = slow_path_lines(slow_paths);
+  const Row others = notices_of(planned);
+  notices.insert(notices.end(), others.begin(), others.end());
   std::string text;
   for (size_t i = 0; i < std::min(notices.size(), kMostNotices); ++i)
     text += on_one_line(notices[i]) + "\n";
@@ -63,6 +65,7 @@ PlanSummary::PlanSummary(const Plan& plan)
     : explanation(plan),
       throughput(
           throughput_of(PlanAccess::get(plan), explanation.cluster, explanation.time.total())),
+      slow_paths(plan.slow_paths()),
       reserve(reserve_bytes(plan.options().device) +
               overhead_of(*PlanAccess::get(plan).data, explanation.cluster).bytes()) {
   const int64_t limit = plan.options().memory;
@@ -105,7 +108,7 @@ std::vector<Row> PlanSummary::head_rows() const {
 std::string PlanSummary::to_text() const {
   std::vector<Row> head = head_rows();
   for (Row& row : head) row = {row[0] + ":", on_one_line(row[1])};
-  const std::string notices = first_notices(PlanAccess::get(explanation.plan));
+  const std::string notices = first_notices(PlanAccess::get(explanation.plan), slow_paths);
   return table_of(head) + "\n" + (notices.empty() ? "" : notices + "\n") + explanation.to_text();
 }
 

@@ -13,13 +13,14 @@ struct PlanSummary {
 
   // The head of the text and of the page. Each row is a label and its answer.
   std::vector<Row> head_rows() const;
-  // The head, the explanation and the first few warnings. It has at most 36 lines.
+  // The head, the explanation and the first few slow paths and warnings. It has at most 36 lines.
   std::string to_text() const;
   // One page with the same head, and the pipeline's timeline, memory over time and the graph.
   std::string to_html() const;
 
   Explanation explanation;
   Throughput throughput;
+  std::vector<SlowPath> slow_paths;
   int64_t reserve = 0;  // The bytes that a worker needs outside its arena.
 
   std::string model = "a graph";

@@ -41,6 +41,12 @@ Row notices_of(const Planned& planned) {
   return notices;
 }
 
+Row slow_path_lines(const std::vector<SlowPath>& paths) {
+  Row lines;
+  for (const SlowPath& path : paths) lines.push_back("slow path: " + path.to_string());
+  return lines;
+}
+
 std::map<std::string, Row> collectives_by_name(const PlanData& data) {
   std::map<std::string, Row> by_name;
   for (const Transfer& transfer : data.transfers) {

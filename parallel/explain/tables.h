@@ -22,6 +22,9 @@ std::string table_of_nodes(const Planned& planned);
 // The plan's warnings and then its notes, each after "warning: " or "note: ".
 Row notices_of(const Planned& planned);
 
+// The plan's slow paths, each after "slow path: ".
+Row slow_path_lines(const std::vector<SlowPath>& paths);
+
 // For each node's name, the transfers that it or its gradient needs.
 std::map<std::string, Row> collectives_by_name(const PlanData& data);
 

@@ -158,21 +158,27 @@ void count_bytes(const Part& part, const Shares& shares, PartCost& cost) {
   }
 }
 
-// The last matmul as one rank runs it in one micro-batch, unless the fuser would not chunk it.
-std::optional<HeadMatmul> head_of(const Part& part, const Shares& shares) {
+// The share of the last matmul's rows that one rank takes at a time, if that is a large head.
+std::optional<double> head_share_of(const Part& part, const Shares& shares,
+                                    const HeadChunkLimits& limits) {
   const auto size = [&](const std::vector<int>& indices) -> int64_t {
     return std::llround(shares.size(indices));
   };
-  const int64_t columns = size(part.matmul.n);
-  if (size(part.matmul.batch) != 1 || !widens_enough_to_chunk(columns, size(part.matmul.k)))
-    return std::nullopt;
+  const auto whole_size = [&](const std::vector<int>& indices) -> int64_t {
+    return std::llround(shares.size(indices) / shares.of({indices}));
+  };
   const double width = part.outputs[0].width;
-  return HeadMatmul{.rows = size(part.matmul.m),
-                    .columns = columns,
-                    .dtype = width == 2   ? DType::kBFloat16
-                             : width == 4 ? DType::kFloat32
-                                          : DType::kFloat64,
-                    .shards_columns = shares.of({part.matmul.n}) < 1};
+  const HeadMatmul head{.vocabulary = whole_size(part.matmul.n),
+                        .depth = whole_size(part.matmul.k),
+                        .rows = size(part.matmul.m),
+                        .columns = size(part.matmul.n),
+                        .dtype = width == 2   ? DType::kBFloat16
+                                 : width == 4 ? DType::kFloat32
+                                              : DType::kFloat64};
+  if (size(part.matmul.batch) != 1 || head.rows == 0 ||
+      !is_large_vocabulary(head.vocabulary, head.depth, limits))
+    return std::nullopt;
+  return static_cast<double>(head_chunk_rows(head, limits)) / static_cast<double>(head.rows);
 }
 
 using EdgePlaces = absl::InlinedVector<std::pair<OperandSharding, OperandSharding>,
@@ -211,7 +217,8 @@ Estimator::Estimator(const SearchGraph& search_graph, const PlanOptions& options
     : search_graph_(search_graph),
       timing_(timing),
       weight_width_(options.precision == Precision::kFp64 ? 8 : 4),
-      mixed_(options.precision == Precision::kBf16Mixed) {
+      mixed_(options.precision == Precision::kBf16Mixed),
+      chunk_limits_(target_of(options).chunks) {
   if (!options.optimizer) return;
   const Ir& ir = *search_graph.ir;
   const optim::Optimizer& optimizer = *options.optimizer;
@@ -258,7 +265,7 @@ PartCost Estimator::cost(const Part& part, const AxisShardings& shardings,
   const Rule& rule = part.rule();
   PartCost cost{.possible = shares.possible()};
   count_bytes(part, shares, cost);
-  if (&part == head_) cost.head = head_of(part, shares);
+  if (&part == head_) cost.head_share = head_share_of(part, shares, chunk_limits_);
   if (part.kind != Part::Kind::kView) time_kernels(part, shares, timing_, cost);
   for (size_t a = 0; a < shardings.size(); ++a) {
     if (shardings[a].index < 0 || part.profile_op->inner[shardings[a].index].collectives == 0)

@@ -3,7 +3,7 @@
 // head) is decided here by calling that same policy.
 #pragma once
 
-#include "parallel/optimize/loss_gradient.h"
+#include "parallel/chunking/policy.h"
 #include "parallel/search/search_graph.h"
 #include "parallel/sharding/zero.h"
 
@@ -71,7 +71,9 @@ struct PartCost {
   double saved_for_weights = 0;
   double transient = 0;
   absl::InlinedVector<WeightShare, 1> weights;
-  std::optional<HeadMatmul> head;  // Set for the last matmul, if that is wide enough to chunk.
+  // Set for the last matmul, if that gives large logits: the share of their rows that is in a
+  // chunk.
+  std::optional<double> head_share;
 };
 
 struct EdgeCost {
@@ -120,6 +122,7 @@ class Estimator {
   const Timing& timing_;
   double weight_width_;
   bool mixed_;
+  HeadChunkLimits chunk_limits_;
   const Part* head_ = nullptr;  // The last matmul of a training step.
   // The bytes of a parameter's optimizer state over its own, and the parameters' values for which a
   // group makes that another number.

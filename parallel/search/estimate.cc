@@ -21,21 +21,11 @@ void add(UnitCost& sum, const UnitCost& unit) {
   for (double UnitCost::*field :
        {&UnitCost::compute, &UnitCost::communication, &UnitCost::weight_gradients,
         &UnitCost::step_compute, &UnitCost::step_communication, &UnitCost::persistent,
-        &UnitCost::gradients, &UnitCost::saved, &UnitCost::saved_for_weights, &UnitCost::deferred,
-        &UnitCost::unchunked}) {
+        &UnitCost::gradients, &UnitCost::saved, &UnitCost::saved_for_weights,
+        &UnitCost::deferred}) {
     sum.*field += unit.*field;
   }
   sum.transient = std::max(sum.transient, unit.transient);
-}
-
-// Whether a part reads a recomputed value, or a view of one.
-bool reads_recomputed(const SearchGraph& graph, int part, size_t level) {
-  const auto is_recomputed = [&](int edge) {
-    const int from = graph.edges[edge].from;
-    return graph.parts[from].kind == Part::Kind::kView ? reads_recomputed(graph, from, level)
-                                                       : graph.parts[from].recomputed[level];
-  };
-  return std::ranges::any_of(graph.edges_into[graph.parts[part].node], is_recomputed);
 }
 
 // Divides the units among the stages of a pipeline.
@@ -99,7 +89,7 @@ class StageSplitter {
                  : std::min(count, pipeline_.micro_batches);
     };
     if (!pipeline_.defers()) return cost.saved * slots(0);
-    return (cost.saved + cost.unchunked - cost.saved_for_weights) * slots(0) +
+    return (cost.saved - cost.saved_for_weights) * slots(0) +
            cost.saved_for_weights * slots(pipeline_rank) +
            cost.deferred * std::min(pipeline_rank + 1, pipeline_.micro_batches);
   }
@@ -210,8 +200,10 @@ Estimate estimate_split(const StageSplitter& splitter, const Pipeline& pipeline,
 Costs::Costs(const Estimator& estimator, const ShardingCandidate& candidate, bool pipelined)
     : estimator_(estimator), micro_batches_(candidate.micro_batches), pipelined_(pipelined) {
   const SearchGraph& search_graph = estimator.search_graph();
-  for (size_t p = 0; p < search_graph.parts.size(); ++p)
+  for (int p = 0; p < std::ssize(search_graph.parts); ++p) {
     parts_.push_back(estimator.cost(search_graph.parts[p], candidate.shardings[p], candidate));
+    if (parts_.back().head_share) head_ = p;
+  }
   for (const Edge& edge : search_graph.edges)
     edges_.push_back(estimator.cost(edge, candidate.shardings[edge.from],
                                     candidate.shardings[edge.to], candidate));
@@ -237,23 +229,14 @@ const std::vector<WeightCost>& Costs::weights_under(Zero zero) {
   return entry->second;
 }
 
-// The fraction of a part's result that exists at once. It is 1 unless the part is a chunked head.
-double Costs::chunk_share(int p, Zero zero, size_t level) const {
-  const PartCost& part = parts_[p];
-  if (!part.head) return 1;
-  HeadMatmul head = *part.head;
-  // The fuser cannot chunk a matmul whose input is computed again between it and its gradients.
-  const SearchGraph& graph = estimator_.search_graph();
-  head.is_recomputed = graph.parts[p].recomputed[level] || reads_recomputed(graph, p, level);
-  head.gathers_operand = zero.gathers_in_forward_pass(micro_batches_) &&
-                         std::ranges::any_of(part.weights, [&](const WeightShare& weight) {
-                           return !zero.sharding_axes(weight.replicas, weight.trained).empty();
-                         });
-  const int64_t chunk = head_chunk_rows(head);
-  return chunk < head.rows ? static_cast<double>(chunk) / static_cast<double>(head.rows) : 1;
+// The fraction of a part's result that exists at once. It is 1 unless the part is a chunked head,
+// or of the loss that follows one.
+double Costs::chunk_share(int p) const {
+  const std::vector<Part>& parts = estimator_.search_graph().parts;
+  return head_ >= 0 && parts[p].node >= parts[head_].node ? *parts_[head_].head_share : 1;
 }
 
-UnitCost Costs::cost_of(const Unit& unit, const std::vector<WeightCost>& weights, Zero zero,
+UnitCost Costs::cost_of(const Unit& unit, const std::vector<WeightCost>& weights,
                         Recompute recompute) const {
   const SearchGraph& search_graph = estimator_.search_graph();
   const size_t level = recompute == Recompute::kSelective ? 1 : 0;
@@ -272,22 +255,24 @@ UnitCost Costs::cost_of(const Unit& unit, const std::vector<WeightCost>& weights
     compute.backward +=
         weights[p].accumulation +
         (!full && search_graph.parts[p].recomputed[level] ? part.compute.forward : 0);
-    cost.weight_gradients += part.weight_gradient;
     cost.step_compute += weights[p].step_compute;
     cost.step_communication += weights[p].step_communication;
     cost.persistent += weights[p].persistent;
     cost.gradients += weights[p].gradients;
-    // A chunked head runs in the backward pass, so it saves nothing, and one chunk is transient.
+    // A chunked head runs in the backward pass with its weight's gradient, so it saves and defers
+    // nothing, and one chunk is transient.
     // Otherwise its result is saved, and the loss's gradient is written over that.
-    const double share = chunk_share(p, zero, level);
-    (share < 1 ? cost.unchunked : cost.saved) += part.saved[level];
-    cost.saved_for_weights += part.saved_for_weights;
-    if (part.weight_gradient > 0) cost.deferred += part.output_bytes[0];
+    const double share = chunk_share(p);
     double transient = part.transient;
     if (share < 1) {
-      transient -= (1 - share) * part.output_bytes[0];
-    } else if (part.head && part.saved[level] > 0) {
-      transient -= part.output_bytes[0];
+      transient =
+          part.head_share ? transient - (1 - share) * part.output_bytes[0] : transient * share;
+    } else {
+      cost.saved += part.saved[level];
+      cost.saved_for_weights += part.saved_for_weights;
+      cost.weight_gradients += part.weight_gradient;
+      if (part.weight_gradient > 0) cost.deferred += part.output_bytes[0];
+      if (part.head_share && part.saved[level] > 0) transient -= part.output_bytes[0];
     }
     cost.transient = std::max(cost.transient, transient);
     gathered += weights[p].transient;
@@ -324,7 +309,7 @@ UnitCost Costs::cost_of(const Unit& unit, const std::vector<WeightCost>& weights
 std::vector<UnitCost> Costs::unit_costs(const Division& division, Zero zero, Recompute recompute) {
   const std::vector<WeightCost>& weights = weights_under(zero);
   std::vector<UnitCost> costs;
-  for (const Unit& unit : division.kinds) costs.push_back(cost_of(unit, weights, zero, recompute));
+  for (const Unit& unit : division.kinds) costs.push_back(cost_of(unit, weights, recompute));
   // The stages are not chosen yet, so the whole graph stands for each of them.
   double saved = 0;
   double gradients = 0;

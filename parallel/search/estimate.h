@@ -22,8 +22,7 @@ struct UnitCost {
   double saved_for_weights = 0;
   double deferred = 0;  // Gradients of results, which wait for a late weight gradient.
   double transient = 0;
-  double entering = 0;   // What it receives from the units before it.
-  double unchunked = 0;  // What more it saves under a schedule that cannot chunk the head.
+  double entering = 0;  // What it receives from the units before it.
 
   double seconds() const { return compute + communication; }
 };
@@ -38,13 +37,14 @@ class Costs {
 
  private:
   const std::vector<WeightCost>& weights_under(Zero zero);
-  double chunk_share(int p, Zero zero, size_t level) const;
-  UnitCost cost_of(const Unit& unit, const std::vector<WeightCost>& weights, Zero zero,
+  double chunk_share(int p) const;
+  UnitCost cost_of(const Unit& unit, const std::vector<WeightCost>& weights,
                    Recompute recompute) const;
 
   const Estimator& estimator_;
   int micro_batches_;
   bool pipelined_;
+  int head_ = -1;  // The part that gives large logits, if any.
   std::vector<PartCost> parts_;
   std::vector<EdgeCost> edges_;
   std::map<std::pair<int, int>, std::vector<WeightCost>> weights_;

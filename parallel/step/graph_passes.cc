@@ -9,10 +9,12 @@
 #include <utility>
 
 #include "core/graph/marks.h"
+#include "core/passes/attention/recognize.h"
 #include "core/passes/batch/sample_loops.h"
 #include "core/passes/batch/sample_subsets.h"
 #include "core/passes/batch/sample_wise.h"
 #include "core/passes/expansions.h"
+#include "parallel/chunking/sliced_logits.h"
 #include "parallel/optimize/recompute.h"
 #include "parallel/optimize/rematerialize.h"
 #include "parallel/pipeline/stages.h"
@@ -96,6 +98,18 @@ StepGraph simplify(const Planned& request) {
   if (request.options.optimizer) graph.writes = std::move(simplified.writes);
   if (obeys_marks(request.options)) return graph;
   return without_marks(std::move(graph), request.options.mode);
+}
+
+StepGraph slice_before_heads(StepGraph graph, const HeadChunkLimits& limits) {
+  std::optional<Rewritten> next =
+      internal::slice_before_heads(*graph.ir, graph.results_and_writes(), limits);
+  return next ? rewritten(std::move(graph), std::move(*next)) : std::move(graph);
+}
+
+StepGraph recognize_attention(StepGraph graph, const Planned& request) {
+  std::optional<Recognized> found = internal::recognize_attention(
+      graph.ir, graph.results_and_writes(), request.graph->arrays, BlindRows::kExact);
+  return found ? rewritten(std::move(graph), std::move(found->graph)) : std::move(graph);
 }
 
 StepGraph follow_samples(StepGraph graph, const Planned& request, Remedy remedy) {
@@ -189,7 +203,6 @@ StepGraph choose_expansions(StepGraph graph, const Planned& request) {
   ExpansionChoices choices = internal::choose_expansions(*graph.ir, target_of(options),
                                                          options.precision, options.expansions);
   graph.expansions = std::move(choices.by_node);
-  append(graph.warnings, choices.warnings);
   return graph;
 }
 

@@ -16,6 +16,9 @@ enum class Remedy : uint8_t { kNone, kPushSelections, kPredicate };
 // The part of the user's graph that the outputs need, with the marks that the mode obeys.
 StepGraph simplify(const Planned& request);
 
+// Moves a slice of the rows of large logits to before the matmul that gives them.
+StepGraph slice_before_heads(StepGraph graph, const HeadChunkLimits& limits);
+
 // Turns spelled-out attention and dense masks into the attention op and its description.
 StepGraph recognize_attention(StepGraph graph, const Planned& request);
 

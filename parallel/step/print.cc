@@ -5,6 +5,8 @@
 
 #include <array>
 
+#include "parallel/chunking/row_loop.h"
+
 namespace shardwright::internal {
 namespace {
 
@@ -49,8 +51,15 @@ std::string print_node(const SpmdGraph& spmd, const SpmdNode& spmd_node) {
       remarks = fmt::format(" to stage {}", transfer.to_stage);
     if (transfer.joins_next) remarks += " in a bucket with the next";
   }
-  return fmt::format("{} = {}{} {}{}\n", fmt::join(outputs, ", "), op, operands_of(node),
-                     quoted_name(node.origin.name), remarks);
+  std::string body;
+  if (const RowLoop* loop = spmd_node.loop.get()) {
+    remarks = fmt::format(" in {} chunks of {} rows, on its own values (%{})", loop->chunks,
+                          loop->chunk_rows, fmt::join(loop->inputs, ", %"));
+    for (const SpmdNode& member : loop->body.nodes)
+      body += "      " + print_node(loop->body, member);
+  }
+  return fmt::format("{} = {}{} {}{}\n{}", fmt::join(outputs, ", "), op, operands_of(node),
+                     quoted_name(node.origin.name), remarks, body);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "parallel/chunking/row_loop.h"
 #include "parallel/layout/factors.h"
 #include "parallel/layout/route.h"
 #include "parallel/memory/alignment.h"
@@ -25,8 +26,15 @@ struct Context {
   bool borrows_parameters;
   PlanData& plan;
   ArgumentTable arguments;
-  std::set<std::string> warnings;
+  // Each is listed once, though every program and micro-batch finds it again.
+  std::vector<SlowNode> slow_nodes;
   std::map<std::string, int64_t> staging;  // Layers repeat their transfers.
+  std::set<std::tuple<std::string, std::string, std::string_view>> noted = {};
+
+  void note(SlowNode slow) {
+    if (noted.emplace(slow.node, slow.why, slow.fast ? slow.fast->kind.name() : "").second)
+      slow_nodes.push_back(std::move(slow));
+  }
 
   int64_t staging_bytes(const Transfer& transfer, int stage) {
     const std::string key = describe(transfer.kind) + to_string(transfer.dtype) +
@@ -170,8 +178,9 @@ class ProgramBuilder {
 
   std::vector<int> compute_calls(ScheduleSlot schedule_slot, int micro_batch) {
     Fusing& local = fusing_.at({schedule_slot, micro_batch});
-    CallList list = local.calls.get();
-    context_.warnings.insert(list.warnings.begin(), list.warnings.end());
+    CallList list = expand_row_loops(local.calls.get(), spmd_, {rank_, micro_batch},
+                                     context_.arguments, context_.target);
+    for (SlowNode& slow : list.slow_nodes) context_.note(std::move(slow));
     std::vector<int> buffers(list.buffers.size(), -1);
     for (const auto& [id, value] : local.shared) buffers[id] = buffer_of(value);
     std::vector<int> calls;
@@ -320,8 +329,13 @@ Programs build_programs(const TaskedGraph& graph, const PipelineOrder& order, co
   plan.stages.resize(order.size());
   for (const SpmdValue& value : spmd.values)
     note_uneven(value.layout.dims, plan.stages[value.stage]);
-  for (const SpmdNode& node : spmd.nodes)
-    note_uneven(node.sharding, plan.stages[node.node.origin.stage]);
+  for (const SpmdNode& node : spmd.nodes) {
+    Stage& stage = plan.stages[node.node.origin.stage];
+    note_uneven(node.sharding, stage);
+    if (!node.loop) continue;
+    for (const SpmdValue& value : node.loop->body.values) note_uneven(value.layout.dims, stage);
+    for (const SpmdNode& member : node.loop->body.nodes) note_uneven(member.sharding, stage);
+  }
   for (const SpmdPort& port : spmd.ports) {
     const SpmdValue& value = spmd.values[port.value];
     plan.stages[value.stage].ports.push_back({port.kind, port.name, value.dtype, value.layout});
@@ -339,7 +353,7 @@ Programs build_programs(const TaskedGraph& graph, const PipelineOrder& order, co
     }
   }
   plan.arguments = context.arguments.arguments();
-  return {std::move(plan), {context.warnings.begin(), context.warnings.end()}};
+  return {std::move(plan), std::move(context.slow_nodes)};
 }
 
 }  // namespace shardwright::internal

@@ -9,7 +9,7 @@ namespace shardwright::internal {
 
 struct Programs {
   PlanData plan;
-  std::vector<std::string> warnings;  // Of the expansions that were chosen.
+  std::vector<SlowNode> slow_nodes;  // Those that fusion has found.
 };
 
 // Fuses each task into calls, and places their buffers. An evaluation plan `borrows_parameters`,

@@ -28,7 +28,7 @@ from shardwright._job import Job, StepResult, launch
 from shardwright._layer import Layer
 from shardwright._layout import Layout, Sharding
 from shardwright._lora import LoRA
-from shardwright._plan import Collective, Plan, Verification, forward, load_plan, plan
+from shardwright._plan import Collective, Plan, SlowPath, Verification, forward, load_plan, plan
 from shardwright._primitive import Primitive
 from shardwright._torch import TorchModel, from_torch
 from shardwright._user_op import register_op
@@ -57,6 +57,7 @@ __all__ = [
     "PlanError",
     "Primitive",
     "Sharding",
+    "SlowPath",
     "StepResult",
     "Tensor",
     "TorchModel",

@@ -27,6 +27,28 @@ class Collective:
 
 
 @dataclasses.dataclass(frozen=True)
+class SlowPath:
+    """Work that a plan does in a slower or larger way than it could, and what would avoid that.
+
+    `node` is the first of `count` nodes that are slow for the same reason. `extra_seconds`, for
+    each step, and `extra_bytes` are their predicted cost over the fast path on one rank.
+    """
+
+    kind: str
+    node: str
+    count: int
+    location: str
+    why: str
+    remedy: str
+    extra_seconds: float
+    extra_bytes: int
+    _text: str = dataclasses.field(repr=False)
+
+    def __str__(self) -> str:
+        return self._text
+
+
+@dataclasses.dataclass(frozen=True)
 class Verification:
     """The largest difference from one device, as a share of its kind's largest magnitude."""
 
@@ -75,6 +97,11 @@ class Plan(Handle[_core.Plan]):
     @property
     def warnings(self) -> list[str]:
         return self._handle.warnings
+
+    @property
+    def slow_paths(self) -> list[SlowPath]:
+        """Where it is slower or larger than it could be. The costliest comes first."""
+        return [SlowPath(*fields) for fields in self._handle.slow_paths()]
 
     @property
     def step_seconds(self) -> float:

@@ -89,11 +89,23 @@ struct Executor::State {
     }
   }
 
+  void launch_unless_skipped(const KernelLaunch& launch, StepStats& stats) {
+    if (launches_to_skip > 0) {
+      --launches_to_skip;
+    } else if (launch.skip) {
+      int64_t count = 0;
+      device.download(std::as_writable_bytes(std::span(&count, 1)), launch.operands.inputs[0]);
+      if (count <= launch.skip->at_most) launches_to_skip = launch.skip->launches;
+    } else {
+      activity->enter(computing, launch.call < 0 ? nullptr : &calls[launch.call]);
+      launch.kernel->launch(launch.operands);
+      stats.matrix_flops += launch.matrix_flops;
+    }
+  }
+
   Instruction take(const RankStep& step, StepStats& stats) {
     if (const auto* launch = std::get_if<KernelLaunch>(&step)) {
-      activity->enter(computing, launch->call < 0 ? nullptr : &calls[launch->call]);
-      launch->kernel->launch(launch->operands);
-      stats.matrix_flops += launch->matrix_flops;
+      launch_unless_skipped(*launch, stats);
       return {Instruction::Kind::kLaunch, launch->call};
     }
     if (const auto* start = std::get_if<Start>(&step)) {
@@ -129,11 +141,13 @@ struct Executor::State {
   }
 
   void run(const std::vector<RankStep>& steps, StepStats& stats) {
+    launches_to_skip = 0;
     for (const RankStep& step : steps) take(step, stats);
   }
 
   void run_timed(const std::vector<RankStep>& steps, StepStats& stats) {
     const size_t first = stats.timeline.size();
+    launches_to_skip = 0;
     device.mark_time();
     for (const RankStep& step : steps) {
       stats.timeline.push_back({take(step, stats)});
@@ -215,6 +229,7 @@ struct Executor::State {
   int rank;  // The rank within its pipeline stage.
   const Stage& stage;
   RankProgram program;
+  int64_t launches_to_skip = 0;
   Replay gradients;
   Replay update;
   std::multimap<std::string_view, size_t> persistent;  // The persistent ports, by name.

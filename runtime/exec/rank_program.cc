@@ -77,8 +77,12 @@ void RankProgram::list_steps(Device& device) {
       if (instruction.kind == Instruction::Kind::kLaunch) {
         KernelLaunch launch{kernels_.at(&call).get(), operands_of(run), matrix_flops(call),
                             run.first};
-        // The arena holds no values yet, so autotuning may overwrite it.
-        tuner.tune(*launch.kernel, call, launch.operands);
+        if (call.kind == kSkipCall) {
+          launch.skip = Skip::of(call);
+        } else {
+          // The arena holds no values yet, so autotuning may overwrite it.
+          tuner.tune(*launch.kernel, call, launch.operands);
+        }
         steps.emplace_back(std::move(launch));
       } else if (instruction.kind == Instruction::Kind::kStart) {
         steps.emplace_back(Start{&(exchanges_[run] = exchange_of(run))});
@@ -216,7 +220,7 @@ void RankProgram::compile(Device& device) {
         if (call.kind == CallKind::kNative) {
           kernels_[&call] =
               (training_ != nullptr ? training_ : this)->natives_.prepare(call, device);
-        } else {
+        } else if (call.kind != kSkipCall) {
           calls.push_back(&call);
         }
       }

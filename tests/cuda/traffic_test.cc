@@ -107,7 +107,7 @@ TEST(Traffic, ADeterministicPlanTellsEveryLibraryCallAndKeepsRoomForTheScores) {
       EXPECT_EQ(has_flag(call, "deterministic"), deterministic && matrix_flops(call) > 0);
       if (call.kind != kAttentionGradCall) continue;
       const int64_t heads = config.batch * config.heads;
-      const int64_t sums = (1 << 20) + 4 * heads * config.seq * (2 * 64 + 2);
+      const int64_t sums = (1 << 20) + 1024 * config.batch + 4 * heads * config.seq * (64 + 2);
       EXPECT_EQ(call.workspace_bytes - sums,
                 deterministic ? 2 * heads * config.seq * config.seq : 0);
     }
@@ -117,13 +117,14 @@ TEST(Traffic, ADeterministicPlanTellsEveryLibraryCallAndKeepsRoomForTheScores) {
 class LargeLogits : public OnRunner {};
 INSTANTIATE_TEST_SUITE_P(, LargeLogits, ::testing::Values(Runner::kGpu), runner_name);
 
-// Each row's loss. A maximum down the rows keeps the logits from being taken in chunks.
+// Each row's loss. A maximum over only some of the rows keeps the logits from being taken in
+// chunks.
 Plan losses_of_whole_logits(int64_t batch, int64_t seq) {
   const Graph graph;
   const Tensor logits = ops::matmul(graph.input("x", {batch, seq, 8}),
                                     graph.parameter("w", {8, 50257}, init::normal(1)));
   const Tensor targets = graph.input("targets", {batch, seq}, DType::kInt32);
-  return plan({ops::CrossEntropy(-100, "none")(logits, targets), logits.max({0, 1})},
+  return plan({ops::CrossEntropy(-100, "none")(logits, targets), logits.max({0, 2})},
               {.device = DeviceKind::kCuda});
 }
 

@@ -16,7 +16,7 @@ set(parallel_shuns "^kernels/(cpu/|cuda/|devices\\.h)")
 # in the folder itself are its interface, and belong to no layer.
 set(core_layers base io expr+device graph+op+ops optim+passes)
 set(kernels_layers schedule emit fuse library te cpu cuda)
-set(parallel_layers layout+plan verify memory sharding+spmd+pipeline predication optimize cost
+set(parallel_layers layout+plan verify memory sharding+spmd+pipeline predication optimize+chunking cost
   search+explain recipes step)
 set(runtime_layers exec checkpoint data verify)
 set(launcher_layers os rpc worker start run job cli)

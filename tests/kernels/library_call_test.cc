@@ -9,6 +9,7 @@
 #include "core/op/op.h"
 #include "kernels/cpu/library.h"
 #include "kernels/cuda/handwritten/handwritten.h"
+#include "kernels/library/skip.h"
 #include "kernels/table.h"
 
 namespace shardwright::internal {
@@ -21,7 +22,7 @@ TEST(LibraryCalls, EachHasItsOwnNameACheckAndACpuKernel) {
     EXPECT_TRUE(names.insert(entry.kind.name()).second);
     EXPECT_TRUE(entry.has_operands != nullptr);
     EXPECT_EQ(find_entry(cpu_kernels(), entry.kind) == nullptr,
-              entry.kind == CallKind::kNative || entry.loop != nullptr);
+              entry.kind == CallKind::kNative || entry.kind == kSkipCall || entry.loop != nullptr);
   }
   EXPECT_THAT(names, ::testing::IsSupersetOf({"attention", "convolve", "lapack", "matmul"}));
 }

@@ -58,9 +58,9 @@ EstimateRatios estimate_over_plan(const std::string& preset, int64_t batch,
 TEST(Estimate, IsCloseToTheSimulatorUnderEachOfThePlannersPolicies) {
   for (const auto& [preset, batch, layout] :
        std::vector<std::tuple<std::string, int64_t, std::string>>{
-           {"gpt2-124m", 32, "dp=1"},         // The head is chunked.
-           {"gpt2-124m", 64, "dp=2,zero=3"},  // It is not, since its weight is gathered.
-           {"gpt2-124m", 32, "dp=1,recompute=selective"},  // Nor if its input is recomputed.
+           {"gpt2-124m", 32, "dp=1"},                      // The head is chunked.
+           {"gpt2-124m", 64, "dp=2,zero=3"},               // So it is if its weight is gathered,
+           {"gpt2-124m", 32, "dp=1,recompute=selective"},  // or its input is recomputed.
            {"gpt2-124m", 64, "tp=2,num_micro_batches=2"},
            {"llama-1b", 1, "dp=1"},  // There is no room for the bf16 weight cache.
            {"llama-1b", 16, "dp=1"},

@@ -156,8 +156,8 @@ def test_built_in_nodes_take_a_choice_too():
     with pytest.raises(sw.PlanError, match="needs bfloat16"):
         sw.plan(outputs[1], device="cuda")
     counts = g.input("counts", (2, 2), "int32")
-    with pytest.warns(UserWarning, match="falls back to the pure expansion"):
-        sw.plan(counts @ counts)
+    (slow,) = sw.plan(counts @ counts).slow_paths
+    assert "BLAS multiplies only floats" in slow.why
     table = run(
         "plan", "--model", "gpt2-mini", "--device", "cpu", "--kernels", "--expansion", "blas=pure"
     )
