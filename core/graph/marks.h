@@ -14,6 +14,9 @@ namespace shardwright::internal {
 struct Marks {
   Strategy in_strategy;
   Strategy out_strategy;
+  // The planner's choice for q, k and v, if the node is the last of an attention that it
+  // recognises.
+  Strategy attention_strategy;
   int stage = -1;
   std::optional<bool> recompute;
   std::string instance_name;

@@ -126,6 +126,7 @@ void declare_statistics(OpList& op) {
           "`reverse` sums from the end.")
       .settings("int axis, bool exclusive=False, bool reverse=False")
       .function("cumsum .cumsum")
+      .computes(Arithmetic::kRunningSum)
       .traits(kWide)
       .batches(Batching::kAlongAxis)
       .composite(running_sum)

@@ -146,6 +146,9 @@ void add_variables(const File& file, const Weights& weights, const Graph& graph,
     const bool trains = weights.trainable.contains(name);
     sources[name] = graph.parameter(name, value.shape(), value.dtype(), init::zeros(), trains, at);
     GraphAccess::ir(graph)->arrays[name] = stored.array;
+    // Checkpoints hold every initialiser, but passes must be able to rely on a literal's value.
+    if (weights.literals.contains(name))
+      sources[name] = constant_of(graph, value) + ops::zeros_like(Operand(sources[name], at));
   }
   for (const auto& [name, tie] : file.ties) {
     const Tensor& source = sources.at(tie.source);

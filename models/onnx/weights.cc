@@ -155,6 +155,19 @@ class WeightFinder {
     add_copies(file_, copies);
   }
 
+  bool is_literal(const std::string& name, const Array& value) const {
+    const bool is_recorded = record_ && record_->origins.contains(name);
+    if (is_recorded ? !record_->origins.at(name).empty()
+                    : !file_.is_from_pytorch || !is_generated_name(name))
+      return false;
+    // An additive mask hides keys with numbers such as this one, or lower.
+    constexpr double kHiding = -1e9;
+    for (int64_t i = 0, size = value.size(); i < size; ++i) {
+      if (size == 1 || value.get(i) <= kHiding) return true;
+    }
+    return false;
+  }
+
   // Gives whether the tensor may have been a weight.
   bool classify(const std::string& name, const Stored& stored, const Roles& roles) {
     // A copy for one reader is what its original is.
@@ -174,6 +187,8 @@ class WeightFinder {
     if (record_ && record_->written.contains(name) && !is_frozen && !is_trainable)
       weights_.doubts.push_back({kWritten, {}, quoted(name)});
     if (is_trainable || (!is_frozen && kind != Kind::kConstant)) weights_.trainable.insert(name);
+    if (!is_trainable && kind == Kind::kConstant && is_literal(name, *stored.array))
+      weights_.literals.insert(name);
     if (!is_trainable && (kind == Kind::kUnknown || kind == Kind::kComputed)) {
       weights_.doubts.push_back(
           {kind == Kind::kUnknown ? kUnknown : kComputed, {name}, quoted(name)});

@@ -20,6 +20,9 @@ struct Doubt {
 struct Weights {
   Names trainable;  // Those in doubt are among them.
   Names statistics;
+  // Single numbers and masks that the exporter made from the source's code, and not from any
+  // tensor.
+  Names literals;
   std::vector<Doubt> doubts;
 };
 

@@ -8,7 +8,7 @@
 #include <unordered_map>
 
 #include "core/op/op.h"
-#include "core/passes/simplify.h"
+#include "core/passes/attention/recognize.h"
 #include "parallel/plan/batch_sizes.h"
 #include "parallel/search/op_profile.h"
 
@@ -59,9 +59,9 @@ double model_flops_of(const OpProfile& profile) {
 // It counts the user's graph and not the plan, so that every layout of a model has the same count.
 ByWidth count_model_flops(const Planned& planned) {
   const bool trains = planned.options.optimizer.has_value();
-  const Simplified simplified = simplify(*planned.graph, planned.outputs, trains);
-  const Ir& ir = *simplified.graph.ir;
-  const std::vector<bool> has_gradient = trains ? values_with_gradients(ir, simplified.outputs[0])
+  const EstimatedGraph estimated = graph_for_estimates(*planned.graph, planned.outputs, trains);
+  const Ir& ir = *estimated.ir;
+  const std::vector<bool> has_gradient = trains ? values_with_gradients(ir, estimated.outputs[0])
                                                 : std::vector<bool>(ir.values.size());
   // With these options attention is always fused, whatever the plan's device can do.
   const PlanOptions one_cpu;

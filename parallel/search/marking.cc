@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "core/graph/marks.h"
 #include "core/op/op.h"
+#include "core/ops/attention_spec.h"
 #include "parallel/sharding/strategies.h"
 
 namespace shardwright::internal {
@@ -176,9 +178,14 @@ std::vector<AddedMarks> marks_of(const SearchGraph& graph, const MarkChoices& ch
     const Node& node = ir.nodes[n];
     const int part = graph.part_of[n];
     if (part < 0) continue;
+    for (int input : node.inputs) stages[n] = std::max(stages[n], stages[ir.values[input].node]);
+    if (graph.user_nodes[n] < 0) continue;
     AddedMarks marks = of_parts[part];
     marks.node = graph.user_nodes[n];
-    for (int input : node.inputs) stages[n] = std::max(stages[n], stages[ir.values[input].node]);
+    if (graph.recognized[n] && !marks.in_strategy.empty()) {
+      marks.attention_strategy = std::exchange(marks.in_strategy, {});
+      marks.attention_strategy.resize(kAttentionOperands);
+    }
     const auto stage =
         static_cast<int>(std::ranges::upper_bound(starts, choices.division->unit_of[n]) -
                          starts.begin()) -
@@ -189,7 +196,8 @@ std::vector<AddedMarks> marks_of(const SearchGraph& graph, const MarkChoices& ch
                                                      ? in_full[n]
                                                      : choices.recompute == Recompute::kSelective &&
                                                            graph.parts[part].recomputed[1]);
-    if (marks.recompute || marks.stage >= 0 || !marks.in_strategy.empty())
+    if (marks.recompute || marks.stage >= 0 || !marks.in_strategy.empty() ||
+        !marks.attention_strategy.empty())
       all.push_back(std::move(marks));
   }
   return all;
@@ -200,9 +208,10 @@ std::shared_ptr<const Ir> with_marks(const Ir& graph, const std::vector<AddedMar
   for (const AddedMarks& added : marks) {
     Node& node = copy->nodes[added.node];
     node.origin.recompute |= added.recompute;
-    if (added.stage < 0 && added.in_strategy.empty()) continue;
+    if (added.stage < 0 && added.in_strategy.empty() && added.attention_strategy.empty()) continue;
     node.marks = node.marks ? std::make_shared<Marks>(*node.marks) : std::make_shared<Marks>();
     if (added.stage >= 0) node.marks->stage = added.stage;
+    node.marks->attention_strategy = added.attention_strategy;
     if (added.in_strategy.empty()) continue;
     node.marks->in_strategy = added.in_strategy;
     node.marks->out_strategy = added.out_strategy;

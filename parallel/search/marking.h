@@ -19,6 +19,7 @@ struct AddedMarks {
   int node = 0;
   Strategy in_strategy = {};
   Strategy out_strategy = {};
+  Strategy attention_strategy = {};  // See Marks::attention_strategy.
   int stage = -1;
   bool recompute = false;
 };

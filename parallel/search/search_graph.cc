@@ -6,6 +6,7 @@
 
 #include "core/graph/marks.h"
 #include "core/op/op.h"
+#include "core/passes/attention/recognize.h"
 #include "core/passes/batch/sample_wise.h"
 #include "parallel/layout/node_sharding.h"
 #include "parallel/optimize/rematerialize.h"
@@ -379,19 +380,15 @@ OperandSharding place_of(const Rule& rule, const Rule::Dims& dims, AxisSharding 
 
 SearchGraph search_graph_of(const Ir& graph, const std::vector<int>& outputs,
                             const PlanOptions& options) {
-  const Simplified simplified = simplify(graph, outputs, options.optimizer.has_value());
-  mark_sample_wise(*simplified.graph.ir, trace_batch(*simplified.graph.ir, graph.arrays));
-  SearchGraph search_graph{.ir = simplified.graph.ir};
+  EstimatedGraph estimated = graph_for_estimates(graph, outputs, options.optimizer.has_value());
+  mark_sample_wise(*estimated.ir, trace_batch(*estimated.ir, graph.arrays));
+  SearchGraph search_graph{.ir = estimated.ir,
+                           .user_nodes = std::move(estimated.user_nodes),
+                           .recognized = std::move(estimated.is_new)};
   search_graph.parameter_types = held_parameter_types(graph, options.precision);
-  search_graph.user_nodes.resize(search_graph.ir->nodes.size());
-  for (int n = 0; n < std::ssize(graph.nodes); ++n) {
-    const int value = simplified.graph.map[graph.nodes[n].outputs[0]];
-    if (value >= 0 && !simplified.folded[n])
-      search_graph.user_nodes[search_graph.ir->values[value].node] = n;
-  }
   check_stages(*search_graph.ir);
   search_graph.marked_stages = static_cast<int>(marked_stages(*search_graph.ir).size());
-  SearchGraphBuilder(search_graph, options).run(simplified.outputs[0]);
+  SearchGraphBuilder(search_graph, options).run(estimated.outputs[0]);
   return search_graph;
 }
 
