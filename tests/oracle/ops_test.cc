@@ -60,7 +60,8 @@ class Family : public ::testing::TestWithParam<std::string> {
     CaseGraph all(wide);
     for (const OpCase& one : op_cases(GetParam())) all.add(one);
     all.check({});
-    if (has_attention(all)) all.check({}, {.fused_attention = false});
+    // tests/parallel/attention_test.cc compiles blockwise attention in float64.
+    if (has_attention(all) && wide == DType::kFloat32) all.check({}, {.fused_attention = false});
   }
 
   static bool has_attention(const CaseGraph& cases) {

@@ -122,7 +122,7 @@ CASES = [
     form(qkv(1, 5, 2, 1), causal=True, window=3, query_offset=4),
     form(qkv(1, 1, 1, 1), causal=True, key_mask=torch.tensor([[True], [False]])),
     form(qkv(3, 1, 2, 2), sinks=real(2)),
-    form(qkv(3, 5, 4, 2), bias=real(4, 3, 5), mask=real(2, 1, 3, 1)),
+    form(qkv(3, 5, 4, 2), bias=real(4, 3, 5), mask=data(2, 1, 3, 1)),
     form(qkv(3, 5, 1, 1), bias=torch.where(MASK, data(3, 5), -torch.inf)),
     form(qkv(4, 4, 2, 1), causal=True, softcap=1.5),
     form(
