@@ -105,6 +105,8 @@ class LoopInserter {
       is_delayed = true;
     }
     for (const int output : node.node.outputs) {
+      // An update writes the bfloat16 copy that an earlier node has made.
+      if (is_made_[output]) continue;
       SpmdValue& value = spmd_.values[output];
       value.node = static_cast<int>(spmd_.nodes.size());
       is_made_[output] = true;

@@ -83,7 +83,10 @@ class LoopBuilder {
       if (!sinks.contains(n) &&
           std::ranges::none_of(node.inputs, [&](int input) { return follows_[input]; }))
         continue;
-      for (const int output : node.outputs) follows_[output] = true;
+      // An update also writes its weight's bfloat16 copy, but that is for the next step.
+      for (const int output : node.outputs) {
+        if (spmd_.values[output].node == n) follows_[output] = true;
+      }
     }
   }
 

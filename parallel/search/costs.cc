@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/base/promotion.h"
 #include "core/optim/definition.h"
-#include "kernels/program.h"
 #include "parallel/layout/factors.h"
 #include "parallel/optimize/weight_cache.h"
+#include "parallel/planned.h"
 
 namespace shardwright::internal {
 namespace {
