@@ -9,8 +9,9 @@
 #include <utility>
 
 #include "core/ops/convolution_sizes.h"
+#include "kernels/cuda/cudnn_sdpa.h"
 #include "kernels/cuda/kernels.h"
-#include "kernels/library/attention.h"
+#include "kernels/library/cudnn_attention_layout.h"
 #include "kernels/tuning.h"
 
 namespace shardwright::internal {
@@ -19,7 +20,8 @@ namespace {
 namespace fe = cudnn_frontend;
 using fe::graph::Graph;
 using fe::graph::Tensor_attributes;
-using CudnnTensors = std::vector<std::shared_ptr<Tensor_attributes>>;
+using CudnnTensor = std::shared_ptr<Tensor_attributes>;
+using CudnnTensors = std::vector<CudnnTensor>;
 
 constexpr CallKind kConvolveCall("convolve");
 
@@ -47,53 +49,119 @@ std::string version_text(size_t version) {
 }
 
 fe::DataType_t type_of(DType dtype) {
+  if (dtype == DType::kInt32) return fe::DataType_t::INT32;
+  if (dtype == DType::kInt64) return fe::DataType_t::INT64;
   if (dtype == DType::kFloat16) return fe::DataType_t::HALF;
   if (dtype == DType::kBFloat16) return fe::DataType_t::BFLOAT16;
   return dtype == DType::kFloat32 ? fe::DataType_t::FLOAT : fe::DataType_t::DOUBLE;
 }
 
-// Gives a tensor the view's shape and strides in cuDNN's order: [batch, head, position, width].
+// The functions for attention take an SDPA graph's call; see cudnn_sdpa.h.
 void describe_attention_tensor(Tensor_attributes& tensor, const View& view) {
-  if (view.shape.size() == 3) {
-    const Shape shape = {view.shape[0], view.shape[1], view.shape[2], 1};
-    tensor.set_dim(shape).set_stride(dense_strides(shape));
-    return;
+  tensor.set_dim(view.shape).set_stride(view.strides);
+}
+
+std::optional<int64_t> optional_number(const Call& call, const std::string& name) {
+  if (!call.attrs.contains(name)) return std::nullopt;
+  return attr<int64_t>(call.attrs, name);
+}
+
+// What hides keys in an SDPA graph, apart from a bias.
+struct SdpaMasks {
+  SdpaMasks(const Call& call, const CudnnTensors& in)
+      : left(optional_number(call, "left_bound")),
+        right(optional_number(call, "right_bound")),
+        alignment(has_flag(call, "bottom_right") ? fe::DiagonalAlignment_t::BOTTOM_RIGHT
+                                                 : fe::DiagonalAlignment_t::TOP_LEFT),
+        queries(call.inputs[0].shape[2]),
+        keys(call.inputs[1].shape[2]) {
+    if (const std::optional<int64_t> place = optional_number(call, "lengths")) {
+      query_lengths = in[*place];
+      key_lengths = in[*place + 1];
+    }
   }
-  // A dimension of extent 1 may come with any stride, but cuDNN checks it like the others.
-  Shape strides = view.strides;
-  strides[3] = 1;
-  for (int d = 2; d >= 0; --d) {
-    if (view.shape[d] == 1) strides[d] = strides[d + 1] * view.shape[d + 1];
+
+  std::optional<int64_t> left;
+  std::optional<int64_t> right;
+  fe::DiagonalAlignment_t alignment;
+  int64_t queries;
+  int64_t keys;
+  CudnnTensor query_lengths;
+  CudnnTensor key_lengths;
+};
+
+// A soft cap is a "score modifier". The front end then adds no masks, so the modifier adds the ones
+// that it would have.
+template <typename Options>
+void set_softcap(Options& options, float cap, const SdpaMasks& masks) {
+  namespace modifiers = fe::graph::attn::score_modifiers;
+  const auto softcap = std::make_shared<modifiers::Softcap>();
+  options.set_score_mod([=](const std::shared_ptr<Graph>& graph, CudnnTensor score) {
+    score = softcap->forward(graph, score, std::make_shared<Tensor_attributes>(cap));
+    if (masks.key_lengths)
+      score = modifiers::padding_mask(graph, score, masks.key_lengths, masks.query_lengths);
+    return modifiers::sliding_window_mask(graph, score, masks.alignment, masks.left, masks.right,
+                                          masks.queries, masks.keys, masks.query_lengths,
+                                          masks.key_lengths);
+  });
+  if constexpr (std::is_same_v<Options, fe::graph::SDPA_backward_attributes>) {
+    options.set_score_mod_bprop([=](const std::shared_ptr<Graph>& graph, const CudnnTensor& grad) {
+      return softcap->backward(graph, grad, std::make_shared<Tensor_attributes>(cap));
+    });
   }
-  if (view.dtype != DType::kBFloat16 ||
-      (view.offset | strides[0] | strides[1] | strides[2]) % 8 != 0) {
-    throw Unsupported("cuDNN's attention needs bfloat16 heads that start on multiples of 16 bytes");
-  }
-  tensor.set_dim({view.shape[0], view.shape[2], view.shape[1], view.shape[3]})
-      .set_stride({strides[0], strides[2], strides[1], strides[3]});
 }
 
 template <typename Options>
 Options attention_options(const Call& call, const CudnnTensors& in) {
   Options options;
   options.set_name("attention")
-      .set_attn_scale(static_cast<float>(attr<double>(call.attrs, "scale")))
-      .set_causal_mask(attr<bool>(call.attrs, "causal"));
-  if (hides_keys(call)) options.set_bias(in.back());
+      .set_attn_scale(static_cast<float>(attr<double>(call.attrs, "scale")));
+  if (const std::optional<int64_t> place = optional_number(call, "bias"))
+    options.set_bias(in[*place]);
+  const SdpaMasks masks(call, in);
+  if (masks.key_lengths)
+    options.set_seq_len_q(masks.query_lengths).set_seq_len_kv(masks.key_lengths);
+  if (const double cap = attr<double>(call.attrs, "softcap"); cap > 0) {
+    set_softcap(options, static_cast<float>(cap), masks);
+    return options;
+  }
+  options.set_padding_mask(masks.key_lengths != nullptr).set_diagonal_alignment(masks.alignment);
+  if (masks.left) options.set_diagonal_band_left_bound(static_cast<int>(*masks.left));
+  if (masks.right) options.set_diagonal_band_right_bound(static_cast<int>(*masks.right));
   return options;
 }
 
-CudnnTensors add_attention(Graph& graph, const Call& call, const CudnnTensors& in) {
+CudnnTensors add_sdpa(Graph& graph, const Call& call, const CudnnTensors& in) {
   if (call.kind == kAttentionCall) {
     auto options = attention_options<fe::graph::SDPA_attributes>(call, in);
+    if (const std::optional<int64_t> place = optional_number(call, "sinks"))
+      options.set_sink_token(in[*place]);
     const auto results = graph.sdpa(in[0], in[1], in[2], options.set_generate_stats(true));
     return {results.begin(), results.end()};
   }
   auto options = attention_options<fe::graph::SDPA_backward_attributes>(call, in);
   options.set_deterministic_algorithm(has_flag(call, "deterministic"));
+  if (call.attrs.contains("offsets")) {
+    options.set_max_total_seq_len_q(attr<int64_t>(call.attrs, "total_queries"))
+        .set_max_total_seq_len_kv(attr<int64_t>(call.attrs, "total_keys"));
+  }
   const auto results =
       graph.sdpa_backward(in[0], in[1], in[2], in[3], /*dO=*/in[5], /*stats=*/in[4], options);
   return {results.begin(), results.end()};
+}
+
+CudnnTensors add_attention_graph(Graph& graph, const Call& call, const CudnnTensors& in) {
+  CudnnTensors out = add_sdpa(graph, call, in);
+  const std::optional<int64_t> first = optional_number(call, "offsets");
+  if (!first) return out;
+  using enum AttentionLayout::RaggedTensor;
+  // Of the operands of the gradient. Those of the forward pass are the first five.
+  constexpr std::array kOffsets = {kQuery,  kKey,   kValue, kResult, kStatistics,
+                                   kResult, kQuery, kKey,   kValue};
+  CudnnTensors ragged(in.begin(), in.begin() + required_attention_inputs(call));
+  ragged.insert(ragged.end(), out.begin(), out.end());
+  for (size_t k = 0; k < ragged.size(); ++k) ragged[k]->set_ragged_offset(in[*first + kOffsets[k]]);
+  return out;
 }
 
 // cuDNN takes two or three spatial dimensions, so a lone one gets another before it.
@@ -105,7 +173,7 @@ Shape with_two_dimensions(Shape numbers, int first_spatial, int64_t fill) {
 
 void describe_convolution_tensor(Tensor_attributes& tensor, const View& view) {
   const Shape shape = with_two_dimensions(view.shape, 2, 1);
-  tensor.set_dim(shape).set_stride(dense_strides(shape));
+  tensor.set_dim(shape).set_stride(channels_last_strides(shape));
 }
 
 template <typename Options>
@@ -151,7 +219,7 @@ void describe_graph(Graph& graph, const Call& call) {
     describe_tensor(tensor, view);
     in.push_back(graph.tensor(tensor));
   }
-  const CudnnTensors out = (convolves ? add_convolution : add_attention)(graph, call, in);
+  const CudnnTensors out = (convolves ? add_convolution : add_attention_graph)(graph, call, in);
   for (size_t i = 0; i < out.size(); ++i)
     describe_tensor(out[i]->set_output(true), call.outputs[i]);
 }
@@ -195,7 +263,8 @@ void restrict_convolution_engines(Graph& graph, const Call& call) {
   using Note = fe::NumericalNote_t;
   std::vector<Note> barred = {Note::DOWN_CONVERT_INPUTS};
   // Tensor cores would round float32 to TF32.
-  if (call.inputs[0].dtype == DType::kFloat32) barred.push_back(Note::TENSOR_CORE);
+  if (call.inputs[0].dtype == DType::kFloat32 && !has_flag(call, "tf32"))
+    barred.push_back(Note::TENSOR_CORE);
   if (has_flag(call, "deterministic")) barred.push_back(Note::NONDETERMINISTIC);
   graph.deselect_numeric_notes(barred).deselect_workspace_greater_than(call.workspace_bytes);
 }
@@ -307,7 +376,11 @@ class Cudnn final : public VendorLibrary {
 
   std::shared_ptr<Kernel> prepare(const Call& call) override {
     use_gpu(gpu_.ordinal());
-    return std::make_shared<GraphKernel>(gpu_, handle_.get(), call);
+    const auto prepare_graph = [&](const Call& graph) {
+      return std::make_shared<GraphKernel>(gpu_, handle_.get(), graph);
+    };
+    if (call.kind == kConvolveCall) return prepare_graph(call);
+    return prepare_sdpa(gpu_, call, cudnnGetVersion(), prepare_graph);
   }
 
  private:

@@ -122,7 +122,7 @@ void skip_copies(Steps& steps) {
   }
 }
 
-void stack_in_place(Steps& steps) {
+void stack_in_place(Steps& steps, const Target& target) {
   const std::vector<int> writer = writers(steps);
   const std::vector<int> reads = read_counts(steps);
   for (Step& step : steps.list) {
@@ -137,7 +137,10 @@ void stack_in_place(Steps& steps) {
       continue;
     }
     if (std::optional<std::vector<View>> outputs = stacked_outputs(producer, step.call)) {
-      producer.outputs = std::move(*outputs);
+      Call stacked = producer;
+      stacked.outputs = std::move(*outputs);
+      if (!entry->has_operands(stacked, target)) continue;
+      producer = std::move(stacked);
       step = {};
     }
   }

@@ -9,5 +9,5 @@ if(SHARDWRIGHT_HAS_CUDA)
   shardwright_on_fake_gpus(cuda_test 1
     CompiledCall.*/Gpu:LibraryCall.*:Memory.*:Graphs.*:Queue.*:Cusolver.*:InvalidCall.*
     Refused.*:RefusedStep.TrainsWithNeither*:ScatterAdd.Sums*/Gpu Tuning.*
-    OddSizes.*/Gpu:LargeMatmul.*)
+    OddSizes.*/Gpu:LargeMatmul.* AttentionCall.With*:AttentionCall.Causal*:AttentionInAStep.With*)
 endif()

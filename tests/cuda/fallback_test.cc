@@ -79,7 +79,8 @@ TEST_F(FallbackText, AttentionOverMoreKeysThanQueries) {
 }
 
 TEST(Fallback, ScratchIsBoundedAndAttentionFitsItsPlannedWorkspace) {
-  const auto [forward, backward] = attention({.query = {1, 1 << 17, 32, 128}, .kv_heads = 8});
+  const auto [forward, backward, masks] =
+      attention({.query = {1, 1 << 17, 32, 128}, .kv_heads = 8});
   EXPECT_EQ(cuda_scratch_bytes(forward), 0);
   EXPECT_EQ(cuda_scratch_bytes(backward), 0);
   for (const int64_t side : {1, 64, 1024, 1 << 15}) {

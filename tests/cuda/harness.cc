@@ -23,20 +23,10 @@ Array gather(const View& view, const std::byte* from) {
   return array;
 }
 
-// What the CPU takes in place of cuDNN's bias: the first key of each query that it does not hide.
-Array starts_of(const Array& bias) {
-  const int64_t keys = bias.shape()[3];
-  Array starts(DType::kInt64, {bias.shape()[0], bias.shape()[1]});
-  for (int64_t row = 0; row < starts.size(); ++row) {
-    int64_t key = 0;
-    while (key < keys && bias.get(row * keys + key) < -1e4) ++key;
-    starts.set(row, static_cast<double>(key));
-  }
-  return starts;
-}
-
-bool has_bias(const Call& call) {
-  return (call.kind == kAttentionCall || call.kind == kAttentionGradCall) && hides_keys(call);
+// The CPU's kernels take no 16-bit floats, and its attention takes only int64.
+DType cpu_type(const Call& call, DType dtype) {
+  const bool attends = call.kind == kAttentionCall || call.kind == kAttentionGradCall;
+  return attends && is_integer(dtype) ? DType::kInt64 : widen(dtype);
 }
 
 // Runs a library call on dense copies of its operands, none of them in a 16-bit float.
@@ -46,7 +36,7 @@ class Widened final : public Kernel {
     int buffer = 0;
     for (std::vector<View>* views : {&wide_.inputs, &wide_.outputs}) {
       for (View& view : *views)
-        view = dense_view(buffer++, {internal::widen(view.dtype), view.shape});
+        view = dense_view(buffer++, {cpu_type(call, view.dtype), view.shape});
     }
     kernel_ = cpu.prepare(std::vector<const Call*>{&wide_})[0];
   }
@@ -55,11 +45,6 @@ class Widened final : public Kernel {
     Operands wide{.arguments = operands.arguments};
     const std::vector<Array> inputs = widen(call_.inputs, operands.inputs, wide.inputs);
     const std::vector<Array> outputs = widen(call_.outputs, operands.outputs, wide.outputs);
-    Array starts;
-    if (has_bias(call_)) {
-      starts = starts_of(inputs.back());
-      wide.inputs.back() = starts.bytes().data();
-    }
     kernel_->launch(wide);
     for (size_t k = 0; k < outputs.size(); ++k) {
       const View& view = call_.outputs[k];
@@ -69,12 +54,11 @@ class Widened final : public Kernel {
   }
 
  private:
-  static std::vector<Array> widen(const std::vector<View>& views,
-                                  const std::vector<std::byte*>& from,
-                                  std::vector<std::byte*>& to) {
+  std::vector<Array> widen(const std::vector<View>& views, const std::vector<std::byte*>& from,
+                           std::vector<std::byte*>& to) const {
     std::vector<Array> arrays;
     for (size_t k = 0; k < views.size(); ++k) {
-      arrays.push_back(gather(views[k], from[k]).cast(internal::widen(views[k].dtype)));
+      arrays.push_back(gather(views[k], from[k]).cast(cpu_type(call_, views[k].dtype)));
       to.push_back(arrays.back().bytes().data());
     }
     return arrays;
@@ -227,8 +211,9 @@ double relative_error(const Array& actual, const Array& expected) {
   double largest = 1e-300;
   double worst = 0;
   for (int64_t i = 0; i < expected.size(); ++i) {
+    if (std::isinf(expected.get(i)) && actual.get(i) == expected.get(i)) continue;
     const double difference = std::abs(actual.get(i) - expected.get(i));
-    if (std::isnan(difference)) return INFINITY;
+    if (!std::isfinite(difference)) return INFINITY;
     largest = std::max(largest, std::abs(expected.get(i)));
     worst = std::max(worst, difference);
   }

@@ -4,7 +4,7 @@
 
 #include "core/ops/convolution_sizes.h"
 #include "kernels/call_cost.h"
-#include "kernels/library/attention.h"
+#include "kernels/library/cudnn_attention.h"
 
 namespace shardwright::internal {
 namespace {
@@ -19,13 +19,31 @@ View matrix(int buffer, DType dtype, const Shape& shape, bool transposed, int64_
 }
 
 // Each sample's second document starts after three quarters of it, less the sample's number.
-void hide_other_documents(Array& bias, const Shape& shape) {
-  for (int64_t i = 0; i < bias.size(); ++i) {
-    const int64_t key = i % shape[3];
-    const int64_t query = i / shape[3] % shape[1];
-    const int64_t start = shape[1] * 3 / 4 - i / (shape[1] * shape[3]);
-    bias.set(i, query >= start && key < start ? -1e30 : 0);
+Array starts_of_two_documents(int64_t batch, int64_t queries) {
+  Array starts(kInt32, {batch, queries});
+  for (int64_t i = 0; i < starts.size(); ++i) {
+    const int64_t start = queries * 3 / 4 - i / queries;
+    starts.set(i, static_cast<double>(i % queries >= start ? start : 0));
   }
+  return starts;
+}
+
+// Queries, keys and values lie side by side in one buffer, as one projection leaves them, or else
+// one after another.
+std::vector<View> attention_heads(const AttentionForm& form, int buffer, bool side_by_side) {
+  const Shape& query = form.query;
+  const Shape key = {query[0], form.keys == 0 ? query[1] : form.keys, form.kv_heads, query[3]};
+  const Shape value = {key[0], key[1], key[2], form.value_width == 0 ? key[3] : form.value_width};
+  const int64_t row = query[2] * query[3] + key[2] * (key[3] + value[3]);
+  std::vector<View> heads;
+  int64_t offset = 0;
+  for (const Shape& shape : {query, key, value}) {
+    const Shape joined = {std::max(query[1], key[1]) * row, row, shape[3], 1};
+    heads.push_back(
+        {buffer, kBFloat16, offset, shape, side_by_side ? joined : dense_strides(shape)});
+    offset += side_by_side ? shape[2] * shape[3] : element_count(shape);
+  }
+  return heads;
 }
 
 void expect_near(const RunCall& run, const Call& call, const Contents& start, double tolerance) {
@@ -96,35 +114,42 @@ std::vector<Call> matmuls(DType from, DType to) {
   return calls;
 }
 
-// Queries, keys and values lie side by side, as one projection leaves them.
 AttentionCalls attention(const AttentionForm& form) {
+  using enum AttentionInput;
   const Shape& query = form.query;
-  const int64_t width = query[3];
-  const Shape key = {query[0], form.keys == 0 ? query[1] : form.keys, form.kv_heads, width};
-  const int64_t row = (query[2] + 2 * key[2]) * width;
-  const Shape strides = {std::max(query[1], key[1]) * row, row, width, 1};
-  const auto projections = [&](int buffer) {
-    return std::vector<View>{{buffer, kBFloat16, 0, query, strides},
-                             {buffer, kBFloat16, query[2] * width, key, strides},
-                             {buffer, kBFloat16, (query[2] + key[2]) * width, key, strides}};
-  };
-  Call forward{
-      .kind = kAttentionCall,
-      .attrs = {{"scale", 4 / std::sqrt(static_cast<double>(width))}, {"causal", form.causal}},
-      .inputs = projections(0),
-      .outputs = {dense_view(1, {kBFloat16, query}),
-                  dense_view(2, {kFloat32, {query[0], query[2], query[1]}})}};
+  AttentionArrays inputs = form.inputs;
+  if (form.packed) inputs[kStarts] = starts_of_two_documents(query[0], query[1]);
+  AttentionSpec spec = form.spec;
+  spec.scale = 4 / std::sqrt(static_cast<double>(query[3]));
+  spec.causal = form.causal;
+  for (const auto& [input, array] : inputs) spec.set(input);
+  std::string masking = spec.has(kMask) || spec.has(kBias) ? "bias" : form.masking;
+  if (masking.empty() && (spec.has(kStarts) || spec.has(kKeyDocuments) || spec.has(kKeyMask)))
+    masking = "ragged";
+
+  const std::vector<View> heads = attention_heads(form, 0, masking != "ragged");
+  const Shape result = {query[0], query[1], query[2], heads[2].shape[3]};
+  Call forward{.kind = kAttentionCall,
+               .attrs = spec.attrs(),
+               .inputs = heads,
+               .outputs = {dense_view(1, {kBFloat16, result}),
+                           dense_view(2, {kFloat32, {query[0], query[2], query[1]}})}};
+  if (!masking.empty()) forward.attrs["masking"] = masking;
   Call backward = forward;
   backward.kind = kAttentionGradCall;
   backward.inputs.insert(backward.inputs.end(), forward.outputs.begin(), forward.outputs.end());
-  backward.inputs.push_back(dense_view(3, {kBFloat16, query}));
-  backward.outputs = projections(4);
+  backward.inputs.push_back(dense_view(3, {kBFloat16, result}));
+  backward.outputs = attention_heads(form, 4, masking != "ragged");
+  Contents masks;
   for (Call* call : {&forward, &backward}) {
-    if (form.packed)
-      call->inputs.push_back(dense_view(5, {kBFloat16, {query[0], query[1], 1, key[1]}}));
-    call->workspace_bytes = cudnn_attention_workspace_bytes(*call);
+    for (const auto& [input, array] : inputs) {
+      const int buffer = 5 + static_cast<int>(input);
+      call->inputs.push_back(dense_view(buffer, {array.dtype(), array.shape()}));
+      masks[buffer] = array;
+    }
+    call->workspace_bytes = cudnn_attention_workspace_bytes(*call, make_target(DeviceKind::kCuda));
   }
-  return {forward, backward};
+  return {forward, backward, masks};
 }
 
 std::vector<Call> convolutions(DType dtype, const Shape& x, const Shape& w, const Attrs& attrs) {
@@ -135,11 +160,14 @@ std::vector<Call> convolutions(DType dtype, const Shape& x, const Shape& w, cons
     y.push_back(window_count(x[d + 2] + 2 * number("padding"), w[d + 2], number("stride"),
                              number("dilation")));
   }
+  const auto operand = [&](int buffer, const Shape& shape) {
+    return View{buffer, dtype, 0, shape, channels_last_strides(shape)};
+  };
   const auto giving = [&](std::string wanted, const Shape& a, const Shape& b, const Shape& result) {
     Call call{.kind = CallKind("convolve"),
               .attrs = attrs,
-              .inputs = {dense_view(0, {dtype, a}), dense_view(1, {dtype, b})},
-              .outputs = {dense_view(2, {dtype, result})}};
+              .inputs = {operand(0, a), operand(1, b)},
+              .outputs = {operand(2, result)}};
     call.attrs["wanted"] = std::move(wanted);
     call.workspace_bytes = 2 * memory_bytes(call) + (1 << 20);
     return call;
@@ -155,9 +183,9 @@ void expect_right(const RunCall& run, const Call& call) {
 }
 
 void expect_right(const RunCall& run, const AttentionCalls& calls, double tolerance) {
-  const auto& [forward, backward] = calls;
+  const auto& [forward, backward, masks] = calls;
   Contents start = random_contents(backward);
-  if (hides_keys(forward)) hide_other_documents(start.at(5), forward.inputs.back().shape);
+  for (const auto& [buffer, array] : masks) start[buffer] = array;
   expect_near(run, forward, start, std::min(tolerance, 2e-2));
   expect_near(run, backward, run_call(Runner::kReference, forward, start), tolerance);
 }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/device/call.h"
+#include "tests/cuda/attention_masks.h"
 #include "tests/cuda/harness.h"
 
 namespace shardwright::internal {
@@ -28,13 +29,18 @@ std::vector<Call> matmuls(DType from, DType to);
 struct AttentionCalls {
   Call forward;
   Call backward;
+  Contents masks;  // The buffers of the optional inputs.
 };
 struct AttentionForm {
   Shape query;
   int64_t kv_heads = 1;
   bool causal = true;
-  bool packed = false;  // With the bias that hides other documents' keys.
-  int64_t keys = 0;     // If not as many as the queries.
+  bool packed = false;      // With the starts of two documents for each sample.
+  int64_t keys = 0;         // If not as many as the queries.
+  int64_t value_width = 0;  // If not that of the keys.
+  AttentionSpec spec = {};  // For the windows, the offsets and the soft cap.
+  AttentionArrays inputs = {};
+  std::string masking = {};  // If not the one that a plan for an H100 has.
 };
 AttentionCalls attention(const AttentionForm& form);
 

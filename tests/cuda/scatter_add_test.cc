@@ -116,7 +116,7 @@ TEST_P(ManyIds, TakeSeveralChunks) {
 TEST(ScatterAddOnCuda, AddsChunkAfterChunk) {
   if (!can_emulate()) GTEST_SKIP() << "no C++ compiler";
   const std::unique_ptr<Device> device = make_device(Runner::kEmulator);
-  const auto check = [&](const Call& call, ChunkLimits limits, int chunks) {
+  const auto check = [&](const Call& call, ScatterLimits limits, int chunks) {
     const CudaSource source = handwritten_scatter_add(call, limits).source;
     EXPECT_EQ(std::ranges::count(source.launches, "add_runs", &CudaLaunch::entry), chunks);
     const Contents start = whole_contents(call, skewed_id);

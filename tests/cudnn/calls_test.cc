@@ -1,6 +1,6 @@
 // Attention and convolutions through the CUDA module and cuDNN's graphs, against the CPU's kernels.
 #include "kernels/devices.h"
-#include "kernels/library/attention.h"
+#include "kernels/library/cudnn_attention.h"
 #include "tests/cuda/library_calls.h"
 #include "tests/cudnn/fixture.h"
 
@@ -116,8 +116,7 @@ TEST_F(CudnnCall, ConvolutionsKeepToTheirWorkspace) {
 
 TEST_F(CudnnCall, AttentionOfEveryForm) {
   for (const AttentionForm& form : std::vector<AttentionForm>{
-           {.query = {2, 128, 9, 64}, .kv_heads = 3, .packed = true},
-           {.query = {1, 128, 2, 32}, .kv_heads = 2, .packed = true},
+           {.query = {2, 128, 9, 64}, .kv_heads = 3},
            {.query = {2, 50, 4, 16}, .kv_heads = 4},
            {.query = {1, 37, 1, 8}, .kv_heads = 1},
            {.query = {2, 24, 4, 32}, .kv_heads = 2, .causal = false, .keys = 40}}) {
@@ -126,9 +125,10 @@ TEST_F(CudnnCall, AttentionOfEveryForm) {
 }
 
 TEST_F(CudnnCall, DeterministicAttention) {
-  AttentionCalls calls = attention({.query = {2, 128, 4, 32}, .kv_heads = 2, .packed = true});
+  AttentionCalls calls = attention({.query = {2, 128, 4, 32}, .kv_heads = 2});
   calls.backward = deterministic(calls.backward);
-  calls.backward.workspace_bytes = cudnn_attention_workspace_bytes(calls.backward);
+  calls.backward.workspace_bytes =
+      cudnn_attention_workspace_bytes(calls.backward, make_target(DeviceKind::kCuda));
   expect_right_from_cudnn(calls);
 }
 

@@ -14,29 +14,27 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using testing::IsEmpty;
 
-// Whole and under tensor parallelism, with and without packed documents and "deterministic".
-std::vector<Call> attention_calls_of(const std::string& preset) {
+// Whole and under tensor parallelism, with and without "deterministic".
+std::vector<Call> attention_calls_of(const std::string& preset, bool packed) {
   models::Config config = models::preset(preset);
+  config.packed = packed;
   config.layers = 1;  // Every layer has the same attention.
   const int64_t tp = std::gcd(config.kv_heads, 8);
   std::vector<Call> calls;
-  for (const bool packed : {false, true}) {
-    config.packed = packed;
-    // The first has the largest calls that a job can have, and the second the smallest.
-    for (const std::string& text :
-         {std::string("dp=1,num_micro_batches=1"), fmt::format("tp={},micro_batch_size=1", tp)}) {
-      const models::LanguageModel model = models::build(config);
-      const models::Parallel degrees = models::parse_parallel(text, 0, config.batch);
-      models::mark(model, degrees);
-      for (const bool deterministic : {false, true}) {
-        add_cudnn_calls(plan(model.loss, {.optimizer = optim::AdamW{},
-                                          .devices = degrees.devices(),
-                                          .num_micro_batches = degrees.num_micro_batches,
-                                          .device = DeviceKind::kCuda,
-                                          .precision = Precision::kBf16Mixed,
-                                          .deterministic = deterministic}),
-                        calls);
-      }
+  // The first has the largest calls that a job can have, and the second the smallest.
+  for (const std::string& text :
+       {std::string("dp=1,num_micro_batches=1"), fmt::format("tp={},micro_batch_size=1", tp)}) {
+    const models::LanguageModel model = models::build(config);
+    const models::Parallel degrees = models::parse_parallel(text, 0, config.batch);
+    models::mark(model, degrees);
+    for (const bool deterministic : {false, true}) {
+      add_cudnn_calls(plan(model.loss, {.optimizer = optim::AdamW{},
+                                        .devices = degrees.devices(),
+                                        .num_micro_batches = degrees.num_micro_batches,
+                                        .device = DeviceKind::kCuda,
+                                        .precision = Precision::kBf16Mixed,
+                                        .deterministic = deterministic}),
+                      calls);
     }
   }
   return calls;
@@ -44,19 +42,24 @@ std::vector<Call> attention_calls_of(const std::string& preset) {
 
 class Acceptance : public CudnnTest {};
 
-TEST_F(Acceptance, OfEveryPreset) {
+void expect_presets_accepted(bool packed) {
   for (const std::string& preset : models::preset_names()) {
-    const std::vector<Call> calls = attention_calls_of(preset);
-    // Each of the eight plans has attention and its gradient, so none has gone without cuDNN.
-    EXPECT_EQ(calls.size(), 16) << preset;
+    const std::vector<Call> calls = attention_calls_of(preset, packed);
+    // Each of the four plans has attention and its gradient, so none has gone without cuDNN.
+    EXPECT_EQ(calls.size(), 8) << preset;
     EXPECT_THAT(refusals_of(calls), IsEmpty()) << preset;
   }
 }
 
+TEST_F(Acceptance, OfEveryPreset) { expect_presets_accepted(/*packed=*/false); }
+
+// NVRTC takes a second or two for the kernels around each masked call, so CI leaves this out.
+TEST_F(Acceptance, SweepOfEveryPresetWithDocuments) { expect_presets_accepted(/*packed=*/true); }
+
 // tests/long/test_cudnn_compiles.py has cuDNN compile those of the presets.
 TEST_F(Acceptance, GoesAsFarAsCompiledKernels) {
   const ScopedVariable compile("FAKE_GPU_CUDNN_COMPILE", "1");
-  const auto [forward, backward] =
+  const auto [forward, backward, masks] =
       attention({{2, 128, 9, 64}, 3, /*causal=*/true, /*packed=*/true});
   EXPECT_THAT(refusals_of({forward, backward}), IsEmpty());
 }
@@ -74,7 +77,7 @@ TEST_F(Acceptance, FailsOnMemoryOutsideThePlan) {
 }
 
 TEST_F(Acceptance, OfHeadsOf256OnAnH100) {
-  const auto [forward, backward] = attention({{1, 128, 2, 256}});
+  const auto [forward, backward, masks] = attention({{1, 128, 2, 256}});
   EXPECT_THAT(refusals_of({forward, backward}), IsEmpty());
 }
 
@@ -82,7 +85,7 @@ TEST_F(Acceptance, OfHeadsOf256OnAnH100) {
 TEST_F(Acceptance, OfHeadsOf256OnAnA100LacksTheGradient) {
   const ScopedVariable model("FAKE_GPU_MODEL", "a100");
   const auto count_refusals = [] {
-    const auto [forward, backward] = attention({{1, 128, 2, 256}});
+    const auto [forward, backward, masks] = attention({{1, 128, 2, 256}});
     const Call narrower = attention({{1, 128, 2, 128}}).backward;
     fmt::print(stderr, "{} of the gradient, {} of the rest\n", refusals_of({backward}).size(),
                refusals_of({forward, narrower}).size());

@@ -15,6 +15,7 @@
 
 #include "tests/fake_gpu/cudnn_graph.h"
 #include "tests/fake_gpu/cudnn_real.h"
+#include "tests/fake_gpu/cudnn_sequences.h"
 
 struct cudnnContext {
   int device = 0;
@@ -127,21 +128,31 @@ cudnnStatus_t finalize_plan(cudnnBackendDescriptor_t descriptor, Record& record)
 // One execution of a plan. It owns all that it needs, as a captured launch does.
 struct Launch {
   void operator()() {
+    const Locate locate = [&](const Tensor& tensor, int64_t skipped, size_t bytes) {
+      if (tensor.by_value) return scalars.at(tensor.uid).data();
+      return device_bytes(addresses.at(tensor.uid) + skipped, bytes, "a tensor of cuDNN's");
+    };
+    // Only its offsets say how far a ragged tensor reaches.
+    const auto is_whole = [](const Tensor& one) { return !one.is_virtual && !one.ragged_offsets; };
     Memory memory;
-    for (const auto& [uid, place] : addresses)
-      memory[uid] = device_bytes(place.first, place.second, "a tensor of cuDNN's");
-    for (auto& [uid, bytes] : scalars) memory[uid] = bytes.data();
+    for (const Operation& operation : plan->operations) {
+      for (const Tensor& tensor : tensors_of(operation)) {
+        if (is_whole(tensor)) memory[tensor.uid] = locate(tensor, 0, reach_of(tensor));
+      }
+    }
     // A kernel may write its workspace and its results at any time. So one of those that overlaps
     // another operand spoils the answer.
     spoil_workspace();
     for (const Operation& operation : plan->operations) {
       for (const Tensor& output : operation.outputs) {
-        if (!output.is_virtual)
+        if (is_whole(output))
           store(output, std::vector<float>(count_of(output.dims), NAN), memory.at(output.uid));
       }
     }
     if (plan->operations.size() == 1 && is_convolution(plan->operations[0])) {
       convolve(plan->operations[0], memory, plan->engine.on_tensor_cores);
+    } else if (has_sequence_lengths(plan->operations)) {
+      interpret_sequences(plan->operations, locate);
     } else {
       interpret(plan->operations, memory);
     }
@@ -155,8 +166,8 @@ struct Launch {
 
   std::shared_ptr<const Plan> plan;
   const void* workspace = nullptr;
-  std::map<int64_t, std::pair<const void*, size_t>> addresses;  // With their sizes, by uid.
-  std::map<int64_t, std::vector<std::byte>> scalars;            // Those passed by value.
+  std::map<int64_t, const std::byte*> addresses;      // By uid.
+  std::map<int64_t, std::vector<std::byte>> scalars;  // Those passed by value.
 };
 
 const void* as_pointer(int64_t address) { return std::bit_cast<const void*>(address); }
@@ -179,18 +190,16 @@ cudnnStatus_t bind_tensor(const Tensor& tensor, const Descriptor& pack, Launch& 
     return refuse(CUDNN_STATUS_BAD_PARAM_MISALIGNED_POINTER,
                   name + " is not on a multiple of " + std::to_string(tensor.alignment) + " bytes");
   }
-  launch.addresses[tensor.uid] = {as_pointer(address), reach_of(tensor)};
+  launch.addresses[tensor.uid] = static_cast<const std::byte*>(as_pointer(address));
   return CUDNN_STATUS_SUCCESS;
 }
 
 cudnnStatus_t bind_operands(const Descriptor& pack, Launch& launch) {
   for (const Operation& operation : launch.plan->operations) {
-    for (const std::vector<Tensor>* tensors : {&operation.inputs, &operation.outputs}) {
-      for (const Tensor& tensor : *tensors) {
-        if (tensor.is_virtual) continue;
-        const cudnnStatus_t status = bind_tensor(tensor, pack, launch);
-        if (status != CUDNN_STATUS_SUCCESS) return status;
-      }
+    for (const Tensor& tensor : tensors_of(operation)) {
+      if (tensor.is_virtual) continue;
+      const cudnnStatus_t status = bind_tensor(tensor, pack, launch);
+      if (status != CUDNN_STATUS_SUCCESS) return status;
     }
   }
   // An engine aligns its workspace itself, and counts the bytes that this may take.

@@ -43,8 +43,8 @@ Ports ports_of(cudnnBackendDescriptorType_t type) {
               {CUDNN_ATTR_OPERATION_MATMUL_CDESC}};
     case CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR:
       return {{CUDNN_ATTR_OPERATION_POINTWISE_XDESC, CUDNN_ATTR_OPERATION_POINTWISE_BDESC,
-               CUDNN_ATTR_OPERATION_POINTWISE_TDESC},
-              {CUDNN_ATTR_OPERATION_POINTWISE_YDESC}};
+               CUDNN_ATTR_OPERATION_POINTWISE_TDESC, CUDNN_ATTR_OPERATION_POINTWISE_DYDESC},
+              {CUDNN_ATTR_OPERATION_POINTWISE_YDESC, CUDNN_ATTR_OPERATION_POINTWISE_DXDESC}};
     case CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR:
       return {{CUDNN_ATTR_OPERATION_REDUCTION_XDESC}, {CUDNN_ATTR_OPERATION_REDUCTION_YDESC}};
     case CUDNN_BACKEND_OPERATION_RESHAPE_DESCRIPTOR:
@@ -79,9 +79,17 @@ Operation operation_of(const Descriptor& descriptor) {
   for (const Attribute name : ports.outputs) {
     if (descriptor.has_child(name)) operation.outputs.emplace_back(descriptor.child(name));
   }
-  // A tensor that no formula reads, such as sequence lengths, must not be ignored.
+  for (const Attribute name : {CUDNN_ATTR_OPERATION_MATMUL_GEMM_M_OVERRIDE_DESC,
+                               CUDNN_ATTR_OPERATION_MATMUL_GEMM_N_OVERRIDE_DESC,
+                               CUDNN_ATTR_OPERATION_MATMUL_GEMM_K_OVERRIDE_DESC,
+                               CUDNN_ATTR_OPERATION_SDPA_FWD_SEQ_LEN_QDESC,
+                               CUDNN_ATTR_OPERATION_SDPA_FWD_SEQ_LEN_KVDESC}) {
+    if (descriptor.has_child(name)) operation.lengths.emplace(name, descriptor.child(name));
+  }
+  // A tensor that no formula reads must not be ignored.
   for (const auto& [name, children] : descriptor.children) {
     if (children.at(0)->type == CUDNN_BACKEND_TENSOR_DESCRIPTOR &&
+        !operation.lengths.contains(name) &&
         std::ranges::count(ports.inputs, name) + std::ranges::count(ports.outputs, name) == 0)
       unknown("the attribute", name);
   }
@@ -157,6 +165,17 @@ Floats pointwise(const Operation& operation, const Values& in) {
       return map(in, dims, [](float x, float, float) { return std::exp(x); });
     case CUDNN_POINTWISE_LOG:
       return map(in, dims, [](float x, float, float) { return std::log(x); });
+    case CUDNN_POINTWISE_MAX:
+      return map(in, dims, [](float x, float b, float) { return std::max(x, b); });
+    case CUDNN_POINTWISE_TANH_FWD:
+      return map(in, dims, [](float x, float, float) { return std::tanh(x); });
+    case CUDNN_POINTWISE_TANH_BWD:
+      return map(in, dims,
+                 [](float x, float dy, float) { return dy * (1 - std::tanh(x) * std::tanh(x)); });
+    case CUDNN_POINTWISE_LOGICAL_AND:
+      return map(in, dims, [](float x, float b, float) { return x != 0 && b != 0 ? 1.0F : 0.0F; });
+    case CUDNN_POINTWISE_CMP_LT:
+      return map(in, dims, [](float x, float b, float) { return x < b ? 1.0F : 0.0F; });
     case CUDNN_POINTWISE_IDENTITY:
       return map(in, dims, [](float x, float, float) { return x; });
     case CUDNN_POINTWISE_CMP_GE:
@@ -277,7 +296,34 @@ std::vector<Floats> results_of(const Operation& operation, const Values& in) {
   return results;
 }
 
+// With sinks, the front end leaves the scores' row maximum with the dimensions of the scores. cuDNN
+// knows the pattern, and takes it for one number a row.
+void narrow_row_maxima(std::vector<Operation>& operations) {
+  for (Operation& reduction : operations) {
+    Tensor& maximum = reduction.outputs[0];
+    if (reduction.descriptor->type != CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR ||
+        !maximum.is_virtual || maximum.dims != reduction.inputs[0].dims)
+      continue;
+    maximum.dims.back() = 1;
+    for (Operation& reader : operations) {
+      for (Tensor& input : reader.inputs) {
+        if (input.uid == maximum.uid) input = maximum;
+      }
+    }
+  }
+}
+
 }  // namespace
+
+std::vector<Tensor> tensors_of(const Operation& operation) {
+  std::vector<Tensor> all = operation.inputs;
+  all.insert(all.end(), operation.outputs.begin(), operation.outputs.end());
+  for (size_t k = 0, count = all.size(); k < count; ++k) {
+    if (all[k].ragged_offsets) all.push_back(*all[k].ragged_offsets);
+  }
+  for (const auto& [name, lengths] : operation.lengths) all.push_back(lengths);
+  return all;
+}
 
 std::vector<Operation> operations_of(const Descriptor& graph) {
   std::vector<Operation> waiting;
@@ -297,6 +343,7 @@ std::vector<Operation> operations_of(const Descriptor& graph) {
     sorted.push_back(*ready);
     waiting.erase(ready);
   }
+  narrow_row_maxima(sorted);
   return sorted;
 }
 

@@ -12,7 +12,12 @@ struct Operation {
   const Descriptor* descriptor;
   std::vector<Tensor> inputs;
   std::vector<Tensor> outputs;
+  // The tensors that give a dimension a length for each entry of the batch.
+  std::map<Attribute, Tensor> lengths;
 };
+
+// All that an operation reads or writes, with the offsets of those that are ragged.
+std::vector<Tensor> tensors_of(const Operation& operation);
 
 // The operations of a finalized graph, each after those that it reads from. They point into it.
 std::vector<Operation> operations_of(const Descriptor& graph);

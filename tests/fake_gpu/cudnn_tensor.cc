@@ -20,6 +20,7 @@ auto with_element(cudnnDataType_t type, Visit visit) {
   if (type == CUDNN_DATA_FLOAT) return visit(float{});
   if (type == CUDNN_DATA_DOUBLE) return visit(double{});
   if (type == CUDNN_DATA_INT32) return visit(int32_t{});
+  if (type == CUDNN_DATA_INT64) return visit(int64_t{});
   undefined_behaviour("the cuDNN stand-in has no tensors of data type " + std::to_string(type));
 }
 
@@ -58,7 +59,8 @@ Tensor::Tensor(const Descriptor& descriptor)
       is_virtual(descriptor.integer(CUDNN_ATTR_TENSOR_IS_VIRTUAL) != 0),
       by_value(descriptor.integer(CUDNN_ATTR_TENSOR_IS_BY_VALUE) != 0) {
   if (descriptor.has_child(CUDNN_ATTR_TENSOR_RAGGED_OFFSET_DESC))
-    undefined_behaviour("the cuDNN stand-in has no ragged tensors");
+    ragged_offsets =
+        std::make_shared<Tensor>(descriptor.child(CUDNN_ATTR_TENSOR_RAGGED_OFFSET_DESC));
 }
 
 int64_t count_of(const Sizes& dims) {
@@ -71,10 +73,14 @@ Sizes row_major_strides(const Sizes& dims) {
   return strides;
 }
 
+int64_t element_bytes(const Tensor& tensor) {
+  return with_element(tensor.type, [](auto element) { return int64_t{sizeof(element)}; });
+}
+
 size_t reach_of(const Tensor& tensor) {
   int64_t last = 0;
   for (size_t d = 0; d < tensor.dims.size(); ++d) last += (tensor.dims[d] - 1) * tensor.strides[d];
-  return (last + 1) * with_element(tensor.type, [](auto element) { return sizeof(element); });
+  return (last + 1) * element_bytes(tensor);
 }
 
 template <typename T>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <vector>
 
 #include "tests/fake_gpu/cudnn_descriptor.h"
@@ -18,6 +19,8 @@ struct Tensor {
   int64_t alignment;  // The bytes that its address was promised to be a multiple of.
   bool is_virtual;    // It exists only between two operations.
   bool by_value;      // It is a scalar in host memory.
+  // For a ragged tensor, where each entry of its batch starts and where the last ends, in elements.
+  std::shared_ptr<const Tensor> ragged_offsets;
 };
 
 int64_t count_of(const Sizes& dims);
@@ -34,6 +37,7 @@ void for_each_row(const Sizes& dims, Visit visit) {
   }
 }
 
+int64_t element_bytes(const Tensor& tensor);
 // The bytes from a tensor's first element to the end of its last.
 size_t reach_of(const Tensor& tensor);
 

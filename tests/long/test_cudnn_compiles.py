@@ -1,14 +1,16 @@
-"""The real cuDNN compiles the attention kernels of every preset, which CI only asks it about."""
+"""The real cuDNN compiles the attention kernels of every preset and kind of mask."""
 
 import os
 import subprocess
 
+import pytest
 from fake_gpus import on_fake_gpus
 from runs import ROOT
 
 
-def test_every_preset_compiles_for_an_h100():
-    program = [ROOT / "build/bin/cudnn_test", "--gtest_filter=Acceptance.OfEveryPreset"]
+@pytest.mark.parametrize("cases", ["Acceptance.OfEveryPreset", "*.Sweep*"])
+def test_attention_compiles_for_an_h100(cases):
+    program = [ROOT / "build/bin/cudnn_test", f"--gtest_filter={cases}"]
     done = subprocess.run(
         [*on_fake_gpus(1), *program],
         env=os.environ | {"FAKE_GPU_CUDNN_COMPILE": "1"},
@@ -17,4 +19,4 @@ def test_every_preset_compiles_for_an_h100():
         check=False,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "[  PASSED  ] 1 test" in done.stdout
+    assert "[       OK ]" in done.stdout and "SKIPPED" not in done.stdout

@@ -11,6 +11,7 @@ CASES = [
     ("cuda_test", "ScatterAdd.*/Gpu:ManyIds.*"),
     ("cuda_test", "TemplateText.*/Gpu:EveryType.*/Gpu:PresetKernels.LlamaMini/Gpu"),
     ("cuda_test", "Ops.*/Gpu"),
+    ("cuda_test", "Attention*.Sweep*/Gpu"),
     ("launcher_test", "GpuWorkers.AKilledOneEndsTheJob:GpuWorkers.Repeat*"),
 ]
 

@@ -72,9 +72,9 @@ FAULTS = {
         "relative_error",
     ),
     "a wrong attention stride": Fault(
-        "kernels/cuda/cudnn.cc",
-        ".set_stride({strides[0], strides[2], strides[1], strides[3]})",
-        ".set_stride({strides[0], strides[2] * view.shape[1], strides[2], strides[3]})",
+        "kernels/cuda/cudnn_sdpa.cc",
+        "{strides[0], strides[2], strides[1], 1}",
+        "{strides[0], strides[2] * shape[1], strides[2], 1}",
         training,
         WRONG_NUMBERS,
     ),

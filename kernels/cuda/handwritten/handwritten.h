@@ -26,11 +26,11 @@ const std::vector<HandwrittenEntry>& handwritten_kernels();
 
 // A scatter-add takes its ids in chunks, each as large as these limits allow. Its workspace is 16
 // bytes for each id of a chunk, and the partial sums.
-struct ChunkLimits {
+struct ScatterLimits {
   int64_t ids = int64_t{1} << 20;
   int64_t partial_sum_bytes = int64_t{16} << 20;
 };
-Handwritten handwritten_scatter_add(const Call& call, ChunkLimits limits = {});
+Handwritten handwritten_scatter_add(const Call& call, ScatterLimits limits = {});
 
 // A one-dimensional launch. More blocks than a GPU can launch are a ValueError that names the call.
 CudaLaunch launch_of(const Call& call, std::string entry, int64_t blocks, int64_t threads);

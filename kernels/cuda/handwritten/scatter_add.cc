@@ -196,7 +196,7 @@ extern "C" __global__ void add_runs(OPERANDS) {
 )";
 
 struct Sizes {
-  Sizes(const Call& call, ChunkLimits limits)
+  Sizes(const Call& call, ScatterLimits limits)
       : count(call.inputs[0].shape[0]),
         height(call.outputs[0].shape[0]),
         width(call.outputs[0].shape[1]),
@@ -253,7 +253,7 @@ std::string text_of(const Call& call, const Sizes& sizes) {
 
 }  // namespace
 
-Handwritten handwritten_scatter_add(const Call& call, ChunkLimits limits) {
+Handwritten handwritten_scatter_add(const Call& call, ScatterLimits limits) {
   const Sizes sizes(call, limits);
   if (sizes.height > std::numeric_limits<int32_t>::max()) {
     throw ValueError(fmt::format("{}: a scatter-add on CUDA takes under 2^31 table rows, not {}",

@@ -44,7 +44,7 @@ TEST(Nvrtc, CompilesCopies) { expect_compiled(copies()); }
 
 // A model's sizes, the widest heads, and tensors that need 64-bit offsets.
 TEST(Nvrtc, FallbacksStayInRegisters) {
-  const auto [forward, backward] =
+  const auto [forward, backward, masks] =
       attention({.query = {2, 8192, 16, 256}, .kv_heads = 8, .packed = true});
   const Attrs window = {{"stride", Shape{2}}, {"padding", Shape{1}}, {"dilation", Shape{1}}};
   std::vector<Call> calls =
