@@ -30,8 +30,9 @@ size_t most_members(const Call& call) {
     return std::count_if(views.begin(), views.end(),
                          [](const View& view) { return element_count(view.shape) > 1; });
   };
-  // A partial result takes registers as a pack does.
-  const size_t tensors = tensors_in(call.inputs) + call.outputs.size();
+  // A partial result takes registers as a pack does, and so do random words.
+  const size_t tensors = tensors_in(call.inputs) + call.outputs.size() +
+                         std::ranges::count(call.body.terms, Code::kRandomWord, &Term::code);
   const auto by_bytes = static_cast<size_t>(kMostBytes / std::max<int64_t>(memory_bytes(call), 1));
   const bool small = element_count(call.body.extents) <= kSmallElements;
   return std::min({(small ? kMostSmallTensors : kMostLargeTensors) / tensors,

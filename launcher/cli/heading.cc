@@ -83,6 +83,7 @@ std::string optimizer_in_words(const Plan& plan, const optim::Optimizer& optimiz
     const std::string& name = rule.definition->hyperparameters[0].name;
     kind += fmt::format(" with {} {}", name, setting_in_words(rule.settings.at(name)));
   }
+  if (plan.options().optimizer_dtype == DType::kBFloat16) kind += ", and its state in bf16";
   const auto given = rule.settings.find("weight_decay");
   const std::string decay =
       fmt::format("{} {}", given == rule.settings.end() ? "0" : setting_in_words(given->second),

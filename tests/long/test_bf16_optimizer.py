@@ -23,7 +23,8 @@ def test_200_steps_end_within_one_percent_of_fp32(tmp_path):
     manual.write_text("".join(text for _, text in sorted(topics.items())))
     flags = ["--model", tmp_path / "config.json", "--data", manual, "--device", "cpu"]
     flags += ["--seq", 64, "--global-batch", 16, "--steps", 200]
-    flags += ["--lr", 3e-3, "--lr-schedule", "cosine", "--warmup-steps", 20]
+    # This is the default rate. At 3e-3, two fp32 runs whose rates differ by 0.1% end 1% apart.
+    flags += ["--lr", 1e-3, "--lr-schedule", "cosine", "--warmup-steps", 20]
     losses = {}
     for dtype in "fp32", "bf16":
         out = tmp_path / dtype

@@ -126,8 +126,9 @@ TEST(Alignment, LargeUnevenShardsAreMultiplesOfEightAndTrainAsOneDeviceDoes) {
     // 50 groups of 8, as 17, 17 and 16.
     EXPECT_EQ(step.boxes(scores, 1).at(0).at(1), (Range{136, 272}));
     EXPECT_EQ(step.boxes(scores, 2).at(0).at(1), (Range{272, 400}));
-    EXPECT_THAT(step.collectives("forward"),
-                ::testing::Each(::testing::Field(&CollectiveInfo::kind, ::testing::Ne("send"))));
+    // The look-up shards the table as the matmul does, so only ZeRO moves it.
+    for (const CollectiveInfo& collective : step.collectives("forward"))
+      EXPECT_TRUE(zero == 3 || collective.kind == "all_reduce") << collective.kind;
     EXPECT_TRUE(matches_one_device(step, {{"ids", Array(DType::kInt32, {4}, {0, 135, 136, 399})}}));
   }
 }

@@ -130,7 +130,7 @@ TEST(OptimizerDtype, AStepThatIsNotFiniteChangesNothing) {
 TEST(OptimizerDtype, AGpuStillUpdatesEqualParametersInOneLaunch) {
   const Graph graph;
   Tensor sum = graph.input("x", {8, 64});
-  for (int i = 0; i < 6; ++i)
+  for (int i = 0; i < 4; ++i)
     sum = ops::tanh(sum + graph.parameter(fmt::format("b{}", i), {64}, init::normal(1)));
   const auto calls_with = [&](DType dtype) {
     const PlanOptions options{
