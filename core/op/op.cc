@@ -369,7 +369,10 @@ Tensor step_of(const std::shared_ptr<Ir>& ir) {
   if (found != ir->sources.end()) return TensorAccess::make(ir, found->second);
   const std::string name(kStepInput);
   Node node{.op = &builtin_op("Input"),
-            .attrs = {{"name", name}, {"batch_dim", int64_t{-1}}},
+            .attrs = {{"name", name},
+                      {"shape", Shape()},
+                      {"dtype", DType::kInt64},
+                      {"batch_dim", int64_t{-1}}},
             .origin = {.name = name, .op = "Input", .stage = 0}};
   return TensorAccess::make(ir, ir->append(std::move(node), {{DType::kInt64, {}}})[0]);
 }
