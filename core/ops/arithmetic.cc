@@ -20,11 +20,15 @@ Expr difference(Expr x, Expr other) {
 Expr power(Expr x, Expr other) {
   const Term exponent = x.body->compute().terms[other.id];
   const bool is_number = exponent.code == Code::kConstant && is_float(exponent.type);
+  if (is_number && exponent.real == 1) return x;
   if (is_number && exponent.real == 2) return x * x;
   return is_number && exponent.real == 3 ? x * x * x : binary(Code::kPow, x, other);
 }
 
+// An exponent that is a number stays one, so that a square's gradient is a product too.
 Tensor by_base(S s) {
+  if (const double n = s.other_number.value_or(0); n != 0)
+    return s.dy * (s.other * ops::pow(s.x, n - 1));
   return s.dy * ops::where(ops::equal(s.other, 0), 0,
                            s.other * ops::pow(s.x, converted(s.other, s.y.dtype()) - 1));
 }

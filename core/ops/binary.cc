@@ -48,7 +48,8 @@ Op& declare_scalar_form(OpList& op, const Binary& binary, bool swapped) {
   if (binary.by_x == nullptr) return form;
   return form.gradient([by = swapped ? binary.by_other : binary.by_x, swapped](const Backward& b) {
     const Tensor number = scalar(b.x(), number_in(b.attrs, "other"), b.dy().dtype());
-    return by({swapped ? number : b.x(), swapped ? b.x() : number, b.y(), b.dy()});
+    if (swapped) return by({number, b.x(), b.y(), b.dy()});
+    return by({b.x(), number, b.y(), b.dy(), real_of(number_in(b.attrs, "other"))});
   });
 }
 

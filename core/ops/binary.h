@@ -2,6 +2,8 @@
 // tensors, one for a tensor and a number, and the functions, methods and operators that pick one.
 #pragma once
 
+#include <optional>
+
 #include "core/ops/families.h"
 
 namespace shardwright::internal {
@@ -12,6 +14,7 @@ struct Sides {
   Tensor other;
   Tensor y;
   Tensor dy;
+  std::optional<double> other_number = {};  // The value of `other`, where that is an attribute.
 };
 
 enum class Linearity : uint8_t { kNot, kInBoth, kInEach, kInFirst };

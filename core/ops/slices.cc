@@ -56,8 +56,15 @@ void place_body(Body& body) {
   Exprs from = at;
   from[axis] = last == 0 ? body.integer(0)
                          : binary(Code::kMin, dense ? after : after / step, body.integer(last));
-  const Expr inside = binary(Code::kEqual, dense ? from[axis] : from[axis] * step, offset);
-  body.store(at, select(inside, body.load(0, from), fill), body.dtype(0));
+  const Expr element = body.load(0, from);
+  if (!dense) {
+    const Expr inside = binary(Code::kEqual, from[axis] * step, offset);
+    return body.store(at, select(inside, element, fill), body.dtype(0));
+  }
+  // A kernel is split where an index is compared with a constant, so each piece is a plain copy.
+  const int64_t start = body.get<int64_t>("start");
+  const Expr from_start = select(at[axis] < body.integer(start + last + 1), element, fill);
+  body.store(at, select(at[axis] < body.integer(start), fill, from_start), body.dtype(0));
 }
 
 // Slices one dimension as Python slices a list.

@@ -23,18 +23,20 @@ namespace {
 
 #ifdef __x86_64__
 // OpenBLAS picks its kernels by the processor's model, and takes one that is newer than itself for
-// a model of twenty years ago, which makes a step four times as slow. Its kernels for Zen clear a
+// an older one, which makes a matmul two to four times as slow. Its kernels for Zen clear a
 // result one number at a time. In both cases it is made to pick again, before any thread starts.
 [[gnu::constructor]] void pick_kernels_by_instruction_set() {
   constexpr const char* kChoice = "OPENBLAS_CORETYPE";
   const std::string_view picked = openblas_get_corename();
   __builtin_cpu_init();
-  if ((picked != "Prescott" && picked != "Barcelona" && picked != "Zen") ||
-      !__builtin_cpu_supports("avx2") || std::getenv(kChoice) != nullptr ||
+  const bool has_avx512 = __builtin_cpu_supports("avx512vl");
+  const bool is_slow = picked == "Prescott" || picked == "Barcelona" || picked == "Zen" ||
+                       (picked == "Haswell" && has_avx512);
+  if (!is_slow || !__builtin_cpu_supports("avx2") || std::getenv(kChoice) != nullptr ||
       gotoblas_dynamic_init == nullptr) {
     return;
   }
-  setenv(kChoice, __builtin_cpu_supports("avx512vl") ? "SkylakeX" : "Haswell", 0);
+  setenv(kChoice, has_avx512 ? "SkylakeX" : "Haswell", 0);
   gotoblas_dynamic_quit();
   gotoblas_dynamic_init();
   unsetenv(kChoice);
