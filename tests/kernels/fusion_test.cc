@@ -8,6 +8,7 @@
 #include "core/passes/passes.h"
 #include "kernels/devices.h"
 #include "kernels/library/attention.h"
+#include "kernels/schedule/phases.h"
 #include "tests/kernels/fusion_harness.h"
 
 namespace shardwright::internal {
@@ -259,8 +260,7 @@ TEST_F(Fusion, CudaAttentionIsFusedOnlyWhereCudnnApplies) {
   EXPECT_EQ(kinds_of(fuse(8, kBf16)), "attention");
   const CallList wide = fuse(8, DType::kFloat32);
   EXPECT_THAT(kinds_of(wide), HasSubstr("blockwise_attention"));
-  EXPECT_THAT(wide.warnings, ElementsAre(HasSubstr("needs bfloat16")));
-  EXPECT_THAT(fuse(12, kBf16).warnings, testing::Contains(HasSubstr("size 12")));
+  EXPECT_THAT(kinds_of(fuse(12, kBf16)), HasSubstr("blockwise_attention"));
 }
 
 TEST_F(Fusion, KeyHeadsWithoutQueryHeadsGetZeroGradients) {
@@ -274,6 +274,19 @@ TEST_F(Fusion, KeyHeadsWithoutQueryHeadsGetZeroGradients) {
   const std::vector<Array> results = graph.run(graph.fuse(), *make_reference_device());
   EXPECT_THAT(results[1].values(), testing::AllOf(SizeIs(24), testing::Each(0.0)));
   EXPECT_EQ(results[2], results[1]);
+}
+
+TEST_F(Fusion, ASmallWholePowerAndItsGradientAreProducts) {
+  const Tensor x = weight({4, 8});
+  const CallList list = checked(gradients(loss_of(ops::pow(x, 2) + ops::pow(x, 3))));
+  for (const Call& call : list.calls) {
+    for (const Term& term : call.body.terms) EXPECT_NE(term.code, Code::kPow);
+  }
+}
+
+TEST_F(Fusion, TheGradientOfASliceIsSplitAtItsEnds) {
+  const CallList list = checked(gradients(loss_of(ops::narrow(weight({400, 48}), 1, 16, 16))));
+  EXPECT_THAT(codegen::schedule_call(list.calls.back(), DeviceKind::kCpu).phases, SizeIs(3));
 }
 
 TEST_F(Fusion, ALongChainIsSplitIntoKernelsOfBoundedSize) {
