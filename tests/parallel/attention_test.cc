@@ -29,13 +29,14 @@ struct AttentionCase {
   // The result, and every gradient.
   Arrays run(const Tensor& y, PlanOptions options) const {
     options.optimizer = optim::SGD{};
-    internal::LocalJob job(plan({ops::sin(y).sum(), y}, options));
+    internal::LocalJob job(plan({ops::sin(y).sum(), y}, options), make_device);
     job.run({}, false);
     Arrays results = job.read(PortKind::kGradient);
     results["y"] = job.read(PortKind::kOutput).at(internal::output_name(1));
     return results;
   }
 
+  internal::DeviceFactory make_device;  // By default the CPU, which compiles its kernels.
   Graph graph;
   uint64_t draws = 0;
   Tensor q;
@@ -105,6 +106,7 @@ TEST(BlockwiseAttention, MeetsLittleMoreThanTheBand) {
 
 TEST(AttentionDropout, HasTheBitsOfTheDropoutOp) {
   AttentionCase c(3, 5, 7);
+  c.make_device = internal::make_reference_device;
   const Tensor y = ops::attention(c.q, c.k, c.v, {.scale = 0.5, .dropout_p = 0.3});
   const Tensor scores = ops::einsum("bshd,bthd->bhst", {c.q, ops::repeat_interleave(c.k, 2, 2)});
   const Tensor weights = ops::dropout(ops::softmax(scores * 0.5), 0.3);

@@ -40,13 +40,14 @@ bool has_fused_attention(const Plan& plan) {
   });
 }
 
-// Whether cuDNN runs it. The warning, a request for cuDNN and the search's estimate must agree.
+// Whether cuDNN runs it. The slow path, a request for cuDNN and the search's estimate must agree.
 bool takes_cudnn(PlanOptions options, int64_t head, int64_t seq = 128, bool packed = false) {
   const Graph graph;
   const Tensor loss = attention_loss(graph, head, seq, packed);
   const Plan step = plan(loss, options);
   const bool fused = has_fused_attention(step);
-  EXPECT_EQ(step.warnings().empty(), fused);
+  EXPECT_EQ(std::ranges::count(step.slow_paths(), "blockwise_attention", &SlowPath::kind) == 0,
+            fused);
 
   const internal::Ir& ir = *internal::PlanAccess::get(step).graph;
   const internal::Node& node = *std::ranges::find_if(
@@ -86,10 +87,9 @@ TEST(GpuTarget, HeadsOver128HaveAGradientOnlyOnHopper) {
   EXPECT_TRUE(takes_cudnn(options, 256));
 }
 
-TEST(GpuTarget, ABiasNeedsWholeTilesOfKeys) {
-  EXPECT_TRUE(takes_cudnn(training_on(""), 64, 256, /*packed=*/true));
-  EXPECT_FALSE(takes_cudnn(training_on(""), 64, 192, /*packed=*/true));
-  EXPECT_TRUE(takes_cudnn(training_on(""), 64, 192));
+TEST(GpuTarget, PackedAttentionTakesAnyLength) {
+  EXPECT_TRUE(takes_cudnn(training_on(""), 64, 192, /*packed=*/true));
+  EXPECT_FALSE(takes_cudnn(training_on(""), 60, 192, /*packed=*/true));
 }
 
 TEST(GpuTarget, AClustersFileStatesTheArchitecture) {
