@@ -109,6 +109,14 @@ TEST_F(CudnnMasks, SweepOfDenseBiases) {
       ElementsAre("ragged", "bias"));
 }
 
+TEST_F(CudnnMasks, SweepOfTheOldestRelease) {
+  const ScopedVariable version("FAKE_GPU_CUDNN_VERSION", "91501");
+  expect_right(Runner::kGpu, attention({.query = {2, 6, 2, 16},
+                                        .inputs = drawn_masks({"AAaaaa", "aaaAAA"}, {kKeyMask})}));
+  EXPECT_THAT(log_.take("cudnn sequences"),
+              ElementsAre("cudnn sequences 4x4 6x3", "cudnn sequences 4x4 6x3"));
+}
+
 TEST(CudnnMemory, MasksAndWindowsAddLittleAtAnyLength) {
   for (const int64_t seq : {4000, 40000}) {
     const auto bytes = [&](const AttentionSpec& spec, const std::vector<AttentionInput>& inputs) {
