@@ -64,9 +64,19 @@ Tensors attention(Use& n) {
   const int64_t shown =
       checked_count("qk_matmul_output_mode", n.integer("qk_matmul_output_mode"), 0, 3);
   const bool causal = n.flag("is_causal");
-  const bool is_whole = cap == 0 && scale != 0 && !n.wants(3);
+  const bool is_whole = cap >= 0 && std::isfinite(cap) && scale != 0 && !n.wants(3);
   const bool by_flag = is_whole && causal && !n.has(4) && !n.has(6);
   const Tensor bias = bias_of(n, q, k.shape()[2], causal && !by_flag);
+  if (is_whole && cap > 0) {
+    ops::AttentionOptions options;
+    options.causal = by_flag;
+    options.scale = scale;
+    options.softcap = cap;
+    options.bias = bias;
+    const Tensor y = ops::attention(ops::swapaxes(q, 1, 2), ops::swapaxes(k, 1, 2),
+                                    ops::swapaxes(v, 1, 2), options);
+    return {like_input(ops::swapaxes(y, 1, 2), n[0]), k, v};
+  }
   if (is_whole) {
     const ops::ScaledDotProductAttention attend(0, by_flag, scale);
     return {like_input(bias ? attend.apply({q, k, v, bias})[0] : attend(q, k, v), n[0]), k, v};

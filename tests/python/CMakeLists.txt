@@ -2,4 +2,4 @@ shardwright_pytest(python WITH_TORCH
   channels_last convolution export from_torch from_torch_autograd from_torch_check frozen_weights
   ignored_settings
   independent_samples onnx_gradients onnx_training predication prepare_chat prepare_tokenizers
-  random_batches sample_loops sample_subsets torch_operators)
+  random_batches recognized_attention sample_loops sample_subsets torch_operators)
