@@ -94,7 +94,9 @@ HostCompiler::HostCompiler() {
   // The predefined macros hold the version, and each instruction set that -march=native enables.
   const std::string macros = run_compiler(command_, {"-dM", "-E", "-x", "c", "/dev/null"});
   // GCC would move a math call under the select that uses it, and then not vectorise the loop.
-  if (macros.find("__clang__") == std::string::npos) command_.emplace_back("-fno-tree-sink");
+  // Nor would it vectorise a chain of selects, as in a max pool, after merging their conditions.
+  if (macros.find("__clang__") == std::string::npos)
+    command_.insert(command_.end(), {"-fno-tree-sink", "-fno-tree-pre"});
   identity_ = fmt::format("{}\n{}", fmt::join(command_, " "), macros);
 }
 

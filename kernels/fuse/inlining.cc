@@ -170,6 +170,35 @@ std::vector<bool> stored_anyway(const Steps& steps) {
 
 int64_t bytes_of(const View& view) { return element_count(view.shape) * size_of(view.dtype); }
 
+// A mask is smaller than what it is computed from, so `repeat_cheap_steps` would store it. But a
+// reader that loads those operands anyway, as a norm's gradient does, gets it for nothing.
+void repeat_masks(Steps& steps) {
+  const auto gives_mask = [](const Step& step) {
+    return step.generated() && step.call.outputs.size() == 1 &&
+           step.call.outputs[0].dtype == DType::kBool;
+  };
+  if (std::ranges::none_of(steps.list, gives_mask)) return;
+  const std::vector<int> reads = read_counts(steps);
+  const std::vector<int> calls_before = library_calls_before(steps);
+  inline_where(steps, [&](const ProducerUse& use) {
+    if (use.broadcast || !gives_mask(steps.list[use.producer])) return false;
+    const Call& producer = steps.list[use.producer].call;
+    const std::vector<View>& loaded = steps.list[use.reader].call.inputs;
+    const InliningCost cost = cost_of(producer.body);
+    const auto is_free = [&](const View& view) {
+      return 2 * bytes_of(view) <= bytes_of(producer.outputs[0]) ||
+             std::ranges::find(loaded, view.buffer, &View::buffer) != loaded.end();
+    };
+    // The parts of a mask such as `(x > 0) & (x < 6)` first become one step, which loads x.
+    const bool is_part = gives_mask(steps.list[use.reader]) &&
+                         reads[producer.outputs[0].buffer] == 1 &&
+                         !steps.live_out[producer.outputs[0].buffer] &&
+                         calls_before[use.producer] == calls_before[use.reader];
+    return cost.repeatable && !cost.slow && cost.operations <= kCheap &&
+           (is_part || std::ranges::all_of(producer.inputs, is_free));
+  });
+}
+
 }  // namespace
 
 void join_narrow_sums(Steps& steps) {
@@ -212,6 +241,7 @@ void repeat_cheap_steps(Steps& steps) {
     for (const View& view : producer.inputs) read += bytes_of(view);
     return 2 * read <= 3 * bytes_of(producer.outputs[0]);
   });
+  repeat_masks(steps);
 }
 
 void inline_unaligned_steps(Steps& steps) {
@@ -221,7 +251,10 @@ void inline_unaligned_steps(Steps& steps) {
     const Call& producer = steps.list[use.producer].call;
     const Call& reader = steps.list[use.reader].call;
     const View& result = producer.outputs[0];
-    if (use.broadcast || steps.live_out[result.buffer] || reads[result.buffer] != 1 ||
+    // A reader that only pads its input repeats fewer elements than any broadcast does.
+    const bool repeats = 2 * element_count(reader.inputs[use.load.integer].shape) <=
+                         element_count(reader.body.extents);
+    if (repeats || steps.live_out[result.buffer] || reads[result.buffer] != 1 ||
         calls_before[use.producer] != calls_before[use.reader] ||
         producer.body.terms.size() > kMostInlinedTerms) {
       return false;
