@@ -58,7 +58,8 @@ class SumChainer {
   void run() {
     for (int add = 0; add < std::ssize(steps_.list); ++add) {
       const auto sides = addends(steps_.list[add]);
-      if (!sides) continue;
+      // In s + s, whatever is added to a matmul within s would count twice.
+      if (!sides || (*sides)[0].buffer == (*sides)[1].buffer) continue;
       const int sum = steps_.list[add].call.outputs[0].buffer;
       std::optional<Leaf> early = leaf_in((*sides)[0], add);
       std::optional<Leaf> late = leaf_in((*sides)[1], add);
