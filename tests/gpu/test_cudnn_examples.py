@@ -58,7 +58,7 @@ def test_imported_examples(tmp_path, monkeypatch):
     assert whole == (11 * 3 - 1) * 3 * 2
     assert accepted_graphs(tmp_path, loss, devices=4, mode="auto") >= whole
 
-    # These give cuDNN nothing at any size: they have no attention, or it has a mask of its own.
-    for name in ("bert", "bert_onnx", "large_tables"):
+    # BERT's padded attention and its gradient, deterministic or not.
+    for name, count in {"bert": 4, "bert_onnx": 4, "large_tables": 0}.items():
         script = EXAMPLES / f"imported/{name}.py"
-        assert graphs_of_script(script, tmp_path, monkeypatch, "--small") == 0
+        assert graphs_of_script(script, tmp_path, monkeypatch, "--small") == count
