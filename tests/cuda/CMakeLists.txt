@@ -8,6 +8,6 @@ if(SHARDWRIGHT_HAS_CUDA)
   # tests/long/test_gpu_cases.py has the others.
   shardwright_on_fake_gpus(cuda_test 1
     CompiledCall.*/Gpu:LibraryCall.*:Memory.*:Graphs.*:Queue.*:Cusolver.*:InvalidCall.*
-    Refused.*:RefusedStep.TrainsWithNeither*:ScatterAdd.Sums*/Gpu Tuning.*
+    Refused.*:RefusedStep.TrainsWithNeither*:ScatterAdd.Sums*/Gpu Tuning.* ChunkedLoss.*/Gpu
     OddSizes.*/Gpu:LargeMatmul.* AttentionCall.With*:AttentionCall.Causal*:AttentionInAStep.With*)
 endif()

@@ -114,6 +114,46 @@ TEST(Traffic, ADeterministicPlanTellsEveryLibraryCallAndKeepsRoomForTheScores) {
   }
 }
 
+class ChunkedLoss : public OnRunner {};
+INSTANTIATE_TEST_SUITE_P(, ChunkedLoss, ::testing::Values(Runner::kInterpreter, Runner::kGpu),
+                         runner_name);
+
+// The head's weight is computed from an input, so its gradient is a sum over rows in bfloat16.
+TEST_P(ChunkedLoss, GivesTheGradientsOfWholeLogits) {
+  const Graph graph;
+  const Tensor x = graph.input("x", {22, 8}) * graph.parameter("gain", {8}, init::normal(1));
+  const Tensor w = graph.parameter("w", {43, 8}, init::normal(1)) +
+                   graph.input("shift", {43, 8}, DType::kFloat32, std::nullopt);
+  const Tensor logits = ops::linear(x, w, graph.parameter("bias", {43}, init::normal(1)));
+  const Plan whole = plan(
+      ops::cross_entropy(logits, graph.input("labels", {22}, DType::kInt32)),
+      {.optimizer = optim::SGD{}, .device = DeviceKind::kCuda, .precision = Precision::kBf16Mixed});
+  const Planned& planned = PlanAccess::get(whole);
+  Planned request{.options = planned.options, .graph = planned.graph, .outputs = planned.outputs};
+  request.chunk_limits = {
+      .least_rows = 8, .least_bytes = 1, .least_columns = 8, .skips_ignored_rows = false};
+  const Plan chunked = fulfil(std::move(request));
+  const auto matmuls_in = [](const Plan& step) {
+    return std::ranges::count(program_of(step).calls, CallKind::kMatMul, &Call::kind);
+  };
+  EXPECT_EQ(matmuls_in(chunked), 3 * matmuls_in(whole));
+
+  Arrays feeds = {{"x", Array(DType::kFloat32, {22, 8})},
+                  {"shift", Array(DType::kFloat32, {43, 8})},
+                  {"labels", Array(DType::kInt32, {22})}};
+  for (int i = 0; i < 22 * 8; ++i) feeds["x"].set(i, (i * 37 % 17 - 8) / 8.0);
+  for (int i = 0; i < 22; ++i) feeds["labels"].set(i, i % 5 == 0 ? -100 : 2 * i);
+  const auto gradients_of = [&](const Plan& step) {
+    LocalJob job(step, [] { return make_device(GetParam()); });
+    job.run(feeds);
+    return job.read(PortKind::kGradient);
+  };
+  const Arrays actual = gradients_of(chunked);
+  // A sum in another order may round to the next bfloat16.
+  for (const auto& [name, expected] : gradients_of(whole))
+    EXPECT_LT(relative_error(actual.at(name), expected), 0x1p-7) << name;
+}
+
 class LargeLogits : public OnRunner {};
 INSTANTIATE_TEST_SUITE_P(, LargeLogits, ::testing::Values(Runner::kGpu), runner_name);
 

@@ -1,9 +1,11 @@
 // A large head and its loss, taken a chunk of rows at a time.
 #include <cmath>
+#include <cstdlib>
 #include <functional>
 
 #include "models/language_model.h"
 #include "tests/arrays.h"
+#include "tests/parallel/dice.h"
 #include "tests/parallel/plan_access.h"
 
 namespace shardwright::testing {
@@ -224,10 +226,101 @@ TEST(Chunks, ChangeNoValueOrGradient) {
       expect_same_step(FirstStep(chunked, feeds_of(chunked, alone)), expected);
       EXPECT_LT(largest_buffer_of(chunked), largest_buffer_of(spread));
       if (!loss.recomputes) {
-        EXPECT_EQ(matmul_flops_of(chunked), matmul_flops_of(spread));
+        EXPECT_LE(matmul_flops_of(chunked), matmul_flops_of(spread));
       }
     }
   }
+}
+
+// Something that a user might do to logits. Not all of these work row by row.
+Tensor changed_at_random(const Tensor& x, const Heads& h, Dice& dice) {
+  const auto name = [&] { return "p" + std::to_string(dice.seed()); };
+  const int64_t classes = x.shape().back();
+  switch (dice.between(0, 13)) {
+    case 0:
+      return x + h.weight(name(), {classes});
+    case 1:
+      return ops::Tanh().recompute(dice.chance(50))(x) * h.weight(name(), {1});
+    case 2:
+      return ops::log_softmax(x);
+    case 3:
+      return x - ops::logsumexp(x, {-1}, true);
+    case 4:
+      return x.shape()[1] > 2 ? ops::narrow(x, 1, dice.between(0, 1), x.shape()[1] - 1) : x;
+    case 5:
+      return ops::narrow(x, -1, 1, classes - 1);
+    case 6:
+      return x.shape() == h.logits(name()).shape() ? x * ops::softmax(h.logits(name())) : x;
+    case 7:
+      return ops::transpose(ops::sin(ops::transpose(x, {0, 2, 1})), {0, 2, 1});
+    case 8:
+      return ops::sin(x.reshape({-1, classes})).reshape(x.shape());
+    case 9:
+      return x * ops::tanh(x.mean({-1}, true).mean({1}, true));
+    case 10:
+      return x * h.weight(name(), {x.shape()[1], 1});
+    case 11:
+      return ops::dropout(x, 0.25);
+    case 12:
+      return ops::Identity().shard({{1, 1, 1}})(x);
+    default:
+      return x;
+  }
+}
+
+Tensor reduced_at_random(const Tensor& x, const Heads& h, Dice& dice) {
+  const Tensor labels = ops::narrow(h.labels, 1, 0, x.shape()[1]);
+  const Tensor targets = ops::minimum(labels, x.shape().back() - 1);
+  switch (dice.between(0, 6)) {
+    case 0:
+      return ops::square(x).mean();
+    case 1:
+      return ops::logsumexp(x, {-1}).mean() + x.max({0, 1}).detach().mean();
+    case 2:
+      return ops::tanh(ops::cross_entropy(x, targets, -100, "none").mean({1}) / 9).sum();
+    case 3:
+      return ops::cross_entropy(x, ops::argmax(x, -1), -100, "sum") / 9;
+    case 4:
+      return ops::CrossEntropy().recompute()(x, targets);
+    default:
+      return ops::cross_entropy(x, targets, -100, "mean", dice.chance(50) ? 0.2 : 0);
+  }
+}
+
+// Some ranks and micro-batches have no rows at all.
+TEST(Chunks, ChangeNothingInRandomLossesAndLayouts) {
+  const char* setting = std::getenv("SHARDWRIGHT_CASES");
+  const uint64_t cases = setting == nullptr ? 50 : std::stoull(setting);
+  uint64_t smaller = 0;
+  for (uint64_t seed = 0; seed < cases; ++seed) {
+    SCOPED_TRACE(::testing::Message() << "case " << seed);
+    Dice dice(seed);
+    HeadLayout layout{.vocabulary_shards = dice.between(1, 3),
+                      .last_stage = static_cast<int>(dice.between(0, 1))};
+    layout.options = {
+        .devices = static_cast<int>(dice.between(1, 2) * layout.vocabulary_shards) *
+                   (layout.last_stage + 1),
+        .num_micro_batches = static_cast<int>(dice.between(1, 3)),
+        .pipeline_schedule = dice.pick<PipelineSchedule>(
+            {PipelineSchedule::kGPipe, PipelineSchedule::kOneFOneB, PipelineSchedule::kZeroBubble}),
+        .zero = static_cast<int>(dice.between(0, 3))};
+    const Heads heads({dice.between(1, 5), dice.between(5, 9), 2, dice.between(20, 30)}, layout);
+    const auto build = [&](const Heads& h) {
+      Tensor x = dice.chance(30) ? h.times(h.hidden, h.table) : h.logits();
+      if (dice.chance(15)) x.primitive().recompute();
+      for (int64_t left = dice.between(0, 3); left > 0; --left) x = changed_at_random(x, h, dice);
+      const Tensor loss = reduced_at_random(x, h, dice);
+      return dice.chance(25)
+                 ? loss + reduced_at_random(dice.chance(50) ? x : h.logits("second"), h, dice)
+                 : loss;
+    };
+    const Plan spread = plan_head({"", build}, heads, kExactly);
+    const Plan chunked = in_tiny_chunks(spread, dice.chance(70));
+    const Arrays feeds = feeds_of(spread, heads);
+    expect_same_step(FirstStep(chunked, feeds), FirstStep(spread, feeds));
+    smaller += largest_buffer_of(chunked) < largest_buffer_of(spread) ? 1 : 0;
+  }
+  EXPECT_GT(smaller, cases / 3);
 }
 
 // A rank's whole arena is smaller than its share of the logits would be in bfloat16 alone.

@@ -107,7 +107,7 @@ namespace shardwright::testing {
 
 ::testing::AssertionResult keeps_replicas_identical(const Plan& plan, const Arrays& feeds) {
   using internal::PortKind;
-  std::vector<const internal::UnlikeDevice*> devices;
+  std::vector<internal::UnlikeDevice*> devices;
   internal::LocalJob job(plan, [&] {
     const double factor = 1 + 1e-10 * static_cast<double>(devices.size());
     auto device = std::make_unique<internal::UnlikeDevice>(factor);

@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from pretrained import run
 
@@ -82,7 +83,7 @@ def test_a_softmax_that_is_not_recognised_costs_its_scores():
 def test_a_frozen_weight_in_float32_is_named_under_mixed_precision():
     g = sw.Graph()
     x = g.input("x", (64, 512)) * g.parameter("scale", (512,), sw.init.ones())
-    loss = (x @ g.parameter("w", (512, 512), sw.init.normal(1), trainable=False)).square().mean()
+    loss = (x @ g.parameter("w", np.ones((512, 512), np.float32), trainable=False)).square().mean()
     (path,) = slow_paths(loss, **H100)
     assert (path.kind, path.node, path.extra_bytes) == ("wide_frozen_weight", "w", 512 * 512 * 2)
 
