@@ -22,7 +22,7 @@ class ThreadPool {
   int threads() const { return static_cast<int>(helpers_.size()) + 1; }
 
   // Calls `work(task, thread)` for each task, on any thread, and waits. Rethrows the first failure.
-  // One thread calls this at a time, and `work` does not.
+  // One thread calls this at a time, and `work` does not. Tasks start in order.
   void run(int64_t tasks, const std::function<void(int64_t, int)>& work);
 
  private:

@@ -10,6 +10,7 @@
 
 #include "core/base/random.h"
 #include "kernels/cpu/attention.h"
+#include "kernels/cpu/attention_span.h"
 #include "kernels/library/attention.h"
 
 namespace shardwright::internal {
@@ -394,6 +395,55 @@ TEST(CpuAttention, ANanKeyReachesJustTheQueriesThatSeeIt) {
       EXPECT_EQ(std::isnan(results.y.at({0, i})), i >= 10 && i <= 30);
     EXPECT_TRUE(std::isnan(results.dq.at({0, 10})));
   }
+}
+
+// How many pairs of a query and a key the forward and backward passes compute, on average.
+double computed_pairs(AttentionCase& test) {
+  static int64_t multiplications;
+  multiplications = 0;
+  simd::InstructionSet counting = simd::kPortable;
+  counting.floats.multiply = [](const MatmulSize& size, const Matrix<float>& a,
+                                const Matrix<float>& b, const Matrix<float>& addend,
+                                const Matrix<float>& c) {
+    multiplications += size.m * size.n * size.k;
+    simd::kPortable.floats.multiply(size, a, b, addend, c);
+  };
+  test.by_kernel(DType::kFloat32, counting, 1);
+  constexpr double kMatmuls = 2 + 5;
+  return multiplications / (kMatmuls * test.n.width);
+}
+
+// A block of queries may reach past a document's or a window's edge by its own length.
+TEST(CpuAttention, WorkFollowsTheDocumentsSquaresOrTheWindow) {
+  constexpr int64_t kDocument = 300;
+  for (const int64_t length : {3 * kDocument, 30 * kDocument}) {
+    const double seen = length * (kDocument + 1) / 2.0;
+    for (const char* form : {"documents", "starts", "window"}) {
+      SCOPED_TRACE(form);
+      AttentionCase test({.queries = length, .keys = length}, 0);
+      test.spec.causal = true;
+      TestOperand starts({1, length}, 0, DType::kInt64);
+      for (int64_t i = 0; i < length; ++i) starts.at({0, i}) = i - i % kDocument;
+      if (form == std::string_view("window")) {
+        test.spec.window_left = kDocument / 2;
+      } else if (form == std::string_view("starts")) {
+        test.add(kStarts, starts);
+      } else {
+        test.add(kQueryDocuments, starts);
+        test.add(kKeyDocuments, starts);
+      }
+      EXPECT_NEAR(computed_pairs(test), seen, length * simd::kQueryBlock);
+    }
+  }
+}
+
+TEST(CpuAttention, ScratchIsLinearInTheLength) {
+  const auto bytes = [](int64_t length) {
+    const View heads = dense_view(0, {DType::kFloat32, {1, length, 1, 32}});
+    return AttentionSpan<float>::scratch_bytes(
+        {.kind = kAttentionGradCall, .inputs = {heads, heads, heads}});
+  };
+  EXPECT_LE(bytes(40960), 10 * bytes(4096));
 }
 
 TEST(CpuAttention, AnyNumberOfThreadsGivesTheSameBits) {
