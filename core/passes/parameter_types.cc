@@ -1,5 +1,6 @@
 #include "core/passes/parameter_types.h"
 
+#include "core/base/promotion.h"
 #include "core/op/op.h"
 
 namespace shardwright::internal {

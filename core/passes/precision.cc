@@ -93,6 +93,10 @@ class Narrowing {
   Tensor narrowed(const Tensor& x) {
     if (x.dtype() == kNarrow || (x.dtype() != DType::kFloat32 && !is_packed(x))) return x;
     Ir& ir = *rewriter_.ir();
+    // A float32 adapter widens its input for itself. Its matmul shares the original with the rest.
+    if (const Node& made = ir.producer(TensorAccess::value(x));
+        made.op->is(kCasts) && ir.type(made.inputs[0]).dtype == kNarrow)
+      return TensorAccess::make(rewriter_.ir(), made.inputs[0]);
     Tensor& copy = copies_[{TensorAccess::value(x), ir.origin->stage}];
     if (!copy) {
       copy = x.astype(kNarrow);

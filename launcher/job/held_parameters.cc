@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "core/base/boxes.h"
+#include "core/base/promotion.h"
 #include "core/passes/parameter_types.h"
 #include "launcher/os/process.h"
 #include "runtime/checkpoint/checkpoint.h"

@@ -78,7 +78,7 @@ struct ThreeProjections {
 
   // Generated code in place of each matmul leaves nothing to join.
   Plan unjoined() const {
-    return plan(loss, {.optimizer = optim::SGD{0.5}, .expansions = {{"matmul", "pure"}}});
+    return plan(loss, {.optimizer = optim::SGD{0.5}, .expansions = {{"blas", "pure"}}});
   }
 
   Graph graph;

@@ -29,7 +29,8 @@ def test_llama_3_8b_trains_with_lora_in_24_gb_and_the_70b_on_four_h100s():
     assert "It fits" in text
     assert 14.9 < float(re.search(r"  weights +([\d.]+) GiB", text)[1]) <= 16.5
     assert float(re.search(r"fullest rank needs ([\d.]+) GiB", text)[1]) * GIB <= 24e9
-    assert "It fits" in planned("--model", "llama3-70b", "--cluster", "h100:1x4")
+    four = ["--cluster", "h100:1x4", "--parallel", "tp=4", "--global-batch", 2]
+    assert "It fits" in planned("--model", "llama3-70b", *four)
 
 
 def stored_as(dtype, folder):
