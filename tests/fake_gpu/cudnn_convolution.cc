@@ -1,11 +1,11 @@
 // A convolution as a matmul over unfolded windows (im2col). For one image and one group,
 // y[outputs, positions] = w[outputs, channels x taps] windows[channels x taps, positions].
 #include <algorithm>
-#include <bit>
 #include <cmath>
 
 #include "tests/fake_gpu/cudnn_graph.h"
 #include "tests/fake_gpu/fake.h"
+#include "tests/fake_gpu/tf32.h"
 
 namespace fake_gpu::cudnn {
 namespace {
@@ -62,12 +62,6 @@ Sizes places_read(const Descriptor& settings, const Sizes& x, const Sizes& w, co
   return places;
 }
 
-// TF32 keeps ten of float32's 23 fraction bits.
-float to_tf32(float value) {
-  if (!std::isfinite(value)) return value;
-  return std::bit_cast<float>((std::bit_cast<uint32_t>(value) + 0x1000U) & ~0x1FFFU);
-}
-
 template <typename T>
 void convolve_as(const Operation& operation, const Form& form, const Memory& memory, bool tf32) {
   std::vector<Tensor> tensors = operation.inputs;
@@ -76,7 +70,7 @@ void convolve_as(const Operation& operation, const Form& form, const Memory& mem
   for (const Tensor& tensor : tensors) {
     values.push_back(values.size() == form.result ? std::vector<T>(count_of(tensor.dims))
                                                   : load<T>(tensor, memory.at(tensor.uid)));
-    if (tf32) std::ranges::transform(values.back(), values.back().begin(), to_tf32);
+    if (tf32) std::ranges::transform(values.back(), values.back().begin(), round_to_tf32);
   }
   const int64_t batch = tensors[kX].dims[0];
   const int64_t channels = tensors[kW].dims[1];

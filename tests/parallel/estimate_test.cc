@@ -16,7 +16,7 @@ struct EstimateRatios {
 };
 
 EstimateRatios estimate_over_plan(const std::string& preset, int64_t batch,
-                                  const std::string& layout) {
+                                  const std::string& layout, DType state = DType::kFloat32) {
   constexpr int64_t kAmpleMemory = int64_t{1} << 50;
   models::Config config = models::preset(preset);
   config.layers = 4;
@@ -40,7 +40,8 @@ EstimateRatios estimate_over_plan(const std::string& preset, int64_t batch,
                                          .num_micro_batches = parallel.num_micro_batches,
                                          .recompute = parallel.recompute,
                                          .zero = parallel.zero,
-                                         .pipeline_schedule = parallel.pipeline_schedule}};
+                                         .pipeline_schedule = parallel.pipeline_schedule},
+                               .optimizer_dtype = state};
   const Tensor loss = models::build(config).loss;
   const Plan step = plan(loss, options);
   const internal::Planned request = internal::request_for({loss}, options);
@@ -53,6 +54,12 @@ EstimateRatios estimate_over_plan(const std::string& preset, int64_t batch,
           .estimate;
   return {estimate.time.total() / step.step_seconds(),
           estimate.bytes / static_cast<double>(step.peak_bytes())};
+}
+
+// The state is half of this plan's memory, so an estimate that kept it wide would be a third more.
+TEST(Estimate, FollowsTheOptimizersDtype) {
+  EXPECT_NEAR(estimate_over_plan("llama-1b", 1, "dp=1", DType::kBFloat16).bytes,
+              estimate_over_plan("llama-1b", 1, "dp=1").bytes, 0.08);
 }
 
 TEST(Estimate, IsCloseToTheSimulatorUnderEachOfThePlannersPolicies) {
