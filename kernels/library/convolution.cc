@@ -90,14 +90,31 @@ std::vector<View> fit_convolution(Call call, fuse::Emitter& emitter) {
   return {wanted};
 }
 
+// Whether cuDNN's fastest engines take the operands as they lie. They run on tensor cores, and load
+// 16 bytes of a pixel's channels at a time. Those for plain float32 and float64 prefer NCHW.
+bool is_read_in_place(const Call& call) {
+  const Convolution c(call);
+  const DType dtype = call.inputs[0].dtype;
+  const auto is_aligned = [&](const View& view) {
+    const int64_t together = c.channels() == 1 && c.outputs() == 1 ? c.groups() : view.shape[1];
+    return (together | view.offset) * size_of(dtype) % 16 == 0;
+  };
+  return (is_half(dtype) || (has_flag(call, "tf32") && c.groups() == 1)) &&
+         std::ranges::all_of(call.inputs, is_aligned) && is_aligned(call.outputs[0]);
+}
+
 int64_t convolution_workspace_bytes(const Call& call, const Target& target) {
   if (has_flag(call, "winograd"))
     return WinogradSizes(Convolution(call)).workspace * size_of(call.outputs[0].dtype);
   if (!target.reorders_convolutions) return 0;
-  // cuDNN's fastest engines first copy all three tensors to another layout. The device chooses
-  // among the engines that fit.
+  // The device chooses among the engines that fit. Those that pad or reorder copy all three
+  // tensors, and the others need room only for the partial sums of the weights' gradient.
   constexpr int64_t kSpareBytes = 1 << 20;
-  return 2 * memory_bytes(call) + kSpareBytes;
+  constexpr int64_t kPartialSumBytes = 32 << 20;
+  const int64_t with_copies = 2 * memory_bytes(call) + kSpareBytes;
+  if (!is_read_in_place(call)) return with_copies;
+  const bool sums = Convolution(call).wanted == Convolution::kW;
+  return std::min(with_copies, sums ? kPartialSumBytes : kSpareBytes);
 }
 
 bool has_convolution_operands(const Call& call, const Target& target) {

@@ -6,9 +6,11 @@
 #include <utility>
 
 #include "core/base/promotion.h"
+#include "core/ops/convolution_sizes.h"
 #include "kernels/cpu/thread_pool.h"
 #include "kernels/cuda/source.h"
 #include "kernels/devices.h"
+#include "kernels/fuse/views.h"
 #include "kernels/library/attention.h"
 #include "tests/cuda/emulator.h"
 #include "tests/host_device.h"
@@ -38,6 +40,7 @@ class Widened final : public Kernel {
       for (View& view : *views)
         view = dense_view(buffer++, {cpu_type(call, view.dtype), view.shape});
     }
+    if (call.kind == CallKind("convolve")) copy_channels_last();
     kernel_ = cpu.prepare(std::vector<const Call*>{&wide_})[0];
   }
 
@@ -54,6 +57,15 @@ class Widened final : public Kernel {
   }
 
  private:
+  // The copies are row-major, so they are made from views whose last dimension is the channels.
+  void copy_channels_last() {
+    for (const auto side : {&Call::inputs, &Call::outputs}) {
+      for (View& view : call_.*side)
+        view = fuse::pick(view, channels_last_order(view.shape.size()));
+      for (View& view : wide_.*side) view.strides = channels_last_strides(view.shape);
+    }
+  }
+
   std::vector<Array> widen(const std::vector<View>& views, const std::vector<std::byte*>& from,
                            std::vector<std::byte*>& to) const {
     std::vector<Array> arrays;
@@ -64,7 +76,7 @@ class Widened final : public Kernel {
     return arrays;
   }
 
-  const Call& call_;
+  Call call_;
   Call wide_;
   std::shared_ptr<Kernel> kernel_;
 };

@@ -3,6 +3,7 @@
 
 #include <numeric>
 
+#include "core/ops/ops.h"
 #include "models/parallel.h"
 #include "tests/cuda/library_calls.h"
 #include "tests/cudnn/fixture.h"
@@ -55,6 +56,27 @@ TEST_F(Acceptance, OfEveryPreset) { expect_presets_accepted(/*packed=*/false); }
 
 // NVRTC takes a second or two for the kernels around each masked call, so CI leaves this out.
 TEST_F(Acceptance, SweepOfEveryPresetWithDocuments) { expect_presets_accepted(/*packed=*/true); }
+
+// Channels-last engines need no copy of the image, which is 98 MiB here.
+TEST_F(Acceptance, OfConvolutionsInASmallWorkspace) {
+  const Graph graph;
+  Tensor x = graph.input("x", {256, 64, 56, 56});
+  for (const int64_t groups : {1, 64, 4, 1}) {
+    const Shape shape = {64, 64 / groups, 3, 3};
+    const std::string name = fmt::format("w{}", graph.parameters().size());
+    x = ops::relu(
+        ops::Conv({.padding = {1}}, groups)(x, graph.parameter(name, shape, init::zeros())));
+  }
+  std::vector<Call> calls;
+  add_cudnn_calls(plan(x.mean(), {.optimizer = optim::SGD{},
+                                  .device = DeviceKind::kCuda,
+                                  .precision = Precision::kBf16Mixed}),
+                  calls);
+  // Three kinds of layer, each with its two gradients.
+  EXPECT_EQ(calls.size(), 9);
+  for (const Call& call : calls) EXPECT_LE(call.workspace_bytes, 32 << 20) << describe(call);
+  EXPECT_THAT(refusals_of(calls), IsEmpty());
+}
 
 // tests/long/test_cudnn_compiles.py has cuDNN compile those of the presets.
 TEST_F(Acceptance, GoesAsFarAsCompiledKernels) {
