@@ -166,7 +166,9 @@ BlockwiseWork blockwise_work(const AttentionSpec& spec, const BlockwiseSizes& si
                          per_token * (sizes.queries * sizes.group + sizes.keys) * size_of(dtype) +
                          (is_gradient ? per_token * sizes.keys * wide : 0);
   const double scores = count * height * keys;
-  work.bytes = 2 * scores * real((pairs + for_bias) * wide + pairs * size_of(dtype));
+  // The generated kernel reads one of each pair and writes the other. A matmul's own time counts
+  // its side, but as if its result were narrow, so each pair comes to twice a wide element.
+  work.bytes = 2 * scores * real((pairs + for_bias) * wide);
   // These are rough counts of the arithmetic for each score.
   constexpr double kSoftmaxOperations = 24;
   constexpr double kDropoutOperations = 24;

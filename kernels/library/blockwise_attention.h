@@ -74,7 +74,7 @@ struct AttentionBlocks {
 // What one pass costs, for the plan's simulation and for the search.
 struct BlockwiseWork {
   std::vector<MatmulShape> matmuls;
-  double bytes = 0;       // The traffic of the scores.
+  double bytes = 0;       // The traffic of the scores, beyond what the matmuls count.
   double operations = 0;  // Of the generated kernels.
   int64_t launches = 0;
   int64_t workspace_bytes = 0;
