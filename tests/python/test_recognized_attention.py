@@ -204,3 +204,20 @@ def test_a_mask_adds_little_memory_on_a_gpu(name):
         return sw.plan((y * y).mean(), sw.optim.SGD(0.1), **options).peak_bytes
 
     assert peak(LINEAR[name]) <= 1.25 * peak(lambda kit: kit.attend(None))
+
+
+@pytest.mark.long
+def test_an_imported_llama_with_a_mask_takes_little_more_memory_on_a_gpu(monkeypatch):
+    # Other tests have the import run the module, which at this size would take minutes.
+    monkeypatch.setattr("shardwright._torch.check.check", lambda *_: None)
+    sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 8}
+    ids = torch.zeros(8, 4096, dtype=torch.long)
+
+    def peak(implementation, *masked_by):
+        module = Hidden("llama", implementation, 2, num_key_value_heads=2, **sizes)
+        model = sw.from_torch(module, {name: ids.clone() for name in ("input_ids", *masked_by)})
+        return planned(model, device="cuda", precision="bf16-mixed").peak_bytes
+
+    limit = 1.25 * peak("sdpa")
+    assert peak("sdpa", "attention_mask") <= limit
+    assert peak("eager", "attention_mask") <= limit
