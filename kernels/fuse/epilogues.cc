@@ -40,6 +40,9 @@ std::optional<std::array<View, 2>> addends(const Step& step) {
 
 // Marks a matmul whose last input is an earlier one's result, which it adds to its own.
 constexpr const char* kChained = "chained";
+// Marks a matmul of a gradient. Only sums of those are reordered, as a forward sum must have the
+// same bits whichever of its terms are saved or recomputed.
+constexpr const char* kOfGradient = "gradient";
 
 // Whether only one step reads a buffer, and reads it whole and in order through this view.
 bool is_sole_read(const Steps& steps, const std::vector<int>& reads, const View& view) {
@@ -66,7 +69,7 @@ class SumChainer {
       if (!late || (early && early->matmul > late->matmul)) std::swap(early, late);
       if (!late) continue;
       if (early) chain(*early, *late);
-      leaves_[sum] = *late;
+      if (has_flag(call_at(late->matmul), kOfGradient)) leaves_[sum] = *late;
     }
   }
 
@@ -99,7 +102,8 @@ class SumChainer {
       first = writers_[call_at(first).inputs.back().buffer];
     const auto sides = addends(steps_.list[early.add]);
     const View result = call_at(early.matmul).outputs[0];
-    if (first < early.matmul || !sides ||
+    const bool reorders = first != late.matmul && !has_flag(call_at(first), kOfGradient);
+    if (first < early.matmul || reorders || !sides ||
         std::ranges::count(*sides, result.buffer, &View::buffer) != 1)
       return;
     const View rest = (*sides)[(*sides)[0].buffer == result.buffer ? 1 : 0];
@@ -261,6 +265,7 @@ void accumulate_matmul_sums(Steps& steps) {
   for (auto step = steps.list.rbegin(); step != steps.list.rend(); ++step) {
     Call& call = step->call;
     if (call.kind != CallKind::kMatMul) continue;
+    call.attrs.erase(kOfGradient);
     if (const auto sum = sums.find(call.outputs[0].buffer); sum != sums.end())
       call.outputs[0].buffer = sum->second;
     if (call.attrs.erase(kChained) == 0) continue;

@@ -127,6 +127,8 @@ bool expand_contraction(const Node& node, const Call& generated, Emitter& emitte
   const DType input_type = narrow ? a.dtype : dtype;
   const DType output_type = c.dtype == input_type ? input_type : dtype;
   Call call{.kind = CallKind::kMatMul, .attrs = {{"accumulate", false}}};
+  // Only fusion sees this attribute; see kernels/fuse/epilogues.cc.
+  if (node.origin.role == Role::kBackward && !node.origin.recompute) call.attrs["gradient"] = true;
   call.inputs = {matrix_input(a, {batch, m, k}, input_type, emitter),
                  matrix_input(b, {batch, k, n}, input_type, emitter)};
 

@@ -113,7 +113,13 @@ class MatmulJoiner {
     if (shape[0] != 1 || shape[1] == 1 || shape[2] == 1 || call.inputs[0].shape[2] == 1 ||
         (has_bias(id) && &axis != &kJoinColumns) || is_weight(operand(id, axis.shared)))
       return false;
-    if (is_weight(operand(id, axis.weight))) return !of_gradients;
+    const View& weight = operand(id, axis.weight);
+    // Joining a sum reorders it. A forward one stays, so that it rounds as a recomputed one does.
+    if (&axis == &kJoinSums &&
+        (phase != Phase::kBackward ||
+         !(buffers_.place_of(weight) || buffers_.term_of(weight.buffer).is_within_task())))
+      return false;
+    if (is_weight(weight)) return !of_gradients;
     return of_gradients && phase == Phase::kBackward &&
            leaves_backward_pass(call.outputs[0].buffer);
   }
@@ -160,8 +166,13 @@ class MatmulJoiner {
     for (int task = 0; task < std::ssize(program_.tasks); ++task) {
       for (std::vector<int>& group : groups_in(program_.tasks[task], axis, of_gradients)) {
         if (group.size() < 2) continue;
-        std::ranges::stable_sort(
-            group, {}, [&](int call) { return buffers_.place_of(operand(call, axis.weight)); });
+        // Recomputation changes the order of calls and the lives of results. Neither may decide how
+        // the input's gradient is summed, so weights go by name, and are placed in any case.
+        std::ranges::stable_sort(group, {}, [&](int call) {
+          return std::pair(buffers_.place_of(operand(call, axis.weight)),
+                           std::string_view(program_.calls[call].name));
+        });
+        if (!of_gradients && &axis != &kJoinSums) place_weights(group, axis);
         if (try_join(task, {&axis, group})) continue;
         const std::vector<int> alike = of_commonest_size(group, axis);
         if (alike.size() < 2 || (alike != group && try_join(task, {&axis, alike}))) continue;
@@ -169,6 +180,11 @@ class MatmulJoiner {
           try_join(task, {&axis, alike, /*as_batch=*/true});
       }
     }
+  }
+
+  void place_weights(const std::vector<int>& group, const JoinAxis& axis) {
+    if (!buffers_.join_along(operands(group, axis.weight), axis.weight_dim)) buffers_.roll_back();
+    buffers_.commit();
   }
 
   std::vector<int> of_commonest_size(const std::vector<int>& group, const JoinAxis& axis) const {

@@ -148,6 +148,7 @@ class TaskLocaliser {
               .origin = {.name = whole.origin.name,
                          .op = whole.origin.op,
                          .role = whole.origin.role,
+                         .recompute = whole.origin.recompute,
                          .pure = whole.origin.pure}};
     for (int& input : node.inputs) input = local_.at(input);
     Types types;

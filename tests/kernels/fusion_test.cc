@@ -172,6 +172,29 @@ TEST_F(Fusion, OnlySumsOfAMatmulThatNothingElseReadsAreFolded) {
   EXPECT_EQ(kinds_of(checked({input({1})})), "matmul generated");
 }
 
+TEST_F(Fusion, MatmulsThatAreOnlySummedAddToEachOther) {
+  const auto product = [&] { return ops::matmul(input({3, 4}), input({4, 5})); };
+  const Tensor first = product();
+  const Tensor two = first + product();
+  EXPECT_EQ(kinds_of(checked({two + product()})), "matmul matmul matmul");
+  EXPECT_EQ(kinds_of(checked({two, first})), "matmul matmul generated");
+}
+
+TEST_F(Fusion, AGradientsMatmulsAddToEachOtherAcrossItsOtherTerms) {
+  const Tensor x = weight({3, 4});
+  const Tensor y = x + ops::matmul(x, input({4, 4}));
+  const Tensor z = ops::matmul(x, input({4, 4})) * y + ops::tanh(x);
+  const CallList list = checked(gradients(loss_of(z)));
+  EXPECT_TRUE(std::ranges::any_of(list.calls,
+                                  [](const Call& call) { return has_flag(call, "accumulate"); }));
+}
+
+TEST_F(Fusion, ASumThatIsAddedToItselfKeepsItsMatmul) {
+  const Tensor h = weight({3, 4});
+  const Tensor twice = h + h;
+  checked(gradients(loss_of(ops::matmul(twice, input({4, 4})) * twice)));
+}
+
 TEST_F(Fusion, ATiedTablesGradientsAreSummedInOneBuffer) {
   const Tensor table = weight({5, 4});
   const Tensor rows = ops::embedding(input({6}, DType::kInt32), table);

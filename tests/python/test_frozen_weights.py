@@ -177,6 +177,9 @@ def test_a_bfloat16_model_imports_with_joined_adapters(tmp_path):
     assert len(matmuls_of(calls, r"1\.self_attn\.[qkv]_proj\.lora_A")) == 3
     assert len(matmuls_of(calls, r"accumulate=true.*1\.(self_attn|mlp).*lora_B")) == 7
 
+    # The import has folded the rotary tables into bfloat16 constants.
+    rotary = module.model.model.rotary_emb
+    rotary.register_forward_hook(lambda _, __, tables: [x.bfloat16().float() for x in tables])
     module.float()(tokens).backward()
     plan = sw.plan(model.outputs[0], sw.optim.SGD(0.1), devices=2, zero=3, precision="fp64")
     with sw.launch(plan, "cpu") as job:
