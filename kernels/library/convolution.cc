@@ -85,8 +85,7 @@ std::vector<View> fit_convolution(Call call, fuse::Emitter& emitter) {
          .fast = call});
   }
   emitter.emit(std::move(call));
-  if (wanted.dtype == result_type) return {result};
-  emitter.copy(result, wanted);
+  if (!in_place) emitter.copy(result, wanted);
   return {wanted};
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <map>
 #include <numeric>
 #include <optional>
 
@@ -45,13 +46,49 @@ std::vector<IndexedOperand> indexed_operands(const Node& node) {
   return operands;
 }
 
+// For each value, the first that is computed in the same way from the same values. A recomputed
+// value must lie as its original does, since the order in memory decides how a sum rounds.
+std::vector<int> originals_of(const SpmdGraph& spmd) {
+  std::vector<int> originals(spmd.values.size());
+  std::iota(originals.begin(), originals.end(), 0);
+  std::map<std::pair<const Op*, std::vector<int>>, std::vector<const SpmdNode*>> earlier;
+  for (const SpmdNode& spmd_node : spmd.nodes) {
+    const Node& node = spmd_node.node;
+    if (node.outputs.empty() || !node.op->overwritten.empty()) continue;
+    std::vector<int> inputs = node.inputs;
+    for (int& input : inputs) input = originals[input];
+    if (inputs.empty()) continue;
+    std::vector<const SpmdNode*>& candidates = earlier[{node.op, std::move(inputs)}];
+    const auto same = std::ranges::find_if(candidates, [&](const SpmdNode* other) {
+      const SpmdValue& a = spmd.values[node.outputs[0]];
+      const SpmdValue& b = spmd.values[other->node.outputs[0]];
+      // A transfer's attribute is only its number.
+      return a.stage == b.stage && a.layout == b.layout &&
+             node.origin.name == other->node.origin.name &&
+             node.outputs.size() == other->node.outputs.size() &&
+             (spmd_node.transfer >= 0 || node.attrs == other->node.attrs);
+    });
+    if (same == candidates.end()) {
+      candidates.push_back(&spmd_node);
+      continue;
+    }
+    for (size_t k = 0; k < node.outputs.size(); ++k)
+      originals[node.outputs[k]] = (*same)->node.outputs[k];
+  }
+  return originals;
+}
+
+// What it knows of a value, it records for that value's original.
 class OrderSpreader {
  public:
   explicit OrderSpreader(SpmdGraph& spmd)
-      : spmd_(spmd), decided_(spmd.values.size()), touching_(spmd.values.size()) {
+      : spmd_(spmd),
+        originals_(originals_of(spmd)),
+        decided_(spmd.values.size()),
+        touching_(spmd.values.size()) {
     for (int n = 0; n < std::ssize(spmd.nodes); ++n) {
-      for (const int value : spmd.nodes[n].node.inputs) touching_[value].push_back(n);
-      for (const int value : spmd.nodes[n].node.outputs) touching_[value].push_back(n);
+      for (const int value : spmd.nodes[n].node.inputs) touching_[originals_[value]].push_back(n);
+      for (const int value : spmd.nodes[n].node.outputs) touching_[originals_[value]].push_back(n);
     }
   }
 
@@ -64,6 +101,8 @@ class OrderSpreader {
       const int value = waiting_.front();
       for (const int n : touching_[value]) spread(value, spmd_.nodes[n]);
     }
+    for (size_t id = 0; id < originals_.size(); ++id)
+      spmd_.values[id].order = spmd_.values[originals_[id]].order;
   }
 
  private:
@@ -92,20 +131,20 @@ class OrderSpreader {
   }
 
   void fix_row_major_values() {
-    for (const SpmdPort& port : spmd_.ports) decided_[port.value] = true;
+    for (const SpmdPort& port : spmd_.ports) decided_[originals_[port.value]] = true;
     for (size_t id = 0; id < spmd_.values.size(); ++id) {
       const SpmdValue& value = spmd_.values[id];
-      if (value.storage >= 0) decided_[value.storage] = true;
+      if (value.storage >= 0) decided_[originals_[value.storage]] = true;
       if (value.storage >= 0 || value.node < 0 || !writes_any_order(spmd_.nodes[value.node]))
-        decided_[id] = true;
+        decided_[originals_[id]] = true;
     }
     // Nothing can be copied on the way between stages, so both ends must have one order.
     for (bool changed = true; changed;) {
       changed = false;
       for (const SpmdNode& node : spmd_.nodes) {
         if (!crosses_stages(node)) continue;
-        const int from = node.node.inputs[0];
-        const int to = node.node.outputs[0];
+        const int from = originals_[node.node.inputs[0]];
+        const int to = originals_[node.node.outputs[0]];
         if (decided_[from] == decided_[to]) continue;
         changed = decided_[from] = decided_[to] = true;
       }
@@ -124,6 +163,7 @@ class OrderSpreader {
 
   // The first order that reaches a value stays.
   void decide(int value, const MemoryOrder& order) {
+    value = originals_[value];
     if (decided_[value]) return;
     decided_[value] = true;
     if (!fuse::lies_in_order(dense_view(0, {DType::kFloat32, shape_of_value(value)}), order)) {
@@ -144,13 +184,14 @@ class OrderSpreader {
       decide(node.inputs[0], order);
       decide(node.outputs[0], order);
     } else if (node.op->is(Movement::kReshape)) {
-      const int to = from == node.inputs[0] ? node.outputs[0] : node.inputs[0];
+      const int to = from == originals_[node.inputs[0]] ? node.outputs[0] : node.inputs[0];
       const View view = fuse::view_in_order(0, {DType::kFloat32, shape_of_value(from)}, order);
       if (element_count(view.shape) == 0) return;
       if (const std::optional<View> other = fuse::reshaped(view, shape_of_value(to)))
         decide(to, fuse::by_stride(*other, row_major_order(other->shape.size())));
     } else if (node.body && !node.op->is(kBilinear)) {
-      const std::vector<IndexedOperand> operands = indexed_operands(node);
+      std::vector<IndexedOperand> operands = indexed_operands(node);
+      for (IndexedOperand& operand : operands) operand.value = originals_[operand.value];
       const auto known = std::ranges::find(operands, from, &IndexedOperand::value);
       if (known == operands.end()) return;
       for (const IndexedOperand& other : operands) {
@@ -188,6 +229,7 @@ class OrderSpreader {
   }
 
   SpmdGraph& spmd_;
+  std::vector<int> originals_;
   std::vector<bool> decided_;
   std::vector<std::vector<int>> touching_;  // For each value, its producer and its readers.
   std::deque<int> waiting_;                 // Values whose order has yet to be passed on.
