@@ -16,6 +16,9 @@ namespace {
 // joined, which lie within this many instructions of each other.
 constexpr size_t kMostJoined = 8;
 constexpr size_t kFurthestJoined = 32;
+// Joining saves passes over the shared operand. Beside a matrix this many times as large, that is
+// less than it may cost, as a part of a joined buffer is less often overwritten in place.
+constexpr int64_t kMostLopsided = 32;
 
 // The operands of c = a @ b + bias.
 enum GemmOperand : uint8_t { kGemmA, kGemmB, kGemmBias, kGemmC };
@@ -114,6 +117,9 @@ class MatmulJoiner {
         (has_bias(id) && &axis != &kJoinColumns) || is_weight(operand(id, axis.shared)))
       return false;
     const View& weight = operand(id, axis.weight);
+    if (element_count(operand(id, of_gradients ? axis.weight : axis.other).shape) >
+        kMostLopsided * element_count(operand(id, axis.shared).shape))
+      return false;
     // Joining a sum reorders it. A forward one stays, so that it rounds as a recomputed one does.
     if (&axis == &kJoinSums &&
         (phase != Phase::kBackward ||

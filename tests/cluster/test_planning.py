@@ -95,8 +95,8 @@ def test_micro_batches_share_cuda_graphs_and_the_reserve_counts_them():
     job = ["--model", "llama3-8b", "--device", "cuda"]
     job += ["--parallel", "tp=8,sp=1,num_micro_batches=128"]
     answer = plan(*job)
-    # The 32 layers have six stretches each between their collectives, whatever the micro-batches.
-    assert 32 * 6 <= answer["cuda_graphs"]["count"] <= 32 * 7
+    # The 32 layers have four stretches each that are worth recording, whatever the micro-batches.
+    assert 32 * 4 <= answer["cuda_graphs"]["count"] <= 32 * 5
     reserve = answer["reserve"]
     assert reserve["cuda_graphs"] >= 10_000 * answer["cuda_graphs"]["launches"] > 0
     assert reserve["nccl"] > 0
