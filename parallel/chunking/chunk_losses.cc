@@ -165,6 +165,7 @@ std::vector<BuiltLoop> loops_for(const SpmdGraph& spmd, const SpmdReaders& reade
   if (forward->node.loop->ignored < 0) second.ignored.reset();
   const std::optional<BuiltLoop> backward = build_loop(spmd, readers, logits, second);
   if (!backward) return {};
+  if (backward->node.loop->ignored < 0) first.ignored.reset();
   first.read_later = backward->node.node.inputs;
   forward = build_loop(spmd, readers, logits, first);
   if (!forward) return {};

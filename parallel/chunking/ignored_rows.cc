@@ -7,15 +7,20 @@
 #include "core/ops/ops.h"
 
 namespace shardwright::internal {
+namespace {
+
+bool have_one_origin(const Origin& a, const Origin& b) {
+  return a.user_op == b.user_op && a.name == b.name;
+}
+
+}  // namespace
 
 std::optional<IgnoredRows> find_ignored_rows(const SpmdGraph& spmd, const Logits& logits) {
   const auto is_forward = [&](int n) { return spmd.nodes[n].node.origin.role == Role::kForward; };
   const auto first = std::ranges::find_if(logits.sinks, is_forward);
   if (first == logits.sinks.end()) return std::nullopt;
   const Origin& loss = spmd.nodes[*first].node.origin;
-  const auto is_of_loss = [&](const Node& node) {
-    return node.origin.user_op == loss.user_op && node.origin.name == loss.name;
-  };
+  const auto is_of_loss = [&](const Node& node) { return have_one_origin(node.origin, loss); };
   const TensorLayout& layout = spmd.values[spmd.nodes[*first].node.outputs[0]].layout;
   const Shape shape = global_shape(layout);
   const RowDims dims = leading_dims(shape, shape.size());
@@ -38,6 +43,19 @@ std::optional<IgnoredRows> find_ignored_rows(const SpmdGraph& spmd, const Logits
   if (dims.empty() || masks.size() != 1 || spmd.values[masks[0]].layout.dims != layout.dims)
     return std::nullopt;
   return IgnoredRows{masks[0], dims};
+}
+
+bool may_skip_rows_of(const SpmdGraph& spmd, const Logits& logits, const IgnoredRows& ignored,
+                      int n) {
+  while (!logits.sinks.contains(n)) {
+    const SpmdNode& node = spmd.nodes[n];
+    if (node.transfer < 0 && !node.free) {
+      const Node& mask = spmd.nodes[spmd.values[ignored.value].node].node;
+      return have_one_origin(node.node.origin, mask.origin);
+    }
+    n = spmd.values[node.node.inputs[0]].node;
+  }
+  return true;
 }
 
 // A graph of ordinary ops, whose inputs and outputs are buffers of the list.

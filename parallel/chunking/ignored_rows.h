@@ -27,6 +27,11 @@ struct IgnoredRows {
 };
 std::optional<IgnoredRows> find_ignored_rows(const SpmdGraph& spmd, const Logits& logits);
 
+// Whether zeros may stand for the ignored rows of the results of node `n`, which is in a loop. They
+// may for the loss's own values and for gradients, but not for a function of the rows' losses.
+bool may_skip_rows_of(const SpmdGraph& spmd, const Logits& logits, const IgnoredRows& ignored,
+                      int n);
+
 // A dense tensor of rows, each of `pitch` elements.
 struct RowTensor {
   BufferPlace place;

@@ -53,7 +53,7 @@ class LoopBuilder {
       built_.members.insert(n);
     }
     // Targets that are computed from the logits are not known before the loop.
-    if (ignored && !follows_[ignored->value]) {
+    if (ignored && !follows_[ignored->value] && !needs_ignored_rows_) {
       loop_.ignored = static_cast<int>(loop_.inputs.size());
       add_input(ignored->value, ignored->dims);
     }
@@ -248,6 +248,8 @@ class LoopBuilder {
           std::ranges::none_of(readers_.nodes[outputs[k]], is_outside))
         continue;
       failed_ |= !rows_are_outermost(global_shape(spmd_.values[outputs[k]].layout), use.outputs[k]);
+      needs_ignored_rows_ |=
+          request_.ignored && !may_skip_rows_of(spmd_, logits_, *request_.ignored, n);
       loop_.outputs.push_back({.value = loop_.body.nodes.back().node.outputs[k]});
       built_.node.node.outputs.push_back(outputs[k]);
     }
@@ -310,6 +312,7 @@ class LoopBuilder {
   std::map<std::pair<int, RowDims>, int> inner_;
   RowLoop loop_;
   BuiltLoop built_;
+  bool needs_ignored_rows_ = false;
   bool failed_ = false;
 };
 

@@ -23,8 +23,9 @@ struct AxisSlice {
 
 using RowSlice = std::vector<AxisSlice>;  // In the order in which they are taken.
 
-// False unless the node only slices dimensions other than the last.
+// False unless the node has one result, and only slices dimensions other than the last.
 bool append_slices(const Ir& ir, const Node& node, RowSlice& slices) {
+  if (node.outputs.size() != 1) return false;
   if (node.op->is(Movement::kIdentity) || is_input(node)) return true;
   if (node.op->is(Movement::kComposed) && node.op->is(kFree) && node.op->decomposes()) {
     const Decomposed parts = decompose_alone(*node.op, ir.types(node.inputs), node.attrs);

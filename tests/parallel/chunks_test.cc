@@ -232,6 +232,29 @@ TEST(Chunks, ChangeNoValueOrGradient) {
   }
 }
 
+// An ignored row's loss is 0, but what the user makes of that need not be.
+TEST(Chunks, KeepFunctionsOfIgnoredRowsAndPartsOfSplitLogits) {
+  using H = const Heads&;
+  const auto each = [](H h) { return ops::cross_entropy(h.logits(), h.labels, -100, "none"); };
+  const std::vector<HeadLoss> losses = {
+      {"probability", [&](H h) { return ops::exp(-each(h)).mean(); }},
+      {"predicted",
+       [&](H h) { return ops::square(each(h) - h.weight("guess", {h.sizes.seq})).mean(); }},
+      {"split", [](H h) {
+         const std::vector<Tensor> parts = ops::chunk(h.logits(), 2, 1);
+         return ops::square(parts[0]).mean() - ops::logsumexp(parts[1], {-1}).mean();
+       }}};
+  for (const HeadLoss& loss : losses) {
+    for (const HeadLayout& layout : {head_layouts()[0], head_layouts()[4]}) {
+      SCOPED_TRACE(loss.name + ", " + layout.name);
+      const Heads heads({4, 8, 3, 40}, layout);
+      const Plan whole = plan_head(loss, heads, kExactly);
+      const Arrays feeds = feeds_of(whole, heads);
+      expect_same_step(FirstStep(in_tiny_chunks(whole), feeds), FirstStep(whole, feeds));
+    }
+  }
+}
+
 // Something that a user might do to logits. Not all of these work row by row.
 Tensor changed_at_random(const Tensor& x, const Heads& h, Dice& dice) {
   const auto name = [&] { return "p" + std::to_string(dice.seed()); };
