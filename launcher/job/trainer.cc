@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "launcher/job/held_parameters.h"
 #include "launcher/job/settings.h"
 #include "launcher/job/tokenizer_check.h"
 #include "launcher/run/resume.h"
@@ -120,10 +121,11 @@ void Trainer::start_workers() {
     updates_ = stored->updates;
     saver_.note_checkpoint(step_);
     note_weights_of(*stored);
+    warn_of_rounding(planned, likely_checkpoint(settings.out));
   } else if (!settings.init_from.empty()) {
-    const RunState first =
-        load_checkpoint(settings.init_from, *coordinator_, *planned.data, /*with_state=*/true)
-            .state;
+    const auto [folder, first] =
+        load_checkpoint(settings.init_from, *coordinator_, *planned.data, /*with_state=*/true);
+    warn_of_rounding(planned, folder);
     updates_ = first.updates;
     note_weights_of(first);
   }
@@ -362,6 +364,7 @@ void Trainer::load(const fs::path& folder) {
   saver_.finish();
   const auto [checkpoint, stored] =
       load_checkpoint(folder, *coordinator_, *PlanAccess::get(plan()).data, /*with_state=*/true);
+  warn_of_rounding(PlanAccess::get(plan()), checkpoint);
   step_ = stored.step;
   updates_ = stored.updates;
   bad_in_a_row_ = 0;

@@ -33,8 +33,10 @@ std::vector<int64_t> bytes_in_use(const PlanData& plan, int rank) {
   for (size_t p = 0; p < ports.size(); ++p) {
     const int buffer = program.port_buffers[p];
     for (int t = 0; t < program.buffers[buffer].slots; ++t) {
-      const Shape shape = local_shape(ports[p].layout, {rank % plan.stage_ranks, t});
-      use(buffer, TensorType{ports[p].dtype, shape}.bytes());
+      const int64_t count =
+          element_count(local_shape(ports[p].layout, {rank % plan.stage_ranks, t}));
+      if (count > 0)
+        use(buffer, (program.placement_of(p).of(count - 1) + 1) * size_of(ports[p].dtype));
     }
   }
   return sizes;

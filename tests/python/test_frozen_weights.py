@@ -86,6 +86,12 @@ def test_new_values_that_lose_bits_are_reported(tmp_path, capfd):
         job.set_parameters({"embed.weight": 1.001 * table})
         assert '"embed.weight" are held in bfloat16' in capfd.readouterr().err
 
+        wide = load(stored_as(torch.float32, tmp_path / "wide"), lora=sw.LoRA(4))
+        with sw.launch(sw.plan(wide.loss, sw.optim.SGD(1.0)), "cpu") as other:
+            other.save(tmp_path / "saved")
+        job.load(tmp_path / "saved")
+        assert "are held in bfloat16" in capfd.readouterr().err
+
 
 def test_a_trained_bfloat16_parameter_has_a_float32_master():
     graph = sw.Graph()
