@@ -99,7 +99,7 @@ class Builder {
     }
     x = dropped(x, c_.embedding_dropout);
     for (int64_t layer = 0; layer < c_.layers; ++layer)
-      make_starts(window_in_starts(models::layers::window_of(c_, layer)));
+      make_starts(models::layers::window_of(c_, layer));
     if (c_.experts > 0) balance_ = graph_.full({c_.batch}, 0);
     for (int64_t layer = 0; layer < c_.layers; ++layer) {
       x = top.within(fmt::format("blocks.{}", layer), [&](const Layers& layers) {
@@ -154,8 +154,6 @@ class Builder {
     return factors;
   }
 
-  int64_t window_in_starts(int64_t window) const { return c_.has_version_1_masks ? window : 0; }
-
   // Rotations depend only on the distance between tokens, so theirs need not start again.
   void make_starts(int64_t window) {
     if (starts_.contains(window) || (window == 0 && !c_.packed)) return;
@@ -170,22 +168,20 @@ class Builder {
     return p == 0 ? x : named("dropout", ops::dropout(x, p));
   }
 
-  // A model that is not packed has no starts. A `window` of 0 is none.
+  // A `window` of 0 is none, and then a model that is not packed has no starts.
   Tensor mix(const std::vector<Tensor>& qkv, int64_t window) {
-    const Tensor starts = starts_[window_in_starts(window)];
-    if (c_.attention_dropout == 0 && window == window_in_starts(window)) {
-      return starts ? ops::packed_attention(qkv[0], qkv[1], qkv[2], starts)
-                    : ops::attention(qkv[0], qkv[1], qkv[2], true);
-    }
-    ops::AttentionOptions options{.causal = true, .dropout_p = c_.attention_dropout};
-    if (!c_.has_version_1_masks) {
+    const Tensor starts = starts_[window];
+    if (c_.attention_dropout > 0) {
+      ops::AttentionOptions options{.causal = true, .dropout_p = c_.attention_dropout};
       options.window = window;
       options.starts = starts;
-    } else if (starts) {
-      options.mask =
-          starts.reshape({c_.batch, 1, c_.seq, 1}) <= graph_.arange(c_.seq, DType::kInt32);
+      return ops::attention(qkv[0], qkv[1], qkv[2], options);
     }
-    return ops::attention(qkv[0], qkv[1], qkv[2], options);
+    if (!starts) return ops::attention(qkv[0], qkv[1], qkv[2], true);
+    Attrs hints;
+    if (window > 0) hints = {{"window_left", window - 1}, {"only_window", !c_.packed}};
+    return shardwright::internal::PrimitiveAccess::make("PackedAttention", hints)
+        .apply({qkv[0], qkv[1], qkv[2], starts})[0];
   }
 
   Tensor norm(const Layers& layers, const std::string& name, const Tensor& x) const {
@@ -269,7 +265,7 @@ class Builder {
   Graph graph_;
   bool gpt2_;
   Tensor positions_;
-  std::map<int64_t, Tensor> starts_;  // Each query's first key, by `window_in_starts`.
+  std::map<int64_t, Tensor> starts_;  // Each query's first key, by window.
   Tensor cos_;
   Tensor sin_;
   Tensor balance_;  // Of each sequence, summed over the layers so far.

@@ -61,9 +61,6 @@ struct Config {
   // Whether the vocabulary has tokens that the weights were never trained on. LoRA then always
   // adapts the embeddings and the head, which could otherwise not learn them.
   bool has_added_tokens = false;
-  // Whether windows, and documents under dropout, are computed as tensors and not described to
-  // attention. The results are the same, but a plan that was saved up to 0.4.0 numbers those nodes.
-  bool has_version_1_masks = false;
 };
 
 // Its inputs are "tokens" and "targets", int32 [batch, seq]. A target of -100 is ignored. A packed

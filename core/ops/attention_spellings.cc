@@ -193,6 +193,8 @@ Tensor torch_attention(const Tensors& inputs, const Attrs& attrs) {
   return y.reshape(shape);
 }
 
+// A model may say what it knows of its starts, so that kernels can use a band: that none lies more
+// than "window_left" before its query, and with "only_window", that they hide nothing else.
 Tensors packed_attention(const Tensors& x, const Attrs& attrs) {
   const Types types = TensorAccess::ir(x[0])->types(values_of(x));
   check_attention_heads(types);
@@ -201,9 +203,14 @@ Tensors packed_attention(const Tensors& x, const Attrs& attrs) {
   const Shape& q = types[0].shape;
   require_attention_shape("starts", x[3].shape(), "[batch, seq]", {q[0], q[1]});
   AttentionTensors tensors{x[0], x[1], x[2]};
-  // A query always sees itself.
-  tensors[AttentionInput::kStarts] = ops::minimum(converted(x[3], DType::kInt64), iota(x[0], q[1]));
-  return add_attention(tensors, {.scale = attr<double>(attrs, "scale"), .causal = true});
+  AttentionSpec spec{.scale = attr<double>(attrs, "scale"), .causal = true};
+  if (attrs.contains("window_left")) spec.window_left = attr<int64_t>(attrs, "window_left");
+  if (!attrs.contains("only_window") || !attr<bool>(attrs, "only_window")) {
+    // A query always sees itself.
+    tensors[AttentionInput::kStarts] =
+        ops::minimum(converted(x[3], DType::kInt64), iota(x[0], q[1]));
+  }
+  return add_attention(tensors, spec);
 }
 
 // A mark may shard any of these indices. Where the one op cannot, its inputs are gathered for it.

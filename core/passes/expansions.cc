@@ -44,8 +44,10 @@ class ExpansionChooser {
     const bool is_asked = node.attrs.contains(kExpansionAttr);
     if (!is_asked && defaults_.empty()) return;
     const LibraryListing* listing = listing_of(*node.op);
-    const ExpansionCandidates candidates =
+    ExpansionCandidates candidates =
         listing == nullptr ? ExpansionCandidates{{kPure}} : candidates_of(node, *listing);
+    if (!is_asked && is_general_attention(node))
+      std::erase_if(candidates, [](const auto& each) { return !each.why_not.empty(); });
     const std::string library = listing == nullptr ? "" : listing->library;
     const ExpansionCandidate* asked = find_asked(node, candidates, library, "");
     node.origin.pure = asked != nullptr && asked->name == kPure;
@@ -73,6 +75,16 @@ class ExpansionChooser {
   }
 
  private:
+  // Attention that may have masks or dropout, or that the planner has recognised. No kernel takes
+  // all its forms, so it follows a choice for the whole library only where it can.
+  bool is_general_attention(const Node& node) const {
+    if (!node.op->decomposes()) return node.op->is(kFusedAttention) && node.op->doc_text.empty();
+    if (!node.op->is(kMatrix)) return false;
+    const Decomposed parts = decompose_alone(*node.op, ir_.types(node.inputs), node.attrs);
+    return std::ranges::any_of(parts.ir->nodes,
+                               [](const Node& part) { return part.op->is(kFusedAttention); });
+  }
+
   // The probe sees the types that the precision pass will give the node.
   ExpansionCandidates candidates_of(const Node& node, const LibraryListing& listing) const {
     std::vector<TensorType> inputs = ir_.types(node.inputs);

@@ -330,12 +330,6 @@ Plan plan_job(const ModelJob& job) {
         job.source ? hf::build(*job.source, config, job.seed) : hf::build_preset(config, job.seed);
     if (job.lora) model = add_lora(model, *job.lora);
     request = request_for({model.loss}, job.options);
-    if (!job.saved_plan.empty() && !config.has_version_1_masks &&
-        !is_plan_of(job.saved_plan, request)) {
-      ModelJob earlier = job;
-      std::get<models::Config>(earlier.model).has_version_1_masks = true;
-      return plan_job(earlier);
-    }
   }
   request.gpu_memory = job.gpu_memory;
   fit_groups(job, *request.graph, request.options.optimizer.value().groups);

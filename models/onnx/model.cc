@@ -146,9 +146,12 @@ void add_variables(const File& file, const Weights& weights, const Graph& graph,
     const bool trains = weights.trainable.contains(name);
     sources[name] = graph.parameter(name, value.shape(), value.dtype(), init::zeros(), trains, at);
     GraphAccess::ir(graph)->arrays[name] = stored.array;
-    // Checkpoints hold every initialiser, but passes must be able to rely on a literal's value.
-    if (weights.literals.contains(name))
-      sources[name] = constant_of(graph, value) + ops::zeros_like(Operand(sources[name], at));
+    // Checkpoints hold every initialiser, so a literal is a parameter too, but passes may rely on
+    // its value.
+    if (weights.literals.contains(name)) {
+      Ir& ir = *GraphAccess::ir(graph);
+      ir.nodes[ir.values[TensorAccess::value(sources[name])].node].attrs["literal"] = true;
+    }
   }
   for (const auto& [name, tie] : file.ties) {
     const Tensor& source = sources.at(tie.source);

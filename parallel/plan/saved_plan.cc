@@ -26,13 +26,38 @@ int nodes_needed(const Planned& planned) {
 
 // The nodes that a file numbers, and their hash.
 struct GraphOutline {
-  std::vector<int> nodes;
+  std::vector<int> nodes;  // -1 for one that only the file's graph had.
   uint64_t hash = 0;
 };
 
-// The plan of a graph with no dropout also serves that graph with some. With `as_if_none`, the
-// graph is described as if it had none: attention is then the fused op, which has a second output.
-GraphOutline outline_of(const Planned& planned, bool as_if_none = false) {
+// A plan also serves some graphs that differ from its own. Those are outlined as its own was.
+enum class Outlined : uint8_t {
+  kExactly,
+  kWithoutDropout,  // Attention is then the fused op, which has a second output.
+  // Up to 0.4.0, attention with dropout took its starts as the mask `starts <= keys`.
+  kWithStartsAsMasks,
+};
+
+bool takes_only_starts(const Ir& graph, const Node& node) {
+  return !node.op->fused_op.empty() && node.inputs.size() == 4 &&
+         is_integer(graph.type(node.inputs[3]).dtype) &&
+         graph.type(node.inputs[3]).shape.size() == 2;
+}
+
+// Makes the sharding of such a mask, [batch, 1, seq, keys], that of the starts.
+void keep_batch_and_queries(proto::Graph::Sharding& sharding) {
+  const auto drop_heads_and_keys = [](auto& dims) {
+    if (dims.size() != 4) return;
+    dims.RemoveLast();
+    dims.SwapElements(1, 2);
+    dims.RemoveLast();
+  };
+  drop_heads_and_keys(*sharding.mutable_counts());
+  drop_heads_and_keys(*sharding.mutable_dims());
+}
+
+GraphOutline outline_of(const Planned& planned, Outlined how = Outlined::kExactly) {
+  const bool as_if_none = how == Outlined::kWithoutDropout;
   const Ir& graph = *planned.graph;
   GraphOutline outline;
   std::string text;
@@ -45,6 +70,14 @@ GraphOutline outline_of(const Planned& planned, bool as_if_none = false) {
     if (as_if_none && node.op->is(kDropsOut)) {
       numbers[node.outputs[0]] = inputs[0];
       continue;
+    }
+    if (how == Outlined::kWithStartsAsMasks && takes_only_starts(graph, node)) {
+      const Shape& starts = graph.type(node.inputs[3]).shape;
+      text += fmt::format("Iota()[{1}]Reshape({2})[{0},1,{1},1]LessEqual({3},{4})[{0},1,{1},{1}]",
+                          starts[0], starts[1], inputs[3], values + 1, values);
+      outline.nodes.insert(outline.nodes.end(), 3, -1);
+      values += 3;
+      inputs[3] = values - 1;
     }
     const bool fused = as_if_none && !node.op->fused_op.empty() && inputs.size() == 3;
     outline.nodes.push_back(n);
@@ -167,15 +200,12 @@ SavedChoices read_choices(const std::filesystem::path& path, PlanOptions options
           options_of(stored, std::move(options), path)};
 }
 
-bool is_plan_of(const std::filesystem::path& path, const Planned& request) {
-  const uint64_t hash = read_file(path).graph_hash();
-  return hash == outline_of(request).hash || hash == outline_of(request, /*as_if_none=*/true).hash;
-}
-
 Plan plan_as_saved(const std::filesystem::path& path, Planned request) {
   const proto::Choices stored = read_file(path);
   GraphOutline outline = outline_of(request);
-  if (stored.graph_hash() != outline.hash) outline = outline_of(request, /*as_if_none=*/true);
+  for (const Outlined how : {Outlined::kWithoutDropout, Outlined::kWithStartsAsMasks}) {
+    if (stored.graph_hash() != outline.hash) outline = outline_of(request, how);
+  }
   if (stored.graph_hash() != outline.hash) {
     refuse_file(path,
                 "is the plan of another graph, or of this one at another batch or sequence length, "
@@ -190,13 +220,16 @@ Plan plan_as_saved(const std::filesystem::path& path, Planned request) {
     node.marks->in_strategy = node.marks->out_strategy = node.marks->attention_strategy = {};
     node.marks->stage = -1;
   }
-  for (const proto::Choices::Marks& marks : stored.marks()) {
+  for (proto::Choices::Marks marks : stored.marks()) {
     if (marks.node() >= outline.nodes.size())
       refuse_file(path, "marks a node that the graph lacks");
+    if (outline.nodes[marks.node()] < 0) continue;
     Node& node = nodes[outline.nodes[marks.node()]];
     node.origin.recompute =
         marks.recompute() && node.op->assigned.empty() && !node.origin.no_recompute;
     if (!node.marks) node.marks = std::make_shared<Marks>();
+    if (takes_only_starts(*graph, node) && marks.in_strategy_size() == 4)
+      keep_batch_and_queries(*marks.mutable_in_strategy(3));
     node.marks->in_strategy = load_strategy(marks.in_strategy());
     node.marks->out_strategy = load_strategy(marks.out_strategy());
     node.marks->attention_strategy = load_strategy(marks.attention_strategy());

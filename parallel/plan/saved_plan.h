@@ -22,9 +22,6 @@ struct SavedChoices {
 };
 SavedChoices read_choices(const std::filesystem::path& path, PlanOptions options);
 
-// Whether the file was saved from the request's graph.
-bool is_plan_of(const std::filesystem::path& path, const Planned& request);
-
 // `request` with the file's marks in place of its own, and with the file's choices.
 Plan plan_as_saved(const std::filesystem::path& path, Planned request);
 

@@ -110,16 +110,16 @@ class OurKit(Kit):
         loss = (ops.where(ops.isnan(y), 0, y) * self.weights).sum()
         return sw.plan([loss, y, *more], sw.optim.SGD(0.0), **{"device": "cpu"} | options)
 
-    def results(self, y, *more, compiles=False):
-        job = _core.LocalJob(self.plan(y, *more)._handle, compiles)
+    def results(self, y, *more, compiles=False, **options):
+        job = _core.LocalJob(self.plan(y, *more, **options)._handle, compiles)
         job.run(named_arrays(self.feeds, "feed"))
         found = job.gradients() | {"y": job.outputs()["$output1"]}
         return {name: _arrays.to_numpy(x) for name, x in found.items()}
 
 
 def assert_same(ours, theirs):
-    """A NaN in the result spreads through PyTorch's gradients, so then only results count."""
-    for name in ["y"] if np.isnan(theirs["y"]).any() else theirs:
+    """A NaN among the weights spreads through PyTorch's gradients, so then only results count."""
+    for name in ["y"] if any(np.isnan(x).any() for x in theirs.values()) else theirs:
         actual = ours.get(name, np.zeros_like(theirs[name]))
         np.testing.assert_allclose(actual, theirs[name], rtol=2e-5, atol=2e-5, err_msg=name)
 
@@ -172,8 +172,8 @@ def grouped(t):
     return t.dropout(scores.softmax(-1)) @ t.repeated(t.v)
 
 
-def with_nan_zeroed(t):
-    weights = (t.scores() + t.additive(t.causal & (t.real | (t.key == 0)), -INF)).softmax(-1)
+def with_nan_zeroed(t, mask):
+    weights = (t.scores() + mask).softmax(-1)
     return t.dropout(t.f.where(t.f.isnan(weights), 0.0, weights)) @ t.v
 
 
@@ -204,7 +204,9 @@ LINEAR = {
     "plain": lambda t: t.mix(t.scores()),
     "infinite": lambda t: t.mix(t.scores().masked_fill(t.stored(1, INF), -INF)),
     "nan": lambda t: t.mix(t.scores() + t.additive(t.causal & t.real, -INF)),
-    "nan zeroed": with_nan_zeroed,
+    "nan zeroed": lambda t: with_nan_zeroed(
+        t, t.additive(t.causal & (t.real | (t.key == 0)), -INF)
+    ),
     "finite": lambda t: t.mix(t.scores() + t.additive(t.causal & t.real)),
     "finite queries": lambda t: t.mix(t.scores() + t.additive(t.real & t.real.transpose(2, 3))),
     "filled": lambda t: t.mix(t.scores().masked_fill(~(t.causal & t.real), -1e9)),
@@ -242,6 +244,9 @@ DENSE = {
     "two levels": lambda t: t.mix(t.scores() + t.additive(t.causal, -1e12) + t.additive(t.real)),
     "unknown levels": lambda t: t.mix(
         t.scores() + t.additive(t.causal) + (1.0 - t.padding[:, None, None, :]) * MIN
+    ),
+    "unknown levels, nan zeroed": lambda t: with_nan_zeroed(
+        t, t.f.where(t.causal & t.real, t.weights[..., :1], -INF).abs() * -1.0
     ),
     "small fill": lambda t: t.mix(t.scores().masked_fill(~t.causal, -2.0)),
     "small causal level": lambda t: t.mix(t.scores() + t.additive(t.causal, -2.0)),

@@ -1,6 +1,5 @@
 """Attention's keywords, its errors, and the files that hold its earlier spellings."""
 
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,6 @@ from common import close, normal
 import shardwright as sw
 from shardwright import nn, ops
 
-COMMAND = Path(sw.__file__).parent / "bin/shardwright"
 DATA = Path(__file__).parent / "data"
 AT = np.arange(6)
 CAUSAL = AT[:, None] >= AT
@@ -56,11 +54,22 @@ def test_a_version_1_graph_and_its_plan_load_with_their_marks():
         plan.verify({})
 
 
-def test_a_version_1_plan_of_a_model_with_a_window_loads():
-    flags = ["--model", DATA / "hf/mistral", "--plan", DATA / "window-v1.plan"]
-    result = subprocess.run([COMMAND, "plan", *flags], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert "tp=2" in result.stdout
+@pytest.mark.parametrize(
+    ("file", "settings"),
+    [("window-v1.plan", {}), ("window-packed-dropout-v1.plan", {"packed": True, "dropout": 0.1})],
+)
+def test_a_version_1_plan_of_a_model_with_a_window_loads(file, settings):
+    model = sw.models.from_pretrained(DATA / "hf/mistral", seq=64, **settings)
+    assert sw.load_plan(DATA / file, model.loss, sw.optim.SGD(0.1)).devices == 2
+
+
+def test_a_choice_of_cudnn_passes_over_attention_with_dropout():
+    g = sw.Graph()
+    x = g.parameter("x", (2, 64, 2, 16), sw.init.normal(1))
+    spelled = ops.dropout((x @ x.transpose(2, 3)).softmax(-1), 0.1) @ x
+    loss = (ops.attention(x, x, x, dropout_p=0.1) + spelled).sum()
+    options = {"device": "cuda", "precision": "bf16-mixed", "expansions": {"dnn": "cuDNN"}}
+    assert sw.plan(loss, sw.optim.SGD(0.1), **options).peak_bytes > 0
 
 
 def test_the_module_takes_the_whole_description_and_is_stored(tmp_path):

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from common import sweep
+from common import normal, sweep
 from spelled_attention import (
     BATCH,
     DENSE,
     HEADS,
     LINEAR,
+    MIN,
     OurKit,
     TorchKit,
     assert_equals_torch,
@@ -64,6 +65,39 @@ def test_the_cpus_kernels_give_blind_rows_too():
     ours, theirs = OurKit(40, 40), TorchKit(40, 40)
     spell = LINEAR["capped"]
     assert_same(ours.results(spell(ours), compiles=True), theirs.results(spell(theirs)))
+
+
+@pytest.mark.parametrize("attention", ["fused", "unfused"])
+@pytest.mark.parametrize("level", [MIN, -1e9])
+def test_a_mask_of_unknown_size_gives_blind_rows_their_gradients(attention, level):
+    def spell(t):
+        return t.attend(t.f.where(t.causal & t.real, t.weights[..., :1], level))
+
+    ours, theirs = OurKit(40, 40), TorchKit(40, 40)
+    found = ours.results(spell(ours), compiles=True, attention=attention)
+    assert_same(found, theirs.results(spell(theirs)))
+
+
+def test_the_edge_of_a_band_is_where_float32_puts_it():
+    assert_equals_torch(lambda t: t.attend((t.query - t.key).float() * 0.1 <= 0.9), 12, 12)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_loop_over_samples_with_dropout_takes_micro_batches(fused):
+    g = sw.Graph()
+    x = g.input("x", (4, 2, 6, 4), "float64") @ g.parameter("w", normal(4, 4))
+    seen = g.arange(6) <= g.arange(6)[:, None]
+
+    def attend(q):
+        if fused:
+            return ops.scaled_dot_product_attention(q, q, q, seen, 0.2)
+        return ops.dropout((q @ q.transpose(1, 2)).softmax(-1), 0.2) @ q
+
+    rows = [x[b].expand((2, 2, 6, 4)) if fused else x[b] for b in range(4)]
+    loss = ops.stack([attend(row) for row in rows]).square().mean()
+    plan = sw.plan(loss, sw.optim.SGD(0.1), num_micro_batches=2)
+    assert fused or not plan.warnings
+    assert plan.verify({"x": normal(4, 2, 6, 4)})
 
 
 @pytest.mark.parametrize("name", ["finite", "inverted", "filled", "three dimensions", "einsum"])
@@ -154,7 +188,6 @@ def test_transformers_masks_are_recognised(case):
     family, masked_by, settings = MODELS[name]
     model = sw.from_torch(Hidden(family, implementation, **settings), example(256, masked_by))
     assert not slow_attention(planned(model))
-    assert not [line for line in str(model.graph).splitlines() if "256, 256] = Const" in line]
 
 
 @pytest.fixture(scope="module")

@@ -266,8 +266,9 @@ class CallBuilder {
                                     tracer_.tensor_of(bias).detach(), kMinusInfinity);
     const Tensor top = total.max({3}, true);
     even.tensors[AttentionInput::kMask] = ops::equal(total, top);
-    return with_nan_rows(with_even_rows(y, even, ops::abs(top) >= huge_, false, bias),
-                         ops::not_equal(top, kMinusInfinity));
+    const Tensor has_keys = ops::not_equal(top, kMinusInfinity);
+    const Tensor blind = has_keys & (ops::abs(top) >= huge_);
+    return with_nan_rows(with_even_rows(y, even, blind, false, bias), has_keys);
   }
 
   // For masks that vary only with the sample and the key.

@@ -324,6 +324,9 @@ std::vector<Scalar> Formulas::along_distances(int id) const {
     };
     std::vector<Scalar>& own = values[part];
     for (int64_t i = 0; i < count; ++i) own.push_back(at_distance(i));
+    // A band's edge may depend on how each step rounds, as that of `distance * 0.1 <= 0.9` does.
+    if (formula.type != DType::kFloat32) continue;
+    for (Scalar& value : own) value.real = static_cast<float>(value.real);
   }
   return values.at(id);
 }

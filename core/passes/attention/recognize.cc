@@ -9,6 +9,7 @@
 #include "core/passes/attention/calls.h"
 #include "core/passes/attention/operands.h"
 #include "core/passes/attention/spelled.h"
+#include "core/passes/batch/batch_tracing.h"
 #include "core/passes/simplify.h"
 
 namespace shardwright::internal {
@@ -34,7 +35,12 @@ class Recognizer {
  public:
   Recognizer(const std::shared_ptr<Ir>& ir, const std::vector<int>& roots,
              const StoredArrays& arrays, BlindRows blind_rows)
-      : ir_(*ir), graph_(ir, arrays), tracers_(graph_), roots_(roots), blind_rows_(blind_rows) {}
+      : ir_(*ir),
+        arrays_(arrays),
+        graph_(ir, arrays),
+        tracers_(graph_),
+        roots_(roots),
+        blind_rows_(blind_rows) {}
 
   std::optional<Recognized> run() {
     for (int n = 0; n < graph_.old_nodes(); ++n) {
@@ -99,6 +105,13 @@ class Recognizer {
                            (node.marks->stage >= 0 && node.marks->stage != stage)));
   }
 
+  // Whether a value may belong to one turn of a loop over the samples. The planner joins the turns,
+  // which it can do for the Dropout op, but not for attention with dropout.
+  bool may_be_of_one_sample(int value) {
+    if (!batch_) batch_ = trace_batch(ir_, arrays_);
+    return batch_->pooled[value];
+  }
+
   // Makes the node `last` the origin of new nodes, and gives a request with its marks.
   CallRequest begin(int last) {
     const Node& node = ir_.nodes[last];
@@ -119,6 +132,7 @@ class Recognizer {
     const auto stays = [&](int n) { return resists(n, graph_.stage_of(result)); };
     if (scores.empty() || std::ranges::any_of(scores, stays) || std::ranges::any_of(weights, stays))
       return;
+    if (spelled->dropout >= 0 && may_be_of_one_sample(result)) return;
 
     CallRequest request = begin(mix);
     ir_.origin->user_op = &builtin_op("FlashAttention");
@@ -239,11 +253,13 @@ class Recognizer {
   }
 
   Ir& ir_;
+  const StoredArrays& arrays_;
   WorkGraph graph_;
   Tracers tracers_;
   const std::vector<int>& roots_;
   BlindRows blind_rows_;
   std::vector<std::vector<int>> readers_;
+  std::optional<BatchTrace> batch_;
   std::map<int, int> replaced_;  // For each new attention, the last node of the old one.
 };
 

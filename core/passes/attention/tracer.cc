@@ -147,7 +147,10 @@ int Tracer::trace(const Strided& view, int depth) {
   const bool can_load = is_block(view.at, element_count(graph_.shape(view.value)), extents());
   const Node& node = graph_.producer(view.value);
   const bool is_detached = node.op->is(kDetached);
-  const Array* array = node.op->is(SourceKind::kConstant) ? graph_.array_of(node) : nullptr;
+  // An importer calls a parameter a literal if it only stands for a number in the model's code.
+  const bool is_fixed =
+      node.op->is(SourceKind::kConstant) || (node.attrs.contains("literal") && !is_trainable(node));
+  const Array* array = is_fixed ? graph_.array_of(node) : nullptr;
   int id = -1;
   if (array != nullptr && can_load && enters_ == nullptr) {
     id = formula_of_array(*array, view, formulas_);

@@ -18,9 +18,10 @@ Shape prefixed(int64_t count, Shape shape) {
   return shape;
 }
 
-// Attention is a random op only when it has dropout.
+// Attention is a random op only when it has dropout. The fused op then takes a seed, of which one
+// call has only one.
 bool draws(const Op& op, const Attrs& attrs) {
-  return op.is(kRandom) && (!attrs.contains("dropout_p") || attr<double>(attrs, "dropout_p") != 0);
+  return attrs.contains("dropout_p") ? attr<double>(attrs, "dropout_p") != 0 : op.is(kRandom);
 }
 
 class Batcher {

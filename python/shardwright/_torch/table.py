@@ -8,7 +8,6 @@ import torch
 
 from shardwright import ops
 from shardwright._graph import Graph, Tensor
-from shardwright._torch.bands import as_band
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,9 +65,7 @@ def constant(graph: Graph, value: Any) -> Tensor:
             value = first
     if value.numel() == 1 and float(value.item()) == value.item():
         return graph.full(shape, float(value.item()), dtype)
-    stored = as_band(graph, value, dtype)
-    if stored is None:
-        stored = graph.constant(value.contiguous())
+    stored = graph.constant(value.contiguous())
     return stored if stored.shape == shape else ops.broadcast_to(stored, shape)
 
 
