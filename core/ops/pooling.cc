@@ -25,21 +25,33 @@ struct Windows {
   int64_t axis, size, count, taps, stride, dilation, before;
 };
 
-// A few terms are written out, so that the loop over the image is the innermost.
-Expr fold(Body& body, Combiner combiner, int64_t count, const std::function<Expr(Expr)>& term) {
-  if (count > kMostUnrolled) {
-    const Expr index = body.index(count);
-    return body.reduce(combiner, term(index), {index});
+// Folds `count` terms. A few are written out, so that the loop over the image is the innermost.
+// Many take a loop, which all the folds of a body share, as a template can vectorise only one such
+// index.
+class Fold {
+ public:
+  Fold(Body& body, int64_t count) : body_(body), count_(count) {}
+
+  Expr operator()(Combiner combiner, const std::function<Expr(Expr)>& term) {
+    if (count_ > kMostUnrolled) {
+      if (loop_.empty()) loop_ = {body_.index(count_)};
+      return body_.reduce(combiner, term(loop_[0]), loop_);
+    }
+    Expr total = term(body_.integer(0));
+    for (int64_t i = 1; i < count_; ++i)
+      total = binary(code_of(combiner), total, term(body_.integer(i)));
+    return total;
   }
-  Expr total = term(body.integer(0));
-  for (int64_t i = 1; i < count; ++i)
-    total = binary(code_of(combiner), total, term(body.integer(i)));
-  return total;
-}
+
+ private:
+  Body& body_;
+  int64_t count_;
+  Exprs loop_;
+};
 
 class WindowReader {
  public:
-  explicit WindowReader(Body& body) : windows(body.attrs()), body_(body) {
+  explicit WindowReader(Body& body) : windows(body.attrs()), fold(body, windows.taps), body_(body) {
     Shape shape = body.shape(0);
     shape[windows.axis] = windows.count;
     at = body.indices(shape);
@@ -57,13 +69,13 @@ class WindowReader {
                      : value;
   }
 
-  Expr folded(Combiner combiner) const {
+  Expr folded(Combiner combiner) {
     const Expr none = body_.add(identity_of(combiner, widen(body_.dtype(0))));
-    return fold(body_, combiner, windows.taps,
-                [&](Expr tap) { return read(tap, std::identity(), none); });
+    return fold(combiner, [&](Expr tap) { return read(tap, std::identity(), none); });
   }
 
   Windows windows;
+  Fold fold;
   Exprs at;
 
  private:
@@ -71,16 +83,16 @@ class WindowReader {
 };
 
 void sum_body(Body& body) {
-  const WindowReader reader(body);
+  WindowReader reader(body);
   body.store(reader.at, reader.folded(Combiner::kSum), body.dtype(0));
 }
 
 // Also gives the first tap that has the largest element, or a NaN.
 void max_body(Body& body) {
-  const WindowReader reader(body);
+  WindowReader reader(body);
   const Expr top = reader.folded(Combiner::kMax);
   const Expr none = body.integer(reader.windows.taps - 1, DType::kInt32);
-  const Expr winner = fold(body, Combiner::kMin, reader.windows.taps, [&](Expr tap) {
+  const Expr winner = reader.fold(Combiner::kMin, [&](Expr tap) {
     const auto if_it_wins = [&](Expr x) {
       const Expr is_nan = unary(Code::kNot, binary(Code::kEqual, x, x));
       return select(binary(Code::kOr, binary(Code::kEqual, x, top), is_nan),
@@ -89,7 +101,7 @@ void max_body(Body& body) {
     return reader.read(tap, if_it_wins, none);
   });
   body.store(reader.at, top, body.dtype(0));
-  // A byte would make a vector of 64 elements, and leave most of an image's row to scalar code.
+  // A byte would make a vector of 64 elements, and leave most of a short loop to scalar code.
   body.store(reader.at, winner, DType::kInt32);
 }
 
@@ -102,7 +114,8 @@ void spread_body(Body& body) {
   const Expr padded = at[w.axis] + body.integer(w.before);
   const Expr stride = body.integer(w.stride);
   const int64_t span = (w.taps - 1) * w.dilation + 1;
-  const Expr total = fold(body, Combiner::kSum, (span + w.stride - 1) / w.stride, [&](Expr back) {
+  Fold fold(body, (span + w.stride - 1) / w.stride);
+  const Expr total = fold(Combiner::kSum, [&](Expr back) {
     const Expr window = padded / stride - back;
     const Expr offset = padded - window * stride;
     Exprs from = at;

@@ -95,3 +95,22 @@ def test_results_and_gradients(case):
         close(result, value.detach().numpy(), 1e-10)
     for key, parameter in module.named_parameters():
         close(gradients[key], parameter.grad.numpy(), 1e-10)
+
+
+@pytest.mark.parametrize("convolves", [False, True])
+def test_wide_max_pools_pick_the_first_of_a_tie(convolves):
+    x, dy = normal(2, 18, 9, 20).round(), normal(2, 18, 9, 10, seed=1)
+    g = sw.Graph()
+    image = g.parameter("x", x)
+    if convolves:  # It changes only the order in memory.
+        image = sw.ops.conv2d(
+            image, g.constant(torch.ones(18, 1, 1, 1).double().numpy()), groups=18
+        )
+    y = sw.ops.max_pool2d(image, (5, 9), (1, 2), (2, 4))
+    with sw.launch(sw.plan([(y * dy).sum(), y], sw.optim.SGD(), precision="fp64"), "cpu") as job:
+        gradient, (result,) = job.gradients()["x"], job.step({}, fetch=[y]).fetched
+    given = torch.tensor(x, requires_grad=True)
+    expected = f.max_pool2d(given, (5, 9), (1, 2), (2, 4))
+    expected.backward(torch.tensor(dy))
+    close(result, expected.detach().numpy())
+    close(gradient, given.grad.numpy())
