@@ -1,6 +1,7 @@
 // Choosing between elements, converting them, and replacing them.
 #include <fmt/format.h>
 
+#include "core/op/rule.h"
 #include "core/ops/families.h"
 
 namespace shardwright::internal {
@@ -77,6 +78,15 @@ void declare_casts(OpList& op) {
       .composite([](const Tensors& x, const Attrs&) {
         if (x[0].shape() != x[1].shape()) throw ValueError("its inputs differ in shape");
         return ops::identity(x[0]);
+      })
+      // No part reads the carrier, so the parts do not show that it has the value's dimensions.
+      .rule([](const Types& inputs, const Types& /*outputs*/) {
+        Rule rule;
+        Rule::Dims dims;
+        for (const int64_t extent : inputs[0].shape) dims.push_back({rule.add(extent)});
+        rule.inputs = {dims, dims};
+        rule.outputs = {dims};
+        return rule;
       })
       .gradient([](const Backward& b) {
         return Tensors{Tensor(), b.dy()};

@@ -33,6 +33,12 @@ const ExpansionCandidate* find(const ExpansionCandidates& candidates, const std:
   return found == candidates.end() ? nullptr : &*found;
 }
 
+// Attention that may have any mask or dropout, or that the planner has made. No kernel takes all
+// its forms, so it follows a choice for its whole library only where it can.
+bool is_general_attention(const Op& op) {
+  return (op.is(kMatrix) && op.is(kRandom)) || (op.is(kFusedAttention) && op.doc_text.empty());
+}
+
 class ExpansionChooser {
  public:
   ExpansionChooser(const Ir& ir, const Target& target, Precision precision,
@@ -46,7 +52,7 @@ class ExpansionChooser {
     const LibraryListing* listing = listing_of(*node.op);
     ExpansionCandidates candidates =
         listing == nullptr ? ExpansionCandidates{{kPure}} : candidates_of(node, *listing);
-    if (!is_asked && is_general_attention(node))
+    if (!is_asked && is_general_attention(*node.op))
       std::erase_if(candidates, [](const auto& each) { return !each.why_not.empty(); });
     const std::string library = listing == nullptr ? "" : listing->library;
     const ExpansionCandidate* asked = find_asked(node, candidates, library, "");
@@ -75,16 +81,6 @@ class ExpansionChooser {
   }
 
  private:
-  // Attention that may have masks or dropout, or that the planner has recognised. No kernel takes
-  // all its forms, so it follows a choice for the whole library only where it can.
-  bool is_general_attention(const Node& node) const {
-    if (!node.op->decomposes()) return node.op->is(kFusedAttention) && node.op->doc_text.empty();
-    if (!node.op->is(kMatrix)) return false;
-    const Decomposed parts = decompose_alone(*node.op, ir_.types(node.inputs), node.attrs);
-    return std::ranges::any_of(parts.ir->nodes,
-                               [](const Node& part) { return part.op->is(kFusedAttention); });
-  }
-
   // The probe sees the types that the precision pass will give the node.
   ExpansionCandidates candidates_of(const Node& node, const LibraryListing& listing) const {
     std::vector<TensorType> inputs = ir_.types(node.inputs);

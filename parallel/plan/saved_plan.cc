@@ -34,8 +34,9 @@ struct GraphOutline {
 enum class Outlined : uint8_t {
   kExactly,
   kWithoutDropout,  // Attention is then the fused op, which has a second output.
-  // Up to 0.4.0, attention with dropout took its starts as the mask `starts <= keys`.
-  kWithStartsAsMasks,
+  // Up to 0.4.0, attention with dropout took its starts as the mask `starts <= keys`, and a 16-bit
+  // parameter was a cast of a float32 one.
+  kAsFirstReleased,
 };
 
 bool takes_only_starts(const Ir& graph, const Node& node) {
@@ -71,7 +72,7 @@ GraphOutline outline_of(const Planned& planned, Outlined how = Outlined::kExactl
       numbers[node.outputs[0]] = inputs[0];
       continue;
     }
-    if (how == Outlined::kWithStartsAsMasks && takes_only_starts(graph, node)) {
+    if (how == Outlined::kAsFirstReleased && takes_only_starts(graph, node)) {
       const Shape& starts = graph.type(node.inputs[3]).shape;
       text += fmt::format("Iota()[{1}]Reshape({2})[{0},1,{1},1]LessEqual({3},{4})[{0},1,{1},{1}]",
                           starts[0], starts[1], inputs[3], values + 1, values);
@@ -86,6 +87,12 @@ GraphOutline outline_of(const Planned& planned, Outlined how = Outlined::kExactl
     for (int output : node.outputs) {
       text += fmt::format("[{}]", fmt::join(graph.type(output).shape, ","));
       numbers[output] = values++;
+    }
+    if (const TensorType& type = graph.type(node.outputs[0]);
+        how == Outlined::kAsFirstReleased && is_parameter(node) && is_half(type.dtype)) {
+      text += fmt::format("Cast({})[{}]", values - 1, fmt::join(type.shape, ","));
+      outline.nodes.push_back(-1);
+      numbers[node.outputs[0]] = values++;
     }
     if (!fused) continue;
     const Shape& shape = graph.type(node.outputs[0]).shape;
@@ -203,7 +210,7 @@ SavedChoices read_choices(const std::filesystem::path& path, PlanOptions options
 Plan plan_as_saved(const std::filesystem::path& path, Planned request) {
   const proto::Choices stored = read_file(path);
   GraphOutline outline = outline_of(request);
-  for (const Outlined how : {Outlined::kWithoutDropout, Outlined::kWithStartsAsMasks}) {
+  for (const Outlined how : {Outlined::kWithoutDropout, Outlined::kAsFirstReleased}) {
     if (stored.graph_hash() != outline.hash) outline = outline_of(request, how);
   }
   if (stored.graph_hash() != outline.hash) {

@@ -107,8 +107,10 @@ StepGraph slice_before_heads(StepGraph graph, const HeadChunkLimits& limits) {
 }
 
 StepGraph recognize_attention(StepGraph graph, const Planned& request) {
-  std::optional<Recognized> found = internal::recognize_attention(
-      graph.ir, graph.results_and_writes(), request.graph->arrays, BlindRows::kExact);
+  const bool widens = request.options.precision == Precision::kFp64;
+  std::optional<Recognized> found =
+      internal::recognize_attention(graph.ir, graph.results_and_writes(), request.graph->arrays,
+                                    widens ? BlindRows::kExactInFloat64 : BlindRows::kExact);
   return found ? rewritten(std::move(graph), std::move(found->graph)) : std::move(graph);
 }
 

@@ -63,6 +63,11 @@ def test_a_version_1_plan_of_a_model_with_a_window_loads(file, settings):
     assert sw.load_plan(DATA / file, model.loss, sw.optim.SGD(0.1)).devices == 2
 
 
+def test_a_version_1_plan_of_a_model_with_16_bit_weights_loads():
+    loss = sw.onnx.load(DATA / "half.onnx").outputs[0].sum()
+    assert sw.load_plan(DATA / "half-v1.plan", loss, sw.optim.SGD(0.1)).devices == 2
+
+
 def test_a_choice_of_cudnn_passes_over_attention_with_dropout():
     g = sw.Graph()
     x = g.parameter("x", (2, 64, 2, 16), sw.init.normal(1))

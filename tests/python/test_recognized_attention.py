@@ -82,6 +82,7 @@ def test_the_edge_of_a_band_is_where_float32_puts_it():
     assert_equals_torch(lambda t: t.attend((t.query - t.key).float() * 0.1 <= 0.9), 12, 12)
 
 
+@pytest.mark.filterwarnings("ignore:the 2 micro-batches")
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_loop_over_samples_with_dropout_takes_micro_batches(fused):
     g = sw.Graph()
@@ -115,6 +116,23 @@ def test_a_marked_node_stays_as_it_is_spelled():
     y.primitive.shard(((1, 1, 1, 2), (1, 1, 2, 1)))
     plan = kit.plan(y, devices=2)
     assert plan.peak_bytes > BATCH * HEADS * LONG * LONG * 2 > 10 * fused
+
+
+@pytest.mark.parametrize("by_query", [False, True])
+def test_marks_do_not_change_blind_rows_in_float64(by_query):
+    kit = OurKit(5, 5)
+    y = kit.mix(kit.scores() + kit.additive(kit.causal & kit.real if by_query else kit.real, -1e9))
+    y.primitive.shard(((2, 1, 1, 1), (2, 1, 1, 1)))
+    assert kit.plan(y, devices=2).verify(kit.feeds)
+
+
+def test_samples_with_blind_rows_can_be_compared_across_micro_batches():
+    g = sw.Graph()
+    x = g.input("x", (4, 2, 6, 4)) @ g.parameter("w", (4, 4), sw.init.normal(1))
+    seen = g.input("real", (4, 1, 1, 6), "bool") & (g.arange(6) <= g.arange(6)[:, None])
+    y = ops.dropout((x @ x.transpose(2, 3) + ops.where(seen, 0.0, MIN)).softmax(-1), 0.2) @ x
+    plan = sw.plan((y * y.flip((0,))).mean(), sw.optim.SGD(0.1), num_micro_batches=2)
+    assert plan.verify({"x": normal(4, 2, 6, 4).astype("f"), "real": normal(4, 1, 1, 6) > 0})
 
 
 def test_a_buffer_may_change_and_so_is_read_as_a_mask():

@@ -30,7 +30,8 @@ class CallBuilder {
         formulas_(tracer.formulas()),
         extents_(tracer.extents()),
         type_(request.scores.type),
-        huge_(huge_for(type_)) {}
+        huge_(huge_for(request.adds_in_float64 && !request.scores.overwrites ? DType::kFloat64
+                                                                             : type_)) {}
 
   std::optional<Calls> run() {
     const Scores& scores = request_.scores;

@@ -25,6 +25,7 @@ struct CallRequest {
   // Whether a bias of unknown size is left to the op, and is not searched for blind rows.
   bool trusts_biases = false;
   bool corrects_blind_rows = true;
+  bool adds_in_float64 = false;  // Whatever the type of the scores.
   int stage = -1;
   Strategy strategy = {};  // For q, k and v, or empty.
 };

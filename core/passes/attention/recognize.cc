@@ -116,7 +116,8 @@ class Recognizer {
   CallRequest begin(int last) {
     const Node& node = ir_.nodes[last];
     ir_.origin = node.origin;
-    return {.corrects_blind_rows = blind_rows_ == BlindRows::kExact,
+    return {.corrects_blind_rows = blind_rows_ != BlindRows::kLeftOut,
+            .adds_in_float64 = blind_rows_ == BlindRows::kExactInFloat64,
             .stage = graph_.stage_of(node.outputs[0]),
             .strategy = node.marks ? node.marks->attention_strategy : Strategy()};
   }

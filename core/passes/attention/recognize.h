@@ -24,7 +24,9 @@
 namespace shardwright::internal {
 
 // Blind rows are rare and their corrections skip all others, so estimates leave those out.
-enum class BlindRows : uint8_t { kExact, kLeftOut };
+// kExactInFloat64 is for a graph that will be widened, so that adding -1e9 no longer rounds a score
+// away.
+enum class BlindRows : uint8_t { kExact, kExactInFloat64, kLeftOut };
 
 struct Recognized {
   Rewritten graph;
