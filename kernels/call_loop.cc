@@ -60,11 +60,19 @@ class LoopKernel final : public Kernel {
       kernels_[each.part]->launch(operands_of(each));
   }
 
-  void tune(const Operands& operands) override {
+  void for_each_part(const Call& call, const Operands& operands, const PartVisitor& visit) {
     find_buffers(operands);
+    std::vector<int> buffers;
+    for (const View& view : call.inputs) buffers.push_back(view.buffer);
+    for (const View& view : call.outputs) buffers.push_back(view.buffer);
+    buffers.resize(bases_.size(), -1);
     // Parts are numbered in the order of their first launches.
+    int next = 0;
     for (const CallLoop::Launch& each : loop_.launches()) {
-      if (each.part == tuned_) kernels_[tuned_++]->tune(operands_of(each));
+      if (each.part != next) continue;
+      Call part = parts_[next];
+      fuse::for_each_view(part, [&](View& view) { view.buffer = buffers[view.buffer]; });
+      visit(*kernels_[next++], part, operands_of(each));
     }
   }
 
@@ -97,7 +105,6 @@ class LoopKernel final : public Kernel {
   std::vector<Call> parts_;
   std::vector<std::shared_ptr<Kernel>> kernels_;
   std::unique_ptr<Buffer> partials_;
-  int tuned_ = 0;
   // These are filled in at each launch, which so allocates nothing.
   std::vector<std::byte*> bases_;
   std::vector<Operands> operands_;
@@ -140,6 +147,13 @@ void CallLoop::add(Call part, const std::vector<int64_t>& arguments) {
     launch.offsets.push_back(skipped.at(view.buffer) + view.offset * size_of(view.dtype));
   });
   for (const int number : made.arguments) launch.arguments.push_back(arguments.at(number));
+}
+
+void for_each_device_kernel(Kernel& kernel, const Call& call, const Operands& operands,
+                            const PartVisitor& visit) {
+  auto* loop = dynamic_cast<LoopKernel*>(&kernel);
+  if (loop == nullptr) return visit(kernel, call, operands);
+  loop->for_each_part(call, operands, visit);
 }
 
 std::vector<std::shared_ptr<Kernel>> prepare_calls(Device& device,

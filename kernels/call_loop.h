@@ -4,6 +4,7 @@
 // worker unrolls it when it prepares its kernels.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -53,5 +54,11 @@ inline int64_t loop_buffer_bytes(int64_t bytes) {
 // As `Device::prepare`, for calls of which some may be loops.
 std::vector<std::shared_ptr<Kernel>> prepare_calls(Device& device,
                                                    std::span<const Call* const> calls);
+
+// Visits a kernel from `prepare_calls`, or if it is a loop, each part with its first launch's
+// operands. A part's views then have `call`'s buffer numbers, or -1 within its workspace.
+using PartVisitor = std::function<void(Kernel&, const Call&, const Operands&)>;
+void for_each_device_kernel(Kernel& kernel, const Call& call, const Operands& operands,
+                            const PartVisitor& visit);
 
 }  // namespace shardwright::internal

@@ -117,6 +117,7 @@ void write_atomically(const std::filesystem::path& path, std::string_view bytes,
 
 void write_atomically(const std::filesystem::path& path, std::span<const std::string_view> parts,
                       mode_t mode) {
+  if (path.empty()) throw ValueError("cannot write a file whose path is empty");
   const std::filesystem::path folder = std::filesystem::absolute(path).parent_path();
   const std::filesystem::path draft = folder / fmt::format(".{}.tmp", random_name());
   try {

@@ -8,6 +8,7 @@
 
 #include "core/base/error.h"
 #include "launcher/job/held_parameters.h"
+#include "launcher/job/literals.h"
 #include "launcher/job/predict.h"
 #include "launcher/job/settings.h"
 #include "launcher/job/tokenizer_check.h"
@@ -286,6 +287,7 @@ void Session::set_parameters(const Arrays& values) {
     }
     check_elements(graph, name, value, "its new value");
   }
+  require_same_literals(graph, values);
   warn_of_rounding(planned(), values);
   trainer_.coordinator().write_parameters(values);
   trainer_.note_change();
@@ -315,6 +317,7 @@ void Session::obey_requests() {
 }
 
 void Session::load(const std::filesystem::path& folder, bool with_state) {
+  require_same_literals(*planned().graph, folder);
   if (with_state) return trainer_.load(folder);
   const auto [found, state] =
       load_checkpoint(folder, trainer_.coordinator(), *planned().data, /*with_state=*/false);

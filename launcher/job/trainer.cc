@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "launcher/job/held_parameters.h"
+#include "launcher/job/literals.h"
 #include "launcher/job/settings.h"
 #include "launcher/job/tokenizer_check.h"
 #include "launcher/run/resume.h"
@@ -123,6 +124,7 @@ void Trainer::start_workers() {
     note_weights_of(*stored);
     warn_of_rounding(planned, likely_checkpoint(settings.out));
   } else if (!settings.init_from.empty()) {
+    require_same_literals(*planned.graph, settings.init_from);
     const auto [folder, first] =
         load_checkpoint(settings.init_from, *coordinator_, *planned.data, /*with_state=*/true);
     warn_of_rounding(planned, folder);

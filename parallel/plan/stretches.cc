@@ -44,6 +44,17 @@ bool is_recorded(const Program& program, const Instruction& instruction) {
          can_be_recorded(program.calls[instruction.call]);
 }
 
+// A call that is a loop adds each of its launches to a graph.
+int64_t recorded_launches(const Program& program, const Task& task, const LaunchStretch& stretch) {
+  int64_t launches = 0;
+  for (int i = stretch.first; i < stretch.first + stretch.count; ++i) {
+    const Call& call = program.calls[task.instructions[i].call];
+    const LibraryCallEntry* entry = entry_of(call);
+    launches += entry != nullptr && entry->loop != nullptr ? entry->loop_launches(call) : 1;
+  }
+  return launches;
+}
+
 std::vector<LaunchStretch> stretches_of(const PlanData& plan, const Program& program,
                                         const Task& task) {
   std::vector<LaunchStretch> stretches;
@@ -97,7 +108,7 @@ GraphCount count_graphs(const PlanData& plan, const Program& program) {
         if (turns[micro_batch % stretch.period]) continue;
         turns[micro_batch % stretch.period] = true;
         ++count.graphs;
-        count.launches += stretch.count;
+        count.launches += recorded_launches(program, program.tasks[task], stretch);
       }
     }
   }

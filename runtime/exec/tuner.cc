@@ -3,6 +3,8 @@
 #include <random>
 #include <utility>
 
+#include "kernels/call_loop.h"
+
 namespace shardwright::internal {
 namespace {
 
@@ -31,10 +33,13 @@ Tuner::Tuner(Device& device, const std::map<int, std::byte*>& borrowed)
 Tuner::~Tuner() { device_.before_timing({}); }
 
 void Tuner::tune(Kernel& kernel, const Call& call, const Operands& operands) {
-  call_ = &call;
-  operands_ = &operands;
-  kernel.tune(operands);
-  call_ = nullptr;
+  for_each_device_kernel(kernel, call, operands,
+                         [this](Kernel& each, const Call& its_call, const Operands& its_operands) {
+                           call_ = &its_call;
+                           operands_ = &its_operands;
+                           each.tune(its_operands);
+                           call_ = nullptr;
+                         });
 }
 
 void Tuner::fill_operands() {

@@ -9,14 +9,12 @@ from runs import TEXT, Command, figures_of, shardwright
 
 SMALL_A100 = {"FAKE_GPU_MODEL": "a100", "FAKE_GPU_MEMORY_MIB": 3072}
 WIDE_HEADS = """
-import warnings
 import shardwright as sw
 
 q = sw.Graph().parameter("q", (1, 128, 1, 256), init=sw.init.normal(1))
 loss = sw.ops.attention(q, q, q).mean()
-with warnings.catch_warnings(record=True) as caught:
-    sw.plan(loss, sw.optim.SGD(), device="cuda", precision="bf16-mixed")
-print(*(each.message for each in caught))
+plan = sw.plan(loss, sw.optim.SGD(), device="cuda", precision="bf16-mixed")
+print(*(path.why for path in plan.slow_paths))
 """
 
 
@@ -31,11 +29,11 @@ def plan(*words, env=None):
     return json.loads(shardwright("plan", *words, "--json", within=on_fake_gpus(1), env=env))
 
 
-def test_heads_that_the_gpu_has_no_gradient_for_take_the_pure_expansion(tmp_path):
+def test_heads_that_the_gpu_has_no_gradient_for_are_a_slow_path(tmp_path):
     job = tiny_gpt(tmp_path, width=256, heads=1)
-    assert plan(*job)["warnings"] == []
-    assert "up to 128" in plan(*job, env=SMALL_A100)["warnings"][0]
-    assert plan(*job, "--cluster", "h100:1x1", env=SMALL_A100)["warnings"] == []
+    assert plan(*job)["slow_paths"] == []
+    assert "up to 128" in plan(*job, env=SMALL_A100)["slow_paths"][0]["why"]
+    assert plan(*job, "--cluster", "h100:1x1", env=SMALL_A100)["slow_paths"] == []
     for env, warns in [({}, False), (SMALL_A100, True)]:
         with Command(sys.executable, "-c", WIDE_HEADS, within=on_fake_gpus(1), env=env) as script:
             assert ("up to 128" in script.finish()) == warns

@@ -27,7 +27,7 @@ void expect_train_refused(const Variables& flags, const std::string& cause,
 TEST(BadInput, UnknownWords) {
   expect_train_refused({{"--model", "gpt5"}}, "gpt5");
   expect_train_refused({{"--lerning-rate", "1"}}, "unknown flag \"--lerning-rate\"");
-  expect_train_refused({{"--precision", "fp8"}}, "--precision takes fp32|bf16-mixed|fp64");
+  expect_train_refused({{"--precision", "fp8"}}, "--precision takes fp32|tf32|bf16-mixed|fp64");
   expect_train_refused({{"--parallel", "zp=2"}}, "zp");
   expect_refusal(run_command({"train", "--modle", "gpt2-mini"}), "--modle");
   expect_refusal(run_command({"trian"}), "unknown command \"trian\"");

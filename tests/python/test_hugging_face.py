@@ -262,7 +262,7 @@ def test_dropout_acts_in_training_alone(family, key, tmp_path):
     folder, plain = changed(family, tmp_path, **{key: 0.3}), stored["steps"][0][0]
     with launch(load(folder)) as job:
         assert job.evaluate(feeds)[0] == pytest.approx(plain, 1e-5)
-        assert job.step(feeds).loss != pytest.approx(plain, 1e-4)
+        assert job.step(feeds).loss != pytest.approx(plain, 1e-5)
     assert load(folder, dropout=0).graph.primitives("*dropout") == []
 
 

@@ -243,6 +243,31 @@ def test_onnx_exports_are_recognised(case, tmp_path):
     np.testing.assert_allclose(found[real], module(**feeds).detach()[real], atol=2e-5)
 
 
+def test_a_number_that_an_onnx_plan_may_build_in_cannot_be_changed(tmp_path):
+    class Scaled(torch.nn.Module):
+        def forward(self, x):
+            return (x @ x.mT * 0.3).softmax(-1) @ x
+
+    torch.onnx.export(Scaled(), (torch.ones(2, 4, 3),), tmp_path / "model.onnx", verbose=False)
+
+    def launch(**options):
+        model = sw.onnx.load(tmp_path / "model.onnx", **options)
+        return sw.launch(sw.plan(model.outputs[0]), "cpu")
+
+    with launch() as job, launch(trainable="*") as free:
+        ((name, scale),) = job.parameters().items()
+        job.set_parameters({name: scale})
+        with pytest.raises(ValueError, match="stands for a number in the model's code"):
+            job.set_parameters({name: scale * 0})
+        free.set_parameters({name: scale * 0})
+        x = normal(2, 4, 3).astype(np.float32)
+        even = np.broadcast_to(x.mean(1, keepdims=True), x.shape)
+        np.testing.assert_allclose(free.evaluate({"x": x})[0], even, atol=1e-6)
+        free.save(tmp_path / "checkpoint")
+        with pytest.raises(ValueError, match="stands for a number"):
+            job.load(tmp_path / "checkpoint", weights_only=True)
+
+
 @pytest.mark.parametrize("name", ["padded", "window", "packed", "inverted"])
 def test_a_mask_adds_little_memory_on_a_gpu(name):
     def peak(spell):
