@@ -35,11 +35,13 @@ Target make_target(DeviceKind device, const std::optional<GpuFacts>& gpu,
           .attention =
               cudnn_attention(gpu ? gpu->architecture : kDefaultArchitecture, options.training),
           // A matmul does some 1,000 FLOPs in the time to read and write a float32, and needs 128
-          // tiles of 128 x 256 to fill the GPU.
+          // tiles of 128 x 256 to fill the GPU. Those FLOPs take some 6 ms, which is a hundred
+          // times the pause while the host reads a number and queues the next launch.
           .chunks = {.least_rows = 1024,
                      .least_input_elements = int64_t{1} << 22,
                      .least_bytes = int64_t{128} << 20,
-                     .skips_ignored_rows = false},
+                     .usual_chunks = 4,
+                     .least_flops_to_skip = int64_t{1} << 42},
           .fused_attention = options.fused_attention,
           .deterministic = options.deterministic,
           .quick_math = options.mixed_precision,

@@ -36,9 +36,11 @@ struct HeadChunkLimits {
   int64_t least_input_elements = 0;
   int64_t least_bytes = int64_t{16} << 20;  // Of its logits.
   int64_t least_columns = 8192;             // A narrower result is no vocabulary.
-  // Whether the host can read a count that a kernel has just written, at no cost, and so skip the
-  // chunks whose targets are all ignored.
-  bool skips_ignored_rows = true;
+  // Four chunks save three quarters of what can be saved, and more can be skipped more finely.
+  int64_t usual_chunks = 8;
+  // To skip the chunks whose targets are all ignored, the host waits for their count before each.
+  // A chunk's matmuls must have this many FLOPs to repay that.
+  int64_t least_flops_to_skip = 0;
 };
 
 // The defaults describe a CPU.

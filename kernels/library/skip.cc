@@ -5,10 +5,10 @@
 namespace shardwright::internal {
 namespace {
 
-bool has_skip_operands(const Call& call, const Target& target) {
-  return target.chunks.skips_ignored_rows && has_dimensions(call, {0}, {}) &&
-         call.inputs[0].dtype == DType::kInt64 && has_attr<int64_t>(call, "at_most") &&
-         has_attr<int64_t>(call, "launches") && Skip::of(call).launches >= 0;
+bool has_skip_operands(const Call& call, const Target& /*target*/) {
+  return has_dimensions(call, {0}, {}) && call.inputs[0].dtype == DType::kInt64 &&
+         has_attr<int64_t>(call, "at_most") && has_attr<int64_t>(call, "launches") &&
+         Skip::of(call).launches >= 0;
 }
 
 }  // namespace

@@ -1,8 +1,8 @@
 // The call "skip", a conditional jump. Its one input is an int64 count. Unless that is above the
 // attribute "at_most", the next "launches" launches do not run. Transfers among them still do.
 //
-// The executor reads the count itself, so no device has a kernel for it, and only a target with
-// HeadChunkLimits::skips_ignored_rows takes it.
+// The executor reads the count itself, so no device has a kernel for it. A pass that adds or
+// removes launches must keep "launches" right, and no CUDA graph may hold one that can be skipped.
 #pragma once
 
 #include "core/device/call.h"

@@ -205,7 +205,7 @@ SpmdGraph chunk_losses(SpmdGraph spmd, const HeadChunkLimits& limits,
     LoopRequest request{logits.sinks, chunk_rows, (head->rows + chunk_rows - 1) / chunk_rows};
     std::vector<BuiltLoop> loops;
     if (logits.obstacle.empty()) {
-      if (limits.skips_ignored_rows) request.ignored = find_ignored_rows(spmd, logits);
+      if (skipping_pays(*head, limits)) request.ignored = find_ignored_rows(spmd, logits);
       loops = loops_for(spmd, *readers, logits, request);
     }
     if (loops.empty()) {

@@ -22,4 +22,7 @@ bool is_large_vocabulary(int64_t vocabulary, int64_t depth, const HeadChunkLimit
 // The rows of a chunk, or all the rows if chunks would be too small for the device.
 int64_t head_chunk_rows(const HeadMatmul& head, const HeadChunkLimits& limits);
 
+// Whether the chunks are large enough for those with no target to be worth skipping.
+bool skipping_pays(const HeadMatmul& head, const HeadChunkLimits& limits);
+
 }  // namespace shardwright::internal

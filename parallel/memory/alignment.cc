@@ -8,6 +8,7 @@
 #include "kernels/call_cost.h"
 #include "kernels/fuse/call_memo.h"
 #include "kernels/library/matmul.h"
+#include "kernels/library/skip.h"
 #include "parallel/memory/relocate.h"
 
 namespace shardwright::internal {
@@ -127,18 +128,40 @@ class OperandCopier {
       const bool in_loop = task.phase == Phase::kForward || task.phase == Phase::kBackward;
       per_micro_batch_ = in_loop && micro_batches > 1;
       std::vector<Instruction> instructions;
+      std::vector<OpenSkip> skips;
       for (const Instruction& instruction : task.instructions) {
+        const size_t before = instructions.size();
         if (gains_from_copies(program_.calls[instruction.call])) {
           launch_on_copies(instruction.call, instructions);
         } else {
           instructions.push_back(instruction);
         }
+        if (instruction.kind == Instruction::Kind::kLaunch)
+          extend_skips(instruction.call, static_cast<int64_t>(instructions.size() - before), skips);
       }
       task.instructions = std::move(instructions);
     }
   }
 
  private:
+  // A "skip" call, and how many of the original launches that it covers are still to come.
+  struct OpenSkip {
+    int call = 0;
+    int64_t remaining = 0;
+  };
+
+  // Call `id` has become this many launches, and whatever would skip it must skip them all.
+  void extend_skips(int id, int64_t launches, std::vector<OpenSkip>& skips) {
+    std::erase_if(skips, [](const OpenSkip& open) { return open.remaining == 0; });
+    for (OpenSkip& open : skips) {
+      --open.remaining;
+      Call& call = program_.calls[open.call];
+      call.attrs["launches"] = Skip::of(call).launches + launches - 1;
+    }
+    if (program_.calls[id].kind == kSkipCall)
+      skips.push_back({id, Skip::of(program_.calls[id]).launches});
+  }
+
   bool is_aligned(const View& view) const {
     return internal::is_aligned(view, target_.matmul_alignment);
   }
@@ -211,8 +234,7 @@ void align_matmuls(const Stage& stage, int micro_batches, bool borrows_parameter
   const auto is_misaligned = [&](const Call& call) { return is_misaligned_matmul(call, target); };
   if (std::ranges::none_of(program.calls, is_misaligned)) return;
   RowPadder(stage, borrows_parameters, target, program).run();
-  // A "skip" call counts the launches after it, so none may be added where there can be one.
-  if (!target.chunks.skips_ignored_rows) OperandCopier(target, program).run(micro_batches);
+  OperandCopier(target, program).run(micro_batches);
 }
 
 }  // namespace shardwright::internal

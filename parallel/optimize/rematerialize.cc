@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/op/op.h"
+#include "core/ops/convolution_sizes.h"
 
 namespace shardwright::internal {
 namespace {
@@ -11,6 +12,8 @@ constexpr int64_t kLargeElements = 1 << 20;
 constexpr int kMostChainNodes = 3;
 // With more to read than this, the backward pass would lose what the forward pass gains.
 constexpr int kMostLargeInputs = 2;
+// Enough for a norm, an activation and padding.
+constexpr int kMostNodesBeforeDepthwise = 8;
 
 bool is_large_value(const Ir& ir, int value) {
   return element_count(ir.type(value).shape) >= kLargeElements;
@@ -24,7 +27,7 @@ class ChainFinder {
 
   std::vector<bool> run() {
     for (int value = 0; value < std::ssize(uses_); ++value) {
-      Chain chain;
+      Chain chain{.before_depthwise = uses_[value].feeds_depthwise};
       if (!uses_[value].saved || !is_large_value(ir_, value) || !extend(chain, value)) continue;
       for (const int n : chain.nodes) recomputed_[n] = true;
       uses_[value].saved = false;
@@ -35,25 +38,34 @@ class ChainFinder {
  private:
   // The nodes that lead to a value from saved or small ones.
   struct Chain {
-    std::vector<int> nodes;
+    // It may then be longer, and may begin with nodes that already run again.
+    bool before_depthwise = false;
+    std::vector<int> nodes = {};
     int pointwise_nodes = 0;
     int large_inputs = 0;
   };
+
+  // Whether node `n` already runs again, so that the chain may not lead through it.
+  bool is_taken(const Chain& chain, int n) const {
+    return chain.before_depthwise ? ir_.nodes[n].origin.recompute : recomputed_[n];
+  }
 
   // Adds the nodes that compute `value`. False if they cannot or should not run again.
   bool extend(Chain& chain, int value) const {
     const ActivationUse& use = uses_[value];
     const int n = ir_.values[value].node;
     chain.pointwise_nodes += use.pointwise_nodes;
-    if (use.materialized || use.pointwise_nodes == 0 || recomputed_[n] ||
-        chain.pointwise_nodes > kMostChainNodes)
+    const int most_nodes = chain.before_depthwise ? kMostNodesBeforeDepthwise : kMostChainNodes;
+    const int most_inputs = chain.before_depthwise ? 1 : kMostLargeInputs;
+    if (use.materialized || use.pointwise_nodes == 0 || is_taken(chain, n) ||
+        chain.pointwise_nodes > most_nodes)
       return false;
     chain.nodes.push_back(n);
     return std::ranges::all_of(ir_.nodes[n].inputs, [&](int input) {
       const int root = uses_[input].root;
-      if (recomputed_[ir_.values[root].node]) return false;
+      if (is_taken(chain, ir_.values[root].node)) return false;
       if (!is_large_value(ir_, root)) return true;
-      return uses_[root].saved ? ++chain.large_inputs <= kMostLargeInputs : extend(chain, root);
+      return uses_[root].saved ? ++chain.large_inputs <= most_inputs : extend(chain, root);
     });
   }
 
@@ -61,6 +73,13 @@ class ChainFinder {
   std::vector<ActivationUse> uses_;
   std::vector<bool> recomputed_;
 };
+
+bool is_depthwise(const Ir& ir, const Node& node) {
+  if (!node.op->is(kConvolves)) return false;
+  const Convolution sizes(node.attrs, ir.type(node.inputs[0]).shape, ir.type(node.inputs[1]).shape,
+                          ir.type(node.outputs[0]).shape);
+  return sizes.channels() == 1 && sizes.groups() > 1;
+}
 
 // Whether node `n` reads that input from another stage, or in another layout than it was made in.
 bool needs_transfer(const Ir& ir, const Assignment& assignment, int n, size_t slot) {
@@ -91,7 +110,9 @@ std::vector<ActivationUse> activation_uses(const Ir& ir, const Assignment& assig
         // A view that a mark saves holds on to the value.
         use.materialized |= node.origin.no_recompute && node.origin.role == Role::kForward;
       } else {
-        use.materialized |= !is_generated(node);
+        const bool depthwise = is_depthwise(ir, node);
+        use.feeds_depthwise |= depthwise;
+        use.materialized |= !is_generated(node) && !depthwise;
         use.saved |= node.origin.role == Role::kBackward;
       }
     }

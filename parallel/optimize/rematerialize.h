@@ -8,6 +8,9 @@
 //
 // A value is rematerialised if it is large, if only generated kernels read it, and if a few
 // pointwise nodes lead to it from values that are saved anyway. No transfer is ever repeated.
+//
+// So is the input of a depthwise convolution, though that costs one more pass over it. Such inputs
+// are the widest activations of a MobileNet, and a third of all that it would save.
 #pragma once
 
 #include "parallel/sharding/propagate.h"
@@ -25,6 +28,7 @@ struct ActivationUse {
   bool materialized = false;  // It is written to memory in any case, as for a library call.
   // The primitive nodes that compute it, if `can_rematerialize` holds for all of them, or else 0.
   int pointwise_nodes = 0;
+  bool feeds_depthwise = false;  // Only the planner sets it, so the search overestimates.
 };
 
 // The rule itself, which the planner applies to its primitive nodes and the search to the user's.

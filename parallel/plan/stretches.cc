@@ -9,6 +9,7 @@
 #include <map>
 #include <numeric>
 
+#include "kernels/library/skip.h"
 #include "kernels/library_call.h"
 
 namespace shardwright::internal {
@@ -39,11 +40,6 @@ int period_of(const PlanData& plan, const Program& program, int id) {
   return period;
 }
 
-bool is_recorded(const Program& program, const Instruction& instruction) {
-  return instruction.kind == Instruction::Kind::kLaunch &&
-         can_be_recorded(program.calls[instruction.call]);
-}
-
 // A call that is a loop adds each of its launches to a graph.
 int64_t recorded_launches(const Program& program, const Task& task, const LaunchStretch& stretch) {
   int64_t launches = 0;
@@ -58,8 +54,13 @@ int64_t recorded_launches(const Program& program, const Task& task, const Launch
 std::vector<LaunchStretch> stretches_of(const PlanData& plan, const Program& program,
                                         const Task& task) {
   std::vector<LaunchStretch> stretches;
+  int64_t skippable = 0;  // The executor counts these launches one by one, so no graph holds them.
   for (int i = 0; i < std::ssize(task.instructions); ++i) {
-    if (!is_recorded(program, task.instructions[i])) continue;
+    if (task.instructions[i].kind != Instruction::Kind::kLaunch) continue;
+    const Call& call = program.calls[task.instructions[i].call];
+    const bool may_be_skipped = skippable-- > 0;
+    if (call.kind == kSkipCall) skippable = std::max(skippable, Skip::of(call).launches);
+    if (may_be_skipped || !can_be_recorded(call)) continue;
     const int period = period_of(plan, program, task.instructions[i].call);
     if (!stretches.empty() && stretches.back().first + stretches.back().count == i) {
       LaunchStretch& last = stretches.back();

@@ -125,13 +125,13 @@ TEST_P(ChunkedLoss, GivesTheGradientsOfWholeLogits) {
   const Tensor w = graph.parameter("w", {43, 8}, init::normal(1)) +
                    graph.input("shift", {43, 8}, DType::kFloat32, std::nullopt);
   const Tensor logits = ops::linear(x, w, graph.parameter("bias", {43}, init::normal(1)));
-  const Plan whole = plan(
-      ops::cross_entropy(logits, graph.input("labels", {22}, DType::kInt32)),
-      {.optimizer = optim::SGD{}, .device = DeviceKind::kCuda, .precision = Precision::kBf16Mixed});
+  const Plan whole = plan(ops::cross_entropy(logits, graph.input("labels", {22}, DType::kInt32)),
+                          {.optimizer = optim::SGD{.lr = 0.0},
+                           .device = DeviceKind::kCuda,
+                           .precision = Precision::kBf16Mixed});
   const Planned& planned = PlanAccess::get(whole);
   Planned request{.options = planned.options, .graph = planned.graph, .outputs = planned.outputs};
-  request.chunk_limits = {
-      .least_rows = 8, .least_bytes = 1, .least_columns = 8, .skips_ignored_rows = false};
+  request.chunk_limits = {.least_rows = 8, .least_bytes = 1, .least_columns = 8};
   const Plan chunked = fulfil(std::move(request));
   const auto matmuls_in = [](const Plan& step) {
     return std::ranges::count(program_of(step).calls, CallKind::kMatMul, &Call::kind);
@@ -142,16 +142,18 @@ TEST_P(ChunkedLoss, GivesTheGradientsOfWholeLogits) {
                   {"shift", Array(DType::kFloat32, {43, 8})},
                   {"labels", Array(DType::kInt32, {22})}};
   for (int i = 0; i < 22 * 8; ++i) feeds["x"].set(i, (i * 37 % 17 - 8) / 8.0);
-  for (int i = 0; i < 22; ++i) feeds["labels"].set(i, i % 5 == 0 ? -100 : 2 * i);
-  const auto gradients_of = [&](const Plan& step) {
-    LocalJob job(step, [] { return make_device(GetParam()); });
-    job.run(feeds);
-    return job.read(PortKind::kGradient);
-  };
-  const Arrays actual = gradients_of(chunked);
-  // A sum in another order may round to the next bfloat16.
-  for (const auto& [name, expected] : gradients_of(whole))
-    EXPECT_LT(relative_error(actual.at(name), expected), 0x1p-7) << name;
+  LocalJob in_chunks(chunked, [] { return make_device(GetParam()); });
+  LocalJob at_once(whole, [] { return make_device(GetParam()); });
+  // From the second step on, a GPU replays its graphs. The chunks have eight rows.
+  for (const auto& [wanted, rows_run] : {std::pair{17, 22}, {3, 8}, {9, 16}, {22, 22}}) {
+    for (int i = 0; i < 22; ++i) feeds["labels"].set(i * 5 % 22, i < wanted ? 2 * i : -100);
+    EXPECT_EQ(in_chunks.run(feeds)[0].matrix_flops, 6 * rows_run * 8 * 43);
+    at_once.run(feeds);
+    const Arrays actual = in_chunks.read(PortKind::kGradient);
+    // A sum in another order may round to the next bfloat16.
+    for (const auto& [name, expected] : at_once.read(PortKind::kGradient))
+      EXPECT_LT(relative_error(actual.at(name), expected), 0x1p-7) << name << ", " << wanted;
+  }
 }
 
 class LargeLogits : public OnRunner {};

@@ -22,7 +22,7 @@ Plan in_tiny_chunks(const Plan& whole, bool skips = true) {
   internal::Planned request{
       .options = planned.options, .graph = planned.graph, .outputs = planned.outputs};
   request.chunk_limits = kTinyChunks;
-  request.chunk_limits->skips_ignored_rows = skips;
+  if (!skips) request.chunk_limits->least_flops_to_skip = INT64_MAX;
   return internal::fulfil(std::move(request));
 }
 

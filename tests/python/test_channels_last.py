@@ -114,3 +114,30 @@ def test_wide_max_pools_pick_the_first_of_a_tie(convolves):
     expected.backward(torch.tensor(dy))
     close(result, expected.detach().numpy())
     close(gradient, given.grad.numpy())
+
+
+def test_the_input_of_a_depthwise_convolution_is_not_saved():
+    torch.manual_seed(0)
+    shape, blocks = (4, 16, 128, 128), 6
+    layers = [
+        layer
+        for _ in range(blocks)
+        for layer in (
+            nn.BatchNorm2d(16),
+            nn.ReLU6(),
+            nn.ZeroPad2d(1),
+            nn.Conv2d(16, 16, 3, groups=16),
+        )
+    ]
+    module, x = nn.Sequential(*layers).double(), torch.randn(shape, dtype=torch.float64)
+    model = sw.from_torch(module, x)
+    plan = sw.plan((model.outputs[0] ** 2).mean(), sw.optim.SGD(0.1), device="cpu")
+    # One image a block and a few temporaries, where saving both would take two a block.
+    assert plan.peak_bytes < (blocks + 5) * x.numel() * 8
+    module(x).square().mean().backward()
+    with sw.launch(plan) as job:
+        gradients = job.gradients({"input": x})
+    for name, parameter in module.named_parameters():
+        torch.testing.assert_close(
+            torch.tensor(gradients[name]), parameter.grad, atol=1e-11, rtol=0
+        )
