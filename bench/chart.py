@@ -9,7 +9,8 @@ from pathlib import Path
 
 from matplotlib import rcParams
 from matplotlib.figure import Figure
-from run import LLM_C, OURS, STEP, Table
+from run import STEP, Table
+from sides import LLM_C, OURS
 
 
 def label_of(side: str) -> str:

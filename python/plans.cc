@@ -149,7 +149,7 @@ struct LocalJob : internal::LocalJob {
 
 // A CPU plan in this process. Unless it `compiles`, it starts at once and runs slowly.
 // Each has the fields of Python's SlowPath, in order.
-nb::list slow_paths(const Plan& plan) {
+nb::typed<nb::list, nb::any> slow_paths(const Plan& plan) {
   nb::list paths;
   for (const SlowPath& path : plan.slow_paths()) {
     paths.append(nb::make_tuple(path.kind, path.node, path.count, path.location, path.why,
